@@ -1,0 +1,108 @@
+"""An artifact on disk, and the manifest that describes it."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from launcher.build.digests import CHUNK, remember, sha256_of
+from launcher.build.lockfile import Sha256
+from launcher.errors import ArtifactError
+from launcher.files import read_versioned, replacing, write_json
+from launcher.progress import step
+
+MANIFEST_VERSION = 1
+FIRST_RAY_WITH_TOKENS = "2.52"
+# One of zstd's "skippable frame" numbers: any zstd passes over what follows it.
+UNPACKER_MAGIC = struct.pack("<I", 0x184D2A5C)
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = MANIFEST_VERSION
+    name: str
+    format: str
+    compression: str
+    sha256: Sha256
+    size: int
+    unpacked_size: int
+    python: str
+    ray: str
+    cuda: str | None = None
+    lock: str | None = None  # the lock's digest; None for an artifact that we did not build
+
+
+@dataclass(frozen=True)
+class Artifact:
+    path: Path
+    manifest: Manifest
+
+    def unpacker(self) -> bytes | None:
+        """A plain tar of zstd and its libraries, which our tarballs carry in their first frame."""
+        with self.path.open("rb") as file:
+            if file.read(4) != UNPACKER_MAGIC:
+                return None
+            return file.read(struct.unpack("<I", file.read(4))[0])
+
+    def copy_to(self, target: Path, cache: Path) -> Artifact:
+        """Copies the file and its manifest, unless the same bytes are there already."""
+        if not (target.exists() and sha256_of(target, cache) == self.manifest.sha256):
+            with replacing(target) as partial:
+                self._copy_checked(partial)
+                manifest_path(target).unlink(missing_ok=True)
+            remember(target, self.manifest.sha256, cache)
+        write_json(manifest_path(target), self.manifest)
+        return Artifact(target, self.manifest)
+
+    def _copy_checked(self, target: Path) -> None:
+        digest = hashlib.sha256()
+        with (
+            step(f"Copying {self.path.name} to {target.parent}", self.manifest.size) as advance,
+            self.path.open("rb") as source,
+            target.open("wb") as copy,
+        ):
+            while chunk := source.read(CHUNK):
+                digest.update(chunk)
+                advance(copy.write(chunk))
+        if digest.hexdigest() != self.manifest.sha256:
+            raise ArtifactError(f"{self.path} changed while it was being copied")
+
+
+def unpacker_frame(tar: bytes) -> bytes:
+    return UNPACKER_MAGIC + struct.pack("<I", len(tar)) + tar
+
+
+def manifest_path(path: Path) -> Path:
+    return path.with_name(path.name + ".json")
+
+
+def has_tokens(ray: str) -> bool:
+    def release(version: str) -> list[int]:
+        return [int(part) for part in re.findall(r"\d+", version)[:2]]
+
+    return release(ray) >= release(FIRST_RAY_WITH_TOKENS)
+
+
+def open_artifact(path: Path, cache: Path) -> Artifact:
+    """Checks a file against the manifest beside it, or reads it through if it has none."""
+    if not path.is_file():
+        raise ArtifactError(f"there is no artifact at {path}")
+    if not manifest_path(path).exists():
+        from launcher.build.survey import survey
+
+        return Artifact(path, survey(path, cache))
+
+    manifest = read_versioned(manifest_path(path), Manifest, MANIFEST_VERSION)
+    size = path.stat().st_size
+    hint = "copy or build it again"
+    if size < manifest.size:
+        detail = f"it has {size:,} bytes, and its manifest says {manifest.size:,}"
+        raise ArtifactError(f"{path} is cut off", detail=detail, hint=hint)
+    if (sha256 := sha256_of(path, cache)) != manifest.sha256:
+        detail = f"its SHA-256 is {sha256}\nits manifest says {manifest.sha256}"
+        raise ArtifactError(f"{path} has been altered", detail=detail, hint=hint)
+    return Artifact(path, manifest)

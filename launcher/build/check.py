@@ -1,0 +1,39 @@
+"""A quick look at whether an installed tree can run Ray. It starts no cluster."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from launcher import tools
+from launcher.errors import BuildError
+
+_PIN_HINT = "pin the package that the message points to at a version that this Ray supports"
+
+
+def check_tree(root: Path) -> None:
+    python = root / "bin/python"
+    env = {"PATH": f"{root}/bin:/usr/bin:/bin", "LC_ALL": "C.UTF-8", "HOME": str(root.parent)}
+
+    def run(what: str, *argv: str | Path, hint: str = _PIN_HINT, **extra: str) -> str:
+        failure = f"the build failed its check: {what}"
+        return tools.run(
+            argv, error=BuildError, failure=failure, hint=hint, env=env | extra, timeout=600
+        ).stdout
+
+    run("Python does not run", python, "-IB", "-c", "import ctypes, ssl", hint="")
+    run("Ray's command line does not run", python, "-IB", root / "bin/ray", "start", "--help")
+    run("Ray's dashboard does not load", python, "-IB", "-c", "import ray.dashboard.optional_deps")
+    for name in ("raylet/raylet", "gcs/gcs_server"):
+        program = next(root.glob(f"lib/python*/site-packages/ray/core/src/ray/{name}"), None)
+        if not program:
+            raise BuildError(f"the build failed its check: Ray has no {name}")
+        # With this variable the loader lists the libraries and exits, as it does for ldd.
+        listing = run(
+            f"{program.name} does not load", program, hint="", LD_TRACE_LOADED_OBJECTS="1"
+        )
+        if missing := [line.strip() for line in listing.splitlines() if "not found" in line]:
+            raise BuildError(
+                f"the build failed its check: {program.name} lacks a library",
+                detail="\n".join(missing),
+                hint="build on a host that has it, as the compute nodes must",
+            )

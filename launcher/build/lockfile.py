@@ -1,0 +1,90 @@
+"""environment.lock: one file and one hash for each package, and no host."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from launcher.files import read_versioned, write_file
+
+VERSION = 1
+Sha256 = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}$")]
+Word = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+!-]*\Z")]
+
+
+class CondaPackage(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: Word
+    version: Word
+    build: Word
+    build_number: int
+    channel: str  # a name, or the alias of a channel that the spec gives as a URL
+    subdir: Word
+    file: Word
+    sha256: Sha256
+    size: int
+    depends: tuple[str, ...] = ()
+    noarch: str = ""
+    license: str = ""
+    site_packages: str = ""  # where a free-threaded Python wants noarch packages
+
+
+class PipPackage(msgspec.Struct, frozen=True):
+    name: Word
+    version: Word
+    file: Word
+    sha256: Sha256
+
+
+class Lock(msgspec.Struct, frozen=True):
+    version: int
+    spec: Sha256
+    platform: str
+    conda: tuple[CondaPackage, ...]
+    pip: tuple[PipPackage, ...]
+
+    @property
+    def digest(self) -> str:
+        """Names the packages, whatever spec led to them and however the file is laid out."""
+        return hashlib.sha256(
+            msgspec.json.encode([self.platform, self.conda, self.pip])
+        ).hexdigest()
+
+    def version_of(self, *names: str) -> str | None:
+        """The version of the first of `names` that is locked."""
+        versions = {package.name: package.version for package in self.conda}
+        versions |= {package.name: package.version for package in self.pip}
+        return next((versions[name] for name in names if name in versions), None)
+
+    @property
+    def python(self) -> str | None:
+        return self.version_of("python")
+
+    @property
+    def ray(self) -> str | None:
+        return self.version_of("ray", "ray-core")
+
+    @property
+    def cuda(self) -> str | None:
+        return self.version_of(
+            "cuda-version", "cudatoolkit", "nvidia-cuda-runtime-cu12", "nvidia-cuda-runtime"
+        )
+
+
+def read_lock(path: Path) -> Lock:
+    hint = "restore it from version control, or make a new one with `launcher lock --upgrade`"
+    return read_versioned(path, Lock, VERSION, hint)
+
+
+def write_lock(path: Path, lock: Lock) -> None:
+    """JSON with a line for each package, so that a diff shows what changed."""
+    fields = []
+    for key, value in msgspec.to_builtins(lock).items():
+        text = json.dumps(value)
+        if key in ("conda", "pip") and value:
+            text = "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
+        fields.append(f'  "{key}": {text}')
+    write_file(path, ("{\n" + ",\n".join(fields) + "\n}\n").encode())

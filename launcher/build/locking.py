@@ -1,0 +1,83 @@
+"""Makes a spec's lock, or reuses the one beside it."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from launcher import paths
+from launcher.build.artifact import FIRST_RAY_WITH_TOKENS, has_tokens
+from launcher.build.lockfile import VERSION, Lock, read_lock, write_lock
+from launcher.build.spec import Spec
+from launcher.errors import BuildError
+from launcher.progress import log, step
+
+# What Ray's dashboard and Jobs API import; `ray[default]` brings them all.
+_DEFAULT_EXTRA = {"aiohttp", "aiohttp-cors", "grpcio", "opencensus", "prometheus-client"}
+
+
+def checked_lock(spec: Spec) -> Lock:
+    """The lock beside `spec`, which must be there and match it."""
+    hint = f"launcher lock {spec.path}"
+    if not spec.lock_path.exists():
+        raise BuildError(f"{spec.path} has no lock", hint=hint)
+    lock = read_lock(spec.lock_path)
+    if lock.spec != spec.fingerprint:
+        raise BuildError(f"{spec.lock_path} is stale: {spec.path.name} has changed", hint=hint)
+    return lock
+
+
+def ensure_lock(spec: Spec, cache: Path, *, upgrade: bool = False) -> Lock:
+    """Locks `spec` if it changed, keeping every version that still fits unless `upgrade`."""
+    old = read_lock(spec.lock_path) if spec.lock_path.exists() and not upgrade else None
+    if old and old.spec == spec.fingerprint:
+        return old
+    if spec.path.is_relative_to(paths.PACKAGE):
+        raise BuildError(
+            f"the lock of {spec.name} is part of launcher's installation",
+            hint=f"copy {spec.path} into your project, and lock the copy",
+        )
+    with step(f"Locking {spec.path}"):
+        lock = _solve(spec, old, cache)
+    write_lock(spec.lock_path, lock)
+    return lock
+
+
+def warn_if_tokenless(ray: str | None) -> None:
+    if ray and not has_tokens(ray):
+        log.warning(
+            "Ray %s has no token authentication (it came in %s), so `up` will need --no-auth",
+            ray,
+            FIRST_RAY_WITH_TOKENS,
+        )
+
+
+def _solve(spec: Spec, old: Lock | None, cache: Path) -> Lock:
+    from launcher.build import conda, pip
+    from launcher.build.provided import provided_by
+
+    conda_packages = conda.solve(spec, old.conda if old else (), cache)
+    python = next((package.version for package in conda_packages if package.name == "python"), "")
+    provided = provided_by(spec, conda_packages, cache)
+    pip_packages = pip.solve(spec, python, provided, old.pip if old else (), cache)
+    # The recipes under images/ hold tools, not Ray.
+    if not spec.path.resolve().is_relative_to(paths.shipped("images")):
+        _require_ray(spec, {d.name for d in provided}, {p.name for p in pip_packages})
+    return Lock(VERSION, spec.fingerprint, conda.PLATFORM, conda_packages, pip_packages)
+
+
+def _require_ray(spec: Spec, from_conda: set[str], from_pip: set[str]) -> None:
+    if "ray" not in from_conda | from_pip:
+        raise BuildError(
+            f"{spec.path} does not install Ray", hint="add the line `- ray[default]` under `- pip:`"
+        )
+    if missing := _DEFAULT_EXTRA - from_conda - from_pip:
+        asked = next((r for r in spec.pip.requirements if re.match(r"ray(?![\w.-])", r)), "ray")
+        fixed = asked.replace("[", "[default,", 1) if "[" in asked else f"ray[default]{asked[3:]}"
+        raise BuildError(
+            f"Ray in {spec.path} lacks its `default` extra, which the dashboard and jobs need",
+            detail=f"missing: {', '.join(sorted(missing))}",
+            hint="add the line `- ray-default` under `dependencies:`"
+            if "ray" in from_conda
+            else f"add the line `- {fixed}` under `- pip:`",
+        )

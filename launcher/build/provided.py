@@ -1,0 +1,93 @@
+"""Which Python distributions the conda packages bring, read from the packages themselves.
+
+Conda's and PyPI's names differ (pytorch and torch), and a table of them would go stale.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import zipfile
+from collections.abc import Sequence
+from email.parser import HeaderParser
+from pathlib import Path
+
+import msgspec
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+from rattler import exceptions
+from rattler.package_streaming import PackageArchive
+
+from launcher.build import conda
+from launcher.build.lockfile import CondaPackage
+from launcher.build.spec import Spec
+from launcher.errors import BuildError
+from launcher.files import write_json
+
+_METADATA = re.compile(
+    r"(lib/python[^/]+/)?site-packages/[^/]+\.(dist-info/METADATA|egg-info(/PKG-INFO)?)"
+)
+
+
+class Distribution(msgspec.Struct, frozen=True):
+    name: str
+    version: str
+    conda_name: str
+    extras: tuple[str, ...]  # the metadata lines that define its extras
+
+    def write_stub(self, folder: Path) -> Path:
+        """An empty wheel that stands for this distribution while uv resolves.
+
+        Conda has met its plain requirements already; pip must still meet those of an extra.
+        """
+        stem = f"{self.name.replace('-', '_')}-{self.version}"
+        head = ["Metadata-Version: 2.1", f"Name: {self.name}", f"Version: {self.version}"]
+        path = folder / f"{stem}-py3-none-any.whl"
+        with zipfile.ZipFile(path, "w") as wheel:
+            wheel.writestr(f"{stem}.dist-info/METADATA", "\n".join([*head, *self.extras, ""]))
+            wheel.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
+            wheel.writestr(f"{stem}.dist-info/RECORD", "")
+        return path
+
+
+def provided_by(spec: Spec, packages: Sequence[CondaPackage], cache: Path) -> list[Distribution]:
+    channels = conda.Channels(spec)
+    client = conda.client()
+
+    async def look_into(package: CondaPackage, turn: asyncio.Semaphore) -> list[Distribution]:
+        known = cache / "provided" / f"{package.sha256}.json"
+        if known.exists():
+            return msgspec.json.decode(known.read_bytes(), type=list[Distribution])
+        try:
+            async with turn:
+                archive = await PackageArchive.from_url(client, channels.url(package))
+                listed = [str(entry.relative_path) for entry in (await archive.paths_json()).paths]
+                texts = await archive.read_files(filter(_METADATA.fullmatch, listed))
+        except (OSError, exceptions.ExtractError, exceptions.IoError) as error:
+            raise BuildError(f"cannot read {package.file}", detail=conda.explain(error)) from None
+        found = [d for text in texts.values() if text and (d := _parse(text, package))]
+        write_json(known, found)
+        return found
+
+    async def look_into_all() -> list[list[Distribution]]:
+        turn = asyncio.Semaphore(8)
+        return await asyncio.gather(*(look_into(p, turn) for p in packages if _uses_python(p)))
+
+    return list({d.name: d for found in conda.complete(look_into_all()) for d in found}.values())
+
+
+def _uses_python(package: CondaPackage) -> bool:
+    return any(re.match(r"python\b(?!-)", dependency) for dependency in package.depends)
+
+
+def _parse(text: bytes, package: CondaPackage) -> Distribution | None:
+    headers = HeaderParser().parsestr(text.decode(errors="replace"))
+    try:
+        version = str(Version(headers.get("Version", "")))
+    except InvalidVersion:
+        return None
+    extras = [f"Provides-Extra: {extra}" for extra in headers.get_all("Provides-Extra", [])]
+    extras += [
+        f"Requires-Dist: {r}" for r in headers.get_all("Requires-Dist", []) if "extra ==" in r
+    ]
+    return Distribution(canonicalize_name(headers["Name"]), version, package.name, tuple(extras))

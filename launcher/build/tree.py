@@ -1,0 +1,125 @@
+"""One installed tree from a lock, with no trace of where, when or by whom it was made."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import rattler
+from conda_pack import CondaEnv, File
+
+from launcher.build import bytecode, conda, pip
+from launcher.build.lockfile import Lock
+from launcher.build.spec import Spec
+from launcher.progress import log, step
+from launcher.units import counted
+
+# The path that the tree's files name as their home. A tarball is moved from it when it is staged.
+PREFIX = "/opt/env"
+
+
+@dataclass(frozen=True)
+class Tree:
+    root: Path
+    # Files that name their prefix, each with the package's own copy, which has room for a long one.
+    relocatable: dict[str, File]
+
+
+def walk(root: Path) -> Iterator[str]:
+    """Every path below `root`, relative to it, in an order that depends on the names alone."""
+
+    def below(folder: str) -> Iterator[str]:
+        with os.scandir(root / folder) as scan:
+            entries = sorted(scan, key=lambda entry: os.fsencode(entry.name))
+        for entry in entries:
+            yield folder + entry.name
+            if entry.is_dir(follow_symlinks=False):
+                yield from below(f"{folder}{entry.name}/")
+
+    return below("")
+
+
+def install_tree(spec: Spec, lock: Lock, root: Path, cache: Path) -> Tree:
+    with step(f"Installing {counted(len(lock.conda), 'conda package')}"):
+        conda.install(spec, lock.conda, root, PREFIX, cache)
+        # conda-pack finds the packages through conda-meta, so it reads that before we clean it.
+        packed = CondaEnv.from_prefix(str(root), ignore_missing_files=True)
+        by_source = sorted(packed.files, key=lambda file: file.source)
+        relocatable = {file.target: file for file in by_source if file.prefix_placeholder}
+        clean_conda_meta(root, lock)
+    if skipped := sorted(path.name[1:-13] for path in root.glob("bin/.*-post-link.sh")):
+        log.warning("post-link scripts are not run, and these have one: %s", ", ".join(skipped))
+    with step(f"Installing {counted(len(lock.pip), 'pip package')}"):
+        pip.install(spec, lock.pip, root, cache)
+        _fix_entry_points(root)
+    _write_variables(root, spec.variables)
+    with step("Compiling Python files"):
+        # Staging rewrites the relocatable files, and bytecode would keep their old text.
+        bytecode.compile_tree(root, list(walk(root)), PREFIX, skip=set(relocatable))
+    return Tree(root, relocatable)
+
+
+def clean_conda_meta(root: Path, lock: Lock) -> None:
+    """Drops the cache's paths, and the mirror's URLs with any password in them."""
+    channels = {package.name: package.channel for package in lock.conda}
+    for path in root.glob("conda-meta/*.json"):
+        record = json.loads(path.read_bytes())
+        record["channel"] = rattler.Channel(channels[record["name"]]).base_url
+        record["url"] = f"{record['channel']}{record['subdir']}/{record['fn']}"
+        record["link"] = {"source": "", "type": 1}
+        record["extracted_package_dir"] = record["package_tarball_full_path"] = ""
+        record["files"].sort()
+        record["paths_data"]["paths"].sort(key=lambda entry: entry["_path"])
+        _rewrite(path, json.dumps(record, indent=1, sort_keys=True).encode())
+    _rewrite(root / "conda-meta/history", b"")
+    shutil.rmtree(root / "__clobbers__", ignore_errors=True)
+    for leftover in (".lock", ".guard", "CACHEDIR.TAG"):
+        (root / leftover).unlink(missing_ok=True)
+
+
+def _fix_entry_points(root: Path) -> None:
+    """uv points scripts at the scratch folder, through /bin/sh if that is long or has a space."""
+    shebang = re.compile(
+        rb"#!/bin/sh\n'''exec' .* \"\$0\" \"\$@\"\n' '''\n|#!" + re.escape(bytes(root)) + rb".*\n"
+    )
+    for record in root.glob("lib/python*/site-packages/*.dist-info/RECORD"):
+        lines = record.read_bytes().splitlines(keepends=True)
+        original = list(lines)
+        for number, line in enumerate(lines):
+            name = line.rsplit(b",", 2)[0]
+            script = root / os.fsdecode(name.removeprefix(b"../../../"))
+            if not name.startswith(b"../../../bin/") or not script.is_file():
+                continue
+            text = script.read_bytes()
+            if match := shebang.match(text):
+                text = f"#!{PREFIX}/bin/python\n".encode() + text[match.end() :]
+                _rewrite(script, text)
+                digest = base64.urlsafe_b64encode(hashlib.sha256(text).digest()).rstrip(b"=")
+                lines[number] = b"%s,sha256=%s,%d\n" % (name, digest, len(text))
+        if lines != original:
+            _rewrite(record, b"".join(lines))
+    (root / ".lock").unlink(missing_ok=True)
+
+
+def _write_variables(root: Path, variables: dict[str, str]) -> None:
+    if variables:
+        script = root / "etc/conda/activate.d/zz-environment-variables.sh"
+        script.parent.mkdir(parents=True, exist_ok=True)
+        lines = [f"export {name}={shlex.quote(variables[name])}\n" for name in sorted(variables)]
+        script.write_text("".join(lines), encoding="utf-8")
+
+
+def _rewrite(path: Path, data: bytes) -> None:
+    # The file may be a hard link into a package cache.
+    mode = path.stat().st_mode if path.exists() else 0o644
+    path.unlink(missing_ok=True)
+    path.write_bytes(data)
+    path.chmod(mode)

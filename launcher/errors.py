@@ -1,0 +1,64 @@
+"""The errors that launcher raises on purpose. Any other exception is a bug."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+# As with `env` and `docker run`, this keeps our failures apart from the command's own codes.
+FAILURE_CODE = 125
+
+
+class LauncherError(Exception):
+    """A failure with its cause, the evidence for it, and what to do next."""
+
+    def __init__(self, message: str, *, detail: str = "", hint: str = "", log: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.detail = detail
+        self.hint = hint
+        self.log = log
+
+    def __str__(self) -> str:
+        lines = self.detail.strip("\n").splitlines()
+        if self.hint:
+            lines.append(f"try: {self.hint}")
+        if self.log:
+            lines.append(f"log: {self.log}")
+        return "\n  ".join([self.message, *lines])
+
+
+class ConfigError(LauncherError):
+    """A file, a setting or an option cannot be understood."""
+
+
+class BuildError(LauncherError):
+    """An environment cannot be locked or built."""
+
+
+class ArtifactError(LauncherError):
+    """An artifact is missing, damaged or unusable."""
+
+
+class RequestError(LauncherError):
+    """The site cannot give what was asked for."""
+
+
+class SchedulerError(LauncherError):
+    """The scheduler refused a call or did not answer."""
+
+
+class ClusterError(LauncherError):
+    """A cluster failed, or is not there."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A hint for a mistyped word: its nearest match, or else every choice."""
+    import difflib
+
+    known = sorted(choices)
+    close = difflib.get_close_matches(word, known, n=1)
+    return close[0] if close else "one of " + ", ".join(known)
+
+
+def last_lines(text: str, count: int = 15) -> str:
+    return "\n".join([line for line in text.splitlines() if line.strip()][-count:])

@@ -1,0 +1,79 @@
+"""Reading people's files, and writing ours so that none is ever seen half done."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from launcher.errors import ConfigError
+
+T = TypeVar("T")
+TEXT_LIMIT = 1 << 20
+
+
+def read_text(path: Path) -> str:
+    """A hand-written file, whatever byte order mark and line ends its editor gave it."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(TEXT_LIMIT + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > TEXT_LIMIT:
+        raise ConfigError(f"{path} is over the limit of 1 MiB")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}:{line}: not UTF-8 text", hint="save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a hidden name to write to, which becomes `path` only if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        yield partial
+        os.replace(partial, path)
+    except OSError as error:
+        if error.filename in (None, str(partial)):
+            error.filename = str(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_file(path: Path, data: bytes, mode: int = 0o666) -> None:
+    with (
+        replacing(path) as partial,
+        open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file,
+    ):
+        file.write(data)
+
+
+def write_json(path: Path, value: object, mode: int = 0o666) -> None:
+    # The standard encoder, unlike msgspec's, carries arguments and paths that are not UTF-8.
+    write_file(path, json.dumps(msgspec.to_builtins(value), indent=2).encode() + b"\n", mode)
+
+
+def read_versioned(path: Path, model: type[T], newest: int, hint: str = "") -> T:
+    """Opens a JSON file that launcher stored, refusing a format newer than this release knows."""
+    try:
+        document = json.loads(path.read_bytes())
+        version = document.get("version") if isinstance(document, dict) else None
+        if isinstance(version, int) and version > newest:
+            raise ConfigError(
+                f"{path} has format version {version}; this launcher reads up to {newest}",
+                hint="upgrade launcher",
+            )
+        return msgspec.convert(document, model)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise ConfigError(f"{path} is damaged: {error}", hint=hint) from None

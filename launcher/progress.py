@@ -1,0 +1,36 @@
+"""Progress goes to the `launcher` logger. The command line adds bars when it has a terminal."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger("launcher")
+_bars = False
+
+
+def use_bars(enabled: bool) -> None:
+    global _bars
+    _bars = enabled
+
+
+@contextmanager
+def step(description: str, total_bytes: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Announces slow work, and yields a function that counts the bytes done."""
+    if not _bars:
+        log.info(description)
+        yield lambda _: None
+        return
+
+    from rich import progress
+    from rich.console import Console
+
+    columns = [progress.SpinnerColumn(), progress.TextColumn("{task.description}", markup=False)]
+    if total_bytes:
+        columns += [progress.BarColumn(), progress.DownloadColumn(binary_units=True)]
+    columns.append(progress.TimeElapsedColumn())
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(description, total=total_bytes)
+        yield lambda done: bar.advance(task, done)
+    log.info(description)
