@@ -1,0 +1,36 @@
+"""Estimates pi with tasks on every node: launcher up -- python examples/pi.py"""
+
+import os
+import random
+import sys
+from collections import Counter
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+THROWS = 250_000
+TASKS_PER_CPU = 4
+
+
+@ray.remote
+def throw_darts(seed):
+    draw = random.Random(seed).random
+    hits = sum(draw() ** 2 + draw() ** 2 < 1 for _ in range(THROWS))
+    return hits, os.environ["LAUNCHER_NODE_NAME"], sys.prefix
+
+
+def main():
+    ray.init()
+    tasks = []
+    for node in ray.nodes():
+        on_node = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        for _ in range(TASKS_PER_CPU * int(node["Resources"].get("CPU", 0))):
+            tasks.append(throw_darts.options(scheduling_strategy=on_node).remote(len(tasks)))
+    results = ray.get(tasks)
+    for (node, prefix), count in sorted(Counter(result[1:] for result in results).items()):
+        print(f"{node} ran {count} tasks from {prefix}")
+    print(f"pi is about {4 * sum(result[0] for result in results) / (THROWS * len(results)):.4f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""What every backend module provides, and the pieces that they share."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from launcher.errors import RequestError
+from launcher.plan import Plan, Resources
+from launcher.record import Allocation, Record
+from launcher.settings import Request
+from launcher.sites import Site
+
+Verdict = Literal["", "walltime", "memory", "cancelled", "preempted", "node-failure"]
+
+
+@dataclass(frozen=True)
+class Job:
+    state: Literal["queued", "running", "ended"]
+    reason: str = ""  # the scheduler's own words
+    verdict: Verdict = ""  # why the scheduler ended it, if it did
+
+
+class Backend(Protocol):
+    QUEUED: bool
+
+    def size(self, request: Request, dry_run: bool) -> Resources:
+        """What the request comes to at this site, or a RequestError that says what would work."""
+
+    def render(self, plan: Plan, site: Site, record: Record) -> str:
+        """The job script. A pure function."""
+
+    def submit(self, record: Record) -> Allocation:
+        """A RequestError means that no job was made."""
+
+    def ask(self, record: Record) -> Job:
+        """A scheduler that does not answer is a SchedulerError, never an ended job."""
+
+    def cancel(self, record: Record) -> None: ...
+
+
+def refuse_options(request: Request, reason: str, *options: str) -> None:
+    for option in options:
+        if option in request.insisted:
+            raise RequestError(f"--{option} has no meaning {reason}", hint="leave it out")
+
+
+def job_script(site: Site, record: Record, header: Sequence[str], fan_out: Sequence[str]) -> str:
+    lines = ["#!/bin/bash", *header, ""]
+    if site.modules:
+        lines.append(f"module load {shlex.join(site.modules)} || exit 125")
+    if site.prologue:
+        lines.append(site.prologue.strip("\n"))
+    start = ["exec", "bash", str(record.runtime / "job.sh"), str(record.attempt.folder)]
+    return "\n".join([*lines, f"{shlex.join(start)} \\\n  {shlex.join(fan_out)}", ""])

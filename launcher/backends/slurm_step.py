@@ -1,0 +1,129 @@
+"""A cluster as one step of an allocation that the user already holds. The job stays theirs."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from launcher.backends import process, slurm, slurm_script
+from launcher.backends.base import Job, job_script, refuse_options
+from launcher.errors import RequestError, SchedulerError
+from launcher.plan import Plan, Resources
+from launcher.progress import log
+from launcher.record import Allocation, Record
+from launcher.settings import Request
+from launcher.sites import Site
+from launcher.units import MIB, parse_size, show_size
+
+QUEUED = False
+# Other SLURM_* variables describe the caller's own step, and srun would take them for options.
+_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTER_NAME")
+
+
+def size(request: Request, dry_run: bool) -> Resources:
+    job, options = os.environ["SLURM_JOB_ID"], request.options
+    refuse_options(request, f"inside the allocation of job {job}", "account", "partition")
+    nodes, shapes = _from_variables(request) if dry_run else _from_scheduler(job)
+    if len(set(shapes)) > 1:
+        log.warning("the nodes of job %s differ; each gives Ray what the smallest has", job)
+    cpus, gpus, memory = (min(values) for values in zip(*shapes, strict=True))
+    asked = Resources(
+        nodes=options.nodes or nodes,
+        cpus=options.cpus or cpus,
+        gpus=gpus if options.gpus is None else options.gpus,
+        memory=options.memory_bytes or memory,
+        time=options.seconds,
+        within=job,
+    )
+    for option, wanted, held, shown in (
+        ("nodes", asked.nodes, nodes, nodes),
+        ("cpus", asked.cpus, cpus, cpus),
+        ("gpus", asked.gpus, gpus, gpus),
+        ("memory", asked.memory, memory, show_size(memory)),
+    ):
+        if wanted > held and not dry_run:
+            raise RequestError(
+                f"job {job}, which this shell is in, has less than --{option} asks for",
+                hint=f"--{option} {shown} or less; or unset SLURM_JOB_ID to queue a new job",
+            )
+    return asked
+
+
+def render(plan: Plan, site: Site, record: Record) -> str:
+    # The caller's shell may itself be a step that holds every CPU.
+    options = (f"--jobid={plan.resources.within}", "--overlap")
+    return job_script(site, record, [], slurm_script.fan_out(plan, record, *options))
+
+
+def submit(record: Record) -> Allocation:
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if name in _KEPT or not name.startswith(("SLURM_", "SRUN_"))
+    }
+    return process.start(record, env, record.plan.resources.within)
+
+
+def ask(record: Record) -> Job:
+    allocation, verdict = record.allocation(), slurm.logged_verdict(record)
+    if record.attempt.finished.exists() or not allocation:
+        alive = False
+    elif process.is_here(allocation):
+        alive = process.is_alive(allocation)
+    else:
+        alive = slurm.state_of(allocation.job)[0] in ("RUNNING", "SUSPENDED", "COMPLETING")
+    return Job("running" if alive else "ended", verdict=verdict)
+
+
+def cancel(record: Record) -> None:
+    job = record.plan.resources.within
+    steps = slurm.call("squeue", "--noheader", "--steps", f"--jobs={job}", "--format=%i|%j")
+    for step, _, name in (line.partition("|") for line in steps.splitlines()):
+        if name == record.plan.job_name:
+            slurm.call("scancel", "--quiet", "--signal=TERM", step)
+
+
+def parse_allocation(text: str) -> tuple[int, list[tuple[int, int, int]]]:
+    """The node count, and each kind of node's CPUs, GPUs and memory, from `scontrol -d`."""
+    shapes = []
+    for cpu_ids, memory, gres in re.findall(
+        r"^ +Nodes=\S+ CPU_IDs=(\S+) Mem=(\d+)(.*)", text, re.M
+    ):
+        spans = [[int(end) for end in span.split("-")] for span in cpu_ids.split(",")]
+        gpus = re.findall(r"[=,]gpu(?::[^:,(]+)?(?::|\(CNT:)(\d+)(?=[(),]|$)", gres.strip())
+        cpus = sum(span[-1] - span[0] + 1 for span in spans)
+        shapes.append((cpus, sum(map(int, gpus)), int(memory) * MIB))
+    nodes = re.search(r"\bNumNodes=(\d+)", text)
+    return int(nodes[1]) if nodes else 0, shapes
+
+
+def _from_scheduler(job: str) -> tuple[int, list[tuple[int, int, int]]]:
+    try:
+        text = slurm.call("scontrol", "--details", "show", "job", job)
+    except SchedulerError as error:
+        if "Invalid job id" not in error.detail:
+            raise
+        text = ""
+    if "JobState=RUNNING" not in text:
+        raise RequestError(
+            f"SLURM_JOB_ID names job {job}, which is not running",
+            hint="leave this shell, or unset SLURM_JOB_ID to queue a new job",
+        )
+    nodes, shapes = parse_allocation(text)
+    if not shapes:
+        raise SchedulerError(f"cannot tell what job {job} holds", detail=text)
+    # Where Slurm does not count memory, it says 0.
+    return nodes, [(cpus, gpus, memory or cpus * 2048 * MIB) for cpus, gpus, memory in shapes]
+
+
+def _from_variables(request: Request) -> tuple[int, list[tuple[int, int, int]]]:
+    """An estimate for --dry-run, which asks nobody."""
+
+    def number(variable: str, default: int) -> int:
+        match = re.match(r"\d+", os.environ.get(variable, ""))
+        return int(match[0]) if match else default
+
+    cpus = number("SLURM_JOB_CPUS_PER_NODE", 1)
+    usual = parse_size(str(request.site.defaults.memory_per_cpu)) // MIB
+    memory = number("SLURM_MEM_PER_NODE", 0) or cpus * number("SLURM_MEM_PER_CPU", usual)
+    return number("SLURM_JOB_NUM_NODES", 1), [(cpus, number("SLURM_GPUS_ON_NODE", 0), memory * MIB)]

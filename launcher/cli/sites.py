@@ -1,0 +1,70 @@
+"""`sites`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from launcher.cli.common import json_option, print_json, print_table
+from launcher.errors import ConfigError
+
+if TYPE_CHECKING:
+    from launcher.sites import Site
+
+
+@click.command()
+@click.argument("site", required=False)
+@json_option
+def sites(site: str | None, as_json: bool) -> None:
+    """List the site profiles, or show one with its partitions."""
+    from launcher.progress import log
+    from launcher.sites import load_site, site_names
+
+    if site:
+        (print_json if as_json else _describe)(load_site(site))
+        return
+    profiles = []
+    for name in site_names():
+        try:
+            profiles.append(load_site(name))
+        except ConfigError as error:
+            log.warning("%s", error)
+    if as_json:
+        print_json(profiles)
+    else:
+        rows = [(profile.name, profile.backend, profile.description) for profile in profiles]
+        print_table(rows, ("SITE", "BACKEND", "DESCRIPTION"))
+
+
+def _describe(site: Site) -> None:
+    usual = site.defaults
+    facts = {
+        "site": f"{site.name}: {site.description}",
+        "backend": site.backend,
+        "folder": site.root(),
+        "ramdisk": ", ".join(site.ramdisk),
+        "disk": ", ".join(site.disk),
+        "interface": site.interface,
+        "modules": " ".join(site.modules),
+        "defaults": site.backend != "local"
+        and f"{usual.cpus} CPUs ({usual.cpus_per_gpu} a GPU), "
+        f"{usual.memory_per_cpu} a CPU, {usual.time}",
+    }
+    print_table([fact for fact in facts.items() if fact[1]])
+    if site.partitions:
+        click.echo()
+        rows = [
+            (
+                name,
+                part.cpus or "-",
+                f"{part.max_memory_per_cpu} a CPU"
+                if part.max_memory_per_cpu
+                else part.memory or "-",
+                f"{part.gpus} x {part.gpu_model or 'GPU'}" if part.gpus else "-",
+                part.max_time or "-",
+                "automatically" if part.automatic else "by name",
+            )
+            for name, part in site.partitions.items()
+        ]
+        print_table(rows, ("PARTITION", "CPUS", "MEMORY", "GPUS", "TIME", "CHOSEN"))

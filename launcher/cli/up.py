@@ -1,0 +1,105 @@
+"""`up`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from launcher.cli.common import site_option
+from launcher.errors import ConfigError
+
+
+class _TakesCommand(click.Command):
+    allow_extra_args = True
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
+
+    def invoke(self, ctx: click.Context) -> Any:
+        if ctx.args:
+            raise click.UsageError(f"put -- before the command: ... -- {' '.join(ctx.args)}", ctx)
+        return super().invoke(ctx)
+
+
+@click.command(cls=_TakesCommand)
+@site_option
+@click.option("--name", metavar="NAME", help="What to call the cluster.")
+@click.option("--env", metavar="ENV", help="A shipped name, a folder or a YAML file.")
+@click.option("--artifact", metavar="FILE", help="A built tarball; site:PATH is used in place.")
+@click.option("--format", type=click.Choice(["pack"]), expose_value=False, help="What to build.")
+@click.option("--nodes", type=int, metavar="N", help="Nodes, counting the head.")
+@click.option("--cpus", type=int, metavar="N", help="CPUs on each node.")
+@click.option("--gpus", type=int, metavar="N", help="GPUs on each node.")
+@click.option("--memory", metavar="8G", help="Each node's whole allocation.")
+@click.option("--time", metavar="1h", help="The walltime, with a unit or as HH:MM:SS.")
+@click.option("--account", metavar="NAME", help="The account to charge.")
+@click.option("--partition", "--queue", metavar="NAME", help="By default, the first that fits.")
+@click.option("--workdir", metavar="DIR", help="Where the command and its tasks run. [.]")
+@click.option(
+    "--setenv", multiple=True, metavar="KEY[=VALUE]", help="A variable for every node; kept secret."
+)
+@click.option("--timeline", is_flag=True, help="Save Ray's timeline at the end.")
+@click.option("--no-auth", is_flag=True, help="Run without a token, as Ray before 2.52 must.")
+@click.option("--detach", is_flag=True, help="Return as soon as the job is queued.")
+@click.option("--dry-run", is_flag=True, help="Print the job script and do nothing.")
+@click.pass_obj
+def up(
+    command: list[str],
+    /,
+    site: str | None,
+    name: str | None,
+    workdir: str | None,
+    setenv: tuple[str, ...],
+    timeline: bool,
+    no_auth: bool,
+    detach: bool,
+    dry_run: bool,
+    **options: Any,
+) -> int:
+    """Start a Ray cluster, and run COMMAND on its head.
+
+    With a command: streams its output, releases the nodes and exits with its code. Ctrl-C stops
+    the cluster; a hang-up does not. Without one: prints the cluster's name once it is ready.
+    """
+    from launcher import cluster, settings, submission
+    from launcher.progress import log
+
+    run: dict[str, Any] = {
+        "name": name,
+        "command": command,
+        "workdir": workdir,
+        "setenv": dict(map(_variable, setenv)),
+        "timeline": timeline,
+        "auth": not no_auth,
+    }
+    if dry_run:
+        draft = submission.draw_up(settings.gather(site, **options), dry_run=True, **run)
+        sys.stdout.buffer.write(os.fsencode(draft.script()))
+        return 0
+
+    started = cluster.up(site=site, detach=True, **run, **options)
+    try:
+        if command and not detach:
+            return started.wait(sys.stdout.buffer, sys.stderr.buffer)
+        if not detach:
+            started.wait_until_ready()
+            log.info("It stays until `launcher down %s`, or its walltime", started.name)
+    except KeyboardInterrupt:
+        log.info("Stopping %s", started.name)
+        try:
+            started.down()
+        except KeyboardInterrupt:
+            started.down(force=True)
+        raise
+    click.echo(started.name)
+    return 0
+
+
+def _variable(word: str) -> tuple[str, str]:
+    name, given, value = word.partition("=")
+    if not given and name not in os.environ:
+        raise ConfigError(f"--setenv {name}: it is not set here", hint=f"--setenv {name}=VALUE")
+    return name, value if given else os.environ[name]

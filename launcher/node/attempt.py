@@ -1,0 +1,96 @@
+"""The files through which a cluster's nodes and its clients tell each other what happened."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+FAILURE_CODE = 125
+
+
+class Outcome(NamedTuple):
+    # exited (the command), stopped (by request), walltime, signalled (from outside) or failed
+    kind: str
+    code: int
+    phase: str = "-"
+    rank: int | None = None
+    message: str = ""
+
+
+class Attempt:
+    """One run of a plan. Each file has one writer, apart from `outcome`, where the first wins."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.cluster = folder.parent.parent
+        self.plan = self.cluster / "plan.json"
+        self.secrets = self.cluster / "secrets.json"
+        self.output = self.cluster / "output"
+        self.job_log = folder / "job.log"
+        self.started = folder / "started"
+        self.head = folder / "head.json"
+        self.ready = folder / "ready.json"
+        self.stdout = folder / "stdout"
+        self.stderr = folder / "stderr"
+        self.finished = folder / "finished"
+        self._outcome = folder / "outcome"
+
+    def node(self, rank: int) -> Path:
+        return self.folder / "nodes" / str(rank)
+
+    def node_name(self, rank: int) -> str:
+        try:
+            return (self.node(rank) / "name").read_text().strip()
+        except FileNotFoundError:
+            return f"node {rank}"
+
+    def outcome(self) -> Outcome | None:
+        try:
+            head, _, message = self._outcome.read_text("utf-8", "replace").partition("\n")
+        except FileNotFoundError:
+            return None
+        kind, code, phase, rank = head.split()
+        return Outcome(kind, int(code), phase, None if rank == "-" else int(rank), message.strip())
+
+    def claim(self, outcome: Outcome) -> None:
+        """Records how the attempt ended, unless someone has. scripts/outcome.sh does the same."""
+        rank = "-" if outcome.rank is None else outcome.rank
+        text = f"{outcome.kind} {outcome.code} {outcome.phase} {rank}\n{outcome.message}\n"
+        draft = _draft(self._outcome, text)
+        try:
+            os.link(draft, self._outcome)
+        except OSError:  # it is there already, or this file system has no hard links
+            if not self._outcome.exists():
+                draft.replace(self._outcome)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def publish(path: Path, value: object) -> None:
+    _draft(path, json.dumps(value, indent=2)).replace(path)
+
+
+def load(path: Path) -> Any:
+    """None until the file is published."""
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+
+
+def tail(path: Path, lines: int = 15) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - 16384))
+            text = file.read().decode(errors="replace")
+    except OSError:
+        return ""
+    return "\n".join([line[:400] for line in text.splitlines() if line.strip()][-lines:])
+
+
+def _draft(path: Path, text: str) -> Path:
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    draft.write_text(text, "utf-8", "replace")
+    return draft

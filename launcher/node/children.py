@@ -1,0 +1,107 @@
+"""The agent's processes. It adopts every orphan below it, so that none can slip away."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from typing import Any, Callable
+
+TICK = 0.05
+_SET_CHILD_SUBREAPER = 36
+
+
+class Child:
+    def __init__(self, pid: int, popen: subprocess.Popen[bytes] | None = None) -> None:
+        self.pid = pid
+        self.popen = popen
+        self.code: int | None = None  # as a shell gives it: 128 + N after signal N
+
+    def signal_group(self, number: int) -> bool:
+        """Whether any process of its group was still there."""
+        try:
+            os.killpg(self.pid, number)
+        except OSError:
+            return False
+        return True
+
+
+class Children:
+    def __init__(self) -> None:
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self._watched: dict[int, Child] = {}
+        self._lock = threading.Lock()
+
+    def spawn(self, argv: list[str], **options: Any) -> Child:
+        # A group, not a session: schedulers that track sessions must still see it.
+        with self._lock:
+            popen = subprocess.Popen(argv, preexec_fn=os.setpgrp, **options)
+            self._watched[popen.pid] = Child(popen.pid, popen)
+            return self._watched[popen.pid]
+
+    def adopted(self, name: str) -> Child | None:
+        """Starts watching the child of this name that a finished process left to us."""
+        with self._lock:
+            for pid, (parent, program) in _process_table().items():
+                if parent == os.getpid() and program == name:
+                    return self._watched.setdefault(pid, Child(pid))
+        return None
+
+    def reap(self) -> None:
+        with self._lock, suppress(ChildProcessError):
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    return
+                child = self._watched.pop(pid, None)
+                if child:
+                    killed = os.WIFSIGNALED(status)
+                    child.code = 128 + os.WTERMSIG(status) if killed else os.WEXITSTATUS(status)
+                    if child.popen:
+                        child.popen.returncode = child.code
+
+    def wait(self, condition: Callable[[], object], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while True:
+            self.reap()
+            if condition():
+                return True
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(TICK)
+
+    def end_group(self, child: Child, grace: float) -> None:
+        child.signal_group(signal.SIGTERM)
+        if not self.wait(lambda: not child.signal_group(0), grace):
+            child.signal_group(signal.SIGKILL)
+
+    def end_all(self, grace: float) -> None:
+        _signal_descendants(signal.SIGTERM)
+        self.wait(lambda: not _signal_descendants(0), grace)
+        self.wait(lambda: not _signal_descendants(signal.SIGKILL), 5)
+
+
+def _signal_descendants(number: int) -> int:
+    children_of: dict[int, list[int]] = {}
+    for pid, (parent, _) in _process_table().items():
+        children_of.setdefault(parent, []).append(pid)
+    found = list(children_of.get(os.getpid(), []))
+    for pid in found:
+        found += children_of.get(pid, [])
+        with suppress(OSError):
+            os.kill(pid, number)
+    return len(found)
+
+
+def _process_table() -> dict[int, tuple[int, str]]:
+    """Each process's parent and name."""
+    table = {}
+    for entry in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError, IndexError), open(f"/proc/{entry}/stat", errors="replace") as file:
+            name, _, rest = file.read().partition("(")[2].rpartition(")")
+            table[int(entry)] = (int(rest.split()[1]), name)
+    return table

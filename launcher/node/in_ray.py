@@ -1,0 +1,71 @@
+"""The only code of ours that imports Ray. Each function runs in a short-lived child."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from .attempt import publish
+
+_order: dict[str, Any] = {}
+
+
+def start() -> None:
+    """`ray start`, with what its flags cannot say. Ray loads while the agent waits for the head."""
+    from ray._private import ray_constants, services
+    from ray.scripts.scripts import cli
+
+    _order.update(json.load(sys.stdin))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    # Left alone, Ray swaps a loopback address for the one on its route to 8.8.8.8.
+    services.get_node_ip_address = lambda address=None: _order["address"]
+    ray_constants.ENABLE_RAY_CLUSTER = True
+    services.start_api_server = _without_metadata_probes(services.start_api_server)
+    os.environ["RAY_START_HOOK"] = f"{__name__}.adjust"
+    cli.main(["start", *_order["flags"]], "ray", standalone_mode=False)
+    publish(Path(_order["report"]), {"dashboard": services.get_webui_url_from_internal_kv()})
+
+
+def adjust(parameters: Any, head: bool) -> None:
+    del os.environ["RAY_START_HOOK"]  # a task's own `ray start` could not import it
+    # No flag turns the Ray Client server off or lets it pick a port, and 10001 would clash.
+    parameters.ray_client_server_port = None
+    # Older Rays drop --temp-dir on a worker and make the head's path there, which nobody clears.
+    parameters.temp_dir = _order["temp_dir"]
+
+
+def _without_metadata_probes(start_dashboard: Any) -> Any:
+    """The dashboard asks the clouds' metadata services unless ~/ray_bootstrap_config.yaml exists.
+
+    It alone gets a home that has one. The raylet, and so every task, keeps the user's.
+    """
+
+    def start_at_home(*arguments: Any, **options: Any) -> Any:
+        home = Path(_order["dashboard_home"])
+        home.mkdir(exist_ok=True)
+        (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+        real = os.path.expanduser("~")
+        os.environ["HOME"] = str(home)
+        try:
+            return start_dashboard(*arguments, **options)
+        finally:
+            os.environ["HOME"] = real
+
+    return start_at_home
+
+
+def save_timeline() -> None:
+    import ray
+
+    ray.init(log_to_driver=False)
+    # Workers report their events in batches, so read until two readings agree.
+    events, previous = ray.timeline(), None
+    deadline = time.monotonic() + 10
+    while len(events) != previous and time.monotonic() < deadline:
+        time.sleep(0.3)
+        events, previous = ray.timeline(), len(events)
+    publish(Path(sys.argv[1]), events)

@@ -1,0 +1,133 @@
+"""What one node knows: the plan, its own folders, and its share of the allocation."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import resource
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from .attempt import Attempt, load
+
+MIB = 1 << 20
+# What Ray's own processes take before any task runs.
+HEAD_OVERHEAD = 1024 * MIB
+WORKER_OVERHEAD = 512 * MIB
+SMALLEST_STORE = 80 * MIB
+RAY_NEEDS = HEAD_OVERHEAD + 512 * MIB
+
+
+class Failure(Exception):
+    """This node cannot go on. The text is for the user."""
+
+
+def say(text: str) -> None:
+    print(time.strftime("%H:%M:%S"), text, flush=True)
+
+
+def split_memory(memory: int, staged: int, overhead: int, store_room: int) -> tuple[int, int]:
+    """The object store and the heap that fit in `memory` beside the staged files and Ray."""
+    spare = max(memory - staged - overhead, 2 * SMALLEST_STORE)
+    store = max(SMALLEST_STORE, min(spare * 3 // 10, store_room * 9 // 10))
+    return store, spare - store
+
+
+class Setting:
+    def __init__(self, argv: list[str]) -> None:
+        parser = argparse.ArgumentParser()
+        for option in ("attempt", "rank", "name", "staged-kb", "short", "temp", "spill", "store"):
+            parser.add_argument(f"--{option}", required=True)
+        given = parser.parse_args(argv)
+        self.attempt = Attempt(Path(given.attempt))
+        self.rank = int(given.rank)
+        self.name: str = given.name
+        self.staged = int(given.staged_kb) * 1024
+        self.short, self.temp = Path(given.short), Path(given.temp)
+        self.spill, self.store = Path(given.spill), Path(given.store)
+        self.folder = self.attempt.node(self.rank)
+        self.plan: dict[str, Any] = load(self.attempt.plan)
+        self.resources: dict[str, Any] = self.plan["resources"]
+        self.secrets: dict[str, Any] = load(self.attempt.secrets)
+        self.one_host: bool = self.plan["backend"] == "local"
+
+    def share(self) -> dict[str, int]:
+        """What Ray may hand out on this node."""
+        cpus = self.resources["cpus"]
+        if self.rank == 0 and self.plan["command"] and cpus > 1:
+            cpus -= 1
+        room = shutil.disk_usage(self.store).free
+        store, heap = split_memory(
+            self.resources["memory"],
+            self.staged,
+            WORKER_OVERHEAD if self.rank else HEAD_OVERHEAD,
+            room // self.resources["nodes"] if self.one_host else room,
+        )
+        return {"cpus": cpus, "gpus": self.resources["gpus"], "heap": heap, "object_store": store}
+
+    def environment(self) -> dict[str, str]:
+        """The variables for Ray, its tasks and the command."""
+        env = {**os.environ, **self.secrets["environment"]}
+        for stray in (
+            "RAY_ADDRESS",
+            "RAY_API_SERVER_ADDRESS",
+            "RAY_AUTH_TOKEN",
+            "RAY_REDIS_ADDRESS",
+        ):
+            env.pop(stray, None)
+        (self.temp / "tmp").mkdir(exist_ok=True)
+        env.update(
+            LAUNCHER_CLUSTER=self.plan["name"],
+            LAUNCHER_NODE_NAME=self.name,
+            LAUNCHER_OUTPUT_DIR=str(self.attempt.output),
+            TMPDIR=self.secrets["environment"].get("TMPDIR", str(self.temp / "tmp")),
+            RAY_TMPDIR=str(self.short),
+            RAY_USAGE_STATS_ENABLED="0",
+            # With statistics off, Ray still reports that they are off. This URL has no host.
+            RAY_USAGE_STATS_REPORT_URL="nowhere:",
+            DASHBOARD_METRIC_PORT="0",
+            AUTOSCALER_METRIC_PORT="0",
+            **self._authentication(),
+        )
+        env.setdefault("PYTHONUNBUFFERED", "1")
+        # Ray sizes these pools by the host's cores, of which the job may have few.
+        for pool in (
+            "num_server_call_thread",
+            "gcs_server_rpc_server_thread_num",
+            "gcs_server_rpc_client_thread_num",
+        ):
+            env.setdefault(f"RAY_{pool}", str(max(1, self.resources["cpus"] // 4)))
+        if self.plan["timeline"]:
+            env.update(RAY_PROFILING="1", RAY_task_events_report_interval_ms="100")
+        if self.one_host:
+            # Despite the name, this is what keeps Ray on the loopback address on Linux too.
+            env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+            first = self.rank * self.resources["gpus"]
+            devices = self.resources["devices"][first : first + self.resources["gpus"]]
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+        return env
+
+    def _authentication(self) -> dict[str, str]:
+        if not self.plan["auth"]:
+            return {"RAY_AUTH_MODE": "disabled"}
+        # Every Ray process reads it, so it gets a copy off the shared file system.
+        path = self.short / "token"
+        path.touch(0o600)
+        path.write_text(self.secrets["token"])
+        return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(path)}
+
+    def raise_limits(self) -> None:
+        cpus = self.resources["cpus"]
+        for limit, flag, what, needed in (
+            (resource.RLIMIT_NOFILE, "-n", "open files", 256 + 8 * cpus),
+            (resource.RLIMIT_NPROC, "-u", "processes and threads", 400 + 24 * cpus),
+        ):
+            hard = resource.getrlimit(limit)[1]
+            resource.setrlimit(limit, (hard, hard))
+            if hard != resource.RLIM_INFINITY and hard < needed:
+                raise Failure(
+                    f"`ulimit {flag}` allows {hard} {what}, and Ray needs about {needed} here\n"
+                    "try: fewer --cpus, or ask the site to raise the hard limit"
+                )

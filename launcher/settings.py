@@ -1,0 +1,129 @@
+"""What the user asked for. Weakest first: config.toml, launcher.toml, LAUNCHER_*, arguments."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from launcher import paths
+from launcher.build.spec import shipped_names
+from launcher.errors import ConfigError
+from launcher.sites import Site, load_site
+from launcher.sites.model import Quantity
+from launcher.tomlfile import read_toml
+from launcher.units import parse_size, parse_time
+
+_COUNTS = {"nodes": (1, 10_000), "cpus": (1, 10_000), "gpus": (0, 64)}
+# Each of these says what to run from, so a stronger one replaces a weaker one of any kind.
+_SOURCES = ("env", "artifact")
+
+
+class Options(msgspec.Struct, frozen=True):
+    env: str | None = None
+    artifact: str | None = None
+    nodes: int | None = None
+    cpus: int | None = None
+    gpus: int | None = None
+    memory: Quantity | None = None
+    time: Quantity | None = None
+    account: str | None = None
+    partition: str | None = None
+
+    def __post_init__(self) -> None:
+        if sum(getattr(self, key) is not None for key in _SOURCES) > 1:
+            raise ConfigError(f"give only one of {', '.join(_SOURCES)}")
+        for key, (least, most) in _COUNTS.items():
+            if (count := getattr(self, key)) is not None and not least <= count <= most:
+                raise ConfigError(f"{key} must be from {least} to {most:,}, not {count}")
+        if self.memory is not None:
+            parse_size(str(self.memory))
+        if self.time is not None:
+            parse_time(str(self.time))
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return None if self.memory is None else parse_size(str(self.memory))
+
+    @property
+    def seconds(self) -> int | None:
+        return None if self.time is None else parse_time(str(self.time))
+
+
+class SettingsFile(Options, frozen=True):
+    site: str | None = None
+    sites: dict[str, Options] = {}
+
+
+@dataclass(frozen=True)
+class Request:
+    site: Site
+    options: Options
+    # A backend refuses these if it cannot honour them. A standing setting it passes over.
+    insisted: frozenset[str]
+
+
+def choose_site(site: str | Path | None) -> Site:
+    return _choose_site(site, _files())
+
+
+def gather(site: str | Path | None, **arguments: object) -> Request:
+    files = _files()
+    profile = _choose_site(site, files)
+    given = {key: value for key, value in arguments.items() if value is not None}
+    layers = []
+    for path, document in files:
+        layers.append(_anchored(document, path.parent))
+        layers.append(_anchored(document.get("sites", {}).get(profile.name, {}), path.parent))
+    merged: dict[str, Any] = {}
+    for layer in [*layers, _from_environment(), given]:
+        if any(key in layer for key in _SOURCES):
+            merged = {key: value for key, value in merged.items() if key not in _SOURCES}
+        merged |= layer
+    try:
+        return Request(profile, msgspec.convert(merged, Options), frozenset(given))
+    except msgspec.ValidationError as error:
+        raise ConfigError(str(error).replace("$.", "")) from None
+
+
+def _files() -> list[tuple[Path, dict[str, Any]]]:
+    candidates = [paths.config_dir() / "config.toml", Path.cwd() / "launcher.toml"]
+    return [(path, read_toml(path, SettingsFile)) for path in candidates if path.exists()]
+
+
+def _choose_site(site: str | Path | None, files: list[tuple[Path, dict[str, Any]]]) -> Site:
+    if chosen := site or os.environ.get("LAUNCHER_SITE"):
+        return load_site(chosen)
+    for path, document in reversed(files):
+        if chosen := document.get("site"):
+            is_path = "/" in chosen or chosen.endswith(".toml")
+            return load_site(path.parent / Path(chosen).expanduser() if is_path else chosen)
+    return load_site("slurm" if os.environ.get("SLURM_JOB_ID") else "local")
+
+
+def _anchored(document: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A path in a file is relative to that file."""
+    layer = {key: value for key, value in document.items() if key in Options.__struct_fields__}
+    for key in _SOURCES:
+        if key in layer and layer[key] not in shipped_names() and not re.match(r"\w+:", layer[key]):
+            layer[key] = str(folder / Path(layer[key]).expanduser())
+    return layer
+
+
+def _from_environment() -> dict[str, Any]:
+    layer: dict[str, Any] = {}
+    for key in Options.__struct_fields__:
+        variable = f"LAUNCHER_{key.upper()}"
+        if text := os.environ.get(variable, "").strip():
+            try:
+                layer[key] = int(text) if key in _COUNTS else text
+                Options(**{key: layer[key]})
+            except ValueError:
+                raise ConfigError(f"{variable} must be a whole number, not {text!r}") from None
+            except ConfigError as error:
+                raise ConfigError(f"{variable}: {error.message}", hint=error.hint) from None
+    return layer

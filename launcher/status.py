@@ -1,0 +1,182 @@
+"""What state a cluster is in, from its own files and its scheduler's word."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+
+import msgspec
+
+from launcher.backends import Job, get_backend
+from launcher.errors import FAILURE_CODE, ClusterError, SchedulerError
+from launcher.files import write_json
+from launcher.node.attempt import Outcome, load, tail
+from launcher.plan import Resources
+from launcher.record import Record
+from launcher.units import show_size, show_time
+
+# A record is written just before its job is submitted, and sbatch can be slow.
+_SUBMIT_SECONDS = 150
+
+
+class Node(msgspec.Struct, frozen=True):
+    """What Ray may hand out on one node. Sizes are in bytes."""
+
+    name: str
+    address: str
+    cpus: int
+    gpus: int
+    heap: int
+    object_store: int
+    prefix: str
+    notices: tuple[str, ...]
+
+
+class Ending(msgspec.Struct, frozen=True):
+    state: str  # succeeded, failed or stopped
+    cause: str  # command, down, failure, signal, or a scheduler's verdict
+    exit_code: int
+    message: str
+    phase: str = ""
+    node: str = ""
+
+
+class Status(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    site: str
+    # queued, staging, starting, running, stopping, an ending's state, or unknown
+    state: str
+    reason: str = ""
+    ending: Ending | None = None
+    job: str = ""
+    created: str
+    environment: str
+    resources: Resources
+    command: tuple[str, ...]
+    address: str = ""
+    dashboard: str = ""
+    nodes: tuple[Node, ...] = ()
+    folder: str
+    output: str
+
+    def error(self) -> ClusterError | None:
+        """Why the cluster ended, unless its command decided that or it had none to finish."""
+        ending = self.ending
+        if not ending or ending.cause == "command" or not ending.exit_code:
+            return None
+        summary, _, detail = ending.message.partition("\n")
+        log = f"launcher logs {self.name}"
+        if ending.cause != "failure":
+            return ClusterError(f"{self.name} {summary}", detail=detail, log=log)
+        phase = f" while {ending.phase}" if ending.phase else ""
+        where = f" on {ending.node}" if ending.node else ""
+        log += f" --node {ending.node}" if ending.node else " --job"
+        return ClusterError(f"{self.name} failed{phase}{where}", detail=ending.message, log=log)
+
+
+def status_of(record: Record, job: Job | None = None) -> Status:
+    """Asks the scheduler, unless the end is known or `job` is a recent answer of its."""
+    plan, attempt = record.plan, record.attempt
+    saved = load(record.ended)
+    ending = msgspec.convert(saved, Ending) if saved else None
+    state = reason = ""
+    if not ending:
+        try:
+            job = job or ask(record)
+            ending = _settle(record, job)
+            state = _phase(record)
+            reason = job.reason if state == "queued" else ""
+        except SchedulerError as error:
+            state, reason = "unknown", f"{error.message}: {error.detail}".strip(": ")
+    ready = load(attempt.ready) or {}
+    allocation = record.allocation()
+    return Status(
+        name=plan.name,
+        site=plan.site,
+        state=ending.state if ending else state,
+        reason=reason,
+        ending=ending,
+        job=allocation.job if allocation else "",
+        created=plan.created,
+        environment=plan.environment,
+        resources=plan.resources,
+        command=plan.command,
+        address=ready.get("address", ""),
+        dashboard=ready.get("dashboard", ""),
+        nodes=msgspec.convert(ready.get("nodes", []), tuple[Node, ...]),
+        folder=str(record.folder),
+        output=str(attempt.output),
+    )
+
+
+def ask(record: Record) -> Job:
+    try:
+        job = get_backend(record.plan.backend).ask(record)
+    except SchedulerError:
+        if not record.attempt.finished.exists():
+            raise
+        return Job("ended")
+    if job.state == "ended" and not record.allocation() and not record.attempt.outcome():
+        young = time.time() - record.attempt.plan.stat().st_mtime < _SUBMIT_SECONDS
+        return Job("queued", "being submitted") if young else job
+    return job
+
+
+def _phase(record: Record) -> str:
+    attempt = record.attempt
+    if attempt.outcome():
+        return "stopping"
+    signs = {"running": attempt.ready, "starting": attempt.head, "staging": attempt.started}
+    return next((phase for phase, sign in signs.items() if sign.exists()), "queued")
+
+
+def _settle(record: Record, job: Job) -> Ending | None:
+    """The ending, if there is one yet. It is saved, because schedulers forget."""
+    attempt = record.attempt
+    if job.state != "ended" and not attempt.finished.exists():
+        return None
+    outcome = attempt.outcome()
+    if outcome and outcome.kind == "signalled" and job.state != "ended" and not job.verdict:
+        return None  # the scheduler is about to say why
+    if not outcome:
+        said = f" ({job.reason})" if job.reason else ""
+        what = "was killed" if attempt.started.exists() else "ended before any node started"
+        outcome = Outcome("failed", FAILURE_CODE, message=f"the job {what}{said}")
+        with suppress(OSError):  # any node that is still there will see this and stop
+            attempt.claim(outcome)
+    ending = _ending(record, outcome, job)
+    with suppress(OSError):
+        write_json(record.ended, ending)
+    return ending
+
+
+def _ending(record: Record, outcome: Outcome, job: Job) -> Ending:
+    asked = record.plan.resources
+    node = "" if outcome.rank is None else record.attempt.node_name(outcome.rank)
+    phase = outcome.phase.strip("-")
+    verdict = "walltime" if outcome.kind == "walltime" else job.verdict
+    if outcome.kind == "exited" and not outcome.code:
+        return Ending("succeeded", "command", 0, "the command exited 0")
+    if outcome.kind == "stopped" and verdict in ("", "cancelled"):
+        if record.plan.command:
+            return Ending("stopped", "down", FAILURE_CODE, "was stopped before its command ended")
+        return Ending("stopped", "down", 0, "was stopped")
+    if verdict:
+        limit = f" of {show_time(asked.time)}" if asked.time else ""
+        message = {
+            "walltime": f"reached its walltime{limit}\ntry: a longer --time",
+            "memory": f"was killed for using more than its {show_size(asked.memory)} of memory "
+            "a node\ntry: more --memory",
+            "cancelled": "was cancelled through the scheduler",
+            "preempted": "was preempted by another job",
+            "node-failure": f"lost a node\n{tail(record.attempt.job_log, 5)}",
+        }[verdict]
+        return Ending("failed", verdict, FAILURE_CODE, message, phase)
+    if outcome.kind == "exited":
+        return Ending("failed", "command", outcome.code, f"the command exited {outcome.code}")
+    if outcome.kind == "signalled":
+        message = "was ended by a signal" + (f" on {node}" if node else "")
+        return Ending("failed", "signal", FAILURE_CODE, message, phase, node)
+    evidence = "" if node else tail(record.attempt.job_log, 10)
+    message = f"{outcome.message}\n{evidence}".strip()
+    return Ending("failed", "failure", FAILURE_CODE, message, phase, node)

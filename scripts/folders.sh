@@ -1,0 +1,85 @@
+# shellcheck shell=bash
+# Private folders on a node: choosing them, and clearing them whatever ended their job.
+# A folder's job holds a lock on it, which the kernel drops even after SIGKILL.
+
+claimed_bases=() claimed_folders=() claimed_locks=()
+
+# Prints a candidate with $NAME and ${NAME} filled in, if that gives a folder we can write to.
+usable_base() {
+  local rest=$1 path='' name
+  while [[ $rest =~ ^([^$]*)\$(\{([A-Za-z_][A-Za-z0-9_]*)\}|([A-Za-z_][A-Za-z0-9_]*))(.*)$ ]]; do
+    name=${BASH_REMATCH[3]}${BASH_REMATCH[4]}
+    [ -n "${!name}" ] || return
+    path+=${BASH_REMATCH[1]}${!name} rest=${BASH_REMATCH[5]}
+  done
+  path+=$rest
+  # conda-unpack pastes the path into scripts unquoted, so it must be a plain one.
+  [[ $path =~ ^/[A-Za-z0-9_./@+=-]*$ && -d $path && -w $path && -x $path ]] || return
+  measure "$path"
+  case $fs_type in nfs* | lustre | beegfs | fhgfs | gpfs | cifs | smb* | ceph | panfs | wekafs | fuse.*) return 1 ;; esac
+  echo "${path%/}"
+}
+
+# Sets fs_type, fs_free (KiB) and fs_mount for the file system that holds $1.
+measure() {
+  # shellcheck disable=SC2034 # for the callers
+  { read -r _ && read -r _ fs_type _ _ fs_free _ fs_mount; } < <(df -PTk "$1" 2>/dev/null)
+}
+
+is_ram() { measure "$1" && [[ $fs_type == tmpfs || $fs_type == ramfs ]]; }
+
+# Sets `folder` to this job's folder under $1, which is made on first use.
+claim_folder() {
+  local index lock
+  for index in "${!claimed_bases[@]}"; do
+    [ "${claimed_bases[index]}" = "$1" ] && folder=${claimed_folders[index]} && return
+  done
+  folder=$(mktemp -d "$1/launcher-XXXXXX") || return
+  exec {lock}<"$folder"
+  claimed_bases+=("$1") claimed_folders+=("$folder") claimed_locks+=("$lock")
+  # Other jobs leave a folder alone until it is marked, so they never take one that is not yet locked.
+  flock "$lock" && : >"$folder/owner"
+  [ -w "$folder" ]
+}
+
+# For a subshell that starts Ray: stray processes must not keep the folders looking owned.
+drop_locks() {
+  local lock
+  for lock in "${claimed_locks[@]}"; do exec {lock}<&-; done
+}
+
+# Prints the processes that came from folder $1. Ray's workers overwrite their environment.
+processes_of() {
+  {
+    grep -lszxF "LAUNCHER_NODE_DIR=$1" /proc/[0-9]*/environ
+    find /proc/[0-9]*/exe -maxdepth 0 -lname "$1/*"
+  } 2>/dev/null | cut -d/ -f3 | sort -u
+}
+
+clear_folder() {
+  local pids deadline=$((SECONDS + 5))
+  while mapfile -t pids < <(processes_of "$1") && ((${#pids[@]} && SECONDS <= deadline)); do
+    kill -KILL "${pids[@]}" 2>/dev/null
+  done
+  # The mark goes last, so that the next job finishes a clearing that was itself cut short.
+  empty_folder "$1" || { chmod -R u+rwX "$1" && empty_folder "$1"; } && rm -rf "$1"
+}
+
+empty_folder() { find "$1" -mindepth 1 -maxdepth 1 ! -name owner -exec rm -rf {} + 2>/dev/null; }
+
+clear_own_folders() {
+  local own
+  for own in "${claimed_folders[@]}"; do clear_folder "$own"; done
+}
+
+# Clears what this user's killed jobs left under each base given.
+clear_abandoned() {
+  local base old
+  for base; do
+    for old in "$base"/launcher-??????; do
+      [[ -O $old && ! -L $old && -f $old/owner ]] || continue
+      # shellcheck disable=SC2094 # the folder is opened only to lock it
+      { flock -n 9 && clear_folder "$old" && echo "cleared $old, which a killed job left"; } 9<"$old"
+    done
+  done 2>/dev/null
+}

@@ -1,0 +1,88 @@
+#!/bin/bash
+# node.sh ATTEMPT RANK NAME
+# One node's whole life: stage the artifact, run the agent from it, and leave nothing behind.
+# shellcheck disable=SC2154 # the settings come from node.env, which launcher/runtime.py writes
+set +eu # activation scripts read unset variables, and SHELLOPTS may have been exported
+attempt=$1 rank=$2 name=$3 runtime=${BASH_SOURCE[0]%/*} phase=staging
+here=$attempt/nodes/$rank
+# shellcheck source=scripts/outcome.sh
+source "$runtime/outcome.sh"
+# shellcheck source=scripts/folders.sh
+source "$runtime/folders.sh"
+# shellcheck source=scripts/stage.sh
+source "$runtime/stage.sh"
+# shellcheck source=/dev/null
+source "$runtime/node.env"
+
+say() { printf '%(%H:%M:%S)T %s\n' -1 "$1"; }
+notice() { say "$1" && echo "$1" >>"$here/notices"; }
+fail() {
+  say "$1"
+  claim_outcome "$attempt" failed "$phase" "$rank" "$1"
+  exit 1
+}
+
+on_signal() {
+  claim_outcome "$attempt" signalled "$phase" "$rank" "the node was told to end"
+  [ -n "$agent" ] || exit 0
+  kill "$agent" 2>/dev/null
+}
+
+finish() {
+  trap '' TERM INT HUP
+  # An agent that ended by itself has saved these.
+  [ -n "$agent" ] && [ "$status" != 0 ] && cp -rT "$short/ray/session_latest/logs" "$here/ray"
+  clear_own_folders
+  rm -rf "$here/spill"
+  say "cleared"
+}
+
+mkdir -p "$here" && echo "$name" >"$here/name" || exit 1
+exec </dev/null >>"$here/log" 2>&1
+agent='' status=''
+trap finish EXIT
+trap on_signal TERM INT HUP
+
+for tool in df find flock grep mktemp sha256sum tar; do
+  command -v "$tool" >/dev/null || fail "this node has no $tool"
+done
+find_bases
+clear_abandoned "${ram_bases[@]}" "${disk_bases[@]}"
+
+# Ray's socket paths add 91 characters to a base, and Linux allows 107. Python's add a few too.
+claim_short 16 && short=$folder
+claim_short 40 && temp=$folder
+spill=$temp/spill
+is_ram "$temp" && spill=$here/spill
+
+say "staging $artifact"
+stage
+say "staged to $prefix"
+staged=$folder staged_kb=0 store=$temp
+is_ram "$staged" && staged_kb=$unpacked_kb
+for base in "${ram_bases[@]}"; do
+  measure "$base" && ((fs_free >= store_needs_kb)) && claim_folder "$base" && store=$folder && break
+done
+is_ram "$store" || notice "the object store is on local disk (${store%/*}): no ramdisk has room for it"
+
+phase=starting
+arguments=(
+  --attempt "$attempt" --rank "$rank" --name "$name" --staged-kb "$staged_kb"
+  --short "$short" --temp "$temp" --spill "$spill" --store "$store"
+)
+(
+  drop_locks
+  export LAUNCHER_NODE_DIR=$staged
+  # Activation scripts may set any variable of ours, but not our arguments.
+  set -- "$prefix/bin/python" -I "$runtime/agent.pyz" agent "${arguments[@]}"
+  activate
+  exec "$@"
+) &
+agent=$!
+while :; do
+  wait "$agent"
+  status=$?
+  kill -0 "$agent" 2>/dev/null || break
+done
+[ -e "$attempt/ready.json" ] && phase=running
+[ "$status" = 0 ] || fail "the node was lost: its agent ended with code $status"

@@ -1,0 +1,11 @@
+# shellcheck shell=bash
+# The shell's half of launcher/node/attempt.py: the first writer says how an attempt ended.
+
+# claim_outcome ATTEMPT KIND PHASE RANK MESSAGE
+claim_outcome() {
+  local file=$1/outcome draft=$1/.outcome.$4.$$
+  [ -e "$file" ] && return
+  printf '%s 125 %s %s\n%s\n' "$2" "$3" "$4" "$5" >"$draft" &&
+    { ln "$draft" "$file" 2>/dev/null || mv -n "$draft" "$file"; }
+  rm -f "$draft"
+}

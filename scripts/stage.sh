@@ -1,0 +1,127 @@
+# shellcheck shell=bash
+# Puts an artifact on this node. Needs folders.sh, and `fail` and `notice` from the caller.
+# shellcheck disable=SC2154 # the settings come from node.env, which launcher/runtime.py writes
+
+megabytes() { echo "$(($1 / 1024))M"; }
+
+# Sets ram_bases and disk_bases to the candidates that work here, best first.
+find_bases() {
+  local candidate base shared='' in_ram=() on_shared=()
+  ram_bases=() disk_bases=()
+  for candidate in "${ramdisk[@]}"; do
+    base=$(usable_base "$candidate") && ram_bases+=("$base")
+  done
+  [ -n "$shared_folder" ] && measure "$shared_folder" && shared=$fs_mount
+  for candidate in "${disk[@]}"; do
+    base=$(usable_base "$candidate") || continue
+    if is_ram "$base"; then
+      in_ram+=("$base")
+    elif [ "$fs_mount" = "$shared" ]; then
+      on_shared+=("$base")
+    else
+      disk_bases+=("$base")
+    fi
+  done
+  disk_bases+=("${in_ram[@]}" "${on_shared[@]}")
+}
+
+# Sets `folder` to a private one, under the first base that is at most $1 characters long.
+claim_short() {
+  local base limit=$1
+  for base in "${disk_bases[@]}" "${ram_bases[@]}"; do
+    ((${#base} <= limit)) && claim_folder "$base" && return
+  done
+  fail "no folder on this node is local, writable and at most $limit characters long
+candidates: ${disk[*]} ${ramdisk[*]}
+try: name one under \`disk\` in the site profile"
+}
+
+# Sets `prefix` to the unpacked environment: in RAM if it fits there, else on a local disk.
+stage() {
+  local base why=''
+  if ((unpacked_kb + ray_needs_kb > memory_kb)); then
+    why="the environment's $(megabytes "$unpacked_kb") would leave Ray too little of the job's $(megabytes "$memory_kb")"
+  else
+    why="there is no usable ramdisk among: ${ramdisk[*]}"
+    for base in "${ram_bases[@]}"; do
+      stage_under "$base" $((unpacked_kb + store_needs_kb)) && return
+    done
+  fi
+  local ram_why=$why
+  why="there is no usable disk among: ${disk[*]}"
+  for base in "${disk_bases[@]}"; do
+    is_ram "$base" && ((unpacked_kb + ray_needs_kb > memory_kb)) && continue
+    stage_under "$base" "$unpacked_kb" && notice "staged to local disk ($base): $ram_why" && return
+  done
+  fail "there is no room for the environment
+$ram_why
+$why
+try: more --memory, or name another folder under \`ramdisk\` or \`disk\` in the site profile"
+}
+
+# Stages under $1 if it has $2 KiB free. Otherwise sets `why` and returns 1.
+stage_under() {
+  measure "$1"
+  if ((fs_free < $2)); then
+    why="$1 has $(megabytes "$fs_free") free, and $(megabytes "$2") are needed"
+    return 1
+  fi
+  if ! claim_folder "$1" || ! can_run_programs "$folder"; then
+    why="programs cannot be run from $1"
+    return 1
+  fi
+  # conda-unpack writes this path into the files, so the folder is never renamed afterwards.
+  prefix=$folder/env
+  if ! unpack; then
+    rm -rf "$prefix"
+    why="unpacking to $1 failed; it may have filled up"
+    return 1
+  fi
+  "$prefix/bin/python" -EsS "$prefix/bin/conda-unpack" ||
+    fail "the environment's Python does not run on this node"
+  : >"$folder/whole"
+}
+
+can_run_programs() { : >"$1/probe" && chmod +x "$1/probe" && [ -x "$1/probe" ]; }
+
+# One pass over the artifact feeds both the hash and tar. Nothing in it runs before the hash is known.
+unpack() {
+  local decompress=("$compression" -dc) found status
+  [ -r "$artifact" ] || fail "cannot read $artifact
+try: keep \`scratch\` in the site profile, and any site: path, on storage that the nodes share"
+  if [ -f "$unpacker" ]; then
+    mkdir -p "$folder/zstd" && tar -xf "$unpacker" -C "$folder/zstd" || return
+    decompress[0]=$folder/zstd/bin/zstd
+  elif [ "$compression" = none ]; then
+    decompress=(cat)
+  elif ! command -v "$compression" >/dev/null; then
+    fail "this node has no $compression
+try: pack the environment as .tar.gz, or with \`launcher build\`"
+  fi
+  mkdir "$prefix" || return
+  found=$(
+    set -o pipefail
+    { tee /dev/fd/8 <"$artifact" | extract "${decompress[@]}"; } 8>&1 | sha256sum
+  )
+  status=$?
+  [ "${found%% *}" = "$sha256" ] || fail "the artifact is cut off or has been altered
+$artifact
+its SHA-256 is ${found%% *}, not $sha256
+try: run \`launcher up\` again, which checks it and replaces a bad copy"
+  return "$status"
+}
+
+# Reads its input to the end even if tar gives up, so that a full disk is not taken for a bad hash.
+extract() {
+  "$@" | tar -x --no-same-owner -C "$prefix" 2>&1 | tail -n 3 >&2
+  local status=$?
+  cat >/dev/null
+  return "$status"
+}
+
+activate() {
+  unset CONDA_PREFIX CONDA_DEFAULT_ENV CONDA_SHLVL VIRTUAL_ENV PYTHONHOME
+  export PYTHONNOUSERSITE=1
+  # shellcheck source=/dev/null
+  source "$prefix/bin/activate"
+}
