@@ -17,7 +17,7 @@ demo: setup
 	$(BIN)/launcher up --site local --env ray-cpu -- python examples/pi.py
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -101,7 +101,8 @@ def remember_root(root: Path) -> None:
 
 
 def known_roots() -> list[Path]:
-    return [Path(load(note)["root"]) for note in sorted(paths.state_dir().glob("roots/*.json"))]
+    notes = map(load, sorted(paths.state_dir().glob("roots/*.json")))
+    return [Path(note["root"]) for note in notes if note]
 
 
 def _uses(root: Path, name: str) -> list[int]:

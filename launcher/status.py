@@ -85,7 +85,7 @@ def status_of(record: Record, job: Job | None = None) -> Status:
             job = job or ask(record)
             ending = _settle(record, job)
             state = _phase(record)
-            reason = job.reason if state == "queued" else ""
+            reason = job.reason if state == job.state == "queued" else ""
         except SchedulerError as error:
             state, reason = "unknown", f"{error.message}: {error.detail}".strip(": ")
     ready = load(attempt.ready) or {}

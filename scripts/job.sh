@@ -30,7 +30,7 @@ while kill -0 "$fan_out" 2>/dev/null; do
 done
 kill "$watcher" 2>/dev/null
 
-claim_outcome "$attempt" failed - - "${1##*/} ended with code ${status:-unknown} before any node said why"
+claim_outcome "$attempt" failed - - "the nodes ended (code ${status:-unknown}) and none said why"
 read -r _ code _ <"$attempt/outcome"
 : >"$attempt/finished"
 exit "${code:-125}"

@@ -3,49 +3,53 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from launcher.errors import ConfigError, RequestError, suggest
 from launcher.plan import Resources
-from launcher.settings import Request
-from launcher.sites import Partition
+from launcher.settings import Options, Request
+from launcher.sites import Partition, Site
 from launcher.units import MIB, counted, parse_size, parse_time, show_size, show_time
 
 # These enter a directive, whose quoting differs from a shell's and from one release to the next.
 _PLAIN_WORD = r"[\w.+@,:/=-]*"
+Changes = dict[str, int | str]
 
 
 def fit(request: Request) -> Resources:
     site, options = request.site, request.options
     named = options.partition or site.defaults.partition
-    if not site.partitions:
-        return _resources(request, named, Partition())
-    if named and named not in site.partitions:
+    if named and site.partitions and named not in site.partitions:
         raise RequestError(
             f"the profile of {site.name} has no partition {named!r}",
             hint=f"{suggest(named, site.partitions)}; or add it to a profile of your own",
         )
-
-    tried = {name: _resources(request, name, part) for name, part in site.partitions.items()}
-    problems = {name: _problems(tried[name], part) for name, part in site.partitions.items()}
     suitable = [n for n, part in site.partitions.items() if bool(part.gpus) == bool(options.gpus)]
-    choices = [named] if named else [name for name in suitable if site.partitions[name].automatic]
+    choices = [name for name in suitable if site.partitions[name].automatic]
+    choices = [named] if named or not site.partitions else choices
+    causes = []
     for name in choices:
-        if not problems[name]:
-            return tried[name]
-    fixes = [f"--partition {name}" for name in suitable if not problems[name]]
-    if choices:
-        nearest = problems[min(choices, key=lambda name: len(problems[name]))]
-        fixes.insert(0, " and ".join(fix for _, fix in nearest))
+        problems = list(_problems(site, options, name))
+        if not problems:
+            return _resources(site, options, name)
+        causes += [f"{name or site.name} {cause}" for cause, _ in problems]
+
+    fixes = [f"--partition {name}" for name in suitable if not any(_problems(site, options, name))]
+    nearest = min(filter(None, (_changes(site, options, n) for n in choices)), key=len, default={})
+    if nearest:
+        fixes.insert(0, " ".join(f"--{option} {value}" for option, value in nearest.items()))
     raise RequestError(
         f"{site.name} cannot meet this request",
-        detail="\n".join(f"{name} {cause}" for name in choices for cause, _ in problems[name])
+        detail="\n".join(causes)
         or f"it has no automatic partition {'with' if options.gpus else 'without'} GPUs",
         hint=", or ".join(fixes) or f"launcher sites {site.name}",
     )
 
 
-def _resources(request: Request, name: str, partition: Partition) -> Resources:
-    options, defaults = request.options, request.site.defaults
+def _resources(site: Site, options: Options, name: str) -> Resources:
+    partition, defaults = site.partitions.get(name, Partition()), site.defaults
     gpus = options.gpus or 0
     usual = gpus * defaults.cpus_per_gpu if gpus else defaults.cpus
     cpus = options.cpus or min(usual, partition.cpus or usual)
@@ -66,32 +70,44 @@ def _resources(request: Request, name: str, partition: Partition) -> Resources:
     )
 
 
-def _problems(asked: Resources, partition: Partition) -> list[tuple[str, str]]:
-    """Each limit that `asked` breaks, with the options that would keep to it."""
-    found = []
+def _changes(site: Site, options: Options, name: str) -> Changes:
+    """Options that would fit the partition. One fix can call for another, so they are tried."""
+    changes: Changes = {}
+    for _ in range(12):
+        problem = next(_problems(site, replace(options, **changes), name), None)
+        if not problem:
+            return changes
+        changes |= problem[1]
+    return {}
+
+
+def _problems(site: Site, options: Options, name: str) -> Iterator[tuple[str, Changes]]:
+    """Each limit that the request breaks, with the options that would keep to it."""
+    asked, partition = _resources(site, options, name), site.partitions.get(name, Partition())
     if partition.gpus and not asked.gpus:
-        found.append(("is for jobs with GPUs", "--gpus 1"))
+        yield "is for jobs with GPUs", {"gpus": 1}
     for option, noun, count, most in (
+        ("gpus", "GPU", asked.gpus, partition.gpus if site.partitions else None),
         ("cpus", "CPU", asked.cpus, partition.cpus),
-        ("gpus", "GPU", asked.gpus, partition.gpus),
     ):
         if most is not None and count > most:
-            more = f" --nodes {-(-count * asked.nodes // most)}" if most else ""
-            more = "" if partition.max_nodes else more
-            found.append((f"has {counted(most, noun)} a node", f"--{option} {most}{more}"))
+            more = {"nodes": min(10_000, -(-count * asked.nodes // most))} if most else {}
+            yield f"has {counted(most, noun)} a node", {option: most, **more}
     if partition.max_nodes and asked.nodes > partition.max_nodes:
-        most = partition.max_nodes
-        found.append((f"allows {counted(most, 'node')}", f"--nodes {most}"))
+        yield f"allows {counted(partition.max_nodes, 'node')}", {"nodes": partition.max_nodes}
+
+    share = (asked.gpus if site.slurm.gpus == "one-per-task" else 1) or 1
+    if asked.cpus % share:
+        cause = f"gives each GPU an equal share of CPUs, which {asked.cpus} cannot give {share}"
+        yield cause, {"cpus": asked.cpus // share * share or share}
     if partition.memory and asked.memory > (size := parse_size(str(partition.memory))):
-        found.append((f"has {show_size(size)} a node", f"--memory {size // MIB}M"))
+        yield f"has {show_size(size)} a node", {"memory": f"{size // MIB}M"}
     if partition.max_memory_per_cpu:
         cap = parse_size(str(partition.max_memory_per_cpu))
+        enough = -(-asked.memory // (cap * share)) * share
         if asked.memory > cap * asked.cpus:
-            step = asked.gpus or 1
-            enough = -(-asked.memory // (cap * step)) * step
-            fits = enough <= (partition.cpus or enough)
-            fix = f"--cpus {enough}" if fits else f"--memory {cap * asked.cpus // MIB}M"
-            found.append((f"allows {cap // MIB}M for each CPU", fix))
+            fits = options.memory and enough <= (partition.cpus or 10_000)
+            fix: Changes = {"cpus": enough} if fits else {"memory": f"{cap * asked.cpus // MIB}M"}
+            yield f"allows {cap // MIB}M for each CPU", fix
     if partition.max_time and (asked.time or 0) > (time := parse_time(str(partition.max_time))):
-        found.append((f"allows {show_time(time)}", f"--time {show_time(time)}"))
-    return found
+        yield f"allows {show_time(time)}", {"time": show_time(time)}

@@ -52,19 +52,12 @@ _UNSURE = r"timed out|Zero Bytes|Unexpected message|Connection reset"
 # sbatch lets SBATCH_* variables beat the script's own directives.
 _OVERRIDES = (
     "JOB_NAME|TIMELIMIT|MEM_PER_.*|GRES|GPUS.*|CPUS_PER_GPU|TRES_PER_TASK|REQUEUE|ARRAY_INX|WAIT"
-    "|OUTPUT|ERROR|CLUSTERS"
+    "|OUTPUT|ERROR|CLUSTERS|EXPORT"
 )
 
 
 def size(request: Request, dry_run: bool) -> Resources:
     asked = fit(request)
-    if request.site.slurm.gpus == "one-per-task" and asked.gpus and asked.cpus % asked.gpus:
-        fewer = asked.cpus - asked.cpus % asked.gpus
-        raise RequestError(
-            f"{request.site.name} gives each GPU an equal share of CPUs, "
-            f"and {asked.cpus} do not divide among {asked.gpus}",
-            hint=" or ".join(f"--cpus {count}" for count in (fewer, fewer + asked.gpus) if count),
-        )
     if not dry_run and not shutil.which("sbatch"):
         raise RequestError(
             f"{request.site.name} runs Slurm, and this machine has no sbatch",

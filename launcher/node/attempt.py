@@ -51,8 +51,13 @@ class Attempt:
             head, _, message = self._outcome.read_text("utf-8", "replace").partition("\n")
         except FileNotFoundError:
             return None
-        kind, code, phase, rank = head.split()
-        return Outcome(kind, int(code), phase, None if rank == "-" else int(rank), message.strip())
+        try:
+            kind, code, phase, rank = head.split()
+            return Outcome(
+                kind, int(code), phase, None if rank == "-" else int(rank), message.strip()
+            )
+        except ValueError:  # as a crash of the storage can leave it
+            return Outcome("failed", FAILURE_CODE, message=f"{self._outcome} is damaged")
 
     def claim(self, outcome: Outcome) -> None:
         """Records how the attempt ended, unless someone has. scripts/outcome.sh does the same."""
@@ -73,10 +78,10 @@ def publish(path: Path, value: object) -> None:
 
 
 def load(path: Path) -> Any:
-    """None until the file is published."""
+    """None until the file is published, and if a crash of the storage has emptied it."""
     try:
         return json.loads(path.read_bytes())
-    except FileNotFoundError:
+    except (FileNotFoundError, ValueError):
         return None
 
 

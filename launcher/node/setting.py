@@ -6,6 +6,7 @@ import argparse
 import os
 import resource
 import shutil
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -92,6 +93,9 @@ class Setting:
             **self._authentication(),
         )
         env.setdefault("PYTHONUNBUFFERED", "1")
+        if sys.version_info < (3, 10):
+            # Its subprocess really forks, and gRPC's fork handlers then crash Ray's agent at times.
+            env.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         # Ray sizes these pools by the host's cores, of which the job may have few.
         for pool in (
             "num_server_call_thread",

@@ -1,0 +1,31 @@
+"""Process 1 of the host for local clusters. It needs no root, and has no route out."""
+
+import ctypes
+import fcntl
+import os
+import signal
+import socket
+import struct
+import sys
+
+BIND, NOEXEC = 4096, 8
+SET_FLAGS, UP = 0x8914, 1
+
+
+def mount(source, target, kind=b"tmpfs", flags=0, options=b"mode=1777"):
+    os.makedirs(target, exist_ok=True)
+    if ctypes.CDLL(None, use_errno=True).mount(source, target, kind, flags, options):
+        raise OSError(ctypes.get_errno(), f"cannot mount {target}")
+
+
+with socket.socket() as handle:
+    fcntl.ioctl(handle, SET_FLAGS, struct.pack("16sH22x", b"lo", UP))
+socket.sethostname("localhost")
+mount(b"none", b"/dev/shm")
+mount(os.fsencode(sys.argv[1]), b"/tmp", None, BIND, None)
+mount(b"none", b"/run")
+mount(b"none", b"/run/small", options=b"mode=1777,size=100m")
+mount(b"none", b"/run/noexec", flags=NOEXEC)
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # collects orphans
+print("ready", flush=True)
+sys.stdin.read()

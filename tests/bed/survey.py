@@ -1,0 +1,19 @@
+"""Prints what this user has on this host: processes, node folders and mounts."""
+
+import contextlib
+import glob
+import json
+import os
+from pathlib import Path
+
+processes = {}
+for folder in Path("/proc").glob("[0-9]*"):
+    with contextlib.suppress(OSError):
+        words = (folder / "cmdline").read_bytes().decode(errors="replace").replace("\0", " ")
+        mine = folder.stat().st_uid == os.getuid() and int(folder.name) not in (1, os.getpid())
+        if mine and words:
+            processes[folder.name] = words.strip()
+places = ("/dev/shm/*", "/tmp/*", "/run/small/*", "/run/noexec/*", "/var/tmp/launcher-??????")
+files = [path for place in places for path in glob.glob(place)]
+mounts = [line for line in Path("/proc/mounts").read_text().splitlines() if "launcher-" in line]
+print(json.dumps({"processes": processes, "files": files, "mounts": mounts}))

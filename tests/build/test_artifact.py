@@ -1,0 +1,78 @@
+"""What `up --artifact` refuses before anything is queued."""
+
+import io
+import random
+import shutil
+import tarfile
+
+import pytest
+
+from launcher import ArtifactError
+from launcher.build.artifact import open_artifact
+
+MEMBERS = [
+    "bin/activate",
+    "bin/conda-unpack",
+    "conda-meta/python-3.11.4-h0_0.json",
+    "conda-meta/python-dateutil-2.9-h0_0.json",
+    "lib/python3.11/site-packages/ray-2.55.1.dist-info/METADATA",
+]
+
+
+def tarball(path, members=MEMBERS, mode="w:gz"):
+    with tarfile.open(path, mode) as tar:
+        for name in members:
+            info = tarfile.TarInfo(name)
+            info.size = 5000
+            tar.addfile(info, io.BytesIO(random.Random(name).randbytes(5000)))
+    return path
+
+
+@pytest.mark.parametrize("mode", ["w:gz", "w:bz2", "w:xz", "w"])
+def test_a_tarball_with_no_manifest_is_read_through(tmp_path, mode):
+    found = open_artifact(tarball(tmp_path / "any.name", mode=mode), tmp_path).manifest
+    assert (found.python, found.ray, found.unpacked_size) == ("3.11.4", "2.55.1", 5 * 8192)
+
+
+def test_our_own_tarball_works_without_its_manifest(tmp_path, ray_cpu):
+    alone = open_artifact(shutil.copy(ray_cpu.path, tmp_path / "alone"), tmp_path)
+    assert alone.manifest.unpacked_size == ray_cpu.manifest.unpacked_size
+    assert alone.unpacker() == ray_cpu.unpacker() is not None
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (lambda data: data[:-4], "cut off or damaged"),
+        (lambda data: data[:9000] + b"x" + data[9001:], "cut off or damaged"),
+        (lambda data: b"<html>", "not a tarball"),
+        (lambda data: b"", "not a tarball"),
+    ],
+)
+def test_a_damaged_tarball(tmp_path, damage, complaint):
+    path = tarball(tmp_path / "env.tar.gz")
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ArtifactError, match=complaint):
+        open_artifact(path, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("members", "complaint"), [(MEMBERS[:-1], "has no Ray"), (MEMBERS[2:], "conda-pack tarball")]
+)
+def test_a_tarball_of_something_else(tmp_path, members, complaint):
+    with pytest.raises(ArtifactError, match=complaint):
+        open_artifact(tarball(tmp_path / "env.tar.gz", members), tmp_path)
+
+
+def test_an_artifact_that_differs_from_its_manifest(tmp_path, ray_cpu):
+    copy = ray_cpu.copy_to(tmp_path / "copy.tar.zst", tmp_path).path
+    assert open_artifact(copy, tmp_path).manifest == ray_cpu.manifest
+    with copy.open("r+b") as file:
+        file.seek(50 << 20)
+        file.write(b"altered")
+        file.flush()
+        with pytest.raises(ArtifactError, match="has been altered"):
+            open_artifact(copy, tmp_path)
+        file.truncate()
+    with pytest.raises(ArtifactError, match="is cut off"):
+        open_artifact(copy, tmp_path)

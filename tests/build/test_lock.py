@@ -1,0 +1,84 @@
+"""Locking, against the real package indexes."""
+
+import hashlib
+
+import pytest
+
+from launcher.build import conda
+from launcher.build.lockfile import read_lock
+from launcher.build.spec import read_spec
+
+
+def test_a_lock_is_reused_until_its_spec_changes_and_then_keeps_its_versions(cli, project, wheel):
+    first = wheel("tiny", "1.0")
+    pip = ["ray[default]", "--find-links wheels", "tiny"]
+    path = project(pip=pip)
+    assert "has no lock" in cli("lock", "--check", code=125).stderr
+    assert cli("lock").stdout == f"{path}\n"
+    tiny = next(package for package in read_lock(path).pip if package.name == "tiny")
+    assert (tiny.file, tiny.sha256) == (first.name, hashlib.sha256(first.read_bytes()).hexdigest())
+    assert "://" not in path.read_text()
+
+    wheel("tiny", "2.0")
+    project(pip=pip[::-1], more="# only the order and a comment")
+    assert "Locking" not in cli("lock").stderr
+
+    project(pip=[*pip, "tqdm"])
+    before = path.read_bytes()
+    assert "is stale" in cli("lock", "--check", code=125).stderr
+    assert path.read_bytes() == before
+    cli("lock")
+    assert read_lock(path).version_of("tqdm")
+    assert read_lock(path).version_of("tiny") == "1.0"
+    cli("lock", "--upgrade")
+    assert read_lock(path).version_of("tiny") == "2.0"
+    cli("lock", "--check")
+
+
+def test_cuda_builds_are_chosen_on_a_host_with_no_gpu(project, downloads, monkeypatch):
+    monkeypatch.setenv("CONDA_OVERRIDE_CUDA", "")
+    spec = read_spec(project(conda=["pytorch=2.5.1"]).with_suffix(".yaml"))
+    builds = {package.name: package.build for package in conda.solve(spec, (), downloads)}
+    assert builds["pytorch"].startswith("cuda")
+
+
+def test_pip_leaves_alone_what_conda_provides_under_another_name(cli, project):
+    path = project(conda=["python=3.12", "msgpack-python"])
+    cli("lock")
+    assert "msgpack" not in {package.name for package in read_lock(path).pip}
+
+
+def test_a_conflict_between_conda_and_pip_names_both(cli, project):
+    path = project(conda=["python=3.11", "pandas=2"], pip=["ray[default]", "pandas<2"])
+    said = cli("lock", code=125).stderr
+    assert "conda provides pandas 2." in said
+    assert "pandas<2" in said
+    assert not path.exists()
+
+
+@pytest.mark.parametrize(
+    ("pip", "line"),
+    [(["tqdm"], "`- ray[default]`"), (["ray[tune]>=2.52"], "`- ray[default,tune]>=2.52`")],
+)
+def test_a_missing_ray_or_extra_is_said_with_the_line_to_add(cli, project, pip, line):
+    project(pip=pip)
+    assert line in cli("lock", code=125).stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [("nmupy", "No candidates were found for nmupy"), ("numpy[", ":4: 'numpy[' is not a conda")],
+)
+def test_a_bad_conda_package(cli, project, line, complaint):
+    project(conda=["python=3.12", line])
+    assert complaint in cli("lock", code=125).stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"), [("<<<<<<< HEAD", "is damaged"), ('{"version": 2}', "format version 2")]
+)
+def test_a_lock_that_cannot_be_read_is_not_overwritten(cli, project, text, complaint):
+    path = project()
+    path.write_text(text)
+    assert complaint in cli("lock", code=125).stderr
+    assert path.read_text() == text

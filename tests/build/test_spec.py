@@ -1,0 +1,112 @@
+"""Reading environment files."""
+
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from launcher import ConfigError
+from launcher.build.locking import checked_lock
+from launcher.build.spec import find_spec, read_spec, shipped_names
+
+REAL_FILES = Path(__file__).parents[3] / "shared/envfiles"
+CLEAN = """\
+name: mine
+channels:
+  - conda-forge
+dependencies:
+  - python=3.12
+  - pip:
+      - ray[default]>=2.52
+      - tqdm
+"""
+
+
+def spec_of(folder, text, encoding="utf-8"):
+    (folder / "environment.yaml").write_bytes(text.encode(encoding))
+    return read_spec(folder / "environment.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (CLEAN.replace("\n", "\r\n"), "utf-8-sig"),
+        (CLEAN, "utf-16"),
+        ("---\n# é\n" + CLEAN.replace("\n", " \t\n") + "prefix: /home/me/envs/mine", "utf-8"),
+        ("dependencies: [{pip: [tqdm, 'ray[default] >= 2.52']}, python=3.12]", "utf-8"),
+        (CLEAN.replace("forge\n", "forge\n  - nodefaults\n  -\n"), "utf-8"),
+    ],
+)
+def test_a_file_as_people_save_it_reads_the_same(tmp_path, text, encoding):
+    assert spec_of(tmp_path, text, encoding).fingerprint == spec_of(tmp_path, CLEAN).fingerprint
+
+
+def test_requirements_files_are_part_of_the_spec(tmp_path):
+    (tmp_path / "more").mkdir()
+    (tmp_path / "more/a.txt").write_text("tqdm \\\r\n  --hash=sha256:00  # why\r\n-r b.txt")
+    (tmp_path / "more/b.txt").write_text("-r a.txt\n")
+    including = CLEAN.replace("tqdm", "-r more/a.txt")
+    assert spec_of(tmp_path, including).fingerprint == spec_of(tmp_path, CLEAN).fingerprint
+    (tmp_path / "more/b.txt").write_text("rich")
+    assert spec_of(tmp_path, including).fingerprint != spec_of(tmp_path, CLEAN).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("dependencies", "dependancies", ":4: unknown key 'dependancies'\n  try: dependencies"),
+        ("  - python", "\t- python", ":5: not valid YAML"),
+        ("tqdm", "tqdm=4", ":8: not a pip requirement"),
+        ("tqdm", "-e .", ":8: '-e .' cannot be locked"),
+        ("tqdm", "git+https://me:pw@example.invalid/x", ":8: 'git+https://example.invalid/x' can"),
+        ("tqdm", "-r gone.txt", ":8: there is no file"),
+        ("tqdm", "--no-binary x", ":8: the pip option"),
+        ("name: mine", "channels: []", ":2: 'channels' is given twice"),
+        ("name: mine", "variables: {a b: 1}", ":1: 'a b' cannot name a variable"),
+        (CLEAN, "", " lists no dependencies"),
+        (CLEAN, "[" * 100_000, ": not valid YAML"),
+    ],
+    ids=lambda value: value[:16],
+)
+def test_a_mistake_is_named_with_its_line(tmp_path, old, new, complaint):
+    with pytest.raises(ConfigError) as error:
+        spec_of(tmp_path, CLEAN.replace(old, new))
+    assert str(error.value).startswith(f"{tmp_path}/environment.yaml{complaint}")
+
+
+@given(st.integers(0, len(CLEAN)), st.text(":-[]{}&*!#'\"\n\t\0 a=/", max_size=4))
+def test_any_edit_gives_a_spec_or_a_clear_error(tmp_path_factory, position, text):
+    folder = tmp_path_factory.getbasetemp()
+    try:
+        assert "/" not in spec_of(folder, CLEAN[:position] + text + CLEAN[position:]).name
+    except ConfigError as error:
+        assert error.message.startswith(str(folder))
+
+
+def test_real_users_files_are_read_or_the_line_is_named():
+    if not REAL_FILES.is_dir():
+        pytest.skip("needs ../shared/envfiles")
+    read = set()
+    for path in REAL_FILES.glob("*/*.y*ml"):
+        try:
+            assert read_spec(path).conda
+            read.add(path.parent.name)
+        except ConfigError as error:
+            assert int(error.message.split(":")[1])
+            assert error.hint
+    assert read >= {"mate", "neuralforecast", "ray-tune-tutorial", "verl"}
+
+
+def test_the_file_in_the_current_folder_comes_before_the_default(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert find_spec(None).parent.name == "ray-cpu"
+    (tmp_path / "environment.yml").write_text(CLEAN)
+    assert find_spec(None) == tmp_path / "environment.yml"
+
+
+@pytest.mark.parametrize("name", shipped_names())
+def test_shipped_locks_are_fresh_and_name_no_host(name):
+    spec = read_spec(find_spec(name))
+    assert checked_lock(spec).ray
+    assert "://" not in spec.lock_path.read_text()

@@ -1,0 +1,253 @@
+"""The hosts that clusters are tested on, each in network namespaces with no route out."""
+
+import json
+import os
+import shutil
+import subprocess
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent.parent
+USER_ID = 4242
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def eventually(condition, seconds=180):
+    """The deadline only keeps a broken test from hanging; it measures nothing."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.2)
+    return value
+
+
+def give_to_user(folder):
+    if os.geteuid() == 0:
+        subprocess.run(["chown", "-hR", f"{USER_ID}:{USER_ID}", folder], check=True)
+
+
+class Place:
+    """A login host with launcher installed from its wheel, used as an unprivileged user."""
+
+    login = "login"
+
+    def __init__(self, folder, installed, artifact):
+        self.folder, self.installed = folder, installed
+        self.home, self.work = folder / "home", folder / "work"
+        cached = folder / "xdg/cache/launcher/builds" / artifact.path.parent.name
+        shutil.copytree(artifact.path.parent, cached)
+        self.artifact = cached / artifact.path.name
+        shutil.copytree(TESTS.parent / "examples", self.work / "examples")
+        shutil.copytree(TESTS / "clusters/jobs", self.work / "jobs")
+        shutil.copytree(TESTS / "bed", folder / "bed")
+        self.home.mkdir()
+        for owned in (self.home, self.work, folder / "xdg"):
+            give_to_user(owned)
+        folder.chmod(0o755)
+
+    def argv(self, words, host=None, env=None):
+        variables = {
+            "PATH": f"{self.installed}/venv/bin:{SYSTEM_PATH}",
+            "HOME": self.home,
+            "LANG": "C.UTF-8",
+            **{
+                f"XDG_{x.upper()}_HOME": self.folder / "xdg" / x
+                for x in ("cache", "state", "config")
+            },
+            **(env or {}),
+        }
+        # A test run that was started in the background ignores SIGINT, and would pass that on.
+        setting = ["env", "--default-signal", f"--chdir={self.work}"]
+        setting += [f"{name}={value}" for name, value in variables.items()]
+        return [*self.enter(host or self.login), *setting, *map(str, words)]
+
+    def run(self, *words, code=0, host=None, env=None, stdin=""):
+        done = subprocess.run(
+            self.argv(words, host, env),
+            input=stdin,
+            capture_output=True,
+            text=True,
+            errors="surrogateescape",
+            timeout=400,
+        )
+        assert code is None or done.returncode == code, done.stderr + done.stdout
+        return done
+
+    def launcher(self, *words, **options):
+        return self.run("launcher", *words, **options)
+
+    def up_words(self, name, *words, site=None, nodes=1):
+        size = ["--nodes", nodes, "--cpus", 2, "--memory", "4G"]
+        return ["up", "--site", site or self.site, "--name", name, *size, *words]
+
+    def up(self, name, *words, site=None, nodes=1, **options):
+        return self.launcher(*self.up_words(name, *words, site=site, nodes=nodes), **options)
+
+    def start(self, *words, env=None):
+        return Background(self, ["launcher", *words], env)
+
+    def status(self, name):
+        done = self.launcher("status", name, "--json", code=None)
+        return json.loads(done.stdout) if done.stdout else {"state": None}
+
+    def await_state(self, name, state):
+        def reached():
+            status = self.status(name)
+            assert status["state"] == state or not status.get("ending"), status
+            return status["state"] == state and status
+
+        return eventually(reached)
+
+    def await_output(self, name, text):
+        self.await_state(name, "running")
+        eventually(lambda: text in self.launcher("logs", name).stdout)
+        return self.status(name)
+
+    def write(self, name, text):
+        path = self.work / name
+        path.write_text(text)
+        give_to_user(path)
+        return path
+
+    def profile(self, text):
+        return self.write(f"site-{uuid.uuid4().hex[:6]}.toml", f'extends = "{self.site}"\n{text}')
+
+    def on_node(self, rank, shell):
+        """Variables that make one node run `shell` first, to bring a fault about."""
+        text = f"if [[ $0 == */node.sh && -n $2 && $2 == {rank} ]]; then\n{shell}\nfi\n"
+        return {"BASH_ENV": self.write(f"hook-{uuid.uuid4().hex[:6]}.sh", text)}
+
+    def survey(self, host):
+        return json.loads(self.run("python", self.folder / "bed/survey.py", host=host).stdout)
+
+    def kill(self, node, *signs):
+        """SIGKILL for the processes of one node that show any of `signs`."""
+        host = self.host_of(node["name"])
+        found = self.survey(host)["processes"]
+        pids = [pid for pid, words in found.items() if any(sign in words for sign in signs)]
+        assert pids, found
+        self.run("bash", "-c", 'kill -KILL "$@"', "-", *pids, host=host, code=None)
+
+    def leftovers(self):
+        surveys = {host: self.survey(host) for host in self.hosts}
+        return {host: found for host, found in surveys.items() if any(found.values())}
+
+    def assert_clean(self):
+        """Files must be gone at once. The job script itself may still be exiting."""
+        assert not any(found["files"] for found in self.leftovers().values()), self.leftovers()
+        try:
+            eventually(lambda: not self.leftovers(), 15)
+        except AssertionError:
+            pytest.fail(f"left behind: {self.leftovers()}")
+
+    def stop_everything(self):
+        for status in json.loads(self.launcher("ls", "--json").stdout):
+            if not status["ending"]:
+                self.launcher("down", status["name"], "--force")
+
+
+class Background:
+    def __init__(self, place, words, env):
+        self.place = place
+        self.note = place.work / f"pid-{uuid.uuid4().hex[:6]}"
+        argv = place.argv(["sh", "-c", 'echo $$ >"$0"; exec "$@"', self.note, *words], env=env)
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(
+            argv, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, text=True
+        )
+
+    def signal(self, name):
+        self.place.run("bash", "-c", f"kill -{name} {int(self.note.read_text())}")
+
+    def finish(self):
+        out, err = self.process.communicate(timeout=400)
+        return subprocess.CompletedProcess([], self.process.returncode, out, err)
+
+
+class Local(Place):
+    site = "local"
+    hosts = ("login",)
+
+    def open(self):
+        self._as_user = []
+        if os.geteuid() == 0:
+            self._as_user = [
+                "setpriv",
+                f"--reuid={USER_ID}",
+                f"--regid={USER_ID}",
+                "--clear-groups",
+            ]
+        unshare = [*self._as_user, "unshare", "--map-current-user", "--keep-caps", "-nmupf"]
+        unshare += ["--mount-proc", "--kill-child"]
+        if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+            pytest.skip("needs unprivileged user namespaces, to keep Ray off the network")
+        (self.folder / "tmp").mkdir()
+        give_to_user(self.folder / "tmp")
+        first = [self.installed / "venv/bin/python", self.folder / "bed/sandbox.py"]
+        self._holder = subprocess.Popen(
+            [*unshare, *first, self.folder / "tmp"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        assert self._holder.stdout.readline() == b"ready\n"
+        pid = self._holder.pid
+        self._init = Path(f"/proc/{pid}/task/{pid}/children").read_text().strip()
+
+    def close(self):
+        self._holder.communicate()
+
+    def enter(self, host):
+        namespaces = ["-U", "-n", "-m", "-u", "-p", "--preserve-credentials"]
+        return [*self._as_user, "nsenter", "-t", self._init, *namespaces, "env", "-i"]
+
+    def host_of(self, node):
+        return "login"
+
+    def node_names(self, count):
+        return [f"local-{rank}" for rank in range(count)]
+
+    def outside(self, path):
+        return Path(path)
+
+
+class Slurm(Place):
+    site = "delftblue"
+    hosts = ("login", "n1", "n2", "n3")
+
+    def open(self):
+        if os.geteuid():
+            pytest.skip("the Slurm bed needs root")
+        for tool in ("slurmctld", "slurmd", "sbatch", "munged", "ip"):
+            if not shutil.which(tool, path=SYSTEM_PATH):
+                pytest.skip(f"the Slurm bed needs {tool}: .ci/run lists Debian's packages")
+        self._bed = ["env", f"BED={self.folder}", str(self.folder / "bed/slurm-bed")]
+        subprocess.run([*self._bed, "up"], check=True)
+
+    def close(self):
+        subprocess.run([*self._bed, "down"], check=True)
+
+    def enter(self, host):
+        return [*self._bed, "run", host]
+
+    def as_root(self, host, *words):
+        subprocess.run([*self._bed, "root", host, *words], check=True)
+
+    def host_of(self, node):
+        return node
+
+    def node_names(self, count):
+        return [f"n{rank + 1}" for rank in range(count)]
+
+    def outside(self, path):
+        """Where the test itself finds a path of the hosts."""
+        return self.folder / path[1:] if path.startswith("/scratch/") else Path(path)
+
+    def accounting(self, job):
+        """Slurm's own record of a job, once it has ended."""
+
+        def line():
+            lines = (self.folder / "state/log/jobs.txt").read_text().splitlines()
+            return next((line for line in lines if line.startswith(f"JobId={job} ")), None)
+
+        return dict(field.split("=", 1) for field in eventually(line).split() if "=" in field)

@@ -1,0 +1,124 @@
+"""However a cluster ends, it says why and leaves nothing."""
+
+import pytest
+from places import eventually
+
+IDLE = ["--", "sh", "-c", "echo begun; sleep 600"]
+
+
+def attached(place, name, *words, **options):
+    client = place.start(*place.up_words(name, *words, *IDLE, **options))
+    return client, place.await_output(name, "begun")
+
+
+def test_ctrl_c_stops_the_cluster(place, name):
+    client, _ = attached(place, name)
+    client.signal("INT")
+    done = client.finish()
+    assert (done.returncode, done.stdout) == (130, "begun\n")
+    place.assert_clean()
+    assert place.status(name)["state"] == "stopped"
+    assert "stopped before its command ended" in place.launcher("wait", name, code=125).stderr
+
+
+def test_sigterm_while_staging_stops_the_cluster(place, name):
+    client = place.start(*place.up_words(name, *IDLE, nodes=2))
+    eventually(lambda: any(found["files"] for found in place.leftovers().values()))
+    client.signal("TERM")
+    assert client.finish().returncode == 143
+    place.assert_clean()
+    assert place.status(name)["state"] == "stopped"
+
+
+def test_a_hang_up_leaves_the_job_running_and_wait_picks_it_up(place, name):
+    script = f"echo begun; until [ -e {name}.go ]; do sleep .1; done; echo ended; exit 3"
+    client = place.start(*place.up_words(name, "--", "sh", "-c", script))
+    place.await_output(name, "begun")
+    client.signal("HUP")
+    client.finish()
+    assert place.status(name)["state"] == "running"
+    place.write(f"{name}.go", "")
+    assert place.launcher("wait", name, code=3).stdout == "begun\nended\n"
+
+
+def test_walltime(place, name):
+    if place.site == "local":
+        done = place.up(name, "--time", "20s", *IDLE, code=125)
+    else:
+        client, status = attached(place, name, nodes=2)
+        # Slurm's shortest limit is a minute; this brings the same end sooner.
+        place.as_root("login", "scontrol", "update", f"JobId={status['job']}", "EndTime=now+1")
+        done = client.finish()
+        assert place.accounting(status["job"])["JobState"] == "TIMEOUT"
+    assert done.returncode == 125
+    assert "reached its walltime" in done.stderr
+    place.assert_clean()
+
+
+def test_scancel(slurm, name):
+    client, status = attached(slurm, name, nodes=2)
+    slurm.run("scancel", status["job"])
+    done = client.finish()
+    assert done.returncode == 125
+    assert "cancelled through the scheduler" in done.stderr
+    slurm.assert_clean()
+    assert (slurm.outside(status["folder"]) / "attempts/1/nodes/1/ray/raylet.out").exists()
+
+
+def test_a_kill_for_memory_is_named(slurm, name):
+    hog = "import time; data = b'x' * (3 << 30); time.sleep(600)"
+    done = slurm.up(name, "--", "python", "-c", hog, code=125)
+    assert "more than its 4G of memory" in done.stderr
+    slurm.up(name, "--", "true")  # Slurm used SIGKILL, so it may fall to this job to clear up
+    slurm.assert_clean()
+
+
+def test_a_node_that_cannot_start_fails_the_job_and_shows_its_log(place, name):
+    broken = place.on_node(1, "export RAY_ROTATION_MAX_BYTES=plenty")
+    done = place.up(name, "--", "touch", f"{name}.ran", nodes=2, env=broken, code=125)
+    worker = place.node_names(2)[1]
+    assert f"error: {name} failed while starting on {worker}" in done.stderr
+    assert "'plenty'" in done.stderr
+    assert f"log: launcher logs {name} --node {worker}" in done.stderr
+    assert not (place.work / f"{name}.ran").exists()
+    place.assert_clean()
+
+
+@pytest.mark.parametrize(("flag", "limit"), [("-n", 200), ("-u", 300)])
+def test_a_hard_limit_that_is_too_low_is_named(local, name, flag, limit):
+    done = local.up(name, env=local.on_node(0, f"ulimit {flag} {limit}"), code=125)
+    assert f"`ulimit {flag}` allows {limit}" in done.stderr
+    local.assert_clean()
+
+
+def test_a_lost_node_fails_the_command_and_is_named(place, name):
+    client, status = attached(place, name, nodes=2)
+    worker = status["nodes"][1]
+    place.kill(worker, f"{worker['prefix']}/lib/python3.12/site-packages/ray/core/src/ray/raylet")
+    done = client.finish()
+    assert done.returncode == 125
+    assert f"failed while running on {worker['name']}" in done.stderr
+    assert "raylet ended with signal 9" in done.stderr
+    place.assert_clean()
+
+
+def test_a_node_cut_off_from_the_network_is_named(slurm, name):
+    client, _ = attached(slurm, name, nodes=2, site=slurm.profile('lost_timeout = "10s"'))
+    slurm.as_root("n2", "ip", "link", "set", "eth0", "down")
+    try:
+        slurm.await_state(name, "stopping")
+    finally:
+        slurm.as_root("n2", "ip", "link", "set", "eth0", "up")
+    done = client.finish()
+    assert done.returncode == 125
+    assert "failed while running on n2" in done.stderr
+    slurm.assert_clean()
+
+
+def test_what_sigkill_leaves_the_next_job_clears(place, name):
+    client, status = attached(place, name)
+    place.kill(status["nodes"][0], "/runtime/node.sh", "agent.pyz")
+    assert client.finish().returncode == 125
+    assert any(found["files"] for found in place.leftovers().values())
+    place.up(name, "--", "true")
+    place.assert_clean()

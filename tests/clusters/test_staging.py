@@ -1,0 +1,91 @@
+"""Getting an artifact onto the nodes."""
+
+import json
+import shutil
+
+import conda_pack
+import pytest
+from places import TESTS, give_to_user
+
+from launcher.build import conda, pip
+from launcher.build.locking import checked_lock
+from launcher.build.spec import find_spec, read_spec
+
+WHERE = ["--", "sh", "-c", 'echo "$CONDA_PREFIX $TMPDIR"']
+
+
+@pytest.fixture(scope="module")
+def own_tarball(workspace, downloads):
+    """An old Ray packed by conda-pack itself, as a user would."""
+    spec = read_spec(find_spec(TESTS / "envs/old-ray"))
+    lock, prefix = checked_lock(spec), workspace / "own"
+    conda.install(spec, lock.conda, prefix, str(prefix), downloads)
+    pip.install(spec, lock.pip, prefix, downloads)
+    (prefix / "etc/conda/activate.d").mkdir(parents=True, exist_ok=True)
+    (prefix / "etc/conda/activate.d/lax.sh").write_text('export ACTIVATED="yes$NEVER_SET"\n')
+    path = workspace / "own.tar.gz"
+    conda_pack.pack(prefix=str(prefix), output=str(path), compress_level=1, n_threads=2)
+    shutil.rmtree(prefix)
+    path.chmod(0o644)
+    return path
+
+
+def test_a_users_own_tarball_of_an_old_ray_starts_only_without_auth(place, name, own_tarball):
+    words = ["--artifact", own_tarball, "--", "python", "jobs/report.py"]
+    refusal = place.up(name, *words, code=125).stderr
+    assert "Ray 2.47.1 has no token authentication" in refusal
+    assert "--no-auth" in refusal
+
+    done = place.up(name, "--no-auth", *words, nodes=2, env={"SHELLOPTS": "nounset"})
+    seen = json.loads(done.stdout)
+    assert seen["ray"] == "2.47.1"
+    assert [node["env"]["ACTIVATED"] for node in seen["nodes"].values()] == ["yes", "yes"]
+    assert not place.status(name)["dashboard"].endswith(":0")
+    place.assert_clean()
+
+
+def test_the_compute_nodes_have_no_zstd_or_python(slurm):
+    for tool in ("zstd", "python3", "conda"):
+        assert slurm.run("env", "PATH=/usr/bin:/bin", tool, "-V", host="n1", code=None).returncode
+
+
+@pytest.mark.parametrize(
+    "damage", ["truncate -s -1000", "shred -n1 -x -s 64 "], ids=["cut", "alter"]
+)
+def test_each_node_verifies_the_artifact(place, name, damage):
+    copy = place.work / f"{name}.tar.zst"
+    shutil.copy(place.artifact, copy)
+    shutil.copy(f"{place.artifact}.json", f"{copy}.json")
+    give_to_user(copy)
+    after_submitting = place.on_node(0, f"{damage} {copy}")
+    done = place.up(name, "--artifact", f"site:{copy}", env=after_submitting, code=125)
+    assert f"failed while staging on {place.node_names(1)[0]}" in done.stderr
+    assert "cut off or has been altered" in done.stderr
+    assert done.stderr.count("error:") == 1
+    place.assert_clean()
+    copy.unlink()
+
+
+def test_a_small_ramdisk_and_a_long_shared_tmpdir_give_way_to_local_disk(slurm, name):
+    long = "/scratch/alice/" + "t" * 55
+    slurm.run("mkdir", "-p", long)
+    site = slurm.profile('ramdisk = ["/nonexistent", "/run/noexec", "/run/small"]')
+    done = slurm.up(name, *WHERE, site=site, env={"TMPDIR": long})
+    assert all(path.startswith("/tmp/launcher-") for path in done.stdout.split())
+    assert "warning: n1: staged to local disk (/tmp): /run/small has 100M free" in done.stderr
+    slurm.assert_clean()
+
+
+def test_a_job_with_little_memory_stages_to_disk(local, name):
+    done = local.up(name, "--memory", "2G", *WHERE, env={"TMPDIR": "/proc"})
+    assert all(path.startswith("/tmp/launcher-") for path in done.stdout.split())
+    assert "would leave Ray too little of the job's 2048M" in done.stderr
+
+
+def test_no_room_anywhere(place, name):
+    site = place.profile('ramdisk = ["/run/small"]\ndisk = ["/run/noexec"]')
+    done = place.up(name, site=site, code=125)
+    assert "no room for the environment" in done.stderr
+    assert "/run/small has 100M free" in done.stderr
+    assert "programs cannot be run from /run/noexec" in done.stderr
+    place.assert_clean()
