@@ -1,13 +1,25 @@
 PYTHON ?= python3
 VENV ?= .venv
+# Not ?=, because shells export an ENV of their own.
+ENV = ray-cuda
+export ENV_TO_BUILD = $(ENV)
+unexport ENV
 BIN = $(VENV)/bin
+TEST_PACKAGES = apache2-utils docker-registry iproute2 munge podman skopeo slurm-client slurmctld \
+  slurmd strace umoci util-linux
 SHELL_SCRIPTS = scripts/*.sh tests/bed/slurm-bed .ci/run
 
-.PHONY: help setup demo test lint clean
+.PHONY: help setup demo image sif pack release push test test-packages lint bench clean
 
 help:
 	@echo "make setup   install launcher into $(VENV)"
 	@echo "make demo    build ray-cpu and estimate pi on a local cluster"
+	@echo "make image   build ENV=$(ENV) as a Docker image, and load it if an engine answers"
+	@echo "make sif     build it as an Apptainer image"
+	@echo "make pack    build it as a conda-pack tarball"
+	@echo "make release build all three into dist/release, with an SBOM and SHA256SUMS"
+	@echo "make push    build the image and push it to IMAGE=REGISTRY/PROJECT/NAME:TAG"
+	@echo "make bench   time the build against micromamba, pip and conda pack"
 	@echo "make test    run the tests; ARGS='-k word' goes to pytest"
 	@echo "make lint    ruff, mypy and shellcheck"
 
@@ -16,8 +28,29 @@ setup: $(VENV)/.installed
 demo: setup
 	$(BIN)/launcher up --site local --env ray-cpu -- python examples/pi.py
 
+image: setup
+	$(BIN)/launcher build "$$ENV_TO_BUILD" --format oci --load
+
+sif pack: setup
+	$(BIN)/launcher build "$$ENV_TO_BUILD" --format $@
+
+release: setup
+	$(BIN)/launcher release "$$ENV_TO_BUILD"
+
+push: setup
+	@archive=$$($(BIN)/launcher build "$$ENV_TO_BUILD" --format oci) && \
+	  $(BIN)/launcher push "$$archive" --image "$$IMAGE"
+
+bench: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/build.py $(ARGS)
+
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# The real parts that tests use where they find them. Debian or Ubuntu, as root.
+test-packages:
+	@dpkg -s $(TEST_PACKAGES) >/dev/null 2>&1 || { apt-get update -qq && \
+	  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(TEST_PACKAGES); }
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

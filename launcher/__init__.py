@@ -10,6 +10,7 @@ from launcher.errors import (
     ClusterError,
     ConfigError,
     LauncherError,
+    PublishError,
     RequestError,
     SchedulerError,
 )
@@ -25,6 +26,7 @@ __all__ = [
     "ClusterError",
     "ConfigError",
     "LauncherError",
+    "PublishError",
     "RequestError",
     "SchedulerError",
     "get",

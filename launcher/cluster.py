@@ -76,6 +76,8 @@ class Cluster:
         if error := status.error():
             raise error
         assert status.ending
+        if "memory" in status.ending.message:
+            log.warning("%s", status.ending.message)
         return status.ending.exit_code
 
     def logs(
@@ -175,6 +177,7 @@ def up(
     name: str | None = None,
     env: str | Path | None = None,
     artifact: str | Path | None = None,
+    format: str | None = None,
     nodes: int | None = None,
     cpus: int | None = None,
     gpus: int | None = None,
@@ -184,6 +187,7 @@ def up(
     partition: str | None = None,
     workdir: str | Path | None = None,
     setenv: Mapping[str, str] | None = None,
+    mounts: Sequence[str] = (),
     timeline: bool = False,
     auth: bool = True,
     detach: bool = False,
@@ -197,6 +201,7 @@ def up(
         site,
         env=env and str(env),
         artifact=artifact and str(artifact),
+        format=format,
         nodes=nodes,
         cpus=cpus,
         gpus=gpus,
@@ -211,6 +216,7 @@ def up(
         command=command,
         workdir=workdir,
         setenv=setenv or {},
+        mounts=mounts,
         timeline=timeline,
         auth=auth,
         dry_run=False,

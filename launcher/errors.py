@@ -39,6 +39,10 @@ class ArtifactError(LauncherError):
     """An artifact is missing, damaged or unusable."""
 
 
+class PublishError(LauncherError):
+    """An engine or a registry did not take an image."""
+
+
 class RequestError(LauncherError):
     """The site cannot give what was asked for."""
 

@@ -35,6 +35,13 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def invisible_hint(text: str) -> str:
+    """For a file that does not parse: text pasted from a web page may only look right."""
+    before, found, _ = text.partition("\N{NO-BREAK SPACE}")
+    line = before.count("\n") + 1
+    return f"retype the spaces on line {line}, which has a non-breaking one" if found else ""
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a hidden name to write to, which becomes `path` only if the block succeeds."""
@@ -65,15 +72,19 @@ def write_json(path: Path, value: object, mode: int = 0o666) -> None:
 
 
 def read_versioned(path: Path, model: type[T], newest: int, hint: str = "") -> T:
-    """Opens a JSON file that launcher stored, refusing a format newer than this release knows."""
+    return parse_versioned(path.read_bytes(), str(path), model, newest, hint)
+
+
+def parse_versioned(data: bytes, origin: str, model: type[T], newest: int, hint: str = "") -> T:
+    """Opens JSON that launcher stored, refusing a format newer than this release knows."""
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(data)
         version = document.get("version") if isinstance(document, dict) else None
         if isinstance(version, int) and version > newest:
             raise ConfigError(
-                f"{path} has format version {version}; this launcher reads up to {newest}",
+                f"{origin} has format version {version}; this launcher reads up to {newest}",
                 hint="upgrade launcher",
             )
         return msgspec.convert(document, model)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise ConfigError(f"{path} is damaged: {error}", hint=hint) from None
+        raise ConfigError(f"{origin} is damaged: {error}", hint=hint) from None

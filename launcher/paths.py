@@ -14,6 +14,11 @@ def shipped(folder: str) -> Path:
     return installed if installed.is_dir() else PACKAGE.parent / folder
 
 
+def typed(text: str | Path) -> Path:
+    """A path as a user wrote it. Path.expanduser would raise on a mistyped ~name."""
+    return Path(os.path.expanduser(text))
+
+
 def config_dir() -> Path:
     return _xdg("XDG_CONFIG_HOME") or Path.home() / ".config/launcher"
 

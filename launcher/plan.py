@@ -36,6 +36,12 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
         return text + (f" for {show_time(self.time)}" if self.time else "")
 
 
+class Mount(msgspec.Struct, frozen=True):
+    source: str
+    target: str
+    read_only: bool
+
+
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
     version: int = VERSION
     name: str
@@ -48,6 +54,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     command: tuple[str, ...]
     workdir: str
     environment: str
+    mounts: tuple[Mount, ...]
     auth: bool
     timeline: bool
     interface: str

@@ -27,12 +27,18 @@ def write_runtime(record: Record, plan: Plan, site: Site, artifact: Artifact) ->
     unpacker = record.runtime / "unpacker.tar"
     if tar := artifact.unpacker():
         unpacker.write_bytes(tar)
+    is_image = artifact.manifest.format == "sif"
     settings = shell_settings(
         artifact=artifact.path,
         sha256=artifact.manifest.sha256,
         compression=artifact.manifest.compression,
         unpacker=unpacker,
-        unpacked_kb=artifact.manifest.unpacked_size // 1024,
+        format=artifact.manifest.format,
+        needs_kb=(artifact.manifest.size if is_image else artifact.manifest.unpacked_size) // 1024,
+        gpus=plan.resources.gpus,
+        binds=site.binds,
+        shared=(str(record.folder), plan.workdir),
+        mounts=[word for m in plan.mounts for word in (m.source, m.target, "ro" * m.read_only)],
         memory_kb=plan.resources.memory // 1024,
         ray_needs_kb=RAY_NEEDS // 1024,
         store_needs_kb=2 * SMALLEST_STORE // 1024,

@@ -6,14 +6,15 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from launcher import paths
 from launcher.build.spec import shipped_names
 from launcher.errors import ConfigError
-from launcher.sites import Site, load_site
+from launcher.progress import log
+from launcher.sites import Site, load_site, site_names
 from launcher.sites.model import Quantity
 from launcher.tomlfile import read_toml
 from launcher.units import parse_size, parse_time
@@ -26,6 +27,7 @@ _SOURCES = ("env", "artifact")
 class Options(msgspec.Struct, frozen=True):
     env: str | None = None
     artifact: str | None = None
+    format: Literal["pack", "sif"] | None = None
     nodes: int | None = None
     cpus: int | None = None
     gpus: int | None = None
@@ -37,6 +39,8 @@ class Options(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         if sum(getattr(self, key) is not None for key in _SOURCES) > 1:
             raise ConfigError(f"give only one of {', '.join(_SOURCES)}")
+        if "" in (self.env, self.artifact):  # as from a variable that is not set
+            raise ConfigError("the name of the environment or artifact is empty")
         for key, (least, most) in _COUNTS.items():
             if (count := getattr(self, key)) is not None and not least <= count <= most:
                 raise ConfigError(f"{key} must be from {least} to {most:,}, not {count}")
@@ -77,6 +81,8 @@ def gather(site: str | Path | None, **arguments: object) -> Request:
     given = {key: value for key, value in arguments.items() if value is not None}
     layers = []
     for path, document in files:
+        for name in document.get("sites", {}).keys() - {profile.name, *site_names()}:
+            log.warning("%s: [sites.%s] is for no site that is known by name", path, name)
         layers.append(_anchored(document, path.parent))
         layers.append(_anchored(document.get("sites", {}).get(profile.name, {}), path.parent))
     merged: dict[str, Any] = {}
@@ -101,7 +107,7 @@ def _choose_site(site: str | Path | None, files: list[tuple[Path, dict[str, Any]
     for path, document in reversed(files):
         if chosen := document.get("site"):
             is_path = "/" in chosen or chosen.endswith(".toml")
-            return load_site(path.parent / Path(chosen).expanduser() if is_path else chosen)
+            return load_site(path.parent / paths.typed(chosen) if is_path else chosen)
     return load_site("slurm" if os.environ.get("SLURM_JOB_ID") else "local")
 
 
@@ -110,7 +116,7 @@ def _anchored(document: dict[str, Any], folder: Path) -> dict[str, Any]:
     layer = {key: value for key, value in document.items() if key in Options.__struct_fields__}
     for key in _SOURCES:
         if key in layer and layer[key] not in shipped_names() and not re.match(r"\w+:", layer[key]):
-            layer[key] = str(folder / Path(layer[key]).expanduser())
+            layer[key] = str(folder / paths.typed(layer[key]))
     return layer
 
 
@@ -121,7 +127,9 @@ def _from_environment() -> dict[str, Any]:
         if text := os.environ.get(variable, "").strip():
             try:
                 layer[key] = int(text) if key in _COUNTS else text
-                Options(**{key: layer[key]})
+                msgspec.convert({key: layer[key]}, Options)
+            except msgspec.ValidationError as error:
+                raise ConfigError(f"{variable}: {error}") from None
             except ValueError:
                 raise ConfigError(f"{variable} must be a whole number, not {text!r}") from None
             except ConfigError as error:

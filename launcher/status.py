@@ -144,6 +144,8 @@ def _settle(record: Record, job: Job) -> Ending | None:
         outcome = Outcome("failed", FAILURE_CODE, message=f"the job {what}{said}")
         with suppress(OSError):  # any node that is still there will see this and stop
             attempt.claim(outcome)
+        # NFS remembers for a while that a file was missing, until this host writes beside it.
+        outcome = attempt.outcome() or outcome
     ending = _ending(record, outcome, job)
     with suppress(OSError):
         write_json(record.ended, ending)
@@ -152,11 +154,18 @@ def _settle(record: Record, job: Job) -> Ending | None:
 
 def _ending(record: Record, outcome: Outcome, job: Job) -> Ending:
     asked = record.plan.resources
-    node = "" if outcome.rank is None else record.attempt.node_name(outcome.rank)
+    # Every node is signalled at once, so the one that says so first is not the one at fault.
+    blamed = outcome.rank if outcome.kind == "failed" or not job.verdict else None
+    node = "" if blamed is None else record.attempt.node_name(blamed)
     phase = outcome.phase.strip("-")
     verdict = "walltime" if outcome.kind == "walltime" else job.verdict
     if outcome.kind == "exited" and not outcome.code:
         return Ending("succeeded", "command", 0, "the command exited 0")
+    # A cluster can outlive a task that was killed for memory, and then end for another cause.
+    survived = outcome.kind == "stopped" or (outcome.kind == "exited" and outcome.code < 128)
+    aside = ""
+    if verdict == "memory" and survived:
+        verdict, aside = "", "; earlier a process was killed for memory"
     if outcome.kind == "stopped" and verdict in ("", "cancelled"):
         if record.plan.command:
             return Ending("stopped", "down", FAILURE_CODE, "was stopped before its command ended")
@@ -169,11 +178,13 @@ def _ending(record: Record, outcome: Outcome, job: Job) -> Ending:
             "a node\ntry: more --memory",
             "cancelled": "was cancelled through the scheduler",
             "preempted": "was preempted by another job",
-            "node-failure": f"lost a node\n{tail(record.attempt.job_log, 5)}",
+            "node-failure": f"lost {node or 'a node'}\n{tail(record.attempt.job_log, 5)}",
         }[verdict]
-        return Ending("failed", verdict, FAILURE_CODE, message, phase)
+        return Ending("failed", verdict, FAILURE_CODE, message, phase, node)
     if outcome.kind == "exited":
-        return Ending("failed", "command", outcome.code, f"the command exited {outcome.code}")
+        return Ending(
+            "failed", "command", outcome.code, f"the command exited {outcome.code}{aside}"
+        )
     if outcome.kind == "signalled":
         message = "was ended by a signal" + (f" on {node}" if node else "")
         return Ending("failed", "signal", FAILURE_CODE, message, phase, node)

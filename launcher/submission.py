@@ -12,31 +12,27 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 
+from launcher import paths
 from launcher import record as records
 from launcher.backends import backend_name, get_backend
-from launcher.build.artifact import FIRST_RAY_WITH_TOKENS, Artifact, has_tokens, open_artifact
-from launcher.build.builder import build, require_build_host
-from launcher.build.locking import ensure_lock
-from launcher.build.spec import Spec, find_spec, read_spec
-from launcher.errors import ArtifactError, ClusterError, ConfigError, RequestError
+from launcher.errors import ClusterError, ConfigError, RequestError
 from launcher.files import write_json
 from launcher.node.setting import RAY_NEEDS
-from launcher.plan import Plan
+from launcher.plan import Mount, Plan
 from launcher.progress import log
 from launcher.record import Record
 from launcher.runtime import write_runtime
 from launcher.settings import Request
+from launcher.source import Source, site_path
 from launcher.status import status_of
 from launcher.units import parse_time, show_size
-
-_IN_PLACE = "site:"
 
 
 @dataclass(frozen=True)
 class Submission:
     request: Request
     plan: Plan
-    source: Spec | Path
+    source: Source
     variables: Mapping[str, str]
 
     def script(self, record: Record | None = None) -> str:
@@ -46,16 +42,9 @@ class Submission:
     def prepare(self) -> Record:
         """Builds what is missing and writes the cluster's folder. Nothing is queued yet."""
         site, plan = self.request.site, self.plan
-        root = site.root()
-        try:
-            root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise ConfigError(
-                f"cannot make {root}: {error.strerror}",
-                hint=f"name a folder of yours as `scratch` in a profile that extends {site.name}",
-            ) from None
+        root = site.made_root()
         self._require_free_name()
-        artifact = self._artifact()
+        artifact = self.source.at_site(plan.auth, bool(plan.mounts))
         record = records.upcoming(root, plan.name)
         self._require_free_name()  # again, as a build takes a while
         records.create(record)
@@ -80,30 +69,6 @@ class Submission:
                 hint=f"another --name, or launcher down {name}",
             )
 
-    def _artifact(self) -> Artifact:
-        site = self.request.site
-        cache = site.cache()
-        if isinstance(self.source, Spec):
-            require_build_host()
-            lock = ensure_lock(self.source, cache)
-            self._require_tokens(lock.ray or "")
-            artifact = build(self.source, lock, cache)
-        else:
-            artifact = open_artifact(self.source, cache)
-            self._require_tokens(artifact.manifest.ray)
-        if (self.request.options.artifact or "").startswith(_IN_PLACE):
-            return artifact
-        # The nodes read our own copy, so rebuilding or moving the original harms no queued job.
-        return artifact.copy_to(site.root() / "artifacts" / artifact.manifest.sha256, cache)
-
-    def _require_tokens(self, ray: str) -> None:
-        if self.plan.auth and not has_tokens(ray):
-            raise ArtifactError(
-                f"Ray {ray} has no token authentication",
-                detail="anyone who can reach the nodes could run code as you",
-                hint=f"ray[default]>={FIRST_RAY_WITH_TOKENS}, or --no-auth to accept that",
-            )
-
 
 def draw_up(
     request: Request,
@@ -112,6 +77,7 @@ def draw_up(
     command: Sequence[str],
     workdir: str | Path | None,
     setenv: Mapping[str, str],
+    mounts: Sequence[str],
     timeline: bool,
     auth: bool,
     dry_run: bool,
@@ -126,7 +92,7 @@ def draw_up(
             raise ConfigError(f"{variable!r} cannot name a variable")
     name = f"{_stem(command)}-{secrets.token_hex(2)}" if name is None else name
     records.check_name(name)
-    folder = _path(str(workdir or "."))
+    folder = site_path(str(workdir or "."))
     if not folder.is_dir():
         raise ConfigError(f"there is no working folder {folder}")
 
@@ -138,13 +104,7 @@ def draw_up(
             f"Ray cannot start in {show_size(resources.memory)} of memory a node",
             hint=f"--memory {show_size(RAY_NEEDS)} or more",
         )
-    source: Spec | Path
-    if request.options.artifact:
-        source = _path(request.options.artifact)
-    else:
-        source = read_spec(
-            find_spec(request.options.env, "ray-cuda" if resources.gpus else "ray-cpu")
-        )
+    source = Source.of(request, resources.gpus)
     plan = Plan(
         name=name,
         job_name=f"{name}.{secrets.token_hex(4)}",
@@ -156,6 +116,7 @@ def draw_up(
         command=tuple(command),
         workdir=str(folder),
         environment=source.name,
+        mounts=tuple(map(_mount, mounts)),
         auth=auth,
         timeline=timeline,
         interface=site.interface,
@@ -188,8 +149,13 @@ def _discard(record: Record) -> None:
         record.folder.parent.rmdir()
 
 
-def _path(text: str) -> Path:
-    return Path(os.path.expanduser(text.removeprefix(_IN_PLACE))).resolve()
+def _mount(text: str) -> Mount:
+    match = re.fullmatch(r"([^:\0\n]+)(?::(/[^:\0\n]+))?(?::(ro|rw))?", text)
+    if not match:
+        raise ConfigError(f"{text!r} is not a mount", hint="--mount SOURCE:/TARGET, or with :ro")
+    # Links stay as they are: the source may be on the nodes alone.
+    source = os.path.abspath(paths.typed(match[1]))
+    return Mount(source, match[2] or source, match[3] == "ro")
 
 
 def _stem(command: Sequence[str]) -> str:

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import inspect
 
 from launcher.errors import ConfigError, suggest
-from launcher.files import read_text
+from launcher.files import invisible_hint, read_text
 
 T = TypeVar("T")
 VERSION = 1
@@ -22,7 +22,7 @@ def read_toml(path: Path, model: type[T]) -> dict[str, Any]:
     try:
         document: dict[str, Any] = msgspec.toml.decode(text)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise ConfigError(f"{path}: not valid TOML: {error}") from None
+        raise ConfigError(f"{path}: not valid TOML: {error}", hint=invisible_hint(text)) from None
     if (version := document.pop("version", VERSION)) != VERSION:
         raise ConfigError(
             f"{path} has format version {version!r}; this launcher reads {VERSION}",

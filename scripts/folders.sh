@@ -4,15 +4,21 @@
 
 claimed_bases=() claimed_folders=() claimed_locks=()
 
-# Prints a candidate with $NAME and ${NAME} filled in, if that gives a folder we can write to.
-usable_base() {
+# Prints a candidate with $NAME and ${NAME} filled in. It fails if one of them is not set.
+expanded() {
   local rest=$1 path='' name
   while [[ $rest =~ ^([^$]*)\$(\{([A-Za-z_][A-Za-z0-9_]*)\}|([A-Za-z_][A-Za-z0-9_]*))(.*)$ ]]; do
     name=${BASH_REMATCH[3]}${BASH_REMATCH[4]}
     [ -n "${!name}" ] || return
     path+=${BASH_REMATCH[1]}${!name} rest=${BASH_REMATCH[5]}
   done
-  path+=$rest
+  printf '%s\n' "$path$rest"
+}
+
+# Prints the expanded candidate, if that is a folder of this node that we can write to.
+usable_base() {
+  local path
+  path=$(expanded "$1") || return
   # conda-unpack pastes the path into scripts unquoted, so it must be a plain one.
   [[ $path =~ ^/[A-Za-z0-9_./@+=-]*$ && -d $path && -w $path && -x $path ]] || return
   measure "$path"
@@ -48,11 +54,13 @@ drop_locks() {
   for lock in "${claimed_locks[@]}"; do exec {lock}<&-; done
 }
 
-# Prints the processes that came from folder $1. Ray's workers overwrite their environment.
+# Prints the processes that came from folder $1. Ray's workers overwrite their environment but
+# map its files, and the helper that mounts an image holds that open.
 processes_of() {
   {
     grep -lszxF "LAUNCHER_NODE_DIR=$1" /proc/[0-9]*/environ
-    find /proc/[0-9]*/exe -maxdepth 0 -lname "$1/*"
+    grep -lsF " $1/" /proc/[0-9]*/maps
+    find /proc/[0-9]*/fd -maxdepth 1 -lname "$1/image.sif"
   } 2>/dev/null | cut -d/ -f3 | sort -u
 }
 

@@ -2,6 +2,8 @@
 # job.sh ATTEMPT FAN_OUT...
 # Runs FAN_OUT, which starts node.sh on every node, and exits with the cluster's own code.
 set +eu
+# shellcheck source=scripts/inherited.sh
+source "${BASH_SOURCE[0]%/*}/inherited.sh"
 attempt=$1
 shift
 # shellcheck source=scripts/outcome.sh
@@ -13,14 +15,14 @@ end_stragglers() {
   while kill -0 "$1" 2>/dev/null; do
     [ -z "$deadline" ] && [ -e "$attempt/outcome" ] && deadline=$((SECONDS + 60))
     [ -n "$deadline" ] && ((SECONDS > deadline)) && kill "$1"
-    read -rt 1 <> <(:) # a pause that leaves no process behind
+    pause
   done
 }
 
 # The nodes get the scheduler's signal too. Ending here first would cut their clean-up short.
 trap 'claim_outcome "$attempt" signalled - - "the job was told to end"' TERM INT HUP
 : >"$attempt/started"
-"$@" &
+with_inherited exec "$@" &
 fan_out=$!
 end_stragglers "$fan_out" &
 watcher=$!

@@ -3,6 +3,8 @@
 # One node's whole life: stage the artifact, run the agent from it, and leave nothing behind.
 # shellcheck disable=SC2154 # the settings come from node.env, which launcher/runtime.py writes
 set +eu # activation scripts read unset variables, and SHELLOPTS may have been exported
+# shellcheck source=scripts/inherited.sh
+source "${BASH_SOURCE[0]%/*}/inherited.sh"
 attempt=$1 rank=$2 name=$3 runtime=${BASH_SOURCE[0]%/*} phase=staging
 here=$attempt/nodes/$rank
 # shellcheck source=scripts/outcome.sh
@@ -11,6 +13,8 @@ source "$runtime/outcome.sh"
 source "$runtime/folders.sh"
 # shellcheck source=scripts/stage.sh
 source "$runtime/stage.sh"
+# shellcheck source=scripts/container.sh
+source "$runtime/container.sh"
 # shellcheck source=/dev/null
 source "$runtime/node.env"
 
@@ -30,6 +34,7 @@ on_signal() {
 
 finish() {
   trap '' TERM INT HUP
+  kill "$watcher" 2>/dev/null
   # An agent that ended by itself has saved these.
   [ -n "$agent" ] && [ "$status" != 0 ] && cp -rT "$short/ray/session_latest/logs" "$here/ray"
   clear_own_folders
@@ -39,7 +44,7 @@ finish() {
 
 mkdir -p "$here" && echo "$name" >"$here/name" || exit 1
 exec </dev/null >>"$here/log" 2>&1
-agent='' status=''
+agent='' status='' watcher=''
 trap finish EXIT
 trap on_signal TERM INT HUP
 
@@ -56,27 +61,38 @@ spill=$temp/spill
 is_ram "$temp" && spill=$here/spill
 
 say "staging $artifact"
+# Until the agent runs, nobody else would notice that the cluster has ended elsewhere.
+(
+  drop_locks
+  while kill -0 $$; do
+    [ -e "$attempt/outcome" ] && kill $$
+    pause
+  done
+) 2>/dev/null &
+watcher=$!
 stage
+kill "$watcher" 2>/dev/null && wait "$watcher" 2>/dev/null
+watcher=''
 say "staged to $prefix"
 staged=$folder staged_kb=0 store=$temp
-is_ram "$staged" && staged_kb=$unpacked_kb
+is_ram "$staged" && staged_kb=$needs_kb
 for base in "${ram_bases[@]}"; do
   measure "$base" && ((fs_free >= store_needs_kb)) && claim_folder "$base" && store=$folder && break
 done
 is_ram "$store" || notice "the object store is on local disk (${store%/*}): no ramdisk has room for it"
 
 phase=starting
+[ "$format" = sif ] && prepare_container
 arguments=(
-  --attempt "$attempt" --rank "$rank" --name "$name" --staged-kb "$staged_kb"
+  --attempt "$attempt" --rank "$rank" --name "$name" --shell $$
+  --staged-at "$prefix" --staged-kb "$staged_kb"
   --short "$short" --temp "$temp" --spill "$spill" --store "$store"
 )
 (
   drop_locks
+  # shellcheck disable=SC2031 # for this subshell alone
   export LAUNCHER_NODE_DIR=$staged
-  # Activation scripts may set any variable of ours, but not our arguments.
-  set -- "$prefix/bin/python" -I "$runtime/agent.pyz" agent "${arguments[@]}"
-  activate
-  exec "$@"
+  exec_python -I "$runtime/agent.pyz" agent "${arguments[@]}"
 ) &
 agent=$!
 while :; do

@@ -9,3 +9,6 @@ claim_outcome() {
     { ln "$draft" "$file" 2>/dev/null || mv -n "$draft" "$file"; }
   rm -f "$draft"
 }
+
+# A second between two looks at the outcome. Unlike `sleep`, it leaves no process behind.
+pause() { read -rt 1 <> <(:); }

@@ -6,17 +6,17 @@ megabytes() { echo "$(($1 / 1024))M"; }
 
 # Sets ram_bases and disk_bases to the candidates that work here, best first.
 find_bases() {
-  local candidate base shared='' in_ram=() on_shared=()
+  local candidate base mount='' in_ram=() on_shared=()
   ram_bases=() disk_bases=()
   for candidate in "${ramdisk[@]}"; do
     base=$(usable_base "$candidate") && ram_bases+=("$base")
   done
-  [ -n "$shared_folder" ] && measure "$shared_folder" && shared=$fs_mount
+  [ -n "$shared_folder" ] && measure "$shared_folder" && mount=$fs_mount
   for candidate in "${disk[@]}"; do
     base=$(usable_base "$candidate") || continue
     if is_ram "$base"; then
       in_ram+=("$base")
-    elif [ "$fs_mount" = "$shared" ]; then
+    elif [ "$fs_mount" = "$mount" ]; then
       on_shared+=("$base")
     else
       disk_bases+=("$base")
@@ -36,22 +36,22 @@ candidates: ${disk[*]} ${ramdisk[*]}
 try: name one under \`disk\` in the site profile"
 }
 
-# Sets `prefix` to the unpacked environment: in RAM if it fits there, else on a local disk.
+# Sets `prefix` to the unpacked environment, or the image: in RAM if it fits there, else on a local disk.
 stage() {
   local base why=''
-  if ((unpacked_kb + ray_needs_kb > memory_kb)); then
-    why="the environment's $(megabytes "$unpacked_kb") would leave Ray too little of the job's $(megabytes "$memory_kb")"
+  if ((needs_kb + ray_needs_kb > memory_kb)); then
+    why="the environment's $(megabytes "$needs_kb") would leave Ray too little of the job's $(megabytes "$memory_kb")"
   else
     why="there is no usable ramdisk among: ${ramdisk[*]}"
     for base in "${ram_bases[@]}"; do
-      stage_under "$base" $((unpacked_kb + store_needs_kb)) && return
+      stage_under "$base" $((needs_kb + store_needs_kb)) && return
     done
   fi
   local ram_why=$why
   why="there is no usable disk among: ${disk[*]}"
   for base in "${disk_bases[@]}"; do
-    is_ram "$base" && ((unpacked_kb + ray_needs_kb > memory_kb)) && continue
-    stage_under "$base" "$unpacked_kb" && notice "staged to local disk ($base): $ram_why" && return
+    is_ram "$base" && ((needs_kb + ray_needs_kb > memory_kb)) && continue
+    stage_under "$base" "$needs_kb" && notice "staged to local disk ($base): $ram_why" && return
   done
   fail "there is no room for the environment
 $ram_why
@@ -66,29 +66,50 @@ stage_under() {
     why="$1 has $(megabytes "$fs_free") free, and $(megabytes "$2") are needed"
     return 1
   fi
-  if ! claim_folder "$1" || ! can_run_programs "$folder"; then
+  if ! claim_folder "$1" || { [ "$format" != sif ] && ! can_run_programs "$folder"; }; then
     why="programs cannot be run from $1"
     return 1
   fi
+  [ -r "$artifact" ] || fail "cannot read $artifact
+try: keep \`scratch\` in the site profile, and any site: path, on storage that the nodes share"
   # conda-unpack writes this path into the files, so the folder is never renamed afterwards.
+  local place=unpack
   prefix=$folder/env
-  if ! unpack; then
+  [ "$format" = sif ] && place=copy_image prefix=$folder/image.sif
+  if ! "$place"; then
     rm -rf "$prefix"
-    why="unpacking to $1 failed; it may have filled up"
+    why="writing to $1 failed; it may have filled up"
     return 1
   fi
-  "$prefix/bin/python" -EsS "$prefix/bin/conda-unpack" ||
-    fail "the environment's Python does not run on this node"
   : >"$folder/whole"
+}
+
+# Reads the artifact once, through a command that passes it on, and checks its hash.
+verified() {
+  local found status
+  printf '%80s\n' '' >"$folder/sha256" || return # while there is room for it
+  # In the background, because a shell puts off its traps until a foreground command ends.
+  (
+    drop_locks
+    export LAUNCHER_NODE_DIR=$folder
+    set -o pipefail
+    "$@" <"$artifact" | sha256sum >&7
+  ) 7<>"$folder/sha256" &
+  wait $!
+  status=$?
+  read -r found _ <"$folder/sha256"
+  [ "$found" = "$sha256" ] || fail "the artifact is cut off or has been altered
+$artifact
+its SHA-256 is $found, not $sha256
+try: run \`launcher up\` again, which checks it and replaces a bad copy"
+  return "$status"
 }
 
 can_run_programs() { : >"$1/probe" && chmod +x "$1/probe" && [ -x "$1/probe" ]; }
 
 # One pass over the artifact feeds both the hash and tar. Nothing in it runs before the hash is known.
 unpack() {
-  local decompress=("$compression" -dc) found status
-  [ -r "$artifact" ] || fail "cannot read $artifact
-try: keep \`scratch\` in the site profile, and any site: path, on storage that the nodes share"
+  local decompress=("$compression" -dc)
   if [ -f "$unpacker" ]; then
     mkdir -p "$folder/zstd" && tar -xf "$unpacker" -C "$folder/zstd" || return
     decompress[0]=$folder/zstd/bin/zstd
@@ -99,17 +120,12 @@ try: keep \`scratch\` in the site profile, and any site: path, on storage that t
 try: pack the environment as .tar.gz, or with \`launcher build\`"
   fi
   mkdir "$prefix" || return
-  found=$(
-    set -o pipefail
-    { tee /dev/fd/8 <"$artifact" | extract "${decompress[@]}"; } 8>&1 | sha256sum
-  )
-  status=$?
-  [ "${found%% *}" = "$sha256" ] || fail "the artifact is cut off or has been altered
-$artifact
-its SHA-256 is ${found%% *}, not $sha256
-try: run \`launcher up\` again, which checks it and replaces a bad copy"
-  return "$status"
+  verified pass_to_tar "${decompress[@]}" || return
+  "$prefix/bin/python" -EsS "$prefix/bin/conda-unpack" ||
+    fail "the environment's Python does not run on this node"
 }
+
+pass_to_tar() { { tee /dev/fd/8 | extract "$@"; } 8>&1; }
 
 # Reads its input to the end even if tar gives up, so that a full disk is not taken for a bad hash.
 extract() {
@@ -119,9 +135,16 @@ extract() {
   return "$status"
 }
 
-activate() {
-  unset CONDA_PREFIX CONDA_DEFAULT_ENV CONDA_SHLVL VIRTUAL_ENV PYTHONHOME
+# Replaces this shell with the artifact's Python, in its activated environment.
+exec_python() {
+  unset CONDA_PREFIX CONDA_DEFAULT_ENV CONDA_SHLVL VIRTUAL_ENV PYTHONHOME RAY_ENV_ACTIVATED
   export PYTHONNOUSERSITE=1
+  [ "$format" = sif ] && exec_container_python "$@"
+  with_inherited activate_and_exec "$prefix/bin/python" "$@"
+}
+
+activate_and_exec() {
   # shellcheck source=/dev/null
-  source "$prefix/bin/activate"
+  source "${1%/*}/activate"
+  exec "$@"
 }

@@ -6,10 +6,12 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import uv
+from helpers import TESTS
 from hypothesis import settings
 
 from launcher import paths
-from launcher.build import builder
+from launcher.build import builder, conda
 from launcher.build.locking import checked_lock
 from launcher.build.spec import find_spec, read_spec
 
@@ -66,10 +68,29 @@ def downloads():
     return DOWNLOADS
 
 
+@pytest.fixture
+def warm_cache(tmp_path, monkeypatch):
+    """A cache with the downloads and no builds."""
+    cache = tmp_path / "cache/launcher"
+    cache.mkdir(parents=True)
+    for name in ("conda", "uv", "tools"):
+        (DOWNLOADS / name).mkdir(parents=True, exist_ok=True)
+        (cache / name).symlink_to(DOWNLOADS / name)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache.parent))
+    return cache
+
+
 @pytest.fixture(scope="session")
-def ray_cpu():
+def built():
+    """ray-cpu, by format."""
     spec = read_spec(find_spec("ray-cpu"))
-    return builder.build(spec, checked_lock(spec), DOWNLOADS)
+    artifacts = builder.build_all(spec, checked_lock(spec), list(builder.SUFFIXES), DOWNLOADS)
+    return {artifact.manifest.format: artifact for artifact in artifacts}
+
+
+@pytest.fixture(scope="session")
+def ray_cpu(built):
+    return built["pack"]
 
 
 @pytest.fixture(scope="session")
@@ -79,3 +100,38 @@ def workspace():
     folder.chmod(0o755)
     yield folder
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def from_conda_forge(prefix, *packages):
+    prefix.mkdir(parents=True)
+    (prefix / "environment.yaml").write_text(f"dependencies: {list(packages)}")
+    spec = read_spec(prefix / "environment.yaml")
+    conda.install(spec, conda.solve(spec, (), DOWNLOADS), prefix, str(prefix), DOWNLOADS)
+    subprocess.run(["chmod", "-R", "a+rX", prefix], check=True)
+    return prefix
+
+
+@pytest.fixture(scope="session")
+def conda_tools(workspace):
+    """A folder for PATH with Apptainer and actionlint, and not the zstd that comes with them."""
+    prefix = from_conda_forge(workspace / "tools", "apptainer", "actionlint")
+    for program in prefix.glob("bin/*zstd*"):
+        program.unlink()
+    return prefix / "bin"
+
+
+@pytest.fixture(scope="session")
+def installed(workspace):
+    """launcher from its wheel, on the oldest Python that it supports, away from the checkout."""
+    folder = workspace / "installed"
+    python = from_conda_forge(folder / "python", "python=3.10")
+    for words in (
+        ["build", "--wheel", "--out-dir", folder, TESTS.parent],
+        ["venv", "--python", python / "bin/python", folder / "venv"],
+    ):
+        subprocess.run([uv.find_uv_bin(), "--quiet", *words], check=True)
+    install = ["pip", "install", "--python", folder / "venv", "--compile-bytecode"]
+    install += ["--link-mode=copy", *folder.glob("*.whl")]
+    subprocess.run([uv.find_uv_bin(), "--quiet", *install], check=True)
+    subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
+    return folder

@@ -74,7 +74,7 @@ def render(plan: Plan, site: Site, record: Record) -> str:
 def submit(record: Record) -> Allocation:
     asked = record.plan.resources
     ours = _OVERRIDES + "|ACCOUNT" * bool(asked.account) + "|PARTITION" * bool(asked.partition)
-    env = {k: v for k, v in os.environ.items() if not re.fullmatch(f"SBATCH_({ours})", k)}
+    env = {k: v for k, v in outside_any_job().items() if not re.fullmatch(f"SBATCH_({ours})", k)}
     output = slurm_script.literal_pattern(record.attempt.job_log)
     place = [f"--chdir={record.folder}", f"--output={output}"]
     try:
@@ -109,6 +109,14 @@ def ask(record: Record) -> Job:
 def cancel(record: Record) -> None:
     if job := _job_id(record):
         call("scancel", "--quiet", job)
+
+
+def outside_any_job() -> dict[str, str]:
+    """Our variables, less those of the caller's own job, which srun would take for options."""
+    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTER_NAME")
+    return {
+        k: v for k, v in os.environ.items() if k in kept or not k.startswith(("SLURM_", "SRUN_"))
+    }
 
 
 def state_of(job: str) -> tuple[str, str]:

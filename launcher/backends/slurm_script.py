@@ -32,18 +32,18 @@ def header(plan: Plan, rules: SlurmRules) -> list[str]:
         "gres": asked.gpus and not per_task and f"gpu:{asked.gpus}",
     }
     lines = [f"--{name}={value}" for name, value in directives.items() if value] + ["--no-requeue"]
-    dropped = {name.lstrip("-") for name in rules.drop}
-    kept = [line for line in lines if line[2:].partition("=")[0] not in dropped]
+    kept = [line for line in lines if line.partition("=")[0] not in rules.drop]
     return [f"#SBATCH {line}" for line in [*kept, *rules.directives]]
 
 
 def fan_out(plan: Plan, record: Record, *options: str) -> list[str]:
     """One task on each node, with all of that node's GPUs however the header asked for them."""
     asked = plan.resources
-    inherited = ("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_NTASKS_PER_NODE")
+    # sbatch exports these for --gpus-per-task, and they would tie the task to one GPU.
+    inherited = ("GPUS_PER_TASK", "TRES_PER_TASK", "TRES_BIND", "GPU_BIND", "NTASKS_PER_NODE")
     return [
         "env",
-        *(f"--unset={name}" for name in inherited),
+        *(f"--unset=SLURM_{name}" for name in inherited),
         "srun",
         *options,
         f"--job-name={plan.job_name}",

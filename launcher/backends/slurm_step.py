@@ -16,8 +16,6 @@ from launcher.sites import Site
 from launcher.units import MIB, parse_size, show_size
 
 QUEUED = False
-# Other SLURM_* variables describe the caller's own step, and srun would take them for options.
-_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTER_NAME")
 
 
 def size(request: Request, dry_run: bool) -> Resources:
@@ -56,12 +54,7 @@ def render(plan: Plan, site: Site, record: Record) -> str:
 
 
 def submit(record: Record) -> Allocation:
-    env = {
-        name: value
-        for name, value in os.environ.items()
-        if name in _KEPT or not name.startswith(("SLURM_", "SRUN_"))
-    }
-    return process.start(record, env, record.plan.resources.within)
+    return process.start(record, slurm.outside_any_job(), record.plan.resources.within)
 
 
 def ask(record: Record) -> Job:

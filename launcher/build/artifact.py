@@ -2,38 +2,67 @@
 
 from __future__ import annotations
 
+import glob
 import hashlib
 import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
 from launcher.build.digests import CHUNK, remember, sha256_of
-from launcher.build.lockfile import Sha256
+from launcher.build.lockfile import Sha256, Word
 from launcher.errors import ArtifactError
 from launcher.files import read_versioned, replacing, write_json
 from launcher.progress import step
 
 MANIFEST_VERSION = 1
+CONTENTS_NAME = "launcher.json"  # inside an image, so that it is known without its manifest
 FIRST_RAY_WITH_TOKENS = "2.52"
 # One of zstd's "skippable frame" numbers: any zstd passes over what follows it.
 UNPACKER_MAGIC = struct.pack("<I", 0x184D2A5C)
 
 
-class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+class Package(msgspec.Struct, frozen=True):
+    name: str
+    version: str
+    source: str  # conda or pip
+
+
+class Part(msgspec.Struct, frozen=True):
+    """A piece of a released file that was too large to attach whole."""
+
+    name: Word
+    size: int
+    sha256: Sha256
+
+
+class Contents(msgspec.Struct, frozen=True, kw_only=True):
+    """What an artifact holds. A text that is empty is not known."""
+
     version: int = MANIFEST_VERSION
     name: str
-    format: str
-    compression: str
+    format: Literal["pack", "sif", "oci"]
+    compression: Literal["", "none", "gzip", "zstd", "bzip2", "xz"] = ""
+    unpacked_size: int = 0
+    python: str = ""
+    ray: str = ""
+    cuda: str | None = None
+    lock: str | None = None  # the lock's digest
+    image_digest: str | None = None
+    packages: tuple[Package, ...] = ()
+
+    def stamped(self, sha256: str, size: int) -> Manifest:
+        facts = {name: getattr(self, name) for name in Contents.__struct_fields__}
+        return Manifest(**facts, sha256=sha256, size=size)
+
+
+class Manifest(Contents, frozen=True, kw_only=True):
     sha256: Sha256
     size: int
-    unpacked_size: int
-    python: str
-    ray: str
-    cuda: str | None = None
-    lock: str | None = None  # the lock's digest; None for an artifact that we did not build
+    parts: tuple[Part, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -90,7 +119,9 @@ def has_tokens(ray: str) -> bool:
 def open_artifact(path: Path, cache: Path) -> Artifact:
     """Checks a file against the manifest beside it, or reads it through if it has none."""
     if not path.is_file():
-        raise ArtifactError(f"there is no artifact at {path}")
+        split = any(path.parent.glob(f"{glob.escape(path.name)}.part*"))
+        hint = f"cat {path}.part* > {path}" if split else ""
+        raise ArtifactError(f"there is no artifact at {path}", hint=hint)
     if not manifest_path(path).exists():
         from launcher.build.survey import survey
 

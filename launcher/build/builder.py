@@ -5,14 +5,20 @@ from __future__ import annotations
 import hashlib
 import json
 import platform
+import re
 import shutil
-from contextlib import suppress
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from launcher import __version__
 from launcher.build import toolbox
-from launcher.build.artifact import Artifact, Manifest, manifest_path, open_artifact
+from launcher.build.artifact import Artifact, Contents, Package, manifest_path, open_artifact
 from launcher.build.digests import sha256_of
 from launcher.build.lockfile import Lock
 from launcher.build.spec import Spec
@@ -22,6 +28,7 @@ from launcher.progress import log, step
 
 # Raise this with any change that gives other bytes from the same lock.
 RECIPE = 1
+SUFFIXES = {"pack": ".tar.zst", "sif": ".sif", "oci": ".oci.tar"}
 
 
 def require_build_host() -> None:
@@ -32,14 +39,19 @@ def require_build_host() -> None:
         )
 
 
-def build(spec: Spec, lock: Lock, cache: Path) -> Artifact:
-    """The tarball for `lock`, in the cache."""
+def build(spec: Spec, lock: Lock, cache: Path, format: str = "pack") -> Artifact:
+    return build_all(spec, lock, [format], cache)[0]
+
+
+def build_all(spec: Spec, lock: Lock, formats: Sequence[str], cache: Path) -> list[Artifact]:
+    """The artifacts for `lock`, in the cache. Those that are missing come from one tree."""
     require_build_host()
-    inputs = [RECIPE, lock.digest, toolbox.recipe("zstd")[1].digest, spec.name, spec.variables]
+    tools = [toolbox.recipe(name)[1].digest for name in ("system", "tools", "zstd")]
+    inputs = [RECIPE, __version__, lock.digest, tools, spec.name, spec.variables]
     key = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
     folder = cache / "builds" / key[:32]
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{spec.name}.tar.zst"
+    paths = {format: folder / (spec.name + SUFFIXES[format]) for format in formats}
 
     turn = FileLock(folder / "lock")
     try:
@@ -48,42 +60,82 @@ def build(spec: Spec, lock: Lock, cache: Path) -> Artifact:
         with step(f"Waiting for another build of {spec.name}"):
             turn.acquire()
     try:
-        if manifest_path(path).exists():
-            with suppress(LauncherError):
-                return open_artifact(path, cache)
-            log.warning("the cached build of %s is damaged; building it again", spec.name)
-        return _build(spec, lock, path, cache)
+        if missing := {format: p for format, p in paths.items() if not _is_built(p, cache)}:
+            with _workplace(folder / "work") as work:
+                _build(spec, lock, missing, work, cache)
+        return [open_artifact(path, cache) for path in paths.values()]
     finally:
         turn.release()
 
 
-def _build(spec: Spec, lock: Lock, path: Path, cache: Path) -> Artifact:
-    from launcher.build.check import check_tree
-    from launcher.build.pack import write_pack
-    from launcher.build.tree import install_tree
+def _is_built(path: Path, cache: Path) -> bool:
+    if not manifest_path(path).exists():
+        return False
+    with suppress(LauncherError):
+        return bool(open_artifact(path, cache))
+    log.warning("the cached %s is damaged; building it again", path.name)
+    return False
 
-    work = path.parent / "work"
+
+@contextmanager
+def _workplace(work: Path) -> Iterator[Path]:
     shutil.rmtree(work, ignore_errors=True)  # from a build that was killed
     work.mkdir()
     try:
-        tree = install_tree(spec, lock, work / "env", cache)
-        with step("Checking that Python and Ray run"):
-            check_tree(tree.root)
-        unpacked_size = write_pack(tree, work / path.name, cache)
-        (work / path.name).replace(path)
+        yield work
+    except (BuildError, OSError) as error:
+        # Each tool words this its own way, and some do not say it at all.
+        if (
+            re.search("No space left|quota exceeded", str(error))
+            or not shutil.disk_usage(work).free
+        ):
+            raise BuildError(
+                f"the disk that holds {work.parents[2]} is full",
+                detail=error.detail if isinstance(error, BuildError) else str(error),
+                hint="free some room, or set XDG_CACHE_HOME to a larger disk",
+            ) from None
+        raise
     finally:
         shutil.rmtree(work, ignore_errors=True)
-    manifest = Manifest(
+        # When rattler fails or is interrupted, its threads still finish the files that they began.
+        for _ in range(20 if sys.exc_info()[0] else 0):
+            time.sleep(0.3)
+            if not work.exists():
+                break
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def _build(spec: Spec, lock: Lock, targets: dict[str, Path], work: Path, cache: Path) -> None:
+    from launcher.build import check, oci, pack, rootfs, sif, tree
+
+    installed = tree.install_tree(spec, lock, work / "env", cache)
+    with step("Checking that Python and Ray run"):
+        check.check_tree(installed.root)
+    contents = _contents(spec, lock)
+    system = rootfs.install_system(work / "system", cache) if targets.keys() - {"pack"} else {}
+    image = rootfs.Image(system, installed.root, contents, spec.variables)
+    writers: dict[str, Callable[[Path, Path], Contents]] = {
+        "pack": partial(pack.write_pack, installed, contents),
+        "sif": partial(sif.write_sif, image),
+        "oci": partial(oci.write_oci, image),
+    }
+    for format, path in targets.items():
+        written = writers[format](work / path.name, cache)
+        (work / path.name).replace(path)
+        write_json(
+            manifest_path(path), written.stamped(sha256_of(path, cache), path.stat().st_size)
+        )
+
+
+def _contents(spec: Spec, lock: Lock) -> Contents:
+    packages = [Package(package.name, package.version, "conda") for package in lock.conda]
+    packages += [Package(package.name, package.version, "pip") for package in lock.pip]
+    return Contents(
         name=spec.name,
         format="pack",
-        compression="zstd",
-        sha256=sha256_of(path, cache),
-        size=path.stat().st_size,
-        unpacked_size=unpacked_size,
         python=lock.python or "",
         ray=lock.ray or "",
         cuda=lock.cuda,
         lock=lock.digest,
+        packages=tuple(packages),
     )
-    write_json(manifest_path(path), manifest)
-    return Artifact(path, manifest)

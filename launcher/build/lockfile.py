@@ -32,11 +32,12 @@ class CondaPackage(msgspec.Struct, frozen=True, omit_defaults=True):
     site_packages: str = ""  # where a free-threaded Python wants noarch packages
 
 
-class PipPackage(msgspec.Struct, frozen=True):
+class PipPackage(msgspec.Struct, frozen=True, omit_defaults=True):
     name: Word
     version: Word
     file: Word
     sha256: Sha256
+    local: bool = False  # from a --find-links folder
 
 
 class Lock(msgspec.Struct, frozen=True):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from launcher import paths
 from launcher.build.artifact import FIRST_RAY_WITH_TOKENS, has_tokens
+from launcher.build.digests import sha256_of
 from launcher.build.lockfile import VERSION, Lock, read_lock, write_lock
 from launcher.build.spec import Spec
 from launcher.errors import BuildError
@@ -22,15 +23,15 @@ def checked_lock(spec: Spec) -> Lock:
     if not spec.lock_path.exists():
         raise BuildError(f"{spec.path} has no lock", hint=hint)
     lock = read_lock(spec.lock_path)
-    if lock.spec != spec.fingerprint:
-        raise BuildError(f"{spec.lock_path} is stale: {spec.path.name} has changed", hint=hint)
+    if changed := _changed(spec, lock):
+        raise BuildError(f"{spec.lock_path} is stale: {changed} has changed", hint=hint)
     return lock
 
 
 def ensure_lock(spec: Spec, cache: Path, *, upgrade: bool = False) -> Lock:
     """Locks `spec` if it changed, keeping every version that still fits unless `upgrade`."""
     old = read_lock(spec.lock_path) if spec.lock_path.exists() and not upgrade else None
-    if old and old.spec == spec.fingerprint:
+    if old and not _changed(spec, old):
         return old
     if spec.path.is_relative_to(paths.PACKAGE):
         raise BuildError(
@@ -50,6 +51,17 @@ def warn_if_tokenless(ray: str | None) -> None:
             ray,
             FIRST_RAY_WITH_TOKENS,
         )
+
+
+def _changed(spec: Spec, lock: Lock) -> str:
+    """The spec, or a wheel of the user's own that was rebuilt since; empty if neither."""
+    if lock.spec != spec.fingerprint:
+        return spec.path.name
+    for package in filter(lambda package: package.local, lock.pip):
+        files = [folder / package.file for folder in spec.pip.local_folders()]
+        if not any(file.is_file() and sha256_of(file) == package.sha256 for file in files):
+            return package.file
+    return ""
 
 
 def _solve(spec: Spec, old: Lock | None, cache: Path) -> Lock:

@@ -3,51 +3,35 @@
 from __future__ import annotations
 
 import io
-import subprocess
-from contextlib import suppress
 from pathlib import Path
 
 from conda_pack import File
 from conda_pack.core import Packer
+from msgspec.structs import replace
 
 from launcher.build import toolbox
-from launcher.build.artifact import unpacker_frame
-from launcher.build.tarball import Tarball
+from launcher.build.artifact import Contents, unpacker_frame
+from launcher.build.tarball import Tarball, compressing
 from launcher.build.tree import PREFIX, Tree, walk
-from launcher.errors import BuildError
 from launcher.progress import step
 
 _UNPACKER_FILES = ("bin/zstd", "lib/libzstd.so.1", "lib/libz.so.1")
 
 
-def write_pack(tree: Tree, output: Path, cache: Path) -> int:
-    """Returns the size of the unpacked files."""
+def write_pack(tree: Tree, contents: Contents, output: Path, cache: Path) -> Contents:
     zstd = toolbox.installed("zstd", cache)
     sizes = {name: (tree.root / name).lstat().st_size for name in walk(tree.root)}
     with output.open("wb") as file, step("Packing", sum(sizes.values())) as advance:
         file.write(unpacker_frame(_unpacker(zstd)))
         file.flush()
         # zstd's output is the same for any number of threads.
-        with subprocess.Popen(
-            [zstd / "bin/zstd", "-6", "-T4", "-qc"],
-            env={},
-            stdin=subprocess.PIPE,
-            stdout=file,
-            stderr=subprocess.PIPE,
-        ) as compressor:
-            assert compressor.stdin
-            tarball = Tarball(compressor.stdin)
-            with suppress(BrokenPipeError):  # the compressor says why
-                packer = Packer(PREFIX, tarball)
-                for name, size in sizes.items():
-                    packer.add(_describe(tree, name))
-                    advance(size)
-                packer.finish()
-                tarball.finish()
-            complaint = compressor.communicate()[1].decode(errors="replace")
-    if compressor.returncode:
-        raise BuildError(f"cannot write the tarball in {output.parent}", detail=complaint)
-    return tarball.unpacked_size
+        with compressing([zstd / "bin/zstd", "-6", "-T4", "-qc"], output, file) as tarball:
+            packer = Packer(PREFIX, tarball)
+            for name, size in sizes.items():
+                packer.add(_describe(tree, name))
+                advance(size)
+            packer.finish()
+    return replace(contents, format="pack", compression="zstd", unpacked_size=tarball.unpacked_size)
 
 
 def _describe(tree: Tree, name: str) -> File:

@@ -53,8 +53,10 @@ def solve(
             raise _naming_conda(error, provided) from None
         resolved = msgspec.toml.decode((work / "pylock.toml").read_bytes()).get("packages", [])
         from_conda = {d.name for d in provided}
-        ranks = _tag_ranks(python)
-        return tuple(_one_file(p, ranks, work) for p in resolved if p["name"] not in from_conda)
+        ranks, folders = _tag_ranks(python), spec.pip.local_folders()
+        return tuple(
+            _one_file(p, ranks, work, folders) for p in resolved if p["name"] not in from_conda
+        )
 
 
 def install(spec: Spec, packages: Sequence[PipPackage], folder: Path, cache: Path) -> None:
@@ -122,7 +124,9 @@ def _tag_ranks(python: str) -> dict[tags.Tag, int]:
     return {tag: rank for rank, tag in enumerate(ordered)}
 
 
-def _one_file(entry: dict[str, Any], ranks: dict[tags.Tag, int], work: Path) -> PipPackage:
+def _one_file(
+    entry: dict[str, Any], ranks: dict[tags.Tag, int], work: Path, folders: list[Path]
+) -> PipPackage:
     def location(file: dict[str, Any]) -> str:
         return unquote(urlsplit(file["url"]).path) if "url" in file else str(file["path"])
 
@@ -138,9 +142,11 @@ def _one_file(entry: dict[str, Any], ranks: dict[tags.Tag, int], work: Path) -> 
     if not wheels:
         log.warning("%s has no wheel: it is built from source, so its bytes may vary", label)
     sha256 = file.get("hashes", {}).get("sha256")
-    if not sha256 and file.get("url", "file:").startswith("file:"):
-        sha256 = sha256_of(work / location(file))
+    local = False
+    if file.get("url", "file:").startswith("file:"):
+        path = work / location(file)
+        sha256, local = sha256_of(path), path.parent.resolve() in folders
     if not sha256:
         hint = "download it into ./wheels, and list `--find-links wheels`"
         raise BuildError(f"the index gives no SHA-256 for {label}", hint=hint)
-    return PipPackage(entry["name"], entry["version"], Path(location(file)).name, sha256)
+    return PipPackage(entry["name"], entry["version"], Path(location(file)).name, sha256, local)

@@ -50,6 +50,10 @@ class PipSection:
                 lines.append(f"{name} {value}")
         return lines
 
+    def local_folders(self) -> list[Path]:
+        places = [o.partition(" ")[2] for o in self.options if o.startswith("--find-links ")]
+        return [(self.folder / place).resolve() for place in places if "://" not in place]
+
     def _add_option(self, text: str, where: str, base: Path) -> None:
         match = re.fullmatch(r"(--[a-z-]+|-[a-z])[=\s]*(.*)", text)
         name, value = (_SHORT.get(match[1], match[1]), match[2].strip("'\"")) if match else ("", "")

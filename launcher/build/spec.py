@@ -13,7 +13,7 @@ import yaml
 from launcher import paths
 from launcher.build.requirements import PipSection
 from launcher.errors import ConfigError, suggest
-from launcher.files import read_text
+from launcher.files import invisible_hint, read_text
 from launcher.tools import without_credentials
 
 FILE_NAMES = ("environment.yaml", "environment.yml")
@@ -58,13 +58,13 @@ def shipped_names() -> list[str]:
     return sorted(folder.name for folder in paths.shipped("envs").iterdir() if folder.is_dir())
 
 
-def find_spec(env: str | Path | None, default: str = "ray-cpu") -> Path:
+def find_spec(env: str | Path | None, default: str | None = "ray-cpu") -> Path:
     """ENV is a shipped name, a folder or a file. None is the file here, or else `default`."""
     if env is None:
-        return _file_in(Path.cwd()) or find_spec(default)
+        return _file_in(Path.cwd()) or find_spec(default or Path.cwd())
     if env in shipped_names():
         return paths.shipped("envs") / env / FILE_NAMES[0]
-    path = Path(env).expanduser().absolute()
+    path = paths.typed(env).absolute()
     if path.is_file():
         return path
     if not path.is_dir():
@@ -144,7 +144,8 @@ class _Reader:
             root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise ConfigError(f"{self.path}:{line}: not valid YAML: {error.problem}") from None
+            message = f"{self.path}:{line}: not valid YAML: {error.problem}"
+            raise ConfigError(message, hint=invisible_hint(text)) from None
         except (yaml.YAMLError, RecursionError) as error:
             raise ConfigError(f"{self.path}: not valid YAML", detail=str(error)) from None
         return root

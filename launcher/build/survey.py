@@ -1,48 +1,27 @@
-"""Works out the manifest of a tarball that has none, such as a user's own `conda pack`."""
+"""Works out the manifest of an artifact that has none, such as a user's own tarball or SIF."""
 
 from __future__ import annotations
 
-import bz2
-import gzip
-import lzma
+import json
 import re
-import tarfile
-import zlib
-from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
 
-import zstandard
+import msgspec
 
-from launcher.build.artifact import MANIFEST_VERSION, UNPACKER_MAGIC, Manifest
-from launcher.build.digests import CHUNK, sha256_of
-from launcher.build.tarball import in_pages
+from launcher.build import apptainer, sif_format
+from launcher.build.artifact import CONTENTS_NAME, MANIFEST_VERSION, Contents, Manifest, Package
+from launcher.build.digests import sha256_of
+from launcher.build.oci_archive import OciArchive
+from launcher.build.survey_pack import is_oci_archive, survey_pack
 from launcher.errors import ArtifactError
 from launcher.files import read_versioned, write_json
 from launcher.progress import step
 
-_MAGIC = {
-    b"\x1f\x8b": "gzip",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    UNPACKER_MAGIC: "zstd",
-    b"BZh": "bzip2",
-    b"\xfd7zXZ": "xz",
-}
-_READERS: dict[str, Callable[[IO[bytes]], Any]] = {
-    "gzip": gzip.open,
-    "zstd": lambda f: zstandard.ZstdDecompressor().stream_reader(f, read_across_frames=True),
-    "bzip2": bz2.open,
-    "xz": lzma.open,
-    "none": lambda file: file,
-}
-_LANDMARKS = {
-    "python": re.compile(r"conda-meta/python-(\d[^-]*)-"),
-    "ray": re.compile(r"lib/python[^/]+/site-packages/ray-(\d[^-/]*)\.dist-info"),
-    "cuda": re.compile(r"conda-meta/(?:cuda-version|cudatoolkit)-(\d[^-]*)-"),
-    "activate": re.compile(r"bin/(activate)$"),
-    "unpack": re.compile(r"bin/(conda-unpack)$"),
-}
-_DAMAGE = (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError)
+_LIST_PACKAGES = """
+import importlib.metadata as m, json, platform
+found = {d.metadata["Name"].lower(): d.version for d in m.distributions() if d.metadata["Name"]}
+print("facts:", json.dumps([platform.python_version(), found]))
+"""
 
 
 def survey(path: Path, cache: Path) -> Manifest:
@@ -50,51 +29,60 @@ def survey(path: Path, cache: Path) -> Manifest:
     known = cache / "surveys" / f"{sha256}.json"
     if known.exists():
         return read_versioned(known, Manifest, MANIFEST_VERSION, f"delete {known}")
-
-    with path.open("rb") as file, step(f"Reading {path.name}"):
+    with path.open("rb") as file:
         start = file.read(512)
-        compression = next((name for m, name in _MAGIC.items() if start.startswith(m)), "none")
-        if compression == "none" and b"ustar" not in start:
-            raise ArtifactError(f"{path} is not a tarball", hint="launcher build, or conda pack")
-        file.seek(0)
-        try:
-            found, unpacked_size = _read_through(_READERS[compression](file))
-        except _DAMAGE as error:
-            raise ArtifactError(
-                f"{path} is cut off or damaged", detail=str(error), hint="copy or pack it again"
-            ) from None
-    if not found.keys() >= {"python", "activate", "unpack"}:
-        raise ArtifactError(
-            f"{path} is not a whole conda-pack tarball of a Python environment",
-            detail="it needs Python, bin/activate and bin/conda-unpack at its top level",
-            hint="conda pack, without --arcroot or --dest-prefix",
-        )
-    if "ray" not in found:
-        raise ArtifactError(f"{path} has no Ray", hint="pip install 'ray[default]', and pack again")
-    manifest = Manifest(
-        name=path.name.partition(".")[0],
-        format="pack",
-        compression=compression,
-        sha256=sha256,
-        size=path.stat().st_size,
-        unpacked_size=unpacked_size,
-        python=found["python"],
-        ray=found["ray"],
-        cuda=found.get("cuda"),
-    )
-    write_json(known, manifest)
+    with step(f"Reading {path.name}"):
+        if start[sif_format.MAGIC_AT :].startswith(sif_format.MAGIC):
+            contents = _survey_sif(path)
+        elif is_oci_archive(path):
+            contents = _survey_oci(path)
+        else:
+            contents = survey_pack(path, start)
+    manifest = contents.stamped(sha256, path.stat().st_size)
+    if manifest.ray:  # otherwise a later look, with Apptainer at hand, may learn more
+        write_json(known, manifest)
     return manifest
 
 
-def _read_through(stream: IO[bytes]) -> tuple[dict[str, str], int]:
-    found: dict[str, str] = {}
-    unpacked_size = 0
-    with tarfile.open(fileobj=stream, mode="r|") as tar:
-        for member in tar:
-            unpacked_size += in_pages(member.size)
-            for key, pattern in _LANDMARKS.items():
-                if match := pattern.match(member.name.removeprefix("./")):
-                    found[key] = match[1]
-    while stream.read(CHUNK):  # the checksum comes last
-        pass
-    return found, unpacked_size
+def _survey_sif(path: Path) -> Contents:
+    for item in sif_format.read_objects(path):
+        if item.name == CONTENTS_NAME:
+            with path.open("rb") as file:
+                file.seek(item.offset)
+                return _embedded(path, file.read(item.size))
+    unknown = Contents(name=path.stem, format="sif")
+    if not apptainer.find_apptainer():
+        return unknown
+    python = 'exec "$(command -v python || command -v python3 || echo python)" -Ic "$0"'
+    said = apptainer.run_inside(path, ["sh", "-c", python, _LIST_PACKAGES])
+    version, found = json.loads(re.findall(r"facts: (.*)", said)[-1])
+    if "ray" not in found:
+        raise ArtifactError(
+            f"the Python on the PATH of {path} has no Ray",
+            hint="install ray[default] in the image, and set PATH under %environment",
+        )
+    packages = tuple(Package(name, found[name], "pip") for name in sorted(found))
+    return msgspec.structs.replace(unknown, python=version, ray=found["ray"], packages=packages)
+
+
+def _survey_oci(path: Path) -> Contents:
+    archive = OciArchive(path)
+    for blob in archive.blobs:
+        for _ in archive.blob(blob):  # checks its digest
+            pass
+    if CONTENTS_NAME in archive:
+        return _embedded(path, json.dumps(archive.document(CONTENTS_NAME)).encode())
+    name = path.name.partition(".")[0]
+    return Contents(name=name, format="oci", image_digest=archive.entry["digest"])
+
+
+def _embedded(path: Path, data: bytes) -> Contents:
+    try:
+        contents = msgspec.json.decode(data, type=Contents)
+    except msgspec.DecodeError as error:
+        raise ArtifactError(f"{path} is damaged", detail=str(error)) from None
+    if contents.version > MANIFEST_VERSION:
+        raise ArtifactError(
+            f"{path} has format version {contents.version}", hint="upgrade launcher"
+        )
+    return contents

@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 from launcher import __version__
-from launcher.cli import building, clusters, sites, up
+from launcher.cli import artifacts, building, clusters, sites, up
 from launcher.cli.common import Terminated, show_progress
 from launcher.errors import FAILURE_CODE, LauncherError
 
@@ -22,7 +22,7 @@ def cli() -> None:
     show_progress()
 
 
-for _command in (*building.COMMANDS, up.up, *clusters.COMMANDS, sites.sites):
+for _command in (*building.COMMANDS, *artifacts.COMMANDS, up.up, *clusters.COMMANDS, sites.sites):
     cli.add_command(_command)
 
 
@@ -41,6 +41,7 @@ def main() -> NoReturn:
         error.show()
         code = FAILURE_CODE
     except (click.Abort, KeyboardInterrupt) as error:
+        _complain("interrupted")
         code = 143 if isinstance(error.__cause__ or error, Terminated) else 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

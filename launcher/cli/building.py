@@ -27,7 +27,7 @@ def lock(env: str | None, check: bool, upgrade: bool, site: str | None) -> None:
     if check and upgrade:
         raise click.UsageError("give --check or --upgrade, not both")
     request = settings.gather(site, env=env)
-    spec = read_spec(find_spec(request.options.env))
+    spec = read_spec(find_spec(request.options.env, default=None))
     if check:
         locked = locking.checked_lock(spec)
     else:
@@ -41,12 +41,24 @@ def lock(env: str | None, check: bool, upgrade: bool, site: str | None) -> None:
 
 @click.command()
 @click.argument("env", required=False)
-@click.option("--format", "formats", type=click.Choice(["pack"]), multiple=True, help="[pack]")
+@click.option(
+    "--format",
+    "formats",
+    type=click.Choice(["pack", "sif", "oci"]),
+    multiple=True,
+    help="A tarball, an Apptainer image or a Docker image; may be repeated. [pack]",
+)
+@click.option("--load", is_flag=True, help="Load the oci image into Docker or podman, if one runs.")
 @click.option("--output", type=Path, default="dist", metavar="DIR", help="Where to put it. [dist]")
 @site_option
 @json_option
 def build(
-    env: str | None, formats: tuple[str, ...], output: Path, site: str | None, as_json: bool
+    env: str | None,
+    formats: tuple[str, ...],
+    load: bool,
+    output: Path,
+    site: str | None,
+    as_json: bool,
 ) -> None:
     """Build an environment into an artifact, locking it first if need be.
 
@@ -57,6 +69,7 @@ def build(
     from launcher import settings
     from launcher.build import builder, locking
     from launcher.build.spec import find_spec, read_spec
+    from launcher.progress import log
 
     builder.require_build_host()
     request = settings.gather(site, env=env)
@@ -65,12 +78,23 @@ def build(
     output.mkdir(parents=True, exist_ok=True)
     locked = locking.ensure_lock(spec, cache)
     locking.warn_if_tokenless(locked.ray)
-    cached = builder.build(spec, locked, cache)
-    artifact = cached.copy_to(output / cached.path.name, cache)
+    formats = (*formats, "oci") if load else formats or ("pack",)
+    built = builder.build_all(spec, locked, formats, cache)
+    artifacts = {a.manifest.format: a.copy_to(output / a.path.name, cache) for a in built}
+    if load:
+        from launcher.publish.engine import load_image
+
+        archive = artifacts["oci"].path
+        if tag := load_image(archive):
+            log.info("The engine has the image as %s", tag)
+        else:
+            log.info("No Docker or podman engine answers, so the image is only in %s", archive)
     if as_json:
-        print_json([{"path": str(artifact.path), **msgspec.to_builtins(artifact.manifest)}])
+        print_json(
+            [{"path": str(a.path), **msgspec.to_builtins(a.manifest)} for a in artifacts.values()]
+        )
     else:
-        click.echo(artifact.path)
+        click.echo("\n".join(str(artifact.path) for artifact in artifacts.values()))
 
 
 COMMANDS = (lock, build)

@@ -42,6 +42,7 @@ def _describe(site: Site) -> None:
     facts = {
         "site": f"{site.name}: {site.description}",
         "backend": site.backend,
+        "format": site.format,
         "folder": site.root(),
         "ramdisk": ", ".join(site.ramdisk),
         "disk": ", ".join(site.disk),

@@ -28,8 +28,11 @@ class _TakesCommand(click.Command):
 @site_option
 @click.option("--name", metavar="NAME", help="What to call the cluster.")
 @click.option("--env", metavar="ENV", help="A shipped name, a folder or a YAML file.")
-@click.option("--artifact", metavar="FILE", help="A built tarball; site:PATH is used in place.")
-@click.option("--format", type=click.Choice(["pack"]), expose_value=False, help="What to build.")
+@click.option(
+    "--artifact", metavar="FILE", help="A tarball, SIF or URL; site:PATH is used in place."
+)
+@click.option("--format", type=click.Choice(["pack", "sif"]), help="By default, the site's.")
+@click.option("--mount", multiple=True, metavar="SOURCE:TARGET[:ro]", help="A bind for a SIF.")
 @click.option("--nodes", type=int, metavar="N", help="Nodes, counting the head.")
 @click.option("--cpus", type=int, metavar="N", help="CPUs on each node.")
 @click.option("--gpus", type=int, metavar="N", help="GPUs on each node.")
@@ -53,6 +56,7 @@ def up(
     name: str | None,
     workdir: str | None,
     setenv: tuple[str, ...],
+    mount: tuple[str, ...],
     timeline: bool,
     no_auth: bool,
     detach: bool,
@@ -72,6 +76,7 @@ def up(
         "command": command,
         "workdir": workdir,
         "setenv": dict(map(_variable, setenv)),
+        "mounts": mount,
         "timeline": timeline,
         "auth": not no_auth,
     }

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, Callable
 
 from .attempt import FAILURE_CODE, Outcome
-from .children import TICK, Children
+from .children import TICK, Children, is_alive
 from .ray_node import RayNode
 from .setting import Failure, Setting, say
 
@@ -31,7 +31,6 @@ class Agent:
         self.env: dict[str, str] = {}
         self.phase = "starting"
         self.signalled = False
-        self._shell = os.getppid()
         self._start_deadline = time.monotonic() + setting.plan["start_timeout"]
         self._next_look = 0.0
 
@@ -45,7 +44,7 @@ class Agent:
         """Raises if anything that the cluster depends on has ended."""
         if self.signalled:
             raise Over(self.outcome("signalled", "the node was told to end"))
-        if os.getppid() != self._shell:
+        if not is_alive(self.setting.shell):
             raise Failure("the node was lost: its script was killed")
         self.ray.check()
 

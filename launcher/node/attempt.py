@@ -66,7 +66,9 @@ class Attempt:
         draft = _draft(self._outcome, text)
         try:
             os.link(draft, self._outcome)
-        except OSError:  # it is there already, or this file system has no hard links
+        except FileExistsError:
+            pass
+        except OSError:  # this file system has no hard links
             if not self._outcome.exists():
                 draft.replace(self._outcome)
         finally:

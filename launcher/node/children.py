@@ -85,6 +85,14 @@ class Children:
         self.wait(lambda: not _signal_descendants(signal.SIGKILL), 5)
 
 
+def is_alive(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].split()[0] != b"Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
 def _signal_descendants(number: int) -> int:
     children_of: dict[int, list[int]] = {}
     for pid, (parent, _) in _process_table().items():

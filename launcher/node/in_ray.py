@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,9 @@ def start() -> None:
     from ray.scripts.scripts import cli
 
     _order.update(json.load(sys.stdin))
+    # The client cannot look into every image, and an old Ray would ignore the token in silence.
+    if os.environ["RAY_AUTH_MODE"] == "token" and not find_spec("ray._private.authentication"):
+        sys.exit("this Ray has no token authentication: use 2.52 or newer, or --no-auth")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # Left alone, Ray swaps a loopback address for the one on its route to 8.8.8.8.
     services.get_node_ip_address = lambda address=None: _order["address"]

@@ -74,7 +74,12 @@ class RayNode:
         assert self._starter and self._starter.popen and self._starter.popen.stdin
         with suppress(BrokenPipeError), self._starter.popen.stdin as pipe:  # `check` says why
             pipe.write(json.dumps(order).encode())
-        self.facts = {"name": setting.name, "address": address, "prefix": sys.prefix, **share}
+        self.facts = {
+            "name": setting.name,
+            "address": address,
+            "prefix": setting.staged_at,
+            **share,
+        }
         self.log_copy.start()
 
     def is_up(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import resource
 import shutil
 import sys
@@ -36,15 +37,23 @@ def split_memory(memory: int, staged: int, overhead: int, store_room: int) -> tu
     return store, spare - store
 
 
+def _ray_release() -> list[int]:
+    found = (path.name for folder in sys.path for path in Path(folder).glob("ray-*.dist-info"))
+    return [int(part) for part in re.findall(r"\d+", next(found, ""))[:2]]
+
+
 class Setting:
     def __init__(self, argv: list[str]) -> None:
         parser = argparse.ArgumentParser()
-        for option in ("attempt", "rank", "name", "staged-kb", "short", "temp", "spill", "store"):
+        options = "attempt rank name shell staged-at staged-kb short temp spill store"
+        for option in options.split():
             parser.add_argument(f"--{option}", required=True)
         given = parser.parse_args(argv)
         self.attempt = Attempt(Path(given.attempt))
         self.rank = int(given.rank)
         self.name: str = given.name
+        self.shell = int(given.shell)
+        self.staged_at: str = given.staged_at
         self.staged = int(given.staged_kb) * 1024
         self.short, self.temp = Path(given.short), Path(given.temp)
         self.spill, self.store = Path(given.spill), Path(given.store)
@@ -53,6 +62,9 @@ class Setting:
         self.resources: dict[str, Any] = self.plan["resources"]
         self.secrets: dict[str, Any] = load(self.attempt.secrets)
         self.one_host: bool = self.plan["backend"] == "local"
+        if self.resources["nodes"] > 1 and _ray_release() < [2, 55]:
+            # Its workers spill to the head's path, whatever they are told, so all must share it.
+            self.spill = self.folder / "spill"
 
     def share(self) -> dict[str, int]:
         """What Ray may hand out on this node."""
@@ -70,7 +82,7 @@ class Setting:
 
     def environment(self) -> dict[str, str]:
         """The variables for Ray, its tasks and the command."""
-        env = {**os.environ, **self.secrets["environment"]}
+        env = {**self._inherited(), **self.secrets["environment"]}
         for stray in (
             "RAY_ADDRESS",
             "RAY_API_SERVER_ADDRESS",
@@ -111,6 +123,20 @@ class Setting:
             first = self.rank * self.resources["gpus"]
             devices = self.resources["devices"][first : first + self.resources["gpus"]]
             env["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+        return env
+
+    def notice(self, text: str) -> None:
+        with (self.folder / "notices").open("a") as file:
+            print(text, file=file)
+
+    def _inherited(self) -> dict[str, str]:
+        env = dict(os.environ)
+        folders = env.get("PYTHONPATH", "").split(":")
+        # As `module load` adds them. They would shadow the locked packages.
+        foreign = [f for f in folders if f.rstrip("/").endswith(("site-packages", "dist-packages"))]
+        if foreign and "PYTHONPATH" not in self.secrets["environment"]:
+            env["PYTHONPATH"] = ":".join(folder for folder in folders if folder not in foreign)
+            self.notice(f"left {foreign[0]} out of PYTHONPATH; --setenv PYTHONPATH keeps it")
         return env
 
     def _authentication(self) -> dict[str, str]:

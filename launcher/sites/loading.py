@@ -32,7 +32,7 @@ def load_site(reference: str | Path) -> Site:
 def _find(reference: str, base: Path, taken: list[Path]) -> Path:
     """The user's own `delftblue` can extend ours, because a file already `taken` is passed over."""
     if "/" in reference or reference.endswith(".toml"):
-        found = [base / Path(reference).expanduser()]
+        found = [base / paths.typed(reference)]
         if not found[0].exists():
             raise ConfigError(f"there is no site profile at {found[0]}")
     else:

@@ -10,12 +10,16 @@ from typing import Annotated, Literal
 import msgspec
 
 from launcher import paths
-from launcher.errors import ConfigError
+from launcher.errors import ConfigError, suggest
 from launcher.units import parse_size, parse_time
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 # A number is let through so that parse_size and parse_time can say which unit it lacks.
 Quantity = str | int
+_DROPPABLE = (
+    *("--partition", "--account", "--time", "--nodes", "--ntasks", "--ntasks-per-node"),
+    *("--cpus-per-task", "--mem-per-cpu", "--mem", "--gpus-per-task", "--gres", "--no-requeue"),
+)
 
 
 class Partition(msgspec.Struct, frozen=True):
@@ -58,6 +62,13 @@ class SlurmRules(msgspec.Struct, frozen=True):
     directives: tuple[Annotated[str, msgspec.Meta(pattern=r"^-[^\r\n]*\Z")], ...] = ()
     drop: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        for name in self.drop:
+            if name not in _DROPPABLE:
+                raise ConfigError(
+                    f"{name!r} is no directive of ours", hint=suggest(name, _DROPPABLE)
+                )
+
 
 class Site(msgspec.Struct, frozen=True):
     name: str = ""
@@ -67,6 +78,8 @@ class Site(msgspec.Struct, frozen=True):
     scratch: tuple[str, ...] = ()
     ramdisk: tuple[str, ...] = ("/dev/shm",)
     disk: tuple[str, ...] = ("$TMPDIR", "/tmp", "/var/tmp")
+    format: Literal["pack", "sif"] = "pack"
+    binds: tuple[str, ...] = ("$SCRATCH",)
     interface: str = ""
     modules: tuple[str, ...] = ()
     prologue: str = ""
@@ -86,7 +99,7 @@ class Site(msgspec.Struct, frozen=True):
         variables.setdefault("USER", os.environ.get("LOGNAME") or Path.home().name)
         for candidate in self.scratch:
             try:
-                path = Path(Template(candidate).substitute(variables)).expanduser()
+                path = paths.typed(Template(candidate).substitute(variables))
             except (KeyError, ValueError):
                 continue
             if not path.is_absolute():
@@ -97,6 +110,16 @@ class Site(msgspec.Struct, frozen=True):
     def root(self) -> Path:
         """Where the site's artifacts and cluster folders live."""
         return self.scratch_dir() or paths.state_dir() / str(self.backend)
+
+    def made_root(self) -> Path:
+        try:
+            self.root().mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(
+                f"cannot make {self.root()}: {error.strerror}",
+                hint=f"name a folder of yours as `scratch` in a profile that extends {self.name}",
+            ) from None
+        return self.root()
 
     def cache(self) -> Path:
         # A laptop may build for a site whose scratch space it does not have.

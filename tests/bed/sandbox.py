@@ -13,7 +13,8 @@ SET_FLAGS, UP = 0x8914, 1
 
 
 def mount(source, target, kind=b"tmpfs", flags=0, options=b"mode=1777"):
-    os.makedirs(target, exist_ok=True)
+    if not os.path.exists(target):
+        os.mkdir(target)
     if ctypes.CDLL(None, use_errno=True).mount(source, target, kind, flags, options):
         raise OSError(ctypes.get_errno(), f"cannot mount {target}")
 
@@ -26,6 +27,12 @@ mount(os.fsencode(sys.argv[1]), b"/tmp", None, BIND, None)
 mount(b"none", b"/run")
 mount(b"none", b"/run/small", options=b"mode=1777,size=100m")
 mount(b"none", b"/run/noexec", flags=NOEXEC)
+if os.path.exists("/dev/fuse"):  # this host stands for those where it cannot be opened
+    os.mknod("/run/no-fuse", 0)
+    mount(b"/run/no-fuse", b"/dev/fuse", None, BIND, None)
+with open("/run/passwd", "w") as users:  # Apptainer wants to know who runs it
+    print(f"alice:x:{os.getuid()}:{os.getgid()}::/nonexistent:/bin/bash", file=users)
+mount(b"/run/passwd", b"/etc/passwd", None, BIND, None)
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # collects orphans
 print("ready", flush=True)
 sys.stdin.read()

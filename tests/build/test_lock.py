@@ -34,6 +34,11 @@ def test_a_lock_is_reused_until_its_spec_changes_and_then_keeps_its_versions(cli
     assert read_lock(path).version_of("tiny") == "2.0"
     cli("lock", "--check")
 
+    rebuilt = wheel("tiny", "2.0", {"tiny.py": "mended = True"})
+    assert f"{rebuilt.name} has changed" in cli("lock", "--check", code=125).stderr
+    cli("lock")
+    assert hashlib.sha256(rebuilt.read_bytes()).hexdigest() in path.read_text()
+
 
 def test_cuda_builds_are_chosen_on_a_host_with_no_gpu(project, downloads, monkeypatch):
     monkeypatch.setenv("CONDA_OVERRIDE_CUDA", "")

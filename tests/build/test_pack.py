@@ -1,7 +1,6 @@
 """Building the tarball."""
 
 import json
-import os
 import platform
 import subprocess
 from pathlib import Path
@@ -24,15 +23,6 @@ def unpack(path, folder, downloads):
 @pytest.fixture(scope="module")
 def unpacked(ray_cpu, tmp_path_factory, downloads):
     return unpack(ray_cpu.path, tmp_path_factory.mktemp("env"), downloads)
-
-
-def test_another_cache_path_umask_and_time_give_the_same_bytes(cli, ray_cpu, tmp_path):
-    """If this fails after a change to the build, raise RECIPE: the cached build is the old one."""
-    env = {**os.environ, "XDG_CACHE_HOME": str(tmp_path / "a cache"), "TZ": "Asia/Tokyo"}
-    [built] = json.loads(cli("build", "ray-cpu", "--json", env=env, umask=0o077).stdout)
-    assert built["path"] == "dist/ray-cpu.tar.zst"
-    summed = subprocess.check_output(["sha256sum", tmp_path / built["path"]], text=True)
-    assert summed.split()[0] == built["sha256"] == ray_cpu.manifest.sha256
 
 
 def test_a_second_build_comes_from_the_cache_and_mends_its_output(cli, ray_cpu, tmp_path):

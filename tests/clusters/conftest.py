@@ -1,50 +1,24 @@
-import subprocess
 import uuid
 
 import pytest
-import uv
-from places import TESTS, Local, Slurm
-
-from launcher.build import conda
-from launcher.build.spec import read_spec
+from places import Local, Slurm
 
 
-@pytest.fixture(scope="session")
-def installed(workspace, downloads):
-    """launcher from its wheel, on the oldest Python that it supports, away from the checkout."""
-    folder = workspace / "installed"
-    folder.mkdir()
-    (folder / "environment.yaml").write_text("dependencies: [python=3.10]")
-    spec = read_spec(folder / "environment.yaml")
-    python = folder / "python"
-    conda.install(spec, conda.solve(spec, (), downloads), python, str(python), downloads)
-    for words in (
-        ["build", "--wheel", "--out-dir", folder, TESTS.parent],
-        ["venv", "--python", python / "bin/python", folder / "venv"],
-    ):
-        subprocess.run([uv.find_uv_bin(), "--quiet", *words], check=True)
-    install = ["pip", "install", "--python", folder / "venv", "--compile-bytecode"]
-    install += ["--link-mode=copy", *folder.glob("*.whl")]
-    subprocess.run([uv.find_uv_bin(), "--quiet", *install], check=True)
-    subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
-    return folder
-
-
-def _opened(kind, workspace, installed, ray_cpu):
-    place = kind(workspace / kind.__name__.lower(), installed, ray_cpu)
+def _opened(kind, workspace, installed, built):
+    place = kind(workspace / kind.__name__.lower(), installed, built["pack"])
     place.open()
     yield place
     place.close()
 
 
 @pytest.fixture(scope="session")
-def local_host(workspace, installed, ray_cpu):
-    yield from _opened(Local, workspace, installed, ray_cpu)
+def local_host(workspace, installed, built):
+    yield from _opened(Local, workspace, installed, built)
 
 
 @pytest.fixture(scope="session")
-def slurm_host(workspace, installed, ray_cpu):
-    yield from _opened(Slurm, workspace, installed, ray_cpu)
+def slurm_host(workspace, installed, built):
+    yield from _opened(Slurm, workspace, installed, built)
 
 
 @pytest.fixture

@@ -1,32 +1,21 @@
 """The hosts that clusters are tested on, each in network namespaces with no route out."""
 
 import json
-import os
 import shutil
 import subprocess
-import time
 import uuid
 from pathlib import Path
 
 import pytest
-
-TESTS = Path(__file__).parent.parent
-USER_ID = 4242
-SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-
-
-def eventually(condition, seconds=180):
-    """The deadline only keeps a broken test from hanging; it measures nothing."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.2)
-    return value
-
-
-def give_to_user(folder):
-    if os.geteuid() == 0:
-        subprocess.run(["chown", "-hR", f"{USER_ID}:{USER_ID}", folder], check=True)
+from helpers import (
+    AS_USER,
+    SYSTEM_PATH,
+    TESTS,
+    eventually,
+    give_to_user,
+    needs,
+    needs_user_namespaces,
+)
 
 
 class Place:
@@ -38,7 +27,7 @@ class Place:
         self.folder, self.installed = folder, installed
         self.home, self.work = folder / "home", folder / "work"
         cached = folder / "xdg/cache/launcher/builds" / artifact.path.parent.name
-        shutil.copytree(artifact.path.parent, cached)
+        shutil.copytree(artifact.path.parent, cached, ignore=shutil.ignore_patterns("work"))
         self.artifact = cached / artifact.path.name
         shutil.copytree(TESTS.parent / "examples", self.work / "examples")
         shutil.copytree(TESTS / "clusters/jobs", self.work / "jobs")
@@ -172,18 +161,9 @@ class Local(Place):
     hosts = ("login",)
 
     def open(self):
-        self._as_user = []
-        if os.geteuid() == 0:
-            self._as_user = [
-                "setpriv",
-                f"--reuid={USER_ID}",
-                f"--regid={USER_ID}",
-                "--clear-groups",
-            ]
-        unshare = [*self._as_user, "unshare", "--map-current-user", "--keep-caps", "-nmupf"]
+        needs_user_namespaces()
+        unshare = [*AS_USER, "unshare", "--map-current-user", "--keep-caps", "-nmupf"]
         unshare += ["--mount-proc", "--kill-child"]
-        if subprocess.run([*unshare, "true"], capture_output=True).returncode:
-            pytest.skip("needs unprivileged user namespaces, to keep Ray off the network")
         (self.folder / "tmp").mkdir()
         give_to_user(self.folder / "tmp")
         first = [self.installed / "venv/bin/python", self.folder / "bed/sandbox.py"]
@@ -199,7 +179,7 @@ class Local(Place):
 
     def enter(self, host):
         namespaces = ["-U", "-n", "-m", "-u", "-p", "--preserve-credentials"]
-        return [*self._as_user, "nsenter", "-t", self._init, *namespaces, "env", "-i"]
+        return [*AS_USER, "nsenter", "-t", self._init, *namespaces, "env", "-i"]
 
     def host_of(self, node):
         return "login"
@@ -216,11 +196,7 @@ class Slurm(Place):
     hosts = ("login", "n1", "n2", "n3")
 
     def open(self):
-        if os.geteuid():
-            pytest.skip("the Slurm bed needs root")
-        for tool in ("slurmctld", "slurmd", "sbatch", "munged", "ip"):
-            if not shutil.which(tool, path=SYSTEM_PATH):
-                pytest.skip(f"the Slurm bed needs {tool}: .ci/run lists Debian's packages")
+        needs("slurmctld", "slurmd", "sbatch", "munged", "ip", root=True)
         self._bed = ["env", f"BED={self.folder}", str(self.folder / "bed/slurm-bed")]
         subprocess.run([*self._bed, "up"], check=True)
 

@@ -1,7 +1,7 @@
 """However a cluster ends, it says why and leaves nothing."""
 
 import pytest
-from places import eventually
+from helpers import eventually
 
 IDLE = ["--", "sh", "-c", "echo begun; sleep 600"]
 
@@ -122,3 +122,20 @@ def test_what_sigkill_leaves_the_next_job_clears(place, name):
     assert any(found["files"] for found in place.leftovers().values())
     place.up(name, "--", "true")
     place.assert_clean()
+
+
+def test_a_slow_read_of_the_artifact_is_given_up_when_another_node_fails(local, name):
+    """The worker's `tee` is a stand-in for storage that does not answer."""
+    stalled = local.write(
+        f"{name}.tee", f"#!/bin/sh\ntouch {local.work}/{name}.stalled; exec sleep 600\n"
+    )
+    stalled.chmod(0o755)
+    hook = f"""
+case $2 in
+0) until [ -e {local.work}/{name}.stalled ]; do sleep .1; done; ulimit -n 200 ;;
+1) tee() {{ {stalled}; }} ;;
+esac"""
+    done = local.up(name, nodes=2, env=local.on_node("*", hook), code=125)
+    assert "ulimit -n" in done.stderr
+    assert local.launcher("logs", name, "--node", "local-1").stdout.endswith("cleared\n")
+    local.assert_clean()

@@ -5,7 +5,7 @@ import re
 import stat
 
 import pytest
-from places import eventually
+from helpers import eventually
 
 NAME, SECRET = "live", "hunter2-not-in-any-log"
 HTTP_STATUS = """

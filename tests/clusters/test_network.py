@@ -2,11 +2,14 @@
 
 import json
 import re
-import shutil
 
 import pytest
+from helpers import needs
 
-STRACE = "strace -f --seccomp-bpf -qq -s0 -e signal=none -e trace=connect,sendto,sendmsg,sendmmsg"
+STRACE = "strace -f --seccomp-bpf -qq -yy -s0 -e signal=none"
+STRACE += " -e trace=connect,sendto,sendmsg,sendmmsg"
+# Ray's runtime-env agent asks the kernel for its own address this way. It sends no packet.
+ROUTE_LOOKUP = r'connect\(\d+<UDP.*"(8\.8\.8\.8|2001:4860:4860::8888)".*'
 # The dashboard logs this between its probes and its report, so by then both have been tried.
 AFTER_REPORT = """
 until grep -q "Usage reporting is disabled" "$RAY_TMPDIR"/ray/session_latest/logs/dashboard.log
@@ -16,13 +19,13 @@ do sleep .1; done
 
 @pytest.fixture
 def strace():
-    if not shutil.which("strace"):
-        pytest.skip("needs Debian's strace")
+    needs("strace")
 
 
 def destinations(trace):
     pattern = r'port=htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"(?:::ffff:)?([^"]+)"'
-    return {(address, int(port)) for port, address in re.findall(pattern, trace.read_text())}
+    text = re.sub(ROUTE_LOOKUP, "", trace.read_text())
+    return {(address, int(port)) for port, address in re.findall(pattern, text)}
 
 
 def test_a_cluster_calls_nothing_outside(place, name, strace):

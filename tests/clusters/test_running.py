@@ -36,6 +36,8 @@ def test_pi_runs_on_every_node_from_the_ramdisk(place):
 
 def test_what_the_command_and_its_tasks_see(place, name):
     caller = {"PASSED": "a $b 'c'", "RAY_ADDRESS": "127.0.0.1:1", "TMPDIR": "relative"}
+    own_names = dict.fromkeys(["name", "rank", "prefix", "attempt", "disk", "folder"], "a 'b'")
+    caller |= {**own_names, "PYTHONPATH": "/my/src:/module/lib/site-packages"}
     words = ["--setenv", "PASSED", "--setenv", "GIVEN=x=\n`y`", "--timeline"]
     words += ["--", "python", "jobs/report.py", *AWKWARD]
     hook = place.on_node(1, "ulimit -Sn 100")
@@ -49,6 +51,8 @@ def test_what_the_command_and_its_tasks_see(place, name):
         assert process["cwd"] == str(place.work)
         assert process["env"]["HOME"] == str(place.home)
         assert process["env"]["PASSED"] == "a $b 'c'"
+        assert process["env"].items() >= own_names.items()
+        assert process["env"]["PYTHONPATH"] == "/my/src"
         assert process["env"]["GIVEN"] == "x=\n`y`"
         assert process["env"]["LAUNCHER_OUTPUT_DIR"] == status["output"]
         assert process["env"]["TMPDIR"].startswith("/tmp/launcher-")

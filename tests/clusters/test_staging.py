@@ -5,7 +5,7 @@ import shutil
 
 import conda_pack
 import pytest
-from places import TESTS, give_to_user
+from helpers import TESTS, give_to_user
 
 from launcher.build import conda, pip
 from launcher.build.locking import checked_lock

@@ -18,7 +18,14 @@ RECORDED = Path(__file__).parent / "recorded"
 
 
 def draft(site="delftblue", **options):
-    run = {"command": (), "workdir": None, "setenv": {}, "timeline": False, "auth": True}
+    run = {
+        "command": (),
+        "workdir": None,
+        "setenv": {},
+        "mounts": (),
+        "timeline": False,
+        "auth": True,
+    }
     return submission.draw_up(settings.gather(site, **options), name="x", dry_run=True, **run)
 
 
@@ -69,6 +76,7 @@ def test_the_first_partition_that_fits_is_taken(options, partition):
     [
         ({"cpus": 2, "memory": "16G"}, "--cpus 5, or --partition memory"),
         ({"cpus": 96}, "--cpus 48 --nodes 2"),
+        ({"gpus": 1, "memory": "32G"}, "--cpus 5, or --partition gpu-v100"),
         ({"gpus": 8}, "--gpus 4 --nodes 2"),
         ({"gpus": 1, "time": "72h"}, "--time 48h"),
         ({"gpus": 4, "cpus": 6}, "--cpus 4"),
@@ -133,6 +141,10 @@ def test_a_dry_run_writes_nothing_and_shows_no_secret(cli):
         ("up --dry-run --setenv a-b=1", "cannot name a variable"),
         ("up --dry-run --memory 900T", "this machine has"),
         ("up --dry-run --gpus 64", "this machine has"),
+        ("up --dry-run --env ~nobody-here/e.yaml", "there is no environment"),
+        ("up --dry-run --artifact=", "is empty"),
+        ("up --dry-run --mount a:b", "is not a mount"),
+        ("lock --check", "holds no environment.yaml"),
         ("exec name", "put the command after --"),
         ("down -- x", "only `up` and `exec`"),
         ("status", "there is no cluster"),

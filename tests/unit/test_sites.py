@@ -34,6 +34,8 @@ def test_an_unknown_site(cli):
         ("ramdisk = '/x'", "Expected `array`, got `str` - at `ramdisk`"),
         ("[defaults]\ntime = 90", "the time 90 has no unit"),
         ('[slurm]\ndirectives = ["--x\\nrm -rf"]', "slurm.directives"),
+        ('[slurm]\ndrop = ["--memory"]', "try: --mem"),
+        ("interface\N{NO-BREAK SPACE}= 'x'", "line 2, which has a non-breaking"),
         ("version = 2", "format version 2"),
         ("#" * (1 << 20), "over the limit of 1 MiB"),
     ],

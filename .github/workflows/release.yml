@@ -1,0 +1,58 @@
+name: release
+
+on:
+  push:
+    tags: ["v*"]
+
+permissions: {}
+
+jobs:
+  release:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    permissions:
+      attestations: write
+      contents: write
+      id-token: write
+      packages: write
+    env:
+      ENVIRONMENT: ray-cuda
+      GH_TOKEN: ${{ github.token }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - name: Make room for three formats of CUDA
+        run: sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet /usr/share/swift
+      - run: make release ENV="$ENVIRONMENT"
+
+      - name: Push the image
+        id: push
+        run: |
+          docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
+          image="ghcr.io/${GITHUB_REPOSITORY,,}/$ENVIRONMENT:${GITHUB_REF_NAME//+/-}"
+          pinned=$(make --silent push ENV="$ENVIRONMENT" IMAGE="$image")
+          printf 'name=%s\ndigest=%s\n' "${pinned%@*}" "${pinned#*@}" >>"$GITHUB_OUTPUT"
+      - name: Attest the image
+        uses: actions/attest-build-provenance@v3
+        with:
+          subject-name: ${{ steps.push.outputs.name }}
+          subject-digest: ${{ steps.push.outputs.digest }}
+          push-to-registry: true
+      - name: Attest the files
+        uses: actions/attest-build-provenance@v3
+        with:
+          subject-checksums: dist/release/SHA256SUMS
+
+      # `make release` has split whatever is over GitHub's 2 GiB a file.
+      - name: Attach the files, and only then publish
+        env:
+          PINNED: ${{ steps.push.outputs.name }}@${{ steps.push.outputs.digest }}
+        run: |
+          gh release view "$GITHUB_REF_NAME" >/dev/null 2>&1 ||
+            gh release create "$GITHUB_REF_NAME" --draft --verify-tag --notes "Image: \`$PINNED\`"
+          gh release upload "$GITHUB_REF_NAME" --clobber dist/release/*
+          gh release edit "$GITHUB_REF_NAME" --draft=false

@@ -1,0 +1,28 @@
+name: test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 40
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - name: Install the real parts that the tests use
+        run: sudo make test-packages
+      - name: Allow the user namespaces that keep Ray off the network
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - run: make lint
+      - name: Test, as root for the Slurm bed
+        run: sudo env "PATH=$PATH" make test

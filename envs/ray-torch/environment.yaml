@@ -1,0 +1,11 @@
+# Ray Train and Tune with PyTorch on CUDA 12, the last CUDA that runs on a V100.
+name: ray-torch
+channels:
+  - conda-forge
+dependencies:
+  - python=3.12
+  - pip
+  - pip:
+      - ray[default,train,tune]
+      - torch==2.10.*  # later wheels need CUDA 13
+      - s3fs

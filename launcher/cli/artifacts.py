@@ -1,0 +1,120 @@
+"""The commands that act on built artifacts: `inspect`, `push` and `release`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from launcher.cli.common import json_option, print_json, print_table, site_option
+from launcher.errors import ArtifactError
+
+
+@click.command()
+@click.argument("artifact")
+@click.option("--packages", is_flag=True, help="List its packages instead.")
+@site_option
+@json_option
+def inspect(artifact: str, packages: bool, site: str | None, as_json: bool) -> None:
+    """Check an artifact's hash, and show what it holds. ARTIFACT is a file or a URL."""
+    from launcher import settings, source
+    from launcher.build.oci_archive import OciArchive
+    from launcher.units import show_size
+
+    opened = source.open_given(artifact, settings.choose_site(site).cache())
+    found = opened.manifest
+    if as_json:
+        print_json(found.packages if packages else found)
+        return
+    if packages:
+        rows = [(package.name, package.version, package.source) for package in found.packages]
+        print_table(rows, ("PACKAGE", "VERSION", "FROM"))
+        return
+    facts = {
+        "name": found.name,
+        "format": found.format,
+        "sha256": found.sha256,
+        "image digest": found.image_digest,
+        "size": show_size(found.size),
+        "unpacked": found.unpacked_size and show_size(found.unpacked_size),
+        "Python": found.python,
+        "Ray": found.ray,
+        "CUDA": found.cuda,
+        "packages": len(found.packages),
+        "lock": found.lock,
+    }
+    print_table([fact for fact in facts.items() if fact[1]])
+    if found.format == "oci":
+        archive = OciArchive(opened.path)
+        steps = [step for step in archive.config.get("history", []) if not step.get("empty_layer")]
+        names = [step.get("created_by", "")[:60] for step in steps] + [""] * len(archive.blobs)
+        layers = zip(archive.manifest["layers"], names, strict=False)
+        click.echo()
+        print_table(
+            [(layer["digest"][7:19], show_size(layer["size"]), name) for layer, name in layers],
+            ("LAYER", "SIZE", "CONTENTS"),
+        )
+
+
+@click.command()
+@click.argument("artifact", required=False)
+@click.option("--image", metavar="REF", help="Push to this name in a registry.")
+@click.option("--site", metavar="SITE", help="Copy to this site's folder instead.")
+@json_option
+def push(artifact: str | None, image: str | None, site: str | None, as_json: bool) -> None:
+    """Push an image to a registry and print the digest to pin, or copy an artifact to a site.
+
+    ARTIFACT may be left out for --image when dist/ holds one image.
+    """
+    from launcher import settings, source
+    from launcher.publish import registry
+    from launcher.publish.reference import Reference
+
+    if bool(image) == bool(site) or not (image or artifact):
+        raise click.UsageError("give [ARTIFACT] --image REF, or ARTIFACT --site SITE")
+    reference = Reference.parse(image) if image else None
+    profile = settings.choose_site(site)
+    opened = source.open_given(artifact or _only_image(), profile.cache())
+    if not reference:
+        result = {"artifact": f"site:{source.copy_to_site(opened, profile).path}"}
+    elif opened.manifest.format == "oci":
+        result = {"image": registry.push(opened.path, reference)}
+    else:
+        raise ArtifactError(f"{artifact} is not an OCI image", hint="launcher build --format oci")
+    if as_json:
+        print_json(result)
+    else:
+        click.echo(result.popitem()[1])
+
+
+@click.command()
+@click.argument("envs", nargs=-1, metavar="[ENV]...")
+@click.option("--output", type=Path, default="dist/release", metavar="DIR", help="[dist/release]")
+@click.option(
+    "--part-size", default="2000M", metavar="SIZE", help="Split larger files, for GitHub. [2000M]"
+)
+@site_option
+def release(envs: tuple[str, ...], output: Path, part_size: str, site: str | None) -> None:
+    """Build every format from a fresh lock, with manifests, an SBOM and SHA256SUMS."""
+    from launcher import settings
+    from launcher.build.spec import find_spec, read_spec
+    from launcher.publish.release import write_release
+    from launcher.units import MIB, parse_size
+
+    if parse_size(part_size) < MIB:
+        raise click.UsageError("--part-size must be at least 1M")
+    request = settings.gather(site)
+    specs = [read_spec(find_spec(env)) for env in envs or [request.options.env]]
+    write_release(specs, output.resolve(), parse_size(part_size), request.site.cache())
+    click.echo(output)
+
+
+def _only_image() -> str:
+    found = sorted(map(str, Path("dist").glob("*.oci.tar")))
+    if len(found) != 1:
+        hint = f"name one: {', '.join(found)}" if found else "launcher build --format oci"
+        raise ArtifactError(f"dist/ holds {len(found)} images", hint=hint)
+    return found[0]
+
+
+COMMANDS = (inspect, push, release)

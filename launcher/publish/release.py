@@ -1,0 +1,87 @@
+"""Lays out a release: every format, in parts that a host will take, with what vouches for them."""
+
+from __future__ import annotations
+
+import hashlib
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from launcher.build import builder
+from launcher.build.artifact import Artifact, Part, manifest_path
+from launcher.build.digests import CHUNK, sha256_of
+from launcher.build.locking import checked_lock
+from launcher.build.spec import Spec
+from launcher.errors import ConfigError
+from launcher.files import write_file, write_json
+from launcher.progress import step
+from launcher.publish.sbom import bill_of_materials
+
+SUMS = "SHA256SUMS"
+
+
+def write_release(specs: Sequence[Spec], folder: Path, part_size: int, cache: Path) -> None:
+    """The folder appears whole or not at all, and replaces only an earlier release."""
+    if len({spec.name for spec in specs}) < len(specs):
+        raise ConfigError("two of these environments have the same name")
+    _require_replaceable(folder)
+    locks = [checked_lock(spec) for spec in specs]
+    draft = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        sums: dict[str, str] = {}
+        for spec, lock in zip(specs, locks, strict=True):
+            artifacts = builder.build_all(spec, lock, list(builder.SUFFIXES), cache)
+            for artifact in artifacts:
+                sums |= {part.name: part.sha256 for part in _add(artifact, draft, part_size)}
+            write_json(
+                draft / f"{spec.name}.cdx.json", bill_of_materials(spec.name, lock, artifacts)
+            )
+            shutil.copyfile(spec.lock_path, draft / f"{spec.name}.lock")
+        lines = [f"{sums.get(p.name) or sha256_of(p)}  {p.name}\n" for p in sorted(draft.iterdir())]
+        write_file(draft / SUMS, "".join(lines).encode())
+        _require_replaceable(folder)
+        shutil.rmtree(folder, ignore_errors=True)
+        draft.rename(folder)
+    except OSError as error:
+        error.filename = error.filename or str(folder)
+        raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _require_replaceable(folder: Path) -> None:
+    if not folder.exists():
+        return
+    sums = folder / SUMS
+    ours = {SUMS, *sums.read_text(errors="replace").split()} if sums.is_file() else set()
+    if others := sorted(path.name for path in folder.iterdir() if path.name not in ours):
+        raise ConfigError(
+            f"{folder} holds {others[0]}, which is no part of an earlier release",
+            hint="--output with a folder of its own",
+        )
+
+
+def _add(artifact: Artifact, folder: Path, part_size: int) -> list[Part]:
+    name, size = artifact.path.name, artifact.manifest.size
+    starts = range(0, size, part_size)
+    parts = []
+    with artifact.path.open("rb") as source, step(f"Adding {name}", size) as advance:
+        for number, start in enumerate(starts, 1):
+            # Equal widths keep `cat NAME.part*` in order.
+            piece = f"{name}.part{number:0{len(str(len(starts)))}}" if len(starts) > 1 else name
+            length, digest = min(part_size, size - start), hashlib.sha256()
+            with (folder / piece).open("wb") as file:
+                for done in range(0, length, CHUNK):
+                    chunk = source.read(min(CHUNK, length - done))
+                    digest.update(chunk)
+                    advance(file.write(chunk))
+            parts.append(Part(piece, length, digest.hexdigest()))
+    listed = tuple(parts) if len(parts) > 1 else ()
+    write_json(
+        manifest_path(folder / name), msgspec.structs.replace(artifact.manifest, parts=listed)
+    )
+    return parts

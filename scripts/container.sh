@@ -1,0 +1,47 @@
+# shellcheck shell=bash
+# Runs from a SIF: the part of staging and starting that differs from a tarball's.
+# shellcheck disable=SC2154 # the settings come from node.env, the folders from node.sh
+
+copy_image() { verified tee "$prefix"; }
+
+# bind SOURCE TARGET [ro]. --mount takes CSV, which unlike --bind can carry commas and colons.
+bind() {
+  container+=(--mount "type=bind,\"src=${1//\"/\"\"}\",\"dst=${2//\"/\"\"}\"${3:+,ro}")
+}
+
+# Sets `container` to the words that run a program inside the staged image.
+prepare_container() {
+  local program candidate path index probe
+  program=$(command -v apptainer || command -v singularity) || fail "this node has no Apptainer
+try: --format pack, or load it through \`modules\` in the site profile"
+  # Apptainer would otherwise keep these in the home and in a TMPDIR that may be shared.
+  export APPTAINER_CONFIGDIR=$temp/apptainer APPTAINER_TMPDIR=$temp SINGULARITY_TMPDIR=$temp
+  container=("$program" --quiet exec --pwd /)
+  ((gpus)) && container+=(--nv)
+  # An installation that is not setuid mounts the image through FUSE.
+  if ! [[ -r /dev/fuse && -w /dev/fuse ]] &&
+    ! probe=$("${container[@]}" "$prefix" true 2>&1); then
+    say "$probe"
+    notice "Apptainer cannot use /dev/fuse, so it unpacks the image to ${temp%/*}"
+    container+=(--unsquash)
+  fi
+  for candidate in "$HOME" "${binds[@]}"; do
+    path=$(expanded "$candidate") && [[ -e $path && $path == /?* ]] && bind "$path" "$path"
+  done
+  for path in "${shared[@]}" "${claimed_folders[@]}"; do
+    [[ -e $path && $path != / ]] && bind "$path" "$path"
+  done
+  for ((index = 0; index < ${#mounts[@]}; index += 3)); do
+    [ -e "${mounts[index]}" ] || fail "there is no ${mounts[index]} on this node to mount"
+    bind "${mounts[@]:index:3}"
+  done
+  container+=("$prefix")
+}
+
+# Replaces this shell with the image's Python. Apptainer takes HOME from passwd, not from us.
+exec_container_python() {
+  # shellcheck disable=SC2016 # for the shell inside
+  with_inherited exec "${container[@]}" env "HOME=$HOME" sh -c '
+    [ ! -r /etc/profile.d/ray-env.sh ] || . /etc/profile.d/ray-env.sh
+    exec "$(command -v python || command -v python3 || echo python)" "$@"' sh "$@"
+}

@@ -1,0 +1,40 @@
+"""What earlier releases stored must open. Add a folder for a new version; edit no old one."""
+
+import io
+import shutil
+from pathlib import Path
+
+import launcher
+from launcher import paths
+from launcher.build.artifact import MANIFEST_VERSION, Manifest
+from launcher.build.locking import checked_lock
+from launcher.build.spec import read_spec
+from launcher.files import read_versioned
+from launcher.sites import load_site
+
+V1 = Path(__file__).parent / "v1"
+
+
+def test_a_lock_is_still_fresh():
+    assert checked_lock(read_spec(V1 / "environment.yaml")).version_of("zstd") == "1.5.7"
+
+
+def test_a_manifest():
+    manifest = read_versioned(V1 / "manifest.json", Manifest, MANIFEST_VERSION)
+    assert (manifest.format, manifest.ray, manifest.packages[0].source) == (
+        "sif",
+        "2.61.0",
+        "conda",
+    )
+
+
+def test_a_profile():
+    assert load_site(V1 / "profile.toml").partitions["gpu-a100"].gpus == 4
+
+
+def test_a_cluster_folder():
+    shutil.copytree(V1 / "clusters", paths.state_dir() / "local/clusters")
+    output = io.BytesIO()
+    assert launcher.get("sample").wait(output) == 7
+    assert output.getvalue() == b"result\n"
+    assert launcher.get("sample").nodes()[0].name == "local-0"

@@ -1,0 +1,62 @@
+"""What tests in several folders need."""
+
+import os
+import shutil
+import subprocess
+import threading
+import time
+from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent
+USER_ID = 4242
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+AS_USER = ["setpriv", f"--reuid={USER_ID}", f"--regid={USER_ID}", "--clear-groups"]
+AS_USER = [] if os.geteuid() else AS_USER
+
+
+def eventually(condition, seconds=180):
+    """The deadline only keeps a broken test from hanging; it measures nothing."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.2)
+    return value
+
+
+def give_to_user(folder):
+    if os.geteuid() == 0:
+        subprocess.run(["chown", "-hR", f"{USER_ID}:{USER_ID}", folder], check=True)
+
+
+def needs(*programs, root=False):
+    if root and os.geteuid():
+        pytest.skip("needs root")
+    for program in programs:
+        if not shutil.which(program, path=SYSTEM_PATH):
+            pytest.skip(f"needs {program}: `sudo make test-packages` installs it")
+
+
+def needs_user_namespaces():
+    probe = [*AS_USER, "unshare", "--map-current-user", "--keep-caps", "-nmpf", "--mount-proc"]
+    if subprocess.run([*probe, "true"], capture_output=True).returncode:
+        pytest.skip("needs unprivileged user namespaces")
+
+
+def output_of(*argv, **options):
+    done = subprocess.run(argv, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@contextmanager
+def serving(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -1,0 +1,120 @@
+"""Laying out a release, and fetching from one."""
+
+import json
+import os
+import re
+import shutil
+from functools import partial
+from http.server import SimpleHTTPRequestHandler
+
+import pytest
+from cyclonedx.schema import SchemaVersion
+from cyclonedx.validation.json import JsonStrictValidator
+from helpers import TESTS, output_of, serving
+
+from launcher import ArtifactError
+from launcher.build.spec import find_spec, read_spec
+from launcher.publish.download import fetch
+from launcher.publish.release import write_release
+
+PART = 200 << 20
+
+
+@pytest.fixture(scope="module")
+def release(built, downloads, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("out") / "release"
+    write_release([read_spec(find_spec("ray-cpu"))], folder, PART, downloads)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def mirror(release, tmp_path):
+    """A copy of the release that a test may damage, served on loopback."""
+    folder = shutil.copytree(release, tmp_path / "mirror", copy_function=os.symlink)
+    with serving(partial(SimpleHTTPRequestHandler, directory=folder)) as address:
+        yield folder, f"http://{address}"
+
+
+def test_every_file_is_under_the_limit_and_in_the_sums(release):
+    names = {path.name for path in release.iterdir()}
+    assert {"ray-cpu.tar.zst", "ray-cpu.sif.part1", "ray-cpu.oci.tar.part2", "ray-cpu.lock"} < names
+    assert max(path.stat().st_size for path in release.iterdir()) == PART
+    checked = output_of("sha256sum", "-c", "SHA256SUMS", cwd=release)
+    assert set(re.findall("(.*): OK", checked)) == names - {"SHA256SUMS"}
+
+
+def test_the_sbom_fits_its_schema_and_lists_every_package(release, built):
+    text = (release / "ray-cpu.cdx.json").read_text()
+    assert JsonStrictValidator(SchemaVersion.V1_6).validate_str(text) is None
+    listed = {(c["name"], c["version"]) for c in json.loads(text)["components"]}
+    assert {(p.name, p.version) for p in built["sif"].manifest.packages} < listed
+    assert ("sysroot_linux-64", "2.28") in listed
+    assert all(artifact.manifest.sha256 in text for artifact in built.values())
+
+
+def test_a_release_replaces_an_earlier_one_and_nothing_else(cli, built, tmp_path):
+    cli("release", "ray-cpu", "--part-size", "100M")
+    cli("release", "ray-cpu")
+    assert not list(tmp_path.glob("dist/release/*.part*"))
+    (tmp_path / "dist/release/thesis.tex").write_text("")
+    assert "thesis.tex, which is no part" in cli("release", "ray-cpu", code=125).stderr
+    shutil.rmtree(tmp_path / "dist")
+
+
+def test_parts_are_fetched_and_joined_once(mirror, built, tmp_path):
+    folder, url = mirror
+    fetched = fetch(f"{url}/ray-cpu.sif", tmp_path)
+    assert output_of("sha256sum", fetched.path).split()[0] == built["sif"].manifest.sha256
+    assert fetched.manifest == built["sif"].manifest
+    (folder / "ray-cpu.sif.part1").unlink()
+    assert fetch(f"{url}/ray-cpu.sif.part1", tmp_path) == fetched
+
+
+def test_a_download_that_breaks_off_is_resumed(release, built, tmp_path):
+    ranges = []
+
+    class Flaky(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if not self.path.endswith(".zst"):
+                return super().do_GET()
+            data = (release / self.path[1:]).read_bytes()
+            ranges.append(int(re.sub(r"\D", "", self.headers.get("Range", "0"))))
+            self.send_response(206 if ranges[-1] else 200)
+            self.send_header("Content-Length", len(data) - ranges[-1])
+            self.end_headers()
+            return self.wfile.write(data[ranges[-1] :] if ranges[-1] else data[: 5 << 20])
+
+    with serving(partial(Flaky, directory=release)) as address:
+        assert (
+            fetch(f"http://{address}/ray-cpu.tar.zst", tmp_path).manifest == built["pack"].manifest
+        )
+    assert ranges == [0, 5 << 20]
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "pin", "complaint"),
+    [
+        ("part2", "altered", "", "part2 is cut off or has been altered"),
+        ("part2", None, "", "part2: 404"),
+        ("json", None, "", "no manifest"),
+        ("part2", None, "#sha256=" + "0" * 64, "not the pinned one"),
+    ],
+)
+def test_a_wrong_download_leaves_no_file(mirror, tmp_path, file, text, pin, complaint):
+    folder, url = mirror
+    (folder / f"ray-cpu.sif.{file}").unlink()
+    if text:
+        (folder / f"ray-cpu.sif.{file}").write_text(text)
+    with pytest.raises(ArtifactError, match=complaint):
+        fetch(f"{url}/ray-cpu.sif{pin}", tmp_path / "cache")
+    assert [path for path in tmp_path.glob("cache/downloads/**/*") if path.is_file()] == []
+
+
+def test_the_workflows_pass_actionlint_and_name_real_make_targets(conda_tools):
+    workflows = list(TESTS.parent.glob(".github/workflows/*.yml"))
+    assert output_of(conda_tools / "actionlint", *workflows) == ""
+    text = "".join(re.sub("(#|name:).*", "", path.read_text()) for path in workflows)
+    targets = set(re.findall(r"\bmake (?:--silent )?([a-z-]+)", text))
+    assert targets >= {"lint", "test", "release", "push"}
+    output_of("make", "--dry-run", *targets, cwd=TESTS.parent)
