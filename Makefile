@@ -5,7 +5,7 @@ ENV = ray-cuda
 export ENV_TO_BUILD = $(ENV)
 unexport ENV
 BIN = $(VENV)/bin
-TEST_PACKAGES = apache2-utils docker-registry iproute2 munge podman skopeo slurm-client slurmctld \
+TEST_PACKAGES = apache2-utils docker-registry iproute2 munge openssl podman skopeo slurm-client slurmctld \
   slurmd strace umoci util-linux
 SHELL_SCRIPTS = scripts/*.sh tests/bed/slurm-bed .ci/run
 

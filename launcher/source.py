@@ -7,7 +7,6 @@ import shlex
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from launcher import paths
 from launcher.build import builder
@@ -37,7 +36,7 @@ class Source:
 
     @property
     def name(self) -> str:
-        return self.spec.name if self.spec else Path(urlsplit(self._given).path).name
+        return self.spec.name if self.spec else Path(re.split("[?#]", self._given)[0]).name
 
     @property
     def _given(self) -> str:

@@ -19,7 +19,7 @@ try: --format pack, or load it through \`modules\` in the site profile"
   container=("$program" --quiet exec --pwd /)
   ((gpus)) && container+=(--nv)
   # An installation that is not setuid mounts the image through FUSE.
-  if ! [[ -r /dev/fuse && -w /dev/fuse ]] &&
+  if [[ $program == */apptainer && ! (-r /dev/fuse && -w /dev/fuse) ]] &&
     ! probe=$("${container[@]}" "$prefix" true 2>&1); then
     say "$probe"
     notice "Apptainer cannot use /dev/fuse, so it unpacks the image to ${temp%/*}"

@@ -53,8 +53,10 @@ def output_of(*argv, **options):
 
 
 @contextmanager
-def serving(handler):
+def serving(handler, tls=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield f"127.0.0.1:{server.server_port}"

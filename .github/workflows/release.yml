@@ -7,7 +7,13 @@ on:
 permissions: {}
 
 jobs:
+  test:
+    uses: ./.github/workflows/test.yml
+    permissions:
+      contents: read
+
   release:
+    needs: test
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     permissions:
@@ -42,10 +48,16 @@ jobs:
           subject-name: ${{ steps.push.outputs.name }}
           subject-digest: ${{ steps.push.outputs.digest }}
           push-to-registry: true
+      - name: List the attached files, and the whole of each that was split
+        working-directory: dist/release
+        run: |
+          for manifest in *.tar.zst.json *.sif.json *.oci.tar.json; do
+            echo "$(jq -r .sha256 "$manifest")  ${manifest%.json}"
+          done | sort -u - SHA256SUMS >../subjects
       - name: Attest the files
         uses: actions/attest-build-provenance@v3
         with:
-          subject-checksums: dist/release/SHA256SUMS
+          subject-checksums: dist/subjects
 
       # `make release` has split whatever is over GitHub's 2 GiB a file.
       - name: Attach the files, and only then publish

@@ -26,18 +26,29 @@ def find_apptainer() -> str | None:
 
 
 def check_sif(path: Path) -> None:
-    if not find_apptainer():
-        return
     try:
-        with step("Checking the SIF with Apptainer"):
-            run_inside(path, ["bash", "-c", _CHECK])
+        if run_inside(path, ["bash", "-c", _CHECK]) is None:
+            log.info("The SIF was not run: this machine has no Apptainer that can start it")
     except ArtifactError as error:
-        if not re.search(_HOST_AT_FAULT, error.detail):
-            raise BuildError("the SIF failed its check", detail=error.detail) from None
-        log.warning("Apptainer cannot start containers here, so the SIF was not run")
+        raise BuildError("the SIF failed its check", detail=error.detail) from None
 
 
-def run_inside(path: Path, command: list[str]) -> str:
+def run_inside(path: Path, command: list[str]) -> str | None:
+    """What the command printed, or None if this machine cannot start containers."""
+    if not find_apptainer():
+        return None
+    # Root in a container lacks capabilities that Apptainer would otherwise insist on.
+    options = ["--cleanenv", "--contain", "--pwd", "/", *([] if os.geteuid() else ["--userns"])]
+    with step("Checking the SIF with Apptainer"):
+        code, said = _execute(path, command, options)
+        if code and shutil.which("apptainer") and not os.access("/dev/fuse", os.R_OK | os.W_OK):
+            code, said = _execute(path, command, [*options, "--unsquash"])
+    if code and not re.search(_HOST_AT_FAULT, said):
+        raise ArtifactError(f"{path} does not run", detail=last_lines(said))
+    return None if code else said
+
+
+def _execute(path: Path, command: list[str], options: list[str]) -> tuple[int, str]:
     from spython.main import Client
 
     with tempfile.TemporaryDirectory(prefix="launcher-sif-", dir=_roomy(path)) as work:
@@ -45,10 +56,7 @@ def run_inside(path: Path, command: list[str]) -> str:
         Path(work, "singularity").symlink_to(find_apptainer() or "")
         before = os.environ.get("PATH", os.defpath)
         os.environ["PATH"] = f"{work}{os.pathsep}{before}"
-        options = ["--cleanenv", "--contain", "--pwd", "/"]
-        options += [] if os.access("/dev/fuse", os.R_OK | os.W_OK) else ["--unsquash"]
-        # Root in a container lacks capabilities that Apptainer would otherwise insist on.
-        options += [] if os.geteuid() else ["--userns"]
+        places = ("APPTAINER_TMPDIR", "APPTAINER_CONFIGDIR", "SINGULARITY_TMPDIR")
         try:
             result = Client.execute(
                 str(path.absolute()),
@@ -56,14 +64,11 @@ def run_inside(path: Path, command: list[str]) -> str:
                 options=options,
                 return_result=True,
                 quiet=True,
-                environ={**os.environ, "APPTAINER_TMPDIR": work, "APPTAINER_CONFIGDIR": work},
+                environ={**os.environ, **dict.fromkeys(places, work)},
             )
         finally:
             os.environ["PATH"] = before
-    said = "".join(result["message"])
-    if result["return_code"]:
-        raise ArtifactError(f"{path} does not run", detail=last_lines(said))
-    return said
+    return result["return_code"], "".join(result["message"])
 
 
 def _roomy(path: Path) -> Path | None:

@@ -19,6 +19,8 @@ from launcher.files import replacing, write_file
 from launcher.progress import step
 
 _TYPE = "application/vnd.oci.image"
+# Where runtimes put the host's driver, besides /usr/lib64.
+_DRIVER_FOLDERS = ("/usr/local/nvidia/lib", "/usr/local/nvidia/lib64", "/usr/lib/x86_64-linux-gnu")
 _CREATED = "1980-01-01T00:00:00Z"
 
 
@@ -98,7 +100,7 @@ def _config(image: Image, written: list[_Layer]) -> dict[str, object]:
             "NVIDIA_VISIBLE_DEVICES": "all",
             "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
             "NVIDIA_REQUIRE_CUDA": f"cuda>={cuda.partition('.')[0]}.0",
-            "LD_LIBRARY_PATH": "/usr/local/nvidia/lib:/usr/local/nvidia/lib64",
+            "LD_LIBRARY_PATH": ":".join(_DRIVER_FOLDERS),
         }
     return {
         "architecture": "amd64",

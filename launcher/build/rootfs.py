@@ -10,7 +10,7 @@ from launcher import __version__
 from launcher.build import conda, toolbox
 from launcher.build.artifact import Contents
 from launcher.build.tarball import Entries, Folder, Link, Text
-from launcher.build.tree import PREFIX, walk
+from launcher.build.tree import PREFIX, VARIABLES_SCRIPT, walk
 
 ACTIVATION = "/etc/profile.d/ray-env.sh"  # scripts/container.sh reads it too
 USER_ID = 1000
@@ -30,7 +30,8 @@ if [ -z "${{RAY_ENV_ACTIVATED:-}}" ]; then
   _strict=${{-//[^eu]/}}
   set +eu
   for _script in {PREFIX}/etc/conda/activate.d/*.sh; do
-    if [ -r "$_script" ]; then . "$_script"; fi
+    # The image has the environment's `variables` already, and a pod may have overridden them.
+    if [ -r "$_script" ] && [ "$_script" != {PREFIX}/{VARIABLES_SCRIPT} ]; then . "$_script"; fi
   done
   if [ -n "$_strict" ]; then set "-$_strict"; fi
   unset _script _strict
@@ -108,6 +109,8 @@ def _skeleton() -> Entries:
         "etc/nsswitch.conf": Text("passwd: files\ngroup: files\nhosts: files dns\n"),
         "etc/ld.so.conf": Text("include ld.so.conf.d/*.conf\n"),
         "etc/ld.so.conf.d": Folder(),
+        # An empty cache. NVIDIA's hook registers the driver only in an image that has one.
+        "etc/ld.so.cache": Text("glibc-ld.so.cache1.1".ljust(64, "\0")),
         # A runtime mounts its own over these two, and over /etc/localtime.
         "etc/hosts": Text("127.0.0.1 localhost\n"),
         "etc/resolv.conf": Text(""),

@@ -26,13 +26,14 @@ def write_sif(image: Image, output: Path, cache: Path) -> Contents:
     entries = image.system | image.environment_entries() | _apptainer_files(image)
     command: list[str | Path] = [toolbox.installed("tools", cache) / "bin/mksquashfs", "-", output]
     command += ["-tar", "-noappend", "-offset", str(FIRST_OBJECT), "-quiet", "-no-progress"]
-    command += ["-comp", "zstd", "-Xcompression-level", "6", "-mem", "256M", "-exit-on-error"]
+    # zstd is quicker, but Singularity and Apptainer before 1.4 call such an image corrupted.
+    command += ["-comp", "gzip", "-Xcompression-level", "4", "-mem", "256M", "-exit-on-error"]
     command += ["-repro-time", str(EPOCH), "-root-mode", "755", "-all-root", "-no-xattrs"]
     with step("Writing the SIF", size_of(entries)) as advance, compressing(command, output) as tar:
         tar.add_all(entries, advance)
 
     contents = msgspec.structs.replace(
-        image.contents, format="sif", compression="zstd", unpacked_size=tar.unpacked_size
+        image.contents, format="sif", compression="gzip", unpacked_size=tar.unpacked_size
     )
     description, end = msgspec.json.encode(contents), output.stat().st_size
     objects = [

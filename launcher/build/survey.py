@@ -51,10 +51,10 @@ def _survey_sif(path: Path) -> Contents:
                 file.seek(item.offset)
                 return _embedded(path, file.read(item.size))
     unknown = Contents(name=path.stem, format="sif")
-    if not apptainer.find_apptainer():
-        return unknown
     python = 'exec "$(command -v python || command -v python3 || echo python)" -Ic "$0"'
     said = apptainer.run_inside(path, ["sh", "-c", python, _LIST_PACKAGES])
+    if said is None:
+        return unknown
     version, found = json.loads(re.findall(r"facts: (.*)", said)[-1])
     if "ray" not in found:
         raise ArtifactError(

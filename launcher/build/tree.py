@@ -24,6 +24,7 @@ from launcher.units import counted
 
 # The path that the tree's files name as their home. A tarball is moved from it when it is staged.
 PREFIX = "/opt/env"
+VARIABLES_SCRIPT = "etc/conda/activate.d/zz-environment-variables.sh"
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ def _fix_entry_points(root: Path) -> None:
 
 def _write_variables(root: Path, variables: dict[str, str]) -> None:
     if variables:
-        script = root / "etc/conda/activate.d/zz-environment-variables.sh"
+        script = root / VARIABLES_SCRIPT
         script.parent.mkdir(parents=True, exist_ok=True)
         lines = [f"export {name}={shlex.quote(variables[name])}\n" for name in sorted(variables)]
         script.write_text("".join(lines), encoding="utf-8")

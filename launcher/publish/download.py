@@ -23,13 +23,16 @@ from launcher.build.digests import CHUNK, remember, sha256_of
 from launcher.errors import ArtifactError
 from launcher.files import TEXT_LIMIT, parse_versioned, replacing, write_json
 from launcher.progress import step
-from launcher.publish.web import TIMEOUT, cause_of, with_retries
+from launcher.publish.web import TIMEOUT, cause_of, open_session, with_retries
 from launcher.tools import without_credentials
 
 
 def fetch(url: str, cache: Path) -> Artifact:
     """`#sha256=HASH` on the URL pins the file, whatever the release's manifest says."""
-    address = urlsplit(url)
+    try:
+        address = urlsplit(url)
+    except ValueError as error:
+        raise ArtifactError(f"{without_credentials(url)} is not a URL", detail=str(error)) from None
     folder, _, name = address.path.rpartition("/")
     name = re.sub(r"\.(json|part\d+)$", "", unquote(name))
     shown = without_credentials(urlunsplit((*address[:2], f"{folder}/{name}", "", "")))
@@ -41,7 +44,7 @@ def fetch(url: str, cache: Path) -> Artifact:
         return urlunsplit(address._replace(path=f"{folder}/{quote(file)}", fragment=""))
 
     try:
-        with requests.Session() as session:
+        with open_session() as session:
             manifest = with_retries(_manifest, session, beside(f"{name}.json"), f"{shown}.json")
             sha256 = pin[1] or (manifest and manifest.sha256)
             if not sha256:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import glob
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,18 +16,18 @@ from launcher.build.oci_archive import OciArchive
 from launcher.errors import PublishError
 from launcher.progress import log, step
 from launcher.publish.reference import HUB, Reference
-from launcher.publish.web import TIMEOUT, cause_of, with_retries
+from launcher.publish.web import TIMEOUT, cause_of, is_untrusted, open_session, with_retries
 from launcher.units import show_size
 
 
 def push(path: Path, image: Reference) -> str:
     """Returns the name to pin. The tag moves last, so a push that fails changes nothing."""
     archive = OciArchive(path)
-    with requests.Session() as session:
+    with open_session(_authorities(image.registry)) as session:
         registry = _Registry(session, image)
         try:
             registry.connect()
-            missing = [blob for blob in archive.blobs if not registry.has(blob)]
+            missing = [blob for blob in archive.blobs if not with_retries(registry.has, blob)]
             size = sum(blob["size"] for blob in missing)
             log.info(
                 "%s has %d of %d parts",
@@ -43,9 +44,16 @@ def push(path: Path, image: Reference) -> str:
             raise PublishError(
                 f"cannot push to {image.registry}",
                 detail=cause_of(error),
-                hint=hint if isinstance(error, requests.exceptions.SSLError) else "push again",
+                hint=hint if is_untrusted(error) else "push again",
             ) from None
     return f"{image.name}@{archive.entry['digest']}"
+
+
+def _authorities(registry: str) -> list[Path]:
+    """Where Docker and podman keep a registry's own CA. glob passes over what it may not read."""
+    folders = ("/etc/docker", "/etc/containers", Path.home() / ".config/containers")
+    patterns = (glob.escape(f"{folder}/certs.d/{registry}") + "/*.crt" for folder in folders)
+    return [Path(name) for pattern in patterns for name in glob.glob(pattern)]
 
 
 def _sending(authorization: str) -> Callable[[requests.PreparedRequest], requests.PreparedRequest]:
@@ -84,15 +92,14 @@ class _Registry:
         self._host = f"registry-1.{HUB}" if image.registry == HUB else image.registry
         self._base = f"https://{self._host}/v2/"
         self._authorization = ""
-        authority = Path("/etc/docker/certs.d", image.registry, "ca.crt")
-        self._verify: str | bool = str(authority) if authority.is_file() else True
 
     def connect(self) -> None:
         try:
             self._send("GET", self._base)
-        except requests.exceptions.SSLError:
+        except requests.exceptions.SSLError as error:
             # As with Docker, only this machine may be spoken to in the clear.
-            if not re.fullmatch(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", self._host):
+            here = re.fullmatch(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", self._host)
+            if is_untrusted(error) or not here:
                 raise
             self._base = f"http://{self._host}/v2/"
         self._base += f"{self._image.repository}/"
@@ -137,8 +144,8 @@ class _Registry:
             data=data,
             headers=headers,
             auth=authorize,
-            timeout=TIMEOUT,
-            verify=self._verify,
+            # The first limit also holds for each write of a body, and a busy registry stalls.
+            timeout=TIMEOUT[1] if data else TIMEOUT,
         )
 
     def _authenticate(self, challenge: str) -> None:
@@ -158,7 +165,7 @@ class _Registry:
             "service": asked.get("service", ""),
             "scope": f"repository:{self._image.repository}:pull,push",
         }
-        options: dict[str, Any] = {"timeout": TIMEOUT, "verify": self._verify}
+        options: dict[str, Any] = {"timeout": TIMEOUT}
         if token := login.get("identitytoken"):
             query |= {
                 "grant_type": "refresh_token",

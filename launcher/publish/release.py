@@ -17,7 +17,7 @@ from launcher.build.spec import Spec
 from launcher.errors import ConfigError
 from launcher.files import write_file, write_json
 from launcher.progress import step
-from launcher.publish.sbom import bill_of_materials
+from launcher.publish.sbom import TOOL, bill_of_materials
 
 SUMS = "SHA256SUMS"
 
@@ -56,8 +56,12 @@ def write_release(specs: Sequence[Spec], folder: Path, part_size: int, cache: Pa
 def _require_replaceable(folder: Path) -> None:
     if not folder.exists():
         return
-    sums = folder / SUMS
-    ours = {SUMS, *sums.read_text(errors="replace").split()} if sums.is_file() else set()
+    ours = set()
+    sboms = [path for path in folder.glob("*.cdx.json") if TOOL.encode() in path.read_bytes()]
+    if sboms and (folder / SUMS).is_file():  # other folders have a SHA256SUMS too
+        names = tuple(path.name.removesuffix("cdx.json") for path in sboms)
+        listed = (folder / SUMS).read_text(errors="replace").split()
+        ours = {SUMS, *(name for name in listed if name.startswith(names))}
     if others := sorted(path.name for path in folder.iterdir() if path.name not in ours):
         raise ConfigError(
             f"{folder} holds {others[0]}, which is no part of an earlier release",

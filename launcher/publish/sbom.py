@@ -13,6 +13,7 @@ from launcher.build.artifact import Artifact
 from launcher.build.lockfile import CondaPackage, Lock, PipPackage
 
 Document = dict[str, Any]
+TOOL = "ray-site-launcher"
 
 
 def bill_of_materials(name: str, lock: Lock, artifacts: Iterable[Artifact]) -> Document:
@@ -27,7 +28,7 @@ def bill_of_materials(name: str, lock: Lock, artifacts: Iterable[Artifact]) -> D
         conda = {package.name: _conda(package) for package in locked.conda}
         for component in [*conda.values(), *map(_pip, locked.pip)]:
             known = components.setdefault(component["purl"], component)
-            known["properties"].append({"name": "ray-site-launcher:part-of", "value": group})
+            known["properties"].append({"name": f"{TOOL}:part-of", "value": group})
         for package in locked.conda:
             names = {dependency.split()[0] for dependency in package.depends} & conda.keys()
             needs.setdefault(conda[package.name]["purl"], set()).update(
@@ -37,7 +38,7 @@ def bill_of_materials(name: str, lock: Lock, artifacts: Iterable[Artifact]) -> D
         {"type": "file", "name": item.path.name, "hashes": _hashes(item.manifest.sha256)}
         for item in artifacts
     ]
-    tool = {"type": "application", "name": "ray-site-launcher", "version": __version__}
+    tool = {"type": "application", "name": TOOL, "version": __version__}
     return {
         "bomFormat": "CycloneDX",
         "specVersion": "1.6",

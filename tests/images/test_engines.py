@@ -109,6 +109,6 @@ def test_the_tools_that_probes_and_oc_cp_need(pod):
 cd /tmp; echo success > healthz; python -m http.server -b 127.0.0.1 52365 >/dev/null 2>&1 &
 wget -t 60 --waitretry 1 --retry-connrefused -qO- localhost:52365/healthz | grep success
 tar -czf - healthz | tar -xzmf - -C /dev/shm; find /dev/shm -type f | sed s,.*/,,
-locale charmap; test -s /etc/ssl/certs/ca-certificates.crt
+locale charmap; test -s /etc/ssl/certs/ca-certificates.crt; ldconfig -p >/dev/null
 """
     assert pod("/bin/bash", "-ec", script).split() == ["success", "healthz", "UTF-8"]

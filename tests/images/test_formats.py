@@ -67,6 +67,8 @@ def test_all_three_hold_the_same_files(built, downloads):
 def test_apptainer_reads_the_sif_as_its_own(built, conda_tools):
     apptainer, sif = conda_tools / "apptainer", built["sif"].path
     assert "FS (Squashfs/*System/amd64)" in output_of(apptainer, "sif", "list", sif)
+    with sif.open("rb") as file:  # 1 is gzip in a squashfs superblock: old Apptainers need that
+        assert file.read(32768 + 22)[-2:] == b"\1\0"
     assert json.loads(output_of(apptainer, "sif", "dump", "2", sif))["ray"] == "2.61.0"
 
 

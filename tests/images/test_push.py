@@ -4,6 +4,7 @@ import base64
 import http.client
 import json
 import socket
+import ssl
 import subprocess
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
@@ -111,8 +112,10 @@ def test_what_cannot_be_pushed(cli, built, log_in):
     assert "dist/ holds 0 images" in cli("push", "--image", "127.0.0.1:1/a", code=125).stderr
 
 
-def token_front(registry, uploads):
+def token_front(registry, uploads, tls=None):
     """A stand-in for a token service, before the real registry. `uploads` scripts its faults."""
+
+    scheme = "https" if tls else "http"
 
     class Front(BaseHTTPRequestHandler):
         token = "first"
@@ -131,13 +134,15 @@ def token_front(registry, uploads):
             return super().parse_request()
 
         def serve(self):
+            if self.command == "PUT" and uploads[:1] == ["hang up"]:
+                return uploads.pop(0)
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             if self.path.startswith("/token") and self.headers["Authorization"] == f"Basic {BASIC}":
                 return self.answer(200, body=json.dumps({"token": Front.token}).encode())
             fault = uploads.pop(0) if self.command == "PUT" and uploads else None
             Front.token = "second" if fault == "expire" else Front.token
             if self.headers["Authorization"] != f"Bearer {Front.token}":
-                challenge = f'Bearer realm="http://{self.headers["Host"]}/token",service="s"'
+                challenge = f'Bearer realm="{scheme}://{self.headers["Host"]}/token",service="s"'
                 return self.answer(401, {"WWW-Authenticate": challenge})
             if fault:
                 return self.answer(fault, body=b"over quota")
@@ -150,7 +155,7 @@ def token_front(registry, uploads):
 
         do_GET = do_HEAD = do_POST = do_PUT = serve
 
-    return serving(Front)
+    return serving(Front, tls)
 
 
 def test_a_failed_push_moves_no_tag_and_the_next_goes_on_from_there(cli, built, registry, log_in):
@@ -161,6 +166,24 @@ def test_a_failed_push_moves_no_tag_and_the_next_goes_on_from_there(cli, built, 
         assert not has_tag(f"{registry}/team/bumpy:1")
         assert "has 2 of" in cli(*push).stderr
     assert has_tag(f"{registry}/team/bumpy:1")
+
+
+def test_a_private_ca_is_trusted_from_podmans_folder(
+    cli, built, registry, log_in, tmp_path, monkeypatch
+):
+    needs("openssl")
+    subject = ["-subj", "/CN=tests", "-addext", "subjectAltName=IP:127.0.0.1"]
+    output_of("openssl", "req", "-x509", "-nodes", *subject, "-keyout", "key", "-out", "ca.crt")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain("ca.crt", "key")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with token_front(registry, [None, "hang up"], context) as front:
+        log_in(front)
+        push = ["push", built["oci"].path, "--image", f"{front}/team/secure"]
+        assert "for a private CA" in cli(*push, code=125).stderr
+        (trusted := tmp_path / ".config/containers/certs.d" / front).mkdir(parents=True)
+        (tmp_path / "ca.crt").rename(trusted / "ca.crt")
+        assert cli(*push).stdout.strip().endswith(built["oci"].manifest.image_digest)
 
 
 def test_references():

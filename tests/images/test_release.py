@@ -61,6 +61,15 @@ def test_a_release_replaces_an_earlier_one_and_nothing_else(cli, built, tmp_path
     assert "thesis.tex, which is no part" in cli("release", "ray-cpu", code=125).stderr
     shutil.rmtree(tmp_path / "dist")
 
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/results.csv").write_text("")
+    (tmp_path / "data/SHA256SUMS").write_text(f"{'0' * 64}  results.csv\n")
+    assert "which is no part" in cli("release", "ray-cpu", "--output", "data", code=125).stderr
+
+
+def test_a_malformed_url(cli):
+    assert "is not a URL" in cli("inspect", "http://[::1/x.sif", code=125).stderr
+
 
 def test_parts_are_fetched_and_joined_once(mirror, built, tmp_path):
     folder, url = mirror
