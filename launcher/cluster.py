@@ -76,8 +76,8 @@ class Cluster:
         if error := status.error():
             raise error
         assert status.ending
-        if "memory" in status.ending.message:
-            log.warning("%s", status.ending.message)
+        if status.ending.note:
+            log.warning("%s", status.ending.note)
         return status.ending.exit_code
 
     def logs(

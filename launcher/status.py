@@ -39,6 +39,7 @@ class Ending(msgspec.Struct, frozen=True):
     message: str
     phase: str = ""
     node: str = ""
+    note: str = ""
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):
@@ -163,9 +164,9 @@ def _ending(record: Record, outcome: Outcome, job: Job) -> Ending:
         return Ending("succeeded", "command", 0, "the command exited 0")
     # A cluster can outlive a task that was killed for memory, and then end for another cause.
     survived = outcome.kind == "stopped" or (outcome.kind == "exited" and outcome.code < 128)
-    aside = ""
+    note = ""
     if verdict == "memory" and survived:
-        verdict, aside = "", "; earlier a process was killed for memory"
+        verdict, note = "", "a process of this job was killed for using too much memory"
     if outcome.kind == "stopped" and verdict in ("", "cancelled"):
         if record.plan.command:
             return Ending("stopped", "down", FAILURE_CODE, "was stopped before its command ended")
@@ -182,9 +183,8 @@ def _ending(record: Record, outcome: Outcome, job: Job) -> Ending:
         }[verdict]
         return Ending("failed", verdict, FAILURE_CODE, message, phase, node)
     if outcome.kind == "exited":
-        return Ending(
-            "failed", "command", outcome.code, f"the command exited {outcome.code}{aside}"
-        )
+        message = f"the command exited {outcome.code}"
+        return Ending("failed", "command", outcome.code, message, note=note)
     if outcome.kind == "signalled":
         message = "was ended by a signal" + (f" on {node}" if node else "")
         return Ending("failed", "signal", FAILURE_CODE, message, phase, node)

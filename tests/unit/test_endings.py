@@ -36,6 +36,7 @@ def test_endings(record, outcome, log, expected):
     record.attempt.job_log.write_text(log)
     ending = status_of(record, Job("ended", verdict=slurm.logged_verdict(record))).ending
     assert (ending.state, ending.cause, ending.exit_code) == expected
+    assert ("memory" in ending.note) == (ending.exit_code == 7)
 
 
 def test_an_outcome_that_the_storage_showed_late_still_counts(record, monkeypatch):
