@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import hashlib
 import re
+import shlex
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -120,7 +121,7 @@ def open_artifact(path: Path, cache: Path) -> Artifact:
     """Checks a file against the manifest beside it, or reads it through if it has none."""
     if not path.is_file():
         split = any(path.parent.glob(f"{glob.escape(path.name)}.part*"))
-        hint = f"cat {path}.part* > {path}" if split else ""
+        hint = "cat {0}.part* > {0}".format(shlex.quote(str(path))) if split else ""
         raise ArtifactError(f"there is no artifact at {path}", hint=hint)
     if not manifest_path(path).exists():
         from launcher.build.survey import survey
