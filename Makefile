@@ -64,7 +64,7 @@ clean:
 # Debian's Python cannot put pip into a new environment by itself, but its pip can.
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "launcher needs Python 3.10 or newer: set PYTHON=")'
-	$(PYTHON) -m venv $(VENV) >/dev/null || \
+	@$(PYTHON) -m venv $(VENV) >/dev/null || \
 	  { $(PYTHON) -m venv --without-pip $(VENV) && $(PYTHON) -m pip --python $(BIN)/python install -q pip; } || \
 	  { echo "$(PYTHON) has neither venv nor pip: install python3-venv, or set PYTHON=" >&2; exit 1; }
 

@@ -16,7 +16,7 @@ import msgspec
 from launcher.build.digests import CHUNK, remember, sha256_of
 from launcher.build.lockfile import Sha256, Word
 from launcher.errors import ArtifactError
-from launcher.files import read_versioned, replacing, write_json
+from launcher.files import clear_partials, read_versioned, replacing, write_json
 from launcher.progress import step
 
 MANIFEST_VERSION = 1
@@ -80,6 +80,7 @@ class Artifact:
 
     def copy_to(self, target: Path, cache: Path) -> Artifact:
         """Copies the file and its manifest, unless the same bytes are there already."""
+        clear_partials(target)
         if not (target.exists() and sha256_of(target, cache) == self.manifest.sha256):
             with replacing(target) as partial:
                 self._copy_checked(partial)

@@ -27,7 +27,8 @@ class Worker(Agent):
         self.wait_for(self.attempt.head.exists, "the head has not appeared")
         link = self._link = self._connect()
         link.tell(do="join", rank=self.setting.rank, via=link.socket.getpeername()[0])
-        link.keep_beating(self.setting.plan["lost_timeout"])
+        # Longer than the head waits, so that a worker that is cut off does not blame it first.
+        link.keep_beating(self.setting.plan["lost_timeout"] * 1.5)
         threading.Thread(target=self._listen, args=(link,), daemon=True).start()
 
         self.wait_for(lambda: self._gcs)  # the head keeps this deadline, and knows who is late

@@ -21,7 +21,7 @@ from launcher.build.artifact import (
 )
 from launcher.build.digests import CHUNK, remember, sha256_of
 from launcher.errors import ArtifactError
-from launcher.files import TEXT_LIMIT, parse_versioned, replacing, write_json
+from launcher.files import TEXT_LIMIT, clear_partials, parse_versioned, replacing, write_json
 from launcher.progress import step
 from launcher.publish.web import TIMEOUT, cause_of, open_session, with_retries
 from launcher.tools import without_credentials
@@ -57,6 +57,7 @@ def fetch(url: str, cache: Path) -> Artifact:
                     f"{shown} has the SHA-256 {manifest.sha256}, not the pinned one"
                 )
             path = cache / "downloads" / sha256 / name
+            clear_partials(path)
             if not (path.exists() and sha256_of(path, cache) == sha256):
                 size = manifest.size if manifest else 0
                 parts = (manifest and manifest.parts) or (Part(name, size, sha256),)

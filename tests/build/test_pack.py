@@ -1,6 +1,7 @@
 """Building the tarball."""
 
 import json
+import os
 import platform
 import subprocess
 from pathlib import Path
@@ -30,7 +31,11 @@ def test_a_second_build_comes_from_the_cache_and_mends_its_output(cli, ray_cpu, 
     assert cli("build", "--output", "out").stderr == ""
     with (tmp_path / "out/ray-cpu.tar.zst").open("r+b") as file:
         file.write(b"oops")
+    for writer in ("killed", "living"):
+        (tmp_path / f"out/.ray-cpu.tar.zst.{writer}.partial").touch()
+    os.utime(tmp_path / "out/.ray-cpu.tar.zst.killed.partial", (0, 0))
     cli("build", "--output", "out")
+    assert [path.suffixes[-2] for path in tmp_path.glob("out/.*")] == [".living"]
     assert (tmp_path / "out/ray-cpu.tar.zst").read_bytes() == ray_cpu.path.read_bytes()
 
 

@@ -14,8 +14,12 @@ from helpers import AS_USER, SYSTEM_PATH, USER_ID, give_to_user, needs_user_name
 
 from launcher import ArtifactError
 from launcher.build import toolbox
-from launcher.build.artifact import open_artifact
+from launcher.build.artifact import Contents, open_artifact
+from launcher.build.locking import checked_lock
+from launcher.build.oci import write_oci
 from launcher.build.oci_archive import OciArchive
+from launcher.build.rootfs import Image
+from launcher.build.spec import find_spec, read_spec
 
 ALL = ["--format=pack", "--format=sif", "--format=oci"]
 
@@ -65,6 +69,8 @@ def test_all_three_hold_the_same_files(built, downloads):
 
 
 def test_apptainer_reads_the_sif_as_its_own(built, conda_tools):
+    if subprocess.run(["id", "--user", "--name"], capture_output=True).returncode:
+        pytest.skip("Apptainer needs a user with a name")
     apptainer, sif = conda_tools / "apptainer", built["sif"].path
     assert "FS (Squashfs/*System/amd64)" in output_of(apptainer, "sif", "list", sif)
     with sif.open("rb") as file:  # 1 is gzip in a squashfs superblock: old Apptainers need that
@@ -79,6 +85,22 @@ def test_an_image_is_known_without_its_manifest_and_refused_when_cut_off(built, 
     os.truncate(alone, 100 << 20)
     with pytest.raises(ArtifactError, match="cut off"):
         open_artifact(alone, tmp_path)
+
+
+def test_a_cuda_image_asks_the_nvidia_runtime_for_a_driver(tmp_path, downloads):
+    """An empty tree under ray-cuda's versions, since the real one is gigabytes."""
+    lock = checked_lock(read_spec(find_spec("ray-cuda")))
+    assert all(map(lock.version_of, ["cuda-cudart", "cuda-nvrtc", "libcublas", "nccl", "cupy"]))
+    (tmp_path / "env").mkdir()
+    contents = Contents(name="Ray_CUDA", format="oci", cuda=lock.cuda)
+    write_oci(Image({}, tmp_path / "env", contents, {}), tmp_path / "image", downloads)
+    archive = OciArchive(tmp_path / "image")
+    assert archive.document("manifest.json")[0]["RepoTags"] == ["localhost/ray-cuda:latest"]
+    assert set(archive.config["config"]["Env"]) > {
+        "NVIDIA_VISIBLE_DEVICES=all",
+        "NVIDIA_DRIVER_CAPABILITIES=compute,utility",
+        "NVIDIA_REQUIRE_CUDA=cuda>=12.0",
+    }
 
 
 def test_inspect(cli, built):
