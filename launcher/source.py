@@ -94,8 +94,10 @@ def copy_to_site(artifact: Artifact, site: Site) -> Artifact:
 
 
 def _has_apptainer(site: Site) -> bool:
-    if find_apptainer() or not site.modules:
-        return bool(find_apptainer())
+    if find_apptainer():
+        return True
+    if not site.modules:
+        return False
     probe = f"module load {shlex.join(site.modules)}; command -v apptainer singularity"
     return not subprocess.run(["bash", "-c", probe], input=b"", capture_output=True).returncode
 

@@ -38,8 +38,8 @@ try: name one under \`disk\` in the site profile"
 
 # Sets `prefix` to the unpacked environment, or the image: in RAM if it fits there, else on a local disk.
 stage() {
-  local base why=''
-  if ((needs_kb + ray_needs_kb > memory_kb)); then
+  local base why='' memory_short=$((needs_kb + ray_needs_kb > memory_kb))
+  if ((memory_short)); then
     why="the environment's $(megabytes "$needs_kb") would leave Ray too little of the job's $(megabytes "$memory_kb")"
   else
     why="there is no usable ramdisk among: ${ramdisk[*]}"
@@ -50,7 +50,7 @@ stage() {
   local ram_why=$why
   why="there is no usable disk among: ${disk[*]}"
   for base in "${disk_bases[@]}"; do
-    is_ram "$base" && ((needs_kb + ray_needs_kb > memory_kb)) && continue
+    is_ram "$base" && ((memory_short)) && continue
     stage_under "$base" "$needs_kb" && notice "staged to local disk ($base): $ram_why" && return
   done
   fail "there is no room for the environment

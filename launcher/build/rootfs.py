@@ -11,6 +11,7 @@ from launcher.build import conda, toolbox
 from launcher.build.artifact import Contents
 from launcher.build.tarball import Entries, Folder, Link, Text
 from launcher.build.tree import PREFIX, VARIABLES_SCRIPT, walk
+from launcher.node.setting import NO_USAGE_REPORT
 
 ACTIVATION = "/etc/profile.d/ray-env.sh"  # scripts/container.sh reads it too
 USER_ID = 1000
@@ -58,8 +59,7 @@ class Image:
             "CONDA_PREFIX": PREFIX,
             "LANG": "C.UTF-8",
             "PYTHONNOUSERSITE": "1",
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "nowhere:",
+            **NO_USAGE_REPORT,
             **dict(sorted(self.user_variables.items())),
         }
 

@@ -20,6 +20,9 @@ HEAD_OVERHEAD = 1024 * MIB
 WORKER_OVERHEAD = 512 * MIB
 SMALLEST_STORE = 80 * MIB
 RAY_NEEDS = HEAD_OVERHEAD + 512 * MIB
+# With statistics off, Ray still reports that they are off, so the URL has no host.
+# Images carry these too: a change means raising RECIPE in build/builder.py.
+NO_USAGE_REPORT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "nowhere:"}
 
 
 class Failure(Exception):
@@ -97,11 +100,9 @@ class Setting:
             LAUNCHER_OUTPUT_DIR=str(self.attempt.output),
             TMPDIR=self.secrets["environment"].get("TMPDIR", str(self.temp / "tmp")),
             RAY_TMPDIR=str(self.short),
-            RAY_USAGE_STATS_ENABLED="0",
-            # With statistics off, Ray still reports that they are off. This URL has no host.
-            RAY_USAGE_STATS_REPORT_URL="nowhere:",
             DASHBOARD_METRIC_PORT="0",
             AUTOSCALER_METRIC_PORT="0",
+            **NO_USAGE_REPORT,
             **self._authentication(),
         )
         env.setdefault("PYTHONUNBUFFERED", "1")
