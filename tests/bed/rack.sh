@@ -4,9 +4,9 @@
 # On the site, `run` acts as alice, whose home ($BED/home) and /scratch/alice all hosts share, and
 # the commands in $BED/state/bin come first on PATH, in login shells too. On the laptop it acts as
 # bob, who sees nothing of $BED but his home ($BED/laptop), and no scheduler.
-# Each host has its own /tmp (a disk), /dev/shm and process table, and the compute nodes have no
-# zstd or Python. No route leads out, and the machine's own network, mounts, users and cgroups stay
-# untouched.
+# Each host has its own /etc, /tmp (a disk), /dev/shm and process table, and the compute nodes have
+# no zstd or Python. No route leads out, and the machine's own network, mounts, users and cgroups
+# stay untouched.
 #
 # A bed sets SELF, BED and FOREIGN_COMMANDS (those its site must lack), defines configure_scheduler,
 # start_scheduler HOST and await_scheduler, and calls rack_main. DOMAIN gives the hosts full names.
@@ -104,6 +104,8 @@ prepare_host() {
   mkdir /run/{small,noexec,sshd}
   mount -t tmpfs -o mode=1777,size=100m none /run/small; mount -t tmpfs -o mode=1777,noexec none /run/noexec
   mknod -m 666 /run/fuse c 10 229; mount --bind /run/fuse /dev/fuse
+  mkdir -p /run/etc/{changes,work}
+  mount -t overlay -o lowerdir=/etc,upperdir=/run/etc/changes,workdir=/run/etc/work overlay /etc
   for file in hosts passwd group shadow profile.d; do mount --bind "$settings/$file" /etc/$file; done
 }
 
@@ -139,6 +141,7 @@ start_site_host() {
 
 start_host() {
   exec 3>"$STATE/$1.ready"  # opened first, since the laptop loses sight of it
+  trap 'echo failed >"$STATE/$HOSTNAME.ready"' EXIT; HOSTNAME=$1
   if [ "$1" = laptop ]; then start_laptop; else start_site_host "$1" 3>&-; fi
   echo ready >&3; exec 3>&-
   reap
@@ -151,7 +154,9 @@ bed_up() {
     setsid unshare -n -p -m -f --kill-child --mount-proc --propagation private "$SELF" _rack </dev/null >"$STATE/log/rack.log" 2>&1 &
   echo $! >"$STATE/rack.pid"
   for host in "${HOSTS[@]}" laptop; do
-    await test -s "$STATE/$host.ready" || { cat "$STATE/log/rack.log" >&2; bed_down; exit 1; }
+    if ! { await test -s "$STATE/$host.ready" && grep -q ready "$STATE/$host.ready"; }; then
+      cat "$STATE/log/rack.log" >&2; bed_down; exit 1
+    fi
   done
   await_scheduler
 }
