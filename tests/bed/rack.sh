@@ -140,8 +140,8 @@ start_site_host() {
 }
 
 start_host() {
-  exec 3>"$STATE/$1.ready"  # opened first, since the laptop loses sight of it
-  trap 'echo failed >"$STATE/$HOSTNAME.ready"' EXIT; HOSTNAME=$1
+  READY=$STATE/$1.ready; trap 'echo failed >"$READY"' EXIT
+  exec 3>"$READY"  # opened first, since the laptop loses sight of it
   if [ "$1" = laptop ]; then start_laptop; else start_site_host "$1" 3>&-; fi
   echo ready >&3; exec 3>&-
   reap

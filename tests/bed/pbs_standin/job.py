@@ -20,6 +20,11 @@ EXITING_SECONDS, FAILED_COPY_SECONDS = 0.3, 35
 OVER_WALLTIME = -29
 
 
+def writable(folder):
+    with as_user():
+        return os.access(folder, os.W_OK, effective_ids=True)
+
+
 class Job:
     def __init__(self, number, attributes, script, kill_delay):
         self.id, self.script, self.kill_delay = f"{number}.{SERVER}", script, kill_delay
@@ -48,7 +53,7 @@ class Job:
             target = f"{target}/{self.id}.{suffix}"
         if letter in keep and "d" not in keep:
             self.outputs.append(f"{self.home}/{default_name}")
-        elif letter in keep and os.path.isdir(os.path.dirname(target)):
+        elif letter in keep and writable(os.path.dirname(target)):
             self.outputs.append(target)
         else:
             self.outputs.append(f"{STATE}/spool/{self.id}.{suffix}")

@@ -76,9 +76,9 @@ class Server:
         job = self.find(name, finished_too)
         if job.state == "R":
             job.attributes["resources_used"] = {"walltime": resources.clock(job.elapsed())}
-            if job.ending and job.ending[0] == 91:
-                comment = f"{job.attributes['comment']} and {job.ending[1]}"
-                return {job.id: {**job.attributes, "comment": comment}}
+        if job.state in "RE" and job.ending and job.ending[0] == 91:
+            comment = f"{job.attributes['comment']} and {job.ending[1]}"
+            return {job.id: {**job.attributes, "comment": comment}}
         return {job.id: job.attributes}
 
     def delete(self, name, force):
