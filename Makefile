@@ -5,9 +5,9 @@ ENV = ray-cuda
 export ENV_TO_BUILD = $(ENV)
 unexport ENV
 BIN = $(VENV)/bin
-TEST_PACKAGES = apache2-utils docker-registry iproute2 munge openssl podman skopeo slurm-client slurmctld \
-  slurmd strace umoci util-linux
-SHELL_SCRIPTS = scripts/*.sh tests/bed/slurm-bed .ci/run
+TEST_PACKAGES = apache2-utils chromium docker-registry iproute2 munge openssh-client openssh-server \
+  openssl podman python3 skopeo slurm-client slurmctld slurmd strace umoci util-linux
+SHELL_SCRIPTS = scripts/*.sh tests/bed/rack.sh tests/bed/*-bed .ci/run
 
 .PHONY: help setup demo image sif pack release push test test-packages lint bench clean
 

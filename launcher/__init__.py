@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from launcher.errors import (
@@ -13,10 +14,13 @@ from launcher.errors import (
     PublishError,
     RequestError,
     SchedulerError,
+    SshError,
 )
 
 if TYPE_CHECKING:
     from launcher.cluster import Cluster, get, ls, up
+    from launcher.dashboards import job_dashboard
+    from launcher.interactive import run, stage
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,16 +33,19 @@ __all__ = [
     "PublishError",
     "RequestError",
     "SchedulerError",
+    "SshError",
     "get",
+    "job_dashboard",
     "ls",
+    "run",
+    "stage",
     "up",
 ]
+_HOMES = {"job_dashboard": "dashboards", "run": "interactive", "stage": "interactive"}
 
 
 def __getattr__(name: str) -> object:
     # Loaded on first use, so that `launcher --help` does not pay for it.
     if name not in __all__:
         raise AttributeError(f"module 'launcher' has no attribute {name!r}")
-    from launcher import cluster
-
-    return getattr(cluster, name)
+    return getattr(import_module(f"launcher.{_HOMES.get(name, 'cluster')}"), name)

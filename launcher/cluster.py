@@ -5,31 +5,36 @@ from __future__ import annotations
 import atexit
 import sys
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
-from launcher import control, settings, submission
-from launcher import record as records
+from launcher import bookmarks, control, settings
 from launcher.backends import get_backend
-from launcher.errors import ClusterError, ConfigError, LauncherError, suggest
+from launcher.errors import ClusterError, ConfigError, LauncherError, SshError, suggest
+from launcher.finding import find
 from launcher.node.attempt import Outcome
 from launcher.progress import log
-from launcher.record import Record
-from launcher.status import Node, Status, status_of
+from launcher.record import Record, check_name
+from launcher.status import Node, Status, describe, status_of
 from launcher.watching import Narrator, Tail, watch
 
-# How long a cluster has to stop by itself, and then to go once its job is cancelled.
+if TYPE_CHECKING:
+    from launcher.tunnel import Tunnel
+    from launcher.workspaces import Workspace
+
+# How long a cluster has to stop by itself, then to obey a cancel, and then to go.
 _GENTLE_SECONDS = 75
+_OBEY_SECONDS = 25
 _CANCEL_SECONDS = 120
 
 
 class Cluster:
     """A handle on a cluster, running or ended. Leaving a `with` block stops it."""
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
+    def __init__(self, record: Record, final: Status | None = None) -> None:
+        self._record, self._final = record, final
 
     @property
     def name(self) -> str:
@@ -41,7 +46,15 @@ class Cluster:
         return self._record.attempt.output
 
     def status(self) -> Status:
-        return status_of(self._record)
+        return self._final or self._noting(status_of(self._record))
+
+    def workspace(self) -> Workspace | None:
+        """The workspace that holds its folder, with the expiry as it stands now."""
+        from launcher import workspaces
+
+        record = self._record
+        rules = record.plan.workspace
+        return workspaces.describe(record.host, rules, record.folder.parents[3]) if rules else None
 
     def nodes(self) -> tuple[Node, ...]:
         return self.status().nodes
@@ -49,10 +62,11 @@ class Cluster:
     def wait_until_ready(self) -> Status:
         """Returns once every node has joined. Raises ClusterError if they never do."""
         narrator = Narrator()
-        for status in watch(self._record):
-            narrator.tell(status)
-            if status.nodes:
-                return status
+        with self._following():
+            for status in self._watch():
+                narrator.tell(status)
+                if status.nodes:
+                    return status
         raise status.error() or ClusterError(f"{self.name} was stopped before it was ready")
 
     def wait(self, stdout: BinaryIO | None = None, stderr: BinaryIO | None = None) -> int:
@@ -60,17 +74,18 @@ class Cluster:
 
         Returns the command's exit code. Raises ClusterError if something else ended it.
         """
-        attempt = self._record.attempt
+        attempt, host = self._record.attempt, self._record.host
         pairs = ((attempt.stdout, stdout), (attempt.stderr, stderr))
-        tails = [Tail(path, sink) for path, sink in pairs if sink]
+        tails = [Tail(host, path, sink) for path, sink in pairs if sink]
         narrator = Narrator()
-        for status in watch(self._record):
-            narrator.tell(status)
-            for tail in tails:
-                tail.pass_on()
+        with self._following():
+            for status in self._watch():
+                narrator.tell(status)
+                for tail in tails:
+                    tail.pass_on()
         if status.nodes and self._record.plan.timeline:
-            if (timeline := self.output_dir / "timeline.json").exists():
-                log.info("Saved Ray's timeline to %s", timeline)
+            if timeline := host.glob(self.output_dir, "timeline.json"):
+                log.info("Saved Ray's timeline to %s", *timeline)
             else:
                 log.warning("Ray's timeline could not be saved")
         if error := status.error():
@@ -92,14 +107,16 @@ class Cluster:
         """Copies out the command's output, or else one node's log, or the job script's."""
         attempt, out = self._record.attempt, stdout or sys.stdout.buffer
         if job:
-            tails = [Tail(attempt.job_log, out)]
+            sinks = {attempt.job_log: out}
         elif node is not None or not self._record.plan.command:
-            tails = [Tail(attempt.node(0 if node is None else self._rank(node)) / "log", out)]
+            sinks = {attempt.node(0 if node is None else self._rank(node)) / "log": out}
         else:
-            tails = [Tail(attempt.stdout, out), Tail(attempt.stderr, stderr or sys.stderr.buffer)]
-        for _ in watch(self._record) if follow else [None]:
-            for tail in tails:
-                tail.pass_on()
+            sinks = {attempt.stdout: out, attempt.stderr: stderr or sys.stderr.buffer}
+        tails = [Tail(self._record.host, path, sink) for path, sink in sinks.items()]
+        with self._following() if follow else nullcontext():
+            for _ in self._watch() if follow else [None]:
+                for tail in tails:
+                    tail.pass_on()
 
     def exec(
         self,
@@ -112,34 +129,81 @@ class Cluster:
         """Runs `command` on the head once the cluster is ready. `stdin` is a file descriptor."""
         if isinstance(command, str) or not command or any("\0" in word for word in command):
             raise ConfigError("the command must be a list of words")
-        attempt = self._record.attempt
-        if not attempt.ready.exists():
-            self.wait_until_ready()
-        if attempt.outcome():
-            raise ClusterError(f"{self.name} has ended", hint=f"launcher status {self.name}")
+        self._require_running()
         streams = (stdout or sys.stdout.buffer, stderr or sys.stderr.buffer)
         return control.execute(self._record, command, stdin, *streams)
+
+    def dashboard(self, port: int = 0) -> Tunnel:
+        """Opens a tunnel from this machine's loopback address to the head's dashboard."""
+        from launcher import dashboards
+
+        self._require_running()
+        return dashboards.of_cluster(self._record, port)
+
+    def pull(
+        self,
+        paths: Sequence[str | Path] = (),
+        output: str | Path | None = None,
+        *,
+        overwrite: bool = False,
+    ) -> list[Path]:
+        """Copies results to this machine, and returns the files that it wrote.
+
+        A file that is here with other contents is a ClusterError, unless `overwrite`.
+        """
+        from launcher.pulling import pull
+
+        if isinstance(paths, str | Path):
+            paths = [paths]
+        return pull(self._record, [str(path) for path in paths], output, overwrite)
 
     def down(self, *, force: bool = False) -> Status:
         """Stops the cluster and waits until its nodes are released. Results and logs stay."""
         atexit.unregister(self._down_at_exit)
-        record = self._record
-        if record.ended.exists() or record.attempt.finished.exists():
-            return self._await_ending(_CANCEL_SECONDS)
+        record, backend = self._record, get_backend(self._record.plan.backend)
         if (status := self.status()).ending:
             return status
+        if (signs := record.look()).finished:
+            return self._await_ending(_CANCEL_SECONDS)
         with suppress(OSError):  # a full disk must not keep a cluster alive
-            record.attempt.claim(Outcome("stopped", 0))
-        if not force and record.attempt.head.exists():
+            record.claim(Outcome("stopped", 0))
+        if not force and signs.head:
             control.ask_to_stop(record)
             with suppress(ClusterError):
                 return self._await_ending(_GENTLE_SECONDS)
-        get_backend(record.plan.backend).cancel(record)
+        backend.cancel(record)
+        with suppress(ClusterError):
+            return self._await_ending(_OBEY_SECONDS)
+        backend.cancel(record, force=True)
         return self._await_ending(_CANCEL_SECONDS)
+
+    def _require_running(self) -> None:
+        if not self._record.look().ready:
+            self.wait_until_ready()
+        if self._record.look().outcome:
+            raise ClusterError(f"{self.name} has ended", hint=f"launcher status {self.name}")
+
+    def _watch(self) -> Iterator[Status]:
+        return map(self._noting, watch(self._record))
+
+    def _noting(self, status: Status) -> Status:
+        if status.ending and status.ssh and not self._final:
+            self._final = status
+            bookmarks.note_end(self._record, status)
+        return status
+
+    @contextmanager
+    def _following(self) -> Iterator[None]:
+        """A closed lid is waited out. A login that needs a person who is not there cannot be."""
+        try:
+            with self._record.host.patiently():
+                yield
+        except SshError as error:
+            raise _left_running(error, self.name) from None
 
     def _await_ending(self, seconds: float) -> Status:
         deadline = time.monotonic() + seconds
-        for status in watch(self._record):
+        for status in self._watch():
             if not status.ending and time.monotonic() > deadline:
                 raise ClusterError(
                     f"{self.name} has not stopped after {seconds:g} s",
@@ -154,8 +218,7 @@ class Cluster:
             log.warning("%s", error)
 
     def _rank(self, node: str) -> int:
-        count = self._record.plan.resources.nodes
-        names = [self._record.attempt.node_name(rank) for rank in range(count)]
+        names = self._record.node_names()
         if node not in names:
             raise ClusterError(f"{self.name} has no node {node!r}", hint=suggest(node, names))
         return names.index(node)
@@ -191,12 +254,17 @@ def up(
     timeline: bool = False,
     auth: bool = True,
     detach: bool = False,
+    ssh: str | bool | None = None,
+    workspace: str | None = None,
+    build_on: str | None = None,
 ) -> Cluster:
     """Starts a cluster, locking and building whatever is missing. The options are `launcher up`'s.
 
     It returns once the cluster is ready, and the cluster ends when this process exits. With
     `detach` it returns once the job is queued, and the cluster is on its own.
     """
+    from launcher import submission
+
     request = settings.gather(
         site,
         env=env and str(env),
@@ -209,6 +277,9 @@ def up(
         time=time,
         account=account,
         partition=partition,
+        ssh=ssh,
+        workspace=workspace,
+        build_on=build_on,
     )
     record = submission.draw_up(
         request,
@@ -223,7 +294,10 @@ def up(
     ).prepare()
     cluster = Cluster(record)
     try:
-        submission.submit(record)
+        try:
+            submission.submit(record)
+        except SshError as error:
+            raise _left_running(error, cluster.name) from None
         if not detach:
             atexit.register(cluster._down_at_exit)
             cluster.wait_until_ready()
@@ -233,34 +307,26 @@ def up(
     return cluster
 
 
-def ls(site: str | Path | None = None) -> list[Cluster]:
+def ls(site: str | Path | None = None, *, ssh: str | bool | None = None) -> list[Cluster]:
     """The clusters at `site`, or at every site used from this machine; oldest first."""
-    found = []
-    for root in _roots(site):
-        for record in records.records_in(root):
-            try:
-                found.append((record.plan.created, record.attempt.plan.stat().st_mtime, record))
-            except ConfigError as error:
-                log.warning("%s", error)
-    return [Cluster(entry[2]) for entry in sorted(found, key=lambda entry: entry[:2])]
+    return [Cluster(found.record, found.final) for found in find(site, ssh)]
 
 
-def get(name: str | None = None, site: str | Path | None = None) -> Cluster:
+def get(
+    name: str | None = None, site: str | Path | None = None, *, ssh: str | bool | None = None
+) -> Cluster:
     """The cluster called `name`. With no name: the one that is live, or else the newest."""
-    if name is None:
-        candidates = ls(site)
-    else:
-        records.check_name(name)
-        found = filter(None, (records.latest(root, name) for root in _roots(site)))
-        candidates = [Cluster(record) for record in sorted(found, key=lambda r: r.plan.created)]
+    if name is not None:
+        check_name(name)
+    candidates = [Cluster(found.record, found.final) for found in find(site, ssh, name)]
     if not candidates:
-        names = [cluster.name for cluster in ls(site)[-8:]]
+        names = [cluster.name for cluster in ls(site, ssh=ssh)[-8:]] if name else []
         if name and names:
             raise ClusterError(f"there is no cluster {name!r}", hint=suggest(name, names))
         raise ClusterError("there is no cluster", hint="launcher up; or --site, to look elsewhere")
     if len(candidates) == 1:
         return candidates[0]
-    live = [(cluster, status) for cluster in candidates if not (status := cluster.status()).ending]
+    live = [(c, status) for c in candidates if not (status := status_if_reachable(c)).ending]
     if len(live) > 1:
         listed = ", ".join(f"{status.name} on {status.site}" for _, status in live)
         hint = "add --site" if name else "name one"
@@ -268,6 +334,14 @@ def get(name: str | None = None, site: str | Path | None = None) -> Cluster:
     return live[0][0] if live else candidates[-1]
 
 
-def _roots(site: str | Path | None) -> list[Path]:
-    own = settings.choose_site(site).root()
-    return [own] if site else list(dict.fromkeys([own, *records.known_roots()]))
+def status_if_reachable(cluster: Cluster) -> Status:
+    """For lists, which one site that does not answer must not spoil."""
+    try:
+        return cluster.status()
+    except SshError as error:
+        return describe(cluster._record, None, reason=error.message)
+
+
+def _left_running(error: SshError, name: str) -> SshError:
+    detail = f"{error.detail}\nthe job goes on: `launcher wait {name}` picks it up again"
+    return SshError(error.message, detail=detail, hint=error.hint)

@@ -7,17 +7,17 @@ import os
 import threading
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from launcher.errors import ClusterError
-from launcher.node.attempt import load
+from launcher.errors import ClusterError, SshError
+from launcher.hosts import Dial, Host
 from launcher.node.wire import CHUNK, MESSAGE, STDIN, STDOUT, Link
 from launcher.record import Record
 
 
 def ask_to_stop(record: Record) -> bool:
     """Whether the head heard. If not, it still finds the outcome on file."""
-    with suppress(ClusterError, OSError), closing(_connect(record)) as link:
+    with suppress(ClusterError, OSError), closing(Route.to_head(record).open()) as link:
         link.tell(do="stop")
         return True
     return False
@@ -26,7 +26,7 @@ def ask_to_stop(record: Record) -> bool:
 def execute(
     record: Record, argv: Sequence[str], stdin: int | None, stdout: BinaryIO, stderr: BinaryIO
 ) -> int:
-    with closing(_connect(record)) as link:
+    with closing(Route.to_head(record).open()) as link:
         link.tell(do="exec", argv=list(argv))
         threading.Thread(target=_forward, args=(stdin, link), daemon=True).start()
         while True:
@@ -35,7 +35,8 @@ def execute(
             except OSError:
                 name = record.plan.name
                 raise ClusterError(
-                    f"{name} went away before the command ended", hint=f"launcher status {name}"
+                    f"lost the connection to {name} before the command ended",
+                    hint=f"launcher status {name}",
                 ) from None
             if kind == MESSAGE:
                 return int(json.loads(data)["code"])
@@ -52,12 +53,46 @@ def _forward(stdin: int | None, link: Link) -> None:
         link.send(STDIN)
 
 
-def _connect(record: Record) -> Link:
-    failure = f"cannot reach the head of {record.plan.name}"
-    if not (head := load(record.attempt.head)):
-        raise ClusterError(failure, detail="it has not started")
-    try:
-        return Link.to_head(head, record.key)
-    except OSError as error:
-        hint = "run this on a machine that can open connections to the compute nodes"
-        raise ClusterError(failure, detail=str(error), hint=hint) from None
+def node_over_ssh(host: Host, node: str, job: str) -> Host:
+    """A compute node, through the login host. PBS sites let in only those who name their job."""
+    from launcher.hosts.openssh import Connection
+    from launcher.hosts.remote import Remote
+
+    via = host.connection if isinstance(host, Remote) else None
+    return Remote(Connection(node, via, {"PBS_JOBID": job}))
+
+
+class Route:
+    """Opens links to an agent's port, by the first way that works and from then on by that."""
+
+    def __init__(self, name: str, port: dict[str, Any], key: str, dials: list[Dial]) -> None:
+        self._name, self._port, self._key, self._dials = name, port, key, dials
+
+    @classmethod
+    def to_head(cls, record: Record) -> Route:
+        plan, signs = record.plan, record.look()
+        name = f"the head of {plan.name}"
+        if not signs.head:
+            raise ClusterError(f"cannot reach {name}", detail="it has not started")
+        dials = record.host.dials()
+        if plan.node_ssh and signs.allocation:
+            node = record.node_names()[0] + plan.node_domain
+            dials.append(node_over_ssh(record.host, node, signs.allocation.job).dials()[-1])
+        return cls(name, signs.head, record.secrets["key"], dials)
+
+    def open(self) -> Link:
+        problems = []
+        for dial in self._dials:
+            try:
+                link = Link.to_head(self._port, self._key, dial)
+            except (OSError, SshError) as error:
+                problems.append(str(error))
+            else:
+                self._dials = [dial, *(other for other in self._dials if other is not dial)]
+                return link
+        raise ClusterError(
+            f"cannot reach {self._name}",
+            detail="\n".join(dict.fromkeys(problems)),
+            hint="run this where connections to the compute nodes are allowed; or, if ssh to "
+            "them is, set `node_ssh = true` in the site profile",
+        )

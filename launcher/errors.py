@@ -51,6 +51,10 @@ class SchedulerError(LauncherError):
     """The scheduler refused a call or did not answer."""
 
 
+class SshError(LauncherError):
+    """The site's login host cannot be reached, or does not let us in."""
+
+
 class ClusterError(LauncherError):
     """A cluster failed, or is not there."""
 

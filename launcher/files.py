@@ -20,7 +20,7 @@ T = TypeVar("T")
 TEXT_LIMIT = 1 << 20
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, errors: str = "strict") -> str:
     """A hand-written file, whatever byte order mark and line ends its editor gave it."""
     try:
         with path.open("rb") as file:
@@ -30,7 +30,7 @@ def read_text(path: Path) -> str:
     if len(data) > TEXT_LIMIT:
         raise ConfigError(f"{path} is over the limit of 1 MiB")
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode(json.detect_encoding(data), errors)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}:{line}: not UTF-8 text", hint="save it as UTF-8") from None
@@ -77,8 +77,12 @@ def write_file(path: Path, data: bytes, mode: int = 0o666) -> None:
 
 
 def write_json(path: Path, value: object, mode: int = 0o666) -> None:
+    write_file(path, encode_json(value), mode)
+
+
+def encode_json(value: object) -> bytes:
     # The standard encoder, unlike msgspec's, carries arguments and paths that are not UTF-8.
-    write_file(path, json.dumps(msgspec.to_builtins(value), indent=2).encode() + b"\n", mode)
+    return json.dumps(msgspec.to_builtins(value), indent=2).encode() + b"\n"
 
 
 def read_versioned(path: Path, model: type[T], newest: int, hint: str = "") -> T:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
@@ -14,26 +15,33 @@ def shipped(folder: str) -> Path:
     return installed if installed.is_dir() else PACKAGE.parent / folder
 
 
-def typed(text: str | Path) -> Path:
+def home(environ: Mapping[str, str] = os.environ) -> Path:
+    return Path(environ.get("HOME") or Path.home())
+
+
+def typed(text: str | Path, environ: Mapping[str, str] = os.environ) -> Path:
     """A path as a user wrote it. Path.expanduser would raise on a mistyped ~name."""
-    return Path(os.path.expanduser(text))
+    if environ is os.environ:
+        return Path(os.path.expanduser(text))
+    parts = Path(text).parts
+    return home(environ).joinpath(*parts[1:]) if parts[:1] == ("~",) else Path(text)
 
 
 def config_dir() -> Path:
-    return _xdg("XDG_CONFIG_HOME") or Path.home() / ".config/launcher"
+    return _xdg("XDG_CONFIG_HOME") or home() / ".config/launcher"
 
 
-def state_dir() -> Path:
-    return _xdg("XDG_STATE_HOME") or Path.home() / ".local/state/launcher"
+def state_dir(environ: Mapping[str, str] = os.environ) -> Path:
+    return _xdg("XDG_STATE_HOME", environ) or home(environ) / ".local/state/launcher"
 
 
-def cache_dir(scratch: Path | None = None) -> Path:
+def cache_dir(scratch: Path | None = None, environ: Mapping[str, str] = os.environ) -> Path:
     """Packages and builds run to gigabytes, so a site's scratch space comes before the home."""
-    return _xdg("XDG_CACHE_HOME") or (
-        scratch / "cache" if scratch else Path.home() / ".cache/launcher"
+    return _xdg("XDG_CACHE_HOME", environ) or (
+        scratch / "cache" if scratch else home(environ) / ".cache/launcher"
     )
 
 
-def _xdg(variable: str) -> Path | None:
-    value = os.environ.get(variable, "")
+def _xdg(variable: str, environ: Mapping[str, str] = os.environ) -> Path | None:
+    value = environ.get(variable, "")
     return Path(value, "launcher") if os.path.isabs(value) else None

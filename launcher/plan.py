@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import msgspec
 
+from launcher.sites.model import WorkspaceRules
 from launcher.units import counted, show_size, show_time
 
 VERSION = 1
@@ -20,6 +21,7 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     partition: str = ""
     account: str = ""
     gpu_model: str = ""
+    gpu_vendor: str = "nvidia"
     devices: tuple[str, ...] = ()  # this machine's GPUs, where no scheduler hands them out
     within: str = ""  # the job whose allocation this is a part of
 
@@ -60,3 +62,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     interface: str
     start_timeout: int
     lost_timeout: int
+    snapshot: bool = False  # whether the working folder is a copy, in the cluster's own
+    variables: dict[str, str] = {}  # the site's, which give way to the user's
+    workspace: WorkspaceRules | None = None
+    node_ssh: bool = False
+    node_domain: str = ""

@@ -5,9 +5,14 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 log = logging.getLogger("launcher")
 _bars = False
+_shown: list[Progress] = []
 
 
 def use_bars(enabled: bool) -> None:
@@ -32,5 +37,21 @@ def step(description: str, total_bytes: int | None = None) -> Iterator[Callable[
     columns.append(progress.TimeElapsedColumn())
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(description, total=total_bytes)
-        yield lambda done: bar.advance(task, done)
+        _shown.append(bar)
+        try:
+            yield lambda done: bar.advance(task, done)
+        finally:
+            _shown.remove(bar)
     log.info(description)
+
+
+@contextmanager
+def paused_bars() -> Iterator[None]:
+    """Leaves the terminal to a program that may ask something."""
+    for bar in _shown:
+        bar.stop()
+    try:
+        yield
+    finally:
+        for bar in _shown:
+            bar.start()

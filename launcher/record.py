@@ -1,21 +1,21 @@
-"""A cluster's folder at its site, and the ways to find one. docs/formats.md has the layout."""
+"""A cluster's folder at its site. docs/formats.md has the layout."""
 
 from __future__ import annotations
 
-import hashlib
-import os
+import json
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from launcher import paths, plan
 from launcher.errors import ClusterError, ConfigError
-from launcher.files import read_versioned, write_json
-from launcher.node.attempt import Attempt, load
+from launcher.files import encode_json, parse_versioned
+from launcher.hosts import HERE, Host
+from launcher.node.attempt import Attempt, Outcome
 
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}"
 
@@ -29,31 +29,95 @@ class Allocation(msgspec.Struct, frozen=True, omit_defaults=True):
     birth: str = ""  # tells the process from a later one with its pid
 
 
+@dataclass(frozen=True)
+class Signs:
+    """What an attempt's small files said at one moment."""
+
+    ended: dict[str, Any] | None
+    finished: bool
+    outcome: Outcome | None
+    ready: dict[str, Any] | None
+    head: dict[str, Any] | None
+    started: bool
+    allocation: Allocation | None
+
+
 class Record:
     """ROOT/clusters/NAME/N, where N counts the uses of the name: earlier results stay put."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, host: Host = HERE, known: plan.Plan | None = None) -> None:
+        self.folder, self.host = folder, host
         self.attempt = Attempt(folder / "attempts/1")
         self.script = folder / "job.sh"
         self.runtime = folder / "runtime"
+        self.snapshot = folder / "workdir"
         self.ended = self.attempt.folder / "ended.json"
+        self.submission = folder / "allocations/1.submit"
         self._allocation = folder / "allocations/1.json"
+        self._seen: dict[Path, bytes] = {}
+        if known:
+            self.plan = known
 
     @cached_property
     def plan(self) -> plan.Plan:
-        return read_versioned(self.attempt.plan, plan.Plan, plan.VERSION)
+        text = self._written_once(self.attempt.plan)[0] or b""
+        return parse_versioned(text, str(self.attempt.plan), plan.Plan, plan.VERSION)
 
     @property
-    def key(self) -> str:
-        return str(load(self.attempt.secrets)["key"])
+    def secrets(self) -> dict[str, Any]:
+        if not (found := _json(self._written_once(self.attempt.secrets)[0])):
+            raise ClusterError(f"cannot read {self.attempt.secrets}")
+        return found
+
+    def look(self) -> Signs:
+        """Later signs are read first, so that none is seen without those that came before it."""
+        attempt = self.attempt
+        ended, finished, outcome, ready, head, started, allocation = self._written_once(
+            *(self.ended, attempt.finished, attempt.outcome_file, attempt.ready, attempt.head),
+            *(attempt.started, self._allocation),
+        )
+        return Signs(
+            ended=_json(ended),
+            finished=finished is not None,
+            outcome=None if outcome is None else attempt.parse_outcome(outcome),
+            ready=_json(ready),
+            head=_json(head),
+            started=started is not None,
+            allocation=msgspec.convert(_json(allocation), Allocation | None),
+        )
 
     def allocation(self) -> Allocation | None:
-        found = load(self._allocation)
+        found = _json(self._written_once(self._allocation)[0])
         return None if found is None else msgspec.convert(found, Allocation)
 
     def save_allocation(self, allocation: Allocation) -> None:
-        write_json(self._allocation, allocation)
+        self.host.write(self._allocation, encode_json(allocation))
+
+    def save_ending(self, ending: object) -> None:
+        if self.exists():
+            self.host.write(self.ended, encode_json(ending))
+
+    def exists(self) -> bool:
+        return self.host.read(self.attempt.plan) != [None]
+
+    def claim(self, outcome: Outcome) -> None:
+        """Says how the attempt ended, unless someone has."""
+        rank = "-" if outcome.rank is None else outcome.rank
+        script = (paths.shipped("scripts") / "outcome.sh").read_text()
+        words = (outcome.kind, outcome.phase, rank, outcome.message, outcome.code)
+        self.host.must(f'{script}\nclaim_outcome "$@"', self.attempt.folder, *words)
+
+    def node_names(self) -> list[str]:
+        ranks = range(self.plan.resources.nodes)
+        names = self._written_once(*(self.attempt.node(rank) / "name" for rank in ranks))
+        return [(name or b"").decode().strip() or f"node {n}" for n, name in enumerate(names)]
+
+    def _written_once(self, *files: Path) -> list[bytes | None]:
+        """Files that never change once they are there, and so are read once."""
+        if unseen := [file for file in files if file not in self._seen]:
+            found = zip(unseen, self.host.read(*unseen), strict=True)
+            self._seen.update((file, text) for file, text in found if text is not None)
+        return [self._seen.get(file) for file in files]
 
 
 def check_name(name: str) -> None:
@@ -64,53 +128,22 @@ def check_name(name: str) -> None:
         )
 
 
-def latest(root: Path, name: str) -> Record | None:
-    records = (Record(root / "clusters" / name / str(n)) for n in reversed(_uses(root, name)))
-    return next((record for record in records if record.attempt.plan.exists()), None)
+def records_in(host: Host, root: Path, name: str | None = None) -> list[Record]:
+    """The latest use of each name, or of one."""
+    folders = [file.parent for file in host.glob(root / "clusters", f"{name or '*'}/*/plan.json")]
+    uses = sorted((f for f in folders if f.name.isdecimal()), key=lambda folder: int(folder.name))
+    return [Record(folder, host) for folder in {use.parent: use for use in uses}.values()]
 
 
-def upcoming(root: Path, name: str) -> Record:
-    return Record(root / "clusters" / name / str(max(_uses(root, name), default=0) + 1))
+def upcoming(host: Host, root: Path, name: str) -> Record:
+    taken = [int(f.name) for f in host.glob(root / "clusters" / name, "*") if f.name.isdecimal()]
+    return Record(root / "clusters" / name / str(max(taken, default=0) + 1), host)
 
 
-def create(record: Record) -> None:
-    """Making the folder is what takes the name: of two who try at once, one fails."""
-    record.folder.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    record.folder.parent.mkdir(exist_ok=True)
+def _json(text: bytes | None) -> dict[str, Any] | None:
+    """None also for a file that a crash of the storage has emptied."""
     try:
-        record.folder.mkdir(mode=0o700)
-    except FileExistsError:
-        name = record.folder.parent.name
-        raise ClusterError(f"another `up` has just taken the name {name}") from None
-    record.attempt.folder.mkdir(parents=True)
-    record.attempt.output.mkdir()
-
-
-def records_in(root: Path) -> Iterator[Record]:
-    for name in _listing(root / "clusters"):
-        if record := latest(root, name):
-            yield record
-
-
-def remember_root(root: Path) -> None:
-    """Notes a site's folder on this machine, so that its clusters are found by name alone."""
-    note = paths.state_dir() / "roots" / f"{hashlib.sha256(bytes(root)).hexdigest()[:16]}.json"
-    with suppress(OSError):  # with a full home, --site still finds them
-        if not note.exists():
-            write_json(note, {"version": 1, "root": str(root)})
-
-
-def known_roots() -> list[Path]:
-    notes = map(load, sorted(paths.state_dir().glob("roots/*.json")))
-    return [Path(note["root"]) for note in notes if note]
-
-
-def _uses(root: Path, name: str) -> list[int]:
-    return sorted(int(entry) for entry in _listing(root / "clusters" / name) if entry.isdecimal())
-
-
-def _listing(folder: Path) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+        found: dict[str, Any] = json.loads(text or b"")
+    except ValueError:
+        return None
+    return found

@@ -1,7 +1,12 @@
-"""Writes what travels with a job: the node scripts, their settings, and the agent."""
+"""What travels with a job: the node scripts, their settings, and the agent.
+
+It is a copy, so that upgrading launcher never changes a job that is waiting or running.
+"""
 
 from __future__ import annotations
 
+import io
+import os
 import shlex
 import zipfile
 from collections.abc import Sequence
@@ -14,42 +19,56 @@ from launcher.plan import Plan
 from launcher.record import Record
 from launcher.sites import Site
 
+Value = str | int | Path | Sequence[str]
 
-def write_runtime(record: Record, plan: Plan, site: Site, artifact: Artifact) -> None:
-    """A copy, so that upgrading launcher never changes a job that is waiting or running."""
-    record.runtime.mkdir()
-    for script in paths.shipped("scripts").glob("*.sh"):
-        (record.runtime / script.name).write_bytes(script.read_bytes())
-    with zipfile.ZipFile(record.runtime / "agent.pyz", "w") as bundle:
-        bundle.writestr("__main__.py", "from launcher_node.main import main\n\nmain()\n")
-        for module in (paths.PACKAGE / "node").glob("*.py"):
-            bundle.writestr(f"launcher_node/{module.name}", module.read_bytes())
-    unpacker = record.runtime / "unpacker.tar"
-    if tar := artifact.unpacker():
-        unpacker.write_bytes(tar)
-    is_image = artifact.manifest.format == "sif"
-    settings = shell_settings(
-        artifact=artifact.path,
-        sha256=artifact.manifest.sha256,
-        compression=artifact.manifest.compression,
-        unpacker=unpacker,
-        format=artifact.manifest.format,
-        needs_kb=(artifact.manifest.size if is_image else artifact.manifest.unpacked_size) // 1024,
-        gpus=plan.resources.gpus,
-        binds=site.binds,
-        shared=(str(record.folder), plan.workdir),
+
+def for_cluster(record: Record, plan: Plan, site: Site, artifact: Artifact) -> dict[str, bytes]:
+    asked = plan.resources
+    return runtime_files(
+        site,
+        artifact,
+        gpus=asked.gpus,
+        gpu_flag="--rocm" if asked.gpu_vendor == "amd" else "--nv",
+        shared=(str(record.folder), plan.workdir, plan.variables["LAUNCHER_DATA_DIR"]),
         mounts=[word for m in plan.mounts for word in (m.source, m.target, "ro" * m.read_only)],
-        memory_kb=plan.resources.memory // 1024,
+        memory_kb=asked.memory // 1024,
         ray_needs_kb=RAY_NEEDS // 1024,
         store_needs_kb=2 * SMALLEST_STORE // 1024,
-        ramdisk=site.ramdisk,
-        disk=site.disk,
         shared_folder="" if plan.backend == "local" else record.folder,
     )
-    (record.runtime / "node.env").write_text(settings, "utf-8", "surrogateescape")
 
 
-def shell_settings(**values: str | int | Path | Sequence[str]) -> str:
+def runtime_files(site: Site, artifact: Artifact, **settings: Value) -> dict[str, bytes]:
+    manifest = artifact.manifest
+    text = shell_settings(
+        artifact=artifact.path,
+        sha256=manifest.sha256,
+        compression=manifest.compression,
+        format=manifest.format,
+        needs_kb=(manifest.size if manifest.format == "sif" else manifest.unpacked_size) // 1024,
+        binds=site.binds,
+        ramdisk=site.ramdisk,
+        disk=site.disk,
+        **settings,
+    )
+    scripts = sorted(paths.shipped("scripts").glob("*.sh"))
+    files = {script.name: script.read_bytes() for script in scripts}
+    files |= {"agent.pyz": agent(), "node.env": os.fsencode(text)}
+    return {f"runtime/{name}": data for name, data in files.items()}
+
+
+def agent() -> bytes:
+    modules = {"__main__.py": b"from launcher_node.main import main\n\nmain()\n"}
+    for module in sorted((paths.PACKAGE / "node").glob("*.py")):
+        modules[f"launcher_node/{module.name}"] = module.read_bytes()
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as bundle:
+        for name, code in modules.items():
+            bundle.writestr(zipfile.ZipInfo(name), code, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+def shell_settings(**values: Value) -> str:
     lines = []
     for name, value in values.items():
         plain = isinstance(value, str | int | Path)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,13 +15,15 @@ import msgspec
 from launcher import paths
 from launcher.build.spec import shipped_names
 from launcher.errors import ConfigError
+from launcher.hosts import Host, host_at
 from launcher.progress import log
 from launcher.sites import Site, load_site, site_names
-from launcher.sites.model import Quantity
+from launcher.sites.model import Quantity, WorkspaceRules
 from launcher.tomlfile import read_toml
 from launcher.units import parse_size, parse_time
 
 _COUNTS = {"nodes": (1, 10_000), "cpus": (1, 10_000), "gpus": (0, 64)}
+_SWITCHES = {"0": False, "no": False, "false": False, "1": True, "yes": True, "true": True}
 # Each of these says what to run from, so a stronger one replaces a weaker one of any kind.
 _SOURCES = ("env", "artifact")
 
@@ -35,12 +39,19 @@ class Options(msgspec.Struct, frozen=True):
     time: Quantity | None = None
     account: str | None = None
     partition: str | None = None
+    ssh: str | bool | None = None  # a host; or whether to use the profile's
+    workspace: str | None = None
+    build_on: Literal["here", "site"] | None = None
 
     def __post_init__(self) -> None:
         if sum(getattr(self, key) is not None for key in _SOURCES) > 1:
             raise ConfigError(f"give only one of {', '.join(_SOURCES)}")
         if "" in (self.env, self.artifact):  # as from a variable that is not set
             raise ConfigError("the name of the environment or artifact is empty")
+        if self.ssh == "":
+            raise ConfigError("the name of the host for ssh is empty")
+        if self.workspace is not None:
+            WorkspaceRules(self.workspace or " ")
         for key, (least, most) in _COUNTS.items():
             if (count := getattr(self, key)) is not None and not least <= count <= most:
                 raise ConfigError(f"{key} must be from {least} to {most:,}, not {count}")
@@ -70,9 +81,25 @@ class Request:
     # A backend refuses these if it cannot honour them. A standing setting it passes over.
     insisted: frozenset[str]
 
+    @cached_property
+    def host(self) -> Host:
+        """Where the scheduler is called. Nothing is contacted yet."""
+        site, ssh = self.site, self.options.ssh
+        if not site.submitter or ssh is False:
+            return host_at("")
+        if site.job_around_us() and "ssh" not in self.insisted:
+            return host_at("")
+        if ssh is True and not site.login:
+            raise ConfigError(f"the profile of {site.name} names no `login`", hint="--ssh HOST")
+        if ssh is None and shutil.which(site.submitter):
+            return host_at("")
+        return host_at(ssh if isinstance(ssh, str) else site.login)
 
-def choose_site(site: str | Path | None) -> Site:
-    return _choose_site(site, _files())
+    def require_host(self) -> Host:
+        """As `host`, for work that cannot quietly be done here instead."""
+        if not self.site.submitter and self.options.ssh and "ssh" in self.insisted:
+            raise ConfigError(f"the site {self.site.name} has no login host", hint="add --site")
+        return self.host
 
 
 def gather(site: str | Path | None, **arguments: object) -> Request:
@@ -127,6 +154,8 @@ def _from_environment() -> dict[str, Any]:
         if text := os.environ.get(variable, "").strip():
             try:
                 layer[key] = int(text) if key in _COUNTS else text
+                if key == "ssh":
+                    layer[key] = _SWITCHES.get(text.lower(), text)
                 msgspec.convert({key: layer[key]}, Options)
             except msgspec.ValidationError as error:
                 raise ConfigError(f"{variable}: {error}") from None

@@ -3,80 +3,155 @@
 from __future__ import annotations
 
 import re
-import shlex
-import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher import paths
+from launcher import paths, site_artifacts
 from launcher.build import builder
-from launcher.build.apptainer import find_apptainer
 from launcher.build.artifact import FIRST_RAY_WITH_TOKENS, Artifact, has_tokens, open_artifact
-from launcher.build.locking import ensure_lock
+from launcher.build.locking import checked_lock, ensure_lock
 from launcher.build.spec import Spec, find_spec, read_spec
-from launcher.errors import ArtifactError, ConfigError, RequestError
+from launcher.errors import ArtifactError, BuildError, ConfigError, RequestError
+from launcher.hosts import HERE, Host
+from launcher.plan import Resources
 from launcher.progress import log
 from launcher.settings import Request
-from launcher.sites import Site
+from launcher.site_folder import cache_for
 
-_IN_PLACE = "site:"
+IN_PLACE = "site:"
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the artifact has to be good for."""
+
+    tokens: bool = False
+    mounts: bool = False
+    tarball: bool = False
+    resources: Resources | None = None
+
+    def check_format(self, format: str) -> None:
+        if self.mounts and format != "sif":
+            raise RequestError(
+                "--mount needs a SIF: a tarball runs on the node's own file system",
+                hint="--format sif, or use the source path as it is",
+            )
+        if self.tarball and format != "pack":
+            hint = "the .tar.zst of the same build, or --env"
+            raise RequestError("only a tarball can be activated in a shell", hint=hint)
+
+    def check_versions(self, name: str, ray: str | None, cuda: str | None) -> None:
+        if self.tokens and ray and not has_tokens(ray):
+            raise ArtifactError(
+                f"Ray {ray} has no token authentication",
+                detail="anyone who can reach the nodes could run code as you",
+                hint=f"ray[default]>={FIRST_RAY_WITH_TOKENS}, or --no-auth to accept that",
+            )
+        asked = self.resources
+        if cuda and asked and asked.gpus and asked.gpu_vendor == "amd":
+            raise RequestError(
+                f"{name} is built for CUDA {cuda}, which cannot use the AMD GPUs of "
+                + asked.partition,
+                hint="an --env with ROCm builds of your packages; or --gpus 0, for the CPUs alone",
+            )
 
 
 @dataclass(frozen=True)
 class Source:
     request: Request
+    needs: Needs
     spec: Spec | None  # if not, the request names an artifact
 
     @classmethod
-    def of(cls, request: Request, gpus: int) -> Source:
+    def of(cls, request: Request, needs: Needs) -> Source:
         if request.options.artifact:
-            return cls(request, None)
-        default = "ray-cuda" if gpus else "ray-cpu"
-        return cls(request, read_spec(find_spec(request.options.env, default)))
+            return cls(request, needs, None)
+        gpus = needs.resources.gpus if needs.resources else request.options.gpus
+        spec = read_spec(find_spec(request.options.env, "ray-cuda" if gpus else "ray-cpu"))
+        if needs.resources and needs.resources.gpu_vendor == "amd":
+            with suppress(BuildError):  # a lock that is not made yet is checked once it is
+                needs.check_versions(spec.name, None, checked_lock(spec).cuda)
+        return cls(request, needs, spec)
 
     @property
     def name(self) -> str:
         return self.spec.name if self.spec else Path(re.split("[?#]", self._given)[0]).name
 
     @property
+    def own_files(self) -> list[Path]:
+        """An artifact in the working folder goes to the site once, and not again with that."""
+        is_here = self._given and not re.match(f"{IN_PLACE}|https?://", self._given)
+        return [site_path(self._given)] if is_here else []
+
+    @property
     def _given(self) -> str:
         return self.request.options.artifact or ""
 
-    def at_site(self, auth: bool, mounts: bool) -> Artifact:
+    def at_site(self, root: Path) -> Artifact:
         """Locks, builds, fetches and copies whatever is missing."""
-        site, cache = self.request.site, self.request.site.cache()
+        request, host, cache = self.request, self.request.host, cache_for(self.request)
         if self.spec:
-            builder.require_build_host()
-            chosen = self._format()
-            _require_mountable(chosen, mounts)
-            lock = ensure_lock(self.spec, cache)
-            _require_tokens(lock.ray, auth)
-            return copy_to_site(builder.build(self.spec, lock, cache, chosen), site)
-
-        artifact = open_given(self._given, cache)
-        found = artifact.manifest.format
-        if found == "oci":
+            return self._built(self.spec, root, cache)
+        in_place = self._given.startswith(IN_PLACE)
+        artifact = open_given(self._given, request)
+        found = artifact.manifest
+        if found.format == "oci":
             hint = "the .sif or .tar.zst of the same build"
             raise ArtifactError(f"{self.name} is an image for a container engine", hint=hint)
-        if "format" in self.request.insisted and found != self.request.options.format:
-            raise ConfigError(f"{self.name} has the format {found}", hint="leave out --format")
-        _require_mountable(found, mounts)
-        _require_tokens(artifact.manifest.ray, auth)
-        return artifact if self._given.startswith(_IN_PLACE) else copy_to_site(artifact, site)
+        if "format" in request.insisted and found.format != request.options.format:
+            hint = "leave out --format"
+            raise ConfigError(f"{self.name} has the format {found.format}", hint=hint)
+        self.needs.check_format(found.format)
+        self.needs.check_versions(self.name, found.ray, found.cuda)
+        if not in_place:
+            artifact = site_artifacts.copy_to_site(artifact, host, root, cache)
+        if not found.ray:
+            inside = site_artifacts.look_inside(artifact, self.name, host, request.site)
+            self.needs.check_versions(self.name, inside.ray, inside.cuda)
+        return artifact
+
+    def _built(self, spec: Spec, root: Path, cache: Path) -> Artifact:
+        on_site = builds_on_site(self.request)
+        format = self._format()
+        self.needs.check_format(format)
+        lock = ensure_lock(spec, cache)
+        self.needs.check_versions(spec.name, lock.ray, lock.cuda)
+        if on_site:
+            from launcher.site_build import build_on_site
+
+            return build_on_site(self.request, root, spec, lock, format, cache)
+        artifact = builder.build(spec, lock, cache, format)
+        return site_artifacts.copy_to_site(artifact, self.request.host, root, cache)
 
     def _format(self) -> str:
         """A format that the user names is taken on trust: Apptainer may be on the nodes only."""
-        site = self.request.site
+        site, host = self.request.site, self.request.host
+        if self.needs.tarball:
+            return "pack"
         if self.request.options.format:
             return self.request.options.format
-        if site.format == "sif" and not _has_apptainer(site):
-            log.info("There is no Apptainer here, so the nodes get a tarball")
+        if site.format == "sif" and not site_artifacts.has_apptainer(host, site):
+            where = f"on {host.ssh}" if host.ssh else "here"
+            log.info("There is no Apptainer %s, so the nodes get a tarball", where)
             return "pack"
         return site.format
 
 
-def open_given(text: str, cache: Path) -> Artifact:
+def builds_on_site(request: Request) -> bool:
+    """Whether the login node is to build. If not, this machine must be able to."""
+    wish = request.options.build_on
+    if (wish == "site" or (not wish and not builder.can_build())) and request.host.ssh:
+        return True
+    builder.require_build_host()
+    return False
+
+
+def open_given(text: str, request: Request) -> Artifact:
     """A path, `site:PATH` or a URL."""
+    cache = cache_for(request)
+    if text.startswith(IN_PLACE) and (host := request.host).ssh:
+        return site_artifacts.open_at_site(host, site_path(text, host), cache)
     if re.match("https?://", text):
         from launcher.publish.download import fetch
 
@@ -84,36 +159,8 @@ def open_given(text: str, cache: Path) -> Artifact:
     return open_artifact(site_path(text), cache)
 
 
-def site_path(text: str) -> Path:
-    return paths.typed(text.removeprefix(_IN_PLACE)).resolve()
-
-
-def copy_to_site(artifact: Artifact, site: Site) -> Artifact:
-    """The nodes read our own copy, so rebuilding or moving the original harms no queued job."""
-    return artifact.copy_to(site.made_root() / "artifacts" / artifact.manifest.sha256, site.cache())
-
-
-def _has_apptainer(site: Site) -> bool:
-    if find_apptainer():
-        return True
-    if not site.modules:
-        return False
-    probe = f"module load {shlex.join(site.modules)}; command -v apptainer singularity"
-    return not subprocess.run(["bash", "-c", probe], input=b"", capture_output=True).returncode
-
-
-def _require_mountable(chosen: str, mounts: bool) -> None:
-    if mounts and chosen != "sif":
-        raise RequestError(
-            "--mount needs a SIF: a tarball runs on the node's own file system",
-            hint="--format sif, or use the source path as it is",
-        )
-
-
-def _require_tokens(ray: str | None, auth: bool) -> None:
-    if auth and ray and not has_tokens(ray):
-        raise ArtifactError(
-            f"Ray {ray} has no token authentication",
-            detail="anyone who can reach the nodes could run code as you",
-            hint=f"ray[default]>={FIRST_RAY_WITH_TOKENS}, or --no-auth to accept that",
-        )
+def site_path(text: str, host: Host = HERE) -> Path:
+    """Over ssh, a relative path starts at the home there, as it does for scp."""
+    if not host.ssh:
+        return paths.typed(text.removeprefix(IN_PLACE)).resolve()
+    return paths.home(host.environ) / paths.typed(text.removeprefix(IN_PLACE), host.environ)

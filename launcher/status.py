@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import time
 from contextlib import suppress
+from datetime import datetime
 
 import msgspec
 
 from launcher.backends import Job, get_backend
 from launcher.errors import FAILURE_CODE, ClusterError, SchedulerError
-from launcher.files import write_json
-from launcher.node.attempt import Outcome, load, tail
+from launcher.node.attempt import Outcome
 from launcher.plan import Resources
-from launcher.record import Record
+from launcher.record import Record, Signs
 from launcher.units import show_size, show_time
 
 # A record is written just before its job is submitted, and sbatch can be slow.
@@ -34,7 +34,7 @@ class Node(msgspec.Struct, frozen=True):
 
 class Ending(msgspec.Struct, frozen=True):
     state: str  # succeeded, failed or stopped
-    cause: str  # command, down, failure, signal, or a scheduler's verdict
+    cause: str  # command, down, failure, request, signal, or a scheduler's verdict
     exit_code: int
     message: str
     phase: str = ""
@@ -59,6 +59,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     nodes: tuple[Node, ...] = ()
     folder: str
     output: str
+    ssh: str = ""  # the host that those folders are on, if not this one
 
     def error(self) -> ClusterError | None:
         """Why the cluster ended, unless its command decided that or it had none to finish."""
@@ -75,29 +76,36 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
         return ClusterError(f"{self.name} failed{phase}{where}", detail=ending.message, log=log)
 
 
-def status_of(record: Record, job: Job | None = None) -> Status:
-    """Asks the scheduler, unless the end is known or `job` is a recent answer of its."""
-    plan, attempt = record.plan, record.attempt
-    saved = load(record.ended)
-    ending = msgspec.convert(saved, Ending) if saved else None
-    state = reason = ""
-    if not ending:
+def status_of(record: Record, job: Job | None = None, signs: Signs | None = None) -> Status:
+    """Asks the scheduler, unless the end is known or `job` is its answer from before `signs`."""
+    signs = signs or record.look()
+    if signs.ended:
+        return describe(record, signs, ending=msgspec.convert(signs.ended, Ending))
+    if not job:
         try:
-            job = job or ask(record)
-            ending = _settle(record, job)
-            state = _phase(record)
-            reason = job.reason if state == job.state == "queued" else ""
+            job, signs = ask(record), record.look()
         except SchedulerError as error:
-            state, reason = "unknown", f"{error.message}: {error.detail}".strip(": ")
-    ready = load(attempt.ready) or {}
-    allocation = record.allocation()
+            return describe(record, signs, reason=f"{error.message}: {error.detail}".strip(": "))
+    state = _phase(signs)
+    reason = job.reason if state == job.state == "queued" else ""
+    return describe(record, signs, state, reason, _settle(record, job, signs))
+
+
+def describe(
+    record: Record,
+    signs: Signs | None,
+    state: str = "unknown",
+    reason: str = "",
+    ending: Ending | None = None,
+) -> Status:
+    plan, ready = record.plan, (signs and signs.ready) or {}
     return Status(
         name=plan.name,
         site=plan.site,
         state=ending.state if ending else state,
         reason=reason,
         ending=ending,
-        job=allocation.job if allocation else "",
+        job=signs.allocation.job if signs and signs.allocation else "",
         created=plan.created,
         environment=plan.environment,
         resources=plan.resources,
@@ -106,7 +114,8 @@ def status_of(record: Record, job: Job | None = None) -> Status:
         dashboard=ready.get("dashboard", ""),
         nodes=msgspec.convert(ready.get("nodes", []), tuple[Node, ...]),
         folder=str(record.folder),
-        output=str(attempt.output),
+        output=str(record.attempt.output),
+        ssh=record.host.ssh,
     )
 
 
@@ -114,42 +123,47 @@ def ask(record: Record) -> Job:
     try:
         job = get_backend(record.plan.backend).ask(record)
     except SchedulerError:
-        if not record.attempt.finished.exists():
+        if not record.look().finished:
             raise
         return Job("ended")
-    if job.state == "ended" and not record.allocation() and not record.attempt.outcome():
-        young = time.time() - record.attempt.plan.stat().st_mtime < _SUBMIT_SECONDS
-        return Job("queued", "being submitted") if young else job
+    if job.state == "ended" and not record.allocation() and not record.look().outcome:
+        age = time.time() - datetime.fromisoformat(record.plan.created).timestamp()
+        return Job("queued", "being submitted") if age < _SUBMIT_SECONDS else job
     return job
 
 
-def _phase(record: Record) -> str:
-    attempt = record.attempt
-    if attempt.outcome():
-        return "stopping"
-    signs = {"running": attempt.ready, "starting": attempt.head, "staging": attempt.started}
-    return next((phase for phase, sign in signs.items() if sign.exists()), "queued")
+def _phase(signs: Signs) -> str:
+    phases = {
+        "stopping": signs.outcome,
+        "running": signs.ready,
+        "starting": signs.head,
+        "staging": signs.started,
+    }
+    return next((phase for phase, sign in phases.items() if sign), "queued")
 
 
-def _settle(record: Record, job: Job) -> Ending | None:
+def _settle(record: Record, job: Job, signs: Signs) -> Ending | None:
     """The ending, if there is one yet. It is saved, because schedulers forget."""
-    attempt = record.attempt
-    if job.state != "ended" and not attempt.finished.exists():
+    if job.state != "ended" and not signs.finished:
         return None
-    outcome = attempt.outcome()
+    outcome = signs.outcome
     if outcome and outcome.kind == "signalled" and job.state != "ended" and not job.verdict:
         return None  # the scheduler is about to say why
     if not outcome:
         said = f" ({job.reason})" if job.reason else ""
-        what = "was killed" if attempt.started.exists() else "ended before any node started"
+        what = "was killed" if signs.started else "ended before any node started"
+        if not record.exists():
+            what = f"has ended, and {record.folder} is gone"
+        elif not signs.allocation and not signs.started:
+            what = "was never submitted"
         outcome = Outcome("failed", FAILURE_CODE, message=f"the job {what}{said}")
         with suppress(OSError):  # any node that is still there will see this and stop
-            attempt.claim(outcome)
+            record.claim(outcome)
         # NFS remembers for a while that a file was missing, until this host writes beside it.
-        outcome = attempt.outcome() or outcome
+        outcome = record.look().outcome or outcome
     ending = _ending(record, outcome, job)
     with suppress(OSError):
-        write_json(record.ended, ending)
+        record.save_ending(ending)
     return ending
 
 
@@ -157,7 +171,7 @@ def _ending(record: Record, outcome: Outcome, job: Job) -> Ending:
     asked = record.plan.resources
     # Every node is signalled at once, so the one that says so first is not the one at fault.
     blamed = outcome.rank if outcome.kind == "failed" or not job.verdict else None
-    node = "" if blamed is None else record.attempt.node_name(blamed)
+    node = "" if blamed is None else record.node_names()[blamed]
     phase = outcome.phase.strip("-")
     verdict = "walltime" if outcome.kind == "walltime" else job.verdict
     if outcome.kind == "exited" and not outcome.code:
@@ -167,6 +181,8 @@ def _ending(record: Record, outcome: Outcome, job: Job) -> Ending:
     note = ""
     if verdict == "memory" and survived:
         verdict, note = "", "a process of this job was killed for using too much memory"
+    if outcome.kind == "refused":
+        return Ending("failed", "request", FAILURE_CODE, outcome.message)
     if outcome.kind == "stopped" and verdict in ("", "cancelled"):
         if record.plan.command:
             return Ending("stopped", "down", FAILURE_CODE, "was stopped before its command ended")
@@ -179,7 +195,7 @@ def _ending(record: Record, outcome: Outcome, job: Job) -> Ending:
             "a node\ntry: more --memory",
             "cancelled": "was cancelled through the scheduler",
             "preempted": "was preempted by another job",
-            "node-failure": f"lost {node or 'a node'}\n{tail(record.attempt.job_log, 5)}",
+            "node-failure": f"lost {node or 'a node'}\n{_job_log(record, 5)}",
         }[verdict]
         return Ending("failed", verdict, FAILURE_CODE, message, phase, node)
     if outcome.kind == "exited":
@@ -188,6 +204,10 @@ def _ending(record: Record, outcome: Outcome, job: Job) -> Ending:
     if outcome.kind == "signalled":
         message = "was ended by a signal" + (f" on {node}" if node else "")
         return Ending("failed", "signal", FAILURE_CODE, message, phase, node)
-    evidence = "" if node else tail(record.attempt.job_log, 10)
+    evidence = "" if node else _job_log(record, 10)
     message = f"{outcome.message}\n{evidence}".strip()
     return Ending("failed", "failure", FAILURE_CODE, message, phase, node)
+
+
+def _job_log(record: Record, lines: int) -> str:
+    return record.host.tail(record.attempt.job_log, lines)

@@ -5,69 +5,90 @@ from __future__ import annotations
 import os
 import re
 import secrets
-import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 
-from launcher import paths
+from msgspec.structs import replace
+
+from launcher import bookmarks, paths, runtime, site_variables, transfer
 from launcher import record as records
-from launcher.backends import backend_name, get_backend
+from launcher.backends import backend_name, batch, get_backend
 from launcher.errors import ClusterError, ConfigError, RequestError
-from launcher.files import write_json
+from launcher.files import encode_json
+from launcher.hosts import Host
 from launcher.node.setting import RAY_NEEDS
 from launcher.plan import Mount, Plan
 from launcher.progress import log
 from launcher.record import Record
-from launcher.runtime import write_runtime
 from launcher.settings import Request
-from launcher.source import Source, site_path
+from launcher.site_folder import SiteFolder
+from launcher.source import IN_PLACE, Needs, Source
 from launcher.status import status_of
 from launcher.units import parse_time, show_size
+from launcher.workdir import Workdir, check_command
 
 
 @dataclass(frozen=True)
 class Submission:
     request: Request
-    plan: Plan
+    plan: Plan  # still without what only the site can tell
     source: Source
+    workdir: Workdir
     variables: Mapping[str, str]
 
     def script(self, record: Record | None = None) -> str:
-        record = record or records.upcoming(self.request.site.root(), self.plan.name)
+        if not record:
+            root, name = SiteFolder.of(self.request).imagined(), self.plan.name
+            record = Record(root / "clusters" / name / "1")
+            record = record if self.request.host.ssh else records.upcoming(record.host, root, name)
         return get_backend(self.plan.backend).render(self.plan, self.request.site, record)
 
     def prepare(self) -> Record:
         """Builds what is missing and writes the cluster's folder. Nothing is queued yet."""
-        site, plan = self.request.site, self.plan
-        root = site.made_root()
-        self._require_free_name()
-        artifact = self.source.at_site(plan.auth, bool(plan.mounts))
-        record = records.upcoming(root, plan.name)
-        self._require_free_name()  # again, as a build takes a while
-        records.create(record)
-        try:
-            write_runtime(record, plan, site, artifact)
-            record.script.write_text(self.script(record), "utf-8", "surrogateescape")
-            keys = {"token": secrets.token_hex(32), "key": secrets.token_hex(32)}
-            write_json(record.attempt.secrets, {**keys, "environment": self.variables}, 0o600)
-            write_json(record.attempt.plan, plan)  # last: with it, the record counts
-        except BaseException:
-            _discard(record)
-            raise
-        records.remember_root(root)
+        site, host, folder = self.request.site, self.request.host, SiteFolder.of(self.request)
+        if self.plan.queued:
+            batch.require_scheduler(self.request)
+        in_place = self.workdir.in_place()
+        root = folder.make(self.plan.resources.time)
+        self._require_free_name(root)
+        artifact = self.source.at_site(root)
+        snapshot = self.workdir.send(root)
+        record = records.upcoming(host, root, self.plan.name)
+        self._require_free_name(root)  # again, as a build takes a while
+        record.plan = plan = replace(
+            self.plan,
+            created=_now(),
+            workdir=str(in_place or record.snapshot),
+            snapshot=bool(snapshot),
+            variables=site_variables.defaults(site, host, root, self.variables, on_node=True),
+            workspace=folder.rules if folder.in_workspace else None,
+        )
+        keys = {"token": secrets.token_hex(32), "key": secrets.token_hex(32)}
+        files = {
+            **runtime.for_cluster(record, plan, site, artifact),
+            "job.sh": os.fsencode(self.script(record)),
+            "secrets.json": encode_json({**keys, "environment": self.variables}),
+            "plan.json": encode_json(plan),
+            "attempts/1/": b"",
+            "output/": b"",
+        }
+        # Making the folder is what takes the name: of two who try at once, one fails.
+        if not transfer.install(host, record.folder, files, artifact.path, snapshot):
+            raise ClusterError(f"another `up` has just taken the name {plan.name}")
+        bookmarks.remember(record)
         return record
 
-    def _require_free_name(self) -> None:
+    def _require_free_name(self, root: Path) -> None:
         name = self.plan.name
-        earlier = records.latest(self.request.site.root(), name)
-        if earlier and not (status := status_of(earlier)).ending:
-            raise ClusterError(
-                f"there is a cluster named {name} already ({status.state})",
-                hint=f"another --name, or launcher down {name}",
-            )
+        for earlier in records.records_in(self.request.host, root, name):
+            if not (status := status_of(earlier)).ending:
+                raise ClusterError(
+                    f"there is a cluster named {name} already ({status.state})",
+                    hint=f"another --name, or launcher down {name}",
+                )
 
 
 def draw_up(
@@ -82,21 +103,12 @@ def draw_up(
     auth: bool,
     dry_run: bool,
 ) -> Submission:
-    site = request.site
-    if isinstance(command, str):
-        raise ConfigError("the command must be a list of words, not one string")
-    if any("\0" in word for word in (*command, *setenv.values())):
-        raise ConfigError("a command or a variable cannot hold a NUL character")
-    for variable in setenv:
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
-            raise ConfigError(f"{variable!r} cannot name a variable")
+    site, host = request.site, request.require_host()
+    check_command(command, setenv)
     name = f"{_stem(command)}-{secrets.token_hex(2)}" if name is None else name
     records.check_name(name)
-    folder = site_path(str(workdir or "."))
-    if not folder.is_dir():
-        raise ConfigError(f"there is no working folder {folder}")
-
-    kind = backend_name(site)
+    SiteFolder.of(request)
+    kind = backend_name(request)
     backend = get_backend(kind)
     resources = backend.size(request, dry_run)
     if resources.memory < RAY_NEEDS:
@@ -104,24 +116,27 @@ def draw_up(
             f"Ray cannot start in {show_size(resources.memory)} of memory a node",
             hint=f"--memory {show_size(RAY_NEEDS)} or more",
         )
-    source = Source.of(request, resources.gpus)
+    source = Source.of(request, Needs(tokens=auth, mounts=bool(mounts), resources=resources))
+    folder = Workdir.of(workdir, source)
     plan = Plan(
         name=name,
         job_name=f"{name}.{secrets.token_hex(4)}",
-        created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        created=_now(),
         site=site.name,
         backend=kind,
         queued=backend.QUEUED,
         resources=resources,
         command=tuple(command),
-        workdir=str(folder),
+        workdir=folder.given,
         environment=source.name,
-        mounts=tuple(map(_mount, mounts)),
+        mounts=tuple(_mount(text, host) for text in mounts),
         auth=auth,
         timeline=timeline,
         interface=site.interface,
         start_timeout=parse_time(str(site.start_timeout)),
         lost_timeout=parse_time(str(site.lost_timeout)),
+        node_ssh=site.node_ssh,
+        node_domain=site.node_domain,
     )
     if resources.within:
         log.info("Using job %s: %s", resources.within, resources)
@@ -129,7 +144,7 @@ def draw_up(
         log.info("Asking %s for %s", site.name, resources)
     if not auth:
         log.warning("without a token, anyone who can reach the nodes can run code as you")
-    return Submission(request, plan, source, dict(setenv))
+    return Submission(request, plan, source, folder, dict(setenv))
 
 
 def submit(record: Record) -> None:
@@ -138,21 +153,30 @@ def submit(record: Record) -> None:
     except RequestError:
         _discard(record)
         raise
-    record.save_allocation(allocation)
+    if not record.allocation():
+        record.save_allocation(allocation)
     if record.plan.queued:
         log.info("Submitted %s as job %s", record.plan.name, allocation.job)
 
 
 def _discard(record: Record) -> None:
-    shutil.rmtree(record.folder, ignore_errors=True)
-    with suppress(OSError):  # it holds earlier uses of the name
-        record.folder.parent.rmdir()
+    # The folder above may hold earlier uses of the name.
+    record.host.shell('rm -rf "$1"; rmdir "${1%/*}"', record.folder)
+    with suppress(OSError):
+        bookmarks.forget(record)
 
 
-def _mount(text: str) -> Mount:
+def _now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+
+
+def _mount(text: str, host: Host) -> Mount:
+    text = text.removeprefix(IN_PLACE)
     match = re.fullmatch(r"([^:\0\n]+)(?::(/[^:\0\n]+))?(?::(ro|rw))?", text)
     if not match:
         raise ConfigError(f"{text!r} is not a mount", hint="--mount SOURCE:/TARGET, or with :ro")
+    if host.ssh and not match[1].startswith("/"):
+        raise ConfigError(f"--mount {text}: the source is at the site", hint="its whole path there")
     # Links stay as they are: the source may be on the nodes alone.
     source = os.path.abspath(paths.typed(match[1]))
     return Mount(source, match[2] or source, match[3] == "ro")

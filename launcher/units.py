@@ -55,6 +55,8 @@ def parse_time(text: str) -> int:
 
 def show_size(size: int) -> str:
     """Rounded for reading, in the units that `parse_size` takes."""
+    if 0 < size < MIB:
+        return f"{-(-size // 1024)}K"
     if size < GIB:
         return f"{round(size / MIB)}M"
     return f"{size / GIB:.1f}".removesuffix(".0") + "G"

@@ -7,14 +7,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from launcher.backends import Job
-from launcher.errors import SchedulerError
+from launcher.backends import Job, get_backend
+from launcher.errors import FAILURE_CODE, SchedulerError
+from launcher.hosts import Host
+from launcher.node.attempt import Outcome
 from launcher.progress import log
 from launcher.record import Record
 from launcher.status import Status, ask, status_of
 from launcher.units import counted
 
 _LONGEST_PAUSE = 30
+_PIECE = 1 << 20
 
 
 def watch(record: Record) -> Iterator[Status]:
@@ -23,26 +26,36 @@ def watch(record: Record) -> Iterator[Status]:
     due, pause, seen, silent = 0.0, 0.5, (False, False), False
     began = time.monotonic()
     while True:
-        signs = (record.attempt.outcome() is not None, record.attempt.finished.exists())
-        if signs != seen:  # the end is near, so the scheduler's answer is about to change
-            due, pause, seen = time.monotonic() + (0 if signs[1] else 1), 0.5, signs
-        if time.monotonic() >= due and not record.ended.exists():
+        signs = record.look()
+        marks = (signs.outcome is not None, signs.finished)
+        if marks != seen:  # the end is near, so the scheduler's answer is about to change
+            due, pause, seen = time.monotonic() + (0 if signs.finished else 1), 0.5, marks
+        if time.monotonic() >= due and not signs.ended:
             try:
                 job, silent = ask(record), False
+                if job.hopeless:
+                    _withdraw(record, job)
             except SchedulerError as error:
                 if not silent:
                     log.warning("%s; still waiting\n  %s", error.message, error.detail)
                 silent = True
             pause = min(pause * 1.6, _LONGEST_PAUSE if record.plan.queued else 2)
             due = time.monotonic() + pause
-        # If `finished` appeared just now, the answer that we hold is older than it.
-        if record.attempt.finished.exists() != signs[1]:
-            continue
-        status = status_of(record, job)
+            signs = record.look()
+            if signs.finished != marks[1]:
+                continue  # it finished just now, so the answer that we hold is older than that
+        status = status_of(record, job, signs)
         yield status
         if status.ending:
             return
-        time.sleep(0.1 if time.monotonic() - began < 60 or signs[0] else 0.5)
+        eager = time.monotonic() - began < 60 or signs.outcome
+        time.sleep((0.1 if eager else 0.5) * (3 if record.host.ssh else 1))
+
+
+def _withdraw(record: Record, job: Job) -> None:
+    message = f"can never run, so its job was withdrawn\n{job.reason}\ntry: ask for less"
+    record.claim(Outcome("refused", FAILURE_CODE, message=message))
+    get_backend(record.plan.backend).cancel(record)
 
 
 class Narrator:
@@ -81,19 +94,15 @@ def _some(names: list[str]) -> str:
 
 
 class Tail:
-    """Passes on what is added to a file. Opening it anew is what makes NFS show that."""
+    """Passes on what is added to a file, with no gap or repeat if the connection breaks."""
 
-    def __init__(self, path: Path, sink: BinaryIO) -> None:
-        self._path, self._sink, self._offset = path, sink, 0
+    def __init__(self, host: Host, path: Path, sink: BinaryIO) -> None:
+        self._host, self._path, self._sink, self._offset = host, path, sink, 0
 
     def pass_on(self) -> None:
-        try:
-            file = self._path.open("rb")
-        except FileNotFoundError:
-            return
-        with file:
-            file.seek(self._offset)
-            while chunk := file.read(1 << 16):
-                self._sink.write(chunk)
-                self._sink.flush()
-                self._offset += len(chunk)
+        while chunk := self._host.read_from(self._path, self._offset, _PIECE):
+            self._sink.write(chunk)
+            self._sink.flush()
+            self._offset += len(chunk)
+            if len(chunk) < _PIECE:
+                return

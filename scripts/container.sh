@@ -17,7 +17,7 @@ try: --format pack, or load it through \`modules\` in the site profile"
   # Apptainer would otherwise keep these in the home and in a TMPDIR that may be shared.
   export APPTAINER_CONFIGDIR=$temp/apptainer APPTAINER_TMPDIR=$temp SINGULARITY_TMPDIR=$temp
   container=("$program" --quiet exec --pwd /)
-  ((gpus)) && container+=(--nv)
+  ((gpus)) && container+=("$gpu_flag")
   # An installation that is not setuid mounts the image through FUSE.
   if [[ $program == */apptainer && ! (-r /dev/fuse && -w /dev/fuse) ]] &&
     ! probe=$("${container[@]}" "$prefix" true 2>&1); then

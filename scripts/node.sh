@@ -6,7 +6,7 @@ set +eu # activation scripts read unset variables, and SHELLOPTS may have been e
 # shellcheck source=scripts/inherited.sh
 source "${BASH_SOURCE[0]%/*}/inherited.sh"
 attempt=$1 rank=$2 name=$3 runtime=${BASH_SOURCE[0]%/*} phase=staging
-here=$attempt/nodes/$rank
+here=$attempt/nodes/$rank unpacker=$runtime/unpacker.tar
 # shellcheck source=scripts/outcome.sh
 source "$runtime/outcome.sh"
 # shellcheck source=scripts/folders.sh
@@ -40,6 +40,7 @@ finish() {
   clear_own_folders
   rm -rf "$here/spill"
   say "cleared"
+  : >"$here/left"
 }
 
 mkdir -p "$here" && echo "$name" >"$here/name" || exit 1

@@ -26,6 +26,11 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as failed")
 
 
+def pytest_report_header():
+    real = shutil.which("pbs_server") or shutil.which("qsub")
+    return f"PBS: {f'the real one beside {real}' if real else 'a stand-in, as none is on PATH'}"
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
@@ -38,11 +43,15 @@ def pytest_runtest_makereport(item):
 def own_settings(tmp_path_factory, monkeypatch):
     """No test sees the developer's settings, clusters or allocation."""
     for name in list(os.environ):
-        if name.startswith(("LAUNCHER_", "SLURM_", "SBATCH_", "RAY_")) or name == "SCRATCH":
+        if name.startswith(("LAUNCHER_", "SLURM_", "PBS_", "SBATCH_", "RAY_")) or name == "SCRATCH":
             monkeypatch.delenv(name)
     home = tmp_path_factory.mktemp("xdg")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
     monkeypatch.setenv("XDG_STATE_HOME", str(home / "state"))
+    # The shipped profiles name real hosts, so outside the beds there is no working ssh.
+    (home / "ssh").write_text("#!/bin/sh\necho 'ssh is for the test beds only' >&2; exit 255\n")
+    (home / "ssh").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{home}:{os.environ['PATH']}")
 
 
 @pytest.fixture

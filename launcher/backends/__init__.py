@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from importlib import import_module
 from typing import cast
 
 from launcher.backends.base import Backend, Job
-from launcher.sites import Site
+from launcher.settings import Request
 
 __all__ = ["Backend", "Job", "backend_name", "get_backend"]
 
 
-def backend_name(site: Site) -> str:
-    if site.backend == "slurm" and os.environ.get("SLURM_JOB_ID"):
-        return "slurm_step"
-    return str(site.backend)
+def backend_name(request: Request) -> str:
+    inside = request.site.job_around_us() and not request.host.ssh
+    return f"{request.site.backend}_step" if inside else str(request.site.backend)
 
 
 def get_backend(name: str) -> Backend:

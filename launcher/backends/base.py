@@ -21,6 +21,7 @@ class Job:
     state: Literal["queued", "running", "ended"]
     reason: str = ""  # the scheduler's own words
     verdict: Verdict = ""  # why the scheduler ended it, if it did
+    hopeless: bool = False  # it is queued, and the scheduler says that it will stay so
 
 
 class Backend(Protocol):
@@ -38,7 +39,8 @@ class Backend(Protocol):
     def ask(self, record: Record) -> Job:
         """A scheduler that does not answer is a SchedulerError, never an ended job."""
 
-    def cancel(self, record: Record) -> None: ...
+    def cancel(self, record: Record, force: bool = False) -> None:
+        """`force` is for a job that has outlasted a plain cancel."""
 
 
 def refuse_options(request: Request, reason: str, *options: str) -> None:
@@ -47,11 +49,12 @@ def refuse_options(request: Request, reason: str, *options: str) -> None:
             raise RequestError(f"--{option} has no meaning {reason}", hint="leave it out")
 
 
+def loading_modules(site: Site) -> str:
+    return f"module load {shlex.join(site.modules)} || exit 125" if site.modules else ""
+
+
 def job_script(site: Site, record: Record, header: Sequence[str], fan_out: Sequence[str]) -> str:
-    lines = ["#!/bin/bash", *header, ""]
-    if site.modules:
-        lines.append(f"module load {shlex.join(site.modules)} || exit 125")
-    if site.prologue:
-        lines.append(site.prologue.strip("\n"))
+    set_up = filter(None, (loading_modules(site), site.prologue.strip("\n")))
+    lines = ["#!/bin/bash", *header, "", *set_up]
     start = ["exec", "bash", str(record.runtime / "job.sh"), str(record.attempt.folder)]
     return "\n".join([*lines, f"{shlex.join(start)} \\\n  {shlex.join(fan_out)}", ""])

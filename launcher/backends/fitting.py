@@ -11,10 +11,9 @@ from launcher.errors import ConfigError, RequestError, suggest
 from launcher.plan import Resources
 from launcher.settings import Options, Request
 from launcher.sites import Partition, Site
+from launcher.sites.model import PLAIN_WORD
 from launcher.units import MIB, counted, parse_size, parse_time, show_size, show_time
 
-# These enter a directive, whose quoting differs from a shell's and from one release to the next.
-_PLAIN_WORD = r"[\w.+@,:/=-]*"
 Changes = dict[str, int | str]
 
 
@@ -50,23 +49,28 @@ def fit(request: Request) -> Resources:
 
 def _resources(site: Site, options: Options, name: str) -> Resources:
     partition, defaults = site.partitions.get(name, Partition()), site.defaults
-    gpus = options.gpus or 0
+    gpus = partition.gpus if partition.whole and options.gpus is None else options.gpus or 0
     usual = gpus * defaults.cpus_per_gpu if gpus else defaults.cpus
+    usual = (partition.whole and partition.cpus) or usual
     cpus = options.cpus or min(usual, partition.cpus or usual)
     per_cpu = parse_size(str(partition.memory_per_cpu or defaults.memory_per_cpu))
+    memory = cpus * per_cpu
+    if partition.whole and partition.memory:
+        memory = parse_size(str(partition.memory))
     account = options.account or defaults.account
     for what, word in (("account", account), ("partition", name)):
-        if not re.fullmatch(_PLAIN_WORD, word, re.ASCII):
+        if not re.fullmatch(PLAIN_WORD, word):
             raise ConfigError(f"{word!r} cannot be the name of a scheduler's {what}")
     return Resources(
         nodes=options.nodes or 1,
         cpus=cpus,
         gpus=gpus,
-        memory=options.memory_bytes or cpus * per_cpu,
+        memory=options.memory_bytes or memory,
         time=options.seconds or parse_time(str(defaults.time)),
         partition=name,
         account=account,
         gpu_model=partition.gpu_model if gpus else "",
+        gpu_vendor=partition.gpu_vendor,
     )
 
 
@@ -84,7 +88,7 @@ def _changes(site: Site, options: Options, name: str) -> Changes:
 def _problems(site: Site, options: Options, name: str) -> Iterator[tuple[str, Changes]]:
     """Each limit that the request breaks, with the options that would keep to it."""
     asked, partition = _resources(site, options, name), site.partitions.get(name, Partition())
-    if partition.gpus and not asked.gpus:
+    if partition.gpus and not asked.gpus and not partition.whole:
         yield "is for jobs with GPUs", {"gpus": 1}
     for option, noun, count, most in (
         ("gpus", "GPU", asked.gpus, partition.gpus if site.partitions else None),

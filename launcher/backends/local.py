@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import platform
-import signal
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,18 +60,15 @@ def submit(record: Record) -> Allocation:
 
 def ask(record: Record) -> Job:
     allocation = record.allocation()
-    if record.attempt.finished.exists() or not allocation:
+    if record.look().finished or not allocation:
         return Job("ended")
-    if not process.is_here(allocation):
+    if record.host.ssh or not process.is_here(allocation):
         raise SchedulerError(f"{record.plan.name} is a local cluster of {allocation.host}")
     return Job("running" if process.is_alive(allocation) else "ended")
 
 
-def cancel(record: Record) -> None:
-    allocation = record.allocation()
-    if allocation and process.is_here(allocation) and process.is_alive(allocation):
-        with suppress(ProcessLookupError):
-            os.killpg(allocation.pid, signal.SIGTERM)
+def cancel(record: Record, force: bool = False) -> None:
+    process.terminate(record.allocation())
 
 
 def _memory_limit() -> int:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
+import signal
 import socket
 import subprocess
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from launcher.record import Allocation, Record
@@ -33,6 +36,12 @@ def is_here(allocation: Allocation) -> bool:
 
 def is_alive(allocation: Allocation) -> bool:
     return bool(allocation.birth) and _birth(allocation.pid) == allocation.birth
+
+
+def terminate(allocation: Allocation | None) -> None:
+    if allocation and is_here(allocation) and is_alive(allocation):
+        with suppress(ProcessLookupError):
+            os.killpg(allocation.pid, signal.SIGTERM)
 
 
 def _birth(pid: int) -> str:

@@ -6,45 +6,23 @@ import os
 import re
 
 from launcher.backends import process, slurm, slurm_script
-from launcher.backends.base import Job, job_script, refuse_options
+from launcher.backends.base import Job, job_script
+from launcher.backends.held import Shape, part_of
 from launcher.errors import RequestError, SchedulerError
+from launcher.hosts import HERE
 from launcher.plan import Plan, Resources
-from launcher.progress import log
 from launcher.record import Allocation, Record
 from launcher.settings import Request
 from launcher.sites import Site
-from launcher.units import MIB, parse_size, show_size
+from launcher.units import MIB, parse_size
 
 QUEUED = False
 
 
 def size(request: Request, dry_run: bool) -> Resources:
-    job, options = os.environ["SLURM_JOB_ID"], request.options
-    refuse_options(request, f"inside the allocation of job {job}", "account", "partition")
+    job = request.site.job_around_us()
     nodes, shapes = _from_variables(request) if dry_run else _from_scheduler(job)
-    if len(set(shapes)) > 1:
-        log.warning("the nodes of job %s differ; each gives Ray what the smallest has", job)
-    cpus, gpus, memory = (min(values) for values in zip(*shapes, strict=True))
-    asked = Resources(
-        nodes=options.nodes or nodes,
-        cpus=options.cpus or cpus,
-        gpus=gpus if options.gpus is None else options.gpus,
-        memory=options.memory_bytes or memory,
-        time=options.seconds,
-        within=job,
-    )
-    for option, wanted, held, shown in (
-        ("nodes", asked.nodes, nodes, nodes),
-        ("cpus", asked.cpus, cpus, cpus),
-        ("gpus", asked.gpus, gpus, gpus),
-        ("memory", asked.memory, memory, show_size(memory)),
-    ):
-        if wanted > held and not dry_run:
-            raise RequestError(
-                f"job {job}, which this shell is in, has less than --{option} asks for",
-                hint=f"--{option} {shown} or less; or unset SLURM_JOB_ID to queue a new job",
-            )
-    return asked
+    return part_of(request, job, "SLURM_JOB_ID", nodes, shapes, dry_run)
 
 
 def render(plan: Plan, site: Site, record: Record) -> str:
@@ -59,24 +37,25 @@ def submit(record: Record) -> Allocation:
 
 def ask(record: Record) -> Job:
     allocation, verdict = record.allocation(), slurm.logged_verdict(record)
-    if record.attempt.finished.exists() or not allocation:
+    if record.look().finished or not allocation:
         alive = False
-    elif process.is_here(allocation):
+    elif not record.host.ssh and process.is_here(allocation):
         alive = process.is_alive(allocation)
     else:
-        alive = slurm.state_of(allocation.job)[0] in ("RUNNING", "SUSPENDED", "COMPLETING")
+        state = slurm.state_of(record.host, allocation.job)[0]
+        alive = state in ("RUNNING", "SUSPENDED", "COMPLETING")
     return Job("running" if alive else "ended", verdict=verdict)
 
 
-def cancel(record: Record) -> None:
-    job = record.plan.resources.within
-    steps = slurm.call("squeue", "--noheader", "--steps", f"--jobs={job}", "--format=%i|%j")
+def cancel(record: Record, force: bool = False) -> None:
+    job, host = record.plan.resources.within, record.host
+    steps = slurm.call(host, "squeue", "--noheader", "--steps", f"--jobs={job}", "--format=%i|%j")
     for step, _, name in (line.partition("|") for line in steps.splitlines()):
         if name == record.plan.job_name:
-            slurm.call("scancel", "--quiet", "--signal=TERM", step)
+            slurm.call(host, "scancel", "--quiet", "--signal=TERM", step)
 
 
-def parse_allocation(text: str) -> tuple[int, list[tuple[int, int, int]]]:
+def parse_allocation(text: str) -> tuple[int, list[Shape]]:
     """The node count, and each kind of node's CPUs, GPUs and memory, from `scontrol -d`."""
     shapes = []
     for cpu_ids, memory, gres in re.findall(
@@ -90,9 +69,9 @@ def parse_allocation(text: str) -> tuple[int, list[tuple[int, int, int]]]:
     return int(nodes[1]) if nodes else 0, shapes
 
 
-def _from_scheduler(job: str) -> tuple[int, list[tuple[int, int, int]]]:
+def _from_scheduler(job: str) -> tuple[int, list[Shape]]:
     try:
-        text = slurm.call("scontrol", "--details", "show", "job", job)
+        text = slurm.call(HERE, "scontrol", "--details", "show", "job", job)
     except SchedulerError as error:
         if "Invalid job id" not in error.detail:
             raise
@@ -109,7 +88,7 @@ def _from_scheduler(job: str) -> tuple[int, list[tuple[int, int, int]]]:
     return nodes, [(cpus, gpus, memory or cpus * 2048 * MIB) for cpus, gpus, memory in shapes]
 
 
-def _from_variables(request: Request) -> tuple[int, list[tuple[int, int, int]]]:
+def _from_variables(request: Request) -> tuple[int, list[Shape]]:
     """An estimate for --dry-run, which asks nobody."""
 
     def number(variable: str, default: int) -> int:

@@ -7,6 +7,7 @@ import hashlib
 import re
 import shlex
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -71,13 +72,6 @@ class Artifact:
     path: Path
     manifest: Manifest
 
-    def unpacker(self) -> bytes | None:
-        """A plain tar of zstd and its libraries, which our tarballs carry in their first frame."""
-        with self.path.open("rb") as file:
-            if file.read(4) != UNPACKER_MAGIC:
-                return None
-            return file.read(struct.unpack("<I", file.read(4))[0])
-
     def copy_to(self, target: Path, cache: Path) -> Artifact:
         """Copies the file and its manifest, unless the same bytes are there already."""
         clear_partials(target)
@@ -130,12 +124,15 @@ def open_artifact(path: Path, cache: Path) -> Artifact:
         return Artifact(path, survey(path, cache))
 
     manifest = read_versioned(manifest_path(path), Manifest, MANIFEST_VERSION)
-    size = path.stat().st_size
+    check_against(manifest, str(path), path.stat().st_size, lambda: sha256_of(path, cache))
+    return Artifact(path, manifest)
+
+
+def check_against(manifest: Manifest, file: str, size: int, hashed: Callable[[], str]) -> None:
     hint = "copy or build it again"
     if size < manifest.size:
         detail = f"it has {size:,} bytes, and its manifest says {manifest.size:,}"
-        raise ArtifactError(f"{path} is cut off", detail=detail, hint=hint)
-    if (sha256 := sha256_of(path, cache)) != manifest.sha256:
+        raise ArtifactError(f"{file} is cut off", detail=detail, hint=hint)
+    if (sha256 := hashed()) != manifest.sha256:
         detail = f"its SHA-256 is {sha256}\nits manifest says {manifest.sha256}"
-        raise ArtifactError(f"{path} has been altered", detail=detail, hint=hint)
-    return Artifact(path, manifest)
+        raise ArtifactError(f"{file} has been altered", detail=detail, hint=hint)

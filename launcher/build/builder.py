@@ -31,11 +31,16 @@ RECIPE = 1
 SUFFIXES = {"pack": ".tar.zst", "sif": ".sif", "oci": ".oci.tar"}
 
 
+def can_build() -> bool:
+    return (platform.system(), platform.machine()) == ("Linux", "x86_64")
+
+
 def require_build_host() -> None:
-    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+    if not can_build():
         raise BuildError(
             f"builds need Linux x86-64, and this is {platform.system()} {platform.machine()}",
-            hint="run `launcher build` on such a machine, and give its result to `up --artifact`",
+            hint="--site or --ssh, to have a login node build; or run `launcher build` on such "
+            "a machine, and give its result to `up --artifact`",
         )
 
 
@@ -43,13 +48,17 @@ def build(spec: Spec, lock: Lock, cache: Path, format: str = "pack") -> Artifact
     return build_all(spec, lock, [format], cache)[0]
 
 
+def build_key(spec: Spec, lock: Lock) -> str:
+    """Names all that decides an artifact's bytes."""
+    tools = [toolbox.recipe(name)[1].digest for name in ("system", "tools", "zstd")]
+    inputs = [RECIPE, __version__, lock.digest, tools, spec.name, spec.variables]
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
+
+
 def build_all(spec: Spec, lock: Lock, formats: Sequence[str], cache: Path) -> list[Artifact]:
     """The artifacts for `lock`, in the cache. Those that are missing come from one tree."""
     require_build_host()
-    tools = [toolbox.recipe(name)[1].digest for name in ("system", "tools", "zstd")]
-    inputs = [RECIPE, __version__, lock.digest, tools, spec.name, spec.variables]
-    key = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
-    folder = cache / "builds" / key[:32]
+    folder = cache / "builds" / build_key(spec, lock)
     folder.mkdir(parents=True, exist_ok=True)
     paths = {format: folder / (spec.name + SUFFIXES[format]) for format in formats}
 

@@ -12,6 +12,9 @@ import msgspec
 from launcher.files import read_versioned, write_file
 
 VERSION = 1
+CUDA_PACKAGES = ("cuda-version", "cudatoolkit", "nvidia-cuda-runtime-cu12", "nvidia-cuda-runtime")
+# What Ray's dashboard and Jobs API import; `ray[default]` brings them all.
+DEFAULT_EXTRA = {"aiohttp", "aiohttp-cors", "grpcio", "opencensus", "prometheus-client"}
 Sha256 = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}$")]
 Word = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+!-]*\Z")]
 
@@ -70,9 +73,7 @@ class Lock(msgspec.Struct, frozen=True):
 
     @property
     def cuda(self) -> str | None:
-        return self.version_of(
-            "cuda-version", "cudatoolkit", "nvidia-cuda-runtime-cu12", "nvidia-cuda-runtime"
-        )
+        return self.version_of(*CUDA_PACKAGES)
 
 
 def read_lock(path: Path) -> Lock:

@@ -8,13 +8,10 @@ from pathlib import Path
 from launcher import paths
 from launcher.build.artifact import FIRST_RAY_WITH_TOKENS, has_tokens
 from launcher.build.digests import sha256_of
-from launcher.build.lockfile import VERSION, Lock, read_lock, write_lock
+from launcher.build.lockfile import DEFAULT_EXTRA, VERSION, Lock, read_lock, write_lock
 from launcher.build.spec import Spec
 from launcher.errors import BuildError
 from launcher.progress import log, step
-
-# What Ray's dashboard and Jobs API import; `ray[default]` brings them all.
-_DEFAULT_EXTRA = {"aiohttp", "aiohttp-cors", "grpcio", "opencensus", "prometheus-client"}
 
 
 def checked_lock(spec: Spec) -> Lock:
@@ -83,7 +80,7 @@ def _require_ray(spec: Spec, from_conda: set[str], from_pip: set[str]) -> None:
         raise BuildError(
             f"{spec.path} does not install Ray", hint="add the line `- ray[default]` under `- pip:`"
         )
-    if missing := _DEFAULT_EXTRA - from_conda - from_pip:
+    if missing := DEFAULT_EXTRA - from_conda - from_pip:
         asked = next((r for r in spec.pip.requirements if re.match(r"ray(?![\w.-])", r)), "ray")
         fixed = asked.replace("[", "[default,", 1) if "[" in asked else f"ray[default]{asked[3:]}"
         raise BuildError(

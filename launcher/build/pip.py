@@ -59,13 +59,19 @@ def solve(
         )
 
 
-def install(spec: Spec, packages: Sequence[PipPackage], folder: Path, cache: Path) -> None:
+def install(
+    spec: Spec, packages: Sequence[PipPackage], folder: Path, cache: Path, foreign: str = ""
+) -> None:
+    """`foreign` is the version of the folder's Python, if this machine may be unable to run it."""
     if not packages:
         return
     with tempfile.TemporaryDirectory(prefix="launcher-install-") as name:
         pins = [f"{p.name}=={p.version} --hash=sha256:{p.sha256}" for p in packages]
         _write_lines(Path(name, "locked.txt"), [*spec.pip.header(), *pins])
         command = ["install", "-r", "locked.txt", "--python", str(folder / "bin/python")]
+        if foreign:
+            library = folder / f"lib/python{foreign.rpartition('.')[0]}/site-packages"
+            command[-1:] = [sys.executable, "--python-version", foreign, "--target", str(library)]
         command += ["--require-hashes", "--no-deps", "--no-installer-metadata"]
         command += ["--link-mode", "hardlink", "--no-compile-bytecode"]
         _uv(spec, command, Path(name), cache, "install")

@@ -45,23 +45,31 @@ def front_matter(objects: list[SifObject], identity: uuid.UUID) -> bytes:
     return (header.ljust(_TABLE_AT, b"\0") + table).ljust(FIRST_OBJECT, b"\0")
 
 
+def is_sif(start: bytes) -> bool:
+    return start[MAGIC_AT:].startswith(MAGIC)
+
+
 def read_objects(path: Path) -> list[SifObject]:
+    with path.open("rb") as file:
+        return parse_objects(path, file.read(1 << 20), path.stat().st_size)
+
+
+def parse_objects(path: Path, start: bytes, size: int) -> list[SifObject]:
     cut_off = ArtifactError(f"{path} is cut off or damaged", hint="copy or build it again")
     try:
-        with path.open("rb") as file:
-            header = _HEADER.unpack(file.read(_HEADER.size))
-            slots, table_at = header[8:10]
-            file.seek(table_at)
-            rows = [_DESCRIPTOR.unpack(file.read(_DESCRIPTOR.size)) for _ in range(slots)]
+        header = _HEADER.unpack_from(start)
+        slots, table_at = header[8:10]
+        places = range(table_at, table_at + slots * _DESCRIPTOR.size, _DESCRIPTOR.size)
+        rows = [_DESCRIPTOR.unpack_from(start, place) for place in places]
     except (struct.error, ValueError):
         raise cut_off from None
     if header[3] != AMD64:
-        raise ArtifactError(f"{path} is not an image for x86-64")
+        raise ArtifactError(f"{path} is not an image for x86-64", hint="build it for amd64")
     objects = [
         SifObject(row[0], row[12].rstrip(b"\0").decode(errors="replace"), row[5], row[6])
         for row in rows
         if row[1]
     ]
-    if not objects or max(item.offset + item.size for item in objects) > path.stat().st_size:
+    if not objects or max(item.offset + item.size for item in objects) > size:
         raise cut_off
     return objects

@@ -12,7 +12,7 @@ from launcher.build import apptainer, sif_format
 from launcher.build.artifact import CONTENTS_NAME, MANIFEST_VERSION, Contents, Manifest, Package
 from launcher.build.digests import sha256_of
 from launcher.build.oci_archive import OciArchive
-from launcher.build.survey_pack import is_oci_archive, survey_pack
+from launcher.build.survey_pack import is_oci_archive, require_default_extra, survey_pack
 from launcher.errors import ArtifactError
 from launcher.files import read_versioned, write_json
 from launcher.progress import step
@@ -22,17 +22,23 @@ import importlib.metadata as m, json, platform
 found = {d.metadata["Name"].lower(): d.version for d in m.distributions() if d.metadata["Name"]}
 print("facts:", json.dumps([platform.python_version(), found]))
 """
+_ANY_PYTHON = 'exec "$(command -v python || command -v python3 || echo python)" -Ic "$0"'
+LIST_PACKAGES = ["sh", "-c", _ANY_PYTHON, _LIST_PACKAGES]
+
+
+def memo(sha256: str, cache: Path) -> Path:
+    return cache / "surveys" / f"{sha256}.json"
 
 
 def survey(path: Path, cache: Path) -> Manifest:
     sha256 = sha256_of(path, cache)
-    known = cache / "surveys" / f"{sha256}.json"
+    known = memo(sha256, cache)
     if known.exists():
         return read_versioned(known, Manifest, MANIFEST_VERSION, f"delete {known}")
     with path.open("rb") as file:
         start = file.read(512)
     with step(f"Reading {path.name}"):
-        if start[sif_format.MAGIC_AT :].startswith(sif_format.MAGIC):
+        if sif_format.is_sif(start):
             contents = _survey_sif(path)
         elif is_oci_archive(path):
             contents = _survey_oci(path)
@@ -49,20 +55,23 @@ def _survey_sif(path: Path) -> Contents:
         if item.name == CONTENTS_NAME:
             with path.open("rb") as file:
                 file.seek(item.offset)
-                return _embedded(path, file.read(item.size))
-    unknown = Contents(name=path.stem, format="sif")
-    python = 'exec "$(command -v python || command -v python3 || echo python)" -Ic "$0"'
-    said = apptainer.run_inside(path, ["sh", "-c", python, _LIST_PACKAGES])
-    if said is None:
-        return unknown
+                return embedded(path, file.read(item.size))
+    said = apptainer.run_inside(path, LIST_PACKAGES)
+    return from_listed_packages(path, said) if said else Contents(name=path.stem, format="sif")
+
+
+def from_listed_packages(path: Path, said: str) -> Contents:
     version, found = json.loads(re.findall(r"facts: (.*)", said)[-1])
     if "ray" not in found:
         raise ArtifactError(
             f"the Python on the PATH of {path} has no Ray",
             hint="install ray[default] in the image, and set PATH under %environment",
         )
+    require_default_extra(path, found)
     packages = tuple(Package(name, found[name], "pip") for name in sorted(found))
-    return msgspec.structs.replace(unknown, python=version, ray=found["ray"], packages=packages)
+    return Contents(
+        name=path.stem, format="sif", python=version, ray=found["ray"], packages=packages
+    )
 
 
 def _survey_oci(path: Path) -> Contents:
@@ -71,12 +80,12 @@ def _survey_oci(path: Path) -> Contents:
         for _ in archive.blob(blob):  # checks its digest
             pass
     if CONTENTS_NAME in archive:
-        return _embedded(path, json.dumps(archive.document(CONTENTS_NAME)).encode())
+        return embedded(path, json.dumps(archive.document(CONTENTS_NAME)).encode())
     name = path.name.partition(".")[0]
     return Contents(name=name, format="oci", image_digest=archive.entry["digest"])
 
 
-def _embedded(path: Path, data: bytes) -> Contents:
+def embedded(path: Path, data: bytes) -> Contents:
     try:
         contents = msgspec.json.decode(data, type=Contents)
     except msgspec.DecodeError as error:

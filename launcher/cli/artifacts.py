@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import click
 
-from launcher.cli.common import json_option, print_json, print_table, site_option
+from launcher.cli.common import (
+    json_option,
+    place_options,
+    print_json,
+    print_table,
+    site_option,
+    workspace_option,
+)
 from launcher.errors import ArtifactError
 
 
 @click.command()
 @click.argument("artifact")
 @click.option("--packages", is_flag=True, help="List its packages instead.")
-@site_option
+@place_options
 @json_option
-def inspect(artifact: str, packages: bool, site: str | None, as_json: bool) -> None:
-    """Check an artifact's hash, and show what it holds. ARTIFACT is a file or a URL."""
+def inspect(artifact: str, packages: bool, as_json: bool, **place: Any) -> None:
+    """Check an artifact's hash, and show what it holds. ARTIFACT is a file, site:PATH or a URL."""
     from launcher import settings, source
     from launcher.build.oci_archive import OciArchive
     from launcher.units import show_size
 
-    opened = source.open_given(artifact, settings.choose_site(site).cache())
+    opened = source.open_given(artifact, settings.gather(**place))
     found = opened.manifest
     if as_json:
         print_json(found.packages if packages else found)
@@ -44,7 +52,7 @@ def inspect(artifact: str, packages: bool, site: str | None, as_json: bool) -> N
         "lock": found.lock,
     }
     print_table([fact for fact in facts.items() if fact[1]])
-    if found.format == "oci":
+    if found.format == "oci" and opened.path.exists():
         archive = OciArchive(opened.path)
         steps = [step for step in archive.config.get("history", []) if not step.get("empty_layer")]
         names = [step.get("created_by", "")[:60] for step in steps] + [""] * len(archive.blobs)
@@ -59,24 +67,29 @@ def inspect(artifact: str, packages: bool, site: str | None, as_json: bool) -> N
 @click.command()
 @click.argument("artifact", required=False)
 @click.option("--image", metavar="REF", help="Push to this name in a registry.")
-@click.option("--site", metavar="SITE", help="Copy to this site's folder instead.")
+@workspace_option
+@place_options
 @json_option
-def push(artifact: str | None, image: str | None, site: str | None, as_json: bool) -> None:
+def push(artifact: str | None, image: str | None, as_json: bool, **place: Any) -> None:
     """Push an image to a registry and print the digest to pin, or copy an artifact to a site.
 
     ARTIFACT may be left out for --image when dist/ holds one image.
     """
-    from launcher import settings, source
+    from launcher import settings, site_artifacts, source
     from launcher.publish import registry
     from launcher.publish.reference import Reference
+    from launcher.site_folder import SiteFolder
 
-    if bool(image) == bool(site) or not (image or artifact):
+    if bool(image) == bool(place["site"]) or not (image or artifact):
         raise click.UsageError("give [ARTIFACT] --image REF, or ARTIFACT --site SITE")
     reference = Reference.parse(image) if image else None
-    profile = settings.choose_site(site)
-    opened = source.open_given(artifact or _only_image(), profile.cache())
+    request = settings.gather(**place)
+    opened = source.open_given((artifact or _only_image()).removeprefix(source.IN_PLACE), request)
     if not reference:
-        result = {"artifact": f"site:{source.copy_to_site(opened, profile).path}"}
+        folder = SiteFolder.of(request)
+        root = folder.make()
+        copy = site_artifacts.copy_to_site(opened, request.require_host(), root, folder.cache())
+        result = {"artifact": f"{source.IN_PLACE}{copy.path}"}
     elif opened.manifest.format == "oci":
         result = {"image": registry.push(opened.path, reference)}
     else:
@@ -99,13 +112,14 @@ def release(envs: tuple[str, ...], output: Path, part_size: str, site: str | Non
     from launcher import settings
     from launcher.build.spec import find_spec, read_spec
     from launcher.publish.release import write_release
+    from launcher.site_folder import cache_for
     from launcher.units import MIB, parse_size
 
     if parse_size(part_size) < MIB:
         raise click.UsageError("--part-size must be at least 1M")
     request = settings.gather(site)
     specs = [read_spec(find_spec(env)) for env in envs or [request.options.env]]
-    write_release(specs, output.resolve(), parse_size(part_size), request.site.cache())
+    write_release(specs, output.resolve(), parse_size(part_size), cache_for(request))
     click.echo(output)
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import click
 
-from launcher.cli.common import json_option, print_json, site_option
+from launcher.cli.common import build_on_option, json_option, place_options, print_json, site_option
 
 
 @click.command()
@@ -23,6 +24,7 @@ def lock(env: str | None, check: bool, upgrade: bool, site: str | None) -> None:
     from launcher.build import locking
     from launcher.build.spec import find_spec, read_spec
     from launcher.progress import log
+    from launcher.site_folder import cache_for
 
     if check and upgrade:
         raise click.UsageError("give --check or --upgrade, not both")
@@ -31,7 +33,7 @@ def lock(env: str | None, check: bool, upgrade: bool, site: str | None) -> None:
     if check:
         locked = locking.checked_lock(spec)
     else:
-        locked = locking.ensure_lock(spec, request.site.cache(), upgrade=upgrade)
+        locked = locking.ensure_lock(spec, cache_for(request), upgrade=upgrade)
     locking.warn_if_tokenless(locked.ray)
     versions = {"Python": locked.python, "Ray": locked.ray, "CUDA": locked.cuda}
     facts = [f"{name} {version}" for name, version in versions.items() if version]
@@ -50,15 +52,16 @@ def lock(env: str | None, check: bool, upgrade: bool, site: str | None) -> None:
 )
 @click.option("--load", is_flag=True, help="Load the oci image into Docker or podman, if one runs.")
 @click.option("--output", type=Path, default="dist", metavar="DIR", help="Where to put it. [dist]")
-@site_option
+@build_on_option
+@place_options
 @json_option
 def build(
     env: str | None,
     formats: tuple[str, ...],
     load: bool,
     output: Path,
-    site: str | None,
     as_json: bool,
+    **place: Any,
 ) -> None:
     """Build an environment into an artifact, locking it first if need be.
 
@@ -66,21 +69,26 @@ def build(
     """
     import msgspec
 
-    from launcher import settings
+    from launcher import settings, source
     from launcher.build import builder, locking
     from launcher.build.spec import find_spec, read_spec
     from launcher.progress import log
+    from launcher.site_folder import cache_for
 
-    builder.require_build_host()
-    request = settings.gather(site, env=env)
-    cache = request.site.cache()
+    request = settings.gather(env=env, **place)
+    on_site, cache = source.builds_on_site(request), cache_for(request)
     spec = read_spec(find_spec(request.options.env))
     output.mkdir(parents=True, exist_ok=True)
     locked = locking.ensure_lock(spec, cache)
     locking.warn_if_tokenless(locked.ray)
     formats = (*formats, "oci") if load else formats or ("pack",)
-    built = builder.build_all(spec, locked, formats, cache)
-    artifacts = {a.manifest.format: a.copy_to(output / a.path.name, cache) for a in built}
+    if on_site:
+        from launcher.site_build import build_and_fetch
+
+        artifacts = {f: build_and_fetch(request, spec, locked, f, output) for f in formats}
+    else:
+        built = builder.build_all(spec, locked, formats, cache)
+        artifacts = {a.manifest.format: a.copy_to(output / a.path.name, cache) for a in built}
     if load:
         from launcher.publish.engine import load_image
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import launcher
-from launcher.cli.common import json_option, print_json, print_table, site_option
+from launcher.cli.common import json_option, place_options, print_json, print_table
 
 if TYPE_CHECKING:
     from launcher.status import Status
@@ -19,11 +20,13 @@ _ENDED_SHOWN = 5
 
 @click.command()
 @click.option("--all", "-a", "everything", is_flag=True, help="Also those that ended long ago.")
-@site_option
+@place_options
 @json_option
-def ls(everything: bool, site: str | None, as_json: bool) -> None:
+def ls(everything: bool, as_json: bool, **place: Any) -> None:
     """List the live clusters, and the last few that ended."""
-    statuses = [cluster.status() for cluster in launcher.ls(site)]
+    from launcher.cluster import status_if_reachable
+
+    statuses = [status_if_reachable(cluster) for cluster in launcher.ls(**place)]
     if not everything:
         hidden = [status.folder for status in statuses if status.ending][:-_ENDED_SHOWN]
         statuses = [status for status in statuses if status.folder not in hidden]
@@ -39,19 +42,25 @@ def ls(everything: bool, site: str | None, as_json: bool) -> None:
 
 @click.command()
 @name_argument
-@site_option
+@place_options
 @json_option
-def status(name: str | None, site: str | None, as_json: bool) -> None:
+def status(name: str | None, as_json: bool, **place: Any) -> None:
     """Show a cluster's state, its nodes and where its files are."""
     import shlex
+    from contextlib import suppress
+
+    import msgspec
 
     from launcher.units import show_size
 
-    found = launcher.get(name, site).status()
+    cluster = launcher.get(name, **place)
+    found, workspace = cluster.status(), None
+    with suppress(launcher.SshError):  # an ended cluster's status is known without the site
+        workspace = cluster.workspace()
     if as_json:
-        print_json(found)
+        print_json({**msgspec.structs.asdict(found), "workspace": workspace})
         return
-    live = found.state == "running"
+    live, at = found.state == "running", found.ssh and f"{found.ssh}:"
     facts = {
         "name": found.name,
         "state": f"{found.state}: {_remark(found)}".removesuffix(": "),
@@ -62,8 +71,9 @@ def status(name: str | None, site: str | None, as_json: bool) -> None:
         "command": shlex.join(found.command),
         "address": live and found.address,
         "dashboard": live and f"{found.dashboard} on {found.nodes[0].name}",
-        "results": found.output,
-        "folder": found.folder,
+        "results": at + found.output,
+        "folder": at + found.folder,
+        "workspace": workspace,
     }
     print_table([fact for fact in facts.items() if fact[1]])
     if found.nodes:
@@ -82,47 +92,64 @@ def status(name: str | None, site: str | None, as_json: bool) -> None:
 @click.option("--follow", "-f", is_flag=True, help="Go on until the cluster ends.")
 @click.option("--node", metavar="NODE", help="That node's own log: staging and Ray's start.")
 @click.option("--job", is_flag=True, help="What the scheduler and the job script said.")
-@site_option
-def logs(name: str | None, follow: bool, node: str | None, job: bool, site: str | None) -> None:
+@place_options
+def logs(name: str | None, follow: bool, node: str | None, job: bool, **place: Any) -> None:
     """Print the command's output, during the run or after it."""
     if node and job:
         raise click.UsageError("give --node or --job, not both")
-    launcher.get(name, site).logs(node=node, job=job, follow=follow)
+    launcher.get(name, **place).logs(node=node, job=job, follow=follow)
 
 
 @click.command()
 @name_argument
 @click.option("--quiet", "-q", is_flag=True, help="Leave out the command's output.")
-@site_option
-def wait(name: str | None, quiet: bool, site: str | None) -> int:
+@place_options
+def wait(name: str | None, quiet: bool, **place: Any) -> int:
     """Stream a cluster's output until it ends, and exit with its code.
 
     Ctrl-C leaves the cluster running.
     """
-    cluster = launcher.get(name, site)
+    cluster = launcher.get(name, **place)
     return cluster.wait() if quiet else cluster.wait(sys.stdout.buffer, sys.stderr.buffer)
 
 
 @click.command("exec", options_metavar="[OPTIONS]")
 @click.argument("words", nargs=-1, metavar="[NAME] -- COMMAND...")
-@site_option
+@place_options
 @click.pass_obj
-def execute(command: list[str], words: tuple[str, ...], site: str | None) -> int:
+def execute(command: list[str], /, words: tuple[str, ...], **place: Any) -> int:
     """Run COMMAND on a cluster's head, where a plain ray.init() finds it."""
     if not command or len(words) > 1:
         raise click.UsageError("put the command after --, as in: launcher exec -- ray status")
-    return launcher.get(words[0] if words else None, site).exec(command, stdin=0)
+    return launcher.get(words[0] if words else None, **place).exec(command, stdin=0)
 
 
 @click.command()
 @name_argument
 @click.option("--force", is_flag=True, help="Cancel the job at once, without asking the head.")
-@site_option
-def down(name: str | None, force: bool, site: str | None) -> None:
+@place_options
+def down(name: str | None, force: bool, **place: Any) -> None:
     """Stop a cluster and release its nodes. Results and logs stay."""
-    ended = launcher.get(name, site).down(force=force)
+    ended = launcher.get(name, **place).down(force=force)
     remark = "" if ended.state == "stopped" else f" ({_remark(ended)})"
     click.echo(f"{ended.name} {ended.state}{remark}", err=True)
+
+
+@click.command()
+@name_argument
+@click.option("--path", "paths", multiple=True, metavar="PATH", help="Only this; may be repeated.")
+@click.option("--output", metavar="DIR", help="Where to put them. [results/NAME]")
+@click.option("--overwrite", is_flag=True, help="Replace files here that have other contents.")
+@place_options
+def pull(
+    name: str | None, paths: tuple[str, ...], output: str | None, overwrite: bool, **place: Any
+) -> None:
+    """Copy a cluster's results here, during the run or after it, and list the files written.
+
+    They are the files in LAUNCHER_OUTPUT_DIR, and those written to its copy of the working folder.
+    """
+    for path in launcher.get(name, **place).pull(paths, output, overwrite=overwrite):
+        click.echo(os.fsencode(path))
 
 
 def _remark(status: Status) -> str:
@@ -139,4 +166,4 @@ def _when(status: Status) -> str:
     return f"{datetime.fromisoformat(status.created).astimezone():%Y-%m-%d %H:%M}"
 
 
-COMMANDS = (ls, status, logs, wait, execute, down)
+COMMANDS = (ls, status, logs, wait, execute, down, pull)

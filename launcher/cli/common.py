@@ -2,15 +2,81 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import click
+
+from launcher.errors import ConfigError
+
+Callback = Callable[..., Any]
 
 site_option = click.option(
     "--site", metavar="SITE", help="A name from `launcher sites`, or the path to a profile."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _variables(_: object, __: object, words: Sequence[str]) -> dict[str, str]:
+    found = {}
+    for name, given, value in (word.partition("=") for word in words):
+        if not given and name not in os.environ:
+            raise ConfigError(f"--setenv {name}: it is not set here", hint=f"--setenv {name}=VALUE")
+        found[name] = value if given else os.environ[name]
+    return found
+
+
+setenv_option = click.option(
+    "--setenv",
+    multiple=True,
+    callback=_variables,
+    metavar="KEY[=VALUE]",
+    help="A variable for the command and its tasks; kept secret.",
+)
+workspace_option = click.option("--workspace", metavar="NAME", help="By default, the profile's.")
+build_on_option = click.option(
+    "--build-on", type=click.Choice(["here", "site"]), help="By default here, if Linux x86-64."
+)
+
+
+def place_options(callback: Callback) -> Callback:
+    """--site, --ssh and --no-ssh, which reach the command as `site` and `ssh`."""
+
+    @site_option
+    @click.option("--ssh", metavar="HOST", help="Reach the site through this host.")
+    @click.option("--no-ssh", is_flag=True, help="This machine is the site's.")
+    @functools.wraps(callback)
+    def placed(*arguments: Any, ssh: str | None, no_ssh: bool, **options: Any) -> Any:
+        if no_ssh and ssh is not None:
+            raise click.UsageError("give --ssh or --no-ssh, not both")
+        return callback(*arguments, ssh=False if no_ssh else ssh, **options)
+
+    return placed
+
+
+def source_options(callback: Callback) -> Callback:
+    env = click.option("--env", metavar="ENV", help="A shipped name, a folder or a YAML file.")
+    artifact = click.option(
+        "--artifact", metavar="FILE", help="A tarball, SIF or URL; site:PATH is used in place."
+    )
+    return env(artifact(build_on_option(workspace_option(callback))))
+
+
+class TakesCommand(click.Command):
+    """What follows `--` reaches it as the context's object."""
+
+    allow_extra_args = True
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
+
+    def invoke(self, ctx: click.Context) -> Any:
+        if ctx.args:
+            raise click.UsageError(f"put -- before the command: ... -- {' '.join(ctx.args)}", ctx)
+        return super().invoke(ctx)
 
 
 class Terminated(KeyboardInterrupt):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 import click
@@ -43,7 +44,11 @@ def _describe(site: Site) -> None:
         "site": f"{site.name}: {site.description}",
         "backend": site.backend,
         "format": site.format,
-        "folder": site.root(),
+        "login": site.login,
+        "folder": f"in the workspace {site.workspace.name}"
+        if site.uses_workspace(os.environ)
+        else site.root(),
+        "nodes": site.offline and "have no internet",
         "ramdisk": ", ".join(site.ramdisk),
         "disk": ", ".join(site.disk),
         "interface": site.interface,
@@ -69,3 +74,6 @@ def _describe(site: Site) -> None:
             for name, part in site.partitions.items()
         ]
         print_table(rows, ("PARTITION", "CPUS", "MEMORY", "GPUS", "TIME", "CHOSEN"))
+
+
+COMMANDS = (sites,)

@@ -8,29 +8,12 @@ from typing import Any
 
 import click
 
-from launcher.cli.common import site_option
-from launcher.errors import ConfigError
+from launcher.cli.common import TakesCommand, place_options, setenv_option, source_options
 
 
-class _TakesCommand(click.Command):
-    allow_extra_args = True
-
-    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
-        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
-
-    def invoke(self, ctx: click.Context) -> Any:
-        if ctx.args:
-            raise click.UsageError(f"put -- before the command: ... -- {' '.join(ctx.args)}", ctx)
-        return super().invoke(ctx)
-
-
-@click.command(cls=_TakesCommand)
-@site_option
+@click.command(cls=TakesCommand)
 @click.option("--name", metavar="NAME", help="What to call the cluster.")
-@click.option("--env", metavar="ENV", help="A shipped name, a folder or a YAML file.")
-@click.option(
-    "--artifact", metavar="FILE", help="A tarball, SIF or URL; site:PATH is used in place."
-)
+@source_options
 @click.option("--format", type=click.Choice(["pack", "sif"]), help="By default, the site's.")
 @click.option("--mount", multiple=True, metavar="SOURCE:TARGET[:ro]", help="A bind for a SIF.")
 @click.option("--nodes", type=int, metavar="N", help="Nodes, counting the head.")
@@ -40,14 +23,13 @@ class _TakesCommand(click.Command):
 @click.option("--time", metavar="1h", help="The walltime, with a unit or as HH:MM:SS.")
 @click.option("--account", metavar="NAME", help="The account to charge.")
 @click.option("--partition", "--queue", metavar="NAME", help="By default, the first that fits.")
-@click.option("--workdir", metavar="DIR", help="Where the command and its tasks run. [.]")
-@click.option(
-    "--setenv", multiple=True, metavar="KEY[=VALUE]", help="A variable for every node; kept secret."
-)
+@click.option("--workdir", metavar="DIR", help="Where the command runs; site:PATH over ssh. [.]")
+@setenv_option
 @click.option("--timeline", is_flag=True, help="Save Ray's timeline at the end.")
 @click.option("--no-auth", is_flag=True, help="Run without a token, as Ray before 2.52 must.")
 @click.option("--detach", is_flag=True, help="Return as soon as the job is queued.")
 @click.option("--dry-run", is_flag=True, help="Print the job script and do nothing.")
+@place_options
 @click.pass_obj
 def up(
     command: list[str],
@@ -55,7 +37,7 @@ def up(
     site: str | None,
     name: str | None,
     workdir: str | None,
-    setenv: tuple[str, ...],
+    setenv: dict[str, str],
     mount: tuple[str, ...],
     timeline: bool,
     no_auth: bool,
@@ -75,7 +57,7 @@ def up(
         "name": name,
         "command": command,
         "workdir": workdir,
-        "setenv": dict(map(_variable, setenv)),
+        "setenv": setenv,
         "mounts": mount,
         "timeline": timeline,
         "auth": not no_auth,
@@ -103,8 +85,4 @@ def up(
     return 0
 
 
-def _variable(word: str) -> tuple[str, str]:
-    name, given, value = word.partition("=")
-    if not given and name not in os.environ:
-        raise ConfigError(f"--setenv {name}: it is not set here", hint=f"--setenv {name}=VALUE")
-    return name, value if given else os.environ[name]
+COMMANDS = (up,)

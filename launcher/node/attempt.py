@@ -11,7 +11,8 @@ FAILURE_CODE = 125
 
 
 class Outcome(NamedTuple):
-    # exited (the command), stopped (by request), walltime, signalled (from outside) or failed
+    # exited (the command), stopped (by request), walltime, signalled (from outside), failed,
+    # or refused (the scheduler will never start it)
     kind: str
     code: int
     phase: str = "-"
@@ -35,7 +36,7 @@ class Attempt:
         self.stdout = folder / "stdout"
         self.stderr = folder / "stderr"
         self.finished = folder / "finished"
-        self._outcome = folder / "outcome"
+        self.outcome_file = folder / "outcome"
 
     def node(self, rank: int) -> Path:
         return self.folder / "nodes" / str(rank)
@@ -48,29 +49,32 @@ class Attempt:
 
     def outcome(self) -> Outcome | None:
         try:
-            head, _, message = self._outcome.read_text("utf-8", "replace").partition("\n")
+            return self.parse_outcome(self.outcome_file.read_bytes())
         except FileNotFoundError:
             return None
+
+    def parse_outcome(self, text: bytes) -> Outcome:
+        head, _, message = text.decode(errors="replace").partition("\n")
         try:
             kind, code, phase, rank = head.split()
             return Outcome(
                 kind, int(code), phase, None if rank == "-" else int(rank), message.strip()
             )
         except ValueError:  # as a crash of the storage can leave it
-            return Outcome("failed", FAILURE_CODE, message=f"{self._outcome} is damaged")
+            return Outcome("failed", FAILURE_CODE, message=f"{self.outcome_file} is damaged")
 
     def claim(self, outcome: Outcome) -> None:
         """Records how the attempt ended, unless someone has. scripts/outcome.sh does the same."""
         rank = "-" if outcome.rank is None else outcome.rank
         text = f"{outcome.kind} {outcome.code} {outcome.phase} {rank}\n{outcome.message}\n"
-        draft = _draft(self._outcome, text)
+        draft = _draft(self.outcome_file, text)
         try:
-            os.link(draft, self._outcome)
+            os.link(draft, self.outcome_file)
         except FileExistsError:
             pass
         except OSError:  # this file system has no hard links
-            if not self._outcome.exists():
-                draft.replace(self._outcome)
+            if not self.outcome_file.exists():
+                draft.replace(self.outcome_file)
         finally:
             draft.unlink(missing_ok=True)
 

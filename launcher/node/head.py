@@ -6,7 +6,7 @@ import socket
 import subprocess
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from . import network
@@ -16,7 +16,7 @@ from .children import Child
 from .commands import launch_error, serve_exec
 from .ray_node import own_program
 from .setting import Setting, say
-from .wire import Link
+from .wire import Link, pour, serve_forever
 
 
 class Member:
@@ -90,7 +90,7 @@ class Head(Agent):
         server = socket.create_server(
             (addresses[0] if len(addresses) == 1 else "", 0), backlog=1024
         )
-        threading.Thread(target=self._accept, args=(server,), daemon=True).start()
+        threading.Thread(target=serve_forever, args=(server, self._serve), daemon=True).start()
         publish(self.attempt.head, {"addresses": addresses, "port": server.getsockname()[1]})
         if len(addresses) == 1:
             return addresses[0]
@@ -137,16 +137,8 @@ class Head(Agent):
                 with suppress(OSError):
                     member.link.tell(**news)
 
-    def _accept(self, server: socket.socket) -> None:
-        while True:
-            try:
-                link = Link(server.accept()[0])
-                threading.Thread(target=self._serve, args=(link,), daemon=True).start()
-            except (OSError, RuntimeError):  # out of descriptors or threads for the moment
-                time.sleep(0.1)
-
-    def _serve(self, link: Link) -> None:
-        with suppress(OSError):
+    def _serve(self, connection: socket.socket) -> None:
+        with suppress(OSError), closing(Link(connection)) as link:
             link.authenticate(self.setting.secrets["key"], b"head", b"caller")
             request = link.hear()
             if request["do"] == "join":
@@ -155,7 +147,15 @@ class Head(Agent):
                 self._stop_asked = True
             elif request["do"] == "exec" and self.phase == "running":
                 serve_exec(link, request["argv"], self.env, self.children)
-        link.close()
+            elif request["do"] == "dashboard" and self.phase == "running":
+                self._relay(link, int(self.ray.dashboard.rpartition(":")[2]))
+
+    def _relay(self, link: Link, port: int) -> None:
+        """From its answer on, the link carries that port's own bytes."""
+        with socket.create_connection((network.LOOPBACK, port)) as service:
+            link.tell(relaying=True)
+            threading.Thread(target=pour, args=(link.socket, service), daemon=True).start()
+            pour(service, link.socket)
 
     def _follow(self, rank: int, member: Member) -> None:
         try:

@@ -14,6 +14,10 @@ def main() -> None:
 
         setting = Setting(sys.argv[1:])
         (Worker if setting.rank else Head)(setting).live()
+    elif role in ("run", "door"):
+        from . import alone
+
+        {"run": alone.run, "door": alone.keep_door}[role]()
     else:
         from . import in_ray
 

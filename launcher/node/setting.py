@@ -40,6 +40,15 @@ def split_memory(memory: int, staged: int, overhead: int, store_room: int) -> tu
     return store, spare - store
 
 
+def drop_foreign_packages(env: dict[str, str]) -> str:
+    """`module load` adds folders that would shadow the locked packages. Returns the first."""
+    folders = env.get("PYTHONPATH", "").split(":")
+    foreign = [f for f in folders if f.rstrip("/").endswith(("site-packages", "dist-packages"))]
+    if foreign:
+        env["PYTHONPATH"] = ":".join(folder for folder in folders if folder not in foreign)
+    return next(iter(foreign), "")
+
+
 def _ray_release() -> list[int]:
     found = (path.name for folder in sys.path for path in Path(folder).glob("ray-*.dist-info"))
     return [int(part) for part in re.findall(r"\d+", next(found, ""))[:2]]
@@ -85,7 +94,7 @@ class Setting:
 
     def environment(self) -> dict[str, str]:
         """The variables for Ray, its tasks and the command."""
-        env = {**self._inherited(), **self.secrets["environment"]}
+        env = {**self.plan["variables"], **self._inherited(), **self.secrets["environment"]}
         for stray in (
             "RAY_ADDRESS",
             "RAY_API_SERVER_ADDRESS",
@@ -132,12 +141,9 @@ class Setting:
 
     def _inherited(self) -> dict[str, str]:
         env = dict(os.environ)
-        folders = env.get("PYTHONPATH", "").split(":")
-        # As `module load` adds them. They would shadow the locked packages.
-        foreign = [f for f in folders if f.rstrip("/").endswith(("site-packages", "dist-packages"))]
-        if foreign and "PYTHONPATH" not in self.secrets["environment"]:
-            env["PYTHONPATH"] = ":".join(folder for folder in folders if folder not in foreign)
-            self.notice(f"left {foreign[0]} out of PYTHONPATH; --setenv PYTHONPATH keeps it")
+        foreign = "PYTHONPATH" not in self.secrets["environment"] and drop_foreign_packages(env)
+        if foreign:
+            self.notice(f"left {foreign} out of PYTHONPATH; --setenv PYTHONPATH keeps it")
         return env
 
     def _authentication(self) -> dict[str, str]:

@@ -9,7 +9,7 @@ import socket
 import struct
 import threading
 from contextlib import suppress
-from typing import Any
+from typing import Any, Callable
 
 MESSAGE, STDIN, STDOUT, STDERR, BEAT = range(5)
 CHUNK = 1 << 16
@@ -18,23 +18,48 @@ _LARGEST_FRAME = 1 << 24
 _NONCE = 32
 
 
+def dial(address: str, port: int) -> socket.socket:
+    return socket.create_connection((address, port), timeout=4)
+
+
+def pour(source: socket.socket, sink: socket.socket) -> None:
+    """Copies until the source ends, and passes the end on."""
+    with suppress(OSError):
+        while chunk := source.recv(CHUNK):
+            sink.sendall(chunk)
+    with suppress(OSError):
+        sink.shutdown(socket.SHUT_WR)
+
+
+def serve_forever(server: socket.socket, serve: Callable[[socket.socket], None]) -> None:
+    """Gives each caller a thread, until the server is closed."""
+    while server.fileno() >= 0:
+        try:
+            threading.Thread(target=serve, args=(server.accept()[0],), daemon=True).start()
+        except (OSError, RuntimeError):  # out of descriptors or threads for the moment
+            threading.Event().wait(0.1)
+
+
 class Link:
     """A connection. Every failure, a refused key included, is an OSError."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
-        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if connection.family != socket.AF_UNIX:  # as it is through ssh
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._sending = threading.Lock()
 
     @classmethod
-    def to_head(cls, head: dict[str, Any], key: str) -> Link:
+    def to_head(
+        cls, head: dict[str, Any], key: str, dial: Callable[[str, int], socket.socket] = dial
+    ) -> Link:
         """Tries the head's addresses in its order of preference."""
         problems = []
         for address in head["addresses"]:
             link = None
             try:
-                link = cls(socket.create_connection((address, head["port"]), timeout=4))
+                link = cls(dial(address, head["port"]))
                 link.authenticate(key, b"caller", b"head")
                 return link
             except OSError as error:

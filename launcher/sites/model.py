@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from string import Template
 from typing import Annotated, Literal
@@ -16,6 +18,11 @@ from launcher.units import parse_size, parse_time
 Count = Annotated[int, msgspec.Meta(ge=1)]
 # A number is let through so that parse_size and parse_time can say which unit it lacks.
 Quantity = str | int
+# These enter a directive, whose quoting differs from a shell's and from one release to the next.
+PLAIN_WORD = r"^[A-Za-z0-9_.+@,:/=-]*\Z"
+Plain = Annotated[str, msgspec.Meta(pattern=PLAIN_WORD)]
+Directive = Annotated[str, msgspec.Meta(pattern=r"^-[^\r\n]*\Z")]
+Command = Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
 _DROPPABLE = (
     *("--partition", "--account", "--time", "--nodes", "--ntasks", "--ntasks-per-node"),
     *("--cpus-per-task", "--mem-per-cpu", "--mem", "--gpus-per-task", "--gres", "--no-requeue"),
@@ -34,6 +41,10 @@ class Partition(msgspec.Struct, frozen=True):
     max_nodes: Count | None = None
     max_time: Quantity | None = None
     automatic: bool = True
+    gpu_vendor: Literal["nvidia", "amd"] = "nvidia"
+    whole: bool = False
+    queue: Plain | None = None
+    select: Plain = ""
 
     def __post_init__(self) -> None:
         for size in (self.memory, self.max_memory_per_cpu, self.memory_per_cpu):
@@ -59,7 +70,7 @@ class Defaults(msgspec.Struct, frozen=True):
 class SlurmRules(msgspec.Struct, frozen=True):
     memory: Literal["per-node", "per-cpu"] = "per-node"
     gpus: Literal["gres", "one-per-task"] = "gres"
-    directives: tuple[Annotated[str, msgspec.Meta(pattern=r"^-[^\r\n]*\Z")], ...] = ()
+    directives: tuple[Directive, ...] = ()
     drop: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -70,11 +81,45 @@ class SlurmRules(msgspec.Struct, frozen=True):
                 )
 
 
+class PbsRules(msgspec.Struct, frozen=True):
+    place: Plain = "scatter"
+    gpus: Plain = "ngpus"
+    directives: tuple[Directive, ...] = ()
+
+    def __post_init__(self) -> None:
+        if {"pack", "free"} & set(self.place.split(":")):
+            raise ConfigError(
+                f"place = {self.place!r} would put several nodes on one host", hint="scatter"
+            )
+
+
+class WorkspaceRules(msgspec.Struct, frozen=True):
+    name: str = ""  # none: the site has no workspaces
+    days: Count = 30
+    filesystem: str = ""
+    find: Command = ("ws_find",)
+    allocate: Command = ("ws_allocate",)
+    list: Command = ("ws_list",)
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"([A-Za-z0-9][A-Za-z0-9_.-]*)?", self.name):
+            raise ConfigError(
+                f"{self.name!r} cannot name a workspace",
+                hint="letters, digits, dots, dashes and underscores",
+            )
+
+
 class Site(msgspec.Struct, frozen=True):
     name: str = ""
     extends: str = ""
     description: str = ""
-    backend: Literal["local", "slurm"] | None = None
+    backend: Literal["local", "slurm", "pbs"] | None = None
+    login: str = ""
+    node_ssh: bool = False
+    node_domain: str = ""
+    offline: bool = False
+    login_offline: bool = False
+    snapshot_limit: Quantity = "500M"
     scratch: tuple[str, ...] = ()
     ramdisk: tuple[str, ...] = ("/dev/shm",)
     disk: tuple[str, ...] = ("$TMPDIR", "/tmp", "/var/tmp")
@@ -87,19 +132,34 @@ class Site(msgspec.Struct, frozen=True):
     lost_timeout: Quantity = "60s"
     defaults: Defaults = Defaults()
     slurm: SlurmRules = SlurmRules()
+    pbs: PbsRules = PbsRules()
+    workspace: WorkspaceRules = WorkspaceRules()
     partitions: dict[str, Partition] = {}
 
     def __post_init__(self) -> None:
         parse_time(str(self.start_timeout))
         parse_time(str(self.lost_timeout))
+        parse_size(str(self.snapshot_limit))
 
-    def scratch_dir(self) -> Path | None:
+    @property
+    def submitter(self) -> str:
+        """The program whose presence says that this machine belongs to the site."""
+        return {"slurm": "sbatch", "pbs": "qsub"}.get(str(self.backend), "")
+
+    def job_around_us(self) -> str:
+        """The id of the job of this site's scheduler that we run in, if any."""
+        if self.backend == "pbs":
+            # PBS_JOBID alone proves nothing: HLRS has its users export it on their laptops.
+            return os.environ.get("PBS_JOBID", "") if "PBS_ENVIRONMENT" in os.environ else ""
+        return os.environ.get("SLURM_JOB_ID", "") if self.backend == "slurm" else ""
+
+    def scratch_dir(self, environ: Mapping[str, str] = os.environ) -> Path | None:
         """The first candidate whose variables are all set."""
-        variables = {name: value for name, value in os.environ.items() if value}
-        variables.setdefault("USER", os.environ.get("LOGNAME") or Path.home().name)
+        variables = {name: value for name, value in environ.items() if value}
+        variables.setdefault("USER", environ.get("LOGNAME") or paths.home(environ).name)
         for candidate in self.scratch:
             try:
-                path = paths.typed(Template(candidate).substitute(variables))
+                path = paths.typed(Template(candidate).substitute(variables), environ)
             except (KeyError, ValueError):
                 continue
             if not path.is_absolute():
@@ -107,19 +167,12 @@ class Site(msgspec.Struct, frozen=True):
             return path
         return None
 
-    def root(self) -> Path:
-        """Where the site's artifacts and cluster folders live."""
-        return self.scratch_dir() or paths.state_dir() / str(self.backend)
+    def uses_workspace(self, environ: Mapping[str, str]) -> bool:
+        return bool(self.workspace.name) and not self.scratch_dir(environ)
 
-    def made_root(self) -> Path:
-        try:
-            self.root().mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise ConfigError(
-                f"cannot make {self.root()}: {error.strerror}",
-                hint=f"name a folder of yours as `scratch` in a profile that extends {self.name}",
-            ) from None
-        return self.root()
+    def root(self, environ: Mapping[str, str] = os.environ) -> Path:
+        """Where the site's artifacts and cluster folders live, unless that is a workspace."""
+        return self.scratch_dir(environ) or paths.state_dir(environ) / str(self.backend)
 
     def cache(self) -> Path:
         # A laptop may build for a site whose scratch space it does not have.

@@ -14,6 +14,7 @@ for folder in Path("/proc").glob("[0-9]*"):
         if mine and words:
             processes[folder.name] = words.strip()
 places = ("/dev/shm/*", "/tmp/*", "/run/small/*", "/run/noexec/*", "/var/tmp/launcher-??????")
-files = [path for place in places for path in glob.glob(place)]
+files = [path for place in (*places, "/run/local/*/*") for path in glob.glob(place)]
+files = [path for path in files if "launcher-ssh-" not in path]
 mounts = [line for line in Path("/proc/mounts").read_text().splitlines() if "launcher-" in line]
 print(json.dumps({"processes": processes, "files": files, "mounts": mounts}))

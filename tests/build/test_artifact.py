@@ -16,6 +16,10 @@ MEMBERS = [
     "conda-meta/python-3.11.4-h0_0.json",
     "conda-meta/python-dateutil-2.9-h0_0.json",
     "lib/python3.11/site-packages/ray-2.55.1.dist-info/METADATA",
+    "lib/python3.11/lib-dynload/_ssl.cpython-311-x86_64-linux-gnu.so",
+    "lib/python3.11/site-packages/aiohttp_cors-0.8.dist-info/METADATA",
+    *(f"conda-meta/{name}-1.0-h0_0.json" for name in ("aiohttp", "grpcio", "opencensus")),
+    "conda-meta/prometheus_client-0.20-h0_0.json",
 ]
 
 
@@ -31,13 +35,12 @@ def tarball(path, members=MEMBERS, mode="w:gz"):
 @pytest.mark.parametrize("mode", ["w:gz", "w:bz2", "w:xz", "w"])
 def test_a_tarball_with_no_manifest_is_read_through(tmp_path, mode):
     found = open_artifact(tarball(tmp_path / "any.name", mode=mode), tmp_path).manifest
-    assert (found.python, found.ray, found.unpacked_size) == ("3.11.4", "2.55.1", 5 * 8192)
+    assert (found.python, found.ray, found.unpacked_size) == ("3.11.4", "2.55.1", 11 * 8192)
 
 
 def test_our_own_tarball_works_without_its_manifest(tmp_path, ray_cpu):
     alone = open_artifact(shutil.copy(ray_cpu.path, tmp_path / "alone"), tmp_path)
     assert alone.manifest.unpacked_size == ray_cpu.manifest.unpacked_size
-    assert alone.unpacker() == ray_cpu.unpacker() is not None
 
 
 @pytest.mark.parametrize(
@@ -57,7 +60,15 @@ def test_a_damaged_tarball(tmp_path, damage, complaint):
 
 
 @pytest.mark.parametrize(
-    ("members", "complaint"), [(MEMBERS[:-1], "has no Ray"), (MEMBERS[2:], "conda-pack tarball")]
+    ("members", "complaint"),
+    [
+        ([name for name in MEMBERS if "/ray-" not in name], "has no Ray"),
+        (MEMBERS[2:], "conda-pack tarball"),
+        (MEMBERS[:-1], "lacks its `default` extra"),
+        ([name.replace("x86_64-linux-gnu", "darwin") for name in MEMBERS], "packed on macOS,"),
+        ([name.replace("x86_64", "aarch64") for name in MEMBERS], "packed on aarch64-linux,"),
+        (["python.exe", "Scripts/activate.bat"], "packed on Windows,"),
+    ],
 )
 def test_a_tarball_of_something_else(tmp_path, members, complaint):
     with pytest.raises(ArtifactError, match=complaint):

@@ -1,7 +1,7 @@
 import uuid
 
 import pytest
-from places import Local, Slurm
+from places import Local, Pbs, Slurm
 
 
 def _opened(kind, workspace, installed, built):
@@ -21,6 +21,11 @@ def slurm_host(workspace, installed, built):
     yield from _opened(Slurm, workspace, installed, built)
 
 
+@pytest.fixture(scope="session")
+def pbs_host(workspace, installed, built):
+    yield from _opened(Pbs, workspace, installed, built)
+
+
 @pytest.fixture
 def local(local_host):
     yield local_host
@@ -33,7 +38,13 @@ def slurm(slurm_host):
     slurm_host.stop_everything()
 
 
-@pytest.fixture(params=["local", "slurm"])
+@pytest.fixture
+def pbs(pbs_host):
+    yield pbs_host
+    pbs_host.stop_everything()
+
+
+@pytest.fixture(params=["local", "slurm", "pbs"])
 def place(request):
     """The suite that every backend must pass takes this."""
     return request.getfixturevalue(request.param)

@@ -15,6 +15,7 @@ from helpers import (
     give_to_user,
     needs,
     needs_user_namespaces,
+    output_of,
 )
 
 
@@ -22,6 +23,7 @@ class Place:
     """A login host with launcher installed from its wheel, used as an unprivileged user."""
 
     login = "login"
+    node_tmp = "/tmp"
 
     def __init__(self, folder, installed, artifact):
         self.folder, self.installed = folder, installed
@@ -39,7 +41,7 @@ class Place:
 
     def argv(self, words, host=None, env=None):
         variables = {
-            "PATH": f"{self.installed}/venv/bin:{SYSTEM_PATH}",
+            "PATH": f"{self.installed}/venv/bin:{self.folder}/state/bin:{SYSTEM_PATH}",
             "HOME": self.home,
             "LANG": "C.UTF-8",
             **{
@@ -191,23 +193,24 @@ class Local(Place):
         return Path(path)
 
 
-class Slurm(Place):
-    site = "delftblue"
+class Rack(Place):
     hosts = ("login", "n1", "n2", "n3")
 
-    def open(self):
-        needs("slurmctld", "slurmd", "sbatch", "munged", "ip", root=True)
-        self._bed = ["env", f"BED={self.folder}", str(self.folder / "bed/slurm-bed")]
-        subprocess.run([*self._bed, "up"], check=True)
+    def open_bed(self, script):
+        self._bed = ["env", f"BED={self.folder}", str(self.folder / "bed" / script)]
+        self.bed("up")
+
+    def bed(self, *words):
+        return output_of(*self._bed, *words)
 
     def close(self):
-        subprocess.run([*self._bed, "down"], check=True)
+        self.bed("down")
 
     def enter(self, host):
         return [*self._bed, "run", host]
 
     def as_root(self, host, *words):
-        subprocess.run([*self._bed, "root", host, *words], check=True)
+        return self.bed("root", host, *words)
 
     def host_of(self, node):
         return node
@@ -219,6 +222,20 @@ class Slurm(Place):
         """Where the test itself finds a path of the hosts."""
         return self.folder / path[1:] if path.startswith("/scratch/") else Path(path)
 
+
+class Slurm(Rack):
+    site = "delftblue"
+
+    def open(self):
+        needs("slurmctld", "slurmd", "sbatch", "munged", "ip", root=True)
+        self.open_bed("slurm-bed")
+
+    def end_walltime(self, job):
+        self.as_root("login", "scontrol", "update", f"JobId={job}", "EndTime=now+1")
+
+    def recorded_code(self, job):
+        return int(self.accounting(job)["ExitCode"].removesuffix(":0"))
+
     def accounting(self, job):
         """Slurm's own record of a job, once it has ended."""
 
@@ -227,3 +244,27 @@ class Slurm(Place):
             return next((line for line in lines if line.startswith(f"JobId={job} ")), None)
 
         return dict(field.split("=", 1) for field in eventually(line).split() if "=" in field)
+
+
+class Pbs(Rack):
+    """A real PBS if one is on PATH, and else the stand-in. The run's header says which."""
+
+    site = "hawk"
+    node_tmp = "/run/local"
+
+    def open(self):
+        needs("ip", root=True)
+        self.open_bed("pbs-bed")
+        self.bed("history", "on")
+
+    def end_walltime(self, job):
+        self.as_root("login", "qalter", "-l", "walltime=1", job)
+
+    def recorded_code(self, job):
+        return int(self.accounting(job)["Exit_status"])
+
+    def attributes(self, job):
+        return json.loads(self.run("qstat", "-xf", "-F", "json", job).stdout)["Jobs"][job]
+
+    def accounting(self, job):
+        return eventually(lambda: (found := self.attributes(job))["job_state"] == "F" and found)

@@ -46,10 +46,8 @@ def test_walltime(place, name):
         done = place.up(name, "--time", "20s", *IDLE, code=125)
     else:
         client, status = attached(place, name, nodes=2)
-        # Slurm's shortest limit is a minute; this brings the same end sooner.
-        place.as_root("login", "scontrol", "update", f"JobId={status['job']}", "EndTime=now+1")
+        place.end_walltime(status["job"])
         done = client.finish()
-        assert place.accounting(status["job"])["JobState"] == "TIMEOUT"
     assert done.returncode == 125
     assert "reached its walltime" in done.stderr
     place.assert_clean()

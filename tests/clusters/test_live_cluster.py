@@ -30,7 +30,7 @@ for token in (None, "0" * 64, open(os.environ["RAY_AUTH_TOKEN_PATH"]).read()):
 """
 
 
-@pytest.fixture(scope="module", params=["local_host", "slurm_host"])
+@pytest.fixture(scope="module", params=["local_host", "slurm_host", "pbs_host"])
 def live(request):
     place = request.getfixturevalue(request.param)
     place.up(NAME, "--setenv", f"API_KEY={SECRET}", nodes=2)

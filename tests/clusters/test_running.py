@@ -55,7 +55,7 @@ def test_what_the_command_and_its_tasks_see(place, name):
         assert process["env"]["PYTHONPATH"] == "/my/src"
         assert process["env"]["GIVEN"] == "x=\n`y`"
         assert process["env"]["LAUNCHER_OUTPUT_DIR"] == status["output"]
-        assert process["env"]["TMPDIR"].startswith("/tmp/launcher-")
+        assert process["env"]["TMPDIR"].startswith(place.node_tmp)
     assert worker["open_files"][0] == worker["open_files"][1]
 
     assert (head["resources"]["CPU"], worker["resources"]["CPU"]) == (1, 2)
@@ -87,8 +87,7 @@ def test_the_commands_code_is_kept_though_its_child_ignores_term(place, name):
     assert (logs.stdout, logs.stderr) == ("out\n", "err\n")
     assert "has ended" in place.launcher("exec", name, "--", "true", code=125).stderr
     if status["job"]:
-        record = place.accounting(status["job"])
-        assert (record["JobState"], record["ExitCode"]) == ("FAILED", "7:0")
+        assert place.recorded_code(status["job"]) == 7
 
 
 def test_three_clusters_share_the_nodes_and_stop_one_by_one(place, name):
@@ -112,7 +111,7 @@ def test_three_clusters_share_the_nodes_and_stop_one_by_one(place, name):
     assert [place.status(each)["state"] for each in names] == ["stopped"] * 3
     place.launcher("wait", names[0])
     if statuses[0]["job"]:
-        assert place.accounting(statuses[0]["job"])["JobState"] == "COMPLETED"
+        assert place.recorded_code(statuses[0]["job"]) == 0
 
 
 def test_a_python_programs_cluster_ends_with_it_and_the_name_can_be_used_again(local, name):

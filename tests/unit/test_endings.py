@@ -1,12 +1,12 @@
 """How a job's outcome and its scheduler's word make one ending."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 from helpers import TESTS
 
 from launcher.backends import Job, slurm
-from launcher.node.attempt import Attempt
 from launcher.record import Record
 from launcher.status import status_of
 
@@ -39,8 +39,7 @@ def test_endings(record, outcome, log, expected):
     assert ("memory" in ending.note) == (ending.exit_code == 7)
 
 
-def test_an_outcome_that_the_storage_showed_late_still_counts(record, monkeypatch):
+def test_an_outcome_that_the_storage_showed_late_still_counts(record):
     """A stand-in for NFS's memory of a missing file: the first look finds nothing."""
-    looks = [lambda _: None, *[Attempt.outcome] * 5]
-    monkeypatch.setattr(Attempt, "outcome", lambda attempt: looks.pop(0)(attempt))
-    assert status_of(record, Job("ended", "COMPLETED")).ending.exit_code == 7
+    early = replace(record.look(), outcome=None)
+    assert status_of(record, Job("ended", "COMPLETED"), early).ending.exit_code == 7

@@ -1,0 +1,97 @@
+"""The ways to a dashboard that listens on a compute node's loopback address."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+
+from launcher import paths, settings
+from launcher.backends import pbs, slurm
+from launcher.control import Route, node_over_ssh
+from launcher.errors import ClusterError, ConfigError, LauncherError
+from launcher.hosts import Host
+from launcher.hosts.remote import RELAY, hand_over
+from launcher.record import Record
+from launcher.sites import Site
+from launcher.tunnel import Tunnel
+
+# Starts bash code, with its arguments, on a job's first node.
+OnNode = Callable[..., socket.socket]
+
+
+def of_cluster(record: Record, port: int) -> Tunnel:
+    route = Route.to_head(record)
+
+    def dial() -> socket.socket:
+        link = route.open()
+        try:
+            link.tell(do="dashboard")
+            link.hear()
+        except OSError:
+            link.close()
+            raise ClusterError(
+                f"the head of {record.plan.name} does not lead to a dashboard",
+                detail="it is stopping, or a launcher without this command started it",
+            ) from None
+        return link.socket
+
+    dial().close()
+    return Tunnel(dial, record.secrets["token"] if record.plan.auth else "", port)
+
+
+def job_dashboard(
+    job: str, *, site: str | Path | None = None, ssh: str | bool | None = None, port: int = 0
+) -> Tunnel:
+    """A tunnel to the dashboard of a plain `ray.init()`, on the first node of a job of yours."""
+    request = settings.gather(site, ssh=ssh)
+    if not re.fullmatch(r"\d+(_\d+|(\.[\w.-]+)?)", job, re.ASCII):
+        raise ConfigError(f"{job!r} is not a job's id")
+    if not request.site.submitter:
+        raise ConfigError(f"the site {request.site.name} has no jobs", hint="add --site")
+    problems = []
+    for way in _ways_in(request.site, request.host, job):
+        try:
+            found = _find(way, job)
+        except (OSError, LauncherError) as error:
+            problems.append(str(error))
+            continue
+        if found[0] == "none":
+            hint = "call ray.init() there first; its dashboard needs ray[default]"
+            raise ClusterError(f"job {job} runs no Ray dashboard on its first node", hint=hint)
+        return Tunnel(lambda: way(RELAY, "127.0.0.1", found[0]), "".join(found[1:]), port)  # noqa: B023
+    raise ClusterError(
+        f"cannot get into job {job}",
+        detail="\n".join(problems),
+        hint="where ssh to the nodes is barred, activate the environment with `launcher stage`",
+    )
+
+
+def _ways_in(site: Site, host: Host, job: str) -> Iterator[OnNode]:
+    if site.backend == "slurm":
+        node = slurm.first_node(host, job)
+        step = [f"--jobid={job}", "--overlap", "--unbuffered", "-N1", "-n1", f"--nodelist={node}"]
+        srun = shlex.join(["exec", "srun", *step, "--mpi=none", "bash", "--norc", "-c"])
+        yield lambda script, *words: host.bash(f'{srun} "$1" bash "${{@:2}}"', script, *words)
+    else:
+        node, job = pbs.first_node(host, job)
+        note = paths.home(host.environ) / f".local/state/launcher/jobs/{job.split('.')[0]}.json"
+        if text := host.read(note)[0]:
+            door = json.loads(text)
+            route = Route(f"job {job}", door, door["key"], host.dials())
+            yield lambda script, *words: hand_over(route.open().socket, script, words)
+    yield node_over_ssh(host, node + site.node_domain, job).bash
+
+
+def _find(way: OnNode, job: str) -> list[str]:
+    script = (paths.shipped("scripts") / "find-dashboard.sh").read_text()
+    with closing(way(script, job)) as shell, shell.makefile(errors="replace") as said:
+        shell.settimeout(60)
+        for line in said:
+            if line.startswith("dashboard "):
+                return line.split()[1:]
+    raise ConnectionError("nothing could be started on its node")

@@ -1,0 +1,23 @@
+"""Where a site's commands run and its files are: this machine, or a login host over ssh."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from launcher.hosts.base import Dial, Done, Host
+from launcher.hosts.here import Here
+
+__all__ = ["HERE", "Dial", "Done", "Host", "host_at"]
+
+HERE = Here()
+
+
+@cache
+def host_at(destination: str) -> Host:
+    """One connection serves the whole process. No destination is this machine."""
+    if not destination:
+        return HERE
+    from launcher.hosts.openssh import Connection
+    from launcher.hosts.remote import Remote
+
+    return Remote(Connection(destination))

@@ -1,0 +1,146 @@
+"""A copy of the working folder as it is now, for a site that cannot see it."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import tarfile
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from launcher import paths, transfer
+from launcher.errors import ConfigError
+from launcher.files import read_text
+from launcher.hosts import Host
+from launcher.progress import log
+from launcher.units import counted, show_size
+
+OWN_IGNORE_FILE = ".launcherignore"
+MOST_FILES = 50_000
+_NEVER = {".git", "__pycache__", ".DS_Store"}
+# What marks an installed environment or a tool's cache, neither of which works on another machine.
+_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
+Rules = list[tuple[Path, GitIgnoreSpec]]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    folder: Path
+    limit: int
+    left_out: Sequence[Path] = ()
+
+    def names(self) -> list[Path]:
+        """What it would hold. Stops at the first file that is past a limit."""
+        if paths.home().resolve().is_relative_to(self.folder):
+            raise ConfigError(
+                f"{self.folder} would be copied to the site, and your whole home is in it",
+                hint="run this in the project's folder, or give --workdir",
+            )
+        names, total = [], 0
+        sizes: Counter[str] = Counter()
+        counts: Counter[str] = Counter()
+        for path, size in self._walk(self.folder, _rules_above(self.folder)):
+            names.append(name := path.relative_to(self.folder))
+            total += size
+            sizes[name.parts[0]] += size
+            counts[name.parts[0]] += 1
+            if total > self.limit:
+                largest = [f"{show_size(n)}  {top}" for top, n in sizes.most_common(3)]
+                raise self._too_large(show_size(self.limit), largest)
+            if len(names) > MOST_FILES:
+                fullest = [f"{counted(n, 'file')}  {top}" for top, n in counts.most_common(3)]
+                raise self._too_large(f"{MOST_FILES:,} files", fullest)
+        return names
+
+    def send(self, host: Host, root: Path) -> Path:
+        """Uploads it as an archive, and returns where that is."""
+        target = root / "incoming" / f"{secrets.token_hex(8)}.tar.gz"
+        with tempfile.TemporaryDirectory(prefix="launcher-snapshot-") as work:
+            self.write(archive := Path(work, "workdir.tar.gz"))
+            transfer.upload(host, archive, target, Path(work), what=f"a copy of {self.folder}")
+        return target
+
+    def write(self, archive: Path) -> None:
+        with tarfile.open(archive, "w:gz", compresslevel=3) as tar:
+            for name in self.names():
+                path = self.folder / name
+                if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(
+                    self.folder
+                ):
+                    log.warning("%s is a link out of the folder; it is sent as a link", name)
+                tar.add(path, str(name), recursive=False, filter=self._portable)
+
+    def _portable(self, member: tarfile.TarInfo) -> tarfile.TarInfo:
+        member.mode |= 0o700 if member.isdir() else 0
+        if member.issym() and Path(member.linkname).is_relative_to(self.folder):
+            member.linkname = os.path.relpath(member.linkname, (self.folder / member.name).parent)
+        return member
+
+    def _walk(self, folder: Path, rules: Rules) -> Iterator[tuple[Path, int]]:
+        rules = rules + _rules_in(folder)
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            path, is_folder = Path(entry.path), entry.is_dir(follow_symlinks=False)
+            if entry.name in _NEVER or path in self.left_out or _ignored(path, is_folder, rules):
+                continue
+            if not is_folder:
+                if entry.is_symlink() or entry.is_file():
+                    yield path, entry.stat(follow_symlinks=False).st_size
+            elif not any((path / mark).exists() for mark in _MARKS):
+                yield path, 0
+                yield from self._walk(path, rules)
+
+    def _too_large(self, limit: str, largest: list[str]) -> ConfigError:
+        return ConfigError(
+            f"{self.folder} is over the limit of {limit} for a copy of the working folder",
+            detail="\n".join(["the largest so far:", *largest]),
+            hint=f"list what the job does not need in .gitignore or {OWN_IGNORE_FILE}; "
+            "or keep the folder at the site, with --workdir site:PATH",
+        )
+
+
+def _ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
+    """As in git, the deepest file that has a say decides."""
+    for base, spec in reversed(rules):
+        verdict = spec.check_file(f"{path.relative_to(base)}{'/' * is_folder}").include
+        if verdict is not None:
+            return verdict
+    return False
+
+
+def _rules_above(folder: Path) -> Rules:
+    top = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), None)
+    if not top:
+        return []
+    above = [each for each in reversed(folder.parents) if each.is_relative_to(top)]
+    rules = _rules_in(top, ".git/info/exclude")
+    rules += [rule for each in above for rule in _rules_in(each)]
+    # A folder that was asked for by name is wanted, even if the repository around it ignores it.
+    named = [each for each in (*above, folder) if each != top]
+    return [] if any(_ignored(each, True, _within(rules, each)) for each in named) else rules
+
+
+def _within(rules: Rules, path: Path) -> Rules:
+    return [rule for rule in rules if rule[0] in path.parents]
+
+
+def _rules_in(folder: Path, *names: str) -> Rules:
+    rules = []
+    for file in (folder / name for name in names or (".gitignore", OWN_IGNORE_FILE)):
+        if file.is_file():
+            lines = filter(_is_pattern, read_text(file, errors="surrogateescape").split("\n"))
+            rules.append((folder, GitIgnoreSpec.from_lines(lines)))
+    return rules
+
+
+def _is_pattern(line: str) -> bool:
+    """Git passes over a line that it cannot read."""
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except ValueError:
+        return False
+    return True

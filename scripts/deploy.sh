@@ -1,0 +1,77 @@
+#!/bin/bash
+# deploy.sh ARTIFACT SHELL_PID
+# The work of deploy-env.sh: stages ARTIFACT, and prints the code that activates it.
+set +eu
+# shellcheck source=scripts/alone.sh
+source "${BASH_SOURCE[0]%/*}/alone.sh"
+runtime=$(cd "$runtime" && pwd)
+# shellcheck disable=SC2016 # expanded where they are used
+ramdisk=(/dev/shm) disk=('$TMPDIR' /tmp /var/tmp) format=pack defaults=()
+
+from_manifest() { sed -n "s/^  \"$1\": \"\{0,1\}\([0-9a-f]*\).*/\1/p" "$artifact.json" 2>/dev/null; }
+
+# Without launcher, the file and any manifest beside it have to tell what node.env would.
+examine() {
+  [ -n "$1" ] || fail "name the tarball: source deploy-env.sh ARTIFACT"
+  [ -f "$1" ] || fail "there is no artifact at $1"
+  artifact=$(readlink -f "$1")
+  case $(od -An -tx1 -N4 "$artifact" | tr -d ' ') in
+  1f8b*) compression=gzip ;;
+  28b52ffd | 5c2a4d18) compression=zstd ;;
+  425a68*) compression=bzip2 ;;
+  fd377a58) compression=xz ;;
+  *) compression=none ;;
+  esac
+  [ "$compression" != none ] || head -c 512 "$artifact" | grep -qa ustar ||
+    fail "$1 is not a tarball, and only a tarball can be activated in a shell"
+  sha256=$(from_manifest sha256)
+  needs_kb=$(from_manifest unpacked_size)
+  needs_kb=$((${needs_kb:-4 * $(stat -c %s "$artifact")} / 1024))
+}
+
+activation() {
+  local index
+  # Activation scripts read unset variables.
+  # shellcheck disable=SC2016 # for the user's shell
+  echo '_launcher_flags=$-; set +u; unset PYTHONHOME; source '"$1"'/bin/activate'
+  # shellcheck disable=SC2016
+  echo 'case $_launcher_flags in *u*) set -u ;; esac; unset _launcher_flags'
+  echo 'export PYTHONNOUSERSITE=1 RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=nowhere:'
+  for ((index = 0; index < ${#defaults[@]}; index += 2)); do
+    printf '[ -n "$%s" ] || export %s=%q\n' "{${defaults[index]}+set}" "${defaults[@]:index:2}"
+  done
+}
+
+# shellcheck source=/dev/null
+if [ -f "$runtime/node.env" ]; then source "$runtime/node.env"; fi
+[ "$1" = "$artifact" ] && [ -n "$1" ] || { examine "$1" && unpacker=''; }
+identity=$(stat -Lc "%d-%i-%Y" "$artifact")
+if [[ $LAUNCHER_STAGED == "$identity:"* && -e ${LAUNCHER_STAGED#*:}/bin/activate ]]; then
+  activation "${LAUNCHER_STAGED#*:}"
+  exit
+fi
+if [[ -n $SLURM_JOB_ID && -z $SLURMD_NODENAME ]]; then
+  notice "salloc has left this shell on $HOSTNAME; \`srun --pty bash\` takes you to the job's node"
+fi
+
+trap clear_own_folders EXIT
+trap 'exit 130' TERM INT HUP
+find_bases
+clear_abandoned "${ram_bases[@]}" "${disk_bases[@]}" >&2
+claim_short 16 && short=$folder
+if [ -z "$unpacker" ]; then
+  unpacker=$short/unpacker.tar
+  cut_unpacker "$artifact" "$unpacker"
+fi
+stage </dev/null
+say "Staged to $prefix"
+
+# The keeper inherits the folders' locks. In a session of its own, it outlasts what PBS kills.
+trap - EXIT
+setsid bash "$runtime/keep.sh" "$2" "$prefix" "${claimed_folders[@]}" </dev/null >/dev/null 2>&1 &
+activation "$prefix"
+echo "export LAUNCHER_STAGED=$identity:$prefix RAY_TMPDIR=$short"
+# Slurm kills the keeper together with the shell, so a shell with no exit trap of its own helps.
+printf -v clearing '%q ' bash "$runtime/keep.sh" '' '' "${claimed_folders[@]}"
+# shellcheck disable=SC2016 # for the user's shell
+printf '[ -z "${BASH_VERSION:-}" ] || [ -n "$(trap -p EXIT)" ] || trap %q EXIT\n' "$clearing"

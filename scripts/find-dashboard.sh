@@ -1,0 +1,30 @@
+# shellcheck shell=bash
+# find-dashboard.sh JOB
+# Prints the port and the token of the Ray dashboard that this user's job runs on this node.
+# The usual port may be another user's, who must not get the token.
+
+variable() { grep -z "^$1=" "$process/environ" | tr -d '\0' | cut -d= -f2-; }
+
+for process in /proc/[0-9]*; do
+  if ! { [ -O "$process" ] && grep -qsa 'dashboard/dashboard\.py' "$process/cmdline" &&
+    grep -qszE "^(SLURM_JOB_ID|PBS_JOBID)=${1%%.*}(\.|$)" "$process/environ"; }; then
+    continue
+  fi
+  sockets=$(find "$process/fd" -lname 'socket:*' -printf ' %l ')
+  asked=$(tr '\0' '\n' <"$process/cmdline" | sed -n 's/^--port=//p')
+  metrics=$(variable DASHBOARD_METRIC_PORT)
+  # If the port that it asked for was taken, it has the next free one.
+  port=$(
+    while read -r _ address _ state _ _ _ _ _ inode _; do
+      [[ $state == 0A && $sockets == *" socket:[$inode] "* ]] || continue
+      found=$((16#${address#*:}))
+      ((found >= asked && found != ${metrics:-44227})) && echo "$found"
+    done < <(cat /proc/net/tcp /proc/net/tcp6 2>/dev/null) | sort -n | head -n 1
+  )
+  [ -n "$port" ] || continue
+  token=$(variable RAY_AUTH_TOKEN) file=$(variable RAY_AUTH_TOKEN_PATH)
+  [ -n "$token" ] || token=$(cat "${file:-$(variable HOME)/.ray/auth_token}" 2>/dev/null)
+  echo "dashboard $port $token"
+  exit
+done
+echo "dashboard none"

@@ -1,0 +1,22 @@
+#!/bin/bash
+# once.sh FOLDER COMMAND...
+# Runs COMMAND unless that was done before, and gives its answer, which is kept in FOLDER.
+set +eu
+if mkdir -p "${1%/*}" && mkdir "$1" 2>/dev/null; then
+  # It goes on if the caller's connection breaks.
+  (
+    trap '' HUP
+    cd "$1" && timeout --foreground 120 "${@:2}" >stdout 2>stderr </dev/null
+    _code=$?
+    [ $_code = 124 ] && echo "$2 timed out" >>"$1/stderr"
+    echo $_code >"$1/.code" && mv "$1/.code" "$1/code"
+  )
+elif [ -d "$1" ]; then
+  until [ -e "$1/code" ] || ((SECONDS > 130)); do sleep 0.2; done
+else
+  echo "cannot make $1" >&2
+  exit 1
+fi
+cat "$1/stdout" && cat "$1/stderr" >&2
+read -r _code <"$1/code" 2>/dev/null || echo "$2 timed out, or its answer could not be kept" >&2
+exit "${_code:-1}"

@@ -1,0 +1,47 @@
+#!/bin/bash
+# pbs-nodes.sh ATTEMPT COUNT
+# What srun is to Slurm: starts a node on each of the job's first COUNT hosts, and waits for them.
+set +eu
+bash "${BASH_SOURCE[0]%/*}/variables.sh" "$1/variables.sh" || exit
+attempt=$1 count=$2 runtime=${BASH_SOURCE[0]%/*} signalled='' tasks=''
+# shellcheck source=scripts/outcome.sh
+source "$runtime/outcome.sh"
+trap 'rm -f "$attempt/variables.sh"' EXIT
+trap 'signalled=$SECONDS; kill "$tasks" 2>/dev/null' TERM INT HUP
+
+fail() {
+  claim_outcome "$attempt" failed - - "$1"
+  exit 1
+}
+
+# pbsdsh waits on for the other tasks and then exits 0, so its words are the only sign of a failure.
+notice_failures() {
+  local line
+  while IFS= read -r line; do
+    printf '%s\n' "$line"
+    [[ $line == *'exit status'* && ! -e $attempt/ready.json ]] &&
+      claim_outcome "$attempt" failed - - "a node was killed, or its script could not start"
+  done
+}
+
+all_have_left() {
+  local node
+  for node in "$attempt"/nodes/*/; do
+    [[ ! -d $node || -e $node/left ]] || return
+  done
+}
+
+hosts=$(sort -u "$PBS_NODEFILE" | wc -l)
+((hosts >= count)) || fail "PBS gave the job $hosts of the $count hosts that it needs
+try: place = \"scatter\" under [pbs] in the site profile"
+# shellcheck source=/dev/null
+pbsdsh=$(type -P pbsdsh || { source "${PBS_CONF_FILE:-/etc/pbs.conf}" && type -P "$PBS_EXEC/bin/pbsdsh"; }) ||
+  fail "there is no pbsdsh on $HOSTNAME"
+
+mkdir -p "$attempt/nodes"
+stdbuf -oL "$pbsdsh" -- /bin/bash "$runtime/pbs-task.sh" "$attempt" "$count" > >(notice_failures) &
+tasks=$!
+until wait "$tasks" || ! kill -0 "$tasks" 2>/dev/null; do :; done
+
+# On a signal pbsdsh passes it on and leaves. Our own end would kill the nodes as they clear up.
+while [ -n "$signalled" ] && ((SECONDS < signalled + 15)) && ! all_have_left; do sleep 0.2; done

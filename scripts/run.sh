@@ -1,0 +1,38 @@
+#!/bin/bash
+# run.sh FOLDER
+# Runs the command of FOLDER/order.json in its environment, on this host, and clears up after it.
+# shellcheck disable=SC2154 # the settings come from node.env, which launcher/runtime.py writes
+set +eu
+# shellcheck source=scripts/inherited.sh
+source "${BASH_SOURCE[0]%/*}/inherited.sh"
+# shellcheck source=scripts/alone.sh
+source "${BASH_SOURCE[0]%/*}/alone.sh"
+# shellcheck source=scripts/container.sh
+source "$runtime/container.sh"
+# shellcheck source=/dev/null
+source "$runtime/node.env"
+
+order=$1 command=''
+echo $$ >"$order/pid"
+trap 'status=$?; trap "" TERM INT HUP; clear_own_folders; echo $status >"$order/code"' EXIT
+trap '[ -n "$command" ] && kill "$command" || exit 143' TERM HUP
+trap '[ -n "$command" ] || exit 130' INT
+
+find_bases
+clear_abandoned "${ram_bases[@]}" "${disk_bases[@]}" >&2
+ram_bases=("${disk_bases[@]}" "${ram_bases[@]}") # a login node's memory is everybody's
+claim_short 40 && temp=$folder
+stage </dev/null
+[ "$format" = sif ] && prepare_container
+(
+  drop_locks
+  # shellcheck disable=SC2031 # for this subshell alone
+  export LAUNCHER_NODE_DIR=$folder
+  exec_python -I "$runtime/agent.pyz" run "$order/order.json"
+) <&0 &
+command=$!
+while :; do
+  wait "$command"
+  status=$?
+  kill -0 "$command" 2>/dev/null || exit "$status"
+done

@@ -1,0 +1,17 @@
+#!/bin/bash
+# variables.sh FILE
+# Saves the caller's variables, functions and umask as code to source, for PBS passes on none.
+set +eu
+(umask 077 && : >"$1") || exit
+{
+  for _name in $(compgen -e); do
+    case $_name in
+    # These belong to a host or to a shell, and each has its own.
+    PBS_* | TMPDIR | NCPUS | *_VISIBLE_DEVICES | HOST | HOSTNAME | PWD | OLDPWD | SHLVL | _) ;;
+    SHELLOPTS | BASHOPTS) ;;
+    *) declare -p "$_name" ;;
+    esac
+  done
+  declare -fx
+  umask -p
+} >>"$1"
