@@ -25,7 +25,7 @@ def defaults(
         variables |= dict.fromkeys(("HF_HUB_OFFLINE", *_FOLLOW_THE_HUB), hub)
         variables["WANDB_MODE"] = "offline"
     variables["WANDB_DIR"] = str(data)
-    if "XDG_CACHE_HOME" in own:  # the user has moved every cache already
+    if own.get("XDG_CACHE_HOME"):  # the user has moved every cache already
         return variables
 
     # Models would fill the home. But nodes cannot download again what is there now, so it stays.

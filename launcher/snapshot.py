@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 import secrets
 import tarfile
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,7 +27,10 @@ MOST_FILES = 50_000
 _NEVER = {".git", "__pycache__", ".DS_Store"}
 # What marks an installed environment or a tool's cache, neither of which works on another machine.
 _MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
-Rules = list[tuple[Path, GitIgnoreSpec]]
+# pathspec lets a pattern for a folder speak for all below it, and git does not. With this at the
+# end of both a pattern and a path, only the whole path can match.
+_END = "\0"
+Rules = list[tuple[Path, GitIgnoreSpec, GitIgnoreSpec]]
 
 
 @dataclass(frozen=True)
@@ -104,10 +109,10 @@ class Snapshot:
 
 
 def _ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
-    """As in git, the deepest file that has a say decides."""
-    for base, spec in reversed(rules):
-        verdict = spec.check_file(f"{path.relative_to(base)}{'/' * is_folder}").include
-        if verdict is not None:
+    """As in git, the last line of the deepest file that has a say decides."""
+    for base, for_files, for_folders in reversed(rules):
+        spec = for_folders if is_folder else for_files
+        if (verdict := spec.check_file(f"{path.relative_to(base)}{_END}").include) is not None:
             return verdict
     return False
 
@@ -132,15 +137,18 @@ def _rules_in(folder: Path, *names: str) -> Rules:
     rules = []
     for file in (folder / name for name in names or (".gitignore", OWN_IGNORE_FILE)):
         if file.is_file():
-            lines = filter(_is_pattern, read_text(file, errors="surrogateescape").split("\n"))
-            rules.append((folder, GitIgnoreSpec.from_lines(lines)))
+            text = read_text(file, errors="surrogateescape")
+            lines = [re.sub(r"(?<!\\) +$", "", line) for line in text.split("\n")]
+            for_files = [line for line in lines if not line.endswith("/")]
+            rules.append((folder, _spec(for_files), _spec(lines)))
     return rules
 
 
-def _is_pattern(line: str) -> bool:
-    """Git passes over a line that it cannot read."""
-    try:
-        GitIgnoreSpec.from_lines([line])
-    except ValueError:
-        return False
-    return True
+def _spec(lines: list[str]) -> GitIgnoreSpec:
+    patterns = []
+    for line in lines:
+        if line.strip("!/"):
+            with suppress(ValueError):  # git too passes over a line that it cannot read
+                marked = re.sub(r"/\*\*$", "/**/*", line.removesuffix("/")) + _END
+                patterns += GitIgnoreSpec.from_lines([marked]).patterns
+    return GitIgnoreSpec(patterns)

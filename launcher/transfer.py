@@ -69,7 +69,7 @@ def sha256_at(host: Host, path: Path, cache: Path) -> str | None:
         return None
     if memo.exists():
         return memo.read_text()
-    with step(f"Checking {path.name[:40]} on {host.ssh}"):
+    with step(f"Checking {'the copy' if len(path.name) == 64 else path.name} on {host.ssh}"):
         sha256 = host.must('sha256sum <"$1"', path).decode()[:64]
     _remember(memo, sha256)
     return sha256

@@ -2,18 +2,18 @@
 # install.sh TARGET TOKEN ARTIFACT SNAPSHOT, with a .tar.gz as its input
 # Makes the folder TARGET in one step. Exits 17 if it is another's. Running it twice does no harm.
 
-unpack() { tar -xz --no-same-owner --no-same-permissions "$@"; }
+untar() { tar -xz --no-same-owner --no-same-permissions "$@"; }
 is_ours() { [ "$(cat "$1/.token" 2>/dev/null)" = "$token" ]; }
 
 # The token comes last in the input, so an input that was cut short has none.
 fill() {
-  unpack -m -C "$draft" && is_ours "$draft" || return
+  untar -m -C "$draft" && is_ours "$draft" || return
   if [ -n "$artifact" ]; then
     # shellcheck source=scripts/stage.sh
     source "$draft/runtime/stage.sh" && cut_unpacker "$artifact" "$draft/runtime/unpacker.tar" || return
   fi
   if [ -n "$snapshot" ]; then
-    mkdir "$draft/workdir" && unpack --warning=no-timestamp -C "$draft/workdir" <"$snapshot" &&
+    mkdir "$draft/workdir" && untar --warning=no-timestamp -C "$draft/workdir" <"$snapshot" &&
       : >"$draft/workdir.taken"
   fi
 }

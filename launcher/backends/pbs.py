@@ -51,7 +51,9 @@ def render(plan: Plan, site: Site, record: Record) -> str:
 def submit(record: Record) -> Allocation:
     # Neither -v nor -V carries every value intact.
     record.host.must('bash "$1/variables.sh" "$2"', record.runtime, _variables(record))
-    done = batch.submit_once(record, ["qsub", "-o", _own_output(record).name], "PBS_DPREFIX")
+    # Without -f, qsub leaves a daemon behind. It also fails on a TMPDIR that it cannot use.
+    argv = ["qsub", "-f", "-o", _own_output(record).name]
+    done = batch.submit_once(record, argv, without="PBS_DPREFIX|TMPDIR")
     if done.code and not re.search(_UNSURE, done.complaint):
         raise batch.refusal("PBS", done)
     allocation = batch.submitted(record, "PBS", _job_id(record))

@@ -117,6 +117,8 @@ class Connection:
             onward = [_literal(word) for word in self._via.argv("-W", "\0")]
             options += _options(ProxyCommand=shlex.join(onward).replace("\0", "[%h]:%p"))
             options += _options(User=self._via._settings.get("user", ""))
+        # The login passes on only the variables that it was itself told of.
+        options += [f"-oSendEnv={name}" for name in self._send]
         options += [] if can_ask else _options(BatchMode="yes")
         if not self.has_worked:
             log.info("Connecting to %s", self.destination)

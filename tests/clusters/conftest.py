@@ -1,6 +1,7 @@
 import uuid
 
 import pytest
+from laptop import Laptop
 from places import Local, Pbs, Slurm
 
 
@@ -24,6 +25,16 @@ def slurm_host(workspace, installed, built):
 @pytest.fixture(scope="session")
 def pbs_host(workspace, installed, built):
     yield from _opened(Pbs, workspace, installed, built)
+
+
+@pytest.fixture(scope="session")
+def laptop(slurm_host):
+    return Laptop(slurm_host)
+
+
+@pytest.fixture(scope="session")
+def hawk_laptop(pbs_host):
+    return Laptop(pbs_host)
 
 
 @pytest.fixture

@@ -78,7 +78,10 @@ class Place:
         return self.launcher(*self.up_words(name, *words, site=site, nodes=nodes), **options)
 
     def start(self, *words, env=None):
-        return Background(self, ["launcher", *words], env)
+        return self.background("launcher", *words, env=env)
+
+    def background(self, *words, env=None, quiet=False):
+        return Background(self, words, env, quiet)
 
     def status(self, name):
         done = self.launcher("status", name, "--json", code=None)
@@ -141,11 +144,11 @@ class Place:
 
 
 class Background:
-    def __init__(self, place, words, env):
+    def __init__(self, place, words, env, quiet):
         self.place = place
         self.note = place.work / f"pid-{uuid.uuid4().hex[:6]}"
         argv = place.argv(["sh", "-c", 'echo $$ >"$0"; exec "$@"', self.note, *words], env=env)
-        pipe = subprocess.PIPE
+        pipe = subprocess.DEVNULL if quiet else subprocess.PIPE
         self.process = subprocess.Popen(
             argv, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, text=True
         )
@@ -233,6 +236,10 @@ class Slurm(Rack):
     def end_walltime(self, job):
         self.as_root("login", "scontrol", "update", f"JobId={job}", "EndTime=now+1")
 
+    def in_job(self, script):
+        header = ["-n1", "-c2", "--mem-per-cpu=2G", "-ojob.out", "--parsable"]
+        return self.run("sbatch", *header, stdin=f"#!/bin/bash\n{script}").stdout.strip()
+
     def recorded_code(self, job):
         return int(self.accounting(job)["ExitCode"].removesuffix(":0"))
 
@@ -262,6 +269,12 @@ class Pbs(Rack):
 
     def recorded_code(self, job):
         return int(self.accounting(job)["Exit_status"])
+
+    def in_job(self, script, select="select=1:node_type=rome"):
+        ours = self.run("bash", "-c", "declare -p PATH ${!XDG_@}").stdout
+        text = f"#!/bin/bash\n{ours}cd {self.work}; exec >job.out 2>&1\n{script}"
+        words = ["-f", "-l", select, "-l", "place=scatter", "-j", "oe", "-o", self.work / "pbs.out"]
+        return self.run("qsub", *words, stdin=text).stdout.strip()
 
     def attributes(self, job):
         return json.loads(self.run("qstat", "-xf", "-F", "json", job).stdout)["Jobs"][job]

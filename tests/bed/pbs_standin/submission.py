@@ -22,14 +22,15 @@ ATTRIBUTES = {
     "-S": ("Shell_Path_List", ".+"),
     "-W": ("umask", "umask=([0-7]+)"),
 }
-LETTERS = "hl:" + "".join(f"{option[1]}:" for option in ATTRIBUTES)
+LETTERS = "fhl:" + "".join(f"{option[1]}:" for option in ATTRIBUTES)
 DEFAULTS = {"queue": "workq", "Mail_Points": "a", "Rerunable": "y"}
 DEFAULTS |= dict.fromkeys(("Hold_Types", "Join_Path", "Keep_Files"), "n")
 
 
 def parse(words, code):
     try:
-        return getopt.getopt(words, LETTERS)
+        options, rest = getopt.getopt(words, LETTERS)
+        return [option for option in options if option[0] != "-f"], rest  # it has no daemon
     except getopt.GetoptError as error:
         raise Refusal(code, f"invalid option -- '{error.opt}'") from None
 
