@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
+from pathspec import GitIgnoreSpec, Pattern
 
 from launcher import paths, transfer
 from launcher.errors import ConfigError
@@ -145,7 +145,7 @@ def _rules_in(folder: Path, *names: str) -> Rules:
 
 
 def _spec(lines: list[str]) -> GitIgnoreSpec:
-    patterns = []
+    patterns: list[Pattern] = []
     for line in lines:
         if line.strip("!/"):
             with suppress(ValueError):  # git too passes over a line that it cannot read

@@ -1,4 +1,4 @@
-"""at_terminal.py ANSWER COMMAND... runs it on a terminal, and types ANSWER at each password prompt."""
+"""at_terminal.py ANSWER COMMAND... runs it on a terminal, and answers each password prompt."""
 
 import contextlib
 import os
