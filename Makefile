@@ -5,8 +5,8 @@ ENV = ray-cuda
 export ENV_TO_BUILD = $(ENV)
 unexport ENV
 BIN = $(VENV)/bin
-TEST_PACKAGES = apache2-utils chromium docker-registry iproute2 munge openssh-client openssh-server \
-  openssl podman python3 skopeo slurm-client slurmctld slurmd strace umoci util-linux
+TEST_PACKAGES = apache2-utils chromium docker-registry iproute2 munge nginx-light openssh-client \
+  openssh-server openssl podman python3 skopeo slurm-client slurmctld slurmd strace umoci util-linux
 SHELL_SCRIPTS = scripts/*.sh tests/bed/rack.sh tests/bed/*-bed .ci/run
 
 .PHONY: help setup demo image sif pack release push test test-packages lint bench clean

@@ -6,42 +6,51 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from launcher.errors import (
+    AccessError,
     ArtifactError,
     BuildError,
     ClusterError,
     ConfigError,
+    JobError,
     LauncherError,
     PublishError,
     RequestError,
     SchedulerError,
     SshError,
+    StorageError,
 )
 
 if TYPE_CHECKING:
     from launcher.cluster import Cluster, get, ls, up
     from launcher.dashboards import job_dashboard
     from launcher.interactive import run, stage
+    from launcher.jobs.client import jobs_at
 
 __version__ = "0.1.0"
 __all__ = [
+    "AccessError",
     "ArtifactError",
     "BuildError",
     "Cluster",
     "ClusterError",
     "ConfigError",
+    "JobError",
     "LauncherError",
     "PublishError",
     "RequestError",
     "SchedulerError",
     "SshError",
+    "StorageError",
     "get",
     "job_dashboard",
+    "jobs_at",
     "ls",
     "run",
     "stage",
     "up",
 ]
 _HOMES = {"job_dashboard": "dashboards", "run": "interactive", "stage": "interactive"}
+_HOMES["jobs_at"] = "jobs.client"
 
 
 def __getattr__(name: str) -> object:

@@ -11,7 +11,7 @@ import msgspec
 from launcher import paths
 from launcher.errors import ConfigError
 from launcher.files import read_versioned, write_json
-from launcher.hosts import host_at
+from launcher.hosts import HERE, host_at
 from launcher.node.attempt import load
 from launcher.plan import Plan
 from launcher.progress import log
@@ -22,7 +22,7 @@ VERSION = 1
 
 
 class Bookmark(msgspec.Struct, frozen=True):
-    """A cluster behind ssh. With its plan and its last status here, listing it needs no login."""
+    """A cluster elsewhere. With its plan and its last status here, listing it needs no login."""
 
     ssh: str
     folder: str
@@ -31,26 +31,30 @@ class Bookmark(msgspec.Struct, frozen=True):
     version: int = VERSION
 
     def record(self) -> Record:
+        if self.plan.kube:
+            from launcher.kube.record import KubeRecord
+
+            return KubeRecord(self.plan)
         return Record(Path(self.folder), host_at(self.ssh), self.plan)
 
 
 def remember(record: Record) -> None:
     with suppress(OSError):  # with a full home, --site still finds it
-        if record.host.ssh:
+        if record.host is not HERE:
             bookmark = Bookmark(record.host.ssh, str(record.folder), record.plan)
-            write_json(_bookmark_file(record), bookmark)
+            write_json(file_of(record), bookmark)
         elif not (note := _note("roots", root := str(record.folder.parents[2]))).exists():
             write_json(note, {"version": 1, "root": root})
 
 
 def note_end(record: Record, final: Status) -> None:
     with suppress(OSError):
-        if (file := _bookmark_file(record)).exists():
+        if (file := file_of(record)).exists():
             write_json(file, Bookmark(record.host.ssh, str(record.folder), record.plan, final))
 
 
 def forget(record: Record) -> None:
-    _bookmark_file(record).unlink(missing_ok=True)
+    file_of(record).unlink(missing_ok=True)
 
 
 def known_roots() -> list[Path]:
@@ -69,7 +73,7 @@ def bookmarks() -> list[Bookmark]:
     return found
 
 
-def _bookmark_file(record: Record) -> Path:
+def file_of(record: Record) -> Path:
     return _note("bookmarks", record.plan.job_name)
 
 

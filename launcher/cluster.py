@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from launcher import bookmarks, control, settings
 from launcher.backends import get_backend
-from launcher.errors import ClusterError, ConfigError, LauncherError, SshError, suggest
+from launcher.errors import AccessError, ClusterError, ConfigError, LauncherError, suggest
 from launcher.finding import find
+from launcher.hosts import HERE
 from launcher.node.attempt import Outcome
 from launcher.progress import log
 from launcher.record import Record, check_name
@@ -21,6 +22,7 @@ from launcher.status import Node, Status, describe, status_of
 from launcher.watching import Narrator, Tail, watch
 
 if TYPE_CHECKING:
+    from launcher.jobs.client import Jobs
     from launcher.tunnel import Tunnel
     from launcher.workspaces import Workspace
 
@@ -84,7 +86,9 @@ class Cluster:
                 for tail in tails:
                     tail.pass_on()
         if status.nodes and self._record.plan.timeline:
-            if timeline := host.glob(self.output_dir, "timeline.json"):
+            if self._record.plan.kube:
+                log.info("`launcher pull %s` fetches Ray's timeline", self.name)
+            elif timeline := host.glob(self.output_dir, "timeline.json"):
                 log.info("Saved Ray's timeline to %s", *timeline)
             else:
                 log.warning("Ray's timeline could not be saved")
@@ -106,9 +110,9 @@ class Cluster:
     ) -> None:
         """Copies out the command's output, or else one node's log, or the job script's."""
         attempt, out = self._record.attempt, stdout or sys.stdout.buffer
-        if job:
+        if job and not self._record.plan.kube:  # there the head's own log is all there is
             sinks = {attempt.job_log: out}
-        elif node is not None or not self._record.plan.command:
+        elif job or node is not None or not self._record.plan.command:
             sinks = {attempt.node(0 if node is None else self._rank(node)) / "log": out}
         else:
             sinks = {attempt.stdout: out, attempt.stderr: stderr or sys.stderr.buffer}
@@ -140,6 +144,13 @@ class Cluster:
         self._require_running()
         return dashboards.of_cluster(self._record, port)
 
+    def open_jobs(self) -> Jobs:
+        """Ray's Jobs API on this cluster, from wherever this is called. It needs no Ray here."""
+        from launcher import dashboards
+
+        self._require_running()
+        return dashboards.jobs_of(self._record, self._require_running)
+
     def pull(
         self,
         paths: Sequence[str | Path] = (),
@@ -160,6 +171,19 @@ class Cluster:
     def down(self, *, force: bool = False) -> Status:
         """Stops the cluster and waits until its nodes are released. Results and logs stay."""
         atexit.unregister(self._down_at_exit)
+        try:
+            ended = self._stop(force)
+            self._record.dispose()
+        except AccessError as error:
+            if (file := bookmarks.file_of(self._record)).exists():
+                error.detail += (
+                    f"\nif the site is gone for good, deleting {file} forgets the cluster"
+                )
+            raise
+        bookmarks.note_end(self._record, ended)
+        return ended
+
+    def _stop(self, force: bool) -> Status:
         record, backend = self._record, get_backend(self._record.plan.backend)
         if (status := self.status()).ending:
             return status
@@ -167,8 +191,8 @@ class Cluster:
             return self._await_ending(_CANCEL_SECONDS)
         with suppress(OSError):  # a full disk must not keep a cluster alive
             record.claim(Outcome("stopped", 0))
-        if not force and signs.head:
-            control.ask_to_stop(record)
+        # A head with a shared folder also finds the outcome there.
+        if not force and signs.head and (control.ask_to_stop(record) or not record.plan.kube):
             with suppress(ClusterError):
                 return self._await_ending(_GENTLE_SECONDS)
         backend.cancel(record)
@@ -180,14 +204,16 @@ class Cluster:
     def _require_running(self) -> None:
         if not self._record.look().ready:
             self.wait_until_ready()
-        if self._record.look().outcome:
+        if self._record.look().outcome or self._final:
             raise ClusterError(f"{self.name} has ended", hint=f"launcher status {self.name}")
 
     def _watch(self) -> Iterator[Status]:
         return map(self._noting, watch(self._record))
 
     def _noting(self, status: Status) -> Status:
-        if status.ending and status.ssh and not self._final:
+        # A folder that is missing may be on storage that comes back.
+        elsewhere = self._record.host is not HERE
+        if status.ending and elsewhere and status != self._final and self._record.exists():
             self._final = status
             bookmarks.note_end(self._record, status)
         return status
@@ -198,7 +224,7 @@ class Cluster:
         try:
             with self._record.host.patiently():
                 yield
-        except SshError as error:
+        except AccessError as error:
             raise _left_running(error, self.name) from None
 
     def _await_ending(self, seconds: float) -> Status:
@@ -257,6 +283,19 @@ def up(
     ssh: str | bool | None = None,
     workspace: str | None = None,
     build_on: str | None = None,
+    storage: str | None = None,
+    storage_ca: str | Path | None = None,
+    image: str | None = None,
+    registry: str | None = None,
+    namespace: str | None = None,
+    context: str | None = None,
+    secrets: Sequence[str] | None = None,
+    service_account: str | None = None,
+    pod_patch: str | Path | None = None,
+    head_cpus: int | None = None,
+    head_gpus: int | None = None,
+    head_memory: str | None = None,
+    route: str | None = None,
 ) -> Cluster:
     """Starts a cluster, locking and building whatever is missing. The options are `launcher up`'s.
 
@@ -280,6 +319,19 @@ def up(
         ssh=ssh,
         workspace=workspace,
         build_on=build_on,
+        storage=storage,
+        storage_ca=storage_ca and str(storage_ca),
+        image=image,
+        registry=registry,
+        namespace=namespace,
+        context=context,
+        secrets=secrets or None,
+        service_account=service_account,
+        pod_patch=pod_patch and str(pod_patch),
+        head_cpus=head_cpus,
+        head_gpus=head_gpus,
+        head_memory=head_memory,
+        route=route,
     )
     record = submission.draw_up(
         request,
@@ -296,7 +348,7 @@ def up(
     try:
         try:
             submission.submit(record)
-        except SshError as error:
+        except AccessError as error:
             raise _left_running(error, cluster.name) from None
         if not detach:
             atexit.register(cluster._down_at_exit)
@@ -307,20 +359,33 @@ def up(
     return cluster
 
 
-def ls(site: str | Path | None = None, *, ssh: str | bool | None = None) -> list[Cluster]:
+def ls(
+    site: str | Path | None = None,
+    *,
+    ssh: str | bool | None = None,
+    namespace: str | None = None,
+    workspace: str | None = None,
+) -> list[Cluster]:
     """The clusters at `site`, or at every site used from this machine; oldest first."""
-    return [Cluster(found.record, found.final) for found in find(site, ssh)]
+    found = find(site, None, ssh=ssh, namespace=namespace, workspace=workspace)
+    return [Cluster(each.record, each.final) for each in found]
 
 
 def get(
-    name: str | None = None, site: str | Path | None = None, *, ssh: str | bool | None = None
+    name: str | None = None,
+    site: str | Path | None = None,
+    *,
+    ssh: str | bool | None = None,
+    namespace: str | None = None,
+    workspace: str | None = None,
 ) -> Cluster:
     """The cluster called `name`. With no name: the one that is live, or else the newest."""
     if name is not None:
         check_name(name)
-    candidates = [Cluster(found.record, found.final) for found in find(site, ssh, name)]
+    place = {"ssh": ssh, "namespace": namespace, "workspace": workspace}
+    candidates = [Cluster(found.record, found.final) for found in find(site, name, **place)]
     if not candidates:
-        names = [cluster.name for cluster in ls(site, ssh=ssh)[-8:]] if name else []
+        names = [each.record.plan.name for each in find(site, None, **place)[-8:]] if name else []
         if name and names:
             raise ClusterError(f"there is no cluster {name!r}", hint=suggest(name, names))
         raise ClusterError("there is no cluster", hint="launcher up; or --site, to look elsewhere")
@@ -338,10 +403,10 @@ def status_if_reachable(cluster: Cluster) -> Status:
     """For lists, which one site that does not answer must not spoil."""
     try:
         return cluster.status()
-    except SshError as error:
+    except AccessError as error:
         return describe(cluster._record, None, reason=error.message)
 
 
-def _left_running(error: SshError, name: str) -> SshError:
+def _left_running(error: AccessError, name: str) -> AccessError:
     detail = f"{error.detail}\nthe job goes on: `launcher wait {name}` picks it up again"
-    return SshError(error.message, detail=detail, hint=error.hint)
+    return type(error)(error.message, detail=detail, hint=error.hint)

@@ -9,15 +9,19 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any, BinaryIO
 
-from launcher.errors import ClusterError, SshError
+from launcher.errors import AccessError, ClusterError, SshError
 from launcher.hosts import Dial, Host
+from launcher.hosts.base import Output
 from launcher.node.wire import CHUNK, MESSAGE, STDIN, STDOUT, Link
 from launcher.record import Record
 
 
 def ask_to_stop(record: Record) -> bool:
     """Whether the head heard. If not, it still finds the outcome on file."""
-    with suppress(ClusterError, OSError), closing(Route.to_head(record).open()) as link:
+    with (
+        suppress(AccessError, ClusterError, OSError),
+        closing(Route.to_head(record).open()) as link,
+    ):
         link.tell(do="stop")
         return True
     return False
@@ -43,6 +47,22 @@ def execute(
             sink = stdout if kind == STDOUT else stderr
             sink.write(data)
             sink.flush()
+
+
+def output_of(route: Route, argv: Sequence[str], data: bytes) -> Output:
+    """Runs a command on the head as a Host runs a script."""
+    said = b""
+    with closing(route.open()) as link:
+        link.tell(do="exec", argv=list(argv))
+        if data:
+            link.send(STDIN, data)
+        link.send(STDIN)
+        while (frame := link.receive())[0] != MESSAGE:
+            if frame[0] == STDOUT:
+                yield frame[1]
+            else:
+                said += frame[1]
+    return int(json.loads(frame[1])["code"]), said.decode(errors="replace")
 
 
 def _forward(stdin: int | None, link: Link) -> None:

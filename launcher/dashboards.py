@@ -8,7 +8,10 @@ import shlex
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
+from urllib.parse import urlsplit
 
 from launcher import paths, settings
 from launcher.backends import pbs, slurm
@@ -20,11 +23,45 @@ from launcher.record import Record
 from launcher.sites import Site
 from launcher.tunnel import Tunnel
 
+if TYPE_CHECKING:
+    from launcher.jobs.client import Jobs
+    from launcher.jobs.endpoint import Endpoint
+
 # Starts bash code, with its arguments, on a job's first node.
 OnNode = Callable[..., socket.socket]
 
 
 def of_cluster(record: Record, port: int) -> Tunnel:
+    if endpoint := _public_way(record):
+        place = urlsplit(endpoint.url)
+        headers = {**endpoint.headers, "Host": place.netloc}
+        return Tunnel(endpoint.dial, record.secrets["token"], port, headers, place.path)
+    return _through_the_head(record, port)
+
+
+def jobs_of(record: Record, check_alive: Callable[[], None]) -> Jobs:
+    from launcher.jobs.client import Jobs
+    from launcher.jobs.endpoint import Endpoint
+
+    offline = record.plan.offline
+    if endpoint := _public_way(record):
+        return Jobs(endpoint, offline=offline, check_alive=check_alive)
+    tunnel = _through_the_head(record, 0)
+    endpoint = Endpoint(tunnel.url, "", tunnel.token, peer=record.plan.name)
+    endpoint.connect()
+    return Jobs(endpoint, offline=offline, check_alive=check_alive, on_close=tunnel.close)
+
+
+def _public_way(record: Record) -> Endpoint | None:
+    if not record.plan.kube:
+        return None
+    from launcher.kube.record import KubeRecord
+    from launcher.kube.routes import working_route
+
+    return working_route(cast(KubeRecord, record))
+
+
+def _through_the_head(record: Record, port: int) -> Tunnel:
     route = Route.to_head(record)
 
     def dial() -> socket.socket:
@@ -63,7 +100,8 @@ def job_dashboard(
         if found[0] == "none":
             hint = "call ray.init() there first; its dashboard needs ray[default]"
             raise ClusterError(f"job {job} runs no Ray dashboard on its first node", hint=hint)
-        return Tunnel(lambda: way(RELAY, "127.0.0.1", found[0]), "".join(found[1:]), port)  # noqa: B023
+        dial = partial(way, RELAY, "127.0.0.1", found[0])
+        return Tunnel(dial, "".join(found[1:]) if _wants_token(dial) else "", port)
     raise ClusterError(
         f"cannot get into job {job}",
         detail="\n".join(problems),
@@ -85,6 +123,14 @@ def _ways_in(site: Site, host: Host, job: str) -> Iterator[OnNode]:
             route = Route(f"job {job}", door, door["key"], host.dials())
             yield lambda script, *words: hand_over(route.open().socket, script, words)
     yield node_over_ssh(host, node + site.node_domain, job).bash
+
+
+def _wants_token(dial: Callable[[], socket.socket]) -> bool:
+    """A token file may be left from another Ray, and a Ray with no token refuses any."""
+    with closing(dial()) as dashboard, dashboard.makefile("rb") as answer:
+        dashboard.settimeout(60)
+        dashboard.sendall(b"GET /api/authentication_mode HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n")
+        return b'"token"' in answer.read()
 
 
 def _find(way: OnNode, job: str) -> list[str]:

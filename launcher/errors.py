@@ -51,7 +51,23 @@ class SchedulerError(LauncherError):
     """The scheduler refused a call or did not answer."""
 
 
-class SshError(LauncherError):
+class AccessError(LauncherError):
+    """A site, a Kubernetes cluster or a dashboard cannot be reached, or does not let us in."""
+
+
+class PassingError(AccessError):
+    """There was no answer, and trying again may help."""
+
+
+class JobError(LauncherError):
+    """A Ray job could not be submitted or started, or is not there."""
+
+
+class StorageError(LauncherError):
+    """The bucket cannot be written to."""
+
+
+class SshError(AccessError):
     """The site's login host cannot be reached, or does not let us in."""
 
 

@@ -37,6 +37,28 @@ def read_text(path: Path, errors: str = "strict") -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_authority(path: Path) -> str:
+    """A CA's certificates as PEM, from PEM as editors save it, or from DER."""
+    import re
+    import ssl
+
+    try:
+        with path.open("rb") as file:
+            start = file.read(TEXT_LIMIT)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        is_der = start.startswith(b"\x30\x82")
+        text = ssl.DER_cert_to_PEM_cert(start) if is_der else read_text(path, "replace")
+        found = re.findall("-----BEGIN CERTIFICATE-----(.*?)-----END CERTIFICATE-----", text, re.S)
+        lines = [[ssl.PEM_HEADER, *body.split(), ssl.PEM_FOOTER, ""] for body in found]
+        pem = "".join(map("\n".join, lines))
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
+    except (ssl.SSLError, ValueError, TypeError):
+        raise ConfigError(f"{path} holds no certificate", hint="the CA's .pem or .crt") from None
+    return pem
+
+
 def invisible_hint(text: str) -> str:
     """For a file that does not parse: text pasted from a web page may only look right."""
     before, found, _ = text.partition("\N{NO-BREAK SPACE}")

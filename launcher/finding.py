@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher import bookmarks, settings
+from launcher.bookmarks import Bookmark
 from launcher.errors import ConfigError
 from launcher.hosts import HERE, Host, host_at
 from launcher.progress import log
@@ -20,56 +21,78 @@ class Found:
     final: Status | None = None  # its last status, if this machine has seen it end
 
 
-def find(site: str | Path | None, ssh: str | bool | None, name: str | None = None) -> list[Found]:
-    """The latest cluster of each name in each site's folder, oldest first."""
-    request = settings.gather(site, ssh=ssh)
-    marks = [
-        mark
-        for mark in bookmarks.bookmarks()
-        if (not site or mark.plan.site == request.site.name) and ssh in (None, True, mark.ssh)
-    ]
+def find(site: str | Path | None, name: str | None, **place: str | bool | None) -> list[Found]:
+    """The latest cluster of each name in each place, oldest first."""
+    request = settings.gather(site, **place)
+    marks = [mark for mark in bookmarks.bookmarks() if _matches(mark, request, bool(site))]
     found = [Found(mark.record(), mark.final) for mark in marks if name in (None, mark.plan.name)]
-    # A name that we know is enough. Otherwise another machine may have started it.
-    if not (name and found):
-        for host, root in _places(request, bool(site), marks):
-            found += map(Found, records_in(host, root, name))
-    elif not site and not isinstance(ssh, str):
-        found += [
-            Found(r) for root in bookmarks.known_roots() for r in records_in(HERE, root, name)
-        ]
+    # What this machine knows is enough, unless the user points at a place.
+    pointed = bool(site) or bool(request.insisted & {"namespace", "workspace"} or place.get("ssh"))
+    if not isinstance(place.get("ssh"), str) and "namespace" not in request.insisted:
+        found += map(Found, _on_this_machine(request, bool(site), name))
+    if pointed or not (found if name else marks):
+        found += map(Found, _at_the_site(request, marks, name))
 
-    readable = []
+    by_job: dict[str, Found] = {}
     for each in found:
         try:
-            readable.append((each.record.plan.created, each))
+            by_job.setdefault(each.record.plan.job_name, each)
         except ConfigError as error:
             if name:
                 raise
             log.warning("%s", error)
-    by_job = {each.record.plan.job_name: (when, each) for when, each in reversed(readable)}
-    in_order = [each for _, each in sorted(by_job.values(), key=lambda entry: entry[0])]
-    latest = {(each.record.host.ssh, each.record.folder.parent): each for each in in_order}
-    return [each for each in in_order if each in latest.values()]
+    in_order = sorted(by_job.values(), key=lambda each: each.record.plan.created)
+    latest = {each.record.place: each for each in in_order}
+    return [each for each in in_order if latest[each.record.place] is each]
 
 
-def _places(
-    request: settings.Request, site_named: bool, marks: list[bookmarks.Bookmark]
-) -> list[tuple[Host, Path]]:
-    site, ssh = request.site, request.options.ssh
+def _matches(mark: Bookmark, request: settings.Request, site_named: bool) -> bool:
+    options, kube = request.options, mark.plan.kube
+    if "ssh" in request.insisted and (options.ssh or "") not in (True, mark.ssh):
+        return False
+    if "namespace" in request.insisted and (not kube or kube.namespace != options.namespace):
+        return False
+    return not site_named or mark.plan.site == request.site.name
+
+
+def _on_this_machine(request: settings.Request, site_named: bool, name: str | None) -> list[Record]:
+    site, own = request.site, None
+    if not site.uses_workspace(HERE.environ):
+        own = site.root()
+    elif not request.host.ssh and HERE.has_program(site.submitter):
+        own = SiteFolder.of(request).find()
+    found = records_in(HERE, own, name) if own else []
+    for root in filter(lambda root: root != own, bookmarks.known_roots()):
+        # Such as another workspace of the same site.
+        found += [r for r in records_in(HERE, root, name) if not site_named or _is_at(r, site.name)]
+    return found
+
+
+def _at_the_site(
+    request: settings.Request, marks: list[Bookmark], name: str | None
+) -> list[Record]:
+    site, options = request.site, request.options
+    if site.backend == "kuberay":
+        from launcher.kube.record import records_for
+
+        return list(records_for(request, name))
+    if site.backend == "local" and not marks:
+        for option in ("ssh", "namespace"):
+            if option in request.insisted and getattr(options, option):
+                raise ConfigError(f"--{option} is for which site?", hint="add --site")
+    # The hosts and folders that were used for this site before, rather than the profile's.
+    used = [mark for mark in marks if mark.ssh and mark.plan.site == site.name]
     places: list[tuple[Host, Path | None]] = []
-    if not (isinstance(ssh, str) and "ssh" in request.insisted):
-        places += [] if site.uses_workspace(HERE.environ) else [(HERE, site.root())]
-        places += [] if site_named else [(HERE, root) for root in bookmarks.known_roots()]
-    elif site.backend == "local":
-        if site_named or not marks:
-            raise ConfigError(f"which site is {ssh}?", hint="add --site")
-        return []
-
-    if not request.host.ssh and (site.backend == "local" or HERE.has_program(site.submitter)):
-        places.append((HERE, SiteFolder.of(request).find()))
-    elif site_named and marks and not ssh:
-        # The host that was used for this site before, rather than the profile's.
-        places += [(host_at(mark.ssh), Path(mark.folder).parents[2]) for mark in marks]
-    elif request.host.ssh and (site_named or not marks):
+    if request.host.ssh and (options.ssh or not used):
         places.append((request.host, SiteFolder.of(request).find()))
-    return [(host, root) for host, root in dict.fromkeys(places) if root]
+    if request.host.ssh or site.backend != "local":
+        wanted = [mark for mark in used if options.ssh in (None, mark.ssh)]
+        places += [(host_at(mark.ssh), Path(mark.folder).parents[2]) for mark in wanted]
+    return [r for host, root in dict.fromkeys(places) if root for r in records_in(host, root, name)]
+
+
+def _is_at(record: Record, site: str) -> bool:
+    try:
+        return record.plan.site == site
+    except ConfigError:
+        return False

@@ -51,7 +51,7 @@ def run(
         raise ConfigError("there is no command to run")
     sources = {"env": env and str(env), "artifact": artifact and str(artifact), "format": format}
     request = settings.gather(site, **sources, ssh=ssh, workspace=workspace, build_on=build_on)
-    host, source = request.require_host(), Source.of(request, Needs())
+    host, source = request.require_login_node(), Source.of(request, Needs())
     working = Workdir.of(workdir, source)
     in_place, root = working.in_place(), SiteFolder.of(request).make()
     staged = source.at_site(root)
@@ -80,7 +80,7 @@ def stage(
     """Gets a tarball to the site. Returns the shell line that stages and activates it there."""
     sources = {"env": env and str(env), "artifact": artifact and str(artifact)}
     request = settings.gather(site, **sources, ssh=ssh, workspace=workspace, build_on=build_on)
-    host, source = request.require_host(), Source.of(request, Needs(tarball=True))
+    host, source = request.require_login_node(), Source.of(request, Needs(tarball=True))
     root = SiteFolder.of(request).make()
     staged = source.at_site(root)
     defaults = site_variables.defaults(request.site, host, root, {}, on_node=True)

@@ -10,6 +10,12 @@ from launcher.units import counted, show_size, show_time
 VERSION = 1
 
 
+class Share(msgspec.Struct, frozen=True):
+    cpus: int
+    gpus: int
+    memory: int
+
+
 class Resources(msgspec.Struct, frozen=True, kw_only=True):
     """CPUs, GPUs and memory (bytes) are for each node. The time is in seconds."""
 
@@ -24,14 +30,18 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     gpu_vendor: str = "nvidia"
     devices: tuple[str, ...] = ()  # this machine's GPUs, where no scheduler hands them out
     within: str = ""  # the job whose allocation this is a part of
+    head: Share | None = None  # if it differs from the workers
 
     def __str__(self) -> str:
-        def amounts(nodes: int) -> str:
-            gpus = f"{counted(nodes * self.gpus, 'GPU')}, " if self.gpus else ""
-            return f"{counted(nodes * self.cpus, 'CPU')}, {gpus}{show_size(nodes * self.memory)}"
+        def amounts(nodes: int, each: Share | Resources = self) -> str:
+            gpus = f"{counted(nodes * each.gpus, 'GPU')}, " if each.gpus else ""
+            return f"{counted(nodes * each.cpus, 'CPU')}, {gpus}{show_size(nodes * each.memory)}"
 
         text = f"{counted(self.nodes, 'node')} with {amounts(1)}"
-        if self.nodes > 1:
+        if self.head:
+            workers = f" and {counted(self.nodes - 1, 'worker')} with {amounts(1)} each"
+            text = f"a head with {amounts(1, self.head)}{workers * (self.nodes > 1)}"
+        elif self.nodes > 1:
             text += f" each ({amounts(self.nodes)} in all)"
         if self.partition:
             text += f" on {self.partition}" + (f" ({self.gpu_model})" if self.gpu_model else "")
@@ -42,6 +52,19 @@ class Mount(msgspec.Struct, frozen=True):
     source: str
     target: str
     read_only: bool
+
+
+class KubePlan(msgspec.Struct, frozen=True, kw_only=True):
+    """Where on Kubernetes a cluster is, and what only Kubernetes needs to know of it."""
+
+    server: str
+    context: str
+    namespace: str
+    stem: str  # unique; the names of all its objects but the RayCluster begin with it
+    image: str
+    lasting: str = ""  # a folder on a mounted claim, for results and Ray's logs
+    open_dashboard: bool = False  # whether a Route or Gateway may lead to it
+    route: str = ""
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,3 +90,6 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     workspace: WorkspaceRules | None = None
     node_ssh: bool = False
     node_domain: str = ""
+    offline: bool = False
+    storage: str = ""
+    kube: KubePlan | None = None

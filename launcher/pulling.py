@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import tarfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from pathlib import Path
 from launcher import paths
 from launcher.build.digests import CHUNK, sha256_of
 from launcher.errors import ClusterError
-from launcher.files import replacing
+from launcher.files import replacing, write_file
 from launcher.hosts import Host
 from launcher.progress import log, step
 from launcher.record import Record
@@ -21,8 +22,9 @@ from launcher.units import counted, show_size
 _BATCH = 500
 _CHANGED = "workdir"
 # Links are followed, since what they point to is at the site. A broken one is passed over.
-_LIST = """cd "$1" 2>/dev/null || exit 0
-find -L "${@:2}" -type f -printf '%s %p\\0' 2>/dev/null || true"""
+_LIST = """[ -d "$1" ] || exit 0
+cd "$1" && LC_ALL=C find -L "${@:2}" -type f -printf '%s %p\\0'"""
+_HARMLESS = r"No such file or directory|File system loop|Too many levels"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class _File:
     source: Path
     size: int
     target: Path
+    contents: bytes | None = None  # if they are at hand already
 
 
 def pull(
@@ -38,52 +41,61 @@ def pull(
     host, name = record.host, record.plan.name
     if not record.exists():
         raise ClusterError(
-            f"the folder of {name} is gone: {record.folder}",
+            f"the folder of {name} is gone: {record.shown_folder}",
             detail="its workspace may have expired, or the site has cleaned its scratch space",
         )
-    folder = paths.typed(output or Path("results", name))
-    listed = [file for path in wanted for file in _named(record, path, folder)]
-    files = list({file.target: file for file in listed or _results(record, folder)}.values())
+    folder, missed = paths.typed(output or Path("results", name)), list[str]()
+    if (kept := record.kept_results(wanted)) is not None:
+        files = [_File(Path(n), len(data), folder / n, data) for n, data in kept.items()]
+    else:
+        listed = [file for path in wanted for file in _named(record, path, folder, missed)]
+        files = list({f.target: f for f in listed or _results(record, folder, missed)}.values())
     new = [file for file in files if not os.path.lexists(file.target)]
     differing = _differing(host, [file for file in files if os.path.lexists(file.target)])
-    fetched = new + differing * overwrite
-    if fetched and not output and not folder.exists():
+    due = new + differing * overwrite
+    if due and not output and not folder.exists():
         folder.mkdir(parents=True)
         (folder / ".launcherignore").write_text("# Keeps these out of the next job's copy.\n*\n")
-    _fetch(host, fetched)
-    same = len(files) - len(new) - len(differing)
-    if not files:
+    failed = _fetch(host, due)
+    missed += [f"{file.source} was gone or unreadable" for file in failed]
+    if not files and not missed:
         log.warning("%s has left no files in %s", name, record.attempt.output)
     else:
+        same = len(files) - len(new) - len(differing)
         rest = f"; {same} were there already" if same else ""
-        log.info("Pulled %s to %s%s", counted(len(fetched), "file"), folder, rest)
+        log.info("Pulled %s to %s%s", counted(len(due) - len(failed), "file"), folder, rest)
+    if missed:
+        raise ClusterError("not everything could be read at the site", detail=_some(missed))
     if differing and not overwrite:
-        shown = [str(file.target) for file in differing[:10]] + ["..."] * (len(differing) > 10)
         raise ClusterError(
             f"kept {counted(len(differing), 'file')} here with other contents than at the site",
-            detail="\n".join(shown),
+            detail=_some([str(file.target) for file in differing]),
             hint="--overwrite, or another --output",
         )
-    return [file.target for file in fetched]
+    return [file.target for file in due]
 
 
-def _results(record: Record, folder: Path) -> list[_File]:
-    files = _listed(record.host, record.attempt.output, folder, ".")
+def _some(lines: list[str]) -> str:
+    return "\n".join(lines[:10] + ["..."] * (len(lines) > 10))
+
+
+def _results(record: Record, folder: Path, missed: list[str]) -> list[_File]:
+    files = _listed(record.host, record.attempt.output, folder, missed, ".")
     if record.plan.snapshot:
         changed = ["-name", "__pycache__", "-prune", "-o", "-cnewer", f"{record.snapshot}.taken"]
         # A link that came with the copy may lead to a whole data set.
         changed[:0] = ["-xtype", "l", "-prune", "-o"]
-        files += _listed(record.host, record.snapshot, folder / _CHANGED, ".", *changed)
+        files += _listed(record.host, record.snapshot, folder / _CHANGED, missed, ".", *changed)
     return files
 
 
-def _named(record: Record, path: str, folder: Path) -> list[_File]:
+def _named(record: Record, path: str, folder: Path, missed: list[str]) -> list[_File]:
     """A path is looked for among the results, and then in the working folder."""
     bases = [record.attempt.output, Path(record.plan.workdir)]
     for base in bases:
         whole = Path(os.path.normpath(base / path))
         top = base if whole.is_relative_to(base) and not os.path.isabs(path) else whole.parent
-        if files := _listed(record.host, top, folder, f"./{whole.relative_to(top)}"):
+        if files := _listed(record.host, top, folder, missed, f"./{whole.relative_to(top)}"):
             return files
     raise ClusterError(
         f"{record.plan.name} has no files at {path!r}",
@@ -91,9 +103,10 @@ def _named(record: Record, path: str, folder: Path) -> list[_File]:
     )
 
 
-def _listed(host: Host, base: Path, folder: Path, *search: str) -> list[_File]:
-    files = []
-    for entry in filter(None, host.must(_LIST, base, *search).split(b"\0")):
+def _listed(host: Host, base: Path, folder: Path, missed: list[str], *search: str) -> list[_File]:
+    files, done = [], host.shell(_LIST, base, *search)
+    missed += [line for line in done.stderr.splitlines() if not re.search(_HARMLESS, line)]
+    for entry in filter(None, done.stdout.split(b"\0")):
         size, name = os.fsdecode(entry).split(" ", 1)
         if not os.path.isabs(name) and ".." not in Path(name).parts:
             files.append(_File(base / name, int(size), folder / name))
@@ -103,8 +116,8 @@ def _listed(host: Host, base: Path, folder: Path, *search: str) -> list[_File]:
 def _differing(host: Host, files: list[_File]) -> list[_File]:
     """Only the contents can tell. They are hashed at both ends, which spares the transfer."""
     alike = [f for f in files if f.target.is_file() and f.target.stat().st_size == f.size]
-    same = set()
-    for batch in _batches(alike):
+    same = {f for f in alike if f.contents is not None and f.contents == f.target.read_bytes()}
+    for batch in _batches([file for file in alike if file.contents is None]):
         said = host.shell("xargs -0 sha256sum --", data=_names(batch)).stdout.split(b"\n")[:-1]
         if len(said) == len(batch):  # unless one has gone meanwhile
             hashes = (line.lstrip(b"\\")[:64].decode() for line in said)
@@ -112,9 +125,14 @@ def _differing(host: Host, files: list[_File]) -> list[_File]:
     return [file for file in files if file not in same]
 
 
-def _fetch(host: Host, files: list[_File]) -> None:
-    if not files:
-        return
+def _fetch(host: Host, files: list[_File]) -> list[_File]:
+    """Returns those that did not arrive."""
+    for file in files:
+        if file.contents is not None:
+            write_file(file.target, file.contents)
+    failed: list[_File] = []
+    if not (files := [file for file in files if file.contents is None]):
+        return failed
     total = sum(file.size for file in files)
     with step(f"Pulling {counted(len(files), 'file')} ({show_size(total)})", total) as advance:
         for batch in _batches(files):
@@ -122,8 +140,8 @@ def _fetch(host: Host, files: list[_File]) -> None:
             for file in batch:
                 pending.setdefault(str(file.source), []).append(file)
             host.again(lambda: _fetch_pending(host, pending, advance))  # noqa: B023
-            for source in pending:
-                log.warning("%s was gone or unreadable when its turn came", source)
+            failed += [file for same in pending.values() for file in same]
+    return failed
 
 
 def _fetch_pending(

@@ -64,6 +64,15 @@ class Record:
         return parse_versioned(text, str(self.attempt.plan), plan.Plan, plan.VERSION)
 
     @property
+    def place(self) -> tuple[str, str]:
+        """The same for every use of one name at one site."""
+        return self.host.ssh, str(self.folder.parent)
+
+    @property
+    def shown_folder(self) -> str:
+        return str(self.folder)
+
+    @property
     def secrets(self) -> dict[str, Any]:
         if not (found := _json(self._written_once(self.attempt.secrets)[0])):
             raise ClusterError(f"cannot read {self.attempt.secrets}")
@@ -111,6 +120,17 @@ class Record:
         ranks = range(self.plan.resources.nodes)
         names = self._written_once(*(self.attempt.node(rank) / "name" for rank in ranks))
         return [(name or b"").decode().strip() or f"node {n}" for n, name in enumerate(names)]
+
+    def kept_results(self, wanted: list[str]) -> dict[str, bytes] | None:
+        """The results themselves, where they are no longer files on a host."""
+        return None
+
+    def dispose(self) -> None:
+        """Removes what an ended cluster would otherwise hold on to. A folder holds nothing."""
+
+    def discard(self) -> None:
+        """For a job that was refused. The folder above may hold earlier uses of the name."""
+        self.host.shell('rm -rf "$1"; rmdir "${1%/*}"', self.folder)
 
     def _written_once(self, *files: Path) -> list[bytes | None]:
         """Files that never change once they are there, and so are read once."""

@@ -23,9 +23,15 @@ from launcher.tomlfile import read_toml
 from launcher.units import parse_size, parse_time
 
 _COUNTS = {"nodes": (1, 10_000), "cpus": (1, 10_000), "gpus": (0, 64)}
+_COUNTS |= {"head_cpus": _COUNTS["cpus"], "head_gpus": _COUNTS["gpus"]}
 _SWITCHES = {"0": False, "no": False, "false": False, "1": True, "yes": True, "true": True}
 # Each of these says what to run from, so a stronger one replaces a weaker one of any kind.
-_SOURCES = ("env", "artifact")
+_SOURCES = ("env", "artifact", "image")
+_FILES = ("env", "artifact", "pod_patch", "storage_ca")
+KUBERNETES_ONLY = (
+    *("image", "registry", "namespace", "context", "secrets", "service_account", "pod_patch"),
+    *("head_cpus", "head_gpus", "head_memory", "route"),
+)
 
 
 class Options(msgspec.Struct, frozen=True):
@@ -42,12 +48,25 @@ class Options(msgspec.Struct, frozen=True):
     ssh: str | bool | None = None  # a host; or whether to use the profile's
     workspace: str | None = None
     build_on: Literal["here", "site"] | None = None
+    storage: str | None = None
+    storage_ca: str | None = None
+    image: str | None = None
+    registry: str | None = None
+    namespace: str | None = None
+    context: str | None = None
+    secrets: tuple[str, ...] | None = None
+    service_account: str | None = None
+    pod_patch: str | None = None
+    head_cpus: int | None = None
+    head_gpus: int | None = None
+    head_memory: Quantity | None = None
+    route: str | None = None
 
     def __post_init__(self) -> None:
         if sum(getattr(self, key) is not None for key in _SOURCES) > 1:
             raise ConfigError(f"give only one of {', '.join(_SOURCES)}")
-        if "" in (self.env, self.artifact):  # as from a variable that is not set
-            raise ConfigError("the name of the environment or artifact is empty")
+        if "" in (self.env, self.artifact, self.image):  # as from a variable that is not set
+            raise ConfigError("the name of the environment, artifact or image is empty")
         if self.ssh == "":
             raise ConfigError("the name of the host for ssh is empty")
         if self.workspace is not None:
@@ -55,8 +74,9 @@ class Options(msgspec.Struct, frozen=True):
         for key, (least, most) in _COUNTS.items():
             if (count := getattr(self, key)) is not None and not least <= count <= most:
                 raise ConfigError(f"{key} must be from {least} to {most:,}, not {count}")
-        if self.memory is not None:
-            parse_size(str(self.memory))
+        for size in (self.memory, self.head_memory):
+            if size is not None:
+                parse_size(str(size))
         if self.time is not None:
             parse_time(str(self.time))
 
@@ -95,6 +115,12 @@ class Request:
             return host_at("")
         return host_at(ssh if isinstance(ssh, str) else site.login)
 
+    def require_login_node(self) -> Host:
+        if self.site.backend == "kuberay":
+            hint = "`launcher exec` runs a command in a cluster, and `push --image` sends an image"
+            raise ConfigError(f"{self.site.name} has no login node or folder", hint=hint)
+        return self.require_host()
+
     def require_host(self) -> Host:
         """As `host`, for work that cannot quietly be done here instead."""
         if not self.site.submitter and self.options.ssh and "ssh" in self.insisted:
@@ -112,8 +138,11 @@ def gather(site: str | Path | None, **arguments: object) -> Request:
             log.warning("%s: [sites.%s] is for no site that is known by name", path, name)
         layers.append(_anchored(document, path.parent))
         layers.append(_anchored(document.get("sites", {}).get(profile.name, {}), path.parent))
+    layers.append(_from_environment())
+    if profile.backend != "kuberay":
+        layers = [{k: v for k, v in layer.items() if k not in KUBERNETES_ONLY} for layer in layers]
     merged: dict[str, Any] = {}
-    for layer in [*layers, _from_environment(), given]:
+    for layer in [*layers, given]:
         if any(key in layer for key in _SOURCES):
             merged = {key: value for key, value in merged.items() if key not in _SOURCES}
         merged |= layer
@@ -141,7 +170,7 @@ def _choose_site(site: str | Path | None, files: list[tuple[Path, dict[str, Any]
 def _anchored(document: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A path in a file is relative to that file."""
     layer = {key: value for key, value in document.items() if key in Options.__struct_fields__}
-    for key in _SOURCES:
+    for key in _FILES:
         if key in layer and layer[key] not in shipped_names() and not re.match(r"\w+:", layer[key]):
             layer[key] = str(folder / paths.typed(layer[key]))
     return layer
@@ -154,6 +183,8 @@ def _from_environment() -> dict[str, Any]:
         if text := os.environ.get(variable, "").strip():
             try:
                 layer[key] = int(text) if key in _COUNTS else text
+                if key == "secrets":
+                    layer[key] = text.replace(",", " ").split()
                 if key == "ssh":
                     layer[key] = _SWITCHES.get(text.lower(), text)
                 msgspec.convert({key: layer[key]}, Options)

@@ -11,6 +11,11 @@ from launcher.sites import Site
 _FOLLOW_THE_HUB = ("TRANSFORMERS_OFFLINE", "HF_DATASETS_OFFLINE", "HF_EVALUATE_OFFLINE")
 
 
+def offline(own: Mapping[str, str]) -> dict[str, str]:
+    hub = own.get("HF_HUB_OFFLINE", own.get("TRANSFORMERS_OFFLINE", "1"))
+    return {**dict.fromkeys(("HF_HUB_OFFLINE", *_FOLLOW_THE_HUB), hub), "WANDB_MODE": "offline"}
+
+
 def defaults(
     site: Site, host: Host, root: Path, given: Mapping[str, str], *, on_node: bool
 ) -> dict[str, str]:
@@ -20,10 +25,7 @@ def defaults(
     if not site.offline:
         return variables
     own = {**host.environ, **given}
-    if on_node:
-        hub = own.get("HF_HUB_OFFLINE", own.get("TRANSFORMERS_OFFLINE", "1"))
-        variables |= dict.fromkeys(("HF_HUB_OFFLINE", *_FOLLOW_THE_HUB), hub)
-        variables["WANDB_MODE"] = "offline"
+    variables |= offline(own) if on_node else {}
     variables["WANDB_DIR"] = str(data)
     if own.get("XDG_CACHE_HOME"):  # the user has moved every cache already
         return variables

@@ -12,10 +12,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from pathspec import GitIgnoreSpec, Pattern
+from pathspec import GitIgnoreSpec
 
 from launcher import paths, transfer
+from launcher.build.artifact import manifest_path
+from launcher.build.builder import SUFFIXES
 from launcher.errors import ConfigError
 from launcher.files import read_text
 from launcher.hosts import Host
@@ -93,7 +96,7 @@ class Snapshot:
             if entry.name in _NEVER or path in self.left_out or _ignored(path, is_folder, rules):
                 continue
             if not is_folder:
-                if entry.is_symlink() or entry.is_file():
+                if (entry.is_symlink() or entry.is_file()) and not _is_artifact(path):
                     yield path, entry.stat(follow_symlinks=False).st_size
             elif not any((path / mark).exists() for mark in _MARKS):
                 yield path, 0
@@ -106,6 +109,11 @@ class Snapshot:
             hint=f"list what the job does not need in .gitignore or {OWN_IGNORE_FILE}; "
             "or keep the folder at the site, with --workdir site:PATH",
         )
+
+
+def _is_artifact(path: Path) -> bool:
+    """One that `launcher build` made, which has a way of its own to the site."""
+    return path.name.endswith(tuple(SUFFIXES.values())) and manifest_path(path).exists()
 
 
 def _ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
@@ -145,7 +153,7 @@ def _rules_in(folder: Path, *names: str) -> Rules:
 
 
 def _spec(lines: list[str]) -> GitIgnoreSpec:
-    patterns: list[Pattern] = []
+    patterns: list[Any] = []
     for line in lines:
         if line.strip("!/"):
             with suppress(ValueError):  # git too passes over a line that it cannot read

@@ -61,11 +61,11 @@ class Needs:
 class Source:
     request: Request
     needs: Needs
-    spec: Spec | None  # if not, the request names an artifact
+    spec: Spec | None  # if not, the request names an artifact or an image
 
     @classmethod
     def of(cls, request: Request, needs: Needs) -> Source:
-        if request.options.artifact:
+        if request.options.artifact or request.options.image:
             return cls(request, needs, None)
         gpus = needs.resources.gpus if needs.resources else request.options.gpus
         spec = read_spec(find_spec(request.options.env, "ray-cuda" if gpus else "ray-cpu"))
@@ -76,6 +76,8 @@ class Source:
 
     @property
     def name(self) -> str:
+        if image := self.request.options.image:
+            return image
         return self.spec.name if self.spec else Path(re.split("[?#]", self._given)[0]).name
 
     @property

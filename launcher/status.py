@@ -88,6 +88,7 @@ def status_of(record: Record, job: Job | None = None, signs: Signs | None = None
             return describe(record, signs, reason=f"{error.message}: {error.detail}".strip(": "))
     state = _phase(signs)
     reason = job.reason if state == job.state == "queued" else ""
+    reason = reason or (job.holdup if state in ("queued", "staging", "starting") else "")
     return describe(record, signs, state, reason, _settle(record, job, signs))
 
 
@@ -113,7 +114,7 @@ def describe(
         address=ready.get("address", ""),
         dashboard=ready.get("dashboard", ""),
         nodes=msgspec.convert(ready.get("nodes", []), tuple[Node, ...]),
-        folder=str(record.folder),
+        folder=record.shown_folder,
         output=str(record.attempt.output),
         ssh=record.host.ssh,
     )
@@ -153,7 +154,7 @@ def _settle(record: Record, job: Job, signs: Signs) -> Ending | None:
         said = f" ({job.reason})" if job.reason else ""
         what = "was killed" if signs.started else "ended before any node started"
         if not record.exists():
-            what = f"has ended, and {record.folder} is gone"
+            what = f"has ended, and {record.shown_folder} is gone"
         elif not signs.allocation and not signs.started:
             what = "was never submitted"
         outcome = Outcome("failed", FAILURE_CODE, message=f"the job {what}{said}")
@@ -175,7 +176,7 @@ def _ending(record: Record, outcome: Outcome, job: Job) -> Ending:
     phase = outcome.phase.strip("-")
     verdict = "walltime" if outcome.kind == "walltime" else job.verdict
     if outcome.kind == "exited" and not outcome.code:
-        return Ending("succeeded", "command", 0, "the command exited 0")
+        return Ending("succeeded", "command", 0, "the command exited 0", note=outcome.message)
     # A cluster can outlive a task that was killed for memory, and then end for another cause.
     survived = outcome.kind == "stopped" or (outcome.kind == "exited" and outcome.code < 128)
     note = ""
@@ -200,7 +201,7 @@ def _ending(record: Record, outcome: Outcome, job: Job) -> Ending:
         return Ending("failed", verdict, FAILURE_CODE, message, phase, node)
     if outcome.kind == "exited":
         message = f"the command exited {outcome.code}"
-        return Ending("failed", "command", outcome.code, message, note=note)
+        return Ending("failed", "command", outcome.code, message, note=note or outcome.message)
     if outcome.kind == "signalled":
         message = "was ended by a signal" + (f" on {node}" if node else "")
         return Ending("failed", "signal", FAILURE_CODE, message, phase, node)

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from msgspec.structs import replace
 from launcher import bookmarks, paths, runtime, site_variables, transfer
 from launcher import record as records
 from launcher.backends import backend_name, batch, get_backend
+from launcher.backends.base import refuse_options
 from launcher.errors import ClusterError, ConfigError, RequestError
 from launcher.files import encode_json
 from launcher.hosts import Host
@@ -23,10 +25,11 @@ from launcher.node.setting import RAY_NEEDS
 from launcher.plan import Mount, Plan
 from launcher.progress import log
 from launcher.record import Record
-from launcher.settings import Request
+from launcher.settings import KUBERNETES_ONLY, Request
 from launcher.site_folder import SiteFolder
 from launcher.source import IN_PLACE, Needs, Source
 from launcher.status import status_of
+from launcher.storage import Storage
 from launcher.units import parse_time, show_size
 from launcher.workdir import Workdir, check_command
 
@@ -38,6 +41,12 @@ class Submission:
     source: Source
     workdir: Workdir
     variables: Mapping[str, str]
+    storage: Storage
+
+    def secrets(self) -> dict[str, object]:
+        keys = {"token": secrets.token_hex(32), "key": secrets.token_hex(32)}
+        environment = {**self.variables, **self.storage.variables}
+        return {**keys, "environment": environment, "storage_ca": self.storage.authority}
 
     def script(self, record: Record | None = None) -> str:
         if not record:
@@ -54,23 +63,23 @@ class Submission:
         in_place = self.workdir.in_place()
         root = folder.make(self.plan.resources.time)
         self._require_free_name(root)
+        self.storage.check()
         artifact = self.source.at_site(root)
         snapshot = self.workdir.send(root)
         record = records.upcoming(host, root, self.plan.name)
         self._require_free_name(root)  # again, as a build takes a while
         record.plan = plan = replace(
             self.plan,
-            created=_now(),
+            created=now(),
             workdir=str(in_place or record.snapshot),
             snapshot=bool(snapshot),
             variables=site_variables.defaults(site, host, root, self.variables, on_node=True),
             workspace=folder.rules if folder.in_workspace else None,
         )
-        keys = {"token": secrets.token_hex(32), "key": secrets.token_hex(32)}
         files = {
             **runtime.for_cluster(record, plan, site, artifact),
             "job.sh": os.fsencode(self.script(record)),
-            "secrets.json": encode_json({**keys, "environment": self.variables}),
+            "secrets.json": encode_json(self.secrets()),
             "plan.json": encode_json(plan),
             "attempts/1/": b"",
             "output/": b"",
@@ -105,9 +114,22 @@ def draw_up(
 ) -> Submission:
     site, host = request.site, request.require_host()
     check_command(command, setenv)
-    name = f"{_stem(command)}-{secrets.token_hex(2)}" if name is None else name
+    stem = _stem(command, letter_first=site.backend == "kuberay")
+    name = f"{stem}-{secrets.token_hex(2)}" if name is None else name
     records.check_name(name)
     SiteFolder.of(request)
+    in_pods, kind_of_draft, parse_mount = (
+        site.backend == "kuberay",
+        Submission,
+        partial(_mount, host),
+    )
+    if in_pods:
+        from launcher.kube import submission as for_pods
+
+        kind_of_draft, parse_mount = for_pods.KubeSubmission, partial(for_pods.parse_mount)
+    else:
+        refuse_options(request, f"on {site.name}, which is not Kubernetes", *KUBERNETES_ONLY)
+    storage = Storage.of(request, setenv)
     kind = backend_name(request)
     backend = get_backend(kind)
     resources = backend.size(request, dry_run)
@@ -116,12 +138,14 @@ def draw_up(
             f"Ray cannot start in {show_size(resources.memory)} of memory a node",
             hint=f"--memory {show_size(RAY_NEEDS)} or more",
         )
-    source = Source.of(request, Needs(tokens=auth, mounts=bool(mounts), resources=resources))
+    source = Source.of(
+        request, Needs(tokens=auth, mounts=bool(mounts) and not in_pods, resources=resources)
+    )
     folder = Workdir.of(workdir, source)
     plan = Plan(
         name=name,
         job_name=f"{name}.{secrets.token_hex(4)}",
-        created=_now(),
+        created=now(),
         site=site.name,
         backend=kind,
         queued=backend.QUEUED,
@@ -129,7 +153,7 @@ def draw_up(
         command=tuple(command),
         workdir=folder.given,
         environment=source.name,
-        mounts=tuple(_mount(text, host) for text in mounts),
+        mounts=tuple(map(parse_mount, mounts)),
         auth=auth,
         timeline=timeline,
         interface=site.interface,
@@ -137,21 +161,26 @@ def draw_up(
         lost_timeout=parse_time(str(site.lost_timeout)),
         node_ssh=site.node_ssh,
         node_domain=site.node_domain,
+        offline=site.offline,
+        storage=storage.url,
     )
+    draft = kind_of_draft(request, plan, source, folder, dict(setenv), storage)
     if resources.within:
         log.info("Using job %s: %s", resources.within, resources)
     else:
         log.info("Asking %s for %s", site.name, resources)
     if not auth:
         log.warning("without a token, anyone who can reach the nodes can run code as you")
-    return Submission(request, plan, source, folder, dict(setenv))
+    return draft
 
 
 def submit(record: Record) -> None:
     try:
         allocation = get_backend(record.plan.backend).submit(record)
     except RequestError:
-        _discard(record)
+        record.discard()
+        with suppress(OSError):
+            bookmarks.forget(record)
         raise
     if not record.allocation():
         record.save_allocation(allocation)
@@ -159,18 +188,11 @@ def submit(record: Record) -> None:
         log.info("Submitted %s as job %s", record.plan.name, allocation.job)
 
 
-def _discard(record: Record) -> None:
-    # The folder above may hold earlier uses of the name.
-    record.host.shell('rm -rf "$1"; rmdir "${1%/*}"', record.folder)
-    with suppress(OSError):
-        bookmarks.forget(record)
-
-
-def _now() -> str:
+def now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
 
 
-def _mount(text: str, host: Host) -> Mount:
+def _mount(host: Host, text: str) -> Mount:
     text = text.removeprefix(IN_PLACE)
     match = re.fullmatch(r"([^:\0\n]+)(?::(/[^:\0\n]+))?(?::(ro|rw))?", text)
     if not match:
@@ -182,6 +204,7 @@ def _mount(text: str, host: Host) -> Mount:
     return Mount(source, match[2] or source, match[3] == "ro")
 
 
-def _stem(command: Sequence[str]) -> str:
+def _stem(command: Sequence[str], letter_first: bool) -> str:
     script = next((word for word in command if word.endswith((".py", ".sh"))), "")
-    return re.sub(r"[^a-z0-9]+", "-", Path(script).stem.lower())[:20].strip("-") or "ray"
+    stem = re.sub(r"[^a-z0-9]+", "-", Path(script).stem.lower())[:20].strip("-") or "ray"
+    return f"ray-{stem}" if stem[0].isdigit() and letter_first else stem

@@ -23,9 +23,11 @@ PRIVATE = ("secrets.json", "order.json")
 _TAKEN = 17
 # Each piece goes to its own place, so sending one twice, even at the same time, does no harm.
 _PUT = 'dd of="$1" bs=1M seek="$2" oflag=seek_bytes conv=notrunc status=none'
-_BEGIN = 'mkdir -p "${1%/*}"; [ ! -e "$1" ] || stat -c %s "$1"'
+_BEGIN = """mkdir -p "${1%/*}"; find "${1%/*}" -name '.*.upload' -mtime +7 -delete || true
+stat -c %s "$1" 2>/dev/null || true"""
 _FINISH = """[ -e "$1" ] || exit 0
-if [ "$(sha256sum <"$1")" = "$3  -" ]; then mv -f "$1" "$2" && echo whole; else rm -f "$1"; fi"""
+if [ "$(sha256sum <"$1")" != "$3  -" ]; then rm -f "$1"
+elif mv -f "$1" "$2"; then echo whole; fi"""
 
 
 def upload(host: Host, path: Path, target: Path, cache: Path, what: str = "") -> None:

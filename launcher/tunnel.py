@@ -11,7 +11,7 @@ import re
 import secrets
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -25,7 +25,15 @@ _LONGEST_HEAD = 1 << 16
 class Tunnel:
     """`link` lets a browser in. A program uses `url`, with `token` as its bearer token."""
 
-    def __init__(self, dial: Callable[[], socket.socket], token: str, port: int = 0) -> None:
+    def __init__(
+        self,
+        dial: Callable[[], socket.socket],
+        token: str,
+        port: int = 0,
+        headers: Mapping[str, str] | None = None,
+        prefix: str = "",
+    ) -> None:
+        """`headers` and `prefix` are for a dashboard behind a proxy."""
         try:
             self._server = socket.create_server((_LOOPBACK, port))
         except (OSError, OverflowError) as error:
@@ -33,7 +41,9 @@ class Tunnel:
                 f"cannot listen on port {port}", detail=str(error), hint="leave out --port"
             ) from None
         self.port: int = self._server.getsockname()[1]
-        self.url, self.token = f"http://{_LOOPBACK}:{self.port}", token
+        self.url, self.token = f"http://{_LOOPBACK}:{self.port}", token or secrets.token_hex(32)
+        self._headers = headers or ({"Authorization": f"Bearer {token}"} if token else {})
+        self._prefix = prefix
         self._dial, self._key, self._single_use = dial, secrets.token_hex(16), set[str]()
         self._callers: set[socket.socket] = set()
         self.link = f"{self.url}/launcher/{self._key}"
@@ -96,12 +106,14 @@ class Tunnel:
                 return _answer(caller, "302 Found", "", setting, "Location: /")
         held = re.search(rf"(?im)^cookie:.*\b{cookie}=(\w+)".encode(), head)
         if not (held and hmac.compare_digest(held[1].decode(), self._key)):
-            if self.token and _header(head, "authorization"):
-                return head  # Ray itself judges it
-            return _answer(caller, "403 Forbidden", "Open the link that launcher printed.")
+            shown = _header(head, "authorization")
+            if not hmac.compare_digest(shown, f"Bearer {self.token}".encode()):
+                return _answer(caller, "403 Forbidden", "Open the link that launcher printed.")
         # The page sends no such header, unless it was given a token for another cluster.
         head = re.sub(rb"(?im)^(x-ray-)?authorization:.*\n", b"", head)
-        added = f"Authorization: Bearer {self.token}\r\n" if self.token else ""
+        head = re.sub(rb"(?im)^host:.*\n", b"", head) if "Host" in self._headers else head
+        head = head.replace(b" ", f" {self._prefix}".encode(), 1)
+        added = "".join(f"{name}: {value}\r\n" for name, value in self._headers.items())
         added += "Connection: close\r\n" if _header(head, "transfer-encoding") else ""
         return head.replace(b"\n", b"\n" + added.encode(), 1)
 

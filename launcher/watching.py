@@ -10,11 +10,12 @@ from typing import BinaryIO
 from launcher.backends import Job, get_backend
 from launcher.errors import FAILURE_CODE, SchedulerError
 from launcher.hosts import Host
+from launcher.hosts.base import Gap
 from launcher.node.attempt import Outcome
 from launcher.progress import log
 from launcher.record import Record
 from launcher.status import Status, ask, status_of
-from launcher.units import counted
+from launcher.units import counted, show_size
 
 _LONGEST_PAUSE = 30
 _PIECE = 1 << 20
@@ -49,11 +50,11 @@ def watch(record: Record) -> Iterator[Status]:
         if status.ending:
             return
         eager = time.monotonic() - began < 60 or signs.outcome
-        time.sleep((0.1 if eager else 0.5) * (3 if record.host.ssh else 1))
+        time.sleep((0.1 if eager else 0.5) * record.host.pace)
 
 
 def _withdraw(record: Record, job: Job) -> None:
-    message = f"can never run, so its job was withdrawn\n{job.reason}\ntry: ask for less"
+    message = f"can never run, so its job was withdrawn\n{job.holdup or job.reason}"
     record.claim(Outcome("refused", FAILURE_CODE, message=message))
     get_backend(record.plan.backend).cancel(record)
 
@@ -68,6 +69,8 @@ class Narrator:
         nodes = counted(status.resources.nodes, "node")
         if status.state == "queued" and status.reason:
             self._say(f"Waiting in the queue: {status.reason}")
+        elif status.state in ("staging", "starting") and status.reason:
+            self._say(f"Waiting: {status.reason}")
         elif status.state == "staging":
             self._say(f"Staging {status.environment} to {nodes}")
         elif status.state == "starting":
@@ -100,9 +103,18 @@ class Tail:
         self._host, self._path, self._sink, self._offset = host, path, sink, 0
 
     def pass_on(self) -> None:
-        while chunk := self._host.read_from(self._path, self._offset, _PIECE):
+        while chunk := self._next():
             self._sink.write(chunk)
             self._sink.flush()
             self._offset += len(chunk)
             if len(chunk) < _PIECE:
                 return
+
+    def _next(self) -> bytes:
+        try:
+            return self._host.read_from(self._path, self._offset, _PIECE)
+        except Gap as gap:
+            lost = show_size(gap.offset - self._offset)
+            log.warning("%s of %s were not kept; the end follows", lost, self._path.name)
+            self._offset = gap.offset
+            return self._next()

@@ -27,11 +27,12 @@ class Workdir:
     def of(cls, given: str | Path | None, source: Source) -> Workdir:
         """Refuses what can be refused without asking the site."""
         text, request = str(given or "."), source.request
-        if request.host.ssh and text.startswith(IN_PLACE):
+        elsewhere = request.host.ssh or request.site.backend == "kuberay"
+        if elsewhere and text.startswith(IN_PLACE):
             return cls(text, request.host, None)
         if not (folder := site_path(text)).is_dir():
             raise ConfigError(f"there is no working folder {folder}")
-        if not request.host.ssh:
+        if not elsewhere:
             return cls(str(folder), request.host, None)
         from launcher.snapshot import Snapshot
 

@@ -22,7 +22,7 @@ target=$1 token=$2 artifact=$3 snapshot=$4
 (umask 077 && mkdir -p "${target%/*}") && draft=$(mktemp -d "${target%/*}/.draft-XXXXXX") || exit
 fill && mv -T "$draft" "$target"
 rm -rf "$draft"
-[ -z "$snapshot" ] || rm -f "$snapshot"
+[[ -z $snapshot || ! -d $target ]] || rm -f "$snapshot"
 is_ours "$target" && exit
 [ -d "$target" ] && exit 17
 exit 1

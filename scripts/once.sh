@@ -3,10 +3,10 @@
 # Runs COMMAND unless that was done before, and gives its answer, which is kept in FOLDER.
 set +eu
 if mkdir -p "${1%/*}" && mkdir "$1" 2>/dev/null; then
-  # It goes on if the caller's connection breaks.
+  # It goes on if the caller is interrupted, or its connection breaks.
   (
-    trap '' HUP
-    cd "$1" && timeout --foreground 120 "${@:2}" >stdout 2>stderr </dev/null
+    trap '' HUP INT
+    timeout 120 "${@:2}" >"$1/stdout" 2>"$1/stderr" </dev/null
     _code=$?
     [ $_code = 124 ] && echo "$2 timed out" >>"$1/stderr"
     echo $_code >"$1/.code" && mv "$1/.code" "$1/code"

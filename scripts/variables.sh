@@ -6,6 +6,7 @@ set +eu
 {
   for _name in $(compgen -e); do
     case $_name in
+    PBS_O_WORKDIR) declare -p "$_name" ;;
     # These belong to a host or to a shell, and each has its own.
     PBS_* | TMPDIR | NCPUS | *_VISIBLE_DEVICES | HOST | HOSTNAME | PWD | OLDPWD | SHLVL | _) ;;
     SHELLOPTS | BASHOPTS) ;;

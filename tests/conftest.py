@@ -7,19 +7,15 @@ from pathlib import Path
 
 import pytest
 import uv
-from helpers import TESTS
+from helpers import DOWNLOADS, TESTS, from_conda_forge
 from hypothesis import settings
 
-from launcher import paths
-from launcher.build import builder, conda
+from launcher.build import builder
 from launcher.build.locking import checked_lock
 from launcher.build.spec import find_spec, read_spec
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
-
-# Downloads and the build of ray-cpu are shared with the developer's own runs.
-DOWNLOADS = paths.cache_dir()
 
 
 def pytest_addoption(parser):
@@ -43,9 +39,15 @@ def pytest_runtest_makereport(item):
 def own_settings(tmp_path_factory, monkeypatch):
     """No test sees the developer's settings, clusters or allocation."""
     for name in list(os.environ):
-        if name.startswith(("LAUNCHER_", "SLURM_", "PBS_", "SBATCH_", "RAY_")) or name == "SCRATCH":
+        if (
+            name.startswith(
+                ("LAUNCHER_", "SLURM_", "PBS_", "AWS_", "MINIO_", "KUBERNETES_", "SBATCH_", "RAY_")
+            )
+            or name == "SCRATCH"
+        ):
             monkeypatch.delenv(name)
     home = tmp_path_factory.mktemp("xdg")
+    monkeypatch.setenv("KUBECONFIG", str(home / "no-kubeconfig"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "config"))
     monkeypatch.setenv("XDG_STATE_HOME", str(home / "state"))
     # The shipped profiles name real hosts, so outside the beds there is no working ssh.
@@ -109,15 +111,6 @@ def workspace():
     folder.chmod(0o755)
     yield folder
     shutil.rmtree(folder, ignore_errors=True)
-
-
-def from_conda_forge(prefix, *packages):
-    prefix.mkdir(parents=True)
-    (prefix / "environment.yaml").write_text(f"dependencies: {list(packages)}")
-    spec = read_spec(prefix / "environment.yaml")
-    conda.install(spec, conda.solve(spec, (), DOWNLOADS), prefix, str(prefix), DOWNLOADS)
-    subprocess.run(["chmod", "-R", "a+rX", prefix], check=True)
-    return prefix
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,13 @@ from pathlib import Path
 
 import pytest
 
+from launcher import paths
+from launcher.build import conda
+from launcher.build.spec import read_spec
+
 TESTS = Path(__file__).parent
+# Downloads and the build of ray-cpu are shared with the developer's own runs.
+DOWNLOADS = paths.cache_dir()
 USER_ID = 4242
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 AS_USER = ["setpriv", f"--reuid={USER_ID}", f"--regid={USER_ID}", "--clear-groups"]
@@ -62,3 +68,12 @@ def serving(handler, tls=None):
             yield f"127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def from_conda_forge(prefix, *packages):
+    prefix.mkdir(parents=True)
+    (prefix / "environment.yaml").write_text(f"dependencies: {list(packages)}")
+    spec = read_spec(prefix / "environment.yaml")
+    conda.install(spec, conda.solve(spec, (), DOWNLOADS), prefix, str(prefix), DOWNLOADS)
+    subprocess.run(["chmod", "-R", "a+rX", prefix], check=True)
+    return prefix

@@ -21,6 +21,7 @@ class Job:
     state: Literal["queued", "running", "ended"]
     reason: str = ""  # the scheduler's own words
     verdict: Verdict = ""  # why the scheduler ended it, if it did
+    holdup: str = ""  # why some of its nodes have not started, though others may have
     hopeless: bool = False  # it is queued, and the scheduler says that it will stay so
 
 
@@ -46,7 +47,8 @@ class Backend(Protocol):
 def refuse_options(request: Request, reason: str, *options: str) -> None:
     for option in options:
         if option in request.insisted:
-            raise RequestError(f"--{option} has no meaning {reason}", hint="leave it out")
+            flag = option.replace("_", "-").replace("secrets", "secret")
+            raise RequestError(f"--{flag} has no meaning {reason}", hint="leave it out")
 
 
 def loading_modules(site: Site) -> str:

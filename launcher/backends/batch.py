@@ -31,6 +31,13 @@ def submit_once(record: Record, argv: Sequence[str], without: str) -> Done:
     return record.host.run([*once, *argv, record.script], without=without, timeout=140)
 
 
+def await_answer(record: Record) -> None:
+    """A submission that is under way would otherwise make its job after we have looked."""
+    script = "while [[ -d $1 && ! -e $1/code ]] && ((++tries < 650)); do sleep 0.2; done"
+    if not record.allocation():
+        record.host.shell(script, record.submission)
+
+
 def refusal(scheduler: str, done: Done) -> RequestError:
     hint = "--dry-run shows the header that was sent"
     return RequestError(f"{scheduler} refused the job", detail=done.complaint, hint=hint)

@@ -43,6 +43,7 @@ def render(plan: Plan, site: Site, record: Record) -> str:
         f"exec >>{shlex.quote(str(record.attempt.job_log))} 2>&1",
         "unset OMP_NUM_THREADS",
         f"source {saved}; rm -f {saved}",
+        f"export PBS_O_WORKDIR={shlex.quote(plan.workdir)}",
     ]
     header = pbs_script.header(plan, site) + opening
     return job_script(site, record, header, pbs_script.fan_out(plan, record))
@@ -52,7 +53,8 @@ def submit(record: Record) -> Allocation:
     # Neither -v nor -V carries every value intact.
     record.host.must('bash "$1/variables.sh" "$2"', record.runtime, _variables(record))
     # Without -f, qsub leaves a daemon behind. It also fails on a TMPDIR that it cannot use.
-    argv = ["qsub", "-f", "-o", _own_output(record).name]
+    argv = ["bash", "-c", 'cd "$0" && exec "$@"', str(record.submission)]
+    argv += ["qsub", "-f", "-o", _own_output(record).name]
     done = batch.submit_once(record, argv, without="PBS_DPREFIX|TMPDIR")
     if done.code and not re.search(_UNSURE, done.complaint):
         raise batch.refusal("PBS", done)
@@ -74,6 +76,7 @@ def ask(record: Record) -> Job:
 
 
 def cancel(record: Record, force: bool = False) -> None:
+    batch.await_answer(record)
     if job := _job_id(record):
         done = record.host.run(["qdel", *(["-W", "force"] if force else []), job])
         if done.code not in (0, qstat.FINISHED, qstat.UNKNOWN, _EXITING):

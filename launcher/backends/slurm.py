@@ -91,6 +91,7 @@ def ask(record: Record) -> Job:
 
 
 def cancel(record: Record, force: bool = False) -> None:
+    batch.await_answer(record)
     if job := _job_id(record):
         call(record.host, "scancel", "--quiet", job)
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 from launcher import __version__
-from launcher.cli import artifacts, building, clusters, interactive, sites, up
+from launcher.cli import artifacts, building, clusters, interactive, jobs, sites, up
 from launcher.cli.common import Terminated, show_progress
 from launcher.errors import FAILURE_CODE, LauncherError
 
@@ -22,7 +22,7 @@ def cli() -> None:
     show_progress()
 
 
-for _module in (building, artifacts, up, clusters, interactive, sites):
+for _module in (building, artifacts, up, clusters, interactive, jobs, sites):
     for _command in _module.COMMANDS:
         cli.add_command(_command)
 
@@ -34,8 +34,8 @@ def main() -> NoReturn:
         words, command = words[:cut], words[cut + 1 :]
     signal.signal(signal.SIGTERM, _terminate)
     try:
-        if command and words[:1] not in (["up"], ["exec"], ["run"]):
-            raise click.UsageError("only `up`, `exec` and `run` take a command after --")
+        if command and words[:1] not in (["up"], ["exec"], ["run"], ["submit"]):
+            raise click.UsageError("only `up`, `exec`, `run` and `submit` take a command after --")
         code = cli.main(words or ["--help"], "launcher", standalone_mode=False, obj=command)
         sys.stdout.flush()
     except click.ClickException as error:

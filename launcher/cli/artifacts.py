@@ -86,9 +86,8 @@ def push(artifact: str | None, image: str | None, as_json: bool, **place: Any) -
     request = settings.gather(**place)
     opened = source.open_given((artifact or _only_image()).removeprefix(source.IN_PLACE), request)
     if not reference:
-        folder = SiteFolder.of(request)
-        root = folder.make()
-        copy = site_artifacts.copy_to_site(opened, request.require_host(), root, folder.cache())
+        host, folder = request.require_login_node(), SiteFolder.of(request)
+        copy = site_artifacts.copy_to_site(opened, host, folder.make(), folder.cache())
         result = {"artifact": f"{source.IN_PLACE}{copy.path}"}
     elif opened.manifest.format == "oci":
         result = {"image": registry.push(opened.path, reference)}

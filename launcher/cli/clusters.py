@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import launcher
-from launcher.cli.common import json_option, place_options, print_json, print_table
+from launcher.cli.common import cluster_options, json_option, local_time, print_json, print_table
 
 if TYPE_CHECKING:
     from launcher.status import Status
@@ -20,7 +20,7 @@ _ENDED_SHOWN = 5
 
 @click.command()
 @click.option("--all", "-a", "everything", is_flag=True, help="Also those that ended long ago.")
-@place_options
+@cluster_options
 @json_option
 def ls(everything: bool, as_json: bool, **place: Any) -> None:
     """List the live clusters, and the last few that ended."""
@@ -34,7 +34,15 @@ def ls(everything: bool, as_json: bool, **place: Any) -> None:
         print_json(statuses)
         return
     rows = [
-        (s.name, s.site, s.state, s.resources.nodes, s.job or "-", _when(s), _remark(s))
+        (
+            s.name,
+            s.site,
+            s.state,
+            s.resources.nodes,
+            s.job or "-",
+            local_time(s.created),
+            _remark(s),
+        )
         for s in statuses
     ]
     print_table(rows, ("NAME", "SITE", "STATE", "NODES", "JOB", "CREATED", "NOTE"))
@@ -42,7 +50,7 @@ def ls(everything: bool, as_json: bool, **place: Any) -> None:
 
 @click.command()
 @name_argument
-@place_options
+@cluster_options
 @json_option
 def status(name: str | None, as_json: bool, **place: Any) -> None:
     """Show a cluster's state, its nodes and where its files are."""
@@ -55,7 +63,7 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
 
     cluster = launcher.get(name, **place)
     found, workspace = cluster.status(), None
-    with suppress(launcher.SshError):  # an ended cluster's status is known without the site
+    with suppress(launcher.AccessError):  # an ended cluster's status is known without the site
         workspace = cluster.workspace()
     if as_json:
         print_json({**msgspec.structs.asdict(found), "workspace": workspace})
@@ -65,7 +73,7 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
         "name": found.name,
         "state": f"{found.state}: {_remark(found)}".removesuffix(": "),
         "site": found.site + (f", job {found.job}" if found.job else ""),
-        "created": _when(found),
+        "created": local_time(found.created),
         "asked for": found.resources,
         "environment": found.environment,
         "command": shlex.join(found.command),
@@ -92,7 +100,7 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
 @click.option("--follow", "-f", is_flag=True, help="Go on until the cluster ends.")
 @click.option("--node", metavar="NODE", help="That node's own log: staging and Ray's start.")
 @click.option("--job", is_flag=True, help="What the scheduler and the job script said.")
-@place_options
+@cluster_options
 def logs(name: str | None, follow: bool, node: str | None, job: bool, **place: Any) -> None:
     """Print the command's output, during the run or after it."""
     if node and job:
@@ -103,7 +111,7 @@ def logs(name: str | None, follow: bool, node: str | None, job: bool, **place: A
 @click.command()
 @name_argument
 @click.option("--quiet", "-q", is_flag=True, help="Leave out the command's output.")
-@place_options
+@cluster_options
 def wait(name: str | None, quiet: bool, **place: Any) -> int:
     """Stream a cluster's output until it ends, and exit with its code.
 
@@ -115,7 +123,7 @@ def wait(name: str | None, quiet: bool, **place: Any) -> int:
 
 @click.command("exec", options_metavar="[OPTIONS]")
 @click.argument("words", nargs=-1, metavar="[NAME] -- COMMAND...")
-@place_options
+@cluster_options
 @click.pass_obj
 def execute(command: list[str], /, words: tuple[str, ...], **place: Any) -> int:
     """Run COMMAND on a cluster's head, where a plain ray.init() finds it."""
@@ -127,7 +135,7 @@ def execute(command: list[str], /, words: tuple[str, ...], **place: Any) -> int:
 @click.command()
 @name_argument
 @click.option("--force", is_flag=True, help="Cancel the job at once, without asking the head.")
-@place_options
+@cluster_options
 def down(name: str | None, force: bool, **place: Any) -> None:
     """Stop a cluster and release its nodes. Results and logs stay."""
     ended = launcher.get(name, **place).down(force=force)
@@ -140,7 +148,7 @@ def down(name: str | None, force: bool, **place: Any) -> None:
 @click.option("--path", "paths", multiple=True, metavar="PATH", help="Only this; may be repeated.")
 @click.option("--output", metavar="DIR", help="Where to put them. [results/NAME]")
 @click.option("--overwrite", is_flag=True, help="Replace files here that have other contents.")
-@place_options
+@cluster_options
 def pull(
     name: str | None, paths: tuple[str, ...], output: str | None, overwrite: bool, **place: Any
 ) -> None:
@@ -158,12 +166,6 @@ def _remark(status: Status) -> str:
     summary = status.ending.message.partition("\n")[0]
     on_node = status.ending.cause == "failure" and status.ending.node
     return f"{status.ending.node}: {summary}" if on_node else summary
-
-
-def _when(status: Status) -> str:
-    from datetime import datetime
-
-    return f"{datetime.fromisoformat(status.created).astimezone():%Y-%m-%d %H:%M}"
 
 
 COMMANDS = (ls, status, logs, wait, execute, down, pull)

@@ -37,6 +37,9 @@ setenv_option = click.option(
     help="A variable for the command and its tasks; kept secret.",
 )
 workspace_option = click.option("--workspace", metavar="NAME", help="By default, the profile's.")
+namespace_option = click.option(
+    "--namespace", metavar="NS", help="On Kubernetes; by default, your login's."
+)
 build_on_option = click.option(
     "--build-on", type=click.Choice(["here", "site"]), help="By default here, if Linux x86-64."
 )
@@ -55,6 +58,11 @@ def place_options(callback: Callback) -> Callback:
         return callback(*arguments, ssh=False if no_ssh else ssh, **options)
 
     return placed
+
+
+def cluster_options(callback: Callback) -> Callback:
+    """All that says where to look for a cluster."""
+    return place_options(namespace_option(workspace_option(callback)))
 
 
 def source_options(callback: Callback) -> Callback:
@@ -97,6 +105,12 @@ def show_progress() -> None:
     progress.log.handlers = [ToStderr()]
     progress.log.setLevel(logging.INFO)
     progress.use_bars(sys.stderr.isatty())
+
+
+def local_time(moment: str) -> str:
+    from datetime import datetime
+
+    return f"{datetime.fromisoformat(moment).astimezone():%Y-%m-%d %H:%M}"
 
 
 def print_json(value: object) -> None:

@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import launcher
-from launcher.cli.common import TakesCommand, place_options, setenv_option, source_options
+from launcher.cli.common import (
+    TakesCommand,
+    cluster_options,
+    place_options,
+    setenv_option,
+    source_options,
+)
 
 if TYPE_CHECKING:
     from launcher.tunnel import Tunnel
@@ -20,7 +26,7 @@ if TYPE_CHECKING:
 @click.option("--job", metavar="ID", help="A job of yours that has called a plain ray.init().")
 @click.option("--port", type=int, default=0, metavar="N", help="By default, a free one.")
 @click.option("--no-browser", is_flag=True, help="Only print the link.")
-@place_options
+@cluster_options
 def dashboard(name: str | None, job: str | None, port: int, no_browser: bool, **place: Any) -> None:
     """Open a tunnel to a cluster's dashboard, and print a link that needs no token.
 
@@ -32,7 +38,7 @@ def dashboard(name: str | None, job: str | None, port: int, no_browser: bool, **
     if name and job:
         raise click.UsageError("give NAME or --job, not both")
     if job:
-        with launcher.job_dashboard(job, port=port, **place) as tunnel:
+        with launcher.job_dashboard(job, port=port, site=place["site"], ssh=place["ssh"]) as tunnel:
             _offer(tunnel, no_browser)
             threading.Event().wait()
         return

@@ -39,11 +39,11 @@ def sites(site: str | None, as_json: bool) -> None:
 
 
 def _describe(site: Site) -> None:
-    usual = site.defaults
+    usual, in_pods = site.defaults, site.backend == "kuberay"
     facts = {
         "site": f"{site.name}: {site.description}",
         "backend": site.backend,
-        "format": site.format,
+        "format": "oci" if in_pods else site.format,
         "login": site.login,
         "folder": f"in the workspace {site.workspace.name}"
         if site.uses_workspace(os.environ)
@@ -57,7 +57,8 @@ def _describe(site: Site) -> None:
         and f"{usual.cpus} CPUs ({usual.cpus_per_gpu} a GPU), "
         f"{usual.memory_per_cpu} a CPU, {usual.time}",
     }
-    print_table([fact for fact in facts.items() if fact[1]])
+    hidden = ("folder", "ramdisk", "disk") if in_pods else ()
+    print_table([fact for fact in facts.items() if fact[1] and fact[0] not in hidden])
     if site.partitions:
         click.echo()
         rows = [

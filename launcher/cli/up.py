@@ -8,14 +8,22 @@ from typing import Any
 
 import click
 
-from launcher.cli.common import TakesCommand, place_options, setenv_option, source_options
+from launcher.cli.common import (
+    TakesCommand,
+    namespace_option,
+    place_options,
+    setenv_option,
+    source_options,
+)
 
 
 @click.command(cls=TakesCommand)
 @click.option("--name", metavar="NAME", help="What to call the cluster.")
 @source_options
 @click.option("--format", type=click.Choice(["pack", "sif"]), help="By default, the site's.")
-@click.option("--mount", multiple=True, metavar="SOURCE:TARGET[:ro]", help="A bind for a SIF.")
+@click.option(
+    "--mount", multiple=True, metavar="SOURCE:TARGET[:ro]", help="For a SIF; for pods, pvc:NAME."
+)
 @click.option("--nodes", type=int, metavar="N", help="Nodes, counting the head.")
 @click.option("--cpus", type=int, metavar="N", help="CPUs on each node.")
 @click.option("--gpus", type=int, metavar="N", help="GPUs on each node.")
@@ -25,10 +33,27 @@ from launcher.cli.common import TakesCommand, place_options, setenv_option, sour
 @click.option("--partition", "--queue", metavar="NAME", help="By default, the first that fits.")
 @click.option("--workdir", metavar="DIR", help="Where the command runs; site:PATH over ssh. [.]")
 @setenv_option
+@click.option(
+    "--storage", metavar="s3://BUCKET/PREFIX", help="Passed on with your AWS_* or MINIO_*."
+)
+@click.option("--storage-ca", metavar="FILE", help="The storage's private CA.")
+@click.option("--image", metavar="REF", help="Kubernetes: an image that is in a registry.")
+@click.option("--registry", metavar="HOST/PROJECT", help="Kubernetes: where to push a built one.")
+@namespace_option
+@click.option("--context", metavar="NAME", help="Kubernetes: another context of your kubeconfig.")
+@click.option("--head-cpus", type=int, metavar="N", help="Kubernetes: for a smaller head.")
+@click.option("--head-gpus", type=int, metavar="N", help="Kubernetes: likewise.")
+@click.option("--head-memory", metavar="4G", help="Kubernetes: likewise.")
+@click.option(
+    "--secret", "secrets", multiple=True, metavar="NAME", help="Kubernetes: its keys as variables."
+)
+@click.option("--service-account", metavar="NAME", help="Kubernetes: what the pods run as.")
+@click.option("--pod-patch", metavar="FILE", help="Kubernetes: YAML to merge into each pod.")
+@click.option("--route", metavar="URL", help="Kubernetes: the dashboard's Route or Gateway.")
 @click.option("--timeline", is_flag=True, help="Save Ray's timeline at the end.")
 @click.option("--no-auth", is_flag=True, help="Run without a token, as Ray before 2.52 must.")
 @click.option("--detach", is_flag=True, help="Return as soon as the job is queued.")
-@click.option("--dry-run", is_flag=True, help="Print the job script and do nothing.")
+@click.option("--dry-run", is_flag=True, help="Only print the job script or the manifests.")
 @place_options
 @click.pass_obj
 def up(
@@ -53,6 +78,7 @@ def up(
     from launcher import cluster, settings, submission
     from launcher.progress import log
 
+    options["secrets"] = options["secrets"] or None
     run: dict[str, Any] = {
         "name": name,
         "command": command,

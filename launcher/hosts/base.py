@@ -6,7 +6,7 @@ import re
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -35,10 +35,18 @@ class Done:
         return last_lines(self.text + self.stderr, 20) or f"it exited {self.code}"
 
 
+class Gap(Exception):
+    """A file is kept only from `offset` on."""
+
+    def __init__(self, offset: int) -> None:
+        self.offset = offset
+
+
 class Host(ABC):
     """A file that cannot be used is an OSError here as anywhere; a lost connection is not."""
 
     ssh = ""
+    pace = 1.0  # how much more slowly than a local file its files are polled
 
     @property
     @abstractmethod
@@ -79,10 +87,9 @@ class Host(ABC):
         """Calls `action`, and anew after each break in the connection."""
         return action()
 
-    @contextmanager
-    def patiently(self) -> Iterator[None]:
+    def patiently(self) -> AbstractContextManager[None]:
         """In this block, a lost connection is waited for without end."""
-        yield
+        return nullcontext()
 
     def shell(self, script: str, *arguments: Word, data: bytes = b"") -> Done:
         """Runs bash code, which must do no harm if a break in the connection makes it run twice."""

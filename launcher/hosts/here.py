@@ -85,7 +85,9 @@ def has_terminal() -> bool:
     return False
 
 
-def on_socket(argv: Sequence[str], env: Mapping[str, str] | None = None) -> socket.socket:
+def on_socket(
+    argv: Sequence[str], env: Mapping[str, str] | None = None, errors: int = subprocess.DEVNULL
+) -> socket.socket:
     """Starts a program that talks through the socket returned, out of Ctrl-C's reach."""
     ours, theirs = socket.socketpair()
     with theirs:
@@ -93,7 +95,7 @@ def on_socket(argv: Sequence[str], env: Mapping[str, str] | None = None) -> sock
             argv,
             stdin=theirs.fileno(),
             stdout=theirs.fileno(),
-            stderr=subprocess.DEVNULL,
+            stderr=errors,
             env=env,
             start_new_session=True,
         )

@@ -20,18 +20,19 @@ from pathlib import Path
 from filelock import FileLock
 
 from launcher import tools
-from launcher.errors import ConfigError, SshError, last_lines
+from launcher.errors import ConfigError, PassingError, SshError, last_lines
 from launcher.hosts.here import has_terminal, on_socket
 from launcher.progress import log, paused_bars
 
 _KEPT_FOR = "30m"
+_MOST_LOGINS = 12
 _REFUSED = r"Permission denied|Too many authentication|Authentication failed"
 _UNTRUSTED = r"Host key verification failed|IDENTIFICATION HAS CHANGED"
 _NO_ANSWER = r"ssh: |kex_exchange|Connection (closed|reset|timed)|channel \d|stdio forwarding"
 
 
-class Dropped(SshError):
-    """The host did not answer, or stopped answering. Trying again may help."""
+class Dropped(SshError, PassingError):
+    """The host did not answer, or stopped answering."""
 
 
 class Connection:
@@ -44,12 +45,15 @@ class Connection:
         self.destination = destination
         self.has_worked = False
         self._via, self._send = via, send or {}
-        self._socket = ""
+        self._socket, self._number = "", 0
+        self.is_borrowed = False
         self._failure: tuple[float, SshError] | None = None
 
-    def start(self, *options: str, command: str = "") -> socket.socket:
+    def start(
+        self, *options: str, command: str = "", errors: int = subprocess.DEVNULL
+    ) -> socket.socket:
         """A further channel of the login, as a socket."""
-        return on_socket(self.argv("-T", *options, command=command), self.env)
+        return on_socket(self.argv("-T", *options, command=command), self.env, errors)
 
     def argv(self, *options: str, command: str = "") -> list[str]:
         self.ensure()
@@ -69,6 +73,11 @@ class Connection:
     def env(self) -> dict[str, str]:
         return {**os.environ, **self._send}
 
+    def move_on(self) -> bool:
+        """Leaves this login to others for the next: sshd allows ten sessions on each."""
+        self._socket, self._number = "", self._number + 1
+        return self._number < _MOST_LOGINS
+
     def is_open(self) -> bool:
         """Whether the login still stands. One that is breaking takes a moment to go."""
         for _ in range(10):
@@ -86,10 +95,12 @@ class Connection:
             raise self._failure[1]
         who = [self._settings.get(key, "") for key in ("user", "hostname", "port", "proxyjump")]
         who += [self.destination, self._via.destination if self._via else "", *self._send.values()]
+        who += [str(self._number)]
         ours = str(_socket_folder() / hashlib.sha256(ascii(who).encode()).hexdigest()[:16])
         with FileLock(f"{ours}.lock"):
-            theirs = "" if self._send else self._settings.get("controlpath", "")
+            theirs = "" if self._send or self._number else self._settings.get("controlpath", "")
             self._socket = theirs if theirs and _answers(theirs) else ours
+            self.is_borrowed = self._socket != ours
             try:
                 if not _answers(self._socket):
                     self._log_in()

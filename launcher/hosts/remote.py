@@ -7,20 +7,19 @@ import secrets
 import shlex
 import socket
 import subprocess
-import threading
-import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 
 from launcher.errors import SshError
 from launcher.hosts.base import Dial, Host, Output, T, Word
 from launcher.hosts.openssh import Connection, Dropped
-from launcher.progress import log
+from launcher.retrying import Retrying
 
-_RECONNECT_SECONDS = 90
 _SHELL_START_SECONDS = 90
+_SILENT_SECONDS = 180
 # Joins stdin and stdout to a TCP port, and ends when either side does.
 RELAY = """exec 3<>"/dev/tcp/$1/$2" || exit
 { cat >&3; kill $$; } <&0 >/dev/null 2>&1 &
@@ -28,11 +27,13 @@ exec cat <&3"""
 
 
 class Remote(Host):
+    pace = 3.0
+
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.ssh = connection.destination
         self._idle: list[socket.socket] = []
-        self._waiting = threading.local()
+        self._retrying = Retrying(self.ssh, lambda: connection.has_worked)
 
     @cached_property
     def environ(self) -> Mapping[str, str]:
@@ -51,11 +52,14 @@ class Remote(Host):
         except IndexError:
             shell = self._start_bash("-l")
         try:
+            shell.settimeout(_SILENT_SECONDS if self.connection.is_borrowed else None)
             shell.sendall(os.fsencode(line) + data)
             rest = yield from _until(shell, mark.encode())
             code, _, said = b"".join(_until(shell, mark.encode(), rest)).partition(b" ")
         except BaseException as error:
             shell.close()  # it is in the middle of an answer
+            if self._may_be_dead(error):
+                self.connection.move_on()
             if isinstance(error, OSError):
                 raise Dropped(f"lost the connection to {self.ssh}") from None
             raise
@@ -63,31 +67,10 @@ class Remote(Host):
         return int(code), said.decode(errors="replace")
 
     def again(self, action: Callable[[], T]) -> T:
-        breaks, give_up = 0, 0.0
-        while True:
-            try:
-                result = action()
-            except Dropped:
-                give_up = give_up or time.monotonic() + _RECONNECT_SECONDS
-                late = time.monotonic() > give_up and not getattr(self._waiting, "ever", False)
-                if late or not self.connection.has_worked:
-                    raise
-                if not breaks:
-                    log.warning("lost the connection to %s; trying again", self.ssh)
-                time.sleep(min(0.25 * 2 ** min(breaks, 7), 30) if breaks else 0)
-                breaks += 1
-            else:
-                if breaks:
-                    log.info("Connected again")
-                return result
+        return self._retrying.again(action)
 
-    @contextmanager
-    def patiently(self) -> Iterator[None]:
-        before, self._waiting.ever = getattr(self._waiting, "ever", False), True
-        try:
-            yield
-        finally:
-            self._waiting.ever = before
+    def patiently(self) -> AbstractContextManager[None]:
+        return self._retrying.patiently()
 
     def read(self, *paths: Path) -> list[bytes | None]:
         mark = secrets.token_hex(16)
@@ -133,19 +116,28 @@ class Remote(Host):
         mark = secrets.token_hex(16)
         # Plain enough for a login shell that is tcsh or fish.
         command = shlex.join(["bash", *options, "-c", f"printf {mark}; exec bash --norc"])
-        shell = self.connection.start(command=command)
-        shell.settimeout(_SHELL_START_SECONDS)
-        try:
-            for _ in _until(shell, mark.encode()):
-                pass
-            shell.sendall(b"set +eu\n")
-        except BaseException as error:
-            shell.close()
-            if isinstance(error, OSError):
+        with tempfile.TemporaryFile() as errors:
+            shell = self.connection.start(command=command, errors=errors.fileno())
+            shell.settimeout(_SHELL_START_SECONDS)
+            try:
+                for _ in _until(shell, mark.encode()):
+                    pass
+                shell.sendall(b"set +eu\n")
+            except BaseException as error:
+                shell.close()
+                if not isinstance(error, OSError):
+                    raise
+                errors.seek(0)
+                is_full = b"refused by peer" in errors.read()
+                if (is_full or self._may_be_dead(error)) and self.connection.move_on():
+                    return self._start_bash(*options)
                 raise self._why_no_bash(error) from None
-            raise
         shell.settimeout(None)
         return shell
+
+    def _may_be_dead(self, error: BaseException) -> bool:
+        """The user's own login may have no keepalives, and then a dead one just stays silent."""
+        return isinstance(error, TimeoutError) and self.connection.is_borrowed
 
     def _why_no_bash(self, error: OSError) -> SshError:
         if isinstance(error, TimeoutError) or self.connection.is_open():

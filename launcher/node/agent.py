@@ -13,6 +13,7 @@ from .attempt import FAILURE_CODE, Outcome
 from .children import TICK, Children, is_alive
 from .ray_node import RayNode
 from .setting import Failure, Setting, say
+from .storage import StorageCheck
 
 
 class Over(Exception):
@@ -28,6 +29,7 @@ class Agent:
         self.attempt = setting.attempt
         self.children = Children()
         self.ray = RayNode(setting, self.children)
+        self.storage = StorageCheck(setting)
         self.env: dict[str, str] = {}
         self.phase = "starting"
         self.signalled = False
@@ -47,6 +49,10 @@ class Agent:
         if not is_alive(self.setting.shell):
             raise Failure("the node was lost: its script was killed")
         self.ray.check()
+        self.storage.check()
+
+    def report(self, outcome: Outcome) -> None:
+        self.attempt.claim(outcome)
 
     def live(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
@@ -55,7 +61,7 @@ class Agent:
         try:
             if outcome:
                 say(f"{outcome.kind}: {outcome.message or outcome.code}")
-                self.attempt.claim(outcome)
+                self.report(outcome)
             self.wind_down()
         finally:
             self.children.end_all(grace=1.5)
@@ -63,6 +69,7 @@ class Agent:
 
     def _run_to_end(self) -> Outcome | None:
         try:
+            self.setting.prepare()
             workdir = self.setting.plan["workdir"]
             try:
                 os.chdir(workdir)
@@ -73,6 +80,7 @@ class Agent:
                 ) from None
             self.setting.raise_limits()
             self.env = {**self.setting.environment(), "PWD": workdir}
+            self.storage.begin(self.env)
             self.run()
         except Over as over:
             return over.outcome

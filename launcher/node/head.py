@@ -45,7 +45,8 @@ class Head(Agent):
         self.ray.start(self._open_port(), head=None)
         self.wait_for(self.ray.is_up, "Ray has not started")
         self._tell_workers(gcs=self.ray.gcs)
-        self.wait_for(lambda: not self._not_ready(), self._lateness)
+        self.wait_for(lambda: not self.not_ready(), self.lateness)
+        self.wait_for(lambda: self.storage.passed, "the storage has not answered")
 
         self.env["RAY_ADDRESS"] = self.ray.gcs
         # Ray sets this for each task, but libraries in a command would count the host's cores.
@@ -84,26 +85,26 @@ class Head(Agent):
 
     def _open_port(self) -> str:
         """Lets the workers in, and returns an address of ours that they can all reach."""
-        one_host = self.setting.one_host
-        interface = self.setting.plan["interface"]
-        addresses = [network.LOOPBACK] if one_host else network.candidates(interface)
-        server = socket.create_server(
-            (addresses[0] if len(addresses) == 1 else "", 0), backlog=1024
-        )
-        threading.Thread(target=serve_forever, args=(server, self._serve), daemon=True).start()
+        setting = self.setting
+        given = network.LOOPBACK if setting.one_host else setting.address
+        addresses = [given] if given else network.candidates(setting.plan["interface"])
+        # A pod's port is forwarded to its loopback address.
+        listening = addresses[0] if len(addresses) == 1 and not setting.address else ""
+        server = socket.create_server((listening, setting.ports.agent), backlog=1024)
+        threading.Thread(target=serve_forever, args=(server, self._admit), daemon=True).start()
         publish(self.attempt.head, {"addresses": addresses, "port": server.getsockname()[1]})
         if len(addresses) == 1:
             return addresses[0]
-        self.wait_for(lambda: len(self._members) == len(self._workers), self._lateness)
+        self.wait_for(lambda: len(self._members) == len(self._workers), self.lateness)
         # Each took the first that worked, so the last of those is one that none is known to lack.
         reached = [member.via for member in self._members.values()]
         return max(reached, key=addresses.index, default=addresses[0])
 
-    def _not_ready(self) -> list[int]:
+    def not_ready(self) -> list[int]:
         return [r for r in self._workers if r not in self._members or not self._members[r].facts]
 
-    def _lateness(self) -> str:
-        late = [rank for rank in self._workers if rank not in self._members] or self._not_ready()
+    def lateness(self) -> str:
+        late = [rank for rank in self._workers if rank not in self._members] or self.not_ready()
         return "these have not joined: " + ", ".join(map(self.attempt.node_name, late))
 
     def _run_command(self) -> int:
@@ -137,18 +138,23 @@ class Head(Agent):
                 with suppress(OSError):
                     member.link.tell(**news)
 
-    def _serve(self, connection: socket.socket) -> None:
+    def _admit(self, connection: socket.socket) -> None:
         with suppress(OSError), closing(Link(connection)) as link:
             link.authenticate(self.setting.secrets["key"], b"head", b"caller")
-            request = link.hear()
-            if request["do"] == "join":
-                self._follow(request["rank"], Member(link, request["via"]))
-            elif request["do"] == "stop":
-                self._stop_asked = True
-            elif request["do"] == "exec" and self.phase == "running":
-                serve_exec(link, request["argv"], self.env, self.children)
-            elif request["do"] == "dashboard" and self.phase == "running":
-                self._relay(link, int(self.ray.dashboard.rpartition(":")[2]))
+            self.serve(link, link.hear())
+
+    def serve(self, link: Link, request: dict[str, Any]) -> None:
+        if request["do"] == "join":
+            self._follow(request["rank"], Member(link, request["via"]))
+        elif request["do"] == "stop":
+            self._stop_asked = True
+        elif request["do"] == "exec" and self.phase == "running":
+            serve_exec(link, request["argv"], self.env, self.children)
+        elif request["do"] == "dashboard" and self.phase == "running":
+            self._relay(link, int(self.ray.dashboard.rpartition(":")[2]))
+
+    def hear_from(self, rank: int, member: Member, message: dict[str, Any]) -> None:
+        member.facts = message.get("facts", member.facts)
 
     def _relay(self, link: Link, port: int) -> None:
         """From its answer on, the link carries that port's own bytes."""
@@ -164,6 +170,6 @@ class Head(Agent):
                 member.link.tell(**self._news)
             member.link.keep_beating(self.setting.plan["lost_timeout"])
             while True:
-                member.facts = member.link.hear()["facts"]
+                self.hear_from(rank, member, member.link.hear())
         except OSError as error:
             member.gone = f"the head no longer hears from it ({error})"

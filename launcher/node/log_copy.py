@@ -12,7 +12,7 @@ _INTERVAL = 20
 
 
 class LogCopy:
-    def __init__(self, source: Path, target: Path) -> None:
+    def __init__(self, source: Path, target: Path | None) -> None:
         self._source, self._target = source, target
         self._copied: dict[Path, tuple[int, int]] = {}  # inode and length
         self._lock = threading.Lock()
@@ -26,7 +26,7 @@ class LogCopy:
 
     def catch_up(self) -> None:
         with self._lock:
-            for folder, _, names in os.walk(self._source):
+            for folder, _, names in os.walk(self._source) if self._target else ():
                 for name in names:
                     # A log may be rotated away, and a full disk must not end the job.
                     with suppress(OSError):
@@ -39,6 +39,7 @@ class LogCopy:
             length = 0
         if status.st_size == length:  # most are empty, and cost a shared file system dearly
             return
+        assert self._target
         target = self._target / path.relative_to(self._source)
         target.parent.mkdir(parents=True, exist_ok=True)
         with path.open("rb") as source, target.open("r+b" if length else "wb") as copy:

@@ -14,6 +14,10 @@ def main() -> None:
 
         setting = Setting(sys.argv[1:])
         (Worker if setting.rank else Head)(setting).live()
+    elif role in ("head-pod", "worker-pod"):
+        from . import pod
+
+        pod.live(role.partition("-")[0])
     elif role in ("run", "door"):
         from . import alone
 

@@ -8,7 +8,6 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from . import network
 from .attempt import load, tail
 from .children import Child, Children
 from .log_copy import LogCopy
@@ -27,7 +26,7 @@ class RayNode:
         self._temp_dir = setting.short / "ray"  # Ray opens it to all, but its parent is private
         self._report = setting.short / "started.json"
         self._logs = self._temp_dir / "session_latest/logs"
-        self.log_copy = LogCopy(self._logs, setting.folder / "ray")
+        self.log_copy = LogCopy(self._logs, setting.ray_logs)
         self._starter: Child | None = None
         self._vital: dict[str, Child] = {}
         self.facts: dict[str, Any] = {}
@@ -52,15 +51,17 @@ class RayNode:
             "temp-dir": self._temp_dir,
             "min-worker-port": 0,
             "max-worker-port": 0,
-            "dashboard-agent-listen-port": 0,
+            "dashboard-agent-listen-port": setting.ports.health,
         }
+        if setting.ports.metrics:
+            options["metrics-export-port"] = setting.ports.metrics
         if head:
             options["address"] = head
         else:
-            options["port"] = 0
+            options["port"] = setting.ports.gcs
             options["include-dashboard"] = "true"
-            options["dashboard-host"] = network.LOOPBACK
-            options["dashboard-port"] = 0
+            options["dashboard-host"] = setting.dashboard_host
+            options["dashboard-port"] = setting.ports.dashboard
         flags = [f"--{name}={value}" for name, value in options.items()]
         flags += [] if head else ["--head", "--disable-usage-stats"]
         say("ray start " + " ".join(flags))

@@ -10,7 +10,7 @@ import shutil
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .attempt import Attempt, load
 
@@ -27,6 +27,16 @@ NO_USAGE_REPORT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL":
 
 class Failure(Exception):
     """This node cannot go on. The text is for the user."""
+
+
+class Ports(NamedTuple):
+    """0 lets the kernel pick."""
+
+    agent: int = 0
+    gcs: int = 0
+    dashboard: int = 0
+    health: int = 0
+    metrics: int = 0
 
 
 def say(text: str) -> None:
@@ -74,9 +84,15 @@ class Setting:
         self.resources: dict[str, Any] = self.plan["resources"]
         self.secrets: dict[str, Any] = load(self.attempt.secrets)
         self.one_host: bool = self.plan["backend"] == "local"
+        self.ports, self.dashboard_host = Ports(), "127.0.0.1"
+        self.address = ""  # found by trying, unless the platform says
+        self.ray_logs: Path | None = self.folder / "ray"
         if self.resources["nodes"] > 1 and _ray_release() < [2, 55]:
             # Its workers spill to the head's path, whatever they are told, so all must share it.
             self.spill = self.folder / "spill"
+
+    def prepare(self) -> None:
+        """What a node has to do that its scripts have not done."""
 
     def share(self) -> dict[str, int]:
         """What Ray may hand out on this node."""

@@ -15,7 +15,7 @@ from .wire import Link
 class Worker(Agent):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
-        self._link: Link | None = None
+        self.link: Link | None = None
         self._gcs = ""
         self._told_to_stop = False
         self._silence = ""
@@ -25,15 +25,14 @@ class Worker(Agent):
         named = network.candidates(interface) if interface else None
         self.ray.preload(self.env)
         self.wait_for(self.attempt.head.exists, "the head has not appeared")
-        link = self._link = self._connect()
-        link.tell(do="join", rank=self.setting.rank, via=link.socket.getpeername()[0])
-        # Longer than the head waits, so that a worker that is cut off does not blame it first.
-        link.keep_beating(self.setting.plan["lost_timeout"] * 1.5)
+        link = self.join()
         threading.Thread(target=self._listen, args=(link,), daemon=True).start()
 
         self.wait_for(lambda: self._gcs)  # the head keeps this deadline, and knows who is late
-        self.ray.start(named[0] if named else network.facing(self._gcs.split(":")[0]), self._gcs)
+        address = named[0] if named else self.setting.address
+        self.ray.start(address or network.facing(self._gcs.split(":")[0]), self._gcs)
         self.wait_for(self.ray.is_up, "Ray has not started")
+        self.wait_for(lambda: self.storage.passed, "the storage has not answered")
         link.tell(facts=self.facts())
         self.phase = "running"
         self.wait_for(lambda: False)
@@ -44,11 +43,20 @@ class Worker(Agent):
         super().watch()
         if self._silence:
             raise Over(self.outcome("failed", f"the head was lost: {self._silence}", rank=0))
-        if not self._link:
+        if not self.link:
             self.look_for_outcome()
 
-    def _connect(self) -> Link:
-        give_up = time.monotonic() + self.setting.plan["lost_timeout"] / 2
+    def join(self, patient: bool = True) -> Link:
+        setting = self.setting
+        link = self._connect(setting.plan["lost_timeout"] / 2 if patient else -1)
+        link.tell(do="join", rank=setting.rank, name=setting.name, via=link.socket.getpeername()[0])
+        # Longer than the head waits, so that a worker that is cut off does not blame it first.
+        link.keep_beating(setting.plan["lost_timeout"] * 1.5)
+        self.link = link
+        return link
+
+    def _connect(self, seconds: float) -> Link:
+        give_up = time.monotonic() + seconds
         while True:
             try:
                 return Link.to_head(load(self.attempt.head), self.setting.secrets["key"])

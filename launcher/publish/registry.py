@@ -19,6 +19,14 @@ from launcher.publish.reference import HUB, Reference
 from launcher.publish.web import TIMEOUT, cause_of, is_untrusted, open_session, with_retries
 from launcher.units import show_size
 
+_MANIFESTS = ", ".join(
+    f"application/vnd.{kind}+json"
+    for kind in (
+        *("oci.image.index.v1", "oci.image.manifest.v1"),
+        *("docker.distribution.manifest.list.v2", "docker.distribution.manifest.v2"),
+    )
+)
+
 
 def push(path: Path, image: Reference) -> str:
     """Returns the name to pin. The tag moves last, so a push that fails changes nothing."""
@@ -47,6 +55,18 @@ def push(path: Path, image: Reference) -> str:
                 hint=hint if is_untrusted(error) else "push again",
             ) from None
     return f"{image.name}@{archive.entry['digest']}"
+
+
+def digest_of(image: Reference) -> str:
+    """What its tag stands for now."""
+    with open_session(_authorities(image.registry)) as session:
+        session.headers["Accept"] = _MANIFESTS
+        registry = _Registry(session, image, "pull")
+        try:
+            registry.connect()
+            return registry.digest()
+        except requests.RequestException as error:
+            raise PublishError(f"cannot reach {image.registry}", detail=cause_of(error)) from None
 
 
 def _authorities(registry: str) -> list[Path]:
@@ -87,7 +107,10 @@ class _Body:
 
 
 class _Registry:
-    def __init__(self, session: requests.Session, image: Reference) -> None:
+    def __init__(
+        self, session: requests.Session, image: Reference, actions: str = "pull,push"
+    ) -> None:
+        self._actions = actions
         self._session, self._image, self._login = session, image, image.login()
         self._host = f"registry-1.{HUB}" if image.registry == HUB else image.registry
         self._base = f"https://{self._host}/v2/"
@@ -106,6 +129,12 @@ class _Registry:
 
     def has(self, blob: dict[str, Any]) -> bool:
         return self._call("HEAD", f"blobs/{blob['digest']}", also=404).status_code != 404
+
+    def digest(self) -> str:
+        answer = self._call("HEAD", f"manifests/{self._image.tag}", also=404)
+        if not (digest := answer.headers.get("Docker-Content-Digest") if answer.ok else None):
+            raise PublishError(f"{self._image.name} shows no tag {self._image.tag} to this machine")
+        return str(digest)
 
     def upload(self, body: _Body) -> None:
         started = self._call("POST", "blobs/uploads/")
@@ -163,7 +192,7 @@ class _Registry:
             )
         query = {
             "service": asked.get("service", ""),
-            "scope": f"repository:{self._image.repository}:pull,push",
+            "scope": f"repository:{self._image.repository}:{self._actions}",
         }
         options: dict[str, Any] = {"timeout": TIMEOUT}
         if token := login.get("identitytoken"):

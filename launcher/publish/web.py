@@ -18,11 +18,21 @@ TIMEOUT = (20, 300)
 _PAUSES = (0.5, 2, 5)
 
 
-def open_session(authorities: Iterable[Path] = ()) -> requests.Session:
-    """Trusts this machine's certificate authorities and those given, besides requests' own."""
+def trusting(authorities: Iterable[Path] = (), text: str = "") -> ssl.SSLContext:
+    """Trusts this machine's certificate authorities, and those given as files or as PEM."""
     context = ssl.create_default_context()
     for path in authorities:
         context.load_verify_locations(path)
+    if text:
+        context.load_verify_locations(cadata=text)
+    return context
+
+
+def open_session(
+    authorities: Iterable[Path] = (), context: ssl.SSLContext | None = None
+) -> requests.Session:
+    """Its trust is that of `trusting`, besides requests' own."""
+    context = context or trusting(authorities)
 
     class Trusting(HTTPAdapter):
         def init_poolmanager(self, *arguments: Any, **options: Any) -> None:

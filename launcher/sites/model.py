@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from string import Template
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -93,6 +93,17 @@ class PbsRules(msgspec.Struct, frozen=True):
             )
 
 
+class KubernetesRules(msgspec.Struct, frozen=True):
+    gpus: str = "nvidia.com/gpu"
+    routes: bool = False
+    pull_registry: str = ""
+    queue_timeout: Quantity = "7d"
+    patch: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        parse_time(str(self.queue_timeout))
+
+
 class WorkspaceRules(msgspec.Struct, frozen=True):
     name: str = ""  # none: the site has no workspaces
     days: Count = 30
@@ -113,7 +124,7 @@ class Site(msgspec.Struct, frozen=True):
     name: str = ""
     extends: str = ""
     description: str = ""
-    backend: Literal["local", "slurm", "pbs"] | None = None
+    backend: Literal["local", "slurm", "pbs", "kuberay"] | None = None
     login: str = ""
     node_ssh: bool = False
     node_domain: str = ""
@@ -133,6 +144,7 @@ class Site(msgspec.Struct, frozen=True):
     defaults: Defaults = Defaults()
     slurm: SlurmRules = SlurmRules()
     pbs: PbsRules = PbsRules()
+    kubernetes: KubernetesRules = KubernetesRules()
     workspace: WorkspaceRules = WorkspaceRules()
     partitions: dict[str, Partition] = {}
 

@@ -21,9 +21,9 @@ SHELLISH = st.text(" '\"\\$`!\n;&|()<>*?#~%-a\x01\x7f", max_size=12)
 class NoSsh:
     """A stand-in for the connection: the same bash, started here, after a talkative profile."""
 
-    destination, has_worked = "site", True
+    destination, has_worked, is_borrowed = "site", True, False
 
-    def start(self, command):
+    def start(self, command, errors):
         return on_socket(["sh", "-c", f"echo Welcome; {command.replace(' -l ', ' ')}"])
 
 

@@ -146,7 +146,7 @@ def test_a_dry_run_writes_nothing_and_shows_no_secret(cli):
         ("up --dry-run --mount a:b", "is not a mount"),
         ("lock --check", "holds no environment.yaml"),
         ("exec name", "put the command after --"),
-        ("down -- x", "only `up`, `exec` and `run`"),
+        ("down -- x", "only `up`, `exec`,"),
         ("status", "there is no cluster"),
     ],
 )

@@ -54,8 +54,11 @@ def test_a_link_for_the_command_line_works_once(dial):
         assert [requests.get(link).status_code for _ in "12"] == [200, 403]
 
 
-@pytest.mark.parametrize(("token", "code"), [("secret", 200), ("", 403)])
-def test_a_programs_own_token_is_left_to_ray_if_ray_checks_it(dial, token, code):
+@pytest.mark.parametrize(("token", "sent"), [("secret", "['Bearer secret'] "), ("", "None ")])
+def test_a_program_needs_the_tunnels_token_even_if_ray_has_none(dial, token, sent):
     with Tunnel(dial, token) as tunnel:
-        answer = requests.get(tunnel.url, headers={"Authorization": "Bearer mine"})
-    assert (answer.status_code, "secret" in answer.text) == (code, False)
+        guessed, known = (
+            requests.get(tunnel.url, headers={"Authorization": f"Bearer {each}"})
+            for each in ("guess", tunnel.token)
+        )
+    assert (guessed.status_code, known.text) == (403, sent)

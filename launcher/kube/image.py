@@ -1,0 +1,80 @@
+"""The image that pods run: one that is named, or one that is built and pushed first."""
+
+from __future__ import annotations
+
+import re
+
+from launcher.build import builder
+from launcher.build.artifact import Artifact
+from launcher.build.locking import ensure_lock
+from launcher.errors import ArtifactError, ConfigError, PublishError, RequestError
+from launcher.progress import log
+from launcher.publish import registry
+from launcher.publish.reference import Reference
+from launcher.site_folder import cache_for
+from launcher.source import Source, open_given
+
+_DIGEST = r"@sha256:[0-9a-f]{64}"
+
+
+def planned_image(source: Source) -> str:
+    """What can be said of it without building or asking. Refuses what is sure to fail."""
+    options = source.request.options
+    if options.image:
+        Reference.parse(re.sub(f"{_DIGEST}$", "", options.image))
+        return options.image.removeprefix("docker://")
+    if not options.registry:
+        raise RequestError(
+            f"the pods need {source.name} as an image in a registry",
+            hint="--registry HOST/PROJECT to build and push it, or --image with one that is there",
+        )
+    return f"{_target(source, source.name, 'planned').name}@sha256:..."
+
+
+def pushed_image(source: Source) -> str:
+    """Always by digest where that can be had, so that every pod runs the same bytes."""
+    request = source.request
+    if request.options.image:
+        return _pinned(planned_image(source))
+    artifact = _artifact(source)
+    target = _target(source, artifact.manifest.name, (artifact.manifest.image_digest or "")[7:19])
+    pinned = registry.push(artifact.path, target)
+    inside = request.site.kubernetes.pull_registry
+    return pinned.replace(target.registry, inside, 1) if inside else pinned
+
+
+def _artifact(source: Source) -> Artifact:
+    if source.spec:
+        builder.require_build_host()
+        cache = cache_for(source.request)
+        lock = ensure_lock(source.spec, cache)
+        source.needs.check_versions(source.name, lock.ray, lock.cuda)
+        return builder.build(source.spec, lock, cache, "oci")
+    artifact = open_given(source.request.options.artifact or "", source.request)
+    if artifact.manifest.format != "oci":
+        hint = "the .oci.tar of the same build, or --image"
+        raise ArtifactError(f"pods cannot run {source.name}, which is no OCI image", hint=hint)
+    source.needs.check_versions(source.name, artifact.manifest.ray, artifact.manifest.cuda)
+    return artifact
+
+
+def _target(source: Source, name: str, tag: str) -> Reference:
+    place = (source.request.options.registry or "").rstrip("/")
+    try:
+        return Reference.parse(
+            f"{place}/{re.sub('[^a-z0-9]+', '-', name.lower()).strip('-')}:{tag}"
+        )
+    except ConfigError:
+        hint = "--registry HOST/PROJECT, in lower case and with no https://"
+        raise ConfigError(f"{place!r} is not a place in a registry", hint=hint) from None
+
+
+def _pinned(image: str) -> str:
+    if re.search(f"{_DIGEST}$", image):
+        return image
+    reference = Reference.parse(image)
+    try:
+        return f"{reference.name}@{registry.digest_of(reference)}"
+    except PublishError as error:
+        log.warning("%s, so the pods get it by its tag, which may move", error.message)
+        return image

@@ -1,0 +1,173 @@
+"""A cluster's folder as a client sees it on Kubernetes: ConfigMaps, and the head while it lives."""
+
+from __future__ import annotations
+
+import base64
+import gzip
+import json
+import socket
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from launcher import control, paths
+from launcher.errors import AccessError, ClusterError
+from launcher.files import write_json
+from launcher.hosts.base import Dial, Gap, Host, Output, Word
+from launcher.kube.api import Api, Object
+from launcher.kube.login import log_in_to
+from launcher.kube.manifests import RECORD_SUFFIXES, STEM_LABEL
+from launcher.node.attempt import load
+from launcher.node.pod import CLUSTER
+from launcher.node.pod_record import OFFSETS, RESULTS
+from launcher.node.wire import Link
+from launcher.plan import Plan
+from launcher.progress import log
+
+# The head never writes this key, so a client's claim needs no lock to come first.
+CLAIM = "claim"
+_OUTCOME, _ENDS = "attempts.1.outcome", ("attempts.1.finished", "attempts.1.ended.json")
+
+
+@cache
+def api_for(server: str, context: str, namespace: str) -> Api:
+    return Api(log_in_to(server, context), namespace)
+
+
+class Store(Host):
+    pace = 4.0
+
+    def __init__(self, plan: Plan) -> None:
+        assert plan.kube
+        self._name, self._kube = plan.name, plan.kube
+        # What `down` saves of the record before it removes that.
+        self._copy = paths.state_dir() / "kubernetes" / f"{plan.kube.stem}.json"
+        self._files: dict[str, str] = {}
+        self._reader: Link | None = None
+        self._final_logs: Object | None = None
+        self._warned = False
+
+    @cached_property
+    def api(self) -> Api:
+        return api_for(self._kube.server, self._kube.context, self._kube.namespace)
+
+    @property
+    def environ(self) -> Mapping[str, str]:
+        return {}
+
+    def patiently(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._copy.exists() else self.api.retrying.patiently()
+
+    def read(self, *paths: Path) -> list[bytes | None]:
+        self._files = dict(self._map("").get("data", {}))
+        if CLAIM in self._files:
+            self._files[_OUTCOME] = self._files[CLAIM]
+        texts = (self._files.get(_key(path)) for path in paths)
+        return [None if text is None else text.encode() for text in texts]
+
+    def write(self, path: Path, data: bytes) -> None:
+        self._files[_key(path)] = data.decode()
+        self.api.patch("configmaps", self._kube.stem, {"data": {_key(path): data.decode()}})
+
+    def read_from(self, path: Path, offset: int, limit: int) -> bytes:
+        if offset < 0:
+            return b""  # the ends of the job script's logs, and there is no job script
+        if not self._files:
+            self.read()
+        if not self._is_over() and "attempts.1.head.json" in self._files:
+            try:
+                return self._read_live(path, offset, limit)
+            except (OSError, ClusterError) as error:
+                self._drop_reader()
+                if self.api.retrying.is_patient:
+                    return b""  # the next look shows whether it has ended
+                if not self._warned:
+                    log.warning("the head does not answer, so this may lag: %s", error)
+                self._warned = True
+        return self._read_saved(path, offset)[:limit]
+
+    def glob(self, folder: Path, pattern: str) -> list[Path]:
+        return []
+
+    def results(self) -> bytes:
+        """A .tar.gz of the results that the head could keep, if any."""
+        return base64.b64decode(self._map("-results").get("binaryData", {}).get(RESULTS, ""))
+
+    def dials(self) -> list[Dial]:
+        def forward(_: str, port: int) -> socket.socket:
+            selector = f"{STEM_LABEL}={self._kube.stem},ray.io/node-type=head"
+            for pod in self.api.find("pods", labelSelector=selector):
+                if pod["status"].get("phase") == "Running":
+                    return self.api.forward(pod["metadata"]["name"], port)
+            raise ConnectionError("its pod is not running")
+
+        return [forward]
+
+    def output(self, script: str, *arguments: Word, data: bytes = b"") -> Output:
+        argv = ["bash", "-c", script, "bash", *map(str, arguments)]
+        return control.output_of(self.route(), argv, data)
+
+    def bash(self, script: str, *arguments: Word) -> socket.socket:
+        raise ClusterError("a pod is reached with `launcher exec`")
+
+    def attach(self, script: Path) -> int:
+        raise ClusterError("a pod is reached with `launcher exec`")
+
+    @cached_property
+    def secrets(self) -> dict[str, Any]:
+        if not (found := self.api.get("secrets", self._kube.stem)):
+            raise ClusterError(f"{self._name} has ended", hint=f"launcher status {self._name}")
+        return dict(json.loads(base64.b64decode(found["data"]["secrets.json"])))
+
+    def route(self) -> control.Route:
+        head = json.loads(self._files["attempts.1.head.json"])
+        return control.Route(f"the head of {self._name}", head, self.secrets["key"], self.dials())
+
+    def keep_copy(self) -> None:
+        if not self._copy.exists():
+            maps = {suffix: self._map(suffix) for suffix in RECORD_SUFFIXES}
+            kept = {s: {k: m.get(k, {}) for k in ("data", "binaryData")} for s, m in maps.items()}
+            if maps[""]:
+                write_json(self._copy, {"version": 1, "maps": kept}, 0o600)
+
+    def _map(self, suffix: str) -> Object:
+        if copy := load(self._copy):
+            return dict(copy["maps"][suffix])
+        return self.api.get("configmaps", self._kube.stem + suffix) or {}
+
+    def _is_over(self) -> bool:
+        return any(end in self._files for end in _ENDS)
+
+    def _read_live(self, path: Path, offset: int, limit: int) -> bytes:
+        if not self._reader:
+            try:
+                self._reader = self.route().open()
+            except AccessError as error:
+                if "portforward" not in error.detail:
+                    raise
+                raise ClusterError(error.message, detail=error.detail) from None
+            self._reader.socket.settimeout(60)
+            self._reader.tell(do="read")
+        self._reader.tell(path=str(path.relative_to(CLUSTER)), offset=offset, limit=limit)
+        return self._reader.receive()[1]
+
+    def _read_saved(self, path: Path, offset: int) -> bytes:
+        self._drop_reader()
+        saved = self._final_logs or self._map("-logs")
+        self._final_logs = saved if self._is_over() else None
+        if not (packed := saved.get("binaryData", {}).get(_key(path))):
+            return b""
+        if offset < (start := json.loads(saved["data"][OFFSETS])[_key(path)]):
+            raise Gap(start)
+        return gzip.decompress(base64.b64decode(packed))[offset - start :]
+
+    def _drop_reader(self) -> None:
+        if self._reader:
+            self._reader.close()
+        self._reader = None
+
+
+def _key(path: Path) -> str:
+    return ".".join(path.relative_to(CLUSTER).parts)

@@ -1,0 +1,79 @@
+"""Why a RayCluster's pods are not all running, in the words of whatever holds them up."""
+
+from __future__ import annotations
+
+import re
+import time
+from datetime import datetime
+
+from launcher.backends.base import Job
+from launcher.kube.api import Object
+from launcher.kube.manifests import QUEUE_LABEL
+from launcher.kube.record import KubeRecord
+
+_OPERATOR_SECONDS = 15
+_ON_ITS_WAY = ("", "ContainerCreating", "PodInitializing")
+_PULLING = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName")
+_NEVER = r"violates PodSecurity|security context constraint|is invalid|InvalidImageName"
+
+
+def job_of(record: KubeRecord, cluster: Object) -> Job:
+    if cluster["spec"].get("suspend"):
+        return Job("queued", _in_queue(record, cluster))
+    for condition in cluster.get("status", {}).get("conditions", []):
+        if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
+            said = condition.get("message", "")
+            if quota := re.search(r"(exceeded|failed) quota: (.*)", said):
+                return _held(f"quota {quota[2]}")
+            return _held(f"a pod was refused: {said}")
+    if pods := record.pods():
+        return _held(next(filter(None, (_of_pod(record, pod) for pod in pods)), ""))
+    made = datetime.fromisoformat(cluster["metadata"]["creationTimestamp"].replace("Z", "+00:00"))
+    if time.time() - made.timestamp() < _OPERATOR_SECONDS:
+        return _held("")
+    return _held(_warning(record, cluster) or "KubeRay has made no pods; is its operator running?")
+
+
+def _held(reason: str, hopeless: bool = False) -> Job:
+    return Job("running", holdup=reason, hopeless=hopeless or bool(re.search(_NEVER, reason)))
+
+
+def _in_queue(record: KubeRecord, cluster: Object) -> str:
+    if not (queue := cluster["metadata"]["labels"].get(QUEUE_LABEL)):
+        return "the RayCluster is suspended"
+    selector = f"kueue.x-k8s.io/job-uid={cluster['metadata']['uid']}"
+    said = [
+        condition.get("message", "")
+        for workload in record.api.peek("workloads", labelSelector=selector)
+        for condition in workload.get("status", {}).get("conditions", [])
+        if condition["status"] == "False"
+    ]
+    return ": ".join([f"the Kueue queue {queue} has not admitted it", *said[:1]])
+
+
+def _of_pod(record: KubeRecord, pod: Object) -> str:
+    status = pod.get("status", {})
+    for condition in status.get("conditions", []):
+        if condition["type"] == "PodScheduled" and condition["status"] == "False":
+            return f"no node: {condition.get('message', '').partition(' preemption:')[0]}"
+    for each in [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]:
+        waiting = each.get("state", {}).get("waiting", {})
+        reason, said = waiting.get("reason", ""), waiting.get("message", "")
+        if reason in _PULLING:
+            return f"image pull: {reason}: {said}"
+        if last := each.get("lastState", {}).get("terminated"):
+            return (
+                f"the container {each['name']} keeps ending, with code {last['exitCode']}; "
+                f"see `kubectl logs {pod['metadata']['name']}`"
+            )
+        if reason not in _ON_ITS_WAY:
+            return f"{reason}: {said}"
+        if reason == "ContainerCreating":
+            return _warning(record, pod) or "a node is fetching the image and starting the pod"
+    return ""
+
+
+def _warning(record: KubeRecord, about: Object) -> str:
+    selector = f"involvedObject.uid={about['metadata']['uid']},type=Warning"
+    events = record.api.peek("events", fieldSelector=selector)
+    return str(events[-1].get("message", "")) if events else ""

@@ -1,0 +1,146 @@
+"""Clusters on a real Kubernetes API, whose pods a stand-in for KubeRay and a node runs."""
+
+import os
+import re
+
+import pytest
+from helpers import eventually
+
+SECRET = "hunter2-not-in-any-log"
+IDLE = ["--", "sh", "-c", "echo begun; sleep 600"]
+
+
+def test_pi_from_a_built_image_and_its_record_outlives_the_pods_until_down(openshift, name):
+    (openshift.work / "two-pieces").write_bytes(os.urandom(1_000_000))
+    script = 'python examples/pi.py && wc -c two-pieces | tee "$LAUNCHER_OUTPUT_DIR/size" >&2'
+    words = ["--site", "openshift", "--name", name, "--nodes", 2, "--setenv", f"KEY={SECRET}"]
+    env = {"LAUNCHER_REGISTRY": openshift.registry}
+    done = openshift.launcher("up", *words, "--", "sh", "-c", script, env=env)
+    (openshift.work / "two-pieces").unlink()
+    assert len(re.findall(rf"{name}-\S+ ran \d+ tasks from /opt/env", done.stdout)) == 2
+    assert float(done.stdout.split()[-1]) == pytest.approx(3.1416, abs=0.01)
+    assert "says:" not in done.stderr  # as Pod Security would
+
+    openshift.await_no_pods()
+    records = openshift.bed.kubectl("get", "configmaps", "-oyaml").stdout
+    assert f"ray-cpu@{openshift.digest}" in records
+    assert SECRET not in records
+    elsewhere = {"XDG_STATE_HOME": "/tmp/another-machine"}
+    again = openshift.launcher("wait", name, "--site", "openshift", env=elsewhere)
+    assert again.stdout == done.stdout
+    assert again.stderr.endswith("\n1000000 two-pieces\n")
+    worker = openshift.status(name)["nodes"][1]["name"]
+    assert f"--node-name={worker}" in openshift.launcher("logs", name, "--node", worker).stdout
+
+    openshift.launcher("down", name)
+    openshift.assert_clean()
+    assert openshift.launcher("logs", name).stdout == done.stdout
+    openshift.launcher("pull", name, "--output", "../pulled")
+    assert (openshift.home / "pulled/size").read_text() == "1000000 two-pieces\n"
+
+
+def test_a_long_output_arrives_whole_and_its_end_is_kept_with_the_code(openshift, name):
+    script = "head -c 3000000 /dev/urandom | base64; echo last; exit 7"
+    done = openshift.up(name, "--", "sh", "-c", script, code=7)
+    assert len(done.stdout) == 4052637
+    again = openshift.launcher("wait", name, code=7)
+    assert "of stdout were not kept" in again.stderr
+    assert len(again.stdout) > 500_000
+    assert done.stdout.endswith(again.stdout)
+
+
+def test_the_time_is_kept_with_no_client(openshift, name):
+    openshift.up(name, "--time", "25s", "--detach", *IDLE)
+    eventually(openshift.bed.pod_processes)
+    openshift.await_no_pods()
+    done = openshift.launcher("wait", name, code=125)
+    assert "reached its walltime of 25s" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("role", "complaint"), [("worker", "its pod was deleted"), ("head", "its pod was restarted")]
+)
+def test_a_lost_pod_is_named_and_the_command_does_not_run_twice(openshift, name, role, complaint):
+    nodes = 2 if role == "worker" else 1
+    client = openshift.start(*openshift.up_words(name, *IDLE, nodes=nodes))
+    openshift.await_output(name, "begun")
+    pod = openshift.pods(name, role)[0]["metadata"]["name"]
+    if role == "worker":
+        openshift.bed.kubectl("delete", "pod", pod, "--wait=false")
+    else:
+        openshift.bed.kill_in_pods("agent.pyz head-pod")
+    done = client.finish()
+    assert (done.returncode, done.stdout) == (125, "begun\n")
+    assert complaint in done.stderr
+    assert f"on {pod}" in done.stderr
+    openshift.await_no_pods()
+
+
+def test_while_waiting_it_says_why_and_ctrl_c_leaves_nothing(openshift, name):
+    bed, nowhere = openshift.bed, f"{openshift.registry}/nosuch@sha256:{'0' * 64}"
+    bed.kubectl("create", "quota", "small", "--hard=requests.cpu=1")
+    eventually(lambda: bed.get("quota/small")["status"])
+    up = ["up", "--site", "openshift", "--name", name, "--image", nowhere]
+    client = openshift.start(*up, "--queue", "gpus")
+
+    def await_reason(text):
+        assert any(text in line for line in iter(client.process.stderr.readline, ""))
+
+    await_reason("Waiting in the queue: quota small, requested: requests.cpu=2")
+    assert (
+        bed.get(f"raycluster/{name}")["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "gpus"
+    )
+    # Kueue cannot be installed. Suspending and resuming is all that it does to a RayCluster.
+    suspend = ["patch", f"raycluster/{name}", "--type=merge", "--patch"]
+    bed.kubectl(*suspend, '{"spec": {"suspend": true}}')
+    await_reason("the Kueue queue gpus has not admitted it")
+    bed.kubectl("delete", "quota", "small")
+    bed.kubectl(*suspend, '{"spec": {"suspend": false}}')
+    await_reason("image pull")
+    client.signal("INT")
+    assert client.finish().returncode == 130
+    openshift.assert_clean()
+
+
+def test_a_cluster_that_no_node_can_take_is_removed_by_kubernetes_itself(openshift, name):
+    site = openshift.profile('start_timeout = "5s"')
+    done = openshift.up(name, "--gpus", 8, "--time", "3s", site=site, code=125)
+    assert "no node: 0/1 nodes are available: 1 Insufficient nvidia.com/gpu" in done.stderr
+    assert "its RayCluster was deleted, or its time ran out" in done.stderr
+    openshift.await_no_pods()
+
+
+def test_a_patch_is_judged_by_the_server(openshift, name):
+    typo = openshift.write("typo.yaml", "spec:\n  nodeSelecter: {a: b}\n")
+    assert "nodeSelecter" in openshift.up(name, "--pod-patch", typo, code=125).stderr
+    openshift.assert_clean()
+    host = openshift.write("host.yaml", "spec:\n  hostNetwork: true\n")
+    assert "violates PodSecurity" in openshift.up(name, "--pod-patch", host, code=125).stderr
+
+
+def test_each_obstacle_is_named_before_anything_is_made(openshift, name):
+    bed = openshift.bed
+    text = bed.kubeconfig("alice").read_text().replace(bed.tokens["alice"], "sha256~expired")
+    expired = openshift.write("expired.kubeconfig", text)
+    for words, env, complaint in (
+        ([], {"KUBECONFIG": expired}, "has expired or is not valid\n  try: `oc login`"),
+        ([], {"KUBECONFIG": "/nonexistent"}, "you are not logged in"),
+        ([], {"KUBECONFIG": bed.kubeconfig("eve")}, "rayclusters: create, get, delete"),
+        (["--namespace", "other"], {}, "you lack rights in the namespace other"),
+        (["--mount", "pvc:nosuch:/data"], {}, "team has no persistentvolumeclaim nosuch"),
+        (["--secret", "nosuch"], {}, "team has no secret nosuch"),
+    ):
+        assert complaint in openshift.up(name, *words, env=env, code=125).stderr
+    expired.unlink()
+
+    head = {"rayStartParams": {}, "template": {}}
+    theirs = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": {"name": name}}
+    bed.apply(theirs | {"spec": {"suspend": True, "headGroupSpec": head}})
+    assert "which launcher did not make" in openshift.up(name, code=125).stderr
+    bed.kubectl("delete", "crd", "rayclusters.ray.io")
+    try:
+        eventually(lambda: "has no KubeRay" in openshift.up(name, code=125).stderr)
+    finally:
+        bed.install_kuberay()
+    eventually(lambda: not openshift.leftovers())
+    assert name not in openshift.launcher("ls", "--all").stdout
