@@ -22,6 +22,16 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as failed")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests stay on one worker, as do all of Kubernetes'. The longest start first."""
+    for item in items:
+        group = "kube" if item.path.parent.name == "kube" else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+    folders = ["kube", "clusters", "images", "build", "pbs", "unit", "formats"]
+    items.sort(key=lambda item: folders.index(item.path.parent.name))
+
+
 def pytest_report_header():
     real = shutil.which("pbs_server") or shutil.which("qsub")
     return f"PBS: {f'the real one beside {real}' if real else 'a stand-in, as none is on PATH'}"

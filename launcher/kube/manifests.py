@@ -174,6 +174,8 @@ def _pod(plan: Plan, extras: Extras, role: str, share: Share) -> Object:
         "containers": [container],
         "volumes": [{"name": name, **source} for name, source in sources.items()],
         "enableServiceLinks": False,
+        # KubeRay's init container ignores SIGTERM, and holds a worker's GPUs for this long.
+        "terminationGracePeriodSeconds": 30 if role == "head" else 8,
     }
     spec |= {"serviceAccountName": extras.service_account} if extras.service_account else {}
     template = {"metadata": {"labels": _labels(plan)}, "spec": spec}

@@ -138,6 +138,30 @@ def test_a_password_is_asked_once_and_without_a_terminal_the_job_goes_on(laptop,
     assert re.search(rf"^{name} .* stopped ", laptop.launcher("ls").stdout, re.M)
 
 
+def test_ctrl_c_during_a_slow_submission_leaves_no_job(laptop, name):
+    held = laptop.profile('[slurm]\ndirectives = ["--hold"]')
+    with laptop.wrapping("sbatch", 'sleep 2; exec $real "$@"'):
+        client = laptop.start(*laptop.up_words(name, site=held))
+        eventually(lambda: "sleep 2" in laptop.rack.survey("login")["processes"].values())
+        client.signal("INT")
+        assert client.finish().returncode == 130
+    assert laptop.rack.accounting(laptop.status(name)["job"])["JobState"] == "CANCELLED"
+
+    # The name is used again at the site, where this laptop's bookmark knows nothing of it.
+    laptop.rack.up(name, "--detach", site=laptop.rack.profile(held.read_text().partition("\n")[2]))
+    laptop.launcher("down", name, "--site", held, "--ssh", "site")
+    assert laptop.rack.status(name)["state"] == "stopped"
+
+
+def test_more_commands_at_once_than_one_login_has_sessions(laptop):
+    program = """
+from launcher.hosts import host_at
+shells = [host_at("jump").bash("echo $1; cat", number) for number in range(12)]
+print(*(shell.recv(9).decode().strip() for shell in shells))
+"""
+    assert laptop.run("python", "-c", program).stdout.split() == [str(n) for n in range(12)]
+
+
 @pytest.mark.parametrize(
     ("host", "complaint"),
     [("impostor", "host key of impostor is not trusted"), ("nowhere", "cannot reach nowhere")],

@@ -80,9 +80,10 @@ def test_awkward_folders_and_stray_variables_do_no_harm(slurm, name):
     site = slurm.profile(f"scratch = [{json.dumps(odd)}]")
     workdir = slurm.work / 'a "b" $c'
     slurm.run("mkdir", workdir)
+    where = ["sh", "-c", "pwd; printenv SLURM_SUBMIT_DIR"]
     stray = {"SBATCH_GRES": "gpu:1", "SBATCH_EXPORT": "NONE", "SQUEUE_PARTITION": "gpu-a100"}
-    done = slurm.up(name, "--workdir", workdir, "--", "pwd", site=site, env=stray)
-    assert done.stdout == f"{workdir}\n"
+    done = slurm.up(name, "--workdir", workdir, "--", *where, site=site, env=stray)
+    assert done.stdout == f"{workdir}\n{slurm.work}\n"
     folder = slurm.status(name)["folder"]
     assert folder.startswith(odd.replace("$$", "$"))
     assert (slurm.outside(folder) / "attempts/1/job.log").exists()

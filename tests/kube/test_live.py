@@ -168,12 +168,12 @@ def test_submit_behind_a_proxy_survives_a_break_and_reattaches(live, through_pro
     while "b 'c' $x;\n" not in seen:
         seen += (line := client.process.stdout.readline())
         assert line, client.finish().stderr
+    assert "/one/logs HTTP" not in (live.bed.state / "nginx-access.log").read_text()  # no polling
     live.break_proxys_connections()
     (live.claim / "go").touch()
     seen += client.process.stdout.read()
     assert client.finish().returncode == 7
     assert seen.endswith("from the folder\nb 'c' $x;\n1\n2\n3\n")
-    assert '/logs/tail HTTP/1.1" 101' in (live.bed.state / "nginx-access.log").read_text()
 
     again = live.launcher("submit", *words, env=env, code=7)
     assert (again.stdout, "attaches to it" in again.stderr) == (seen, True)
