@@ -149,7 +149,7 @@ class Cluster:
         from launcher import dashboards
 
         self._require_running()
-        return dashboards.jobs_of(self._record, self._require_running)
+        return dashboards.jobs_of(self._record, self._require_alive)
 
     def pull(
         self,
@@ -205,6 +205,10 @@ class Cluster:
         if not self._record.look().ready:
             self.wait_until_ready()
         if self._record.look().outcome or self._final:
+            self._require_alive()
+
+    def _require_alive(self) -> None:
+        if self._record.look().outcome or self.status().ending:
             raise ClusterError(f"{self.name} has ended", hint=f"launcher status {self.name}")
 
     def _watch(self) -> Iterator[Status]:

@@ -7,7 +7,7 @@ import re
 import shlex
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -35,7 +35,9 @@ def of_cluster(record: Record, port: int) -> Tunnel:
     if endpoint := _public_way(record):
         place = urlsplit(endpoint.url)
         headers = {**endpoint.headers, "Host": place.netloc}
-        return Tunnel(endpoint.dial, record.secrets["token"], port, headers, place.path)
+        with suppress(OSError):  # it may have answered only through HTTPS_PROXY
+            endpoint.dial().close()
+            return Tunnel(endpoint.dial, record.secrets["token"], port, headers, place.path)
     return _through_the_head(record, port)
 
 

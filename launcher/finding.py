@@ -7,7 +7,7 @@ from pathlib import Path
 
 from launcher import bookmarks, settings
 from launcher.bookmarks import Bookmark
-from launcher.errors import ConfigError
+from launcher.errors import AccessError, ConfigError
 from launcher.hosts import HERE, Host, host_at
 from launcher.progress import log
 from launcher.record import Record, records_in
@@ -31,7 +31,12 @@ def find(site: str | Path | None, name: str | None, **place: str | bool | None) 
     if not isinstance(place.get("ssh"), str) and "namespace" not in request.insisted:
         found += map(Found, _on_this_machine(request, bool(site), name))
     if pointed or not (found if name else marks):
-        found += map(Found, _at_the_site(request, marks, name))
+        try:
+            found += map(Found, _at_the_site(request, marks, name))
+        except AccessError as error:
+            if not (name and any(each.final for each in found)):
+                raise
+            log.warning("%s; this is what was last seen from here", error.message)
 
     by_job: dict[str, Found] = {}
     for each in found:

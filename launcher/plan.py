@@ -59,6 +59,8 @@ class KubePlan(msgspec.Struct, frozen=True, kw_only=True):
 
     server: str
     context: str
+    context_was_named: bool = False  # if not, any later login to the server will do
+    owner: str = ""
     namespace: str
     stem: str  # unique; the names of all its objects but the RayCluster begin with it
     image: str

@@ -17,6 +17,8 @@ from launcher.progress import log
 from launcher.settings import Request
 
 _MINIO = ("MINIO_ACCESS_KEY", "MINIO_SECRET_ACCESS_KEY", "MINIO_URL")
+_AWS_PAIR = {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"}
+_KEYS = {*_AWS_PAIR, "AWS_SESSION_TOKEN", *_MINIO[:2]}
 # These name files and profiles of this machine.
 _LOCAL = r"AWS_(CA_BUNDLE|(DEFAULT_)?PROFILE|\w+_FILE|CONTAINER_\w+|ROLE_\w+)"
 
@@ -28,7 +30,9 @@ class Storage:
     authority: str
 
     @classmethod
-    def of(cls, request: Request, given: Mapping[str, str]) -> Storage:
+    def of(
+        cls, request: Request, given: Mapping[str, str], ambient: Mapping[str, str] = os.environ
+    ) -> Storage:
         """`given` is what --setenv says, which comes before the caller's own variables."""
         options = request.options
         if not options.storage:
@@ -40,8 +44,10 @@ class Storage:
                 f"{re.sub('//.*@', '//', options.storage)!r} is not a place in a bucket",
                 hint="--storage s3://BUCKET/PREFIX, with the endpoint in AWS_ENDPOINT_URL",
             )
-        variables = _callers({**os.environ, **given})
-        has_keys = variables.keys() >= {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"}
+        if given.keys() >= set(_MINIO[:2]) or given.keys() >= _AWS_PAIR:
+            ambient = {name: value for name, value in ambient.items() if name not in _KEYS}
+        variables = _callers({**ambient, **given})
+        has_keys = variables.keys() >= _AWS_PAIR
         if not (has_keys or options.secrets or options.service_account):
             raise StorageError(
                 f"there are no keys for {options.storage}",
@@ -55,7 +61,7 @@ class Storage:
 
     def check(self) -> None:
         """Spares a wait in the queue. The nodes may well reach what this machine cannot."""
-        if not self.variables.keys() >= {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"}:
+        if not self.variables.keys() >= _AWS_PAIR:
             return
         trust = ssl.create_default_context(cadata=self.authority or None)
         trust.load_default_certs()

@@ -40,7 +40,7 @@ def watch(record: Record) -> Iterator[Status]:
                 if not silent:
                     log.warning("%s; still waiting\n  %s", error.message, error.detail)
                 silent = True
-            pause = min(pause * 1.6, _LONGEST_PAUSE if record.plan.queued else 2)
+            pause = min(pause * 1.6, _LONGEST_PAUSE if record.plan.queued else 2 * record.host.pace)
             due = time.monotonic() + pause
             signs = record.look()
             if signs.finished != marks[1]:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from launcher.backends.base import Job, refuse_options
 from launcher.backends.fitting import fit
-from launcher.errors import RequestError
+from launcher.errors import AccessError, PassingError, RequestError
 from launcher.kube import manifests, waiting
 from launcher.kube.api import Object
 from launcher.kube.record import KubeRecord
@@ -41,17 +41,25 @@ def size(request: Request, dry_run: bool) -> Resources:
 
 def submit(record: KubeRecord) -> Allocation:
     timer, *supports, cluster = record.unsent
-    owner = _create(record, timer)
-    for body in supports:
-        _create(record, manifests.owned_by(owner, body))
-    _await_token(record)
-    _create(record, manifests.owned_by(owner, cluster))
+    try:
+        owner = _create(record, timer)
+        for body in supports:
+            _create(record, manifests.owned_by(owner, body))
+        _await_token(record)
+        _create(record, manifests.owned_by(owner, cluster))
+    except PassingError:
+        raise
+    except AccessError as error:  # a plain no, so there is no cluster
+        raise RequestError(error.message, detail=error.detail, hint=error.hint) from None
     return Allocation(f"{record.kube.namespace}/{record.plan.name}")
 
 
 def ask(record: KubeRecord) -> Job:
     signs = record.look()
     if cluster := record.ray_cluster():
+        if signs.started and not signs.finished and waiting.head_is_stranded(record):
+            record.api.delete("jobs", record.kube.stem)  # as the head would have
+            return Job("ended", "the head's node does not answer")
         return Job("running") if signs.ready else waiting.job_of(record, cluster)
     if signs.finished:
         return Job("ended")

@@ -29,13 +29,12 @@ def _variables(_: object, __: object, words: Sequence[str]) -> dict[str, str]:
     return found
 
 
-setenv_option = click.option(
-    "--setenv",
-    multiple=True,
-    callback=_variables,
-    metavar="KEY[=VALUE]",
-    help="A variable for the command and its tasks; kept secret.",
-)
+def setenv_option(meaning: str) -> Callable[[Callback], Callback]:
+    return click.option(
+        "--setenv", multiple=True, callback=_variables, metavar="KEY[=VALUE]", help=meaning
+    )
+
+
 workspace_option = click.option("--workspace", metavar="NAME", help="By default, the profile's.")
 namespace_option = click.option(
     "--namespace", metavar="NS", help="On Kubernetes; by default, your login's."

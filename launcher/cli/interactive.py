@@ -54,7 +54,7 @@ def dashboard(name: str | None, job: str | None, port: int, no_browser: bool, **
 @source_options
 @click.option("--format", type=click.Choice(["pack", "sif"]), help="By default, the site's.")
 @click.option("--workdir", metavar="DIR", help="Where the command runs; site:PATH over ssh. [.]")
-@setenv_option
+@setenv_option("A variable for the command; kept secret.")
 @place_options
 @click.pass_obj
 def run(command: list[str], /, **options: Any) -> int:

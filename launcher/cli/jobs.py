@@ -64,7 +64,7 @@ def of_named_cluster(callback: Callback) -> Callback:
 @click.argument("words", nargs=-1, metavar="[NAME] -- COMMAND...")
 @click.option("--workdir", metavar="DIR", help="What to send and run in; or site:PATH. [.]")
 @click.option("--pip", metavar="FILE", help="A requirements file to install for this job.")
-@setenv_option
+@setenv_option("A variable for the job. Ray logs it: give secrets to `up`.")
 @click.option("--submission-id", metavar="ID", help="If a job has it already, attach to that.")
 @click.option("--detach", is_flag=True, help="Print the job's id and return.")
 @reaching_jobs

@@ -32,7 +32,7 @@ from launcher.cli.common import (
 @click.option("--account", metavar="NAME", help="The account to charge.")
 @click.option("--partition", "--queue", metavar="NAME", help="By default, the first that fits.")
 @click.option("--workdir", metavar="DIR", help="Where the command runs; site:PATH over ssh. [.]")
-@setenv_option
+@setenv_option("A variable for every node; kept secret.")
 @click.option(
     "--storage", metavar="s3://BUCKET/PREFIX", help="Passed on with your AWS_* or MINIO_*."
 )

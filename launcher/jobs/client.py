@@ -109,12 +109,17 @@ class Jobs:
             output.add(0, self._get(_path(job, "/logs"), job)["logs"])
             return
         with self._endpoint.retrying.patiently():
-            pause = 0.25
+            pause, warned = 0.25, False
             while True:
                 ended = self.status(job).state in _ENDED
                 if ended or not self._stream(job, output):
                     # Some proxies pass no WebSocket. Then all of it is fetched each time.
-                    output.add(0, self._get(_path(job, "/logs"), job)["logs"])
+                    try:
+                        output.add(0, self._get(_path(job, "/logs"), job)["logs"])
+                    except JobError as error:  # as for one byte that is not UTF-8
+                        if not warned:
+                            log.warning("the rest of the output is missing: %s", error)
+                        warned = True
                     pause = min(pause * 1.3, 10)
                 if ended:
                     return

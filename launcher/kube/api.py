@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import re
+import select
 import socket
 import threading
 from collections.abc import Container
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 from urllib.parse import urlencode
 
@@ -34,6 +36,7 @@ GROUPS = {
     **dict.fromkeys(("httproutes", "gateways"), "gateway.networking.k8s.io/v1"),
     **dict.fromkeys(("localqueues", "workloads"), "kueue.x-k8s.io/v1beta1"),
 }
+_PING_SECONDS = 10
 _TIMEOUT = urllib3.Timeout(connect=10, read=60)
 
 
@@ -43,6 +46,15 @@ class Api:
         self._pool = RESTClientObject(login.settings).pool_manager
         self._has_worked = False
         self.retrying = Retrying(login.server, lambda: self._has_worked)
+
+    @cached_property
+    def user(self) -> str:
+        """Who the server takes us for. Before Kubernetes 1.28, only OpenShift will say."""
+        path = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
+        if review := self.call("POST", path, {}, (403, 404)):
+            return str(review["status"]["userInfo"].get("username", ""))
+        found = self.call("GET", "/apis/user.openshift.io/v1/users/~", None, (403, 404))
+        return str(found["metadata"]["name"]) if found else ""
 
     def get(self, kind: str, name: str) -> Object | None:
         return self.call("GET", self.path(kind, name), absent=(404,))
@@ -135,7 +147,8 @@ class Api:
         except urllib3.exceptions.HTTPError as error:
             kind_of_error = AccessError if is_untrusted(error) else PassingError
             raise kind_of_error(failure, detail=cause_of(error), hint=LOG_IN) from None
-        if answer.status in (429, 502, 503, 504):
+        # A 500 to a POST is as likely a webhook that will fail again.
+        if answer.status in (429, 502, 503, 504) or (answer.status == 500 and method != "POST"):
             raise PassingError(failure, detail=_message(answer.data))
         self._has_worked = True
         return answer
@@ -173,8 +186,14 @@ def _pump_in(stream: Any, local: socket.socket) -> None:
 
 def _pump_out(stream: Any, local: socket.socket) -> None:
     with suppress(OSError, websocket.WebSocketException), local:
-        while chunk := local.recv(CHUNK):
-            stream.send_binary(b"\0" + chunk)
+        while True:
+            # A load balancer before the API cuts a connection that is silent for a minute.
+            if not select.select([local], [], [], _PING_SECONDS)[0]:
+                stream.ping()
+            elif chunk := local.recv(CHUNK):
+                stream.send_binary(b"\0" + chunk)
+            else:
+                break
         stream.send_close()
     with suppress(OSError, AttributeError):
         stream.abort()

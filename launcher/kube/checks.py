@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from launcher.errors import AccessError, ClusterError, RequestError
 from launcher.kube import manifests
 from launcher.kube.api import Api
@@ -13,9 +15,9 @@ from launcher.status import status_of
 
 _RIGHTS = {
     "rayclusters": ("create", "get", "delete"),
-    "configmaps": ("create", "list", "patch", "delete"),
+    "configmaps": ("create", "get", "list", "patch", "delete"),
     "secrets": ("create", "get"),
-    "jobs": ("create", "patch", "delete"),
+    "jobs": ("create", "get", "patch", "delete"),
     "serviceaccounts": ("create",),
     "roles": ("create",),
     "rolebindings": ("create",),
@@ -47,7 +49,13 @@ def require_fit(api: Api, plan: Plan, extras: Extras) -> None:
         if not api.get(kind, name):
             raise RequestError(f"{api.namespace} has no {kind[:-1]} {name}")
     # The server's word on a patch comes now, and not after a build.
-    api.create(manifests.ray_cluster(plan, extras), dryRun="All")
+    for body in (manifests.timer(plan, extras), manifests.ray_cluster(plan, extras)):
+        api.create(body, dryRun="All")
+
+
+def holds_storage_keys(api: Api, secrets: Sequence[str]) -> bool:
+    held = {key for name in secrets for key in (api.get("secrets", name) or {}).get("data", {})}
+    return bool(held & {"AWS_ACCESS_KEY_ID", "MINIO_ACCESS_KEY"})
 
 
 def default_queue(api: Api) -> str:
@@ -59,10 +67,11 @@ def default_queue(api: Api) -> str:
 
 
 def take_name(api: Api, name: str) -> None:
-    """Clears away an ended cluster of this name. Its logs are kept on this machine."""
+    """Clears away our own ended cluster of this name. Its logs are kept on this machine."""
     _require_free_name(api, name)
     for earlier in records_in(api, name):
-        earlier.dispose()
+        if earlier.kube.owner == api.user:
+            earlier.dispose()
 
 
 def _require_free_name(api: Api, name: str) -> None:

@@ -63,9 +63,9 @@ def log_in(context: str | None = None) -> Login:
     return Login(settings, name, by_name[name].get("namespace") or "default")
 
 
-def log_in_to(server: str, context: str) -> Login:
+def log_in_to(server: str, context: str, insist: bool) -> Login:
     """The current login if it is for that server, as `oc login` names a new context at times."""
-    for name in (None, context):
+    for name in (context, None) if insist else (None, context):
         with suppress(ConfigError, AccessError):
             if (login := log_in(name)).server == server:
                 return login

@@ -13,8 +13,7 @@ from typing import Any
 
 from launcher.files import encode_json
 from launcher.kube.patching import patched
-from launcher.node.pod import HOME
-from launcher.node.pod_record import INPUTS
+from launcher.node.pod_layout import HOME, INPUTS, PORTS
 from launcher.plan import KubePlan, Mount, Plan, Share
 
 Object = dict[str, Any]
@@ -159,7 +158,7 @@ def _pod(plan: Plan, extras: Extras, role: str, share: Share) -> Object:
         mounts.append({"name": name, "mountPath": mount.target, "readOnly": mount.read_only})
         sources[name] = _volume(mount)
 
-    container = {
+    container: Object = {
         "name": "ray",
         "image": _kube(plan).image,
         # Through bash, which activates the image's environment.
@@ -170,6 +169,9 @@ def _pod(plan: Plan, extras: Extras, role: str, share: Share) -> Object:
         "securityContext": _RESTRICTED,
         "volumeMounts": mounts,
     }
+    if role == "head":  # they become the ports of its Service
+        named = {"gcs-server": PORTS.gcs, "dashboard": PORTS.dashboard, "launcher": PORTS.agent}
+        container["ports"] = [{"name": name, "containerPort": n} for name, n in named.items()]
     spec: Object = {
         "containers": [container],
         "volumes": [{"name": name, **source} for name, source in sources.items()],

@@ -16,9 +16,9 @@ from launcher.kube.login import log_in
 from launcher.kube.manifests import CLUSTER_LABEL, PART_LABEL, RECORD_SUFFIXES, STEM_LABEL
 from launcher.kube.store import CLAIM, Store
 from launcher.node.attempt import Outcome
-from launcher.node.pod import CLUSTER, WORKDIR
+from launcher.node.pod_layout import CLUSTER, WORKDIR
 from launcher.progress import log
-from launcher.record import Record
+from launcher.record import Record, Signs
 from launcher.settings import Request
 
 _OWNED = ("rayclusters", "pods", "secrets", "serviceaccounts", "roles", "rolebindings")
@@ -26,10 +26,12 @@ _REMOVAL_SECONDS = 180
 
 
 class KubeRecord(Record):
-    def __init__(self, plan: plans.Plan) -> None:
+    def __init__(self, plan: plans.Plan, api: Api | None = None) -> None:
         assert plan.kube
         self.kube, self.store = plan.kube, Store(plan)
         super().__init__(CLUSTER, self.store, plan)
+        if api:
+            self.store.api = api
         self.snapshot = WORKDIR
         if plan.kube.lasting:
             self.attempt.output = Path(plan.kube.lasting, "output")
@@ -50,6 +52,11 @@ class KubeRecord(Record):
     @property
     def secrets(self) -> dict[str, Any]:
         return self.store.secrets
+
+    def look(self) -> Signs:
+        if self.attempt.finished not in self._seen:  # the head may yet add a note to its outcome
+            self._seen.pop(self.attempt.outcome_file, None)
+        return super().look()
 
     def claim(self, outcome: Outcome) -> None:
         if not self.look().outcome:
@@ -95,8 +102,10 @@ class KubeRecord(Record):
 
 
 def records_for(request: Request, name: str | None) -> list[KubeRecord]:
+    """A namespace is often a team's, so another's cluster is found only by its name."""
     login = log_in(request.options.context)
-    return records_in(Api(login, request.options.namespace or login.namespace), name)
+    api = Api(login, request.options.namespace or login.namespace)
+    return [record for record in records_in(api, name) if name or record.kube.owner == api.user]
 
 
 def records_in(api: Api, name: str | None = None) -> list[KubeRecord]:
@@ -115,5 +124,5 @@ def records_in(api: Api, name: str | None = None) -> list[KubeRecord]:
         if plan.kube:
             # Another machine may know this cluster by another address and context.
             here = {"server": api.login.server, "context": api.login.context}
-            found.append(KubeRecord(replace(plan, kube=replace(plan.kube, **here))))
+            found.append(KubeRecord(replace(plan, kube=replace(plan.kube, **here)), api))
     return found

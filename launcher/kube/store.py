@@ -6,8 +6,9 @@ import base64
 import gzip
 import json
 import socket
+import time
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from launcher.kube.api import Api, Object
 from launcher.kube.login import log_in_to
 from launcher.kube.manifests import RECORD_SUFFIXES, STEM_LABEL
 from launcher.node.attempt import load
-from launcher.node.pod import CLUSTER
+from launcher.node.pod_layout import CLUSTER
 from launcher.node.pod_record import OFFSETS, RESULTS
 from launcher.node.wire import Link
 from launcher.plan import Plan
@@ -28,12 +29,13 @@ from launcher.progress import log
 
 # The head never writes this key, so a client's claim needs no lock to come first.
 CLAIM = "claim"
+_PATIENCE_SECONDS = 15
 _OUTCOME, _ENDS = "attempts.1.outcome", ("attempts.1.finished", "attempts.1.ended.json")
 
 
 @cache
-def api_for(server: str, context: str, namespace: str) -> Api:
-    return Api(log_in_to(server, context), namespace)
+def api_for(server: str, context: str, insist: bool, namespace: str) -> Api:
+    return Api(log_in_to(server, context, insist), namespace)
 
 
 class Store(Host):
@@ -47,11 +49,12 @@ class Store(Host):
         self._files: dict[str, str] = {}
         self._reader: Link | None = None
         self._final_logs: Object | None = None
-        self._warned = False
+        self._silent_since, self._warned = 0.0, False
 
     @cached_property
     def api(self) -> Api:
-        return api_for(self._kube.server, self._kube.context, self._kube.namespace)
+        kube = self._kube
+        return api_for(kube.server, kube.context, kube.context_was_named, kube.namespace)
 
     @property
     def environ(self) -> Mapping[str, str]:
@@ -78,14 +81,10 @@ class Store(Host):
             self.read()
         if not self._is_over() and "attempts.1.head.json" in self._files:
             try:
-                return self._read_live(path, offset, limit)
+                data, self._silent_since = self._read_live(path, offset, limit), 0.0
             except (OSError, ClusterError) as error:
-                self._drop_reader()
-                if self.api.retrying.is_patient:
-                    return b""  # the next look shows whether it has ended
-                if not self._warned:
-                    log.warning("the head does not answer, so this may lag: %s", error)
-                self._warned = True
+                return self._read_without_head(path, offset, error)[:limit]
+            return data
         return self._read_saved(path, offset)[:limit]
 
     def glob(self, folder: Path, pattern: str) -> list[Path]:
@@ -152,6 +151,20 @@ class Store(Host):
             self._reader.tell(do="read")
         self._reader.tell(path=str(path.relative_to(CLUSTER)), offset=offset, limit=limit)
         return self._reader.receive()[1]
+
+    def _read_without_head(self, path: Path, offset: int, error: Exception) -> bytes:
+        self._drop_reader()
+        self._silent_since = self._silent_since or time.monotonic()
+        following = self.api.retrying.is_patient
+        if following and time.monotonic() < self._silent_since + _PATIENCE_SECONDS:
+            return b""  # it may just be ending
+        if not self._warned:
+            log.warning("the output will lag, as only the saved part can be read: %s", error)
+            self._warned = True
+        # What was saved so far is less than will be at the end, so a follower skips nothing yet.
+        with suppress(Gap) if following else nullcontext():
+            return self._read_saved(path, offset)
+        return b""
 
     def _read_saved(self, path: Path, offset: int) -> bytes:
         self._drop_reader()

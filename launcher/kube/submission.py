@@ -17,9 +17,10 @@ from launcher.kube import checks, image, login, manifests, patching
 from launcher.kube.api import Api, Object
 from launcher.kube.manifests import PIECE, Extras
 from launcher.kube.record import KubeRecord
-from launcher.node.pod import WORKDIR
+from launcher.node.pod_layout import WORKDIR
 from launcher.plan import KubePlan, Mount, Plan
 from launcher.record import Record
+from launcher.storage import Storage
 from launcher.submission import Submission, now
 from launcher.units import MIB, parse_time, show_size
 
@@ -46,7 +47,14 @@ class KubeSubmission(Submission):
         """The manifests, with each Secret's values left out."""
         options = self.request.options
         namespace = options.namespace or login.current_namespace(options.context)
-        plan = self._planned("", "", namespace, image.planned_image(self.source))
+        place = KubePlan(
+            server="",
+            context="",
+            namespace=namespace,
+            stem="",
+            image=image.planned_image(self.source),
+        )
+        plan = self._planned(place, self.plan.resources.partition)
         objects = [*manifests.record(plan), *_live(plan, self._extras(plan, [b""]))]
         for each in objects:
             if each["kind"] == "Secret" and "data" in each:
@@ -57,18 +65,28 @@ class KubeSubmission(Submission):
         options = self.request.options
         who = login.log_in(options.context)
         api = Api(who, options.namespace or who.namespace)
-        draft = self._planned(who.server, who.context, api.namespace, "unknown")
-        checks.require_fit(api, draft, self._extras(draft, []))
-        self.storage.check()
-        workdir = self._packed_workdir()
-        plan = self._planned(
-            who.server, who.context, api.namespace, image.pushed_image(self.source)
+        place = KubePlan(
+            server=who.server,
+            context=who.context,
+            context_was_named=bool(options.context),
+            owner=api.user,
+            namespace=api.namespace,
+            stem="",
+            image="unknown",
         )
-        if not plan.resources.partition and (queue := checks.default_queue(api)):
-            plan = structs.replace(plan, resources=structs.replace(plan.resources, partition=queue))
+        queue = self.plan.resources.partition or checks.default_queue(api)
+        draft = self._planned(place, queue)
+        checks.require_fit(api, draft, self._extras(draft, []))
+        chosen = self
+        if self.storage.url and checks.holds_storage_keys(api, options.secrets or ()):
+            # The Secret was asked for, and the caller's own keys merely lie around.
+            chosen = replace(self, storage=Storage.of(self.request, self.variables, ambient={}))
+        chosen.storage.check()
+        workdir = self._packed_workdir()
+        plan = self._planned(structs.replace(place, image=image.pushed_image(self.source)), queue)
         checks.take_name(api, plan.name)
-        record = KubeRecord(plan)
-        record.unsent = _live(plan, self._extras(plan, workdir))
+        record = KubeRecord(plan, api)
+        record.unsent = _live(plan, chosen._extras(plan, workdir))
         first, *others = manifests.record(plan)
         made = api.create(first) or api.get("configmaps", record.kube.stem)
         assert made
@@ -82,18 +100,15 @@ class KubeSubmission(Submission):
             raise
         return record
 
-    def _planned(self, server: str, context: str, namespace: str, pods_image: str) -> Plan:
+    def _planned(self, place: KubePlan, queue: str) -> Plan:
         plan, site = self.plan, self.request.site
         stem = plan.job_name.replace(".", "-")
         claims = [m.target for m in plan.mounts if m.source.startswith("pvc:") and not m.read_only]
         variables = site_variables.offline(self.variables) if site.offline else {}
         variables |= {"LAUNCHER_DATA_DIR": f"{claims[0]}/launcher/data"} if claims else {}
-        kube = KubePlan(
-            server=server,
-            context=context,
-            namespace=namespace,
+        kube = structs.replace(
+            place,
             stem=stem,
-            image=pods_image,
             lasting=f"{claims[0]}/launcher/{stem}" if claims else "",
             open_dashboard=plan.auth
             and (site.kubernetes.routes or bool(self.request.options.route)),
@@ -105,6 +120,7 @@ class KubeSubmission(Submission):
         return structs.replace(
             plan,
             created=now(),
+            resources=structs.replace(plan.resources, partition=queue),
             workdir=str(WORKDIR) if self.workdir.snapshot else in_place,
             snapshot=bool(self.workdir.snapshot),
             variables=variables,
@@ -122,7 +138,7 @@ class KubeSubmission(Submission):
         extras = Extras(
             agent=runtime.agent(),
             secrets=self.secrets(),
-            deadline=wait + plan.start_timeout + (plan.resources.time or 0),
+            deadline=wait + plan.start_timeout,
             gpu_resource=rules.gpus,
             user_secrets=options.secrets or (),
             service_account=options.service_account or "",

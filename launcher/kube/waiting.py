@@ -12,9 +12,11 @@ from launcher.kube.manifests import QUEUE_LABEL
 from launcher.kube.record import KubeRecord
 
 _OPERATOR_SECONDS = 15
+_ROLE = "ray.io/node-type"
 _ON_ITS_WAY = ("", "ContainerCreating", "PodInitializing")
 _PULLING = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName")
 _NEVER = r"violates PodSecurity|security context constraint|is invalid|InvalidImageName"
+_NEVER += "|cannot use the Kubernetes API"
 
 
 def job_of(record: KubeRecord, cluster: Object) -> Job:
@@ -27,11 +29,25 @@ def job_of(record: KubeRecord, cluster: Object) -> Job:
                 return _held(f"quota {quota[2]}")
             return _held(f"a pod was refused: {said}")
     if pods := record.pods():
-        return _held(next(filter(None, (_of_pod(record, pod) for pod in pods)), ""))
-    made = datetime.fromisoformat(cluster["metadata"]["creationTimestamp"].replace("Z", "+00:00"))
-    if time.time() - made.timestamp() < _OPERATOR_SECONDS:
+        reason = next(filter(None, (_of_pod(record, pod) for pod in pods)), "")
+        # Kueue's long deadline still runs, though some pods may hold their GPUs by now.
+        late = _age(pods[0]["metadata"]["creationTimestamp"]) > record.plan.start_timeout
+        return _held(reason, hopeless=late and not record.look().started)
+    if _age(cluster["metadata"]["creationTimestamp"]) < _OPERATOR_SECONDS:
         return _held("")
     return _held(_warning(record, cluster) or "KubeRay has made no pods; is its operator running?")
+
+
+def head_is_stranded(record: KubeRecord) -> bool:
+    """On a node that has died a pod never finishes ending, and KubeRay makes no other."""
+    heads = [p["metadata"] for p in record.pods() if p["metadata"]["labels"][_ROLE] == "head"]
+    return any(
+        _age(each["deletionTimestamp"]) > 60 for each in heads if "deletionTimestamp" in each
+    )
+
+
+def _age(moment: str) -> float:
+    return time.time() - datetime.fromisoformat(moment.replace("Z", "+00:00")).timestamp()
 
 
 def _held(reason: str, hopeless: bool = False) -> Job:
@@ -62,7 +78,7 @@ def _of_pod(record: KubeRecord, pod: Object) -> str:
         if reason in _PULLING:
             return f"image pull: {reason}: {said}"
         if last := each.get("lastState", {}).get("terminated"):
-            return (
+            return last.get("message") or (
                 f"the container {each['name']} keeps ending, with code {last['exitCode']}; "
                 f"see `kubectl logs {pod['metadata']['name']}`"
             )

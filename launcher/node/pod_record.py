@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from .attempt import Attempt
+from .pod_layout import INPUTS
 
-INPUTS = Path("/var/run/launcher")
 OFFSETS, RESULTS = "offsets.json", "results.tar.gz"
 ROOM = 950_000  # a ConfigMap holds 1 MiB
 _MOST_READ = 32 << 20

@@ -25,7 +25,7 @@ class Worker(Agent):
         named = network.candidates(interface) if interface else None
         self.ray.preload(self.env)
         self.wait_for(self.attempt.head.exists, "the head has not appeared")
-        link = self.join()
+        link = self.join(self.patience())
         threading.Thread(target=self._listen, args=(link,), daemon=True).start()
 
         self.wait_for(lambda: self._gcs)  # the head keeps this deadline, and knows who is late
@@ -46,9 +46,13 @@ class Worker(Agent):
         if not self.link:
             self.look_for_outcome()
 
-    def join(self, patient: bool = True) -> Link:
+    def patience(self) -> float:
+        """How long to try a head that has published its port."""
+        return float(self.setting.plan["lost_timeout"] / 2)
+
+    def join(self, seconds: float) -> Link:
         setting = self.setting
-        link = self._connect(setting.plan["lost_timeout"] / 2 if patient else -1)
+        link = self._connect(seconds)
         link.tell(do="join", rank=setting.rank, name=setting.name, via=link.socket.getpeername()[0])
         # Longer than the head waits, so that a worker that is cut off does not blame it first.
         link.keep_beating(setting.plan["lost_timeout"] * 1.5)

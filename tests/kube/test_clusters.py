@@ -40,9 +40,11 @@ def test_pi_from_a_built_image_and_its_record_outlives_the_pods_until_down(opens
 
 
 def test_a_long_output_arrives_whole_and_its_end_is_kept_with_the_code(openshift, name):
-    script = "head -c 3000000 /dev/urandom | base64; echo last; exit 7"
+    script = 'head -c 3000000 /dev/urandom | tee "$LAUNCHER_OUTPUT_DIR/model" | base64'
+    script += "; echo last; exit 7"
     done = openshift.up(name, "--", "sh", "-c", script, code=7)
     assert len(done.stdout) == 4052637
+    assert "too large to keep: model" in done.stderr
     again = openshift.launcher("wait", name, code=7)
     assert "of stdout were not kept" in again.stderr
     assert len(again.stdout) > 500_000
@@ -108,6 +110,20 @@ def test_a_cluster_that_no_node_can_take_is_removed_by_kubernetes_itself(openshi
     assert "no node: 0/1 nodes are available: 1 Insufficient nvidia.com/gpu" in done.stderr
     assert "its RayCluster was deleted, or its time ran out" in done.stderr
     openshift.await_no_pods()
+
+
+def test_a_teammates_cluster_is_found_only_by_its_name(openshift, name):
+    bed = openshift.bed
+    openshift.up(name, "--detach", "--gpus", 8)
+    admin = openshift.write("admin.kubeconfig", bed.kubeconfig("admin").read_text())
+    teammate = {
+        "KUBECONFIG": admin,
+        "XDG_STATE_HOME": "/tmp/teammate",
+        "LAUNCHER_SITE": "openshift",
+    }
+    assert "there is no cluster" in openshift.launcher("down", env=teammate, code=125).stderr
+    assert "queued" in openshift.launcher("status", name, env=teammate).stdout
+    admin.unlink()
 
 
 def test_a_patch_is_judged_by_the_server(openshift, name):

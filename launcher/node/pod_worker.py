@@ -1,0 +1,46 @@
+"""A worker in a pod. With no shared folder, its log and its failure go over its link."""
+
+from __future__ import annotations
+
+import os
+import threading
+from contextlib import suppress
+
+from .attempt import Outcome, publish
+from .pod_common import SIGNALLED, Growth, every
+from .pod_layout import PORTS
+from .setting import Failure, Setting
+from .worker import Worker
+
+
+class PodWorker(Worker):
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        publish(self.attempt.head, {"addresses": [os.environ["FQ_RAY_IP"]], "port": PORTS.agent})
+        self._log, self._sending = Growth(setting.folder / "log"), threading.Lock()
+        every(1, self._send_log)
+
+    def patience(self) -> float:
+        """An operator can be set to start workers without waiting for their head."""
+        return float(self.setting.plan["start_timeout"])
+
+    def report(self, outcome: Outcome) -> None:
+        message = SIGNALLED if outcome.kind == "signalled" else outcome.message
+        if outcome.rank:
+            with suppress(OSError, Failure):
+                link = self.link or self.join(-1)
+                self._send_log()
+                link.tell(failure=[outcome.phase, message])
+
+    def live(self) -> None:
+        super().live()
+        with suppress(OSError):
+            self._send_log()
+        if self.link:
+            self.link.close()
+
+    def _send_log(self) -> None:
+        with self._sending:
+            text = self._log.more() if self.link else b""
+            if text and self.link:
+                self.link.tell(log=os.fsdecode(text))
