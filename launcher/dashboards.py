@@ -9,6 +9,7 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from functools import partial
+from http.client import HTTPException, HTTPResponse
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 from urllib.parse import urlsplit
@@ -129,9 +130,13 @@ def _ways_in(site: Site, host: Host, job: str) -> Iterator[OnNode]:
 
 def _wants_token(dial: Callable[[], socket.socket]) -> bool:
     """A token file may be left from another Ray, and a Ray with no token refuses any."""
-    with closing(dial()) as dashboard, dashboard.makefile("rb") as answer:
+    with closing(dial()) as dashboard, HTTPResponse(dashboard) as answer:
         dashboard.settimeout(60)
         dashboard.sendall(b"GET /api/authentication_mode HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n")
+        try:
+            answer.begin()
+        except (HTTPException, OSError) as error:
+            raise ClusterError("the job's dashboard does not answer", detail=str(error)) from None
         return b'"token"' in answer.read()
 
 

@@ -125,7 +125,7 @@ def _follow(host: Host, python: Path, folder: Path) -> dict[str, Any]:
     failure: dict[str, Any] = {}
     held = b""
     try:
-        for chunk in host.stream('"$1" -Ic "$2" "$3"', python, _CODE, folder):
+        for chunk in host.stream('TMPDIR=$3 "$1" -Ic "$2" "$3"', python, _CODE, folder):
             *lines, held = (held + chunk).split(b"\n")
             for message in (json.loads(line) for line in lines if line.startswith(b'{"')):
                 if "error" in message:

@@ -93,7 +93,7 @@ verified() {
     drop_locks
     export LAUNCHER_NODE_DIR=$folder
     set -o pipefail
-    "$@" <"$artifact" | sha256sum >&7
+    "$@" <"$artifact" | hash_input >&7
   ) 7<>"$folder/sha256" &
   wait $!
   status=$?
@@ -103,6 +103,11 @@ $artifact
 its SHA-256 is $found, not $sha256
 try: run \`launcher up\` again, which checks it and replaces a bad copy"
   return "$status"
+}
+
+# OpenSSL uses the processor's SHA instructions, and coreutils mostly does not.
+hash_input() {
+  if openssl dgst -sha256 -r </dev/null >/dev/null 2>&1; then openssl dgst -sha256 -r; else sha256sum; fi
 }
 
 can_run_programs() { : >"$1/probe" && chmod +x "$1/probe" && [ -x "$1/probe" ]; }

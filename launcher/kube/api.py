@@ -131,8 +131,7 @@ class Api:
         except websocket.WebSocketException as error:
             raise ConnectionError(error) from None
         ours, theirs = socket.socketpair()
-        for pump in (_pump_in, _pump_out):
-            threading.Thread(target=pump, args=(stream, theirs), daemon=True).start()
+        threading.Thread(target=_pump, args=(stream, theirs), daemon=True).start()
         return ours
 
     def _send(self, method: str, url: str, body: Object | None) -> Any:
@@ -169,6 +168,18 @@ def _message(data: bytes) -> str:
     return " ".join(data.decode(errors="replace").split())[:300]
 
 
+def _pump(stream: Any, local: socket.socket) -> None:
+    inward = threading.Thread(target=_pump_in, args=(stream, local), daemon=True)
+    inward.start()
+    with local, stream.sock as connection:
+        _pump_out(stream, local)
+        # TLS holds on to the descriptor's number, so it is closed only once nothing reads it.
+        for each in (connection, local):
+            with suppress(OSError):
+                socket.socket.shutdown(each, socket.SHUT_RDWR)
+        inward.join()
+
+
 def _pump_in(stream: Any, local: socket.socket) -> None:
     """Each frame begins with its channel: 0 for data, 1 for an error. The first names the port."""
     opened = set()
@@ -185,7 +196,7 @@ def _pump_in(stream: Any, local: socket.socket) -> None:
 
 
 def _pump_out(stream: Any, local: socket.socket) -> None:
-    with suppress(OSError, websocket.WebSocketException), local:
+    with suppress(OSError, websocket.WebSocketException):
         while True:
             # A load balancer before the API cuts a connection that is silent for a minute.
             if not select.select([local], [], [], _PING_SECONDS)[0]:
@@ -195,6 +206,3 @@ def _pump_out(stream: Any, local: socket.socket) -> None:
             else:
                 break
         stream.send_close()
-    with suppress(OSError, AttributeError):
-        stream.abort()
-        stream.shutdown()

@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from . import network
@@ -40,8 +40,8 @@ def keep_door() -> None:
     key, server = os.urandom(32).hex(), socket.create_server(("", 0))
 
     def serve(caller: socket.socket) -> None:
-        with suppress(OSError), caller:
-            Link(caller).authenticate(key, b"head", b"caller")
+        with suppress(OSError), closing(Link(caller)) as link:
+            link.authenticate(key, b"head", b"caller")
             subprocess.run(["bash", "--norc"], stdin=caller.fileno(), stdout=caller.fileno())
 
     os.umask(0o077)

@@ -55,9 +55,9 @@ def pbs(pbs_host):
     pbs_host.stop_everything()
 
 
-@pytest.fixture(params=["local", "slurm", "pbs"])
+@pytest.fixture(params=["slurm", "pbs"])
 def place(request):
-    """The suite that every backend must pass takes this."""
+    """The suite that every scheduler must pass takes this. `also_local` adds this machine."""
     return request.getfixturevalue(request.param)
 
 

@@ -18,6 +18,8 @@ from helpers import (
     output_of,
 )
 
+also_local = pytest.mark.parametrize("place", ["local", "slurm", "pbs"], indirect=True)
+
 
 class Place:
     """A login host with launcher installed from its wheel, used as an unprivileged user."""

@@ -2,6 +2,7 @@
 
 import pytest
 from helpers import eventually
+from places import also_local
 
 IDLE = ["--", "sh", "-c", "echo begun; sleep 600"]
 
@@ -21,6 +22,7 @@ def test_ctrl_c_stops_the_cluster(place, name):
     assert "stopped before its command ended" in place.launcher("wait", name, code=125).stderr
 
 
+@also_local
 def test_sigterm_while_staging_stops_the_cluster(place, name):
     client = place.start(*place.up_words(name, *IDLE, nodes=2))
     eventually(lambda: any(found["files"] for found in place.leftovers().values()))
@@ -30,6 +32,7 @@ def test_sigterm_while_staging_stops_the_cluster(place, name):
     assert place.status(name)["state"] == "stopped"
 
 
+@also_local
 def test_a_hang_up_leaves_the_job_running_and_wait_picks_it_up(place, name):
     script = f"echo begun; until [ -e {name}.go ]; do sleep .1; done; echo ended; exit 3"
     client = place.start(*place.up_words(name, "--", "sh", "-c", script))
@@ -41,6 +44,7 @@ def test_a_hang_up_leaves_the_job_running_and_wait_picks_it_up(place, name):
     assert place.launcher("wait", name, code=3).stdout == "begun\nended\n"
 
 
+@also_local
 def test_walltime(place, name):
     if place.site == "local":
         done = place.up(name, "--time", "20s", *IDLE, code=125)

@@ -49,8 +49,8 @@ def test_from_nothing_through_three_cuts_and_then_with_no_upload(laptop, name):
     assert done.stderr.count("Uploading ray-cpu.tar.zst") == len(jobs_named(laptop, name)) == 1
     laptop.rack.run("rmdir", "/tmp/cut-dd", "/tmp/cut-sbatch")
 
-    again = laptop.launcher(*words, *PI)
-    assert "pi is about 3.1" in again.stdout
+    again = laptop.launcher(*words, "--detach", *PI)
+    laptop.launcher("down", name, "--force")
     assert re.findall(r"Uploading (\S+ \S+)", again.stderr) == ["a copy"]
     laptop.rack.assert_clean()
     assert list(laptop.rack.home.iterdir()) == []

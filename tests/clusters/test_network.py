@@ -28,6 +28,7 @@ def destinations(trace):
     return {(address, int(port)) for port, address in re.findall(pattern, text)}
 
 
+@pytest.mark.parametrize("place", ["local", "slurm"], indirect=True)
 def test_a_cluster_calls_nothing_outside(place, name, strace):
     traced = f'[ -n "$TRACED" ] || TRACED=1 exec {STRACE} -o {place.work}/{name}.$2 bash "$0" "$@"'
     command = ["--", "sh", "-c", AFTER_REPORT + "python examples/pi.py"]

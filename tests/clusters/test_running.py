@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from places import also_local
 
 GIB = 1 << 30
 AWKWARD = [
@@ -21,6 +22,7 @@ AWKWARD = [
 ]
 
 
+@also_local
 def test_pi_runs_on_every_node_from_the_ramdisk(place):
     words = ["--site", place.site, "--nodes", 3, "--cpus", 2, "--", "python", "examples/pi.py"]
     done = place.launcher("up", *words)
@@ -92,12 +94,14 @@ def test_the_commands_code_is_kept_though_its_child_ignores_term(place, name):
 
 def test_three_clusters_share_the_nodes_and_stop_one_by_one(place, name):
     names = [f"{name}-{letter}" for letter in "abc"]
-    starting = [place.start(*place.up_words(each, nodes=2)) for each in names]
+    sizes = zip(names, (1, 2, 2), strict=True)
+    starting = [place.start(*place.up_words(each, nodes=nodes)) for each, nodes in sizes]
     for each, process in zip(names, starting, strict=True):
         done = process.finish()
         assert (done.returncode, done.stdout) == (0, f"{each}\n"), done.stderr
     statuses = [place.status(each) for each in names]
-    assert len({tuple(node["name"] for node in status["nodes"]) for status in statuses}) == 1
+    hosts = [{node["name"] for node in status["nodes"]} for status in statuses]
+    assert hosts[0] < hosts[1] == hosts[2]
     assert "several clusters" in place.launcher("down", code=125).stderr
 
     place.launcher("down", names[0])

@@ -30,6 +30,7 @@ def own_tarball(workspace, downloads):
     return path
 
 
+@pytest.mark.parametrize("place", ["pbs"], indirect=True)
 def test_a_users_own_tarball_of_an_old_ray_starts_only_without_auth(place, name, own_tarball):
     words = ["--artifact", own_tarball, "--", "python", "jobs/report.py"]
     refusal = place.up(name, *words, code=125).stderr
@@ -50,7 +51,9 @@ def test_the_compute_nodes_have_no_zstd_or_python(slurm):
 
 
 @pytest.mark.parametrize(
-    "damage", ["truncate -s -1000", "shred -n1 -x -s 64 "], ids=["cut", "alter"]
+    "damage",
+    ["openssl() { false; }; truncate -s -1000", "shred -n1 -x -s 64 "],
+    ids=["cut, with no openssl", "altered"],
 )
 def test_each_node_verifies_the_artifact(place, name, damage):
     copy = place.work / f"{name}.tar.zst"

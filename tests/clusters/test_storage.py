@@ -46,7 +46,7 @@ def test_a_new_cluster_resumes_from_the_checkpoints_of_two_nodes(slurm, name, mi
     spec = read_spec(find_spec(TESTS / "envs/torch-cpu"))
     built = builder.build(spec, checked_lock(spec), downloads)
     artifact = built.copy_to(slurm.work / "torch.tar.zst", downloads).path
-    words = [*storage(minio), "--artifact", f"site:{artifact}", "--cpus", 3, "--memory", "8G", "--"]
+    words = [*storage(minio), "--artifact", f"site:{artifact}", "--memory", "8G", "--"]
     train = ["python", "examples/train.py", "--epochs"]
     first = slurm.up(name, *words, *train, 2, nodes=2, env=MINIO)
     assert "epochs 1 to 2 gave" in first.stdout
@@ -57,7 +57,7 @@ def test_a_new_cluster_resumes_from_the_checkpoints_of_two_nodes(slurm, name, mi
     assert len(list(minio.glob("data/training/my-runs/line/checkpoint_*/state.pt"))) == 2
 
     script = "python examples/train.py --epochs 3 --s3fs && python examples/tune.py"
-    second = slurm.up(name, *words, "sh", "-c", script, nodes=2, env=AWS)
+    second = slurm.up(name, *words, "sh", "-c", script, env=AWS)
     slope = re.search(r"epochs 3 to 3 gave a slope of (\S+)", second.stdout)[1]
     assert float(slope) == pytest.approx(3, abs=0.05)
     assert "the best step is 0.4" in second.stdout

@@ -2,11 +2,12 @@ import uuid
 
 import pytest
 from helpers import from_conda_forge
+
 from kube.bed import CONDA_PACKAGES, KubeBed
 from kube.client import Client
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def bed(workspace):
     bed = KubeBed(workspace / "kube-bed", from_conda_forge(workspace / "kube", *CONDA_PACKAGES))
     bed.open()
@@ -14,7 +15,7 @@ def bed(workspace):
     bed.close()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def client(bed, installed, built):
     return Client(bed, installed, built["oci"])
 
