@@ -10,6 +10,7 @@ from contextlib import suppress
 from fractions import Fraction
 
 import aiohttp
+
 from kube.layout import API_PORT, SERVERS
 
 UNITS = {"": 1, "m": Fraction(1, 1000), "k": 1000}

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 from helpers import AS_USER, SYSTEM_PATH, TESTS, USER_ID, eventually, give_to_user, needs
+
 from kube import control_plane
 from kube.layout import (
     CLIENT,

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from clusters.places import Place
 from helpers import SYSTEM_PATH, TESTS, eventually, give_to_user, needs
+
 from kube.layout import ROUTER_HOST
 
 KINDS = "rayclusters,pods,services,jobs,secrets,configmaps,serviceaccounts,roles,rolebindings"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 from helpers import TESTS, output_of
+
 from kube.layout import API_HOST, API_PORT, NAMESPACE, SERVER_NAMES, SERVERS
 
 CRDS = Path(os.environ.get("KUBERAY_CRDS", TESTS.parent.parent / "shared/kuberay"))

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from aiohttp import web
+
 from kube import streams
 from kube.api import Api, Refused
 from kube.layout import HOSTS, NODE, NODE_PORT, POD_NETWORK

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 
 import aiohttp
+
 from kube import images
 from kube.api import Refused, beside, now, set_condition
 from kube.layout import GATEWAY, SERVERS

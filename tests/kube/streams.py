@@ -7,6 +7,7 @@ from contextlib import suppress
 from datetime import datetime
 
 from aiohttp import web
+
 from kube.runtime import connect_inside
 
 V4, V5 = "v4.channel.k8s.io", "v5.channel.k8s.io"

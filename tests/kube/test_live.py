@@ -7,6 +7,7 @@ import zipfile
 
 import pytest
 from helpers import eventually
+
 from kube.layout import ROUTER_HOST
 
 NAME, SECRET = "live", "hunter2-not-in-any-log"
