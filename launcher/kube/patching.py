@@ -23,6 +23,8 @@ _OURS = "ray"
 
 def read_patch(path: Path) -> dict[str, Any]:
     text = read_text(path)
+    if re.search(r"(?m)(^|[:-]) *\N{NO-BREAK SPACE}", text):  # YAML would read it as more text
+        raise ConfigError(f"{path} has spaces that are not spaces", hint=invisible_hint(text))
     try:
         documents = [each for each in yaml.safe_load_all(text) if each is not None]
         # As for kubectl, a date is text. The limit stops aliases that multiply.

@@ -88,6 +88,7 @@ def test_a_patch_merges_by_name_and_null_removes(tmp_path):
         ("spec:\n  containers: [{name: ray-head}]", "`name: ray` is the one"),
         ("spec:\n  volumes: [7]", "needs its `name`"),
         ("spec:\n\tx: 1", "patch.yaml:2: not valid YAML"),
+        ("metadata:\n  labels:\n    a:\N{NO-BREAK SPACE}b", "retype the spaces on line 3"),
         ("", "0 documents"),
     ],
 )
