@@ -38,3 +38,12 @@ def test_a_cluster_folder():
     assert launcher.get("sample").wait(output) == 7
     assert output.getvalue() == b"result\n"
     assert launcher.get("sample").nodes()[0].name == "local-0"
+
+
+def test_bookmarks_and_the_copy_of_a_kubernetes_record_need_no_site():
+    shutil.copytree(V1 / "state", paths.state_dir())
+    seen = [(each.status().site, each.status().state) for each in launcher.ls()]
+    assert seen == [("hawk", "succeeded"), ("openshift", "succeeded")]
+    output = io.BytesIO()
+    assert launcher.get("t-3b44c3").wait(output) == 0
+    assert b"pi is about 3.14" in output.getvalue()
