@@ -45,7 +45,7 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/build.py $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 # The real parts that tests use where they find them. Debian or Ubuntu, as root.
 test-packages:

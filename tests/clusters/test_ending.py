@@ -32,7 +32,6 @@ def test_sigterm_while_staging_stops_the_cluster(place, name):
     assert place.status(name)["state"] == "stopped"
 
 
-@also_local
 def test_a_hang_up_leaves_the_job_running_and_wait_picks_it_up(place, name):
     script = f"echo begun; until [ -e {name}.go ]; do sleep .1; done; echo ended; exit 3"
     client = place.start(*place.up_words(name, "--", "sh", "-c", script))

@@ -46,7 +46,7 @@ def test_a_new_cluster_resumes_from_the_checkpoints_of_two_nodes(slurm, name, mi
     spec = read_spec(find_spec(TESTS / "envs/torch-cpu"))
     built = builder.build(spec, checked_lock(spec), downloads)
     artifact = built.copy_to(slurm.work / "torch.tar.zst", downloads).path
-    words = [*storage(minio), "--artifact", f"site:{artifact}", "--memory", "8G", "--"]
+    words = [*storage(minio), "--artifact", f"site:{artifact}", "--memory", "7G", "--"]
     train = ["python", "examples/train.py", "--epochs"]
     first = slurm.up(name, *words, *train, 2, nodes=2, env=MINIO)
     assert "epochs 1 to 2 gave" in first.stdout
