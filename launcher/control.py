@@ -85,6 +85,8 @@ def node_over_ssh(host: Host, node: str, job: str) -> Host:
 class Route:
     """Opens links to an agent's port, by the first way that works and from then on by that."""
 
+    hint = ""
+
     def __init__(self, name: str, port: dict[str, Any], key: str, dials: list[Dial]) -> None:
         self._name, self._port, self._key, self._dials = name, port, key, dials
 
@@ -98,7 +100,13 @@ class Route:
         if plan.node_ssh and signs.allocation:
             node = record.node_names()[0] + plan.node_domain
             dials.append(node_over_ssh(record.host, node, signs.allocation.job).dials()[-1])
-        return cls(name, signs.head, record.secrets["key"], dials)
+        route = cls(name, signs.head, record.secrets["key"], dials)
+        if not plan.kube and not plan.node_ssh:
+            route.hint = (
+                "run this where connections to the compute nodes are allowed; or, if ssh to them "
+                "is, set `node_ssh = true` in the site profile"
+            )
+        return route
 
     def open(self) -> Link:
         problems = []
@@ -113,6 +121,5 @@ class Route:
         raise ClusterError(
             f"cannot reach {self._name}",
             detail="\n".join(dict.fromkeys(problems)),
-            hint="run this where connections to the compute nodes are allowed; or, if ssh to "
-            "them is, set `node_ssh = true` in the site profile",
+            hint=self.hint,
         )

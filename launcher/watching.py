@@ -68,9 +68,9 @@ class Narrator:
     def tell(self, status: Status) -> None:
         nodes = counted(status.resources.nodes, "node")
         if status.state == "queued" and status.reason:
-            self._say(f"Waiting in the queue: {status.reason}")
+            self._say(status.reason, "Waiting in the queue: ")
         elif status.state in ("staging", "starting") and status.reason:
-            self._say(f"Waiting: {status.reason}")
+            self._say(status.reason, "Waiting: ")
         elif status.state == "staging":
             self._say(f"Staging {status.environment} to {nodes}")
         elif status.state == "starting":
@@ -86,10 +86,10 @@ class Narrator:
             if status.state == "running":
                 log.info("%s is ready on %s", status.name, _some([n.name for n in status.nodes]))
 
-    def _say(self, line: str) -> None:
+    def _say(self, line: str, opening: str = "") -> None:
         if line not in self._said:
             self._said.add(line)
-            log.info(line)
+            log.info("%s%s", opening, line)
 
 
 def _some(names: list[str]) -> str:
