@@ -106,15 +106,17 @@ def test_while_waiting_it_says_why_and_ctrl_c_leaves_nothing(openshift, name):
 
 def test_a_cluster_that_no_node_can_take_is_removed_by_kubernetes_itself(openshift, name):
     site = openshift.profile('start_timeout = "5s"')
-    done = openshift.up(name, "--gpus", 8, "--time", "3s", site=site, code=125)
-    assert "no node: 0/1 nodes are available: 1 Insufficient nvidia.com/gpu" in done.stderr
-    assert "its RayCluster was deleted, or its time ran out" in done.stderr
+    openshift.up(name, "--gpus", 8, "--detach", site=site)
     openshift.await_no_pods()
+    said = openshift.launcher("wait", name, code=125).stderr
+    assert "its RayCluster was deleted, or its time ran out" in said
 
 
 def test_a_teammates_cluster_is_found_only_by_its_name(openshift, name):
     bed = openshift.bed
     openshift.up(name, "--detach", "--gpus", 8)
+    no_node = "no node: 0/1 nodes are available: 1 Insufficient nvidia.com/gpu"
+    eventually(lambda: no_node in openshift.status(name)["reason"])
     admin = openshift.write("admin.kubeconfig", bed.kubeconfig("admin").read_text())
     teammate = {
         "KUBECONFIG": admin,
