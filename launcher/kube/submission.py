@@ -20,6 +20,7 @@ from launcher.kube.record import KubeRecord
 from launcher.node.pod_layout import WORKDIR
 from launcher.plan import KubePlan, Mount, Plan
 from launcher.record import Record
+from launcher.source import IN_PLACE
 from launcher.storage import Storage
 from launcher.submission import Submission, now
 from launcher.units import MIB, parse_time, show_size
@@ -114,7 +115,7 @@ class KubeSubmission(Submission):
             and (site.kubernetes.routes or bool(self.request.options.route)),
             route=(self.request.options.route or "").rstrip("/"),
         )
-        in_place = self.workdir.given.removeprefix("site:")
+        in_place = self.workdir.given.removeprefix(IN_PLACE)
         if not self.workdir.snapshot and not in_place.startswith("/"):
             raise ConfigError("on Kubernetes, --workdir site:PATH needs a whole path in the pod")
         return structs.replace(
