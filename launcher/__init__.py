@@ -18,13 +18,16 @@ from launcher.errors import (
     SchedulerError,
     SshError,
     StorageError,
+    VersionError,
 )
 
 if TYPE_CHECKING:
+    from launcher.cleaning import gc
     from launcher.cluster import Cluster, get, ls, up
     from launcher.dashboards import job_dashboard
     from launcher.interactive import run, stage
     from launcher.jobs.client import jobs_at
+    from launcher.status import Node, Status
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,11 +39,15 @@ __all__ = [
     "ConfigError",
     "JobError",
     "LauncherError",
+    "Node",
     "PublishError",
     "RequestError",
     "SchedulerError",
     "SshError",
+    "Status",
     "StorageError",
+    "VersionError",
+    "gc",
     "get",
     "job_dashboard",
     "jobs_at",
@@ -50,7 +57,7 @@ __all__ = [
     "up",
 ]
 _HOMES = {"job_dashboard": "dashboards", "run": "interactive", "stage": "interactive"}
-_HOMES["jobs_at"] = "jobs.client"
+_HOMES |= {"jobs_at": "jobs.client", "gc": "cleaning"}
 
 
 def __getattr__(name: str) -> object:

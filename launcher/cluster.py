@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import atexit
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-from launcher import bookmarks, control, settings
+from launcher import bookmarks, control, notebook, settings
 from launcher.backends import get_backend
-from launcher.errors import AccessError, ClusterError, ConfigError, LauncherError, suggest
+from launcher.errors import AccessError, ClusterError, ConfigError, SchedulerError, suggest
 from launcher.finding import find
 from launcher.hosts import HERE
-from launcher.node.attempt import Outcome
+from launcher.node.attempt import Attempt, Outcome
+from launcher.ownership import Ownership
 from launcher.progress import log
-from launcher.record import Record, check_name
-from launcher.status import Node, Status, describe, status_of
-from launcher.watching import Narrator, Tail, watch
+from launcher.record import Record, additions_of, check_name
+from launcher.status import Node, Status, describe, status_of, withdraw_other_jobs
+from launcher.units import parse_time
+from launcher.watching import Narrator, Tails, watch
 
 if TYPE_CHECKING:
     from launcher.jobs.client import Jobs
@@ -37,6 +38,8 @@ class Cluster:
 
     def __init__(self, record: Record, final: Status | None = None) -> None:
         self._record, self._final = record, final
+        self._ownership: Ownership | None = None
+        self._jobs_tunnel: Tunnel | None = None
 
     @property
     def name(self) -> str:
@@ -59,7 +62,52 @@ class Cluster:
         return workspaces.describe(record.host, rules, record.folder.parents[3]) if rules else None
 
     def nodes(self) -> tuple[Node, ...]:
+        """The head, and then the workers that have joined."""
         return self.status().nodes
+
+    def connect(self, **init_options: Any) -> Any:
+        """Calls `ray.init(**init_options)` on the cluster once it is ready, and returns the result.
+
+        On one of its nodes this process becomes a native driver; elsewhere, a Ray Client. Raises
+        VersionError, before any wait, if its Ray or Python is not the cluster's.
+        """
+        from launcher import driver
+
+        driver.require_match(self.name, self._record.plan.ray, self._record.plan.python)
+        self._require_running()
+        ready = self._record.look().ready or {}
+        driver.require_match(self.name, ready.get("ray", ""), ready.get("python", ""))
+        return driver.connect(self._record, self.nodes(), init_options)
+
+    def jobs(self) -> Any:
+        """Ray's own JobSubmissionClient for this cluster, authenticated. It needs Ray here."""
+        from launcher import driver
+
+        self._require_running()
+        self._jobs_tunnel = self._jobs_tunnel or self.dashboard()
+        return driver.job_client(self._jobs_tunnel)
+
+    def scale(self, nodes: int, *, wait: bool = True, drain_timeout: str | None = None) -> Status:
+        """Grows or shrinks to `nodes`, counting the head, and waits for that unless told not to.
+
+        A node that is to go takes no new work, and leaves once it holds no task, actor or object,
+        or after `drain_timeout`. Nodes that fail to come raise ClusterError; the cluster goes on.
+        """
+        from launcher import scaling
+
+        if not isinstance(nodes, int):
+            raise ConfigError(f"nodes must be a whole number, not {nodes!r}")
+        settings.Options(nodes=nodes)
+        seconds = None if drain_timeout is None else parse_time(str(drain_timeout))
+        self._require_running()
+        with self._following():
+            scaling.scale(self._record, nodes, wait, seconds)
+        return self.status()
+
+    def detach(self) -> None:
+        """Lets a cluster that this process started outlive it."""
+        if self._ownership:
+            self._ownership.release()
 
     def wait_until_ready(self) -> Status:
         """Returns once every node has joined. Raises ClusterError if they never do."""
@@ -67,7 +115,7 @@ class Cluster:
         with self._following():
             for status in self._watch():
                 narrator.tell(status)
-                if status.nodes:
+                if status.nodes and status.state != "queued":
                     return status
         raise status.error() or ClusterError(f"{self.name} was stopped before it was ready")
 
@@ -76,15 +124,16 @@ class Cluster:
 
         Returns the command's exit code. Raises ClusterError if something else ended it.
         """
-        attempt, host = self._record.attempt, self._record.host
-        pairs = ((attempt.stdout, stdout), (attempt.stderr, stderr))
-        tails = [Tail(host, path, sink) for path, sink in pairs if sink]
-        narrator = Narrator()
+
+        def sinks(attempt: Attempt) -> dict[Path, BinaryIO]:
+            pairs = ((attempt.stdout, stdout), (attempt.stderr, stderr))
+            return {path: sink for path, sink in pairs if sink}
+
+        host, tails, narrator = self._record.host, Tails(self._record, sinks), Narrator()
         with self._following():
             for status in self._watch():
                 narrator.tell(status)
-                for tail in tails:
-                    tail.pass_on()
+                tails.pass_on()
         if status.nodes and self._record.plan.timeline:
             if self._record.plan.kube:
                 log.info("`launcher pull %s` fetches Ray's timeline", self.name)
@@ -109,18 +158,23 @@ class Cluster:
         follow: bool = False,
     ) -> None:
         """Copies out the command's output, or else one node's log, or the job script's."""
-        attempt, out = self._record.attempt, stdout or sys.stdout.buffer
-        if job and not self._record.plan.kube:  # there the head's own log is all there is
-            sinks = {attempt.job_log: out}
-        elif job or node is not None or not self._record.plan.command:
-            sinks = {attempt.node(0 if node is None else self._rank(node)) / "log": out}
-        else:
-            sinks = {attempt.stdout: out, attempt.stderr: stderr or sys.stderr.buffer}
-        tails = [Tail(self._record.host, path, sink) for path, sink in sinks.items()]
+        record, out = self._record, stdout or sys.stdout.buffer
+        record.catch_up()
+        named = self._node_folder(node) if node is not None else None
+
+        def sinks(attempt: Attempt) -> dict[Path, BinaryIO]:
+            if named:
+                return {named / "log": out} if attempt.folder == record.attempt.folder else {}
+            if job and not record.plan.kube:  # there the head's own log is all there is
+                return {attempt.job_log: out}
+            if job or not record.plan.command:
+                return {attempt.node(0) / "log": out}
+            return {attempt.stdout: out, attempt.stderr: stderr or sys.stderr.buffer}
+
+        tails = Tails(record, sinks)
         with self._following() if follow else nullcontext():
             for _ in self._watch() if follow else [None]:
-                for tail in tails:
-                    tail.pass_on()
+                tails.pass_on()
 
     def exec(
         self,
@@ -170,9 +224,12 @@ class Cluster:
 
     def down(self, *, force: bool = False) -> Status:
         """Stops the cluster and waits until its nodes are released. Results and logs stay."""
-        atexit.unregister(self._down_at_exit)
+        self._let_go()
+        was_over = bool(self._final)
         try:
             ended = self._stop(force)
+            if not was_over:
+                self._await_added_nodes()
             self._record.dispose()
         except AccessError as error:
             if (file := bookmarks.file_of(self._record)).exists():
@@ -187,10 +244,16 @@ class Cluster:
         record, backend = self._record, get_backend(self._record.plan.backend)
         if (status := self.status()).ending:
             return status
-        if (signs := record.look()).finished:
-            return self._await_ending(_CANCEL_SECONDS)
         with suppress(OSError):  # a full disk must not keep a cluster alive
-            record.claim(Outcome("stopped", 0))
+            # The attempt may be ending by itself just now, and then the next must not start.
+            for each in record.later_attempts()[:1] if not record.plan.kube else ():
+                each.claim(Outcome("stopped", 0))
+            if not record.look().finished:
+                record.claim(Outcome("stopped", 0))
+        with suppress(SchedulerError):
+            withdraw_other_jobs(record)
+        if (signs := record.look()).finished and not record.plan.kube:
+            return self._await_ending(_CANCEL_SECONDS)
         # A head with a shared folder also finds the outcome there.
         if not force and signs.head and (control.ask_to_stop(record) or not record.plan.kube):
             with suppress(ClusterError):
@@ -202,7 +265,7 @@ class Cluster:
         return self._await_ending(_CANCEL_SECONDS)
 
     def _require_running(self) -> None:
-        if not self._record.look().ready:
+        if not self._record.catch_up().ready:
             self.wait_until_ready()
         if self._record.look().outcome or self._final:
             self._require_alive()
@@ -241,17 +304,34 @@ class Cluster:
                 )
         return status
 
-    def _down_at_exit(self) -> None:
-        try:
-            self.down()
-        except LauncherError as error:
-            log.warning("%s", error)
+    def _let_go(self) -> None:
+        if driver := sys.modules.get("launcher.driver"):
+            driver.disconnect(self._record)
+        if self._jobs_tunnel:
+            self._jobs_tunnel.close()
+        if self._ownership:
+            self._ownership.end()
 
-    def _rank(self, node: str) -> int:
-        names = self._record.node_names()
-        if node not in names:
-            raise ClusterError(f"{self.name} has no node {node!r}", hint=suggest(node, names))
-        return names.index(node)
+    def _await_added_nodes(self) -> None:
+        """They see the head's end by themselves, and may still be clearing up."""
+        deadline = time.monotonic() + _OBEY_SECONDS
+        for addition in additions_of(self._record):
+            while (signs := addition.look()).started and not signs.finished:
+                if time.monotonic() > deadline:
+                    get_backend(addition.plan.backend).cancel(addition, force=True)
+                    break
+                time.sleep(0.1 * addition.host.pace)
+
+    def _node_folder(self, node: str) -> Path:
+        record = self._record
+        ids = {name: str(rank) for rank, name in enumerate(record.node_names())}
+        for addition in additions_of(record):
+            ids |= dict(zip(addition.node_names(), addition.ids, strict=True))
+        members = record.look().members or {"left": [], "nodes": []}
+        ids |= {each["name"]: each["id"] for each in (*members["left"], *members["nodes"][::-1])}
+        if node not in ids:
+            raise ClusterError(f"{self.name} has no node {node!r}", hint=suggest(node, ids))
+        return record.node_folder(ids[node])
 
     def __enter__(self) -> Cluster:
         return self
@@ -261,6 +341,9 @@ class Cluster:
 
     def __repr__(self) -> str:
         return f"<Cluster {self.name} on {self._record.plan.site}>"
+
+    def _repr_html_(self) -> str:
+        return notebook.table(status_if_reachable(self))
 
 
 def up(
@@ -300,14 +383,21 @@ def up(
     head_gpus: int | None = None,
     head_memory: str | None = None,
     route: str | None = None,
+    size: str | None = None,
+    idle_timeout: str | None = None,
+    max_restarts: int | None = None,
+    warn_before: str | None = None,
+    lease: str = "5m",
 ) -> Cluster:
     """Starts a cluster, locking and building whatever is missing. The options are `launcher up`'s.
 
-    It returns once the cluster is ready, and the cluster ends when this process exits. With
-    `detach` it returns once the job is queued, and the cluster is on its own.
+    It returns once the cluster is ready, and the cluster ends when this process exits or, if that
+    is killed, when its `lease` runs out. With `detach` it returns once the job is queued, and the
+    cluster is on its own.
     """
     from launcher import submission
 
+    notebook.show_progress()
     request = settings.gather(
         site,
         env=env and str(env),
@@ -336,6 +426,10 @@ def up(
         head_gpus=head_gpus,
         head_memory=head_memory,
         route=route,
+        size=size,
+        idle_timeout=idle_timeout,
+        max_restarts=max_restarts,
+        warn_before=warn_before,
     )
     record = submission.draw_up(
         request,
@@ -347,6 +441,7 @@ def up(
         timeline=timeline,
         auth=auth,
         dry_run=False,
+        lease="never" if detach else str(lease),
     ).prepare()
     cluster = Cluster(record)
     try:
@@ -355,7 +450,7 @@ def up(
         except AccessError as error:
             raise _left_running(error, cluster.name) from None
         if not detach:
-            atexit.register(cluster._down_at_exit)
+            cluster._ownership = Ownership(record, cluster.down)
             cluster.wait_until_ready()
     except KeyboardInterrupt:
         cluster.down()

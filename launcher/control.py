@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import socket
 import threading
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -49,6 +50,20 @@ def execute(
             sink.flush()
 
 
+def relay(route: Route, service: str) -> socket.socket:
+    """A connection to the head's `dashboard`, or to its server for Ray's `client`."""
+    link = route.open()
+    try:
+        link.tell(do=service)
+        cause = link.hear().get("failure")
+    except OSError:
+        cause = "it is stopping, or a launcher without this feature started it"
+    if cause is None:
+        return link.socket
+    link.close()
+    raise ClusterError(f"{route.name} does not lead to Ray's {service}", detail=cause)
+
+
 def output_of(route: Route, argv: Sequence[str], data: bytes) -> Output:
     """Runs a command on the head as a Host runs a script."""
     said = b""
@@ -88,7 +103,7 @@ class Route:
     hint = ""
 
     def __init__(self, name: str, port: dict[str, Any], key: str, dials: list[Dial]) -> None:
-        self._name, self._port, self._key, self._dials = name, port, key, dials
+        self.name, self._port, self._key, self._dials = name, port, key, dials
 
     @classmethod
     def to_head(cls, record: Record) -> Route:
@@ -119,7 +134,7 @@ class Route:
                 self._dials = [dial, *(other for other in self._dials if other is not dial)]
                 return link
         raise ClusterError(
-            f"cannot reach {self._name}",
+            f"cannot reach {self.name}",
             detail="\n".join(dict.fromkeys(problems)),
             hint=self.hint,
         )

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 from launcher import paths, settings
 from launcher.backends import pbs, slurm
-from launcher.control import Route, node_over_ssh
+from launcher.control import Route, node_over_ssh, relay
 from launcher.errors import ClusterError, ConfigError, LauncherError
 from launcher.hosts import Host
 from launcher.hosts.remote import RELAY, hand_over
@@ -65,21 +65,7 @@ def _public_way(record: Record) -> Endpoint | None:
 
 
 def _through_the_head(record: Record, port: int) -> Tunnel:
-    route = Route.to_head(record)
-
-    def dial() -> socket.socket:
-        link = route.open()
-        try:
-            link.tell(do="dashboard")
-            link.hear()
-        except OSError:
-            link.close()
-            raise ClusterError(
-                f"the head of {record.plan.name} does not lead to a dashboard",
-                detail="it is stopping, or a launcher without this command started it",
-            ) from None
-        return link.socket
-
+    dial = partial(relay, Route.to_head(record), "dashboard")
     dial().close()
     return Tunnel(dial, record.secrets["token"] if record.plan.auth else "", port)
 

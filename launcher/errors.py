@@ -75,6 +75,10 @@ class ClusterError(LauncherError):
     """A cluster failed, or is not there."""
 
 
+class VersionError(LauncherError):
+    """This process's Python or Ray cannot work with the cluster's."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A hint for a mistyped word: its nearest match, or else every choice."""
     import difflib

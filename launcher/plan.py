@@ -95,3 +95,10 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     offline: bool = False
     storage: str = ""
     kube: KubePlan | None = None
+    ray: str = ""  # the artifact's versions, where they are known before it runs
+    python: str = ""
+    # In seconds; 0 is none.
+    idle_timeout: int = 0
+    lease: int = 0
+    warn_before: int = 0
+    max_restarts: int = 0

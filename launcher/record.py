@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import re
 from dataclasses import dataclass
@@ -10,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from launcher import paths, plan
 from launcher.errors import ClusterError, ConfigError
 from launcher.files import encode_json, parse_versioned
 from launcher.hosts import HERE, Host
 from launcher.node.attempt import Attempt, Outcome
+from launcher.sites import Site
 
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}"
 
@@ -40,23 +43,86 @@ class Signs:
     head: dict[str, Any] | None
     started: bool
     allocation: Allocation | None
+    again: str = ""  # why another attempt follows this one, if one does
+    warned: bool = False
+    members: dict[str, Any] | None = None  # the nodes, once they differ from those of `ready`
 
 
 class Record:
-    """ROOT/clusters/NAME/N, where N counts the uses of the name: earlier results stay put."""
+    """ROOT/clusters/NAME/N, where N counts the uses of the name: earlier results stay put.
+
+    It stands for one job at a time: that of attempt `number`, until `catch_up` moves it on.
+    """
+
+    first_slot = 0  # how many of this machine's places for a node come before this job's
+    avoid: tuple[str, ...] = ()  # hosts that this job should not get
 
     def __init__(self, folder: Path, host: Host = HERE, known: plan.Plan | None = None) -> None:
         self.folder, self.host = folder, host
-        self.attempt = Attempt(folder / "attempts/1")
-        self.script = folder / "job.sh"
         self.runtime = folder / "runtime"
         self.snapshot = folder / "workdir"
-        self.ended = self.attempt.folder / "ended.json"
-        self.submission = folder / "allocations/1.submit"
-        self._allocation = folder / "allocations/1.json"
         self._seen: dict[Path, bytes] = {}
         if known:
             self.plan = known
+        self._turn_to(1)
+
+    def _turn_to(self, number: int) -> None:
+        self.number, jobs = number, self.folder / "allocations"
+        self.attempt = Attempt(self.folder / "attempts" / str(number))
+        self.script = self.folder / "job.sh" if number == 1 else jobs / f"{number}.sh"
+        self.submission = jobs / f"{number}.submit"
+        self.variables = jobs / f"{number}.variables"
+        # Without a queue, one process or RayCluster serves every attempt.
+        self._allocation = jobs / f"{number if number == 1 or self.plan.queued else 1}.json"
+
+    def at(self, number: int) -> Record:
+        """The same cluster's earlier or later attempt."""
+        other = copy.copy(self)
+        other._turn_to(number)
+        return other
+
+    def later_attempts(self) -> list[Record]:
+        return [self.at(n) for n in range(self.number + 1, self.plan.max_restarts + 2)]
+
+    def catch_up(self) -> Signs:
+        while (signs := self.look()).again:
+            self._turn_to(self.number + 1)
+        return signs
+
+    def restart_cause(self) -> str:
+        return (self._written_once(self.attempt.again)[0] or b"").decode().strip()
+
+    def decide_restart(self) -> bool:
+        """For an attempt whose job has ended, perhaps with no time to decide that itself."""
+        if self.number > self.plan.max_restarts or not self.plan.queued:
+            return False
+        if not self.host.glob(self.folder / "allocations", f"{self.number + 1}.submit"):
+            return False
+        script = 'source "$1/restart.sh" && goes_again "$2"'
+        return not self.host.shell(script, self.runtime, self.attempt.folder).code
+
+    @property
+    def ended(self) -> Path:
+        return self.attempt.folder / "ended.json"
+
+    @property
+    def job_plan(self) -> plan.Plan:
+        """The plan as this one job is to carry it out."""
+        name = self.plan.job_name + (f".{self.number}" if self.number > 1 else "")
+        return replace(self.plan, job_name=name)
+
+    def waits_for(self) -> list[str]:
+        """The jobs that must have ended before this one may start."""
+        earlier = (self.at(number).allocation() for number in range(1, self.number))
+        return [allocation.job for allocation in earlier if allocation]
+
+    def profile(self) -> Site | None:
+        """The site's profile as it was at `up`. Earlier releases did not keep it."""
+        text = self._written_once(self.folder / "site.json")[0]
+        return msgspec.convert(json.loads(text), Site) if text else None
+
+    def renew_lease(self) -> None:
+        self.host.must('touch -c "$1"', self.attempt.lease)
 
     @cached_property
     def plan(self) -> plan.Plan:
@@ -81,10 +147,12 @@ class Record:
     def look(self) -> Signs:
         """Later signs are read first, so that none is seen without those that came before it."""
         attempt = self.attempt
-        ended, finished, outcome, ready, head, started, allocation = self._written_once(
-            *(self.ended, attempt.finished, attempt.outcome_file, attempt.ready, attempt.head),
-            *(attempt.started, self._allocation),
+        self._seen.pop(attempt.members, None)  # the one that changes
+        ended, finished, again, outcome, warning, members, *earlier = self._written_once(
+            *(self.ended, attempt.finished, attempt.again, attempt.outcome_file, attempt.warning),
+            *(attempt.members, attempt.ready, attempt.head, attempt.started, self._allocation),
         )
+        ready, head, started, allocation = earlier
         return Signs(
             ended=_json(ended),
             finished=finished is not None,
@@ -93,6 +161,9 @@ class Record:
             head=_json(head),
             started=started is not None,
             allocation=msgspec.convert(_json(allocation), Allocation | None),
+            again=(again or b"").decode().strip(),
+            warned=warning is not None,
+            members=_json(members),
         )
 
     def allocation(self) -> Allocation | None:
@@ -117,13 +188,24 @@ class Record:
         self.host.must(f'{script}\nclaim_outcome "$@"', self.attempt.folder, *words)
 
     def node_names(self) -> list[str]:
-        ranks = range(self.plan.resources.nodes)
+        ranks = range(self.job_plan.resources.nodes)
         names = self._written_once(*(self.attempt.node(rank) / "name" for rank in ranks))
         return [(name or b"").decode().strip() or f"node {n}" for n, name in enumerate(names)]
+
+    def node_folder(self, id: str) -> Path:
+        addition, _, rank = id.rpartition(".")
+        added = addition not in ("", "0")  # pods that were added share the attempt's folder
+        return (Attempt(self.folder / "added" / addition) if added else self.attempt).node(
+            int(rank)
+        )
 
     def kept_results(self, wanted: list[str]) -> dict[str, bytes] | None:
         """The results themselves, where they are no longer files on a host."""
         return None
+
+    def holds_objects(self) -> bool:
+        """Whether `dispose` has anything to remove."""
+        return False
 
     def dispose(self) -> None:
         """Removes what an ended cluster would otherwise hold on to. A folder holds nothing."""
@@ -134,10 +216,49 @@ class Record:
 
     def _written_once(self, *files: Path) -> list[bytes | None]:
         """Files that never change once they are there, and so are read once."""
-        if unseen := [file for file in files if file not in self._seen]:
-            found = zip(unseen, self.host.read(*unseen), strict=True)
-            self._seen.update((file, text) for file, text in found if text is not None)
-        return [self._seen.get(file) for file in files]
+        known = {file: self._seen.get(file) for file in files}
+        if unseen := [file for file, text in known.items() if text is None]:
+            known.update(zip(unseen, self.host.read(*unseen), strict=True))
+            self._seen.update((file, text) for file, text in known.items() if text is not None)
+        return [known[file] for file in files]
+
+
+class Addition(Record):
+    """added/N in a cluster's folder: the job of one `scale`, which is submitted like any other."""
+
+    def __init__(self, cluster: Record, index: int, about: dict[str, int]) -> None:
+        super().__init__(cluster.folder, cluster.host, cluster.plan)
+        self.index, self.about, self.first_slot = index, about, about["first"]
+        self.attempt = Attempt(own := cluster.folder / "added" / str(index))
+        self.script, self.submission = own / "job.sh", own / "submit"
+        self.variables, self._allocation = own / "submit.variables", own / "allocation.json"
+
+    @property
+    def job_plan(self) -> plan.Plan:
+        asked = replace(self.plan.resources, nodes=self.about["nodes"])
+        asked = replace(asked, time=self.about["time"] or None)
+        return replace(self.plan, job_name=f"{self.plan.job_name}.a{self.index}", resources=asked)
+
+    @property
+    def ids(self) -> list[str]:
+        return [f"{self.index}.{rank}" for rank in range(self.about["nodes"])]
+
+    def discard(self) -> None:
+        """Its number stays taken, so that later ones are found."""
+        self.claim(Outcome("stopped", 0))
+        self.host.write(self.attempt.finished, b"")
+
+
+def additions_of(record: Record) -> list[Addition]:
+    """Those of all attempts. They are opened by number, since a listing may be stale."""
+    found: list[Addition] = []
+    while not record.plan.kube:
+        file = Attempt(record.folder / "added" / str(len(found) + 1)).addition
+        if not (about := _json(record._written_once(file)[0])):
+            break
+        found.append(Addition(record, len(found) + 1, about))
+        found[-1]._seen = record._seen
+    return found
 
 
 def check_name(name: str) -> None:

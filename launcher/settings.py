@@ -14,16 +14,17 @@ import msgspec
 
 from launcher import paths
 from launcher.build.spec import shipped_names
-from launcher.errors import ConfigError
+from launcher.errors import ConfigError, suggest
 from launcher.hosts import Host, host_at
 from launcher.progress import log
 from launcher.sites import Site, load_site, site_names
-from launcher.sites.model import Quantity, WorkspaceRules
+from launcher.sites.model import Quantity, Size, WorkspaceRules
 from launcher.tomlfile import read_toml
 from launcher.units import parse_size, parse_time
 
 _COUNTS = {"nodes": (1, 10_000), "cpus": (1, 10_000), "gpus": (0, 64)}
-_COUNTS |= {"head_cpus": _COUNTS["cpus"], "head_gpus": _COUNTS["gpus"]}
+_COUNTS |= {"head_cpus": _COUNTS["cpus"], "head_gpus": _COUNTS["gpus"], "max_restarts": (0, 50)}
+_SIZED = ("cpus", "gpus", "memory")
 _SWITCHES = {"0": False, "no": False, "false": False, "1": True, "yes": True, "true": True}
 # Each of these says what to run from, so a stronger one replaces a weaker one of any kind.
 _SOURCES = ("env", "artifact", "image")
@@ -61,6 +62,10 @@ class Options(msgspec.Struct, frozen=True):
     head_gpus: int | None = None
     head_memory: Quantity | None = None
     route: str | None = None
+    size: str | None = None
+    idle_timeout: Quantity | None = None
+    warn_before: Quantity | None = None
+    max_restarts: int | None = None
 
     def __post_init__(self) -> None:
         if sum(getattr(self, key) is not None for key in _SOURCES) > 1:
@@ -77,8 +82,11 @@ class Options(msgspec.Struct, frozen=True):
         for size in (self.memory, self.head_memory):
             if size is not None:
                 parse_size(str(size))
-        if self.time is not None:
-            parse_time(str(self.time))
+        for time in (self.time, self.warn_before):
+            if time is not None:
+                parse_time(str(time))
+        if self.idle_timeout is not None:
+            parse_timeout(str(self.idle_timeout))
 
     @property
     def memory_bytes(self) -> int | None:
@@ -87,6 +95,16 @@ class Options(msgspec.Struct, frozen=True):
     @property
     def seconds(self) -> int | None:
         return None if self.time is None else parse_time(str(self.time))
+
+
+def parse_timeout(text: str) -> int:
+    """Seconds, or 0 for `never`."""
+    if text.strip().lower() == "never":
+        return 0
+    try:
+        return parse_time(text)
+    except ConfigError as error:
+        raise ConfigError(error.message, hint=f"{error.hint}; or never") from None
 
 
 class SettingsFile(Options, frozen=True):
@@ -100,6 +118,10 @@ class Request:
     options: Options
     # A backend refuses these if it cannot honour them. A standing setting it passes over.
     insisted: frozenset[str]
+
+    @property
+    def size(self) -> Size:
+        return self.site.sizes[self.options.size] if self.options.size else Size()
 
     @cached_property
     def host(self) -> Host:
@@ -130,7 +152,7 @@ class Request:
 
 def gather(site: str | Path | None, **arguments: object) -> Request:
     files = _files()
-    profile = _choose_site(site, files)
+    profile = load_site(site or chosen_site(files))
     given = {key: value for key, value in arguments.items() if value is not None}
     layers = []
     for path, document in files:
@@ -145,11 +167,32 @@ def gather(site: str | Path | None, **arguments: object) -> Request:
     for layer in [*layers, given]:
         if any(key in layer for key in _SOURCES):
             merged = {key: value for key, value in merged.items() if key not in _SOURCES}
+        if "size" in layer:  # a stronger size beats weaker amounts
+            merged = {key: value for key, value in merged.items() if key not in _SIZED}
         merged |= layer
+    merged = _implied_by_size(profile, merged.get("size")) | merged
     try:
         return Request(profile, msgspec.convert(merged, Options), frozenset(given))
     except msgspec.ValidationError as error:
         raise ConfigError(str(error).replace("$.", "")) from None
+
+
+def of_size(site: Site, name: str) -> Request:
+    """One node of that size, with no settings."""
+    return Request(site, Options(size=name, **_implied_by_size(site, name)), frozenset())
+
+
+def _implied_by_size(site: Site, name: object) -> dict[str, Any]:
+    """What decides the partition. CPUs and memory are fitted once that is known."""
+    if not isinstance(name, str):
+        return {}
+    if name not in site.sizes:
+        hint = suggest(name, site.sizes) if site.sizes else "--cpus and --memory"
+        raise ConfigError(f"{site.name} has no size {name!r}", hint=hint)
+    size = site.sizes[name]
+    most = max((part.gpus for part in site.partitions.values() if part.automatic), default=0)
+    implied = {"gpus": min(size.gpus, most or size.gpus), "partition": size.partition}
+    return {key: value for key, value in implied.items() if value}
 
 
 def _files() -> list[tuple[Path, dict[str, Any]]]:
@@ -157,14 +200,15 @@ def _files() -> list[tuple[Path, dict[str, Any]]]:
     return [(path, read_toml(path, SettingsFile)) for path in candidates if path.exists()]
 
 
-def _choose_site(site: str | Path | None, files: list[tuple[Path, dict[str, Any]]]) -> Site:
-    if chosen := site or os.environ.get("LAUNCHER_SITE"):
-        return load_site(chosen)
-    for path, document in reversed(files):
+def chosen_site(files: list[tuple[Path, dict[str, Any]]] | None = None) -> str | Path:
+    """The name or the path of the site that the settings give."""
+    if chosen := os.environ.get("LAUNCHER_SITE"):
+        return chosen
+    for path, document in reversed(_files() if files is None else files):
         if chosen := document.get("site"):
             is_path = "/" in chosen or chosen.endswith(".toml")
-            return load_site(path.parent / paths.typed(chosen) if is_path else chosen)
-    return load_site("slurm" if os.environ.get("SLURM_JOB_ID") else "local")
+            return path.parent / paths.typed(chosen) if is_path else str(chosen)
+    return "slurm" if os.environ.get("SLURM_JOB_ID") else "local"
 
 
 def _anchored(document: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -124,6 +125,8 @@ class Source:
 
             return build_on_site(self.request, root, spec, lock, format, cache)
         artifact = builder.build(spec, lock, cache, format)
+        with suppress(OSError):
+            os.utime(artifact.path.parent)  # tells `gc` that it is in use
         return site_artifacts.copy_to_site(artifact, self.request.host, root, cache)
 
     def _format(self) -> str:

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 
 import msgspec
 
+from launcher import growth
 from launcher.backends import Job, get_backend
 from launcher.errors import FAILURE_CODE, ClusterError, SchedulerError
 from launcher.node.attempt import Outcome
 from launcher.plan import Resources
-from launcher.record import Record, Signs
+from launcher.record import Record, Signs, additions_of
 from launcher.units import show_size, show_time
 
 # A record is written just before its job is submitted, and sbatch can be slow.
 _SUBMIT_SECONDS = 150
+_RESTART_CAUSES = {
+    "walltime": "reached its walltime",
+    "preempted": "was preempted",
+    "lost": "lost a node",
+}
 
 
 class Node(msgspec.Struct, frozen=True):
@@ -30,11 +37,15 @@ class Node(msgspec.Struct, frozen=True):
     object_store: int
     prefix: str
     notices: tuple[str, ...]
+    id: str = ""  # its rank; for a node that `scale` added, ADDITION.RANK
+    draining: bool = False
+    holds: str = ""  # what keeps a draining node: tasks, actors or objects
+    temp_dir: str = ""
 
 
 class Ending(msgspec.Struct, frozen=True):
     state: str  # succeeded, failed or stopped
-    cause: str  # command, down, failure, request, signal, or a scheduler's verdict
+    cause: str  # command, down, idle, lease, failure, request, signal, or a scheduler's verdict
     exit_code: int
     message: str
     phase: str = ""
@@ -60,6 +71,13 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     folder: str
     output: str
     ssh: str = ""  # the host that those folders are on, if not this one
+    attempt: int = 1
+    max_restarts: int = 0
+    idle_timeout: int = 0  # in seconds; 0 is never
+    deadline: float | None = None  # when its walltime ends, in seconds since 1970
+    warned: bool = False
+    pending: int = 0  # nodes that `scale` has asked for, and that have not joined yet
+    events: tuple[str, ...] = ()  # restarts, and the nodes that have left
 
     def error(self) -> ClusterError | None:
         """Why the cluster ended, unless its command decided that or it had none to finish."""
@@ -78,18 +96,22 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
 
 def status_of(record: Record, job: Job | None = None, signs: Signs | None = None) -> Status:
     """Asks the scheduler, unless the end is known or `job` is its answer from before `signs`."""
-    signs = signs or record.look()
+    signs = signs or (record.look() if job else record.catch_up())
     if signs.ended:
         return describe(record, signs, ending=msgspec.convert(signs.ended, Ending))
-    if not job:
+    if is_own_answer := not job:
         try:
             job, signs = ask(record), record.look()
         except SchedulerError as error:
             return describe(record, signs, reason=f"{error.message}: {error.detail}".strip(": "))
+    assert job
+    ending = None if signs.again else _settle(record, job, signs)
+    if is_own_answer and not ending and record.plan.max_restarts and record.look().again:
+        return status_of(record)
     state = _phase(signs)
     reason = job.reason if state == job.state == "queued" else ""
     reason = reason or (job.holdup if state in ("queued", "staging", "starting") else "")
-    return describe(record, signs, state, reason, _settle(record, job, signs))
+    return describe(record, signs, state, reason, ending)
 
 
 def describe(
@@ -100,6 +122,8 @@ def describe(
     ending: Ending | None = None,
 ) -> Status:
     plan, ready = record.plan, (signs and signs.ready) or {}
+    members = (signs and signs.members) or ready
+    pending, events = growth.news(record, members, over=bool(ending)) if ready else (0, [])
     return Status(
         name=plan.name,
         site=plan.site,
@@ -113,11 +137,24 @@ def describe(
         command=plan.command,
         address=ready.get("address", ""),
         dashboard=ready.get("dashboard", ""),
-        nodes=msgspec.convert(ready.get("nodes", []), tuple[Node, ...]),
+        nodes=msgspec.convert(members.get("nodes", []), tuple[Node, ...]),
         folder=record.shown_folder,
         output=str(record.attempt.output),
         ssh=record.host.ssh,
+        attempt=record.number,
+        max_restarts=plan.max_restarts,
+        idle_timeout=plan.idle_timeout,
+        deadline=ready.get("deadline"),
+        warned=bool(signs and signs.warned),
+        pending=pending,
+        events=(*(_restarts(record) if signs else ()), *events),
     )
+
+
+def _restarts(record: Record) -> Iterator[str]:
+    for number in range(1, record.number):
+        what = _RESTART_CAUSES.get(record.at(number).restart_cause(), "ended")
+        yield f"attempt {number} of {record.plan.max_restarts + 1} {what}, so it starts again"
 
 
 def ask(record: Record) -> Job:
@@ -135,6 +172,7 @@ def ask(record: Record) -> Job:
 
 def _phase(signs: Signs) -> str:
     phases = {
+        "queued": signs.again,
         "stopping": signs.outcome,
         "running": signs.ready,
         "starting": signs.head,
@@ -157,26 +195,46 @@ def _settle(record: Record, job: Job, signs: Signs) -> Ending | None:
             what = f"has ended, and {record.shown_folder} is gone"
         elif not signs.allocation and not signs.started:
             what = "was never submitted"
-        outcome = Outcome("failed", FAILURE_CODE, message=f"the job {what}{said}")
+        kind = "lost" if signs.started else "failed"
+        outcome = Outcome(kind, FAILURE_CODE, message=f"the job {what}{said}")
         with suppress(OSError):  # any node that is still there will see this and stop
             record.claim(outcome)
         # NFS remembers for a while that a file was missing, until this host writes beside it.
         outcome = record.look().outcome or outcome
+    if record.decide_restart():
+        return None
     ending = _ending(record, outcome, job)
+    with suppress(SchedulerError, OSError):  # they would find that it is over, and leave
+        withdraw_other_jobs(record)
     with suppress(OSError):
         record.save_ending(ending)
     return ending
 
 
+def withdraw_other_jobs(record: Record) -> None:
+    """Cancels the restarts and the added nodes that still wait in the queue."""
+    if record.plan.queued:
+        # The last restart goes first, or it would be free to start.
+        for other in [*reversed(record.later_attempts()), *additions_of(record)]:
+            if not (signs := other.look()).started and not signs.finished:
+                get_backend(record.plan.backend).cancel(other)
+
+
 def _ending(record: Record, outcome: Outcome, job: Job) -> Ending:
     asked = record.plan.resources
     # Every node is signalled at once, so the one that says so first is not the one at fault.
-    blamed = outcome.rank if outcome.kind == "failed" or not job.verdict else None
+    blamed = outcome.rank if outcome.kind in ("failed", "lost") or not job.verdict else None
     node = "" if blamed is None else record.node_names()[blamed]
     phase = outcome.phase.strip("-")
     verdict = "walltime" if outcome.kind == "walltime" else job.verdict
     if outcome.kind == "exited" and not outcome.code:
         return Ending("succeeded", "command", 0, "the command exited 0", note=outcome.message)
+    if outcome.kind == "idle":
+        message = f"was idle for {show_time(record.plan.idle_timeout)}"
+        return Ending("stopped", "idle", 0, message)
+    if outcome.kind == "abandoned":
+        message = f"lost its owner, whose lease of {show_time(record.plan.lease)} ran out"
+        return Ending("stopped", "lease", FAILURE_CODE if record.plan.command else 0, message)
     # A cluster can outlive a task that was killed for memory, and then end for another cause.
     survived = outcome.kind == "stopped" or (outcome.kind == "exited" and outcome.code < 128)
     note = ""
@@ -190,8 +248,9 @@ def _ending(record: Record, outcome: Outcome, job: Job) -> Ending:
         return Ending("stopped", "down", 0, "was stopped")
     if verdict:
         limit = f" of {show_time(asked.time)}" if asked.time else ""
+        restarts = ", or more --max-restarts" * bool(record.plan.command)
         message = {
-            "walltime": f"reached its walltime{limit}\ntry: a longer --time",
+            "walltime": f"reached its walltime{limit}\ntry: a longer --time{restarts}",
             "memory": f"was killed for using more than its {show_size(asked.memory)} of memory "
             "a node\ntry: more --memory",
             "cancelled": "was cancelled through the scheduler",

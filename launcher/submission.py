@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
@@ -22,16 +23,18 @@ from launcher.errors import ClusterError, ConfigError, RequestError
 from launcher.files import encode_json
 from launcher.hosts import Host
 from launcher.node.setting import RAY_NEEDS
-from launcher.plan import Mount, Plan
+from launcher.plan import Mount, Plan, Resources
 from launcher.progress import log
 from launcher.record import Record
-from launcher.settings import KUBERNETES_ONLY, Request
+from launcher.settings import KUBERNETES_ONLY, Request, parse_timeout
 from launcher.site_folder import SiteFolder
 from launcher.source import IN_PLACE, Needs, Source
 from launcher.status import status_of
 from launcher.storage import Storage
-from launcher.units import parse_time, show_size
+from launcher.units import counted, parse_time, show_size, show_time
 from launcher.workdir import Workdir, check_command
+
+_IDLE_TIMEOUT, _WARNING_SECONDS = "30m", 120
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,8 @@ class Submission:
         record.plan = plan = replace(
             self.plan,
             created=now(),
+            ray=artifact.manifest.ray,
+            python=artifact.manifest.python,
             workdir=str(in_place or record.snapshot),
             snapshot=bool(snapshot),
             variables=site_variables.defaults(site, host, root, self.variables, on_node=True),
@@ -83,11 +88,19 @@ class Submission:
             "plan.json": encode_json(plan),
             "attempts/1/": b"",
             "output/": b"",
+            "site.json": encode_json(site),
+            **({"lease": b""} if plan.lease else {}),
         }
+        for later in record.later_attempts():
+            script = get_backend(plan.backend).render(later.job_plan, site, later)
+            files[f"allocations/{later.number}.sh"] = os.fsencode(script)
+            files[f"attempts/{later.number}/"] = b""
         # Making the folder is what takes the name: of two who try at once, one fails.
         if not transfer.install(host, record.folder, files, artifact.path, snapshot):
             raise ClusterError(f"another `up` has just taken the name {plan.name}")
         bookmarks.remember(record)
+        if not host.glob(artifact.path.parent, glob.escape(artifact.path.name)):
+            self.source.at_site(root)  # `gc` took it just before our folder could say no
         return record
 
     def _require_free_name(self, root: Path) -> None:
@@ -111,6 +124,7 @@ def draw_up(
     timeline: bool,
     auth: bool,
     dry_run: bool,
+    lease: str = "never",
 ) -> Submission:
     site, host = request.site, request.require_host()
     check_command(command, setenv)
@@ -118,15 +132,12 @@ def draw_up(
     name = f"{stem}-{secrets.token_hex(2)}" if name is None else name
     records.check_name(name)
     SiteFolder.of(request)
-    in_pods, kind_of_draft, parse_mount = (
-        site.backend == "kuberay",
-        Submission,
-        partial(_mount, host),
-    )
+    in_pods, kind_of_draft = site.backend == "kuberay", Submission
+    parse_mount: Callable[[str], Mount] = partial(_mount, host)
     if in_pods:
         from launcher.kube import submission as for_pods
 
-        kind_of_draft, parse_mount = for_pods.KubeSubmission, partial(for_pods.parse_mount)
+        kind_of_draft, parse_mount = for_pods.KubeSubmission, for_pods.parse_mount
     else:
         refuse_options(request, f"on {site.name}, which is not Kubernetes", *KUBERNETES_ONLY)
     storage = Storage.of(request, setenv)
@@ -163,12 +174,18 @@ def draw_up(
         node_domain=site.node_domain,
         offline=site.offline,
         storage=storage.url,
+        idle_timeout=_idle_timeout(request, command),
+        lease=parse_timeout(lease),
+        warn_before=_warn_before(request, resources.time),
+        max_restarts=_max_restarts(request, command, resources),
     )
     draft = kind_of_draft(request, plan, source, folder, dict(setenv), storage)
     if resources.within:
         log.info("Using job %s: %s", resources.within, resources)
     else:
         log.info("Asking %s for %s", site.name, resources)
+    if plan.idle_timeout:
+        log.info("It ends once idle for %s (--idle-timeout)", show_time(plan.idle_timeout))
     if not auth:
         log.warning("without a token, anyone who can reach the nodes can run code as you")
     return draft
@@ -186,6 +203,46 @@ def submit(record: Record) -> None:
         record.save_allocation(allocation)
     if record.plan.queued:
         log.info("Submitted %s as job %s", record.plan.name, allocation.job)
+        _queue_restarts(record)
+
+
+def _queue_restarts(record: Record) -> None:
+    """They are queued now, behind the first, because nobody may be there to do it later."""
+    for later in record.later_attempts():
+        try:
+            later.save_allocation(get_backend(record.plan.backend).submit(later))
+        except RequestError as error:
+            record.host.shell(
+                'rm -rf "$@"', later.submission, later.variables, later.attempt.folder
+            )
+            if not record.look().outcome:
+                left = counted(later.number - 2, "restart")
+                log.warning("only %s could be queued: %s", left, error.detail or error.message)
+            return
+
+
+def _idle_timeout(request: Request, command: Sequence[str]) -> int:
+    if command and "idle_timeout" in request.insisted:
+        log.warning("--idle-timeout does nothing here: the cluster ends with its command")
+    given = request.options.idle_timeout
+    return 0 if command else parse_timeout(_IDLE_TIMEOUT if given is None else str(given))
+
+
+def _warn_before(request: Request, walltime: int | None) -> int:
+    if not walltime or request.options.warn_before is None:
+        return min(_WARNING_SECONDS, (walltime or 0) // 4)
+    if (seconds := parse_time(str(request.options.warn_before))) >= walltime:
+        raise RequestError(
+            f"--warn-before must be less than the walltime of {show_time(walltime)}",
+            hint="a longer --time",
+        )
+    return seconds
+
+
+def _max_restarts(request: Request, command: Sequence[str], resources: Resources) -> int:
+    if not command and request.options.max_restarts:
+        refuse_options(request, "without a command to resume", "max_restarts")
+    return (request.options.max_restarts or 0) if command and not resources.within else 0
 
 
 def now() -> str:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,7 +13,8 @@ from launcher.backends import Job, get_backend
 from launcher.errors import FAILURE_CODE, SchedulerError
 from launcher.hosts import Host
 from launcher.hosts.base import Gap
-from launcher.node.attempt import Outcome
+from launcher.node.attempt import Attempt, Outcome
+from launcher.node.members import DRAINED
 from launcher.progress import log
 from launcher.record import Record
 from launcher.status import Status, ask, status_of
@@ -26,8 +29,11 @@ def watch(record: Record) -> Iterator[Status]:
     job = Job("queued")
     due, pause, seen, silent = 0.0, 0.5, (False, False), False
     began = time.monotonic()
+    number = record.number
     while True:
-        signs = record.look()
+        signs = record.catch_up()
+        if record.number != number:  # the answer that we hold is about another job
+            job, due, pause, number = Job("queued"), 0.0, 0.5, record.number
         marks = (signs.outcome is not None, signs.finished)
         if marks != seen:  # the end is near, so the scheduler's answer is about to change
             due, pause, seen = time.monotonic() + (0 if signs.finished else 1), 0.5, marks
@@ -62,11 +68,21 @@ def _withdraw(record: Record, job: Job) -> None:
 class Narrator:
     """Says each change once."""
 
-    def __init__(self) -> None:
-        self._said: set[str] = set()
+    def __init__(self, known: Status | None = None) -> None:
+        """What `known` shows is no news."""
+        self._said: set[str] = {"ready"} if known else set()
+        self._attempt = known.attempt if known else 1
+        self._events = Counter(known.events if known else ())
 
     def tell(self, status: Status) -> None:
         nodes = counted(status.resources.nodes, "node")
+        if status.attempt != self._attempt:
+            self._attempt, self._said = status.attempt, set()
+        for event in (Counter(status.events) - self._events).elements():
+            log.log(logging.INFO if event.endswith(DRAINED) else logging.WARNING, "%s", event)
+        self._events |= Counter(status.events)
+        if status.warned and status.state == "running":
+            self._say("The walltime is near, and the command has been warned")
         if status.state == "queued" and status.reason:
             self._say(status.reason, "Waiting in the queue: ")
         elif status.state in ("staging", "starting") and status.reason:
@@ -94,6 +110,24 @@ class Narrator:
 
 def _some(names: list[str]) -> str:
     return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
+
+
+class Tails:
+    """Follows the same files through one attempt after another."""
+
+    def __init__(self, record: Record, sinks: Callable[[Attempt], Mapping[Path, BinaryIO]]) -> None:
+        self._record, self._sinks = record, sinks
+        self._number, self._tails = 0, list[Tail]()
+
+    def pass_on(self) -> None:
+        while True:
+            for tail in self._tails:
+                tail.pass_on()
+            if self._number == self._record.number:
+                return
+            self._number += 1
+            sinks = self._sinks(self._record.at(self._number).attempt)
+            self._tails = [Tail(self._record.host, path, sink) for path, sink in sinks.items()]
 
 
 class Tail:

@@ -45,6 +45,7 @@ activation() {
 # shellcheck source=/dev/null
 if [ -f "$runtime/node.env" ]; then source "$runtime/node.env"; fi
 [ "$1" = "$artifact" ] && [ -n "$1" ] || { examine "$1" && unpacker=''; }
+[ -z "$unpacker" ] || touch -c "$runtime/node.env" 2>/dev/null # tells `gc` that it is in use
 identity=$(stat -Lc "%d-%i-%Y" "$artifact")
 if [[ $LAUNCHER_STAGED == "$identity:"* && -e ${LAUNCHER_STAGED#*:}/bin/activate ]]; then
   activation "${LAUNCHER_STAGED#*:}"

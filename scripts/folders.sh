@@ -80,12 +80,15 @@ clear_own_folders() {
   for own in "${claimed_folders[@]}"; do clear_folder "$own"; done
 }
 
+is_ours_to_clear() { [[ -O $1 && ! -L $1 && -f $1/owner ]]; }
+is_abandoned() { is_ours_to_clear "$1" && flock -n "$1" true; }
+
 # Clears what this user's killed jobs left under each base given.
 clear_abandoned() {
   local base old
   for base; do
     for old in "$base"/launcher-??????; do
-      [[ -O $old && ! -L $old && -f $old/owner ]] || continue
+      is_ours_to_clear "$old" || continue
       # shellcheck disable=SC2094 # the folder is opened only to lock it
       { flock -n 9 && clear_folder "$old" && echo "cleared $old, which a killed job left"; } 9<"$old"
     done

@@ -20,14 +20,20 @@ source "$runtime/node.env"
 
 say() { printf '%(%H:%M:%S)T %s\n' -1 "$1"; }
 notice() { say "$1" && echo "$1" >>"$here/notices"; }
+# The end of an added or a draining node is its own, and not that of the whole job.
+claim() {
+  local whose=$attempt
+  [[ -e $attempt/addition.json || -e $here/draining ]] && whose=$here
+  claim_outcome "$whose" "$@"
+}
 fail() {
   say "$1"
-  claim_outcome "$attempt" failed "$phase" "$rank" "$1"
+  claim "${2:-failed}" "$phase" "$rank" "$1"
   exit 1
 }
 
 on_signal() {
-  claim_outcome "$attempt" signalled "$phase" "$rank" "the node was told to end"
+  claim signalled "$phase" "$rank" "the node was told to end"
   [ -n "$agent" ] || exit 0
   kill "$agent" 2>/dev/null
 }
@@ -40,7 +46,9 @@ finish() {
   clear_own_folders
   rm -rf "$here/spill"
   say "cleared"
+  [[ -e $here/draining || -e $here/outcome ]] && : >"$here/drained"
   : >"$here/left"
+  [ ! -e "$here/drained" ] || : >"$attempt/shrink"
 }
 
 mkdir -p "$here" && echo "$name" >"$here/name" || exit 1
@@ -102,4 +110,6 @@ while :; do
   kill -0 "$agent" 2>/dev/null || break
 done
 [ -e "$attempt/ready.json" ] && phase=running
-[ "$status" = 0 ] || fail "the node was lost: its agent ended with code $status"
+kind=failed
+((status > 128)) && kind=lost
+[ "$status" = 0 ] || fail "the node was lost: its agent ended with code $status" "$kind"

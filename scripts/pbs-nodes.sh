@@ -2,11 +2,9 @@
 # pbs-nodes.sh ATTEMPT COUNT
 # What srun is to Slurm: starts a node on each of the job's first COUNT hosts, and waits for them.
 set +eu
-bash "${BASH_SOURCE[0]%/*}/variables.sh" "$1/variables.sh" || exit
 attempt=$1 count=$2 runtime=${BASH_SOURCE[0]%/*} signalled='' tasks=''
 # shellcheck source=scripts/outcome.sh
 source "$runtime/outcome.sh"
-trap 'rm -f "$attempt/variables.sh"' EXIT
 trap 'signalled=$SECONDS; kill "$tasks" 2>/dev/null' TERM INT HUP
 
 fail() {
@@ -19,8 +17,8 @@ notice_failures() {
   local line
   while IFS= read -r line; do
     printf '%s\n' "$line"
-    [[ $line == *'exit status'* && ! -e $attempt/ready.json ]] &&
-      claim_outcome "$attempt" failed - - "a node was killed, or its script could not start"
+    [[ $line == *'exit status'* && ! -e $attempt/ready.json && ! -e $attempt/addition.json ]] &&
+      claim_outcome "$attempt" lost - - "a node was killed, or its script could not start"
   done
 }
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 import uv
-from helpers import DOWNLOADS, TESTS, from_conda_forge
+import zstandard
+from helpers import DOWNLOADS, TESTS, from_conda_forge, give_to_user
 from hypothesis import settings
 
 from launcher.build import builder
@@ -130,6 +131,23 @@ def conda_tools(workspace):
     for program in prefix.glob("bin/*zstd*"):
         program.unlink()
     return prefix / "bin"
+
+
+@pytest.fixture(scope="session")
+def driver_python(workspace, installed, ray_cpu):
+    """A notebook user's Python: the cluster's own version and Ray, with launcher and Jupyter."""
+    prefix = workspace / "driver"
+    prefix.mkdir()
+    with zstandard.open(ray_cpu.path) as stream:
+        tar = subprocess.Popen(["tar", "-xC", prefix], stdin=subprocess.PIPE)
+        with tar, tar.stdin:
+            shutil.copyfileobj(stream, tar.stdin, 1 << 20)
+    python = prefix / "bin/python"
+    subprocess.run([python, prefix / "bin/conda-unpack"], check=True)
+    install = ["pip", "install", "--python", python, "--link-mode=copy", "ipykernel", "nbclient"]
+    subprocess.run([uv.find_uv_bin(), "--quiet", *install, *installed.glob("*.whl")], check=True)
+    give_to_user(prefix)
+    return python
 
 
 @pytest.fixture(scope="session")

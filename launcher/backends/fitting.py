@@ -11,7 +11,7 @@ from launcher.errors import ConfigError, RequestError, suggest
 from launcher.plan import Resources
 from launcher.settings import Options, Request
 from launcher.sites import Partition, Site
-from launcher.sites.model import PLAIN_WORD
+from launcher.sites.model import PLAIN_WORD, Size
 from launcher.units import MIB, counted, parse_size, parse_time, show_size, show_time
 
 Changes = dict[str, int | str]
@@ -51,10 +51,15 @@ def _resources(site: Site, options: Options, name: str) -> Resources:
     partition, defaults = site.partitions.get(name, Partition()), site.defaults
     gpus = partition.gpus if partition.whole and options.gpus is None else options.gpus or 0
     usual = gpus * defaults.cpus_per_gpu if gpus else defaults.cpus
-    usual = (partition.whole and partition.cpus) or usual
+    size = site.sizes.get(options.size or "", Size())
+    usual = (partition.whole and partition.cpus) or size.cpus or usual
     cpus = options.cpus or min(usual, partition.cpus or usual)
     per_cpu = parse_size(str(partition.memory_per_cpu or defaults.memory_per_cpu))
-    memory = cpus * per_cpu
+    memory = size.memory_bytes or cpus * per_cpu
+    if options.size:
+        each = partition.max_memory_per_cpu and cpus * parse_size(str(partition.max_memory_per_cpu))
+        whole = partition.memory and parse_size(str(partition.memory))
+        memory = min(int(limit) for limit in (memory, each, whole) if limit)
     if partition.whole and partition.memory:
         memory = parse_size(str(partition.memory))
     account = options.account or defaults.account

@@ -16,16 +16,18 @@ def part_of(
     request: Request, job: str, variable: str, nodes: int, shapes: list[Shape], dry_run: bool
 ) -> Resources:
     """`variable` is what says that this shell is in the job."""
-    refuse_options(request, f"inside the allocation of job {job}", "account", "partition")
+    refuse_options(
+        request, f"inside the allocation of job {job}", "account", "partition", "max_restarts"
+    )
     if len(set(shapes)) > 1:
         log.warning("the nodes of job %s differ; each gives Ray what the smallest has", job)
     options = request.options
     cpus, gpus, memory = (min(values) for values in zip(*shapes, strict=True))
     asked = Resources(
         nodes=options.nodes or nodes,
-        cpus=options.cpus or cpus,
+        cpus=options.cpus or min(cpus, request.size.cpus or cpus),
         gpus=gpus if options.gpus is None else options.gpus,
-        memory=options.memory_bytes or memory,
+        memory=options.memory_bytes or min(memory, request.size.memory_bytes or memory),
         time=options.seconds,
         within=job,
     )

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from launcher.backends.base import Job, refuse_options
 from launcher.backends.fitting import fit
 from launcher.errors import AccessError, PassingError, RequestError
-from launcher.kube import manifests, waiting
+from launcher.kube import manifests, replicas, waiting
 from launcher.kube.api import Object
 from launcher.kube.record import KubeRecord
 from launcher.node.setting import RAY_NEEDS
@@ -60,6 +60,8 @@ def ask(record: KubeRecord) -> Job:
         if signs.started and not signs.finished and waiting.head_is_stranded(record):
             record.api.delete("jobs", record.kube.stem)  # as the head would have
             return Job("ended", "the head's node does not answer")
+        if signs.members and not signs.outcome:
+            replicas.remove_drained(record, cluster, signs.members)
         return Job("running") if signs.ready else waiting.job_of(record, cluster)
     if signs.finished:
         return Job("ended")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import shlex
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,9 +28,10 @@ def size(request: Request, dry_run: bool) -> Resources:
     options = request.options
     nodes, gpus = options.nodes or 1, options.gpus or 0
     cores, limit, devices = len(os.sched_getaffinity(0)), _memory_limit(), _gpus()
-    cpus = options.cpus or max(1, cores // nodes)
     # A fifth is left for whatever else the machine is doing.
-    memory = options.memory_bytes or limit * 4 // 5 // nodes // MIB * MIB
+    cpus, memory = max(1, cores // nodes), limit * 4 // 5 // nodes // MIB * MIB
+    cpus = options.cpus or min(cpus, request.size.cpus or cpus)
+    memory = options.memory_bytes or min(memory, request.size.memory_bytes or memory)
     if nodes * memory > limit:
         raise RequestError(
             f"this machine has {show_size(limit)} of memory, not {show_size(nodes * memory)}",
@@ -48,10 +50,9 @@ def size(request: Request, dry_run: bool) -> Resources:
 
 
 def render(plan: Plan, site: Site, record: Record) -> str:
-    script, count = record.runtime / "local-nodes.sh", plan.resources.nodes
-    return job_script(
-        site, record, [], ["bash", str(script), str(record.attempt.folder), f"{count}"]
-    )
+    words = [record.runtime / "local-nodes.sh", record.attempt.folder, plan.resources.nodes]
+    logging = f"exec >>{shlex.quote(str(record.attempt.job_log))} 2>&1"
+    return job_script(site, record, [logging], ["bash", *map(str, words), str(record.first_slot)])
 
 
 def submit(record: Record) -> Allocation:

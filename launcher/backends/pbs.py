@@ -36,7 +36,7 @@ def size(request: Request, dry_run: bool) -> Resources:
 
 
 def render(plan: Plan, site: Site, record: Record) -> str:
-    saved = shlex.quote(str(_variables(record)))
+    saved = shlex.quote(str(record.variables))
     opening = [
         "",
         # PBS hands over a job's output only after its end.
@@ -51,15 +51,18 @@ def render(plan: Plan, site: Site, record: Record) -> str:
 
 def submit(record: Record) -> Allocation:
     # Neither -v nor -V carries every value intact.
-    record.host.must('bash "$1/variables.sh" "$2"', record.runtime, _variables(record))
+    script = 'mkdir -p "${2%/*}"; bash "$1/variables.sh" "$2"'
+    record.host.must(script, record.runtime, record.variables)
     # Without -f, qsub leaves a daemon behind. It also fails on a TMPDIR that it cannot use.
     argv = ["bash", "-c", 'cd "$0" && exec "$@"', str(record.submission)]
     argv += ["qsub", "-f", "-o", _own_output(record).name]
+    if earlier := record.waits_for():
+        argv += ["-W", "depend=afterany:" + ":".join(earlier)]
     done = batch.submit_once(record, argv, without="PBS_DPREFIX|TMPDIR")
     if done.code and not re.search(_UNSURE, done.complaint):
         raise batch.refusal("PBS", done)
     allocation = batch.submitted(record, "PBS", _job_id(record))
-    if (job := _first_word(record.host, allocation.job)).hopeless:
+    if not earlier and (job := _first_word(record.host, allocation.job)).hopeless:
         cancel(record)
         hint = "fewer --nodes or less of each, another --queue, or another `select` in the profile"
         raise RequestError("PBS can never run this job", detail=job.reason, hint=hint)
@@ -81,7 +84,7 @@ def cancel(record: Record, force: bool = False) -> None:
         done = record.host.run(["qdel", *(["-W", "force"] if force else []), job])
         if done.code not in (0, qstat.FINISHED, qstat.UNKNOWN, _EXITING):
             raise SchedulerError("qdel failed", detail=done.complaint)
-    record.host.shell('rm -f "$1"', _variables(record))
+    record.host.shell('rm -f "$1"', record.variables)
 
 
 def first_node(host: Host, job: str) -> tuple[str, str]:
@@ -108,16 +111,12 @@ def _first_word(host: Host, job: str) -> Job:
 def _job_id(record: Record) -> str:
     def by_name() -> str:
         user = record.host.must("id -un").decode().strip()
-        done = record.host.run(["qselect", "-u", user, "-N", record.plan.job_name])
+        done = record.host.run(["qselect", "-u", user, "-N", record.job_plan.job_name])
         if done.code:
             raise SchedulerError("qselect failed", detail=done.complaint)
         return done.text
 
     return batch.job_id(record, r"^(\d+(?:\.\S+)?)\s*$", by_name)
-
-
-def _variables(record: Record) -> Path:
-    return record.folder / "variables.sh"
 
 
 def _own_output(record: Record) -> Path:

@@ -72,10 +72,21 @@ def submit(record: Record) -> Allocation:
     ours = _OVERRIDES + "|ACCOUNT" * bool(asked.account) + "|PARTITION" * bool(asked.partition)
     output = slurm_script.literal_pattern(record.attempt.job_log)
     argv = ["sbatch", "--parsable", f"--chdir={record.folder}", f"--output={output}"]
+    if earlier := record.waits_for():
+        argv.append("--dependency=afterany:" + ":".join(earlier))
+    if record.avoid and _could_run(
+        record, [*argv, avoiding := f"--exclude={','.join(record.avoid)}"]
+    ):
+        argv.append(avoiding)
     done = batch.submit_once(record, argv, without=f"{_OF_A_JOB}|SBATCH_(?:{ours})")
     if done.code and not re.search(_UNSURE, done.complaint):
         raise batch.refusal("Slurm", done)
     return batch.submitted(record, "Slurm", _job_id(record))
+
+
+def _could_run(record: Record, argv: list[str]) -> bool:
+    """A small partition may have no other hosts, and then a node shares one."""
+    return not record.host.run([*argv, "--test-only", record.script], without=_OF_A_JOB).code
 
 
 def ask(record: Record) -> Job:
@@ -139,7 +150,7 @@ def first_node(host: Host, job: str) -> str:
 def _job_id(record: Record) -> str:
     def by_name() -> str:
         user = record.host.must("id -u").decode().strip()
-        mine = [f"--user={user}", f"--name={record.plan.job_name}"]
+        mine = [f"--user={user}", f"--name={record.job_plan.job_name}"]
         return call(record.host, *_SQUEUE, *mine, "--format=%i")
 
     return batch.job_id(record, r"^(\d+)(?:;.*)?$", by_name)

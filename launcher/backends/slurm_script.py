@@ -55,6 +55,7 @@ def fan_out(plan: Plan, record: Record, *options: str) -> list[str]:
         # Slurm would answer one node's failure with SIGKILL to the rest, before they clean up.
         "--kill-on-bad-exit=0",
         "--wait=0",
+        "--no-kill",  # or giving back a drained node would end the others
         "--mpi=none",
         "--export=ALL",
         "bash",

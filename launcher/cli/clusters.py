@@ -38,7 +38,7 @@ def ls(everything: bool, as_json: bool, **place: Any) -> None:
             s.name,
             s.site,
             s.state,
-            s.resources.nodes,
+            len(s.nodes) if s.state == "running" else s.resources.nodes,
             s.job or "-",
             local_time(s.created),
             _remark(s),
@@ -59,7 +59,7 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
 
     import msgspec
 
-    from launcher.units import show_size
+    from launcher.units import counted, show_size, show_time
 
     cluster = launcher.get(name, **place)
     found, workspace = cluster.status(), None
@@ -75,6 +75,9 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
         "site": found.site + (f", job {found.job}" if found.job else ""),
         "created": local_time(found.created),
         "asked for": found.resources,
+        "to come": found.pending and counted(found.pending, "node"),
+        "attempt": found.max_restarts and f"{found.attempt} of at most {found.max_restarts + 1}",
+        "idle timeout": not found.ending and found.idle_timeout and show_time(found.idle_timeout),
         "environment": found.environment,
         "command": shlex.join(found.command),
         "address": live and found.address,
@@ -87,10 +90,15 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
     if found.nodes:
         click.echo()
         rows = [
-            (n.name, n.address, n.cpus, n.gpus, *map(show_size, (n.heap, n.object_store)), n.prefix)
+            (
+                *(n.name, n.address, n.cpus, n.gpus, *map(show_size, (n.heap, n.object_store))),
+                n.prefix + f"  (draining: it holds {n.holds or 'tasks'})" * n.draining,
+            )
             for n in found.nodes
         ]
         print_table(rows, ("NODE", "ADDRESS", "CPUS", "GPUS", "HEAP", "OBJECTS", "STAGED AT"))
+    if found.events:
+        click.echo("\n" + "\n".join(found.events))
     if error := found.error():
         click.echo(f"\n{error}")
 
@@ -134,6 +142,41 @@ def execute(command: list[str], /, words: tuple[str, ...], **place: Any) -> int:
 
 @click.command()
 @name_argument
+@click.option("--nodes", type=int, required=True, metavar="N", help="Nodes, counting the head.")
+@click.option("--drain-timeout", metavar="10m", help="End nodes that are still busy after this.")
+@click.option("--detach", is_flag=True, help="Return as soon as it has been asked for.")
+@cluster_options
+def scale(
+    name: str | None, nodes: int, drain_timeout: str | None, detach: bool, **place: Any
+) -> None:
+    """Add nodes to a running cluster, or drain some and give them back.
+
+    Ctrl-C ends only the waiting.
+    """
+    launcher.get(name, **place).scale(nodes, wait=not detach, drain_timeout=drain_timeout)
+
+
+@click.command()
+@click.option("--older-than", default="14d", metavar="14d", help="For artifacts: since last used.")
+@click.option("--dry-run", is_flag=True, help="Only list what would go.")
+@cluster_options
+@json_option
+def gc(older_than: str, dry_run: bool, as_json: bool, **place: Any) -> None:
+    """Clear what crashes left, and old artifacts that nothing uses. Results and logs stay."""
+    from launcher.units import show_size
+
+    cleared = launcher.gc(older_than=older_than, dry_run=dry_run, **place)
+    if as_json:
+        print_json(cleared)
+        return
+    print_table([(each.kind, show_size(each.size), each.name) for each in cleared])
+    total = show_size(sum(each.size for each in cleared))
+    done = f"{'Would free' if dry_run else 'Freed'} {total}" if cleared else "Nothing to clear"
+    click.echo(done, err=True)
+
+
+@click.command()
+@name_argument
 @click.option("--force", is_flag=True, help="Cancel the job at once, without asking the head.")
 @cluster_options
 def down(name: str | None, force: bool, **place: Any) -> None:
@@ -168,4 +211,4 @@ def _remark(status: Status) -> str:
     return f"{status.ending.node}: {summary}" if on_node else summary
 
 
-COMMANDS = (ls, status, logs, wait, execute, down, pull)
+COMMANDS = (ls, status, logs, wait, execute, scale, down, pull, gc)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import click
 
 from launcher.cli.common import json_option, print_json, print_table
-from launcher.errors import ConfigError
+from launcher.errors import ConfigError, RequestError
 
 if TYPE_CHECKING:
     from launcher.sites import Site
@@ -59,6 +60,9 @@ def _describe(site: Site) -> None:
     }
     hidden = ("folder", "ramdisk", "disk") if in_pods else ()
     print_table([fact for fact in facts.items() if fact[1] and fact[0] not in hidden])
+    if rows := list(_sizes(site)):
+        click.echo()
+        print_table(rows, ("SIZE", "CPUS", "GPUS", "MEMORY", "PARTITION"))
     if site.partitions:
         click.echo()
         rows = [
@@ -75,6 +79,20 @@ def _describe(site: Site) -> None:
             for name, part in site.partitions.items()
         ]
         print_table(rows, ("PARTITION", "CPUS", "MEMORY", "GPUS", "TIME", "CHOSEN"))
+
+
+def _sizes(site: Site) -> Iterator[tuple[object, ...]]:
+    """What each comes to for one node. One that this site cannot give is left out."""
+    from contextlib import suppress
+
+    from launcher import settings
+    from launcher.backends import get_backend
+    from launcher.units import show_size
+
+    for name in site.sizes:
+        with suppress(RequestError):
+            got = get_backend(str(site.backend)).size(settings.of_size(site, name), True)
+            yield name, got.cpus, got.gpus or "-", show_size(got.memory), got.partition or "-"
 
 
 COMMANDS = (sites,)

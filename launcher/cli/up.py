@@ -25,10 +25,16 @@ from launcher.cli.common import (
     "--mount", multiple=True, metavar="SOURCE:TARGET[:ro]", help="For a SIF; for pods, pvc:NAME."
 )
 @click.option("--nodes", type=int, metavar="N", help="Nodes, counting the head.")
+@click.option("--size", metavar="NAME", help="One of those that `launcher sites SITE` lists.")
 @click.option("--cpus", type=int, metavar="N", help="CPUs on each node.")
 @click.option("--gpus", type=int, metavar="N", help="GPUs on each node.")
 @click.option("--memory", metavar="8G", help="Each node's whole allocation.")
 @click.option("--time", metavar="1h", help="The walltime, with a unit or as HH:MM:SS.")
+@click.option("--idle-timeout", metavar="30m", help="With no command: end once idle. Or `never`.")
+@click.option(
+    "--max-restarts", type=int, metavar="N", help="After walltime, preemption or a lost node."
+)
+@click.option("--warn-before", metavar="2m", help="When to warn the command of the walltime.")
 @click.option("--account", metavar="NAME", help="The account to charge.")
 @click.option("--partition", "--queue", metavar="NAME", help="By default, the first that fits.")
 @click.option("--workdir", metavar="DIR", help="Where the command runs; site:PATH over ssh. [.]")
@@ -99,7 +105,7 @@ def up(
             return started.wait(sys.stdout.buffer, sys.stderr.buffer)
         if not detach:
             started.wait_until_ready()
-            log.info("It stays until `launcher down %s`, or its walltime", started.name)
+            log.info("`launcher down %s` ends it", started.name)
     except KeyboardInterrupt:
         log.info("Stopping %s", started.name)
         try:

@@ -74,7 +74,8 @@ class Api:
         path = self.path(f"{body['kind'].lower()}s")
         return self.call("POST", path, body, absent=(409,), fieldValidation="Strict", **options)
 
-    def patch(self, kind: str, name: str, change: Object) -> Object | None:
+    def patch(self, kind: str, name: str, change: Object | list[Object]) -> Object | None:
+        """A list is a JSON patch, which can change one item of a list."""
         return self.call("PATCH", self.path(kind, name), change, absent=(404,))
 
     def delete(self, kind: str, name: str) -> None:
@@ -98,7 +99,7 @@ class Api:
         self,
         method: str,
         path: str,
-        body: Object | None = None,
+        body: Object | list[Object] | None = None,
         absent: Container[int] = (),
         **query: str,
     ) -> Object | None:
@@ -134,8 +135,9 @@ class Api:
         threading.Thread(target=_pump, args=(stream, theirs), daemon=True).start()
         return ours
 
-    def _send(self, method: str, url: str, body: Object | None) -> Any:
-        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+    def _send(self, method: str, url: str, body: Object | list[Object] | None) -> Any:
+        patch = "json-patch" if isinstance(body, list) else "merge-patch"
+        kind = f"application/{patch}+json" if method == "PATCH" else "application/json"
         headers = {**self.login.headers, "Content-Type": kind, "User-Agent": "launcher"}
         data = None if body is None else json.dumps(body).encode()
         failure = f"cannot reach {self.login.server}"

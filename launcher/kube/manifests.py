@@ -113,7 +113,7 @@ def ray_cluster(plan: Plan, extras: Extras) -> Object:
         "annotations": {"ray.io/overwrite-container-cmd": "true"},
     }
     cluster["metadata"]["labels"] |= {QUEUE_LABEL: asked.partition} if asked.partition else {}
-    return cluster | {"spec": {"headGroupSpec": head, "workerGroupSpecs": [workers] * bool(count)}}
+    return cluster | {"spec": {"headGroupSpec": head, "workerGroupSpecs": [workers]}}
 
 
 def owned_by(owner: Object, body: Object) -> Object:

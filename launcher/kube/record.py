@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 import time
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,10 @@ from launcher.files import parse_versioned
 from launcher.kube.api import Api, Object
 from launcher.kube.login import log_in
 from launcher.kube.manifests import CLUSTER_LABEL, PART_LABEL, RECORD_SUFFIXES, STEM_LABEL
-from launcher.kube.store import CLAIM, Store
+from launcher.kube.store import Store
 from launcher.node.attempt import Outcome
 from launcher.node.pod_layout import CLUSTER, WORKDIR
+from launcher.node.pod_record import CLAIM
 from launcher.progress import log
 from launcher.record import Record, Signs
 from launcher.settings import Request
@@ -33,9 +35,15 @@ class KubeRecord(Record):
         if api:
             self.store.api = api
         self.snapshot = WORKDIR
-        if plan.kube.lasting:
-            self.attempt.output = Path(plan.kube.lasting, "output")
         self.unsent: list[Object] = []  # from `prepare`, for `submit`
+
+    def _turn_to(self, number: int) -> None:
+        super()._turn_to(number)
+        if self.kube.lasting:
+            self.attempt.output = Path(self.kube.lasting, "output")
+
+    def renew_lease(self) -> None:
+        self.store.write(self.attempt.lease, secrets.token_hex(8).encode())
 
     @property
     def api(self) -> Api:
@@ -68,6 +76,9 @@ class KubeRecord(Record):
 
         signs = self.look()
         return None if signs.ready and not signs.outcome else kept_results(self, wanted)
+
+    def holds_objects(self) -> bool:
+        return bool(self.api.get("configmaps", self.kube.stem))
 
     def discard(self) -> None:
         self.dispose(keep_copy=False)

@@ -22,15 +22,12 @@ from launcher.kube.login import log_in_to
 from launcher.kube.manifests import RECORD_SUFFIXES, STEM_LABEL
 from launcher.node.attempt import load
 from launcher.node.pod_layout import CLUSTER
-from launcher.node.pod_record import OFFSETS, RESULTS
+from launcher.node.pod_record import CLAIM, OFFSETS, RESULTS, key_of
 from launcher.node.wire import Link
 from launcher.plan import Plan
 from launcher.progress import log
 
-# The head never writes this key, so a client's claim needs no lock to come first.
-CLAIM = "claim"
 _PATIENCE_SECONDS = 15
-_OUTCOME, _ENDS = "attempts.1.outcome", ("attempts.1.finished", "attempts.1.ended.json")
 
 
 @cache
@@ -66,20 +63,24 @@ class Store(Host):
     def read(self, *paths: Path) -> list[bytes | None]:
         self._files = dict(self._map("").get("data", {}))
         if CLAIM in self._files:
-            self._files[_OUTCOME] = self._files[CLAIM]
-        texts = (self._files.get(_key(path)) for path in paths)
+            self._files[f"{self._attempt}.outcome"] = self._files[CLAIM]
+        texts = (self._files.get(key_of(path)) for path in paths)
         return [None if text is None else text.encode() for text in texts]
 
     def write(self, path: Path, data: bytes) -> None:
-        self._files[_key(path)] = data.decode()
-        self.api.patch("configmaps", self._kube.stem, {"data": {_key(path): data.decode()}})
+        self._files[key_of(path)] = data.decode()
+        self.api.patch("configmaps", self._kube.stem, {"data": {key_of(path): data.decode()}})
 
     def read_from(self, path: Path, offset: int, limit: int) -> bytes:
         if offset < 0:
             return b""  # the ends of the job script's logs, and there is no job script
         if not self._files:
             self.read()
-        if not self._is_over() and "attempts.1.head.json" in self._files:
+        if (
+            key_of(path).startswith(f"{self._attempt}.")
+            and not self._is_over()
+            and f"{self._attempt}.head.json" in self._files
+        ):
             try:
                 data, self._silent_since = self._read_live(path, offset, limit), 0.0
             except (OSError, ClusterError) as error:
@@ -121,7 +122,7 @@ class Store(Host):
         return dict(json.loads(base64.b64decode(found["data"]["secrets.json"])))
 
     def route(self) -> control.Route:
-        head = json.loads(self._files["attempts.1.head.json"])
+        head = json.loads(self._files[f"{self._attempt}.head.json"])
         return control.Route(f"the head of {self._name}", head, self.secrets["key"], self.dials())
 
     def keep_copy(self) -> None:
@@ -136,8 +137,12 @@ class Store(Host):
             return dict(copy["maps"][suffix])
         return self.api.get("configmaps", self._kube.stem + suffix) or {}
 
+    @property
+    def _attempt(self) -> str:
+        return f"attempts.{1 + sum(key.endswith('.again') for key in self._files)}"
+
     def _is_over(self) -> bool:
-        return any(end in self._files for end in _ENDS)
+        return any(f"{self._attempt}.{end}" in self._files for end in ("finished", "ended.json"))
 
     def _read_live(self, path: Path, offset: int, limit: int) -> bytes:
         if not self._reader:
@@ -170,9 +175,9 @@ class Store(Host):
         self._drop_reader()
         saved = self._final_logs or self._map("-logs")
         self._final_logs = saved if self._is_over() else None
-        if not (packed := saved.get("binaryData", {}).get(_key(path))):
+        if not (packed := saved.get("binaryData", {}).get(key_of(path))):
             return b""
-        if offset < (start := json.loads(saved["data"][OFFSETS])[_key(path)]):
+        if offset < (start := json.loads(saved["data"][OFFSETS])[key_of(path)]):
             raise Gap(start)
         return gzip.decompress(base64.b64decode(packed))[offset - start :]
 
@@ -180,7 +185,3 @@ class Store(Host):
         if self._reader:
             self._reader.close()
         self._reader = None
-
-
-def _key(path: Path) -> str:
-    return ".".join(path.relative_to(CLUSTER).parts)

@@ -12,7 +12,7 @@ from typing import Any, Callable
 from .attempt import FAILURE_CODE, Outcome
 from .children import TICK, Children, is_alive
 from .ray_node import RayNode
-from .setting import Failure, Setting, say
+from .setting import Failure, Lost, Setting, say
 from .storage import StorageCheck
 
 
@@ -47,7 +47,7 @@ class Agent:
         if self.signalled:
             raise Over(self.outcome("signalled", "the node was told to end"))
         if not is_alive(self.setting.shell):
-            raise Failure("the node was lost: its script was killed")
+            raise Lost("the node was lost: its script was killed")
         self.ray.check()
         self.storage.check()
 
@@ -85,7 +85,7 @@ class Agent:
         except Over as over:
             return over.outcome
         except (Failure, OSError) as error:
-            return self.outcome("failed", str(error))
+            return self.outcome("lost" if isinstance(error, Lost) else "failed", str(error))
         except Exception:
             return self.outcome("failed", f"a bug in launcher's agent\n{traceback.format_exc()}")
         return None
@@ -114,7 +114,9 @@ class Agent:
         if time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + (2 if self.phase == "running" else 0.5)
             with suppress(OSError):  # a hiccup of the storage is no reason to end
-                if self.attempt.outcome():
+                if self.attempt.outcome() or (
+                    self.setting.addition and self.setting.joins.outcome()
+                ):
                     raise Over
 
     def facts(self) -> dict[str, Any]:

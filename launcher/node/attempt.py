@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 FAILURE_CODE = 125
+AGAIN_CODE = 75  # EX_TEMPFAIL: a command that was warned asks for its next walltime
 
 
 class Outcome(NamedTuple):
-    # exited (the command), stopped (by request), walltime, signalled (from outside), failed,
-    # or refused (the scheduler will never start it)
+    # exited (the command), stopped (by request), idle, abandoned (by its owner), walltime,
+    # signalled (from outside), lost (a node), failed, or refused (it will never be started)
     kind: str
     code: int
     phase: str = "-"
@@ -21,7 +22,10 @@ class Outcome(NamedTuple):
 
 
 class Attempt:
-    """One run of a plan. Each file has one writer, apart from `outcome`, where the first wins."""
+    """One run of a plan, or of the nodes that one `scale` adds to it.
+
+    Each file has one writer, apart from `outcome`, where the first wins.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -29,14 +33,22 @@ class Attempt:
         self.plan = self.cluster / "plan.json"
         self.secrets = self.cluster / "secrets.json"
         self.output = self.cluster / "output"
+        self.lease = self.cluster / "lease"
+        self.addition = folder / "addition.json"
         self.job_log = folder / "job.log"
         self.started = folder / "started"
         self.head = folder / "head.json"
         self.ready = folder / "ready.json"
+        self.members = folder / "members.json"
+        self.warning = folder / "warning"
+        self.again = folder / "again"
         self.stdout = folder / "stdout"
         self.stderr = folder / "stderr"
         self.finished = folder / "finished"
         self.outcome_file = folder / "outcome"
+
+    def numbered(self, number: int) -> Attempt:
+        return Attempt(self.cluster / "attempts" / str(number))
 
     def node(self, rank: int) -> Path:
         return self.folder / "nodes" / str(rank)

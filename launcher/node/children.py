@@ -93,13 +93,33 @@ def is_alive(pid: int) -> bool:
         return False
 
 
-def _signal_descendants(number: int) -> int:
+def catchers_of(number: int, root: int) -> list[int]:
+    """`root` and its descendants that have a handler for this very signal.
+
+    One that also catches SIGVTALRM catches them all, as bash does only to run its exit trap.
+    """
+    found = []
+    for pid in [root, *_descendants(root)]:
+        with suppress(OSError), open(f"/proc/{pid}/status", errors="replace") as file:
+            caught = int(file.read().partition("\nSigCgt:")[2].split()[0], 16) << 1
+            if caught >> number & 1 and not caught >> signal.SIGVTALRM & 1:
+                found.append(pid)
+    return found
+
+
+def _descendants(root: int) -> list[int]:
     children_of: dict[int, list[int]] = {}
     for pid, (parent, _) in _process_table().items():
         children_of.setdefault(parent, []).append(pid)
-    found = list(children_of.get(os.getpid(), []))
+    found = list(children_of.get(root, []))
     for pid in found:
         found += children_of.get(pid, [])
+    return found
+
+
+def _signal_descendants(number: int) -> int:
+    found = _descendants(os.getpid())
+    for pid in found:
         with suppress(OSError):
             os.kill(pid, number)
     return len(found)

@@ -2,74 +2,78 @@
 
 from __future__ import annotations
 
+import os
 import socket
 import subprocess
 import threading
-import time
 from contextlib import closing, suppress
 from typing import Any
 
 from . import network
 from .agent import Agent, Over
-from .attempt import Outcome, publish
+from .attempt import AGAIN_CODE, Outcome, publish
 from .children import Child
 from .commands import launch_error, serve_exec
+from .limits import RELEASED, Idleness, Lease, Walltime
+from .members import Member, Members
+from .ray_client import ClientServer
 from .ray_node import own_program
-from .setting import Setting, say
+from .setting import Failure, Setting, ray_version, say
 from .wire import Link, pour, serve_forever
-
-
-class Member:
-    """A worker, as the head sees it."""
-
-    def __init__(self, link: Link, via: str) -> None:
-        self.link = link
-        self.via = via  # which of the head's addresses it reached
-        self.facts: dict[str, Any] | None = None
-        self.gone = ""
 
 
 class Head(Agent):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         self._workers = range(1, setting.resources["nodes"])
-        self._members: dict[int, Member] = {}
-        self._news: dict[str, object] = {}  # all that the workers were told, for latecomers
-        self._telling = threading.Lock()
+        self._members = Members()
+        self._own: dict[str, Any] = {}
+        self._listed: dict[str, Any] = {}
         self._command: Child | None = None
         self._stop_asked = False
-        self._began = time.monotonic()
+        self._walltime = Walltime(setting)
+        self._idleness = Idleness(setting, self.children)
+        self._client_server = ClientServer(setting, self.children)
+        self._lease: Lease | None = None
 
     def run(self) -> None:
         self.ray.preload(self.env)
+        self._lease = self.lease()
         self.ray.start(self._open_port(), head=None)
+        self.wait_for(lambda: self.ray.gcs, "Ray has not started")
+        self._members.tell(gcs=self.ray.gcs)
         self.wait_for(self.ray.is_up, "Ray has not started")
-        self._tell_workers(gcs=self.ray.gcs)
         self.wait_for(lambda: not self.not_ready(), self.lateness)
         self.wait_for(lambda: self.storage.passed, "the storage has not answered")
 
         self.env["RAY_ADDRESS"] = self.ray.gcs
         # Ray sets this for each task, but libraries in a command would count the host's cores.
         self.env.setdefault("OMP_NUM_THREADS", str(self.setting.resources["cpus"]))
-        self.phase = "running"
-        nodes = [self.facts(), *(self._members[rank].facts for rank in self._workers)]
-        ready = {"address": self.ray.gcs, "dashboard": self.ray.dashboard, "nodes": nodes}
-        publish(self.attempt.ready, ready)
-        say("the cluster is ready")
+        self.env.update(self._walltime.variables(), LAUNCHER_ATTEMPT=self.attempt.folder.name)
+        self._publish_ready()
         if self.setting.plan["command"]:
-            raise Over(Outcome("exited", self._run_command(), self.phase, 0))
-        self.wait_for(lambda: False)
+            raise Over(self._ending_of(self._run_command()))
+        self._idleness.touch()
+        dashboard = self.ray.dashboard
+        self.wait_for(lambda: self._idleness.is_over(self.env, dashboard))
+        raise Over(Outcome("idle", 0))
 
     def watch(self) -> None:
         if self._stop_asked:
             raise Over(Outcome("stopped", 0))
         super().watch()
-        for rank, member in list(self._members.items()):
-            if member.gone:
-                raise Over(self.outcome("failed", f"the node was lost: {member.gone}", rank))
-        limit = self.setting.resources["time"]
-        if limit and not self.setting.plan["queued"] and time.monotonic() - self._began > limit:
+        for member in self._members.all():
+            if member.gone and member.is_vital:
+                message = f"the node was lost: {member.gone}"
+                raise Over(self.outcome("lost", message, int(member.id)))
+        if self._walltime.is_over():
             raise Over(self.outcome("walltime", ""))
+        if self._lease and self._lease.has_run_out:
+            raise Over(Outcome("abandoned", 0))
+        if self._command:
+            self._walltime.warn_when_due(self._command)
+        if self.phase == "running":
+            self._publish_members()
         self.look_for_outcome()
 
     def wind_down(self) -> None:
@@ -79,9 +83,21 @@ class Head(Agent):
         if was_running and self.setting.plan["timeline"]:
             self._save_timeline()
         # Workers go first: one that outlives its head spends a minute looking for it.
-        self._tell_workers(stop=True)
-        members = list(self._members.values())
+        self._members.tell(stop=True)
+        members = self._members.all()
         self.children.wait(lambda: self.signalled or all(m.gone for m in members), 10)
+
+    def lease(self) -> Lease:
+        """The owner touches a file, which works on a full disk too."""
+        seconds, attempt = self.setting.plan["lease"], self.attempt
+
+        def mark() -> str:
+            with attempt.lease.open() as file:  # opening it makes NFS look again
+                released = file.read().strip() == RELEASED
+                return RELEASED if released else str(os.fstat(file.fileno()).st_mtime_ns)
+
+        age = attempt.started.stat().st_mtime - attempt.lease.stat().st_mtime if seconds else 0
+        return Lease(seconds, mark, max(0, age))
 
     def _open_port(self) -> str:
         """Lets the workers in, and returns an address of ours that they can all reach."""
@@ -95,17 +111,38 @@ class Head(Agent):
         publish(self.attempt.head, {"addresses": addresses, "port": server.getsockname()[1]})
         if len(addresses) == 1:
             return addresses[0]
-        self.wait_for(lambda: len(self._members) == len(self._workers), self.lateness)
+        self.wait_for(lambda: all(map(self._members.get, self._workers)), self.lateness)
         # Each took the first that worked, so the last of those is one that none is known to lack.
-        reached = [member.via for member in self._members.values()]
+        reached = [member.via for member in self._members.all()]
         return max(reached, key=addresses.index, default=addresses[0])
 
     def not_ready(self) -> list[int]:
-        return [r for r in self._workers if r not in self._members or not self._members[r].facts]
+        found = ((rank, self._members.get(rank)) for rank in self._workers)
+        return [rank for rank, member in found if not member or not member.facts]
 
     def lateness(self) -> str:
-        late = [rank for rank in self._workers if rank not in self._members] or self.not_ready()
+        late = [rank for rank in self._workers if not self._members.get(rank)] or self.not_ready()
         return "these have not joined: " + ", ".join(map(self.attempt.node_name, late))
+
+    def _publish_ready(self) -> None:
+        self._own = {**self.facts(), "id": "0"}
+        self._listed = self._members.listing(self._own)
+        ready = {"address": self.ray.gcs, "dashboard": self.ray.dashboard, **self._listed}
+        ready.update(ray=ray_version(), python=self.setting.python, deadline=self._walltime.end)
+        self.phase = "running"
+        publish(self.attempt.ready, ready)
+        say("the cluster is ready")
+
+    def _publish_members(self) -> None:
+        if self._members.changed.is_set():
+            self._members.changed.clear()
+            listing = self._members.listing(self._own)
+            try:
+                if listing != self._listed:
+                    publish(self.attempt.members, listing)
+                    self._listed = listing
+            except OSError:
+                self._members.changed.set()
 
     def _run_command(self) -> int:
         argv = self.setting.plan["command"]
@@ -122,21 +159,22 @@ class Head(Agent):
         assert command.code is not None
         return command.code
 
+    def _ending_of(self, code: int) -> Outcome:
+        if code == AGAIN_CODE and self._walltime.warned and self.setting.may_restart:
+            return self.outcome("walltime", "")
+        if code:  # a command can notice a lost node before we do, and that is not its own failure
+            self._members.call_roll()
+            self.wait_for(self._members.all_answered)
+        return Outcome("exited", code, self.phase, 0)
+
     def _save_timeline(self) -> None:
         try:
             self.ray.check()
-        except Exception:
+        except Failure:
             return  # there is nobody left to ask
         path = self.attempt.output / "timeline.json"
         saver = self.children.spawn(own_program("timeline", str(path)), env=self.env)
         self.children.wait(lambda: saver.code is not None or self.signalled, 45)
-
-    def _tell_workers(self, **news: object) -> None:
-        with self._telling:
-            self._news.update(news)
-            for member in self._members.values():
-                with suppress(OSError):
-                    member.link.tell(**news)
 
     def _admit(self, connection: socket.socket) -> None:
         with suppress(OSError), closing(Link(connection)) as link:
@@ -144,32 +182,48 @@ class Head(Agent):
             self.serve(link, link.hear())
 
     def serve(self, link: Link, request: dict[str, Any]) -> None:
-        if request["do"] == "join":
-            self._follow(request["rank"], Member(link, request["via"]))
-        elif request["do"] == "stop":
+        wish = request["do"]
+        if wish == "join":
+            self._follow(Member(link, request["id"], request["name"], request["via"]))
+        elif wish == "stop":
             self._stop_asked = True
-        elif request["do"] == "exec" and self.phase == "running":
-            serve_exec(link, request["argv"], self.env, self.children)
-        elif request["do"] == "dashboard" and self.phase == "running":
+        elif self.phase != "running":
+            return
+        elif wish == "exec":
+            with self._idleness.in_use():
+                serve_exec(link, request["argv"], self.env, self.children)
+        elif wish == "dashboard":
             self._relay(link, int(self.ray.dashboard.rpartition(":")[2]))
+        elif wish == "client":
+            self._idleness.touch()
+            try:
+                self._relay(link, self._client_server.port(self.env))
+            except Failure as failure:
+                link.tell(failure=str(failure))
+        elif wish == "drain":
+            self._members.drain(request["ids"], request["seconds"])
+            link.tell(draining=True)
 
-    def hear_from(self, rank: int, member: Member, message: dict[str, Any]) -> None:
-        member.facts = message.get("facts", member.facts)
+    def hear_from(self, member: Member, message: dict[str, Any]) -> None:
+        member.hear(message)
 
     def _relay(self, link: Link, port: int) -> None:
         """From its answer on, the link carries that port's own bytes."""
         with socket.create_connection((network.LOOPBACK, port)) as service:
+            service.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             link.tell(relaying=True)
             threading.Thread(target=pour, args=(link.socket, service), daemon=True).start()
             pour(service, link.socket)
 
-    def _follow(self, rank: int, member: Member) -> None:
+    def _follow(self, member: Member) -> None:
         try:
-            with self._telling:
-                self._members[rank] = member
-                member.link.tell(**self._news)
+            self._members.admit(member)
             member.link.keep_beating(self.setting.plan["lost_timeout"])
             while True:
-                self.hear_from(rank, member, member.link.hear())
+                self.hear_from(member, member.link.hear())
+                self._members.changed.set()
         except OSError as error:
             member.gone = f"the head no longer hears from it ({error})"
+            self._members.changed.set()
+            if not member.is_vital and self.phase == "running":
+                say(f"{member.name} {member.last_words or 'was lost'}")

@@ -1,11 +1,10 @@
-"""The only code of ours that imports Ray. Each function runs in a short-lived child."""
+"""Starts Ray, in a short-lived child of the agent. Only this and in_ray_running.py import it."""
 
 from __future__ import annotations
 
 import json
 import os
 import sys
-import time
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ _order: dict[str, Any] = {}
 
 def start() -> None:
     """`ray start`, with what its flags cannot say. Ray loads while the agent waits for the head."""
-    from ray._private import ray_constants, services
+    from ray._private import node, ray_constants, services
     from ray.scripts.scripts import cli
 
     _order.update(json.load(sys.stdin))
@@ -29,9 +28,19 @@ def start() -> None:
     services.get_node_ip_address = lambda address=None: _order["address"]
     ray_constants.ENABLE_RAY_CLUSTER = True
     services.start_api_server = _without_metadata_probes(services.start_api_server)
+    started = []
+    start_ray_processes = node.Node.start_ray_processes
+
+    def start_raylet(self: Any) -> None:
+        publish(Path(_order["gcs_report"]), self.gcs_address)
+        start_ray_processes(self)
+        started.append(self)
+
+    node.Node.start_ray_processes = start_raylet
     os.environ["RAY_START_HOOK"] = f"{__name__}.adjust"
     cli.main(["start", *_order["flags"]], "ray", standalone_mode=False)
-    publish(Path(_order["report"]), {"dashboard": services.get_webui_url_from_internal_kv()})
+    dashboard = services.get_webui_url_from_internal_kv()
+    publish(Path(_order["report"]), {"dashboard": dashboard, "node_id": started[0].node_id})
 
 
 def adjust(parameters: Any, head: bool) -> None:
@@ -60,16 +69,3 @@ def _without_metadata_probes(start_dashboard: Any) -> Any:
             os.environ["HOME"] = real
 
     return start_at_home
-
-
-def save_timeline() -> None:
-    import ray
-
-    ray.init(log_to_driver=False)
-    # Workers report their events in batches, so read until two readings agree.
-    events, previous = ray.timeline(), None
-    deadline = time.monotonic() + 10
-    while len(events) != previous and time.monotonic() < deadline:
-        time.sleep(0.3)
-        events, previous = ray.timeline(), len(events)
-    publish(Path(sys.argv[1]), events)

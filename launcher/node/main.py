@@ -13,7 +13,7 @@ def main() -> None:
         from .worker import Worker
 
         setting = Setting(sys.argv[1:])
-        (Worker if setting.rank else Head)(setting).live()
+        (Head if setting.is_head else Worker)(setting).live()
     elif role in ("head-pod", "worker-pod"):
         from . import pod
 
@@ -22,7 +22,16 @@ def main() -> None:
         from . import alone
 
         {"run": alone.run, "door": alone.keep_door}[role]()
-    else:
+    elif role == "ray-start":
         from . import in_ray
 
-        {"ray-start": in_ray.start, "timeline": in_ray.save_timeline}[role]()
+        in_ray.start()
+    else:
+        from . import in_ray_running as running
+
+        {
+            "activity": running.report_activity,
+            "client-server": running.serve_clients,
+            "drain": running.drain,
+            "timeline": running.save_timeline,
+        }[role]()

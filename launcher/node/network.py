@@ -38,6 +38,12 @@ def facing(address: str) -> str:
         return str(probe.getsockname()[0])
 
 
+def free_port() -> int:
+    """For a server that cannot say which port the kernel gave it."""
+    with socket.create_server(("", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 def _interfaces() -> dict[str, str]:
     found = {}
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:

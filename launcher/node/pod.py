@@ -9,45 +9,61 @@ import socket
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
+from .attempt import Attempt, load
 from .pod_common import Growth, every
 from .pod_head import PodHead
 from .pod_layout import CLUSTER, INPUTS, PORTS, WORKDIR
+from .pod_record import PodRecord, insist
 from .pod_worker import PodWorker
-from .setting import Failure, Setting, say
+from .ray_node import own_program
+from .setting import Failure, Setting
 
 
 def live(role: str) -> None:
     terminated, terminal = threading.Event(), os.dup(1)
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
-    restarted = CLUSTER.exists()
-    setting = PodSetting(int(role != "head"))
-    log = os.open(setting.folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    restarted, is_head = CLUSTER.exists(), role == "head"
+    setting = PodSetting(int(not is_head), _next_attempt() if is_head else 1)
+    keeping = os.O_APPEND if is_head else os.O_APPEND | os.O_TRUNC
+    log = os.open(setting.folder / "log", os.O_WRONLY | os.O_CREAT | keeping)
     os.dup2(log, 1)
     os.dup2(log, 2)
     shown = [
         Growth(f) for f in (setting.folder / "log", setting.attempt.stdout, setting.attempt.stderr)
     ]
     every(1, lambda: [os.write(terminal, file.more()) for file in shown])
-    if restarted and setting.rank:
-        say("this container was restarted, and the head has given it up")
-    else:
-        agent = PodWorker(setting) if setting.rank else PodHead(setting, restarted)
-        agent.live()
-        if agent.signalled:
-            terminated.set()
-        signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    agent = PodHead(setting, restarted) if is_head else PodWorker(setting)
+    agent.live()
+    if agent.signalled:
+        terminated.set()
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     # KubeRay would start a pod that exits again, so it stays until it is removed.
-    while not terminated.wait(0.2):
+    while not terminated.wait(0.2 if is_head else 2) and not agent.goes_again:
         pass
     for file in shown:
         os.write(terminal, file.more())
+    if not terminated.is_set():
+        os.dup2(terminal, 1)
+        os.dup2(terminal, 2)
+        os.execv(sys.executable, own_program(f"{role}-pod"))
+
+
+def _next_attempt() -> int:
+    plan, number = load(INPUTS / "inputs/plan.json"), 1
+    if plan["max_restarts"]:
+        with suppress(Failure):  # the head will meet it again, and report it
+            saved = insist(PodRecord(Attempt(CLUSTER / "attempts/1"), plan).saved)
+            number += sum(key.endswith(".again") for key in saved)
+    return number
 
 
 class PodSetting(Setting):
-    def __init__(self, rank: int) -> None:
-        attempt, temp = CLUSTER / "attempts/1", Path("/tmp/launcher")
+    def __init__(self, rank: int, number: int) -> None:
+        attempt, temp = CLUSTER / "attempts" / str(number), Path("/tmp/launcher")
+        shutil.rmtree(temp, ignore_errors=True)  # from an earlier Ray in this pod
         for folder in (attempt / "nodes" / str(rank), temp):
             folder.mkdir(parents=True, exist_ok=True)
         for name in ("plan.json", "secrets.json"):
@@ -75,7 +91,7 @@ class PodSetting(Setting):
         self.attempt.output.mkdir(parents=True, exist_ok=True)
         if "LAUNCHER_DATA_DIR" in self.plan["variables"]:
             Path(self.plan["variables"]["LAUNCHER_DATA_DIR"]).mkdir(parents=True, exist_ok=True)
-        if self.plan["snapshot"]:
+        if self.plan["snapshot"] and not Path(f"{WORKDIR}.taken").exists():
             WORKDIR.mkdir(exist_ok=True)
             archive = b"".join(
                 part.read_bytes() for part in sorted(INPUTS.glob("inputs/workdir.*"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 import time
@@ -10,14 +11,16 @@ from pathlib import Path
 from typing import Any, Callable
 
 from .attempt import FAILURE_CODE, Outcome
-from .head import Head, Member
+from .head import Head
+from .limits import Lease
+from .members import Member
 from .pod_common import SIGNALLED, every
 from .pod_layout import CLUSTER
-from .pod_record import ROOM, PodRecord, key_of
-from .setting import Failure, Setting, say
+from .pod_record import CLAIM, ROOM, PodRecord, insist, key_of
+from .setting import Failure, Lost, Setting, say
 from .wire import STDOUT, Link
 
-_CLEARING_SECONDS, _LEASE_SECONDS = 300, 1800
+_CLEARING_SECONDS, _LEASE_SECONDS, _QUEUE_SECONDS = 300, 1800, 7 * 86400
 
 
 class PodHead(Head):
@@ -25,25 +28,26 @@ class PodHead(Head):
         super().__init__(setting)
         self._record, self._restarted = PodRecord(self.attempt, setting.plan), restarted
         self._saving, self._joining = threading.Lock(), threading.Lock()
-        self._ranks = iter(self._workers)
+        self._ranks = itertools.count(1)
         self._behind: dict[Link, dict[Path, int]] = {}  # how far each client has read each file
         self._logged, self._is_first = 0, False
+        self.goes_again = False
 
     def run(self) -> None:
         try:
-            saved = self._insist(self._record.saved)
+            saved = insist(self._record.saved)
         except Failure as error:
             # With no record to write to, the pod's own status is all that a client can see.
             with suppress(OSError):
                 Path("/dev/termination-log").write_text(f"the head {error}")
             os._exit(1)
-        if key_of(self.attempt, self.attempt.started) in saved:
+        if key_of(self.attempt.started) in saved:
             how = "restarted, most likely for want of memory" if self._restarted else "replaced"
-            raise Failure(f"the node was lost: its pod was {how}")
+            raise Lost(f"the node was lost: its pod was {how}")
         self._is_first = True
         self.attempt.started.touch()
-        self._insist(self._record.save_signs)
-        self._insist(self._wind_timer)
+        insist(self._record.save_signs)
+        insist(self._wind_timer)
         every(_LEASE_SECONDS / 6, self._wind_timer)
         every(0.2, lambda: self._save(self._record.save_signs))
         every(30, lambda: self._save(self._save_recent_logs))
@@ -51,7 +55,7 @@ class PodHead(Head):
 
     def outcome(self, kind: str, message: str, rank: int | None = None) -> Outcome:
         signalled = kind == "signalled"
-        return super().outcome(*(("failed", SIGNALLED) if signalled else (kind, message)), rank)
+        return super().outcome(*(("lost", SIGNALLED) if signalled else (kind, message)), rank)
 
     def live(self) -> None:
         try:
@@ -61,9 +65,13 @@ class PodHead(Head):
             self._saving.acquire()  # for good: nothing may overwrite the last word
             self._leave_record()
 
+    def lease(self) -> Lease:
+        key = key_of(self.attempt.lease)
+        return Lease(self.setting.plan["lease"], lambda: self._record.saved().get(key, ""))
+
     def _wind_timer(self) -> None:
         """If this pod's node dies, nobody winds it again. Half an hour rides out an API outage."""
-        left = self.setting.resources["time"] - (time.monotonic() - self._began)
+        left = (self._walltime.end or float("inf")) - time.time()
         self._record.set_timer(int(min(left + _CLEARING_SECONDS, _LEASE_SECONDS)))
 
     def _leave_record(self) -> None:
@@ -73,15 +81,29 @@ class PodHead(Head):
         if self._is_first or self._restarted:
             steps += [self._save_results, record.save_logs]
         with suppress(OSError):
-            if key_of(attempt, attempt.finished) in record.saved():
+            saved = record.saved()
+            if key_of(attempt.finished) in saved:
                 steps = []
             else:
+                self.goes_again = CLAIM not in saved and self._mark_restart()
                 steps += [attempt.finished.touch, record.save_signs]
-        for step in [*steps, record.release]:
+        for step in [*steps, self._await_restart if self.goes_again else record.release]:
             try:
-                self._insist(step, 5 if self.signalled else 60)
+                insist(step, 5 if self.signalled else 60)
             except Failure as error:
                 say(str(error))
+
+    def _mark_restart(self) -> bool:
+        outcome = self.attempt.outcome()
+        if not (outcome and outcome.kind in ("walltime", "lost") and self.setting.may_restart):
+            return False
+        self.attempt.again.write_text(outcome.kind)
+        return True
+
+    def _await_restart(self) -> None:
+        """Kueue may keep a cluster that it has preempted waiting for long."""
+        queued = _QUEUE_SECONDS if self.setting.resources["partition"] else 0
+        self._record.set_timer(queued + self.setting.plan["start_timeout"])
 
     def _save_results(self) -> None:
         lost = [] if self.setting.plan["kube"]["lasting"] else self._record.save_results()
@@ -103,16 +125,6 @@ class PodHead(Head):
         with self._saving:
             step()
 
-    def _insist(self, step: Callable[[], Any], seconds: float = 60) -> Any:
-        deadline = time.monotonic() + seconds
-        while True:
-            try:
-                return step()
-            except OSError as error:
-                if time.monotonic() > deadline or getattr(error, "code", 0) == 404:
-                    raise Failure(f"cannot use the Kubernetes API: {error}") from None
-            time.sleep(1)
-
     def _let_clients_catch_up(self) -> None:
         """The record keeps only the end of a long output, and a client should miss none of it."""
 
@@ -128,24 +140,24 @@ class PodHead(Head):
     def serve(self, link: Link, request: dict[str, Any]) -> None:
         if request["do"] == "join":
             with self._joining:
-                request["rank"] = next(self._ranks, 0)
-            if not request["rank"]:
-                return  # it takes the place of one whose loss is ending the cluster
-            self.attempt.node(request["rank"]).mkdir(exist_ok=True)
-            (self.attempt.node(request["rank"]) / "name").write_text(request["name"])
+                rank = next(self._ranks)
+            request["id"] = str(rank) if rank in self._workers else f"0.{rank}"
+            self.attempt.node(rank).mkdir(exist_ok=True)
+            (self.attempt.node(rank) / "name").write_text(request["name"])
         if request["do"] == "read":
             self._serve_reads(link)
         else:
             super().serve(link, request)
 
-    def hear_from(self, rank: int, member: Member, message: dict[str, Any]) -> None:
-        super().hear_from(rank, member, message)
+    def hear_from(self, member: Member, message: dict[str, Any]) -> None:
+        super().hear_from(member, message)
+        rank = int(member.id.rpartition(".")[2])
         if "log" in message:
             with (self.attempt.node(rank) / "log").open("ab") as log:
                 log.write(os.fsencode(message["log"]))
-        if "failure" in message:
-            phase, text = message["failure"]
-            self.attempt.claim(Outcome("failed", FAILURE_CODE, phase, rank, text))
+        if "failure" in message and member.is_vital:
+            kind, phase, text = message["failure"]
+            self.attempt.claim(Outcome(kind, FAILURE_CODE, phase, rank, text))
 
     def _serve_reads(self, link: Link) -> None:
         read = self._behind[link] = {}

@@ -15,18 +15,32 @@ import urllib.error
 import urllib.request
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from .attempt import Attempt
-from .pod_layout import INPUTS
+from .pod_layout import CLUSTER, INPUTS
+from .setting import Failure
 
 OFFSETS, RESULTS = "offsets.json", "results.tar.gz"
+# The head never writes this key, so a client's claim needs no lock to come first.
+CLAIM = "claim"
 ROOM = 950_000  # a ConfigMap holds 1 MiB
 _MOST_READ = 32 << 20
 
 
-def key_of(attempt: Attempt, path: Path) -> str:
-    return ".".join(path.relative_to(attempt.cluster).parts)
+def key_of(path: Path) -> str:
+    return ".".join(path.relative_to(CLUSTER).parts)
+
+
+def insist(step: Callable[[], Any], seconds: float = 60) -> Any:
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return step()
+        except OSError as error:
+            if time.monotonic() > deadline or getattr(error, "code", 0) == 404:
+                raise Failure(f"cannot use the Kubernetes API: {error}") from None
+        time.sleep(1)
 
 
 def compressed_end(path: Path, room: int) -> tuple[int, bytes]:
@@ -49,6 +63,7 @@ class PodRecord:
         self._attempt = attempt
         self._name, self._namespace = plan["kube"]["stem"], plan["kube"]["namespace"]
         self._timer = f"/apis/batch/v1/namespaces/{self._namespace}/jobs/{self._name}"
+        self._restarts: int = plan["max_restarts"]
         self._sent: dict[str, str] = {}
 
     def saved(self) -> dict[str, str]:
@@ -58,20 +73,25 @@ class PodRecord:
         """The small files, all in one change, so that a client never sees half of an ending."""
         attempt = self._attempt
         files = [attempt.finished, attempt.outcome_file, attempt.ready, attempt.head]
-        files += [attempt.started, *attempt.folder.glob("nodes/*/name")]
-        texts = {key_of(attempt, f): f.read_text("utf-8", "replace") for f in files if f.exists()}
+        files += [attempt.started, attempt.again, attempt.members, attempt.warning]
+        files += [*attempt.folder.glob("nodes/*/name")]
+        texts = {key_of(f): f.read_text("utf-8", "replace") for f in files if f.exists()}
         if texts != self._sent:
             self._call("PATCH", self._map(""), {"data": texts})
             self._sent = texts
 
     def save_logs(self, room: int = ROOM) -> None:
         attempt, packed, offsets = self._attempt, {}, {}
+        if self._restarts:  # the attempts share the room: half for the last, half for the rest
+            room //= 2 * (self._restarts if attempt.again.exists() else 1)
+            kept = self._call("GET", self._map("-logs")).get("data", {})
+            offsets = json.loads(kept.get(OFFSETS, "{}"))
         nodes = sorted(attempt.folder.glob("nodes/*/log"))
         # Each takes no more than its part of what is left, and the last takes all of it.
         parts = [(log, 0.15 / len(nodes)) for log in nodes]
         for path, part in [*parts, (attempt.stderr, 0.4), (attempt.stdout, 1)]:
             if path.exists():
-                key = key_of(attempt, path)
+                key = key_of(path)
                 offsets[key], data = compressed_end(path, int(room * part))
                 packed[key], room = base64.b64encode(data).decode(), room - len(data)
         change = {"data": {OFFSETS: json.dumps(offsets)}, "binaryData": packed}

@@ -20,17 +20,28 @@ class PodWorker(Worker):
         self._log, self._sending = Growth(setting.folder / "log"), threading.Lock()
         every(1, self._send_log)
 
+    @property
+    def goes_again(self) -> bool:
+        """Its pod is there to be used: by the next attempt, or as a node that has been added."""
+        is_over = self.told_to_stop and not self.setting.plan["max_restarts"]
+        return not self.draining and not is_over
+
+    def look_for_outcome(self) -> None:
+        """There is no shared folder to find one in."""
+
     def patience(self) -> float:
         """An operator can be set to start workers without waiting for their head."""
         return float(self.setting.plan["start_timeout"])
 
     def report(self, outcome: Outcome) -> None:
-        message = SIGNALLED if outcome.kind == "signalled" else outcome.message
+        if outcome.kind == "signalled":
+            outcome = outcome._replace(kind="lost", message=SIGNALLED)
         if outcome.rank:
             with suppress(OSError, Failure):
                 link = self.link or self.join(-1)
                 self._send_log()
-                link.tell(failure=[outcome.phase, message])
+                link.tell(failure=[outcome.kind, outcome.phase, outcome.message])
+                self.take_leave(outcome)
 
     def live(self) -> None:
         super().live()

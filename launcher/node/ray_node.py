@@ -11,7 +11,7 @@ from typing import Any
 from .attempt import load, tail
 from .children import Child, Children
 from .log_copy import LogCopy
-from .setting import Failure, Setting, say
+from .setting import Failure, Lost, Setting, say
 
 
 def own_program(*arguments: str) -> list[str]:
@@ -25,6 +25,7 @@ class RayNode:
         self._setting, self._children = setting, children
         self._temp_dir = setting.short / "ray"  # Ray opens it to all, but its parent is private
         self._report = setting.short / "started.json"
+        self._gcs_report = setting.short / "gcs.json"
         self._logs = self._temp_dir / "session_latest/logs"
         self.log_copy = LogCopy(self._logs, setting.ray_logs)
         self._starter: Child | None = None
@@ -71,6 +72,7 @@ class RayNode:
             "temp_dir": str(self._temp_dir),
             "dashboard_home": str(setting.short / "dashboard-home"),
             "report": str(self._report),
+            "gcs_report": str(self._gcs_report),
         }
         assert self._starter and self._starter.popen and self._starter.popen.stdin
         with suppress(BrokenPipeError), self._starter.popen.stdin as pipe:  # `check` says why
@@ -79,13 +81,14 @@ class RayNode:
             "name": setting.name,
             "address": address,
             "prefix": setting.staged_at,
+            "temp_dir": str(self._temp_dir),
             **share,
         }
         self.log_copy.start()
 
     def is_up(self) -> bool:
         if not self._vital and self._starter and self._starter.code == 0:
-            for name in ("raylet",) if self._setting.rank else ("gcs_server", "raylet"):
+            for name in ("gcs_server", "raylet") if self._setting.is_head else ("raylet",):
                 child = self._children.adopted(name)
                 if not child:
                     raise Failure(f"Ray's {name} ended as it started\n{self._last_words(name)}")
@@ -94,7 +97,15 @@ class RayNode:
 
     @property
     def gcs(self) -> str:
-        return (self._temp_dir / "ray_current_cluster").read_text().strip()
+        """Known before the rest of the head is up, so that the workers can start meanwhile."""
+        return load(self._gcs_report) or ""
+
+    @property
+    def node_id(self) -> str:
+        return str(load(self._report)["node_id"])
+
+    def has_ended(self) -> bool:
+        return any(child.code is not None for child in self._vital.values())
 
     @property
     def dashboard(self) -> str:
@@ -107,7 +118,7 @@ class RayNode:
         for name, child in self._vital.items():
             if child.code is not None:
                 how = f"signal {child.code - 128}" if child.code > 128 else f"code {child.code}"
-                raise Failure(
+                raise Lost(
                     f"the node was lost: Ray's {name} ended with {how}\n{self._last_words(name)}"
                 )
 

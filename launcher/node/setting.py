@@ -29,6 +29,10 @@ class Failure(Exception):
     """This node cannot go on. The text is for the user."""
 
 
+class Lost(Failure):
+    """A node that was working has gone, which a restart may mend."""
+
+
 class Ports(NamedTuple):
     """0 lets the kernel pick."""
 
@@ -59,9 +63,13 @@ def drop_foreign_packages(env: dict[str, str]) -> str:
     return next(iter(foreign), "")
 
 
+def ray_version() -> str:
+    found = (path.stem for folder in sys.path for path in Path(folder).glob("ray-*.dist-info"))
+    return next(found, "").partition("-")[2]
+
+
 def _ray_release() -> list[int]:
-    found = (path.name for folder in sys.path for path in Path(folder).glob("ray-*.dist-info"))
-    return [int(part) for part in re.findall(r"\d+", next(found, ""))[:2]]
+    return [int(part) for part in re.findall(r"\d+", ray_version())[:2]]
 
 
 class Setting:
@@ -83,11 +91,20 @@ class Setting:
         self.plan: dict[str, Any] = load(self.attempt.plan)
         self.resources: dict[str, Any] = self.plan["resources"]
         self.secrets: dict[str, Any] = load(self.attempt.secrets)
+        self.python = ".".join(map(str, sys.version_info[:3]))
+        # An added node has a folder of its own, and finds its head in the attempt's.
+        self.addition: dict[str, int] | None = load(self.attempt.addition)
+        self.joins = (
+            self.attempt.numbered(self.addition["attempt"]) if self.addition else self.attempt
+        )
+        self.id = f"{self.attempt.folder.name}.{self.rank}" if self.addition else str(self.rank)
+        self.is_head = not self.rank and not self.addition
+        self.may_restart = int(self.joins.folder.name) <= self.plan["max_restarts"]
         self.one_host: bool = self.plan["backend"] == "local"
         self.ports, self.dashboard_host = Ports(), "127.0.0.1"
         self.address = ""  # found by trying, unless the platform says
         self.ray_logs: Path | None = self.folder / "ray"
-        if self.resources["nodes"] > 1 and _ray_release() < [2, 55]:
+        if _ray_release() < [2, 55]:
             # Its workers spill to the head's path, whatever they are told, so all must share it.
             self.spill = self.folder / "spill"
 
@@ -97,13 +114,13 @@ class Setting:
     def share(self) -> dict[str, int]:
         """What Ray may hand out on this node."""
         cpus = self.resources["cpus"]
-        if self.rank == 0 and self.plan["command"] and cpus > 1:
+        if self.is_head and self.plan["command"] and cpus > 1:
             cpus -= 1
         room = shutil.disk_usage(self.store).free
         store, heap = split_memory(
             self.resources["memory"],
             self.staged,
-            WORKER_OVERHEAD if self.rank else HEAD_OVERHEAD,
+            HEAD_OVERHEAD if self.is_head else WORKER_OVERHEAD,
             room // self.resources["nodes"] if self.one_host else room,
         )
         return {"cpus": cpus, "gpus": self.resources["gpus"], "heap": heap, "object_store": store}
@@ -146,7 +163,8 @@ class Setting:
         if self.one_host:
             # Despite the name, this is what keeps Ray on the loopback address on Linux too.
             env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-            first = self.rank * self.resources["gpus"]
+            slot = self.rank + (self.addition["first"] if self.addition else 0)
+            first = slot * self.resources["gpus"]
             devices = self.resources["devices"][first : first + self.resources["gpus"]]
             env["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
         return env

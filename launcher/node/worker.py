@@ -1,14 +1,17 @@
-"""A worker's agent: finds the head, starts Ray when told where, and ends when the head does."""
+"""A worker's agent: finds the head, starts Ray when told where, and ends when the head says."""
 
 from __future__ import annotations
 
 import threading
 import time
+from contextlib import suppress
 
 from . import network
 from .agent import Agent, Over
-from .attempt import load
-from .setting import Failure, Setting
+from .attempt import Attempt, Outcome, load
+from .members import DRAINED
+from .ray_node import own_program
+from .setting import Failure, Setting, say
 from .wire import Link
 
 
@@ -16,35 +19,59 @@ class Worker(Agent):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         self.link: Link | None = None
+        self.told_to_stop = self.draining = False
         self._gcs = ""
-        self._told_to_stop = False
         self._silence = ""
+        self._called = False
+        self._drain_until = float("inf")
 
     def run(self) -> None:
         interface = self.setting.plan["interface"]
         named = network.candidates(interface) if interface else None
         self.ray.preload(self.env)
-        self.wait_for(self.attempt.head.exists, "the head has not appeared")
+        self._await_head()
         link = self.join(self.patience())
         threading.Thread(target=self._listen, args=(link,), daemon=True).start()
 
         self.wait_for(lambda: self._gcs)  # the head keeps this deadline, and knows who is late
-        address = named[0] if named else self.setting.address
-        self.ray.start(address or network.facing(self._gcs.split(":")[0]), self._gcs)
-        self.wait_for(self.ray.is_up, "Ray has not started")
-        self.wait_for(lambda: self.storage.passed, "the storage has not answered")
-        link.tell(facts=self.facts())
-        self.phase = "running"
-        self.wait_for(lambda: False)
+        if not self.draining:
+            address = named[0] if named else self.setting.address
+            self.ray.start(address or network.facing(self._gcs.split(":")[0]), self._gcs)
+            self.wait_for(self.ray.is_up, "Ray has not started")
+            self.wait_for(lambda: self.storage.passed, "the storage has not answered")
+            link.tell(facts=self.facts())
+            self.phase = "running"
+            self.wait_for(lambda: self.draining)
+            self._drain(link)
+        link.tell(leaving=DRAINED)
 
     def watch(self) -> None:
-        if self._told_to_stop:
+        if self.told_to_stop:
             raise Over
-        super().watch()
+        if not (self.draining and self.ray.has_ended()):
+            super().watch()
         if self._silence:
-            raise Over(self.outcome("failed", f"the head was lost: {self._silence}", rank=0))
+            raise Over(self.outcome("lost", f"the head was lost: {self._silence}", rank=0))
         if not self.link:
             self.look_for_outcome()
+        elif self._called:
+            self._called = False
+            self.link.tell(present=True)
+
+    def report(self, outcome: Outcome) -> None:
+        if not (self.setting.addition or self.draining):
+            super().report(outcome)
+            return
+        self.take_leave(outcome)
+        Attempt(self.setting.folder).claim(outcome)
+
+    def take_leave(self, outcome: Outcome) -> None:
+        """For an end that is this node's alone."""
+        cause = outcome.message.partition("\n")[0].replace("the node was lost: ", "")
+        words = {"signalled": "was ended: its job ran out, or was cancelled or preempted"}
+        with suppress(OSError):
+            if self.link:
+                self.link.tell(leaving=words.get(outcome.kind, f"was lost: {cause}"))
 
     def patience(self) -> float:
         """How long to try a head that has published its port."""
@@ -53,17 +80,31 @@ class Worker(Agent):
     def join(self, seconds: float) -> Link:
         setting = self.setting
         link = self._connect(seconds)
-        link.tell(do="join", rank=setting.rank, name=setting.name, via=link.socket.getpeername()[0])
+        link.tell(do="join", id=setting.id, name=setting.name, via=link.socket.getpeername()[0])
         # Longer than the head waits, so that a worker that is cut off does not blame it first.
         link.keep_beating(setting.plan["lost_timeout"] * 1.5)
         self.link = link
         return link
 
+    def _await_head(self) -> None:
+        """Looks ever more rarely, for there may be a thousand of us."""
+        began, due = time.monotonic(), 0.0
+
+        def has_appeared() -> bool:
+            nonlocal due
+            now = time.monotonic()
+            if now < due:
+                return False
+            due = now + min((now - began) / 4, 2)
+            return self.setting.joins.head.exists()
+
+        self.wait_for(has_appeared, "the head has not appeared")
+
     def _connect(self, seconds: float) -> Link:
         give_up = time.monotonic() + seconds
         while True:
             try:
-                return Link.to_head(load(self.attempt.head), self.setting.secrets["key"])
+                return Link.to_head(load(self.setting.joins.head), self.setting.secrets["key"])
             except OSError as error:
                 if time.monotonic() > give_up:
                     raise Failure(
@@ -73,11 +114,36 @@ class Worker(Agent):
             retry = time.monotonic() + 0.5
             self.wait_for(lambda: time.monotonic() > retry)  # noqa: B023
 
+    def _drain(self, link: Link) -> None:
+        say("draining")
+        report, said = self.setting.short / "holds.json", None
+        argv = own_program("drain", self.ray.node_id, str(report))
+        drainer = self.children.spawn(argv, env={**self.env, "RAY_ADDRESS": self._gcs})
+
+        def is_over() -> bool:
+            nonlocal said, drainer
+            holds = load(report)
+            if holds != said:
+                link.tell(holds=holds)
+                said = holds
+            if drainer.code is not None:  # a busy GCS is no reason to give up a node's work
+                drainer = self.children.spawn(argv, env={**self.env, "RAY_ADDRESS": self._gcs})
+            return self.ray.has_ended() or time.monotonic() > self._drain_until
+
+        self.wait_for(is_over)
+
     def _listen(self, link: Link) -> None:
         try:
-            while not self._told_to_stop:
+            while not self.told_to_stop:
                 message = link.hear()
+                if "drain" in message:
+                    if message["drain"] is not None:
+                        self._drain_until = time.monotonic() + message["drain"]
+                    self.draining = True
+                    with suppress(OSError):
+                        (self.setting.folder / "draining").touch()
                 self._gcs = message.get("gcs", self._gcs)
-                self._told_to_stop = "stop" in message
+                self._called = self._called or "roll_call" in message
+                self.told_to_stop = "stop" in message
         except OSError as error:
             self._silence = f"{self.setting.name} no longer hears from it ({error})"

@@ -67,6 +67,23 @@ class Defaults(msgspec.Struct, frozen=True):
         parse_time(str(self.time))
 
 
+class Size(msgspec.Struct, frozen=True):
+    """One node's share. It shrinks to what a node has, and memory follows the CPUs if left out."""
+
+    cpus: Count | None = None
+    gpus: Annotated[int, msgspec.Meta(ge=0)] = 0
+    memory: Quantity | None = None
+    partition: str = ""
+
+    def __post_init__(self) -> None:
+        if self.memory is not None:
+            parse_size(str(self.memory))
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return None if self.memory is None else parse_size(str(self.memory))
+
+
 class SlurmRules(msgspec.Struct, frozen=True):
     memory: Literal["per-node", "per-cpu"] = "per-node"
     gpus: Literal["gres", "one-per-task"] = "gres"
@@ -147,6 +164,7 @@ class Site(msgspec.Struct, frozen=True):
     kubernetes: KubernetesRules = KubernetesRules()
     workspace: WorkspaceRules = WorkspaceRules()
     partitions: dict[str, Partition] = {}
+    sizes: dict[str, Size] = {}
 
     def __post_init__(self) -> None:
         parse_time(str(self.start_timeout))

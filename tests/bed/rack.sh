@@ -14,7 +14,7 @@ STATE=$BED/state HOSTS=(login n1 n2 n3) NET=10.77.0 OUTER_NET=10.78.0 USER_ID=42
 SYSTEM_PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 SLURM_COMMANDS=(sacct sacctmgr salloc sattach sbatch sbcast scancel scontrol sdiag sinfo sprio
   squeue sreport srun sshare sstat strigger)
-PBS_COMMANDS=(pbs_attach pbs_tmrsh pbsdsh pbsnodes qalter qdel qhold qmgr qrls qselect qsig qstat qsub)
+PBS_COMMANDS=(pbs_attach pbs_release_nodes pbs_tmrsh pbsdsh pbsnodes qalter qdel qhold qmgr qrls qselect qsig qstat qsub)
 
 child_of() { local pids; pids=$(<"/proc/$1/task/$1/children"); echo "${pids%% *}"; }
 has_child() { [ -n "$(child_of "$1")" ]; }

@@ -197,6 +197,10 @@ class Local(Place):
     def outside(self, path):
         return Path(path)
 
+    def nodes_held(self, name):
+        processes = self.survey("login")["processes"].values()
+        return len({words for words in processes if f"/{name}/" in words and "/node.sh" in words})
+
 
 class Rack(Place):
     hosts = ("login", "n1", "n2", "n3")
@@ -238,6 +242,11 @@ class Slurm(Rack):
     def end_walltime(self, job):
         self.as_root("login", "scontrol", "update", f"JobId={job}", "EndTime=now+1")
 
+    def nodes_held(self, name):
+        """Those of its queued jobs too."""
+        lines = self.run("squeue", "-ho", "%j %D").stdout.splitlines()
+        return sum(int(line.split()[1]) for line in lines if line.startswith(f"{name}."))
+
     def in_job(self, script):
         header = ["-n1", "-c2", "--mem-per-cpu=2G", "-ojob.out", "--parsable"]
         return self.run("sbatch", *header, stdin=f"#!/bin/bash\n{script}").stdout.strip()
@@ -271,6 +280,11 @@ class Pbs(Rack):
 
     def recorded_code(self, job):
         return int(self.accounting(job)["Exit_status"])
+
+    def nodes_held(self, name):
+        jobs = json.loads(self.run("qstat", "-f", "-F", "json").stdout).get("Jobs", {}).values()
+        ours = [job for job in jobs if job["Job_Name"].startswith(f"{name}.")]
+        return sum(len(job.get("exec_host", "queued").split("+")) for job in ours)
 
     def in_job(self, script, select="select=1:node_type=rome"):
         ours = self.run("bash", "-c", "declare -p PATH ${!XDG_@}").stdout

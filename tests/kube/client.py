@@ -77,6 +77,9 @@ class Client(Place):
     def pods(self, name, role):
         return self.bed.get("pods", f"-lray.io/cluster={name},ray.io/node-type={role}")["items"]
 
+    def nodes_held(self, name):
+        return len(self.pods(name, "head") + self.pods(name, "worker"))
+
     def start_proxy(self, name):
         needs("nginx")
         head = self.pods(name, "head")[0]["status"]["podIP"]

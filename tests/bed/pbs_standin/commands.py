@@ -102,6 +102,12 @@ def qalter(words):
     return for_each(names, lambda name: ask("set_walltime", name, walltime))
 
 
+def pbs_release_nodes(words):
+    options, hosts = parse(words, "j:")
+    connect()
+    ask("release_nodes", options["-j"], hosts)
+
+
 def qmgr(words):
     setting, _, value = parse(words, "c:")[0]["-c"].partition("=")
     if setting != "set server job_history_enable":

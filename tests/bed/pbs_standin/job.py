@@ -35,6 +35,7 @@ class Job:
         self.home, self.cookie = pwd.getpwnam(USER).pw_dir, secrets.token_hex(16).upper()
         self.hosts, self.started, self.timer, self.ending = [], None, None, None
         self.task_numbers, self.pending = itertools.count(2), set()
+        self.released = set()
         self.joined = asyncio.Event()
         self.outputs, self.copies = [], {}
         for letter, key, suffix in (("o", "Output_Path", "OU"), ("e", "Error_Path", "ER")):

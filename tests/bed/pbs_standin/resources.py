@@ -73,6 +73,8 @@ def place(job, running):
     free = {node: dict(CAPACITY) for node in NODES}
     for other in running:
         for node, chunk in zip(other.hosts, other.chunks, strict=True):
+            if node in other.released:
+                continue
             if "excl" in job.place + other.place:
                 free[node] = dict.fromkeys(CAPACITY, 0)
             for name in CAPACITY:

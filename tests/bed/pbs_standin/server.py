@@ -26,7 +26,11 @@ class Server:
         return self.settings
 
     def schedule(self):
+        live = {job.id for job in self.jobs.values() if job.state != "F"}
         for job in list(self.jobs.values()):
+            after = job.attributes.get("depend", "").split(":")[1:]
+            if job.state == "H" and after and not live & set(after):
+                job.enter("Q", 10, Hold_Types="n")
             if job.state == "F" and not self.settings["history"]:
                 del self.jobs[job.id]
             elif job.state == "Q" and self.settings["answering"]:
@@ -95,6 +99,15 @@ class Server:
         if (job := self.find(name)).state == "H":
             job.enter("Q", 10, Hold_Types="n")
             self.schedule()
+
+    def release_nodes(self, name, hosts):
+        job = self.find(name)
+        if job.hosts[0] in hosts:
+            raise Refusal(1, f"Can't free '{job.hosts[0]}' since it's on a primary execution host")
+        job.released.update(hosts)
+        slots = job.attributes["exec_host"].split("+")
+        job.attributes["exec_host"] = "+".join(s for s in slots if s.split("/")[0] not in hosts)
+        self.schedule()
 
     def set_walltime(self, name, walltime):
         job = self.find(name)

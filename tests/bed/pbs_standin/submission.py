@@ -63,6 +63,8 @@ def submission(words):
     for option, value in (*directives(script), *options):
         if option == "-h":
             attributes["Hold_Types"] = "u"
+        elif option == "-W" and value.startswith("depend=afterany:"):
+            attributes.update(Hold_Types="s", depend=value.removeprefix("depend="))
         elif option == "-l":
             asked.update(item.partition("=")[::2] for item in value.split(","))
         elif match := re.fullmatch(ATTRIBUTES[option][1], value):

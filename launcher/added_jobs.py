@@ -1,0 +1,134 @@
+"""Further nodes as further jobs, or on this machine as further processes."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+
+from launcher import growth, transfer
+from launcher.backends import get_backend
+from launcher.errors import FAILURE_CODE, ClusterError, RequestError, SchedulerError
+from launcher.files import encode_json
+from launcher.growth import Members
+from launcher.node.attempt import Outcome
+from launcher.progress import log
+from launcher.record import Addition, Record, additions_of
+from launcher.settings import Options, Request
+from launcher.sites import Site
+from launcher.units import MIB
+
+
+class Jobs:
+    def __init__(self, record: Record) -> None:
+        self._record, self._backend = record, get_backend(record.plan.backend)
+        self._warned: set[str] = set()
+
+    def pending(self, members: Members) -> int:
+        return sum(len(ids) for _, ids in self._coming(members))
+
+    def add(self, count: int, members: Members) -> None:
+        record, plan = self._record, self._record.plan
+        if plan.resources.within:
+            raise RequestError(
+                f"{plan.name} is a part of job {plan.resources.within}, and cannot outgrow that",
+                hint="start the cluster outside the allocation",
+            )
+        site, others = record.profile(), additions_of(record)
+        assert site
+        first = self._first_free_slot(members, others)
+        self._require_fit(site, count if plan.queued else first + count)
+        deadline = (record.look().ready or {}).get("deadline")
+        seconds = max(60, int(deadline - time.time())) if deadline and plan.queued else 0
+        about = {"attempt": record.number, "nodes": count, "first": first, "time": seconds}
+        addition = Addition(record, len(others) + 1, about)
+        addition.avoid = tuple(node["name"] for node in members["nodes"])
+        script = self._backend.render(addition.job_plan, site, addition)
+        files = {"addition.json": encode_json(about), "job.sh": os.fsencode(script)}
+        if not transfer.install(record.host, addition.attempt.folder, files):
+            raise ClusterError(f"another `scale` is changing {plan.name}", hint="call it again")
+        try:
+            allocation = self._backend.submit(addition)
+        except RequestError:
+            addition.discard()
+            raise
+        addition.save_allocation(allocation)
+        if plan.queued:
+            log.info("Submitted job %s", allocation.job)
+        if record.look().outcome:  # the head may have looked for such jobs a moment ago
+            self._backend.cancel(addition)
+
+    def withdraw(self, count: int, members: Members) -> list[str]:
+        unwanted: list[str] = []
+        for addition, ids in reversed(self._coming(members)):
+            going = ids[len(ids) - min(count, len(ids)) :]
+            count -= len(going)
+            if going and not addition.look().started:
+                # A job cannot be made smaller while it waits.
+                addition.claim(Outcome("stopped", 0))
+                self._backend.cancel(addition)
+                addition.discard()
+                if rest := len(ids) - len(going):
+                    self.add(rest, members)
+            else:
+                unwanted += going
+        return unwanted
+
+    def holdup(self, members: Members) -> str:
+        reason = ""
+        for addition, _ in self._coming(members):
+            with suppress(SchedulerError):
+                job = self._backend.ask(addition)
+                reason = reason or (job.reason if job.state == "queued" else "")
+                if job.hopeless or (job.state == "ended" and addition.allocation()):
+                    said = job.reason or job.verdict or "it has ended"
+                    addition.claim(Outcome("failed", FAILURE_CODE, message=f"their job: {said}"))
+                    self._backend.cancel(addition)
+        return reason
+
+    def has_released(self, ids: list[str], members: Members) -> bool:
+        record, live = self._record, {node["id"] for node in members["nodes"]}
+        whole = [each for each in additions_of(record) if not live & set(each.ids)]
+        ending = [each for each in whole if set(each.ids) & set(ids)]
+        if not all(each.look().finished for each in ending):
+            return False
+        # A job's first host runs its script, and so stays while the job has other nodes.
+        single = [id for id in ids if not any(id in each.ids for each in ending)]
+        single = [id for id in single if not id.endswith(".0")]
+        answers = record.host.read(*(record.node_folder(id) / "released" for id in single))
+        for answer in filter(
+            None, (text.decode(errors="replace").strip() for text in answers if text)
+        ):
+            if answer not in self._warned:
+                self._warned.add(answer)
+                log.warning("the scheduler keeps a drained node until its job ends: %s", answer)
+        return None not in answers
+
+    def _coming(self, members: Members) -> list[tuple[Addition, list[str]]]:
+        awaited = growth.awaited(self._record, members)
+        return [
+            (each, ids) for each, absent in awaited if (ids := growth.still_coming(each, absent))
+        ]
+
+    def _first_free_slot(self, members: Members, others: list[Addition]) -> int:
+        """On this machine a node's slot gives it its name and its GPUs."""
+        ids = [node["id"] for node in members["nodes"]]
+        ids += [id for _, coming in self._coming(members) for id in coming]
+        parts = (id.rpartition(".") for id in ids)
+        return 1 + max(
+            int(rank) + (others[int(n) - 1].first_slot if n else 0) for n, _, rank in parts
+        )
+
+    def _require_fit(self, site: Site, nodes: int) -> None:
+        each = self._record.plan.resources
+        options = Options(
+            nodes=nodes,
+            cpus=each.cpus,
+            gpus=each.gpus,
+            memory=f"{each.memory // MIB}M",
+            partition=each.partition or None,
+        )
+        try:
+            self._backend.size(Request(site, options, frozenset()), False)
+        except RequestError as error:
+            raise RequestError(error.message, detail=error.detail, hint="fewer --nodes") from None

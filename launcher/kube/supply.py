@@ -1,0 +1,48 @@
+"""Further nodes as further replicas of a RayCluster."""
+
+from __future__ import annotations
+
+from launcher.errors import ClusterError
+from launcher.growth import Members
+from launcher.kube import replicas, waiting
+from launcher.kube.api import Object
+from launcher.kube.record import KubeRecord
+
+
+class Pods:
+    def __init__(self, record: KubeRecord) -> None:
+        self._record = record
+
+    def pending(self, members: Members) -> int:
+        cluster = self._cluster()
+        drained = replicas.drained_pods(self._record, cluster, members)
+        return max(0, replicas.count(cluster) - len(drained) - len(members["nodes"][1:]))
+
+    def add(self, count: int, members: Members) -> None:
+        replicas.change(self._record, self._cluster(), count)
+
+    def withdraw(self, count: int, members: Members) -> list[str]:
+        cluster = self._cluster()
+        taken = {node["name"] for node in members["nodes"]}
+        taken.update(replicas.drained_pods(self._record, cluster, members))
+        spare = [pod for pod in replicas.worker_pods(self._record, cluster) if pod not in taken]
+        unmade = self.pending(members) - len(spare)  # those need no name
+        replicas.change(self._record, cluster, -count, spare[: max(0, count - unmade)])
+        return []
+
+    def holdup(self, members: Members) -> str:
+        job = waiting.job_of(self._record, self._cluster())
+        if job.hopeless:
+            self.withdraw(self.pending(members), members)
+            raise ClusterError("the added pods can never run", detail=job.holdup)
+        return job.holdup or job.reason
+
+    def has_released(self, ids: list[str], members: Members) -> bool:
+        replicas.remove_drained(self._record, self._cluster(), members)
+        names = {node["name"] for node in members["left"] if node["id"] in ids}
+        return not names & {pod["metadata"]["name"] for pod in self._record.pods()}
+
+    def _cluster(self) -> Object:
+        if not (cluster := self._record.ray_cluster()):
+            raise ClusterError(f"{self._record.plan.name} has ended")
+        return cluster

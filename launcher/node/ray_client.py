@@ -1,0 +1,43 @@
+"""Ray Client's server, which starts when the first client asks for it."""
+
+from __future__ import annotations
+
+import socket
+import threading
+import time
+from contextlib import suppress
+
+from . import network
+from .attempt import tail
+from .children import TICK, Child, Children
+from .ray_node import own_program
+from .setting import Failure, Setting
+
+_START_SECONDS = 120
+
+
+class ClientServer:
+    def __init__(self, setting: Setting, children: Children) -> None:
+        self._setting, self._children = setting, children
+        self._lock = threading.Lock()
+        self._child: Child | None = None
+        self._port = 0
+
+    def port(self, env: dict[str, str]) -> int:
+        """On the loopback address."""
+        with self._lock:
+            if not self._child or self._child.code is not None:
+                self._start(env)
+            return self._port
+
+    def _start(self, env: dict[str, str]) -> None:
+        self._port = network.free_port()
+        argv = own_program("client-server", str(self._port))
+        child = self._child = self._children.spawn(argv, env=env)
+        deadline = time.monotonic() + _START_SECONDS
+        while child.code is None and time.monotonic() < deadline:
+            with suppress(OSError), socket.create_connection((network.LOOPBACK, self._port)):
+                return
+            time.sleep(TICK)
+        self._children.end_group(child, grace=0)
+        raise Failure(tail(self._setting.folder / "log", 8))

@@ -1,0 +1,83 @@
+# shellcheck shell=bash
+# gc.sh ROOT SECONDS DRY_RUN
+# Clears a site's folder of what crashes left, and of artifacts unused for SECONDS.
+# Prints KIND KIB PATH for each, ended by NUL. Results and logs are never touched.
+
+root=$1 seconds=$2 dry_run=$3
+DAY=86400
+shopt -s nullglob
+cd "$root" 2>/dev/null || exit 0
+
+# Whether nothing at or under the paths $2... has changed for $1 seconds.
+is_older() { [ -z "$(find "${@:2}" -newermt "@$(($(date +%s) - $1))" -print -quit 2>/dev/null)" ]; }
+has_ended() { compgen -G "$1/attempts/*/ended.json" >/dev/null; }
+
+# clear KIND PATH [SHOWN]
+clear() {
+  local size
+  [ -e "$2" ] || return 0
+  read -r size _ < <(du -sk "$2")
+  [ -n "$dry_run" ] || rm -rf "$2" || return
+  printf '%s %s %s\0' "$1" "${size:-0}" "$root/${3:-$2}"
+}
+
+# The hashes that a live job needs, or that a recent one has used.
+wanted_artifacts() {
+  local folder
+  for folder in clusters/*/[0-9]* clusters/*/.draft-* runs/* runs/.draft-* staging/*; do
+    case $folder in
+    clusters/*/[0-9]*) has_ended "$folder" && is_older "$seconds" "$folder/plan.json" && continue ;;
+    runs/*) [ -e "$folder/code" ] && is_older "$seconds" "$folder/code" && continue ;;
+    staging/*) is_older "$seconds" "$folder" && continue ;;
+    esac
+    sed -n 's/^sha256=//p' "$folder/runtime/node.env" 2>/dev/null
+  done
+}
+
+for folder in clusters/*/[0-9]*; do
+  has_ended "$folder" || continue
+  for path in "$folder"/{,attempts/*/,added/*/}variables.sh "$folder"/{allocations,added/*}/*.variables; do
+    clear variables "$path"
+  done
+  for path in "$folder"/{attempts,added}/*/nodes/*/spill; do clear spill "$path"; done
+done
+
+for path in clusters/*/.draft-* clusters/*/*/added/.draft-* {runs,staging,builder}/.draft-* \
+  artifacts/.*.{partial,upload} incoming/* incoming/.*.upload builder/order-*; do
+  is_older $((seconds < DAY ? seconds + 600 : DAY)) "$path" && clear unfinished "$path"
+done
+for folder in runs/*; do
+  # A run that never said how it ended may still be going, but not for a month.
+  [ -e "$folder/code" ] || is_older $((30 * DAY)) "$folder" || continue
+  [ -n "$(find "$folder/workdir" -type f -cnewer "$folder/workdir.taken" -print -quit 2>/dev/null)" ] ||
+    { is_older 600 "$folder" && clear unfinished "$folder"; }
+done
+
+# One that was set aside when an earlier `gc` was killed.
+for path in artifacts/.*.going; do
+  name=${path#artifacts/.}
+  [ -n "$dry_run" ] || mv -n "$path" "artifacts/${name%.going}"
+  clear unfinished "$path"
+done
+
+wanted=$(wanted_artifacts)
+for path in artifacts/*; do
+  name=${path##*/}
+  [[ $name =~ ^[0-9a-f]{64}$ && $wanted != *"$name"* ]] || continue
+  is_older "$seconds" "$path" "$path.json" || continue
+  if [ -n "$dry_run" ]; then clear artifact "$path"; continue; fi
+  # An `up` writes its folder and then looks for the artifact, so one of us sees the other.
+  mv "$path" "artifacts/.$name.going" || continue
+  if [[ $(wanted_artifacts) == *"$name"* ]]; then
+    mv "artifacts/.$name.going" "$path"
+  else
+    clear artifact "artifacts/.$name.going" "$path" && rm -f "$path.json"
+    for folder in staging/*; do
+      grep -qsxF "sha256=$name" "$folder/runtime/node.env" && clear staging "$folder"
+    done
+  fi
+done
+
+builds=(builder/order-*)
+if ((!${#builds[@]})) && is_older "$seconds" builder; then clear builder builder; fi
+exit 0
