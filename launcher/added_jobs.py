@@ -42,7 +42,7 @@ class Jobs:
         seconds = max(60, int(deadline - time.time())) if deadline and plan.queued else 0
         about = {"attempt": record.number, "nodes": count, "first": first, "time": seconds}
         addition = Addition(record, len(others) + 1, about)
-        addition.avoid = tuple(node["name"] for node in members["nodes"])
+        addition.avoid = tuple({node["name"].partition("+")[0]: 0 for node in members["nodes"]})
         script = self._backend.render(addition.job_plan, site, addition)
         files = {"addition.json": encode_json(about), "job.sh": os.fsencode(script)}
         if not transfer.install(record.host, addition.attempt.folder, files):

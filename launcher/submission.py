@@ -22,6 +22,7 @@ from launcher.backends.base import refuse_options
 from launcher.errors import ClusterError, ConfigError, RequestError
 from launcher.files import encode_json
 from launcher.hosts import Host
+from launcher.node.attempt import RESERVE
 from launcher.node.setting import RAY_NEEDS
 from launcher.plan import Mount, Plan, Resources
 from launcher.progress import log
@@ -86,7 +87,7 @@ class Submission:
             "job.sh": os.fsencode(self.script(record)),
             "secrets.json": encode_json(self.secrets()),
             "plan.json": encode_json(plan),
-            "attempts/1/": b"",
+            **{f"attempts/{n + 1}/reserve": b" " * RESERVE for n in range(plan.max_restarts + 1)},
             "output/": b"",
             "site.json": encode_json(site),
             **({"lease": b""} if plan.lease else {}),
@@ -94,7 +95,6 @@ class Submission:
         for later in record.later_attempts():
             script = get_backend(plan.backend).render(later.job_plan, site, later)
             files[f"allocations/{later.number}.sh"] = os.fsencode(script)
-            files[f"attempts/{later.number}/"] = b""
         # Making the folder is what takes the name: of two who try at once, one fails.
         if not transfer.install(host, record.folder, files, artifact.path, snapshot):
             raise ClusterError(f"another `up` has just taken the name {plan.name}")

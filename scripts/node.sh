@@ -51,7 +51,7 @@ finish() {
   [ ! -e "$here/drained" ] || : >"$attempt/shrink"
 }
 
-mkdir -p "$here" && echo "$name" >"$here/name" || exit 1
+{ mkdir -p "$here" && echo "$name" >"$here/name"; } || fail "$name cannot write to the cluster's folder"
 exec </dev/null >>"$here/log" 2>&1
 agent='' status='' watcher=''
 trap finish EXIT

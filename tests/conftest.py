@@ -7,13 +7,17 @@ from pathlib import Path
 
 import pytest
 import uv
-import zstandard
-from helpers import DOWNLOADS, TESTS, from_conda_forge, give_to_user
+from helpers import (
+    DOWNLOADS,
+    build_ray_cpu,
+    from_conda_forge,
+    give_to_user,
+    install_launcher,
+    unpack,
+)
 from hypothesis import settings
 
 from launcher.build import builder
-from launcher.build.locking import checked_lock
-from launcher.build.spec import find_spec, read_spec
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -21,6 +25,7 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as failed")
+    parser.addoption("--all-faults", action="store_true", help="every fault in every phase")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -104,10 +109,7 @@ def warm_cache(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def built():
-    """ray-cpu, by format."""
-    spec = read_spec(find_spec("ray-cpu"))
-    artifacts = builder.build_all(spec, checked_lock(spec), list(builder.SUFFIXES), DOWNLOADS)
-    return {artifact.manifest.format: artifact for artifact in artifacts}
+    return build_ray_cpu(list(builder.SUFFIXES))
 
 
 @pytest.fixture(scope="session")
@@ -136,32 +138,13 @@ def conda_tools(workspace):
 @pytest.fixture(scope="session")
 def driver_python(workspace, installed, ray_cpu):
     """A notebook user's Python: the cluster's own version and Ray, with launcher and Jupyter."""
-    prefix = workspace / "driver"
-    prefix.mkdir()
-    with zstandard.open(ray_cpu.path) as stream:
-        tar = subprocess.Popen(["tar", "-xC", prefix], stdin=subprocess.PIPE)
-        with tar, tar.stdin:
-            shutil.copyfileobj(stream, tar.stdin, 1 << 20)
-    python = prefix / "bin/python"
-    subprocess.run([python, prefix / "bin/conda-unpack"], check=True)
+    python = unpack(ray_cpu.path, workspace / "driver") / "bin/python"
     install = ["pip", "install", "--python", python, "--link-mode=copy", "ipykernel", "nbclient"]
     subprocess.run([uv.find_uv_bin(), "--quiet", *install, *installed.glob("*.whl")], check=True)
-    give_to_user(prefix)
+    give_to_user(python.parents[1])
     return python
 
 
 @pytest.fixture(scope="session")
 def installed(workspace):
-    """launcher from its wheel, on the oldest Python that it supports, away from the checkout."""
-    folder = workspace / "installed"
-    python = from_conda_forge(folder / "python", "python=3.10")
-    for words in (
-        ["build", "--wheel", "--out-dir", folder, TESTS.parent],
-        ["venv", "--python", python / "bin/python", folder / "venv"],
-    ):
-        subprocess.run([uv.find_uv_bin(), "--quiet", *words], check=True)
-    install = ["pip", "install", "--python", folder / "venv", "--compile-bytecode"]
-    install += ["--link-mode=copy", *folder.glob("*.whl")]
-    subprocess.run([uv.find_uv_bin(), "--quiet", *install], check=True)
-    subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
-    return folder
+    return install_launcher(workspace / "installed")

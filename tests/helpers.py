@@ -10,10 +10,13 @@ from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import uv
+import zstandard
 
 from launcher import paths
-from launcher.build import conda
-from launcher.build.spec import read_spec
+from launcher.build import builder, conda
+from launcher.build.locking import checked_lock
+from launcher.build.spec import find_spec, read_spec
 
 TESTS = Path(__file__).parent
 # Downloads and the build of ray-cpu are shared with the developer's own runs.
@@ -77,3 +80,33 @@ def from_conda_forge(prefix, *packages):
     conda.install(spec, conda.solve(spec, (), DOWNLOADS), prefix, str(prefix), DOWNLOADS)
     subprocess.run(["chmod", "-R", "a+rX", prefix], check=True)
     return prefix
+
+
+def build_ray_cpu(formats):
+    spec = read_spec(find_spec("ray-cpu"))
+    artifacts = builder.build_all(spec, checked_lock(spec), formats, DOWNLOADS)
+    return {artifact.manifest.format: artifact for artifact in artifacts}
+
+
+def unpack(tarball, prefix):
+    prefix.mkdir()
+    tar = subprocess.Popen(["tar", "-xC", prefix], stdin=subprocess.PIPE)
+    with tar, tar.stdin, zstandard.open(tarball) as stream:
+        shutil.copyfileobj(stream, tar.stdin, 1 << 20)
+    subprocess.run([prefix / "bin/python", prefix / "bin/conda-unpack"], check=True)
+    return prefix
+
+
+def install_launcher(folder):
+    """From its wheel, on the oldest Python that it supports, away from the checkout."""
+    python = from_conda_forge(folder / "python", "python=3.10")
+    for words in (
+        ["build", "--wheel", "--out-dir", folder, TESTS.parent],
+        ["venv", "--python", python / "bin/python", folder / "venv"],
+    ):
+        subprocess.run([uv.find_uv_bin(), "--quiet", *words], check=True)
+    install = ["pip", "install", "--python", folder / "venv", "--compile-bytecode"]
+    install += ["--link-mode=copy", *folder.glob("*.whl")]
+    subprocess.run([uv.find_uv_bin(), "--quiet", *install], check=True)
+    subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
+    return folder

@@ -61,7 +61,8 @@ class Agent:
         try:
             if outcome:
                 say(f"{outcome.kind}: {outcome.message or outcome.code}")
-                self.report(outcome)
+                with suppress(OSError):
+                    self.report(outcome)
             self.wind_down()
         finally:
             self.children.end_all(grace=1.5)

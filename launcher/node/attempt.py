@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 FAILURE_CODE = 125
+RESERVE = 4096
 AGAIN_CODE = 75  # EX_TEMPFAIL: a command that was warned asks for its next walltime
 
 
@@ -39,6 +40,7 @@ class Attempt:
         self.started = folder / "started"
         self.head = folder / "head.json"
         self.ready = folder / "ready.json"
+        self.reserve = folder / "reserve"
         self.members = folder / "members.json"
         self.warning = folder / "warning"
         self.again = folder / "again"
@@ -79,7 +81,13 @@ class Attempt:
         """Records how the attempt ended, unless someone has. scripts/outcome.sh does the same."""
         rank = "-" if outcome.rank is None else outcome.rank
         text = f"{outcome.kind} {outcome.code} {outcome.phase} {rank}\n{outcome.message}\n"
-        draft = _draft(self.outcome_file, text)
+        try:
+            draft = _draft(self.outcome_file, text)
+        except OSError:  # on a full disk, it goes into the room that `up` has set aside
+            draft = self.reserve.replace(self.folder / f".outcome.{os.urandom(4).hex()}")
+            with draft.open("r+b") as file:
+                full = f"{self.folder} is on a disk that is full\n"
+                file.write(os.fsencode(text)[: RESERVE // 2] + os.fsencode(full))
         try:
             os.link(draft, self.outcome_file)
         except FileExistsError:
@@ -115,5 +123,9 @@ def tail(path: Path, lines: int = 15) -> str:
 
 def _draft(path: Path, text: str) -> Path:
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    draft.write_text(text, "utf-8", "replace")
+    try:
+        draft.write_text(text, "utf-8", "replace")
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
     return draft

@@ -26,7 +26,7 @@ class Head(Agent):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         self._workers = range(1, setting.resources["nodes"])
-        self._members = Members()
+        self._members = Members(setting.name)
         self._own: dict[str, Any] = {}
         self._listed: dict[str, Any] = {}
         self._command: Child | None = None

@@ -28,15 +28,7 @@ def start() -> None:
     services.get_node_ip_address = lambda address=None: _order["address"]
     ray_constants.ENABLE_RAY_CLUSTER = True
     services.start_api_server = _without_metadata_probes(services.start_api_server)
-    started = []
-    start_ray_processes = node.Node.start_ray_processes
-
-    def start_raylet(self: Any) -> None:
-        publish(Path(_order["gcs_report"]), self.gcs_address)
-        start_ray_processes(self)
-        started.append(self)
-
-    node.Node.start_ray_processes = start_raylet
+    started = _with_dashboard_last(node.Node)
     os.environ["RAY_START_HOOK"] = f"{__name__}.adjust"
     cli.main(["start", *_order["flags"]], "ray", standalone_mode=False)
     dashboard = services.get_webui_url_from_internal_kv()
@@ -49,6 +41,27 @@ def adjust(parameters: Any, head: bool) -> None:
     parameters.ray_client_server_port = None
     # Older Rays drop --temp-dir on a worker and make the head's path there, which nobody clears.
     parameters.temp_dir = _order["temp_dir"]
+
+
+def _with_dashboard_last(node: Any) -> list[Any]:
+    """Ray waits for its dashboard before anything else begins, and nothing else needs that.
+
+    The list returned comes to hold the node.
+    """
+    start_dashboard, start_raylet = node.start_api_server, node.start_ray_processes
+    started: list[Any] = []
+    put_off: list[dict[str, Any]] = []
+
+    def start_both(self: Any) -> None:
+        publish(Path(_order["gcs_report"]), self.gcs_address)
+        start_raylet(self)
+        for options in put_off:
+            start_dashboard(self, **options)
+        started.append(self)
+
+    node.start_api_server = lambda self, **options: put_off.append(options)
+    node.start_ray_processes = start_both
+    return started
 
 
 def _without_metadata_probes(start_dashboard: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from contextlib import suppress
 from typing import Any
@@ -41,7 +42,8 @@ class Member:
 
 
 class Members:
-    def __init__(self) -> None:
+    def __init__(self, head_name: str) -> None:
+        self._head_name = head_name
         self._by_id: dict[str, Member] = {}
         self._news: dict[str, object] = {}  # all that the workers were told, for latecomers
         self._unwanted: set[str] = set()
@@ -56,6 +58,11 @@ class Members:
 
     def admit(self, member: Member) -> None:
         with self._lock:
+            # A scheduler may put an added node on a host that has one already.
+            taken = {self._head_name, *(other.name for other in self.all() if not other.gone)}
+            names = (f"{member.name}+{count}" for count in itertools.count(1))
+            if member.name in taken:
+                member.name = next(name for name in names if name not in taken)
             self._by_id[member.id] = member
             member.draining = member.id in self._unwanted
             member.link.tell(**self._news, **({"drain": 0} if member.draining else {}))
@@ -91,6 +98,6 @@ class Members:
                 left.append({"id": member.id, "name": member.name, "why": why})
             elif member.facts:
                 state = {"id": member.id, "draining": member.draining, "holds": member.holds}
-                nodes.append({**member.facts, **state})
+                nodes.append({**member.facts, "name": member.name, **state})
         nodes.sort(key=lambda node: [len(node["id"].split(".")), *map(int, node["id"].split("."))])
         return {"nodes": nodes, "left": left, "unwanted": sorted(self._unwanted)}

@@ -9,6 +9,7 @@ import resource
 import shutil
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,7 +45,8 @@ class Ports(NamedTuple):
 
 
 def say(text: str) -> None:
-    print(time.strftime("%H:%M:%S"), text, flush=True)
+    with suppress(OSError):  # a full disk costs the log, and no more
+        os.write(1, f"{time.strftime('%H:%M:%S')} {text}\n".encode(errors="replace"))
 
 
 def split_memory(memory: int, staged: int, overhead: int, store_room: int) -> tuple[int, int]:
@@ -170,7 +172,7 @@ class Setting:
         return env
 
     def notice(self, text: str) -> None:
-        with (self.folder / "notices").open("a") as file:
+        with suppress(OSError), (self.folder / "notices").open("a") as file:
             print(text, file=file)
 
     def _inherited(self) -> dict[str, str]:

@@ -4,13 +4,16 @@
 # On the site, `run` acts as alice, whose home ($BED/home) and /scratch/alice all hosts share, and
 # the commands in $BED/state/bin come first on PATH, in login shells too. On the laptop it acts as
 # bob, who sees nothing of $BED but his home ($BED/laptop), and no scheduler.
+# They also share /scratch/small, which is easily filled. BED_NODES gives Slurm's bed more nodes.
 # Each host has its own /etc, /tmp (a disk), /dev/shm and process table, and the compute nodes have
 # no zstd or Python. No route leads out, and the machine's own network, mounts, users and cgroups
 # stay untouched.
 #
 # A bed sets SELF, BED and FOREIGN_COMMANDS (those its site must lack), defines configure_scheduler,
 # start_scheduler HOST and await_scheduler, and calls rack_main. DOMAIN gives the hosts full names.
-STATE=$BED/state HOSTS=(login n1 n2 n3) NET=10.77.0 OUTER_NET=10.78.0 USER_ID=4242
+STATE=$BED/state NODES=${BED_NODES:-3}
+mapfile -t HOSTS < <(echo login; seq -f n%g "$NODES")
+NET=10.77.0 OUTER_NET=10.78.0 USER_ID=4242
 SYSTEM_PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 SLURM_COMMANDS=(sacct sacctmgr salloc sattach sbatch sbcast scancel scontrol sdiag sinfo sprio
   squeue sreport srun sshare sstat strigger)
@@ -51,8 +54,8 @@ write_accounts() {
 
 configure_rack() {
   rm -rf "$STATE"; mkdir -p "$STATE"/{bin,log,profile.d,laptop/profile.d}
-  install -d -o $USER_ID -g $USER_ID "$BED"/{home,laptop,scratch/alice}
-  install -d -m 1777 "$STATE"/tmp-{login,n1,n2,n3,laptop}
+  install -d -o $USER_ID -g $USER_ID "$BED"/{home,laptop,scratch/{alice,small}}
+  install -d -m 1777 "$STATE"/tmp-laptop "${HOSTS[@]/#/$STATE/tmp-}"
   mkdir -p /scratch  # only a mount point
   write_accounts "$STATE" alice "$BED/home"
   write_accounts "$STATE/laptop" bob "$BED/laptop"
@@ -67,6 +70,7 @@ configure_rack() {
 start_rack() {
   local -A pids
   local host
+  mount -t tmpfs -o mode=1777,size=8m none "$BED/scratch/small"
   for host in "${HOSTS[@]}" laptop; do
     unshare -n -p -m -u -i -f --kill-child --mount-proc --propagation private "$SELF" _host "$host" &
     await has_child $!; pids[$host]=$(child_of $!)
@@ -126,7 +130,7 @@ start_site_host() {
     if [ "${HOSTS[i]}" = "$host" ]; then connect eth0 "$NET.$((10 + i))"; fi
   done
   remove_commands "${FOREIGN_COMMANDS[@]}"
-  mount --bind "$BED/scratch" /scratch
+  mount --rbind "$BED/scratch" /scratch
   for folder in "$BED/laptop" "$STATE/tmp-laptop"; do mount -t tmpfs -o ro,mode=0 none "$folder"; done
   if [ "$host" = login ]; then
     connect eth1 $OUTER_NET.1
@@ -150,7 +154,7 @@ start_host() {
 bed_up() {
   rack >/dev/null && { echo "the bed is already up" >&2; exit 1; }
   configure_rack; configure_scheduler
-  env -i PATH=$SYSTEM_PATH BED="$BED" BED_RAMDISK="${BED_RAMDISK:-}" \
+  env -i PATH=$SYSTEM_PATH BED="$BED" BED_NODES="$NODES" BED_RAMDISK="${BED_RAMDISK:-}" \
     setsid unshare -n -p -m -f --kill-child --mount-proc --propagation private "$SELF" _rack </dev/null >"$STATE/log/rack.log" 2>&1 &
   echo $! >"$STATE/rack.pid"
   for host in "${HOSTS[@]}" laptop; do
@@ -172,6 +176,7 @@ rack_main() {
   up) bed_up ;;
   down) bed_down ;;
   run) enter_as_user "${@:2}" ;;
+  restart) restart_scheduler ;;
   root) enter "${@:2}" ;;
   _rack) start_rack ;;
   _host) start_host "$2" ;;

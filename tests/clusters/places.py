@@ -205,8 +205,13 @@ class Local(Place):
 class Rack(Place):
     hosts = ("login", "n1", "n2", "n3")
 
-    def open_bed(self, script):
-        self._bed = ["env", f"BED={self.folder}", str(self.folder / "bed" / script)]
+    def open_bed(self, script, nodes=3):
+        self._bed = [
+            "env",
+            f"BED={self.folder}",
+            f"BED_NODES={nodes}",
+            str(self.folder / "bed" / script),
+        ]
         self.bed("up")
 
     def bed(self, *words):
@@ -235,9 +240,9 @@ class Rack(Place):
 class Slurm(Rack):
     site = "delftblue"
 
-    def open(self):
+    def open(self, nodes=3):
         needs("slurmctld", "slurmd", "sbatch", "munged", "ip", root=True)
-        self.open_bed("slurm-bed")
+        self.open_bed("slurm-bed", nodes)
 
     def end_walltime(self, job):
         self.as_root("login", "scontrol", "update", f"JobId={job}", "EndTime=now+1")

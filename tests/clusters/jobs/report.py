@@ -20,7 +20,7 @@ def surroundings():
 
 ray.init()
 nodes = {}
-for node in ray.nodes():
+for node in filter(lambda node: node["Alive"], ray.nodes()):
     task = ray.remote(surroundings).options(
         scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
         num_gpus=node["Resources"].get("GPU", 0),

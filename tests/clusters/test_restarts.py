@@ -1,0 +1,86 @@
+"""Work that is longer than its walltime, or that loses its nodes."""
+
+import pytest
+from helpers import eventually
+
+# Each attempt says its number. Only the last ends by itself.
+UNTIL = 'echo "attempt $LAUNCHER_ATTEMPT"; [ "$LAUNCHER_ATTEMPT" = {} ] && exit {}; sleep 600'
+
+
+def test_a_checkpointing_job_that_needs_two_walltimes(slurm, name):
+    words = ["--time", "1m", "--warn-before", "15s", "--max-restarts", 2]
+    done = slurm.up(name, *words, "--", "python", "jobs/count.py")
+    total = sum(number * number for number in range(100))
+    assert done.stdout == f"attempt 1 begins at 0\nsaved\nattempt 2 begins at 50\ntotal {total}\n"
+    assert "attempt 1 of 3 reached its walltime, so it starts again" in done.stderr
+    assert slurm.launcher("logs", name).stdout == done.stdout
+    eventually(lambda: not slurm.nodes_held(name))
+    slurm.assert_clean()
+
+
+def test_with_no_client_it_outlasts_the_scheduler_and_a_lost_head_but_not_its_own_failure(
+    place, name
+):
+    place.up(name, "--max-restarts", 3, "--detach", "--", "sh", "-c", UNTIL.format(3, 7))
+    status = place.await_output(name, "attempt 1")
+    attempts = place.outside(status["folder"]) / "attempts"
+    place.end_walltime(status["job"])
+    eventually(lambda: (output := attempts / "2/stdout").exists() and output.read_text())
+    place.kill(place.status(name)["nodes"][0], "/runtime/", "agent.pyz")
+    eventually((attempts / "3/finished").exists)
+    eventually(lambda: not place.nodes_held(name))
+
+    done = place.launcher("wait", name, code=7)
+    assert done.stdout == "attempt 1\nattempt 2\nattempt 3\n"
+    assert place.status(name)["events"] == [
+        "attempt 1 of 4 reached its walltime, so it starts again",
+        "attempt 2 of 4 lost a node, so it starts again",
+    ]
+    assert not (attempts / "4/started").exists()
+    place.assert_clean()
+
+
+def test_preemption_restarts_it_and_a_cancel_does_not(slurm, name):
+    site = slurm.profile("[partitions.scavenge]\nautomatic = false")
+    words = ["--partition", "scavenge", "--max-restarts", 2, "--", "sh", "-c", UNTIL.format(9, 0)]
+    client = slurm.start(*slurm.up_words(name, *words, site=site))
+    host = slurm.await_output(name, "attempt 1")["nodes"][0]["name"]
+    slurm.run("srun", "-n1", "-c48", "--mem-per-cpu=1G", f"--nodelist={host}", "true")
+    eventually(lambda: "attempt 2" in slurm.launcher("logs", name).stdout)
+    slurm.run("scancel", slurm.status(name)["job"])
+    done = client.finish()
+    assert (done.returncode, done.stdout) == (125, "attempt 1\nattempt 2\n")
+    assert "attempt 1 of 3 was preempted" in done.stderr
+    assert "cancelled through the scheduler" in done.stderr
+    eventually(lambda: not slurm.nodes_held(name))
+
+
+def test_down_while_queued_withdraws_the_restarts_too(place, name):
+    held = {"slurm": "--hold", "pbs": "-h"}[kind := "pbs" if place.site == "hawk" else "slurm"]
+    site = place.profile(f'[{kind}]\ndirectives = ["{held}"]')
+    place.up(name, "--max-restarts", 2, "--detach", "--", "true", site=site)
+    assert place.nodes_held(name) >= 3  # Slurm's filter leaves the count of a waiting job open
+    place.launcher("down", name)
+    assert (place.status(name)["state"], place.nodes_held(name)) == ("stopped", 0)
+
+
+def test_a_warned_command_may_ask_for_its_next_walltime_until_they_run_out(local, name):
+    waits = 'until [ -e "$LAUNCHER_WARNING_FILE" ]; do sleep .1; done; exit 75'
+    words = ["--time", "10m", "--warn-before", "599s", "--max-restarts", 1]
+    done = local.up(name, *words, "--", "sh", "-c", waits, code=75)
+    assert "attempt 1 of 2 reached its walltime" in done.stderr
+    assert local.status(name)["attempt"] == 2
+    local.assert_clean()
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        (["--max-restarts", 1], "without a command to resume"),
+        (["--max-restarts", 51, "--", "true"], "from 0 to 50"),
+        (["--time", "1m", "--warn-before", "2m", "--", "true"], "less than the walltime of 1m"),
+        (["--idle-timeout", "30"], "30m or 30s; or never"),
+    ],
+)
+def test_refusals(cli, words, complaint):
+    assert complaint in cli("up", "--site", "slurm", "--dry-run", *words, code=125).stderr

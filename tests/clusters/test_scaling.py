@@ -1,0 +1,62 @@
+"""Scaling on batch sites, beyond the API suite, and clusters that nobody uses any more."""
+
+import json
+
+from api_suite import Session
+from helpers import eventually
+
+
+def test_first_nodes_are_given_back_and_added_ones_fail_nothing(place, name):
+    site = place.profile('[pbs]\nplace = "scatter:excl"')
+    place.up(name, "--setenv", "GIVEN=yes", site=site, nodes=2, env={"INHERITED": "yes"})
+    assert "Draining n2" in place.launcher("scale", name, "--nodes", 1).stderr
+    assert place.nodes_held(name) == 1
+
+    place.launcher("scale", name, "--nodes", 2)
+    added = place.status(name)["nodes"][1]
+    seen = json.loads(place.launcher("exec", name, "--", "python", "jobs/report.py").stdout)
+    assert (
+        seen["nodes"][added["name"]]["env"].items() >= {"GIVEN": "yes", "INHERITED": "yes"}.items()
+    )
+    assert "ray start --" in place.launcher("logs", name, "--node", added["name"]).stdout
+    place.kill(added, "/ray/core/src/ray/raylet")
+    status = eventually(lambda: len((found := place.status(name))["events"]) == 2 and found)
+    assert (status["state"], len(status["nodes"])) == ("running", 1)
+    assert status["events"][1] == f"{added['name']} was lost: Ray's raylet ended with signal 9"
+
+    broken = place.on_node(0, "ramdisk=; mktemp() { return 1; }")
+    done = place.launcher("scale", name, "--nodes", 2, env=broken, code=125)
+    assert f"{name} goes on with 1 node, not 2" in done.stderr
+    assert "did not join: no folder on this node" in done.stderr
+    place.launcher("down", name)
+    eventually(lambda: not place.nodes_held(name))
+    place.assert_clean()
+
+
+def test_idle_timeout_spares_busy_clusters_and_ends_queued_additions(slurm, driver_python, name):
+    assert "It ends once idle for 8s" in slurm.up(name, "--idle-timeout", "8s").stderr
+    keeper = slurm.start(
+        "exec", name, "--", "sh", "-c", f"until [ -e {name}.go ]; do sleep .2; done"
+    )
+    slurm.as_root("login", "scontrol", "update", "PartitionName=compute", "State=DOWN")
+    try:
+        slurm.launcher("scale", name, "--nodes", 3, "--detach")
+        slurm.launcher("scale", name, "--nodes", 2, "--detach")
+        assert (slurm.status(name)["pending"], slurm.nodes_held(name)) == (1, 2)
+        with Session(slurm, driver_python) as user:
+            user(f"import ray, time\ncluster = launcher.get({name!r})\ncluster.connect()\n0")
+            # A task, and then a call of an actor that holds no resources, each outlast the timeout.
+            user("nap = lambda *_: time.sleep(12) or 'done'\ntask = ray.remote(nap).remote()\n0")
+            slurm.write(f"{name}.go", "")
+            assert user("ray.get(task)") == "done"
+            user(
+                "actor = ray.remote(type('Sleeper', (), {'nap': nap, '__module__': 'x'})).remote()\n0"
+            )
+            assert user("ray.get(actor.nap.remote())") == "done"
+            eventually(lambda: not slurm.nodes_held(name))  # with no client to withdraw the job
+    finally:
+        slurm.as_root("login", "scontrol", "update", "PartitionName=compute", "State=UP")
+    assert keeper.finish().returncode == 0
+    assert slurm.status(name)["ending"]["message"] == "was idle for 8s"
+    assert slurm.launcher("wait", name).returncode == 0
+    slurm.assert_clean()
