@@ -195,8 +195,9 @@ def _settle(record: Record, job: Job, signs: Signs) -> Ending | None:
             what = f"has ended, and {record.shown_folder} is gone"
         elif not signs.allocation and not signs.started:
             what = "was never submitted"
-        kind = "lost" if signs.started else "failed"
-        outcome = Outcome(kind, FAILURE_CODE, message=f"the job {what}{said}")
+        # The job script, which would have said more, runs on the head's host.
+        kind, rank = ("lost", 0) if signs.started else ("failed", None)
+        outcome = Outcome(kind, FAILURE_CODE, rank=rank, message=f"the job {what}{said}")
         with suppress(OSError):  # any node that is still there will see this and stop
             record.claim(outcome)
         # NFS remembers for a while that a file was missing, until this host writes beside it.
@@ -264,7 +265,7 @@ def _ending(record: Record, outcome: Outcome, job: Job) -> Ending:
     if outcome.kind == "signalled":
         message = "was ended by a signal" + (f" on {node}" if node else "")
         return Ending("failed", "signal", FAILURE_CODE, message, phase, node)
-    evidence = "" if node else _job_log(record, 10)
+    evidence = "" if node and phase else _job_log(record, 10)
     message = f"{outcome.message}\n{evidence}".strip()
     return Ending("failed", "failure", FAILURE_CODE, message, phase, node)
 

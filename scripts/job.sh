@@ -46,11 +46,18 @@ release_drained_nodes() {
   for node in "${marks[@]}"; do echo "$answer" >"$node.draft" && mv "$node.draft" "$node"; done
 }
 
+# Until a node has joined, only srun knows that it was killed.
+notice_killed_node() {
+  [[ $(grep -m1 -E '^srun: error: .*: tasks? [0-9]+.*: Killed' "$attempt/job.log") =~ task.?\ ([0-9]+) ]] &&
+    claim_outcome "$attempt" lost - "${BASH_REMATCH[1]}" "the node was lost: its script was killed"
+}
+
 # A dead node never reports back, so FAN_OUT may wait for ever once the others have stopped.
 watch_nodes() {
   local deadline=''
   while kill -0 "$1" 2>/dev/null; do
     [[ -n $_joins && -e $_joins/outcome ]] && claim_outcome "$attempt" stopped - - '' 0
+    [[ -z $_joins$deadline && ! -e $attempt/ready.json ]] && notice_killed_node
     [ -z "$deadline" ] && [ -e "$attempt/outcome" ] && deadline=$((SECONDS + 60))
     [ -n "$deadline" ] && ((SECONDS > deadline)) && kill "$1"
     [[ -z $deadline && -e $attempt/shrink ]] && release_drained_nodes

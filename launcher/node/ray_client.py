@@ -33,6 +33,8 @@ class ClientServer:
     def _start(self, env: dict[str, str]) -> None:
         self._port = network.free_port()
         argv = own_program("client-server", str(self._port))
+        # It forks a server for each client, and gRPC's fork handlers crash that at times.
+        env = {"GRPC_ENABLE_FORK_SUPPORT": "0", **env}
         child = self._child = self._children.spawn(argv, env=env)
         deadline = time.monotonic() + _START_SECONDS
         while child.code is None and time.monotonic() < deadline:

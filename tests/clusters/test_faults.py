@@ -101,11 +101,7 @@ def test_fault(slurm, name, phase, fault):
         assert "is full" in ending["message"], ending
     else:
         assert (ending["cause"], ending["exit_code"]) == ("failure", 125), ending
-        assert (
-            ending["node"] == ("n1" if fault == "head" else "n2")
-            or "n2" in ending["message"]
-            or (fault == "head" and "killed" in ending["message"])
-        ), ending
+        assert ending["node"] == ("n1" if fault == "head" else "n2"), ending
     assert fault == "client" or done.returncode == ending["exit_code"], done.stderr
     assert "Traceback" not in done.stderr
     if (fault, phase) != ("disk", "queued"):

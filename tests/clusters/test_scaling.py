@@ -49,9 +49,7 @@ def test_idle_timeout_spares_busy_clusters_and_ends_queued_additions(slurm, driv
             user("nap = lambda *_: time.sleep(12) or 'done'\ntask = ray.remote(nap).remote()\n0")
             slurm.write(f"{name}.go", "")
             assert user("ray.get(task)") == "done"
-            user(
-                "actor = ray.remote(type('Sleeper', (), {'nap': nap, '__module__': 'x'})).remote()\n0"
-            )
+            user("class Sleeper: nap = nap\nactor = ray.remote(Sleeper).remote()\n0")
             assert user("ray.get(actor.nap.remote())") == "done"
             eventually(lambda: not slurm.nodes_held(name))  # with no client to withdraw the job
     finally:
