@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import os
+import re
 import secrets
 from pathlib import Path
 from typing import Any
 
 from launcher import paths, transfer
-from launcher.build import builder, portable
+from launcher.build import builder, portable, sources
 from launcher.build.artifact import (
     MANIFEST_VERSION,
     Artifact,
@@ -48,6 +50,14 @@ def build_on_site(
         raise BuildError(
             f"{host.ssh} cannot build from the channel {local}, which is a folder here"
         )
+    for alias in {package.index for package in lock.pip} & spec.pip.indexes().keys():
+        option = spec.pip.indexes()[alias]
+        if not re.match(r"\S+ (https?://|\$)", option):
+            raise BuildError(
+                f"{spec.pip.where(option)}: {host.ssh} cannot build from an index that is a "
+                "folder here",
+                hint="--find-links with the path of a folder of wheels, which are sent along",
+            )
     if (system := host.must("uname -sm").decode().strip()) != "Linux x86_64":
         raise BuildError(f"builds need Linux x86-64, and {host.ssh} is {system}")
 
@@ -69,6 +79,12 @@ def build_on_site(
         for file in (package.file for package in lock.pip if package.local):
             wheel = next(f / file for f in spec.pip.local_folders() if (f / file).exists())
             transfer.upload(host, wheel, folder / WHEELS / file, cache)
+        # So the login node needs no git, and no password for a repository.
+        for package in (package for package in lock.pip if package.source):
+            source = sources.locked_file(spec, package, cache)
+            target = sources.kept_at(package, Path(order.cache))
+            host.must('mkdir -p "$1"', target.parent)
+            transfer.upload(host, source, target, cache, what=f"the source of {package.name}")
         with step(f"Building {spec.name} on {host.ssh}"):
             failure = host.again(lambda: _follow(host, python, folder))
     finally:
@@ -115,7 +131,7 @@ def _send_python(host: Host, home: Path, cache: Path) -> Path:
 
 def _pip_options(spec: Spec) -> list[str]:
     def is_local(option: str) -> bool:
-        return option.startswith("--find-links ") and "://" not in option
+        return option.startswith("--find-links ") and "://" not in os.path.expandvars(option)
 
     return [f"--find-links {WHEELS}" if is_local(each) else each for each in spec.pip.options]
 

@@ -9,48 +9,71 @@ from launcher.errors import ConfigError
 
 MIB = 1 << 20
 GIB = 1 << 30
-_NUMBER = r"[0-9]{1,12}(?:\.[0-9]{1,12})?"
+_NUMBER = r"(?:[0-9]{1,15}(?:\.[0-9]{1,12})?|\.[0-9]{1,12})"
+_WORD = 8  # PBS also counts in words
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _TIME_PART = rf"({_NUMBER}) ?(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?) ?"
+# Days, hours, minutes and seconds. Both schedulers take 00:90:00, and PBS drops milliseconds.
+_CLOCKS = (
+    r"([0-9]{1,4})-([0-9]{1,5})(?::([0-9]{1,5})(?::([0-9]{1,7}))?)?",
+    r"(?:([0-9]{1,4}):)?([0-9]{1,5}):([0-9]{1,5}):([0-9]{1,7})(?:\.[0-9]{1,3})?",
+)
 
 
 def parse_size(text: str) -> int:
     """Bytes. As in Slurm and PBS, G, GB and GiB all mean 1024**3."""
-    match = re.fullmatch(rf"({_NUMBER}) ?([kmgt])(?:i?b|i)?", text.strip().lower())
-    if match:
-        size = int(Fraction(match[1]) * 1024 ** ("kmgt".index(match[2]) + 1))
-        if size:
+    plain = " ".join(text.lower().split())
+    if match := re.fullmatch(rf"({_NUMBER}) ?(?:([kmgtp])i?|(?=[bw]))([bw]?)", plain):
+        scale = 1024 ** ("kmgtp".index(match[2]) + 1) if match[2] else 1
+        if size := int(Fraction(match[1]) * scale * (_WORD if match[3] == "w" else 1)):
             return size
-    elif re.fullmatch(_NUMBER, text.strip()):
+    elif re.fullmatch(r"0+", plain):
+        hint = "the amount, such as 8G; to Slurm, 0 is all of a node's memory"
+        raise ConfigError(f"{text!r} is not a size above zero", hint=hint)
+    elif re.fullmatch(_NUMBER, plain):
         raise ConfigError(
             f"the size {text} has no unit: Slurm would read megabytes, PBS bytes",
-            hint=f"{text}M or {text}G",
+            hint=f"{plain}M or {plain}G",
         )
+    _refuse_comma("size", text, "[kmgtp]i?b?")
     raise ConfigError(f"{text!r} is not a size above zero", hint="8G or 3900M")
 
 
 def parse_time(text: str) -> int:
-    """Seconds, from `1h30m`, `01:30:00` or `2-00:00:00`."""
-    plain = text.strip().lower()
+    """Seconds, from `1h30m`, `01:30:00`, or Slurm's `2-12`, `2-12:30` and `2-12:30:00`."""
+    plain = " ".join(text.lower().split())
     seconds = 0
-    if match := re.fullmatch(r"(?:([0-9]{1,4})-)?([0-9]{1,5}):([0-5]?[0-9]):([0-5]?[0-9])", plain):
+    if match := next(filter(None, (re.fullmatch(clock, plain) for clock in _CLOCKS)), None):
         parts = zip(match.groups("0"), _SECONDS.values(), strict=True)
         seconds = sum(int(count) * unit for count, unit in parts)
     elif re.fullmatch(f"(?:{_TIME_PART})+", plain):
         seconds = int(sum(Fraction(n) * _SECONDS[u[0]] for n, u in re.findall(_TIME_PART, plain)))
+    elif plain in ("0", "unlimited", "infinite"):
+        hint = "a limit that the partition allows, such as 24h"
+        raise ConfigError(f"{text!r} is not a time above zero that ends", hint=hint)
     elif re.fullmatch(_NUMBER, plain):
         raise ConfigError(
             f"the time {text} has no unit: Slurm would read minutes, PBS seconds",
             hint=f"{plain}m or {plain}s",
         )
-    elif match := re.fullmatch(r"([0-9]{1,5}):([0-9]{2})", plain):
+    elif match := re.fullmatch(r"([0-9]{1,5}):([0-9]{1,2})", plain):
         raise ConfigError(
             f"the time {text} could be hours and minutes, or minutes and seconds",
             hint=f"{match[1]}h{match[2]}m or {match[1]}m{match[2]}s",
         )
     if not seconds:
+        _refuse_comma("time", text, "[dhms][a-z]*")
         raise ConfigError(f"{text!r} is not a time above zero", hint="30m, 1h30m or 01:30:00")
     return seconds
+
+
+def _refuse_comma(what: str, text: str, units: str) -> None:
+    if match := re.fullmatch(rf"([0-9]+),([0-9]+)\s?({units})", text.strip(), re.IGNORECASE):
+        whole, part, unit = match.groups()
+        raise ConfigError(
+            f"the comma in the {what} {text} could mark decimals or thousands",
+            hint=f"{whole}.{part}{unit} or {whole}{part}{unit}",
+        )
 
 
 def show_size(size: int) -> str:

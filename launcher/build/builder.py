@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
@@ -25,6 +26,9 @@ from launcher.build.spec import Spec
 from launcher.errors import BuildError, LauncherError
 from launcher.files import write_json
 from launcher.progress import log, step
+
+if TYPE_CHECKING:
+    from launcher.build.tree import Tree
 
 # Raise this with any change that gives other bytes from the same lock.
 RECIPE = 1
@@ -70,7 +74,7 @@ def build_all(spec: Spec, lock: Lock, formats: Sequence[str], cache: Path) -> li
             turn.acquire()
     try:
         if missing := {format: p for format, p in paths.items() if not _is_built(p, cache)}:
-            with _workplace(folder / "work") as work:
+            with workplace(folder / "work") as work:
                 _build(spec, lock, missing, work, cache)
         return [open_artifact(path, cache) for path in paths.values()]
     finally:
@@ -87,7 +91,7 @@ def _is_built(path: Path, cache: Path) -> bool:
 
 
 @contextmanager
-def _workplace(work: Path) -> Iterator[Path]:
+def workplace(work: Path) -> Iterator[Path]:
     shutil.rmtree(work, ignore_errors=True)  # from a build that was killed
     work.mkdir()
     try:
@@ -115,14 +119,26 @@ def _workplace(work: Path) -> Iterator[Path]:
 
 
 def _build(spec: Spec, lock: Lock, targets: dict[str, Path], work: Path, cache: Path) -> None:
-    from launcher.build import check, oci, pack, rootfs, sif, tree
+    from launcher.build import tree
 
     installed = tree.install_tree(spec, lock, work / "env", cache)
+    write_artifacts(installed, _contents(spec, lock), spec.variables, targets, work, cache)
+
+
+def write_artifacts(
+    installed: Tree,
+    contents: Contents,
+    variables: dict[str, str],
+    targets: dict[str, Path],
+    work: Path,
+    cache: Path,
+) -> None:
+    from launcher.build import check, oci, pack, rootfs, sif
+
     with step("Checking that Python and Ray run"):
         check.check_tree(installed.root)
-    contents = _contents(spec, lock)
     system = rootfs.install_system(work / "system", cache) if targets.keys() - {"pack"} else {}
-    image = rootfs.Image(system, installed.root, contents, spec.variables)
+    image = rootfs.Image(system, installed.root, contents, variables)
     writers: dict[str, Callable[[Path, Path], Contents]] = {
         "pack": partial(pack.write_pack, installed, contents),
         "sif": partial(sif.write_sif, image),

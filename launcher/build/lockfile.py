@@ -11,7 +11,7 @@ import msgspec
 
 from launcher.files import read_versioned, write_file
 
-VERSION = 1
+VERSION = 2
 CUDA_PACKAGES = ("cuda-version", "cudatoolkit", "nvidia-cuda-runtime-cu12", "nvidia-cuda-runtime")
 # What Ray's dashboard and Jobs API import; `ray[default]` brings them all.
 DEFAULT_EXTRA = {"aiohttp", "aiohttp-cors", "grpcio", "opencensus", "prometheus-client"}
@@ -41,6 +41,14 @@ class PipPackage(msgspec.Struct, frozen=True, omit_defaults=True):
     file: Word
     sha256: Sha256
     local: bool = False  # from a --find-links folder
+    index: str = ""  # the alias of its index, unless that is the public one
+    source: str = ""  # the alias of the folder, commit or file that the spec names for it
+    subdirectory: str = ""
+    build_with: tuple[PipPackage, ...] = ()
+
+    @property
+    def pin(self) -> str:
+        return f"{self.name}=={self.version} --hash=sha256:{self.sha256}"
 
 
 class Lock(msgspec.Struct, frozen=True):
@@ -74,6 +82,11 @@ class Lock(msgspec.Struct, frozen=True):
     @property
     def cuda(self) -> str | None:
         return self.version_of(*CUDA_PACKAGES)
+
+
+def version_for(packages: tuple[PipPackage, ...]) -> int:
+    """The oldest format that can hold them, so that an older launcher opens what it can build."""
+    return 2 if any(package.index or package.source for package in packages) else 1
 
 
 def read_lock(path: Path) -> Lock:

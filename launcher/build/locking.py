@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 
 from launcher import paths
 from launcher.build.artifact import FIRST_RAY_WITH_TOKENS, has_tokens
 from launcher.build.digests import sha256_of
-from launcher.build.lockfile import DEFAULT_EXTRA, VERSION, Lock, read_lock, write_lock
+from launcher.build.lockfile import Lock, read_lock, version_for, write_lock
 from launcher.build.spec import Spec
 from launcher.errors import BuildError
 from launcher.progress import log, step
@@ -51,42 +50,32 @@ def warn_if_tokenless(ray: str | None) -> None:
 
 
 def _changed(spec: Spec, lock: Lock) -> str:
-    """The spec, or a wheel of the user's own that was rebuilt since; empty if neither."""
-    if lock.spec != spec.fingerprint:
+    """The spec, or a wheel or project of the user's own that has changed since; empty if none."""
+    if not spec.has_fingerprint(lock.spec):
         return spec.path.name
     for package in filter(lambda package: package.local, lock.pip):
         files = [folder / package.file for folder in spec.pip.local_folders()]
         if not any(file.is_file() and sha256_of(file) == package.sha256 for file in files):
             return package.file
+    for package in filter(lambda package: package.source, lock.pip):
+        from launcher.build import sources
+
+        if changed := sources.has_changed(spec, package):
+            return changed
     return ""
 
 
 def _solve(spec: Spec, old: Lock | None, cache: Path) -> Lock:
-    from launcher.build import conda, pip
+    from launcher.build import conda, pip, ray_needs
     from launcher.build.provided import provided_by
 
+    ray_needs.refuse_ray_1(spec)
     conda_packages = conda.solve(spec, old.conda if old else (), cache)
     python = next((package.version for package in conda_packages if package.name == "python"), "")
     provided = provided_by(spec, conda_packages, cache)
     pip_packages = pip.solve(spec, python, provided, old.pip if old else (), cache)
     # The recipes under images/ hold tools, not Ray.
     if not spec.path.resolve().is_relative_to(paths.shipped("images")):
-        _require_ray(spec, {d.name for d in provided}, {p.name for p in pip_packages})
-    return Lock(VERSION, spec.fingerprint, conda.PLATFORM, conda_packages, pip_packages)
-
-
-def _require_ray(spec: Spec, from_conda: set[str], from_pip: set[str]) -> None:
-    if "ray" not in from_conda | from_pip:
-        raise BuildError(
-            f"{spec.path} does not install Ray", hint="add the line `- ray[default]` under `- pip:`"
-        )
-    if missing := DEFAULT_EXTRA - from_conda - from_pip:
-        asked = next((r for r in spec.pip.requirements if re.match(r"ray(?![\w.-])", r)), "ray")
-        fixed = asked.replace("[", "[default,", 1) if "[" in asked else f"ray[default]{asked[3:]}"
-        raise BuildError(
-            f"Ray in {spec.path} lacks its `default` extra, which the dashboard and jobs need",
-            detail=f"missing: {', '.join(sorted(missing))}",
-            hint="add the line `- ray-default` under `dependencies:`"
-            if "ray" in from_conda
-            else f"add the line `- {fixed}` under `- pip:`",
-        )
+        ray_needs.require_ray(spec, {d.name for d in provided}, {p.name for p in pip_packages})
+    version = version_for(pip_packages)
+    return Lock(version, spec.fingerprint, conda.PLATFORM, conda_packages, pip_packages)

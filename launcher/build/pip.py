@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-from urllib.parse import unquote, urlsplit
 
 import msgspec
-import uv
-from packaging import tags
-from packaging.utils import parse_wheel_filename
+from msgspec import structs
+from packaging.markers import Marker
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
-from launcher import tools
+from launcher.build import projects
 from launcher.build.conda import GLIBC_MINOR
-from launcher.build.digests import sha256_of
+from launcher.build.direct import Direct
+from launcher.build.indexes import FROM_SETTINGS, Indexes, alias_of, mirror_is_set, run_uv
 from launcher.build.lockfile import PipPackage
+from launcher.build.placeholders import discreet
 from launcher.build.provided import Distribution
 from launcher.build.spec import Spec
-from launcher.errors import BuildError
-from launcher.progress import log
+from launcher.build.wheel_choice import one_file, tag_ranks
+from launcher.errors import BuildError, ConfigError
+
+_TARGET = ["--python-platform", f"x86_64-manylinux_2_{GLIBC_MINOR}", "--quiet"]
 
 
 def solve(
@@ -34,125 +37,174 @@ def solve(
     cache: Path,
 ) -> tuple[PipPackage, ...]:
     """What pip must add to the conda packages. It may replace none of them."""
-    if not spec.pip.requirements:
+    if not spec.pip.requirements and not spec.pip.direct:
         return ()
     with tempfile.TemporaryDirectory(prefix="launcher-lock-") as name:
         work = Path(name)
+        resolver, own, placed = _Resolver(spec, python, work, cache), {}, []
+        taken = {d.name: f"the conda package {d.conda_name}" for d in provided}
+        for alias, lines in spec.pip.sources().items():
+            if not (lines := [line for line in lines if _applies(line, python)]):
+                continue
+            project = projects.examine(spec, alias, lines[0], work / alias, cache)
+            package = project.package
+            if package.name in taken:
+                message = f"{lines[0].where}: {package.name} also comes from {taken[package.name]}"
+                raise ConfigError(message, hint="list it once, or drop the package that needs it")
+            taken[package.name] = lines[0].where
+            old_tools = [
+                tool for old in keep if old.name == package.name for tool in old.build_with
+            ]
+            tools = resolver.resolve(project.build_requires, keep=old_tools)
+            own[package.name] = structs.replace(package, build_with=tuple(tools))
+            extras = ",".join(extra for line in lines for extra in line.extras)
+            placed.append(f"{package.name}[{extras}] @ {project.path.as_uri()}")
         stubs = [f"{d.name} @ {d.write_stub(work).as_uri()}" for d in provided]
-        _write_lines(work / "wanted.in", [*spec.pip.header(), *spec.pip.requirements])
-        _write_lines(work / "limits.in", [*spec.pip.constraints, *stubs])
-        # uv prefers the versions that it finds in its output file.
-        _write_lines(work / "pins.txt", [f"{p.name}=={p.version}" for p in keep])
-        command = ["compile", "wanted.in", "--python", sys.executable, "--python-version", python]
-        command += ["--constraints", "limits.in"]
-        command += ["--prerelease", "allow"] if "--pre" in spec.pip.options else []
+        wanted, limits = [*spec.pip.requirements, *placed], [*spec.pip.constraints, *stubs]
         try:
-            _uv(spec, [*command, "-o", "pins.txt", "--no-annotate"], work, cache, "resolve")
-            _uv(spec, [*command, "-c", "pins.txt", "-o", "pylock.toml"], work, cache, "resolve")
+            found = resolver.resolve(wanted, limits, keep, known=set(taken))
         except BuildError as error:
-            raise _naming_conda(error, provided) from None
-        resolved = msgspec.toml.decode((work / "pylock.toml").read_bytes()).get("packages", [])
-        from_conda = {d.name for d in provided}
-        ranks, folders = _tag_ranks(python), spec.pip.local_folders()
-        return tuple(
-            _one_file(p, ranks, work, folders) for p in resolved if p["name"] not in from_conda
-        )
+            if not placed or "conflicting URLs" not in error.detail:
+                raise _explained(error, spec, provided) from None
+            # One project names another by its URL, and the spec says which commit that is to be.
+            found = resolver.resolve(wanted, limits, keep, known=set(taken), overrides=placed)
+        return tuple(sorted([*found, *own.values()], key=lambda package: package.name))
 
 
 def install(
     spec: Spec, packages: Sequence[PipPackage], folder: Path, cache: Path, foreign: str = ""
 ) -> None:
     """`foreign` is the version of the folder's Python, if this machine may be unable to run it."""
-    if not packages:
-        return
+    command = ["pip", "install", "-r", "locked.txt", "--python", str(folder / "bin/python")]
+    if foreign:
+        library = folder / f"lib/python{foreign.rpartition('.')[0]}/site-packages"
+        command[-1:] = [sys.executable, "--python-version", foreign, "--target", str(library)]
+    command += ["--no-deps", "--no-installer-metadata", *_TARGET]
+    command += ["--link-mode", "hardlink", "--no-compile-bytecode"]
+    failure = f"cannot install the pip packages in {spec.path}"
     with tempfile.TemporaryDirectory(prefix="launcher-install-") as name:
-        pins = [f"{p.name}=={p.version} --hash=sha256:{p.sha256}" for p in packages]
-        _write_lines(Path(name, "locked.txt"), [*spec.pip.header(), *pins])
-        command = ["install", "-r", "locked.txt", "--python", str(folder / "bin/python")]
-        if foreign:
-            library = folder / f"lib/python{foreign.rpartition('.')[0]}/site-packages"
-            command[-1:] = [sys.executable, "--python-version", foreign, "--target", str(library)]
-        command += ["--require-hashes", "--no-deps", "--no-installer-metadata"]
-        command += ["--link-mode", "hardlink", "--no-compile-bytecode"]
-        _uv(spec, command, Path(name), cache, "install")
+        work = Path(name)
+        for indexes, group in _by_index(spec, [p for p in packages if not p.source]).items():
+            _write_lines(work / "locked.txt", [package.pin for package in group])
+            try:
+                run_uv(spec, indexes, [*command, "--require-hashes"], work, cache, failure)
+            except BuildError as error:
+                raise BuildError(failure, detail=error.detail, hint=_origin(spec, group)) from None
+        own = [package for package in packages if package.source]
+        if wheels := [projects.wheel_of(spec, p, folder, work / p.name, cache) for p in own]:
+            _write_lines(work / "locked.txt", [wheel.as_uri() for wheel in wheels])
+            run_uv(spec, Indexes(links_only=True), command, work, cache, failure)
 
 
-def _uv(spec: Spec, arguments: list[str], work: Path, cache: Path, verb: str) -> None:
-    env = dict(os.environ, SOURCE_DATE_EPOCH="315532800")
-    if "PIP_INDEX_URL" in env:
-        env.setdefault("UV_INDEX_URL", env["PIP_INDEX_URL"])
-    common = ["--python-platform", f"x86_64-manylinux_2_{GLIBC_MINOR}", "--no-python-downloads"]
-    # The file was written for pip, which takes the best version from any of its indexes.
-    common += ["--index-strategy", "unsafe-best-match", "--cache-dir", str(cache / "uv")]
-    common += ["--no-index"] if "--no-index" in spec.pip.options else []
-    tools.run(
-        [uv.find_uv_bin(), "pip", *arguments, *common, "--quiet", "--color", "never"],
-        error=BuildError,
-        failure=f"cannot {verb} the pip packages in {spec.path}",
-        env=env,
-        cwd=work,
-    )
+def _by_index(spec: Spec, packages: Sequence[PipPackage]) -> dict[Indexes, list[PipPackage]]:
+    if packages and not any(package.index for package in packages):
+        # A lock of version 1 does not say, and there a mirror stands in for --index-url.
+        everywhere = Indexes.of(spec, with_settings=False)
+        return {replace(everywhere, main="") if mirror_is_set() else everywhere: list(packages)}
+    groups: dict[Indexes, list[PipPackage]] = {}
+    folders = Indexes(links=tuple(f.as_uri() for f in spec.pip.local_folders()), links_only=True)
+    bound = {alias: Indexes.bound(spec, alias) for alias in {p.index for p in packages}}
+    for package in packages:
+        indexes = folders if package.local else bound[package.index]
+        if not package.file.endswith(".whl") and (package.index or package.local):
+            indexes = Indexes.of(spec)  # for its build tools; its hash still names the one file
+        groups.setdefault(indexes, []).append(package)
+    return groups
 
 
-def _write_lines(path: Path, lines: list[str]) -> None:
+def _origin(spec: Spec, group: list[PipPackage]) -> str:
+    if group[0].index == FROM_SETTINGS:
+        return "set pip's extra-index-url as on the machine that locked it, or list it in the file"
+    if option := spec.pip.indexes().get(group[0].index):
+        return f"check the index at {spec.pip.where(option)}, and its password"
+    return ""
+
+
+@dataclass(frozen=True)
+class _Resolver:
+    spec: Spec
+    python: str
+    work: Path
+    cache: Path
+
+    def resolve(
+        self,
+        wanted: Sequence[str],
+        limits: Sequence[str] = (),
+        keep: Sequence[PipPackage] = (),
+        known: set[str] | None = None,
+        overrides: Sequence[str] = (),
+    ) -> list[PipPackage]:
+        """The packages that indexes must supply, which leaves out those that are `known`."""
+        if not wanted:
+            return []
+        spec, work = self.spec, self.work
+        binary = [f"--only-binary {names}" for names in spec.pip.values("--only-binary")]
+        _write_lines(work / "wanted.in", [*binary, *wanted])
+        _write_lines(work / "limits.in", limits)
+        # uv prefers the versions that it finds in its output file.
+        _write_lines(work / "pins.txt", [f"{p.name}=={p.version}" for p in keep if not p.source])
+        (work / "pylock.toml").unlink(missing_ok=True)
+        command = ["pip", "compile", "wanted.in", "--constraints", "limits.in", *_TARGET]
+        command += ["--python", sys.executable, "--python-version", self.python]
+        command += ["--prerelease", "allow"] if "--pre" in spec.pip.options else []
+        if overrides:
+            _write_lines(work / "overrides.in", overrides)
+            command += ["--overrides", "overrides.in"]
+        indexes, failure = Indexes.of(spec), f"cannot resolve the pip packages in {spec.path}"
+
+        def compile_to(*output: str) -> None:
+            run_uv(spec, indexes, [*command, *output], work, self.cache, failure)
+
+        compile_to("-o", "pins.txt", "--no-annotate", "--emit-index-annotation")
+        pins = (work / "pins.txt").read_text(encoding="utf-8")
+        for name in set(re.findall(r"^([\w.-]+) @ ", pins, re.M)) - (known or set()):
+            raise BuildError(
+                f"a project in {spec.path} needs {name} from a URL, which a lock cannot name",
+                hint=f"add the line `- {name} @ URL` under `- pip:`; a git URL ends in @COMMIT",
+            )
+        origins = dict(re.findall(r"^([\w.-]+)==.*\n +# from (.+)", pins, re.M))
+        _write_lines(work / "exact.txt", re.findall(r"^[\w.-]+==.*", pins, re.M))
+        compile_to("-c", "exact.txt", "-o", "pylock.toml")
+        resolved = msgspec.toml.decode((work / "pylock.toml").read_bytes()).get("packages", [])
+        ranks, folders = tag_ranks(self.python), spec.pip.local_folders()
+        chosen = [one_file(p, ranks, work, folders) for p in resolved if p["name"] in origins]
+        return [
+            p if p.local else structs.replace(p, index=alias_of(spec, origins[p.name]))
+            for p in chosen
+        ]
+
+
+def _applies(direct: Direct, python: str) -> bool:
+    node = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
+    node |= {"python_full_version": python, "python_version": python.rpartition(".")[0]}
+    return not direct.marker or Marker(direct.marker).evaluate(node)
+
+
+def _write_lines(path: Path, lines: Sequence[str]) -> None:
     path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 
 
-def _naming_conda(error: BuildError, provided: Sequence[Distribution]) -> BuildError:
-    """uv knows the conda packages only as stubs, so say whose versions those are."""
-    words = set(re.findall(r"[a-z0-9][a-z0-9-]*(?=[<>=!~\[])", error.detail))
-    clashing = [d for d in provided if d.name in words]
-    if not clashing:
-        return error
-    facts = [f"conda provides {d.name} {d.version} (package {d.conda_name})" for d in clashing]
-    return BuildError(
-        error.message,
-        detail="\n".join([*facts, error.detail]),
-        hint="pin the conda package to a version that pip accepts, or list it in one section only",
-    )
-
-
-def _tag_ranks(python: str) -> dict[tags.Tag, int]:
-    """The wheel tags that a compute node can run, best first."""
-    version = tuple(int(part) for part in re.findall(r"\d+", python)[:2])
-    interpreter = f"cp{version[0]}{version[1]}"
-    legacy = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
-    platforms = [
-        f"{name}_x86_64"
-        for minor in range(GLIBC_MINOR, 4, -1)
-        for name in (f"manylinux_2_{minor}", legacy.get(minor))
-        if name
-    ] + ["linux_x86_64"]
-    ordered = [
-        *tags.cpython_tags(version, [interpreter, f"{interpreter}m"], platforms),
-        *tags.compatible_tags(version, interpreter, platforms),
+def _explained(error: BuildError, spec: Spec, provided: Sequence[Distribution]) -> BuildError:
+    """uv knows the conda packages only as stubs, and nothing of the user's lines."""
+    section, said = spec.pip, error.detail
+    words = set(re.findall(r"[a-z0-9][a-z0-9-]*(?=[<>=!~\[`])", said))
+    words |= set(re.findall(r"(?:you require|versions of|Because) ([a-z0-9][a-z0-9-]*)", said))
+    asked = dict.fromkeys([*section.requirements, *section.constraints])
+    lines = [text for text in asked if canonicalize_name(Requirement(text).name) in words]
+    indexes = [
+        option
+        for option in section.indexes().values()
+        if discreet(section.url(option), section.options).rstrip("/") in said
     ]
-    return {tag: rank for rank, tag in enumerate(ordered)}
-
-
-def _one_file(
-    entry: dict[str, Any], ranks: dict[tags.Tag, int], work: Path, folders: list[Path]
-) -> PipPackage:
-    def location(file: dict[str, Any]) -> str:
-        return unquote(urlsplit(file["url"]).path) if "url" in file else str(file["path"])
-
-    def rank(wheel: dict[str, Any]) -> int:
-        wheel_tags = parse_wheel_filename(Path(location(wheel)).name)[3]
-        return min(ranks.get(tag, len(ranks)) for tag in wheel_tags)
-
-    label = f"{entry['name']} {entry.get('version', '')}"
-    wheels = [wheel for wheel in entry.get("wheels", []) if rank(wheel) < len(ranks)]
-    file = min(wheels, key=rank) if wheels else entry.get("sdist")
-    if not file:
-        raise BuildError(f"{label} has no file on an index for Linux x86-64")
-    if not wheels:
-        log.warning("%s has no wheel: it is built from source, so its bytes may vary", label)
-    sha256 = file.get("hashes", {}).get("sha256")
-    local = False
-    if file.get("url", "file:").startswith("file:"):
-        path = work / location(file)
-        sha256, local = sha256_of(path), path.parent.resolve() in folders
-    if not sha256:
-        hint = "download it into ./wheels, and list `--find-links wheels`"
-        raise BuildError(f"the index gives no SHA-256 for {label}", hint=hint)
-    return PipPackage(entry["name"], entry["version"], Path(location(file)).name, sha256, local)
+    clashing = [d for d in provided if d.name in words]
+    facts = [f"{section.where(text)}: {discreet(text, ())}" for text in [*lines, *indexes]]
+    facts += [f"conda provides {d.name} {d.version} (package {d.conda_name})" for d in clashing]
+    hint = "check the names on those lines, and loosen their pins" if lines else error.hint
+    if indexes:
+        hint = "check that index and its password, which goes in its URL or in ~/.netrc"
+    elif clashing:
+        hint = "pin the conda package to a version that pip accepts, or list it in one section only"
+    elif "Failed to fetch" in said:
+        hint = "check the network; index-url in pip.conf, or PIP_INDEX_URL, names a mirror"
+    return BuildError(error.message, detail="\n".join([*facts, said]), hint=hint)

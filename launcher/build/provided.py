@@ -64,7 +64,9 @@ def provided_by(spec: Spec, packages: Sequence[CondaPackage], cache: Path) -> li
                 listed = [str(entry.relative_path) for entry in (await archive.paths_json()).paths]
                 texts = await archive.read_files(filter(_METADATA.fullmatch, listed))
         except (OSError, exceptions.ExtractError, exceptions.IoError) as error:
-            raise BuildError(f"cannot read {package.file}", detail=conda.explain(error)) from None
+            raise BuildError(
+                f"cannot read {package.file}", detail=channels.explain(error)
+            ) from None
         found = [d for text in texts.values() if text and (d := _parse(text, package))]
         write_json(known, found)
         return found

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
@@ -36,6 +36,7 @@ class Spec:
     conda: tuple[Line, ...]
     pip: PipSection
     variables: dict[str, str]
+    channel_places: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def lock_path(self) -> Path:
@@ -44,13 +45,21 @@ class Spec:
     @property
     def fingerprint(self) -> str:
         """Changes with what is asked of the solvers, not with comments, order or passwords."""
-        asked = [
+        return self._digest(sorted({without_credentials(line.text) for line in self.conda}))
+
+    def has_fingerprint(self, digest: str) -> bool:
+        # In older locks, the password in a `URL::name` line counts.
+        return digest in (self.fingerprint, self._digest(sorted({x.text for x in self.conda})))
+
+    def _digest(self, conda: list[str]) -> str:
+        asked: list[object] = [
             [without_credentials(channel) for channel in self.channels],
-            sorted({line.text for line in self.conda}),
+            conda,
             sorted(set(self.pip.requirements)),
             sorted(set(self.pip.constraints)),
             [without_credentials(word) for word in self.pip.options],
         ]
+        asked += sorted({(each.identity, each.extras, each.marker) for each in self.pip.direct})
         return hashlib.sha256(json.dumps(asked).encode()).hexdigest()
 
 
@@ -100,10 +109,11 @@ def read_spec(path: Path) -> Spec:
                 pip.add(line.text, line.where, path.parent)
         else:
             conda.append(reader.line(entry))
-    if not conda and not pip.requirements:
+    if not conda and not pip.requirements and not pip.direct:
         raise ConfigError(f"{path} lists no dependencies")
 
-    channels = [reader.line(item).text for item in reader.items(top.get("channels"), "channels")]
+    listed = [reader.line(item) for item in reader.items(top.get("channels"), "channels")]
+    channels = {line.text: line.where for line in listed if line.text != "nodefaults"}
     variables = {}
     for name, node in reader.mapping(top.get("variables"), "variables").items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
@@ -112,15 +122,16 @@ def read_spec(path: Path) -> Spec:
     name = "" if _is_empty(top.get("name")) else reader.scalar(top["name"])
     return Spec(
         path=path,
-        name=_file_safe(name) or _file_safe(path.parent.name) or "env",
-        channels=tuple(dict.fromkeys(c for c in channels if c != "nodefaults")) or ("conda-forge",),
+        name=file_safe(name) or file_safe(path.parent.name) or "env",
+        channels=tuple(channels) or ("conda-forge",),
         conda=tuple(conda),
         pip=pip,
         variables=variables,
+        channel_places=channels,
     )
 
 
-def _file_safe(name: str) -> str:
+def file_safe(name: str) -> str:
     # `conda env export --prefix` puts a whole path in `name`.
     return re.sub(r"[^A-Za-z0-9_.]+", "-", Path(name).name).strip("-.")[:64]
 

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from launcher.cli.common import build_on_option, json_option, place_options, print_json, site_option
+
+if TYPE_CHECKING:
+    from launcher.build.artifact import Artifact
+    from launcher.settings import Request
 
 
 @click.command()
@@ -21,7 +26,7 @@ def lock(env: str | None, check: bool, upgrade: bool, site: str | None) -> None:
     ENV is a shipped name, a folder or a YAML file; by default ./environment.yaml.
     """
     from launcher import settings
-    from launcher.build import locking
+    from launcher.build import locking, ray_needs
     from launcher.build.spec import find_spec, read_spec
     from launcher.progress import log
     from launcher.site_folder import cache_for
@@ -34,6 +39,7 @@ def lock(env: str | None, check: bool, upgrade: bool, site: str | None) -> None:
         locked = locking.checked_lock(spec)
     else:
         locked = locking.ensure_lock(spec, cache_for(request), upgrade=upgrade)
+    ray_needs.warn_if_unsupported(locked.ray, spec)
     locking.warn_if_tokenless(locked.ray)
     versions = {"Python": locked.python, "Ray": locked.ray, "CUDA": locked.cuda}
     facts = [f"{name} {version}" for name, version in versions.items() if version]
@@ -50,6 +56,9 @@ def lock(env: str | None, check: bool, upgrade: bool, site: str | None) -> None:
     multiple=True,
     help="A tarball, an Apptainer image or a Docker image; may be repeated. [pack]",
 )
+@click.option(
+    "--prefix", metavar="PATH", help="Pack the conda environment that is installed there instead."
+)
 @click.option("--load", is_flag=True, help="Load the oci image into Docker or podman, if one runs.")
 @click.option("--output", type=Path, default="dist", metavar="DIR", help="Where to put it. [dist]")
 @build_on_option
@@ -61,6 +70,7 @@ def build(
     load: bool,
     output: Path,
     as_json: bool,
+    prefix: str | None = None,
     **place: Any,
 ) -> None:
     """Build an environment into an artifact, locking it first if need be.
@@ -69,26 +79,22 @@ def build(
     """
     import msgspec
 
-    from launcher import settings, source
-    from launcher.build import builder, locking
-    from launcher.build.spec import find_spec, read_spec
+    from launcher import settings
     from launcher.progress import log
-    from launcher.site_folder import cache_for
 
+    if prefix is not None and (env or not prefix):
+        raise click.UsageError(
+            "give ENV or --prefix PATH, not both" if env else "--prefix is empty"
+        )
     request = settings.gather(env=env, **place)
-    on_site, cache = source.builds_on_site(request), cache_for(request)
-    spec = read_spec(find_spec(request.options.env))
-    output.mkdir(parents=True, exist_ok=True)
-    locked = locking.ensure_lock(spec, cache)
-    locking.warn_if_tokenless(locked.ray)
     formats = (*formats, "oci") if load else formats or ("pack",)
-    if on_site:
-        from launcher.site_build import build_and_fetch
-
-        artifacts = {f: build_and_fetch(request, spec, locked, f, output) for f in formats}
+    if prefix and place.get("build_on") == "site":
+        raise click.UsageError("--prefix packs an environment of this machine; run it at the site")
+    if prefix:
+        built = _from_prefix(request, prefix, formats, output)
     else:
-        built = builder.build_all(spec, locked, formats, cache)
-        artifacts = {a.manifest.format: a.copy_to(output / a.path.name, cache) for a in built}
+        built = _from_spec(request, formats, output)
+    artifacts = {artifact.manifest.format: artifact for artifact in built}
     if load:
         from launcher.publish.engine import load_image
 
@@ -103,6 +109,42 @@ def build(
         )
     else:
         click.echo("\n".join(str(artifact.path) for artifact in artifacts.values()))
+
+
+def _from_spec(request: Request, formats: tuple[str, ...], output: Path) -> list[Artifact]:
+    from launcher import source
+    from launcher.build import builder, locking, ray_needs
+    from launcher.build.spec import find_spec, read_spec
+    from launcher.site_folder import cache_for
+
+    on_site, cache = source.builds_on_site(request), cache_for(request)
+    spec = read_spec(find_spec(request.options.env))
+    output.mkdir(parents=True, exist_ok=True)
+    locked = locking.ensure_lock(spec, cache)
+    ray_needs.warn_if_unsupported(locked.ray, spec)
+    locking.warn_if_tokenless(locked.ray)
+    if on_site:
+        from launcher.site_build import build_and_fetch
+
+        return [build_and_fetch(request, spec, locked, format, output) for format in formats]
+    built = builder.build_all(spec, locked, formats, cache)
+    return [artifact.copy_to(output / artifact.path.name, cache) for artifact in built]
+
+
+def _from_prefix(
+    request: Request, prefix: str, formats: tuple[str, ...], output: Path
+) -> list[Artifact]:
+    from launcher import paths
+    from launcher.build import locking, ray_needs
+    from launcher.build.prefix import build_prefix
+    from launcher.site_folder import cache_for
+
+    output.mkdir(parents=True, exist_ok=True)
+    folder = Path(os.path.abspath(paths.typed(prefix)))
+    built = build_prefix(folder, formats, output, cache_for(request))
+    ray_needs.warn_if_unsupported(built[0].manifest.ray)
+    locking.warn_if_tokenless(built[0].manifest.ray)
+    return built
 
 
 COMMANDS = (lock, build)

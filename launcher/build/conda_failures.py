@@ -1,0 +1,88 @@
+"""Says which lines of a spec are to blame when conda's half cannot be solved."""
+
+from __future__ import annotations
+
+import re
+
+import rattler
+
+from launcher.build.channels import PLATFORM, Channels
+from launcher.build.spec import Line, Spec
+from launcher.errors import BuildError
+from launcher.tools import without_credentials
+
+_SHOWN = 8
+_ELSEWHERE = {
+    "macOS": r"appnope=|\S+=\S+=\S*osx",
+    "Windows": r"(vs20\d\d_runtime|ucrt|pywin32|win_inet_pton)=",
+    "Linux on Arm": r"ld_impl_linux-aarch64=",
+}
+_EXPORT_AGAIN = "list only what you need, as `conda env export --from-history` does"
+_MIRROR = "channel_alias in ~/.condarc, or CONDA_CHANNEL_ALIAS, names a mirror"
+
+
+def refuse_other_platforms(spec: Spec) -> None:
+    """Only an export's `name=version=build` counts: some of these names have Linux builds too."""
+    for system, pattern in _ELSEWHERE.items():
+        for line in spec.conda:
+            if re.match(pattern, line.text) and re.fullmatch(r"[^=]+=[^=]+=[^=]+", line.text):
+                if re.search(r"=pyh\w+$", line.text):  # one build serves every platform
+                    continue
+                raise BuildError(
+                    f"{line.where}: {line.text} is a build for {system}, "
+                    f"and the nodes are {PLATFORM}",
+                    hint=f"{_EXPORT_AGAIN}, and keep the `pip:` section",
+                )
+
+
+def unreadable(channels: Channels, error: Exception) -> BuildError:
+    said, detail = without_credentials(str(error)), channels.explain(error)
+    for alias, channel in channels.by_alias.items():
+        base = re.escape(without_credentials(channel.base_url).rstrip("/"))
+        if re.search(rf"{base}(/({PLATFORM}|noarch)|/?(?![\w./-]))", said):
+            line = channels.lines[alias]
+            drop = "" if alias == "conda-forge" else "; or use conda-forge, if it has the packages"
+            return BuildError(
+                f"{line.where}: cannot read the channel {line.text}",
+                detail=detail,
+                hint=f"check its name, its password and the network ({_MIRROR}){drop}",
+            )
+    hint = f"check the network; {_MIRROR}"
+    return BuildError("cannot read the conda channels", detail=detail, hint=hint)
+
+
+async def unsolvable(
+    spec: Spec, channels: Channels, gateway: rattler.Gateway, error: Exception
+) -> BuildError:
+    wanted = {line: channels.match_spec(line) for line in spec.conda}
+    names = {
+        line: re.split(r"[^\w.*-]", line.text.rpartition("::")[2].strip())[0] for line in wanted
+    }
+    found = await gateway.query(
+        list(channels.by_alias.values()), ["linux-64", "noarch"], wanted.values(), recursive=False
+    )
+    records = [record for subdir in found for record in subdir]
+    detail = channels.explain(error)
+    if absent := [line for line in wanted if not any(map(wanted[line].matches, records))]:
+        first, *others = absent
+        exported = any(wanted[line].build for line in absent)
+        return BuildError(
+            f"{first.where}: no channel has {without_credentials(first.text)} for {PLATFORM}",
+            detail=_listed(others, "nor ") or detail,
+            hint="drop the build strings (the part after the second =), which belong to one "
+            f"channel and platform; or {_EXPORT_AGAIN}"
+            if exported
+            else "check its name and version; add its channel, or move it under `- pip:`",
+        )
+    words = set(re.findall(r"[\w.-]+", str(error)))
+    blamed = [line for line in wanted if names[line].lower() in words]
+    return BuildError(
+        f"the conda packages in {spec.path} cannot be installed together on {PLATFORM}",
+        detail=f"{_listed(blamed)}\n{detail}",
+        hint="loosen the pins on those lines",
+    )
+
+
+def _listed(lines: list[Line], prefix: str = "") -> str:
+    shown = [f"{line.where}: {prefix}{without_credentials(line.text)}" for line in lines[:_SHOWN]]
+    return "\n".join(shown + [f"and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN))

@@ -1,0 +1,63 @@
+"""Checks out one commit, with the system's git and the user's ways of logging in."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from launcher import tools
+from launcher.build.direct import Direct
+from launcher.build.placeholders import discreet, filled
+from launcher.errors import BuildError
+
+_HELPER = """!f() { printf 'username=%s\\npassword=%s\\n' "$URL_USER" "$URL_PASSWORD"; }; f"""
+# The files must be the same whichever machine checks them out.
+_SETTINGS = ("core.autocrlf=false", "core.eol=lf", f"core.hooksPath={os.devnull}")
+
+
+def check_out(direct: Direct, folder: Path) -> None:
+    url, env = filled(direct.location, direct.where), environment()
+    settings = [word for setting in _SETTINGS for word in ("-c", setting)]
+    parts = urlsplit(url)
+    if parts.username and parts.scheme in ("http", "https"):
+        # Other users can read a command's arguments.
+        host = parts.netloc.rpartition("@")[2]
+        url = parts._replace(netloc=host).geturl()
+        env |= {"URL_USER": unquote(parts.username)}
+        helper = f"credential.{parts.scheme}://{host}"
+        env |= {"URL_PASSWORD": unquote(parts.password or "")}
+        settings += ["-c", f"{helper}.helper=", "-c", f"{helper}.helper={_HELPER}"]
+
+    def git(failure: str, hint: str, *words: str) -> None:
+        argv = ["git", *settings, *words]
+        try:
+            tools.run(argv, error=BuildError, failure=failure, env=env, cwd=folder)
+        except BuildError as error:
+            detail = discreet(error.detail, [direct.location])
+            raise BuildError(f"{direct.where}: {failure}", detail=detail, hint=hint) from None
+
+    folder.mkdir()
+    unreachable = "check the URL, and that `git clone` can fetch it here without asking anything"
+    git(f"cannot fetch {direct.shown}", unreachable, "clone", "-qn", "--", url, ".")
+    missing = (f"{direct.shown} has no commit {direct.commit}", "the full hash of a pushed commit")
+    try:
+        git(*missing, "checkout", "-q", "--detach", direct.commit)
+    except BuildError:  # a clone lacks the commits of pull requests
+        git(*missing, "fetch", "-q", "origin", direct.commit)
+        git(*missing, "checkout", "-q", "--detach", "FETCH_HEAD")
+    if (folder / ".gitmodules").exists():
+        failure = f"cannot fetch the submodules of {direct.shown}"
+        git(failure, unreachable, "submodule", "update", "-q", "--init", "--recursive")
+
+
+def track_all(folder: Path, failure: str) -> None:
+    """Makes a repository of a folder, for build tools that ask git which files to include."""
+    for words in (["init", "-q"], ["add", "--all", "--force"]):
+        tools.run(["git", *words], error=BuildError, failure=failure, env=environment(), cwd=folder)
+
+
+def environment() -> dict[str, str]:
+    # In a hook, these point at the user's own repository.
+    kept = os.environ.keys() - {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"}
+    return {name: os.environ[name] for name in kept} | {"GIT_TERMINAL_PROMPT": "0"}

@@ -1,0 +1,119 @@
+"""Turns the lock's index aliases into this machine's URLs, and back, and runs uv with them."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import uv
+
+from launcher import tools
+from launcher.build.mirrors import pip_settings
+from launcher.build.placeholders import discreet
+from launcher.build.requirements import INDEX_OPTIONS
+from launcher.build.spec import Spec
+from launcher.build.tarball import EPOCH
+from launcher.errors import BuildError
+from launcher.tools import without_credentials
+
+FROM_SETTINGS = "settings"  # the alias of the extra indexes in pip's own settings
+_UV_MAIN = ("UV_INDEX_URL", "UV_DEFAULT_INDEX")
+_UV_EXTRA = ("UV_EXTRA_INDEX_URL", "UV_INDEX", "UV_FIND_LINKS")
+
+
+@dataclass(frozen=True)
+class Indexes:
+    """The places that one run of uv may look in."""
+
+    main: str = ""  # empty for the public index, or this machine's mirror of it
+    extra: tuple[str, ...] = ()
+    links: tuple[str, ...] = ()
+    links_only: bool = False
+
+    @classmethod
+    def of(cls, spec: Spec, with_settings: bool = True) -> Indexes:
+        """All that the spec and pip's settings name. As with pip, the spec's main index wins."""
+        lines = [line.partition(" ") for line in spec.pip.header()]
+        main, extra, links = ([url for n, _, url in lines if n == name] for name in INDEX_OPTIONS)
+        extra += _from_settings() if with_settings and not main else []
+        return cls((main or [""])[-1], tuple(extra), tuple(links), "--no-index" in spec.pip.options)
+
+    @classmethod
+    def bound(cls, spec: Spec, alias: str) -> Indexes:
+        """Only the index that `alias` stands for."""
+        if alias == FROM_SETTINGS:
+            return cls(extra=tuple(_from_settings()))
+        if not alias:
+            return cls()
+        if not (option := spec.pip.indexes().get(alias)):
+            message = f"the lock names the index {alias!r}, and its spec does not"
+            raise BuildError(message, hint="launcher lock --upgrade")
+        url = spec.pip.url(option)
+        return cls(links=(url,), links_only=True) if "--find-links " in option else cls(url)
+
+    def environment(self) -> dict[str, str]:
+        """URLs may hold passwords, so they go in variables and not in arguments or files."""
+        env, settings = dict(os.environ), pip_settings()
+        if self.main:
+            env = {key: env[key] for key in env.keys() - {*_UV_MAIN, *_UV_EXTRA}}
+        if not env.keys() & _UV_MAIN and (main := self.main or settings.get("index-url")):
+            env["UV_INDEX_URL"] = main
+        for name, gap, urls in (
+            ("EXTRA_INDEX_URL", " ", self.extra),
+            ("FIND_LINKS", ",", self.links),
+        ):
+            if urls:
+                env[f"UV_{name}"] = gap.join(filter(None, [*urls, env.get(f"UV_{name}")]))
+        if "cert" in settings:
+            env.setdefault("SSL_CERT_FILE", os.path.expanduser(settings["cert"]))
+        if "proxy" in settings:
+            env |= dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), settings["proxy"])
+        return env
+
+
+def alias_of(spec: Spec, url: str) -> str:
+    """The alias of the index that uv found a package in; empty for the public one."""
+    known = [(alias, spec.pip.url(option)) for alias, option in spec.pip.indexes().items()]
+    known += [(FROM_SETTINGS, each) for each in _from_settings()]
+    return next((alias for alias, each in known if _plain(each) == _plain(url)), "")
+
+
+def mirror_is_set() -> bool:
+    return bool(os.environ.keys() & {"PIP_INDEX_URL", *_UV_MAIN})
+
+
+def run_uv(
+    spec: Spec,
+    indexes: Indexes,
+    arguments: list[str],
+    work: Path,
+    cache: Path,
+    failure: str,
+    variables: dict[str, str] | None = None,
+) -> None:
+    # The file was written for pip, which takes the best version from any of its indexes.
+    common = ["--index-strategy", "unsafe-best-match", "--cache-dir", str(cache / "uv")]
+    common += ["--no-python-downloads", "--no-sources", "--color", "never"]
+    common += ["--no-index"] if indexes.links_only else []
+    for host in spec.pip.values("--trusted-host") + pip_settings().get("trusted-host", "").split():
+        common += ["--allow-insecure-host", host]
+    env = indexes.environment() | {"SOURCE_DATE_EPOCH": str(EPOCH), "UV_NO_WRAP": "1"}
+    argv = [uv.find_uv_bin(), *arguments, *common]
+    try:
+        tools.run(argv, error=BuildError, failure=failure, env=env | (variables or {}), cwd=work)
+    except BuildError as error:
+        raise BuildError(failure, detail=discreet(error.detail, spec.pip.options)) from None
+
+
+def _from_settings() -> list[str]:
+    """A folder of wheels that only this machine has would make a lock that only it can build."""
+    listed = pip_settings().get("extra-index-url", "").split()
+    return [url for url in listed if re.match("https?://", url)]
+
+
+def _plain(url: str) -> str:
+    """One spelling of a URL, as uv may print another."""
+    url = without_credentials(url.partition("?")[0]).removeprefix("file://").lower()
+    return re.sub(r":(80|443)(?=/|$)", "", url).rstrip("/")

@@ -1,0 +1,127 @@
+"""Where this machine's conda and pip are told to download from."""
+
+from __future__ import annotations
+
+import configparser
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import yaml
+
+from launcher import paths
+from launcher.errors import ConfigError
+from launcher.files import read_text
+
+
+class CondaSettings(msgspec.Struct, frozen=True):
+    """The keys of .condarc that say where a channel is. Which channels to use is up to the spec."""
+
+    channel_alias: str = ""
+    default_channels: list[str] = []
+    custom_channels: dict[str, str] = {}
+    custom_multichannels: dict[str, list[str]] = {}
+    mirrored_channels: dict[str, list[str]] = {}
+
+    def locate(self, name: str) -> str:
+        """The URL of a named channel, or a name if conda's own server has it."""
+        if name == "main":
+            listed = self.custom_multichannels.get("defaults") or self.default_channels
+            mains = [each for each in listed if each.rstrip("/").endswith("main")]
+            name = next(iter(mains or listed), name)
+        name = next(iter(self.mirrored_channels.get(name, [])), name)
+        if name.startswith("/") or "://" in name:
+            return os.path.expandvars(name)
+        owners = [key for key in self.custom_channels if f"{name}/".startswith(f"{key}/")]
+        server = self.custom_channels[max(owners, key=len)] if owners else self.channel_alias
+        return f"{os.path.expandvars(server).rstrip('/')}/{name}" if server else name
+
+
+def conda_settings() -> CondaSettings:
+    merged: dict[str, object] = {}
+    for path in filter(_readable, _condarc_files()):
+        try:
+            document = yaml.safe_load(read_text(path)) or {}
+            given = msgspec.convert(document, dict[str, object])
+            given = {key: value for key, value in given.items() if value is not None}
+            msgspec.convert(given, CondaSettings)
+        except yaml.YAMLError as error:
+            mark = getattr(error, "problem_mark", None)
+            raise ConfigError(f"{path}:{mark.line + 1 if mark else 1}: not valid YAML") from None
+        except msgspec.ValidationError as error:
+            raise ConfigError(f"{path}: {str(error).replace('$.', '')}") from None
+        for key, value in given.items():
+            old = merged.get(key)
+            merged[key] = (
+                old | value if isinstance(old, dict) and isinstance(value, dict) else value
+            )
+    if alias := os.environ.get("CONDA_CHANNEL_ALIAS"):
+        merged["channel_alias"] = alias
+    if defaults := os.environ.get("CONDA_DEFAULT_CHANNELS"):
+        merged["default_channels"] = [each.strip() for each in defaults.split(",")]
+    return msgspec.convert(merged, CondaSettings)
+
+
+def pip_settings() -> dict[str, str]:
+    """pip.conf's options for `pip install`, and over them the PIP_ variables."""
+    parser = configparser.RawConfigParser()
+    for path in filter(_readable, _pip_conf_files()):
+        try:
+            parser.read_string(read_text(path))
+        except configparser.Error as error:
+            # The library's own message quotes the line, which may hold a password.
+            line = getattr(error, "lineno", None) or getattr(error, "errors", [[1]])[0][0]
+            hint = "`key = value` lines, each key once, under [global]"
+            raise ConfigError(f"{path}:{line}: pip cannot read this line", hint=hint) from None
+    found = [
+        item for name in ("global", "install") if name in parser for item in parser.items(name)
+    ]
+    found += [(key[4:], value) for key, value in os.environ.items() if key.startswith("PIP_")]
+    return {key.lower().replace("_", "-"): value.strip() for key, value in found if value.strip()}
+
+
+def _condarc_files() -> Iterator[Path]:
+    """Weakest first."""
+    environ, home = os.environ, paths.home()
+    installation = Path(environ["CONDA_EXE"]).parent.parent if environ.get("CONDA_EXE") else None
+    places = ["/etc/conda", "/var/lib/conda", environ.get("CONDA_ROOT") or installation]
+    places += [environ.get("MAMBA_ROOT_PREFIX"), _config_home() / "conda", home / ".conda"]
+    for place in filter(None, places):
+        yield from _condarc_in(Path(place))
+    yield from (home / ".condarc", home / ".mambarc")
+    if prefix := environ.get("CONDA_PREFIX"):
+        yield from _condarc_in(Path(prefix))
+    yield from (paths.typed(environ[name]) for name in ("CONDARC", "MAMBARC") if environ.get(name))
+
+
+def _condarc_in(folder: Path) -> list[Path]:
+    parts = sorted(folder.glob("condarc.d/*.y*ml")) if os.access(folder, os.X_OK) else []
+    return [folder / ".condarc", folder / "condarc", *parts]
+
+
+def _pip_conf_files() -> Iterator[Path]:
+    """Weakest first."""
+    named, home = os.environ.get("PIP_CONFIG_FILE", ""), paths.home()
+    if named == os.devnull:
+        return
+    for folder in (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":"):
+        yield Path(folder, "pip/pip.conf")
+    yield Path("/etc/pip.conf")
+    if not os.path.exists(named):
+        for user in (
+            home / ".pip",
+            _config_home() / "pip",
+            home / "Library/Application Support/pip",
+        ):
+            yield user / "pip.conf"
+    yield from (Path(sys.prefix, "pip.conf"), Path(named))
+
+
+def _config_home() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or paths.home() / ".config")
+
+
+def _readable(path: Path) -> bool:
+    return os.path.isfile(path) and os.access(path, os.R_OK)

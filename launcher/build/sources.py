@@ -1,0 +1,192 @@
+"""Makes one file of a direct requirement, so that the lock can hold its hash."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import tarfile
+import tempfile
+import zipfile
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import unquote, urlsplit
+
+from launcher.build import git
+from launcher.build.digests import CHUNK, sha256_of
+from launcher.build.direct import ARCHIVES, Direct
+from launcher.build.lockfile import PipPackage
+from launcher.build.placeholders import discreet, filled
+from launcher.build.spec import FILE_NAMES, Spec
+from launcher.build.tarball import Entries, Link, Sink, Tarball
+from launcher.errors import BuildError, ConfigError
+
+LIMIT = 1 << 30
+TREE = "source.tar"
+# What builds and jobs leave in a project, and what describes them. None is part of its package.
+_NOT_AT_THE_TOP = ("build", "dist", "*.log", "*.out", "*.err", "*.[oe][0-9]*[0-9]", "launcher.toml")
+_NOWHERE = ("*.egg-info", "*.tar.zst.json", "*.sif.json", "*.oci.tar.json", ".*.partial")
+
+
+def kept_at(package: PipPackage, cache: Path) -> Path:
+    return cache / "sources" / package.sha256 / package.file
+
+
+def has_changed(spec: Spec, package: PipPackage) -> str:
+    """The folder or file of this machine that `package` came from, if it is different now."""
+    direct = _direct_of(spec, package)
+    if not direct.is_here:
+        return ""
+    path = _existing(spec, direct)
+    if direct.kind == "file":
+        return path.name if sha256_of(path) != package.sha256 else ""
+    digest = hashlib.sha256()
+    _write_tar(_project_files(spec, direct), SimpleNamespace(write=digest.update))
+    return f"the project in {path}" if digest.hexdigest() != package.sha256 else ""
+
+
+def locked_file(spec: Spec, package: PipPackage, cache: Path) -> Path:
+    """The file that the lock names: from the cache, or else fetched again."""
+    kept = kept_at(package, cache)
+    if kept.exists() and sha256_of(kept, cache) == package.sha256:
+        return kept
+    direct = _direct_of(spec, package)
+    with tempfile.TemporaryDirectory(prefix="launcher-source-") as work:
+        found = fetch(spec, direct, Path(work), cache)
+    if found != kept:
+        raise BuildError(
+            f"{direct.where}: {direct.shown} is not what it was when it was locked",
+            detail=f"its SHA-256 is {found.parent.name}\nthe lock says {package.sha256}",
+            hint="launcher lock --upgrade, if you trust the change",
+        )
+    return kept
+
+
+def fetch(spec: Spec, direct: Direct, work: Path, cache: Path) -> Path:
+    """Puts the requirement into the cache under its hash. A checkout stays in `work/checkout`."""
+    (cache / "sources").mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache / "sources") as draft:
+        file = Path(draft, _file_name(direct))
+        if direct.kind != "file":
+            files = _git_files(direct, work) if direct.commit else _project_files(spec, direct)
+            with file.open("wb") as stream:
+                _write_tar(files, stream)
+        elif direct.is_here:
+            shutil.copyfile(_existing(spec, direct), file)
+        else:
+            _download(direct, file)
+        sha256 = sha256_of(file)
+        if direct.sha256 not in ("", sha256):
+            message = f"{direct.where}: {direct.shown} does not have the hash that this line gives"
+            raise BuildError(message, detail=f"its SHA-256 is {sha256}")
+        (cache / "sources" / sha256).mkdir(exist_ok=True)
+        return file.replace(cache / "sources" / sha256 / file.name)
+
+
+def unpack(file: Path, folder: Path) -> Path:
+    """Returns the top of the project."""
+    try:
+        if file.suffix == ".zip":
+            shutil.unpack_archive(file, folder)
+        else:
+            with tarfile.open(file) as tar:
+                # Python has had filters since 3.10.12. The project's code is run next anyway.
+                tar.extraction_filter = getattr(tarfile, "tar_filter", None)
+                tar.extractall(folder)
+    except (tarfile.TarError, zipfile.BadZipFile, shutil.ReadError, EOFError) as error:
+        raise BuildError(f"cannot unpack {file.name}", detail=str(error)) from None
+    folder.mkdir(exist_ok=True)
+    top = list(folder.iterdir())
+    return top[0] if file.name != TREE and len(top) == 1 and top[0].is_dir() else folder
+
+
+def _direct_of(spec: Spec, package: PipPackage) -> Direct:
+    if found := spec.pip.sources().get(package.source):
+        return found[0]
+    message = f"the lock takes {package.name} from {package.source!r}, which its spec does not name"
+    raise BuildError(message, hint="launcher lock --upgrade")
+
+
+def _existing(spec: Spec, direct: Direct) -> Path:
+    path = direct.path(spec.pip.folder)
+    if not (path.is_dir() if direct.kind == "folder" else path.is_file()):
+        hint = f"a path from {spec.pip.folder}"
+        raise ConfigError(f"{direct.where}: there is no {direct.kind} {path}", hint=hint)
+    return path
+
+
+def _file_name(direct: Direct) -> str:
+    if direct.kind != "file":
+        return TREE
+    name = Path(unquote(direct.location.partition("?")[0])).name
+    return name if name.endswith(".whl") else "archive" + next(filter(name.endswith, ARCHIVES))
+
+
+def _project_files(spec: Spec, direct: Direct) -> Entries:
+    from launcher.snapshot import OWN_IGNORE_FILE, Snapshot
+
+    root = _existing(spec, direct)
+    require_project(direct, root / direct.subdirectory)
+    left_out = [path for name in (*_NOT_AT_THE_TOP, *FILE_NAMES) for path in root.glob(name)]
+    left_out = [path for path in left_out if not (path / "__init__.py").exists()]
+    left_out += [spec.path.resolve(), spec.lock_path.resolve()]
+    try:
+        names = Snapshot(root, LIMIT, left_out).names()
+    except ConfigError as error:
+        raise ConfigError(
+            f"{direct.where}: {root} holds too much to be copied as a project",
+            detail=error.detail,
+            hint=f"list what its package does not need in .gitignore or {OWN_IGNORE_FILE}",
+        ) from None
+    files: Entries = {}
+    for name in names:
+        path = root / name
+        if any(each.match(pattern) for each in (name, *name.parents) for pattern in _NOWHERE):
+            continue
+        if os.path.isfile(path):
+            files[str(name)] = path.resolve()
+        elif os.path.isdir(path) and path.is_symlink() and path.resolve().is_relative_to(root):
+            files[str(name)] = Link(os.path.relpath(path.resolve(), path.parent))
+    return files
+
+
+def require_project(direct: Direct, folder: Path) -> None:
+    if not any((folder / name).is_file() for name in ("pyproject.toml", "setup.py")):
+        shown = folder if direct.kind == "folder" else direct.shown
+        raise ConfigError(
+            f"{direct.where}: {shown} has no pyproject.toml or setup.py",
+            hint="name the project's own folder; or remove the line, as scripts need no installing"
+            if direct.kind == "folder"
+            else "#subdirectory=FOLDER at the end of the URL, if the project is in one",
+        )
+
+
+def _git_files(direct: Direct, work: Path) -> Entries:
+    git.check_out(direct, root := work / "checkout")
+    names = (path.relative_to(root) for path in root.rglob("*"))
+    return {str(name): root / name for name in names if ".git" not in name.parts}
+
+
+def _write_tar(files: Entries, stream: Sink) -> None:
+    tarball = Tarball(stream)
+    tarball.add_all(files)
+    tarball.finish()
+
+
+def _download(direct: Direct, file: Path) -> None:
+    import requests
+
+    url = filled(direct.location, direct.where)
+    try:
+        plain = {"Accept-Encoding": "identity"}
+        with requests.get(url, headers=plain, stream=True, timeout=60) as answer:
+            answer.raise_for_status()
+            with file.open("wb") as stream:
+                stream.writelines(answer.iter_content(CHUNK))
+    except requests.RequestException as error:
+        said = str(error).replace(urlsplit(url).query or "\0", "...")
+        raise BuildError(
+            f"{direct.where}: cannot download {direct.shown.partition('?')[0]}",
+            detail=discreet(said, [direct.location]),
+            hint="check the URL; a password goes in it, or in ~/.netrc",
+        ) from None
