@@ -17,7 +17,7 @@ from launcher.build.channels import PLATFORM as PLATFORM
 from launcher.build.channels import Channels as Channels
 from launcher.build.channels import explain as explain
 from launcher.build.lockfile import CondaPackage
-from launcher.build.spec import Spec
+from launcher.build.spec import Line, Spec
 from launcher.errors import BuildError
 
 T = TypeVar("T")
@@ -25,8 +25,10 @@ GLIBC_MINOR = 28  # RHEL 8, the oldest system in common use at HPC centres
 CUDA = "12.9"  # CUDA 13 dropped the V100
 
 
-def solve(spec: Spec, keep: Sequence[CondaPackage], cache: Path) -> tuple[CondaPackage, ...]:
-    """The packages for `spec`, staying with those in `keep` where it allows."""
+def solve(
+    spec: Spec, keep: Sequence[CondaPackage], cache: Path, limits: Sequence[str] = ()
+) -> tuple[CondaPackage, ...]:
+    """The packages for `spec`, staying with those in `keep` where it and `limits` allow."""
     channels = Channels(spec)
     wanted = [channels.match_spec(line) for line in spec.conda]
     if spec.pip.requirements or spec.pip.direct:
@@ -39,6 +41,7 @@ def solve(spec: Spec, keep: Sequence[CondaPackage], cache: Path) -> tuple[CondaP
                 list(channels.by_alias.values()),
                 wanted,
                 gateway=gateway,
+                constraints=[channels.match_spec(Line(limit, str(spec.path))) for limit in limits],
                 platforms=["linux-64", "noarch"],
                 virtual_packages=_target_machine(spec),
                 locked_packages=[

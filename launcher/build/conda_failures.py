@@ -63,7 +63,7 @@ async def unsolvable(
     )
     records = [record for subdir in found for record in subdir]
     detail = channels.explain(error)
-    if absent := [line for line in wanted if not any(map(wanted[line].matches, records))]:
+    if absent := [line for line in wanted if not any(_fits(wanted[line], r) for r in records)]:
         first, *others = absent
         exported = any(wanted[line].build for line in absent)
         return BuildError(
@@ -81,6 +81,12 @@ async def unsolvable(
         detail=f"{_listed(blamed)}\n{detail}",
         hint="loosen the pins on those lines",
     )
+
+
+def _fits(wanted: rattler.MatchSpec, record: rattler.RepoDataRecord) -> bool:
+    source = without_credentials(record.channel or "")
+    asked = without_credentials(wanted.channel.base_url) if wanted.channel else source
+    return wanted.matches(record) and asked.rstrip("/") == source.rstrip("/")
 
 
 def _listed(lines: list[Line], prefix: str = "") -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from launcher import paths
 from launcher.build.artifact import FIRST_RAY_WITH_TOKENS, has_tokens
 from launcher.build.digests import sha256_of
-from launcher.build.lockfile import Lock, read_lock, version_for, write_lock
+from launcher.build.lockfile import Lock, read_lock, write_lock
 from launcher.build.spec import Spec
 from launcher.errors import BuildError
 from launcher.progress import log, step
@@ -34,8 +34,10 @@ def ensure_lock(spec: Spec, cache: Path, *, upgrade: bool = False) -> Lock:
             f"the lock of {spec.name} is part of launcher's installation",
             hint=f"copy {spec.path} into your project, and lock the copy",
         )
+    from launcher.build.solving import solve
+
     with step(f"Locking {spec.path}"):
-        lock = _solve(spec, old, cache)
+        lock = solve(spec, old, cache)
     write_lock(spec.lock_path, lock)
     return lock
 
@@ -63,19 +65,3 @@ def _changed(spec: Spec, lock: Lock) -> str:
         if changed := sources.has_changed(spec, package):
             return changed
     return ""
-
-
-def _solve(spec: Spec, old: Lock | None, cache: Path) -> Lock:
-    from launcher.build import conda, pip, ray_needs
-    from launcher.build.provided import provided_by
-
-    ray_needs.refuse_ray_1(spec)
-    conda_packages = conda.solve(spec, old.conda if old else (), cache)
-    python = next((package.version for package in conda_packages if package.name == "python"), "")
-    provided = provided_by(spec, conda_packages, cache)
-    pip_packages = pip.solve(spec, python, provided, old.pip if old else (), cache)
-    # The recipes under images/ hold tools, not Ray.
-    if not spec.path.resolve().is_relative_to(paths.shipped("images")):
-        ray_needs.require_ray(spec, {d.name for d in provided}, {p.name for p in pip_packages})
-    version = version_for(pip_packages)
-    return Lock(version, spec.fingerprint, conda.PLATFORM, conda_packages, pip_packages)

@@ -17,7 +17,6 @@ from packaging.utils import canonicalize_name
 
 from launcher.build import projects
 from launcher.build.conda import GLIBC_MINOR
-from launcher.build.direct import Direct
 from launcher.build.indexes import FROM_SETTINGS, Indexes, alias_of, mirror_is_set, run_uv
 from launcher.build.lockfile import PipPackage
 from launcher.build.placeholders import discreet
@@ -44,7 +43,7 @@ def solve(
         resolver, own, placed = _Resolver(spec, python, work, cache), {}, []
         taken = {d.name: f"the conda package {d.conda_name}" for d in provided}
         for alias, lines in spec.pip.sources().items():
-            if not (lines := [line for line in lines if _applies(line, python)]):
+            if not (lines := [line for line in lines if applies(line.marker, python)]):
                 continue
             project = projects.examine(spec, alias, lines[0], work / alias, cache)
             package = project.package
@@ -175,10 +174,11 @@ class _Resolver:
         ]
 
 
-def _applies(direct: Direct, python: str) -> bool:
+def applies(marker: str, python: str) -> bool:
+    """Whether a requirement with this marker is meant for a compute node."""
     node = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
     node |= {"python_full_version": python, "python_version": python.rpartition(".")[0]}
-    return not direct.marker or Marker(direct.marker).evaluate(node)
+    return not marker or Marker(marker).evaluate(node)
 
 
 def _write_lines(path: Path, lines: Sequence[str]) -> None:

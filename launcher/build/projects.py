@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -109,6 +110,10 @@ def _with_history(spec: Spec, direct: Direct, file: Path, work: Path) -> Path:
     top = sources.unpack(file, work / "source")
     if direct.kind == "folder" and (history := direct.path(spec.pip.folder) / ".git").exists():
         (top / ".git").symlink_to(history)
+        # Without these, git would call a clean checkout changed.
+        for name in (spec.path.name, spec.lock_path.name, "launcher.toml"):
+            if (history.parent / name).is_file():
+                shutil.copy(history.parent / name, top / name)
     return top
 
 

@@ -7,16 +7,18 @@ from __future__ import annotations
 
 import asyncio
 import re
+import tempfile
 import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from email.parser import HeaderParser
 from pathlib import Path
 
 import msgspec
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
-from rattler import exceptions
-from rattler.package_streaming import PackageArchive
+from rattler import Client, exceptions
+from rattler.package_streaming import PackageArchive, download_and_extract
 
 from launcher.build import conda
 from launcher.build.lockfile import CondaPackage
@@ -60,14 +62,12 @@ def provided_by(spec: Spec, packages: Sequence[CondaPackage], cache: Path) -> li
             return msgspec.json.decode(known.read_bytes(), type=list[Distribution])
         try:
             async with turn:
-                archive = await PackageArchive.from_url(client, channels.url(package))
-                listed = [str(entry.relative_path) for entry in (await archive.paths_json()).paths]
-                texts = await archive.read_files(filter(_METADATA.fullmatch, listed))
+                texts = await _metadata_in(client, channels.url(package), cache)
         except (OSError, exceptions.ExtractError, exceptions.IoError) as error:
             raise BuildError(
                 f"cannot read {package.file}", detail=channels.explain(error)
             ) from None
-        found = [d for text in texts.values() if text and (d := _parse(text, package))]
+        found = [d for text in texts if text and (d := _parse(text, package))]
         write_json(known, found)
         return found
 
@@ -76,6 +76,18 @@ def provided_by(spec: Spec, packages: Sequence[CondaPackage], cache: Path) -> li
         return await asyncio.gather(*(look_into(p, turn) for p in packages if _uses_python(p)))
 
     return list({d.name: d for found in conda.complete(look_into_all()) for d in found}.values())
+
+
+async def _metadata_in(client: Client, url: str, cache: Path) -> list[bytes | None]:
+    # This reader fetches only what it needs, but trips over the zip headers of some packages.
+    with suppress(OSError):
+        archive = await PackageArchive.from_url(client, url)
+        listed = [str(entry.relative_path) for entry in (await archive.paths_json()).paths]
+        return list((await archive.read_files(filter(_METADATA.fullmatch, listed))).values())
+    with tempfile.TemporaryDirectory(dir=cache) as name:
+        await download_and_extract(client, url, folder := Path(name))
+        files = filter(Path.is_file, sorted(folder.rglob("*")))
+        return [f.read_bytes() for f in files if _METADATA.fullmatch(str(f.relative_to(folder)))]
 
 
 def _uses_python(package: CondaPackage) -> bool:
