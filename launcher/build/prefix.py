@@ -43,6 +43,8 @@ def build_prefix(prefix: Path, formats: Sequence[str], output: Path, cache: Path
         )
     names = sorted(name for name in load_files(str(prefix)) if not _LEFT_OUT.fullmatch(name))
     _refuse_editable(prefix, names)
+    if not any(prefix.glob("conda-meta/python-[0-9]*.json")):
+        raise BuildError(f"{prefix} has no Python", hint="install python and ray[default] in it")
     found = from_names(prefix, "", [*names, "bin/activate", "bin/conda-unpack"], 0)
     contents = replace(found, name=file_safe(prefix.name) or "env")
     (cache / "builds").mkdir(parents=True, exist_ok=True)

@@ -135,7 +135,7 @@ def _project_files(spec: Spec, direct: Direct) -> Entries:
     except ConfigError as error:
         raise ConfigError(
             f"{direct.where}: {root} holds too much to be copied as a project",
-            detail=error.detail,
+            detail=error.detail or "your whole home is in it",
             hint=f"list what its package does not need in .gitignore or {OWN_IGNORE_FILE}",
         ) from None
     files: Entries = {}

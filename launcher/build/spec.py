@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -132,8 +133,9 @@ def read_spec(path: Path) -> Spec:
 
 
 def file_safe(name: str) -> str:
-    # `conda env export --prefix` puts a whole path in `name`.
-    return re.sub(r"[^A-Za-z0-9_.]+", "-", Path(name).name).strip("-.")[:64]
+    # `conda env export --prefix` puts a whole path in `name`. A Mac stores accents apart.
+    name = unicodedata.normalize("NFC", Path(name).name)
+    return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:64]
 
 
 def _is_empty(node: yaml.Node | None) -> bool:
@@ -152,14 +154,18 @@ class _Reader:
     def document(self) -> yaml.Node | None:
         text = re.sub(r"[ \t]+$", "", read_text(self.path), flags=re.MULTILINE)
         try:
-            root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
+            roots: list[yaml.Node] = list(yaml.compose_all(text, yaml.SafeLoader))
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             message = f"{self.path}:{line}: not valid YAML: {error.problem}"
             raise ConfigError(message, hint=invisible_hint(text)) from None
         except (yaml.YAMLError, RecursionError) as error:
             raise ConfigError(f"{self.path}: not valid YAML", detail=str(error)) from None
-        return root
+        roots = [root for root in roots if not _is_empty(root)]
+        if len(roots) > 1:
+            hint = "remove the `---` above it"
+            raise ConfigError(f"{self.where(roots[1])}: a second YAML document begins", hint=hint)
+        return roots[0] if roots else None
 
     def mapping(
         self, node: yaml.Node | None, what: str, keys: tuple[str, ...] = ()

@@ -1,6 +1,24 @@
+import base64
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
 import zipfile
+from functools import partial
+from hashlib import sha256
+from http.server import SimpleHTTPRequestHandler
+from types import SimpleNamespace
 
 import pytest
+import uv
+from helpers import serving
+
+from launcher.build import pip as pip_half
+from launcher.build.spec import read_spec
+
+PYTHON = "{}.{}.{}".format(*sys.version_info)
 
 
 @pytest.fixture
@@ -20,7 +38,7 @@ def project(tmp_path):
 def wheel(tmp_path):
     """Writes a tiny wheel into ./wheels."""
 
-    def write(name, version, files=None, requires=()):
+    def write(name, version, files=None, requires=(), folder="wheels"):
         info = f"{name}-{version}.dist-info"
         metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
         contents = {
@@ -28,12 +46,89 @@ def wheel(tmp_path):
             f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
             **(files or {}),
         }
-        path = tmp_path / "wheels" / f"{name}-{version}-py3-none-any.whl"
-        path.parent.mkdir(exist_ok=True)
+        path = tmp_path / folder / f"{name}-{version}-py3-none-any.whl"
+        path.parent.mkdir(parents=True, exist_ok=True)
         with zipfile.ZipFile(path, "w") as archive:
             for member, text in contents.items():
                 archive.writestr(member, text)
             archive.writestr(f"{info}/RECORD", "".join(f"{member},,\n" for member in contents))
         return path
+
+    return write
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Serves ./www as the only index and channel server. Below /private it wants me:hunter2."""
+    asked = []
+
+    class Handler(SimpleHTTPRequestHandler):
+        def send_head(self):
+            asked.append(self.path)
+            login = "Basic " + base64.b64encode(b"me:hunter2").decode()
+            if self.path.startswith("/private") and self.headers["Authorization"] != login:
+                self.send_response(401)
+                self.send_header("WWW-Authenticate", 'Basic realm="private"')
+                return self.end_headers()
+            return super().send_head()
+
+        def log_message(self, *_):
+            pass
+
+    for name in list(os.environ):
+        if name.startswith(("PIP_", "UV_", "CONDA", "MAMBA", "NETRC")):
+            monkeypatch.delenv(name)
+    (tmp_path / "www").mkdir(exist_ok=True)
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    with serving(partial(Handler, directory=tmp_path / "www")) as address:
+        (tmp_path / "pip.conf").write_text(f"[global]\nindex-url = http://{address}/public\n")
+        monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
+        (tmp_path / "home/.condarc").write_text(f"channel_alias: http://{address}\n")
+        yield SimpleNamespace(address=address, url=f"http://{address}", asked=asked)
+
+
+@pytest.fixture
+def pip_only(project, server, tmp_path):
+    """Locks and installs a pip section alone, into a venv that stands for the conda half."""
+
+    def lock(*lines):
+        spec = read_spec(project(pip=lines).with_suffix(".yaml"))
+        return spec, pip_half.solve(spec, PYTHON, [], (), tmp_path / "cache")
+
+    def install(spec, packages, name="env"):
+        prefix, cache = tmp_path / name, tmp_path / f"{name}-cache"
+        subprocess.run([uv.find_uv_bin(), "venv", "-qp", sys.executable, prefix], check=True)
+        pip_half.install(spec, packages, prefix, cache)
+        library = next(prefix.glob("lib/*/site-packages"))
+        files = filter(os.path.isfile, library.rglob("*"))
+        return {str(file.relative_to(library)): file.read_text() for file in files}
+
+    return SimpleNamespace(lock=lock, install=install)
+
+
+@pytest.fixture
+def channel(tmp_path):
+    """Writes a conda channel below ./www. Each tiny package is `name version needs...`."""
+
+    def write(folder, *packages):
+        records = {}
+        for subdir in ("noarch", "linux-64"):
+            (root := tmp_path / "www" / folder / subdir).mkdir(parents=True)
+            (root / "repodata.json").write_text("{}")
+        for name, version, *depends in map(str.split, packages):
+            index = {"name": name, "version": version, "build": "0", "build_number": 0}
+            index |= {"depends": depends, "subdir": "linux-64"}
+            metadata = f"lib/python3.12/site-packages/{name}-{version}.dist-info/METADATA"
+            paths = {"paths_version": 1, "paths": [{"_path": metadata, "path_type": "hardlink"}]}
+            members = {"info/index.json": json.dumps(index), "info/paths.json": json.dumps(paths)}
+            members[metadata] = f"Name: {name}\nVersion: {version}\n"
+            with tarfile.open(file := root / f"{name}-{version}-0.tar.bz2", "w:bz2") as tar:
+                for member, text in members.items():
+                    info = tarfile.TarInfo(member)
+                    info.size = len(text)
+                    tar.addfile(info, io.BytesIO(text.encode()))
+            records[file.name] = index | {"sha256": sha256(file.read_bytes()).hexdigest()}
+        (root / "repodata.json").write_text(json.dumps({"packages": records}))
 
     return write

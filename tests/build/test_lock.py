@@ -80,7 +80,7 @@ def test_a_bad_conda_package(cli, project, line, complaint):
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"), [("<<<<<<< HEAD", "is damaged"), ('{"version": 2}', "format version 2")]
+    ("text", "complaint"), [("<<<<<<< HEAD", "is damaged"), ('{"version": 3}', "format version 3")]
 )
 def test_a_lock_that_cannot_be_read_is_not_overwritten(cli, project, text, complaint):
     path = project()

@@ -1,16 +1,15 @@
 """Reading environment files."""
 
-from pathlib import Path
-
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher import ConfigError
 from launcher.build.locking import checked_lock
+from launcher.build.requirements import PipSection
 from launcher.build.spec import find_spec, read_spec, shipped_names
 
-REAL_FILES = Path(__file__).parents[3] / "shared/envfiles"
+COMMIT = "49ffd89f683f54c311867d602c55443fb11bf2a5"
 CLEAN = """\
 name: mine
 channels:
@@ -33,6 +32,7 @@ def spec_of(folder, text, encoding="utf-8"):
     [
         (CLEAN.replace("\n", "\r\n"), "utf-8-sig"),
         (CLEAN, "utf-16"),
+        (CLEAN + "      - --require-hashes\n---\n", "utf-8"),
         ("---\n# é\n" + CLEAN.replace("\n", " \t\n") + "prefix: /home/me/envs/mine", "utf-8"),
         ("dependencies: [{pip: [tqdm, 'ray[default] >= 2.52']}, python=3.12]", "utf-8"),
         (CLEAN.replace("forge\n", "forge\n  - nodefaults\n  -\n"), "utf-8"),
@@ -58,8 +58,13 @@ def test_requirements_files_are_part_of_the_spec(tmp_path):
         ("dependencies", "dependancies", ":4: unknown key 'dependancies'\n  try: dependencies"),
         ("  - python", "\t- python", ":5: not valid YAML"),
         ("tqdm", "tqdm=4", ":8: not a pip requirement"),
-        ("tqdm", "-e .", ":8: '-e .' cannot be locked"),
-        ("tqdm", "git+https://me:pw@example.invalid/x", ":8: 'git+https://example.invalid/x' can"),
+        ("tqdm", "git+https://me:pw@a.invalid/x", ":8: git+https://a.invalid/x is not pinned"),
+        ("tqdm", "x @ git+ssh://git@a.invalid/x@v1", ":8: git+ssh://git@a.invalid/x is not pinned"),
+        ("tqdm", "git+git@a.invalid:x.git", ":8: not a git URL"),
+        ("tqdm", "hg+https://a.invalid/x", ":8: 'hg+https://a.invalid/x' is not a wheel"),
+        ("tqdm", "-r https://a.invalid/r.txt", ":8: a requirements file at a URL"),
+        ("tqdm", "torch --index-url https://a.invalid", ":8: not a pip requirement"),
+        ("channels", "---\nchannels", ":3: a second YAML document"),
         ("tqdm", "-r gone.txt", ":8: there is no file"),
         ("tqdm", "--no-binary x", ":8: the pip option"),
         ("name: mine", "channels: []", ":2: 'channels' is given twice"),
@@ -84,18 +89,56 @@ def test_any_edit_gives_a_spec_or_a_clear_error(tmp_path_factory, position, text
         assert error.message.startswith(str(folder))
 
 
-def test_real_users_files_are_read_or_the_line_is_named():
-    if not REAL_FILES.is_dir():
-        pytest.skip("needs ../shared/envfiles")
-    read = set()
-    for path in REAL_FILES.glob("*/*.y*ml"):
-        try:
-            assert read_spec(path).conda
-            read.add(path.parent.name)
-        except ConfigError as error:
-            assert int(error.message.split(":")[1])
-            assert error.hint
-    assert read >= {"mate", "neuralforecast", "ray-tune-tutorial", "verl"}
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        [".", "-e .", "--editable=./", "file:.", "mine @ file:.", "-e '.'  # mine"],
+        ["./pkg[a,b]", "-e pkg[b, a]", "pkg/[a,b]", "mine[b] @ ./pkg[a]", "file:pkg#egg=mine[a,b]"],
+        [
+            f"git+https://example.invalid/x.git@{COMMIT}",
+            f"x @ git+https://me:pw@example.invalid/x.git@{COMMIT.upper()}",
+            f"x@git+https://${{TOKEN}}@example.invalid/x.git@{COMMIT}",
+            f"-e git+https://example.invalid/x.git@{COMMIT}#egg=x",
+        ],
+    ],
+    ids=["here", "extras", "git"],
+)
+def test_each_spelling_of_a_project_reads_the_same(tmp_path, spellings):
+    found = {spec_of(tmp_path, CLEAN.replace("tqdm", each)).fingerprint for each in spellings}
+    others = {spec_of(tmp_path, CLEAN.replace("tqdm", each)).fingerprint for each in ("", "./x")}
+    assert len(found) == 1
+    assert not found & others
+
+
+PIECES = [
+    "-e ",
+    "-r ",
+    "-f ",
+    "x",
+    " @ ",
+    "git+",
+    "https://",
+    "file:",
+    "me:hunter2@",
+    "[",
+    "]",
+    ";",
+]
+PIECES += [".", "/", "@", COMMIT, "#subdirectory=", "..", "${A}", ".whl", " ", "\0", "os_name=='a'"]
+
+
+@settings(max_examples=400)
+@given(st.lists(st.sampled_from(PIECES), max_size=7).map("".join))
+def test_any_pip_line_is_read_or_named(tmp_path_factory, text):
+    section = PipSection(folder := tmp_path_factory.getbasetemp())
+    try:
+        section.add(text, "here:1", folder)
+    except ConfigError as error:
+        assert error.message.startswith("here:1: ")
+        assert "://me:hunter2" not in str(error)
+    for direct in section.direct:
+        assert bool(direct.commit) == (direct.kind == "git")
+        assert not direct.subdirectory.startswith(("..", "/"))
 
 
 def test_the_file_in_the_current_folder_comes_before_the_default(tmp_path, monkeypatch):
