@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import unquote, urlsplit
 
 import uv
 
@@ -16,7 +19,11 @@ from launcher.build.requirements import INDEX_OPTIONS
 from launcher.build.spec import Spec
 from launcher.build.tarball import EPOCH
 from launcher.errors import BuildError
+from launcher.progress import log
 from launcher.tools import without_credentials
+
+if TYPE_CHECKING:
+    from requests import Response
 
 FROM_SETTINGS = "settings"  # the alias of the extra indexes in pip's own settings
 _UV_MAIN = ("UV_INDEX_URL", "UV_DEFAULT_INDEX")
@@ -44,7 +51,8 @@ class Indexes:
     def bound(cls, spec: Spec, alias: str) -> Indexes:
         """Only the index that `alias` stands for."""
         if alias == FROM_SETTINGS:
-            return cls(extra=tuple(_from_settings()))
+            main, *extra = _from_settings() or [""]
+            return cls(main, tuple(extra))
         if not alias:
             return cls()
         if not (option := spec.pip.indexes().get(alias)):
@@ -78,6 +86,35 @@ def alias_of(spec: Spec, url: str) -> str:
     known = [(alias, spec.pip.url(option)) for alias, option in spec.pip.indexes().items()]
     known += [(FROM_SETTINGS, each) for each in _from_settings()]
     return next((alias for alias, each in known if _plain(each) == _plain(url)), "")
+
+
+def check_logins(spec: Spec) -> None:
+    """uv passes over an index that turns it away, and would lock a public package of that name."""
+    import requests
+
+    places = {
+        spec.pip.url(option): spec.pip.where(option) for option in spec.pip.indexes().values()
+    }
+    places |= dict.fromkeys(Indexes.of(spec).extra - places.keys(), "pip's extra-index-url")
+    for url, where in places.items():
+        # Any other failure is for uv to report.
+        with suppress(requests.RequestException, ValueError), get(url) as answer:
+            if answer.status_code == 401 and "Authorization" in answer.request.headers:
+                hint = "check the password in its URL, or in ~/.netrc"
+                raise BuildError(f"{where}: the index refuses your password", hint=hint)
+            if answer.status_code == 401:
+                log.warning("%s: the index wants a password, in its URL or in ~/.netrc", where)
+
+
+def get(url: str) -> Response:
+    import requests
+
+    # By itself, requests would prefer ~/.netrc to the URL's own password.
+    parts = urlsplit(url)
+    login = (unquote(parts.username or "", "latin-1"), unquote(parts.password or "", "latin-1"))
+    plain = {"Accept-Encoding": "identity"}
+    auth = login if any(login) else None
+    return requests.get(url, auth=auth, headers=plain, stream=True, timeout=30)
 
 
 def mirror_is_set() -> bool:

@@ -17,7 +17,14 @@ from packaging.utils import canonicalize_name
 
 from launcher.build import projects
 from launcher.build.conda import GLIBC_MINOR
-from launcher.build.indexes import FROM_SETTINGS, Indexes, alias_of, mirror_is_set, run_uv
+from launcher.build.indexes import (
+    FROM_SETTINGS,
+    Indexes,
+    alias_of,
+    check_logins,
+    mirror_is_set,
+    run_uv,
+)
 from launcher.build.lockfile import PipPackage
 from launcher.build.placeholders import discreet
 from launcher.build.provided import Distribution
@@ -38,6 +45,7 @@ def solve(
     """What pip must add to the conda packages. It may replace none of them."""
     if not spec.pip.requirements and not spec.pip.direct:
         return ()
+    check_logins(spec)
     with tempfile.TemporaryDirectory(prefix="launcher-lock-") as name:
         work = Path(name)
         resolver, own, placed = _Resolver(spec, python, work, cache), {}, []
@@ -195,14 +203,15 @@ def _explained(error: BuildError, spec: Spec, provided: Sequence[Distribution]) 
     indexes = [
         option
         for option in section.indexes().values()
-        if discreet(section.url(option), section.options).rstrip("/") in said
+        if discreet(section.url(option), section.options).removeprefix("file://").rstrip("/")
+        in said
     ]
     clashing = [d for d in provided if d.name in words]
     facts = [f"{section.where(text)}: {discreet(text, ())}" for text in [*lines, *indexes]]
     facts += [f"conda provides {d.name} {d.version} (package {d.conda_name})" for d in clashing]
     hint = "check the names on those lines, and loosen their pins" if lines else error.hint
     if indexes:
-        hint = "check that index and its password, which goes in its URL or in ~/.netrc"
+        hint = "check that index, and its password if it needs one; or remove the line"
     elif clashing:
         hint = "pin the conda package to a version that pip accepts, or list it in one section only"
     elif "Failed to fetch" in said:

@@ -10,11 +10,12 @@ import tempfile
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from launcher.build import git
 from launcher.build.digests import CHUNK, sha256_of
 from launcher.build.direct import ARCHIVES, Direct
+from launcher.build.indexes import get
 from launcher.build.lockfile import PipPackage
 from launcher.build.placeholders import discreet, filled
 from launcher.build.spec import FILE_NAMES, Spec
@@ -178,13 +179,12 @@ def _download(direct: Direct, file: Path) -> None:
 
     url = filled(direct.location, direct.where)
     try:
-        plain = {"Accept-Encoding": "identity"}
-        with requests.get(url, headers=plain, stream=True, timeout=60) as answer:
+        with get(url) as answer:
             answer.raise_for_status()
             with file.open("wb") as stream:
                 stream.writelines(answer.iter_content(CHUNK))
-    except requests.RequestException as error:
-        said = str(error).replace(urlsplit(url).query or "\0", "...")
+    except (requests.RequestException, ValueError) as error:
+        said = str(error).replace(url.partition("?")[2] or "\0", "...")
         raise BuildError(
             f"{direct.where}: cannot download {direct.shown.partition('?')[0]}",
             detail=discreet(said, [direct.location]),

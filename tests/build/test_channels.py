@@ -28,13 +28,16 @@ def locked(project, server, tmp_path):
     return lock
 
 
-@pytest.mark.parametrize("way", ["url", "variable", "netrc", "condarc"])
+@pytest.mark.parametrize("way", ["url", "variable", "netrc", "condarc", "token"])
 def test_a_private_channel_leaves_no_password(locked, channel, server, tmp_path, monkeypatch, way):
     channel("conda-forge", *FORGE, "tool 2")
     channel("private/lab", "tool 1 python")
     login = {"variable": "me:${SECRET}@", "netrc": ""}.get(way, "me:hunter2@")
     name = f"http://{login}{server.address}/private/lab"
     monkeypatch.setenv("SECRET", "hunter2")
+    if way == "token":
+        channel("t/hunter2/lab", "tool 1 python")
+        name = f"{server.url}/t/hunter2/lab"
     if way == "netrc":
         (tmp_path / "home/.netrc").write_text("machine 127.0.0.1 login me password hunter2\n")
     if way == "condarc":

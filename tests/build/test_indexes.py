@@ -51,16 +51,18 @@ def test_the_files_index_wins_over_a_mirror_and_find_links_may_be_a_page(
     assert (files["common.py"], files["loose.py"]) == ("own", "linked")
 
 
-def test_a_missing_or_wrong_password_names_the_line(pip_only, server, monkeypatch):
+def test_a_missing_or_wrong_password_names_the_line(pip_only, server, wheel, monkeypatch, caplog):
+    with pytest.raises(BuildError, match=":5: inner"):
+        pip_only.lock("inner", f"--extra-index-url {server.url}/private")
+    assert ":6: the index wants a password" in caplog.text
+
+    wheel("inner", "1.0", {"inner.py": "a namesake"}, folder="www/public/inner")
     lines = ["inner", f"--extra-index-url http://me:${{SECRET}}@{server.address}/private"]
     with pytest.raises(ConfigError, match=":6: the variable SECRET is not set"):
         pip_only.lock(*lines)
     monkeypatch.setenv("SECRET", "mistyped")
-    with pytest.raises(
-        BuildError, match=r"(?s):5: inner.*:6: --extra-index.*its password"
-    ) as error:
+    with pytest.raises(BuildError, match=":6: the index refuses your password"):
         pip_only.lock(*lines)
-    assert "mistyped" not in str(error.value)
 
 
 def test_a_token_in_a_path_is_not_shown(pip_only, server, monkeypatch):

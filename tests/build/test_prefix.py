@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 from test_pack import OLD_RAY, unpack
 
+from launcher import LauncherError
 from launcher.build import conda, pip
 from launcher.build.locking import checked_lock
+from launcher.build.prefix import build_prefix
 from launcher.build.spec import find_spec, read_spec
 
 
@@ -63,17 +65,21 @@ def test_an_environment_is_packed_as_it_is_and_without_its_passwords(cli, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("files", "words", "complaint"),
+    ("files", "complaint"),
     [
-        (["pyvenv.cfg"], [], "is not a conda environment"),
-        (["conda-meta/python-3.12.1-0.json"], [], "has no Ray"),
-        (["conda-meta/history"], [], "has no Python"),
-        (["conda-meta/history", "lib/python3.12/site-packages/a.egg-link"], [], "editable"),
-        (["conda-meta/history"], ["ray-cpu"], "not both"),
+        (["pyvenv.cfg"], "is not a conda environment"),
+        (["conda-meta/python-3.12.1-0.json"], "has no Ray"),
+        (["conda-meta/history"], "has no Python"),
+        (["conda-meta/history", "lib/python3.12/site-packages/a.egg-link"], "editable"),
     ],
 )
-def test_what_cannot_be_packed_is_refused(cli, tmp_path, files, words, complaint):
+def test_what_cannot_be_packed_is_refused(tmp_path, files, complaint):
     for name in files:
         (tmp_path / "env" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "env" / name).touch()
-    assert complaint in cli("build", *words, "--prefix", "env", code=125).stderr
+    with pytest.raises(LauncherError, match=complaint):
+        build_prefix(tmp_path / "env", ["pack"], tmp_path / "dist", tmp_path / "cache")
+
+
+def test_a_prefix_and_an_environment_are_not_both_taken(cli):
+    assert "not both" in cli("build", "ray-cpu", "--prefix", "env", code=125).stderr

@@ -19,6 +19,14 @@ def test_a_lock_is_still_fresh():
     assert checked_lock(read_spec(V1 / "environment.yaml")).version_of("zstd") == "1.5.7"
 
 
+def test_a_lock_with_an_index_and_a_commit_is_still_fresh():
+    spec = read_spec(V1.with_name("v2") / "environment.yaml")
+    built, private = checked_lock(spec).pip
+    assert spec.pip.sources()[built.source][0].shown.endswith("/greet.git")
+    assert [tool.name for tool in built.build_with] == ["setuptools"]
+    assert spec.pip.indexes()[private.index] == "--extra-index-url ${LAB_INDEX}"
+
+
 def test_a_manifest():
     manifest = read_versioned(V1 / "manifest.json", Manifest, MANIFEST_VERSION)
     assert (manifest.format, manifest.ray, manifest.packages[0].source) == (
