@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from dataclasses import dataclass
+import unicodedata
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
@@ -36,6 +37,7 @@ class Spec:
     conda: tuple[Line, ...]
     pip: PipSection
     variables: dict[str, str]
+    channel_places: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def lock_path(self) -> Path:
@@ -44,13 +46,21 @@ class Spec:
     @property
     def fingerprint(self) -> str:
         """Changes with what is asked of the solvers, not with comments, order or passwords."""
-        asked = [
+        return self._digest(sorted({without_credentials(line.text) for line in self.conda}))
+
+    def has_fingerprint(self, digest: str) -> bool:
+        # In older locks, the password in a `URL::name` line counts.
+        return digest in (self.fingerprint, self._digest(sorted({x.text for x in self.conda})))
+
+    def _digest(self, conda: list[str]) -> str:
+        asked: list[object] = [
             [without_credentials(channel) for channel in self.channels],
-            sorted({line.text for line in self.conda}),
+            conda,
             sorted(set(self.pip.requirements)),
             sorted(set(self.pip.constraints)),
             [without_credentials(word) for word in self.pip.options],
         ]
+        asked += sorted({(each.identity, each.extras, each.marker) for each in self.pip.direct})
         return hashlib.sha256(json.dumps(asked).encode()).hexdigest()
 
 
@@ -100,10 +110,11 @@ def read_spec(path: Path) -> Spec:
                 pip.add(line.text, line.where, path.parent)
         else:
             conda.append(reader.line(entry))
-    if not conda and not pip.requirements:
+    if not conda and not pip.requirements and not pip.direct:
         raise ConfigError(f"{path} lists no dependencies")
 
-    channels = [reader.line(item).text for item in reader.items(top.get("channels"), "channels")]
+    listed = [reader.line(item) for item in reader.items(top.get("channels"), "channels")]
+    channels = {line.text: line.where for line in listed if line.text != "nodefaults"}
     variables = {}
     for name, node in reader.mapping(top.get("variables"), "variables").items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
@@ -112,17 +123,19 @@ def read_spec(path: Path) -> Spec:
     name = "" if _is_empty(top.get("name")) else reader.scalar(top["name"])
     return Spec(
         path=path,
-        name=_file_safe(name) or _file_safe(path.parent.name) or "env",
-        channels=tuple(dict.fromkeys(c for c in channels if c != "nodefaults")) or ("conda-forge",),
+        name=file_safe(name) or file_safe(path.parent.name) or "env",
+        channels=tuple(channels) or ("conda-forge",),
         conda=tuple(conda),
         pip=pip,
         variables=variables,
+        channel_places=channels,
     )
 
 
-def _file_safe(name: str) -> str:
-    # `conda env export --prefix` puts a whole path in `name`.
-    return re.sub(r"[^A-Za-z0-9_.]+", "-", Path(name).name).strip("-.")[:64]
+def file_safe(name: str) -> str:
+    # `conda env export --prefix` puts a whole path in `name`. A Mac stores accents apart.
+    name = unicodedata.normalize("NFC", Path(name).name)
+    return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:64]
 
 
 def _is_empty(node: yaml.Node | None) -> bool:
@@ -141,14 +154,18 @@ class _Reader:
     def document(self) -> yaml.Node | None:
         text = re.sub(r"[ \t]+$", "", read_text(self.path), flags=re.MULTILINE)
         try:
-            root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
+            roots: list[yaml.Node] = list(yaml.compose_all(text, yaml.SafeLoader))
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             message = f"{self.path}:{line}: not valid YAML: {error.problem}"
             raise ConfigError(message, hint=invisible_hint(text)) from None
         except (yaml.YAMLError, RecursionError) as error:
             raise ConfigError(f"{self.path}: not valid YAML", detail=str(error)) from None
-        return root
+        roots = [root for root in roots if not _is_empty(root)]
+        if len(roots) > 1:
+            hint = "remove the `---` above it"
+            raise ConfigError(f"{self.where(roots[1])}: a second YAML document begins", hint=hint)
+        return roots[0] if roots else None
 
     def mapping(
         self, node: yaml.Node | None, what: str, keys: tuple[str, ...] = ()
