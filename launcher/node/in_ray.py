@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import sys
@@ -9,16 +10,27 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from . import prefork
 from .attempt import publish
+from .prefork import Spare
+from .setting import ray_release
 
+# A later Ray starts its daemons in its own way, until forking them has been tried with it.
+_NEWEST_FORKED = [2, 61]
 _order: dict[str, Any] = {}
 
 
 def start() -> None:
     """`ray start`, with what its flags cannot say. Ray loads while the agent waits for the head."""
+    gc.disable()  # importing makes much that lasts, and no garbage to speak of
     from ray._private import node, ray_constants, services
+
+    is_head, folder = sys.argv[1] == "head", Path(sys.argv[2])
+    if ray_release() <= _NEWEST_FORKED and not os.environ.get("LAUNCHER_PLAIN_START"):
+        _start_daemons_from(_spares(is_head, folder), services)
     from ray.scripts.scripts import cli
 
+    _collect_again()
     _order.update(json.load(sys.stdin))
     # The client cannot look into every image, and an old Ray would ignore the token in silence.
     if os.environ["RAY_AUTH_MODE"] == "token" and not find_spec("ray._private.authentication"):
@@ -33,6 +45,36 @@ def start() -> None:
     cli.main(["start", *_order["flags"]], "ray", standalone_mode=False)
     dashboard = services.get_webui_url_from_internal_kv()
     publish(Path(_order["report"]), {"dashboard": dashboard, "node_id": started[0].node_id})
+
+
+def _collect_again() -> None:
+    gc.freeze()  # a collection in a fork would copy every page that it shares
+    gc.enable()
+
+
+def _spares(is_head: bool, folder: Path) -> dict[str, Spare]:
+    """By the program that each will be. The small ones come first, before more is imported."""
+    small = ["log_monitor.py", *["monitor.py"] * is_head]
+    spares = {name: Spare(prefork.run_script, _collect_again) for name in small}
+    from ray.dashboard import utils
+
+    utils.get_all_modules(utils.DashboardAgentModule)
+    _collect_again()
+    spares["raylet"] = prefork.raylet_with_agents(folder)
+    if is_head:
+        spares["dashboard.py"] = Spare(prefork.run_dashboard)
+    return spares
+
+
+def _start_daemons_from(spares: dict[str, Spare], services: Any) -> None:
+    popen = services.ConsolePopen
+
+    def start(argv: list[str], **options: Any) -> Any:
+        program = next(word for word in argv if word != sys.executable and word[0] != "-")
+        spare = spares.pop(os.path.basename(program), None)
+        return spare.start(argv, options) if spare else popen(argv, **options)
+
+    services.ConsolePopen = start
 
 
 def adjust(parameters: Any, head: bool) -> None:

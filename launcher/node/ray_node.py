@@ -33,9 +33,9 @@ class RayNode:
         self.facts: dict[str, Any] = {}
 
     def preload(self, env: dict[str, str]) -> None:
-        self._starter = self._children.spawn(
-            own_program("ray-start"), env=env, stdin=subprocess.PIPE
-        )
+        role = "head" if self._setting.is_head else "worker"
+        argv = own_program("ray-start", role, str(self._setting.short))
+        self._starter = self._children.spawn(argv, env=env, stdin=subprocess.PIPE)
 
     def start(self, address: str, head: str | None) -> None:
         setting, share = self._setting, self._setting.share()

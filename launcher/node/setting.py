@@ -70,7 +70,7 @@ def ray_version() -> str:
     return next(found, "").partition("-")[2]
 
 
-def _ray_release() -> list[int]:
+def ray_release() -> list[int]:
     return [int(part) for part in re.findall(r"\d+", ray_version())[:2]]
 
 
@@ -106,7 +106,7 @@ class Setting:
         self.ports, self.dashboard_host = Ports(), "127.0.0.1"
         self.address = ""  # found by trying, unless the platform says
         self.ray_logs: Path | None = self.folder / "ray"
-        if _ray_release() < [2, 55]:
+        if ray_release() < [2, 55]:
             # Its workers spill to the head's path, whatever they are told, so all must share it.
             self.spill = self.folder / "spill"
 
