@@ -35,6 +35,7 @@ class Children:
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._watched: dict[int, Child] = {}
         self._lock = threading.Lock()
+        self._daemons: set[int] = set()
 
     def spawn(self, argv: list[str], **options: Any) -> Child:
         # A group, not a session: schedulers that track sessions must still see it.
@@ -79,9 +80,14 @@ class Children:
         if not self.wait(lambda: not child.signal_group(0), grace):
             child.signal_group(signal.SIGKILL)
 
+    def note_daemons(self) -> None:
+        """What runs now is Ray's own. It has nothing to save, and is slow to leave when asked."""
+        self._daemons = set(_descendants(os.getpid()))
+
     def end_all(self, grace: float) -> None:
-        _signal_descendants(signal.SIGTERM)
-        self.wait(lambda: not _signal_descendants(0), grace)
+        if _signal_descendants(signal.SIGTERM):
+            time.sleep(TICK)  # in which a raylet tells the GCS that it is going
+        self.wait(lambda: self._daemons.issuperset(_descendants(os.getpid())), grace)
         self.wait(lambda: not _signal_descendants(signal.SIGKILL), 5)
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import gc
 import json
+import logging
 import os
 import sys
+import time
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -58,7 +60,9 @@ def _spares(is_head: bool, folder: Path) -> dict[str, Spare]:
     spares = {name: Spare(prefork.run_script, _collect_again) for name in small}
     from ray.dashboard import utils
 
+    logging.disable(logging.INFO)
     utils.get_all_modules(utils.DashboardAgentModule)
+    logging.disable(logging.NOTSET)
     _collect_again()
     spares["raylet"] = prefork.raylet_with_agents(folder)
     if is_head:
@@ -95,8 +99,9 @@ def _with_dashboard_last(node: Any) -> list[Any]:
     put_off: list[dict[str, Any]] = []
 
     def start_both(self: Any) -> None:
-        publish(Path(_order["gcs_report"]), self.gcs_address)
         start_raylet(self)
+        _await_raylet(Path(self.get_logs_dir_path(), "raylet.out"))
+        publish(Path(_order["gcs_report"]), self.gcs_address)
         for options in put_off:
             start_dashboard(self, **options)
         started.append(self)
@@ -104,6 +109,15 @@ def _with_dashboard_last(node: Any) -> list[Any]:
     node.start_api_server = lambda self, **options: put_off.append(options)
     node.start_ray_processes = start_both
     return started
+
+
+def _await_raylet(log: Path) -> None:
+    """Whoever asks for a node a moment before it has registered sleeps for a second or two."""
+    deadline = time.monotonic() + 3  # only a saving of time, so the words need not last
+    while time.monotonic() < deadline:
+        if log.exists() and b"Raylet of id" in log.read_bytes():
+            return
+        time.sleep(0.02)
 
 
 def _without_metadata_probes(start_dashboard: Any) -> Any:

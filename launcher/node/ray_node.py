@@ -93,6 +93,7 @@ class RayNode:
                 if not child:
                     raise Failure(f"Ray's {name} ended as it started\n{self._last_words(name)}")
                 self._vital[name] = child
+            self._children.note_daemons()
         return bool(self._vital)
 
     @property
