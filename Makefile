@@ -5,9 +5,10 @@ ENV = ray-cuda
 export ENV_TO_BUILD = $(ENV)
 unexport ENV
 BIN = $(VENV)/bin
-TEST_PACKAGES = apache2-utils chromium docker-registry iproute2 munge nginx-light openssh-client \
+BENCH ?= start
+TEST_PACKAGES = apache2-utils chromium docker-registry git iproute2 munge nginx-light openssh-client \
   openssh-server openssl podman python3 skopeo slurm-client slurmctld slurmd strace umoci util-linux
-SHELL_SCRIPTS = scripts/*.sh tests/bed/rack.sh tests/bed/*-bed .ci/run
+SHELL_SCRIPTS = scripts/*.sh tests/bed/rack.sh tests/bed/*-bed benchmarks/jobs/*.sh .ci/run
 
 .PHONY: help setup demo image sif pack release push test test-packages lint bench clean
 
@@ -19,7 +20,8 @@ help:
 	@echo "make pack    build it as a conda-pack tarball"
 	@echo "make release build all three into dist/release, with an SBOM and SHA256SUMS"
 	@echo "make push    build the image and push it to IMAGE=REGISTRY/PROJECT/NAME:TAG"
-	@echo "make bench   time the build against micromamba, pip and conda pack"
+	@echo "make bench   time starts on three-node Slurm against the alternatives; needs root"
+	@echo "             BENCH=scale counts calls on up to 200 nodes, and BENCH=build times the build"
 	@echo "make test    run the tests; ARGS='-k word' goes to pytest"
 	@echo "make lint    ruff, mypy and shellcheck"
 
@@ -42,7 +44,7 @@ push: setup
 	  $(BIN)/launcher push "$$archive" --image "$$IMAGE"
 
 bench: $(VENV)/.installed-dev
-	$(BIN)/python benchmarks/build.py $(ARGS)
+	$(BIN)/python benchmarks/$(BENCH).py $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)

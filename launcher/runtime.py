@@ -34,6 +34,7 @@ def for_cluster(record: Record, plan: Plan, site: Site, artifact: Artifact) -> d
         memory_kb=asked.memory // 1024,
         ray_needs_kb=RAY_NEEDS // 1024,
         store_needs_kb=2 * SMALLEST_STORE // 1024,
+        sbcast_nodes=site.slurm.sbcast_nodes or 0,
         scheduler=plan.backend if plan.queued else "",
         shared_folder="" if plan.backend == "local" else record.folder,
     )

@@ -12,6 +12,7 @@ from launcher import paths, site_artifacts
 from launcher.build import builder
 from launcher.build.artifact import FIRST_RAY_WITH_TOKENS, Artifact, has_tokens, open_artifact
 from launcher.build.locking import checked_lock, ensure_lock
+from launcher.build.ray_needs import warn_if_unsupported
 from launcher.build.spec import Spec, find_spec, read_spec
 from launcher.errors import ArtifactError, BuildError, ConfigError, RequestError
 from launcher.hosts import HERE, Host
@@ -49,6 +50,8 @@ class Needs:
                 detail="anyone who can reach the nodes could run code as you",
                 hint=f"ray[default]>={FIRST_RAY_WITH_TOKENS}, or --no-auth to accept that",
             )
+        if ray:
+            warn_if_unsupported(ray)
         asked = self.resources
         if cuda and asked and asked.gpus and asked.gpu_vendor == "amd":
             raise RequestError(

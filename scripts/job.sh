@@ -76,6 +76,7 @@ fi
 trap 'claim_outcome "$attempt" signalled - - "the job was told to end"; note_who_ends_us' TERM INT HUP
 printf '%(%s)T\n' -1 >"$attempt/started"
 (with_inherited exec bash "$runtime/variables.sh" "$attempt/variables.sh")
+broadcast_artifact
 with_inherited exec "$@" &
 fan_out=$!
 watch_nodes "$fan_out" &

@@ -62,12 +62,20 @@ for tool in df find flock grep mktemp sha256sum tar; do
 done
 find_bases
 clear_abandoned "${ram_bases[@]}" "${disk_bases[@]}"
+# A job that was killed during sbcast had no script on this node to remove its copy.
+((sbcast_nodes)) && find /tmp -maxdepth 1 -name 'launcher-copy-*' -user "$UID" -mmin +60 -delete
 
 # Ray's socket paths add 91 characters to a base, and Linux allows 107. Python's add a few too.
 claim_short 16 && short=$folder
 claim_short 40 && temp=$folder
 spill=$temp/spill
 is_ram "$temp" && spill=$here/spill
+
+copy=$temp/artifact
+if [[ -O $LAUNCHER_COPY && ! -L $LAUNCHER_COPY ]] && mv "$LAUNCHER_COPY" "$copy"; then
+  [ -n "$LAUNCHER_COPY_FAILED" ] || artifact=$copy
+fi
+unset LAUNCHER_COPY LAUNCHER_COPY_FAILED
 
 say "staging $artifact"
 # Until the agent runs, nobody else would notice that the cluster has ended elsewhere.
@@ -82,6 +90,7 @@ watcher=$!
 stage
 kill "$watcher" 2>/dev/null && wait "$watcher" 2>/dev/null
 watcher=''
+rm -f "$copy"
 say "staged to $prefix"
 staged=$folder staged_kb=0 store=$temp
 is_ram "$staged" && staged_kb=$needs_kb

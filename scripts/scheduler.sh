@@ -44,6 +44,14 @@ release_hosts() {
   esac
 }
 
+# Has Slurm pass the artifact from node to node. Without a copy, a node reads shared storage.
+broadcast_artifact() {
+  [ "$scheduler" = slurm ] && ((sbcast_nodes && SLURM_JOB_NUM_NODES >= sbcast_nodes)) || return 0
+  export LAUNCHER_COPY=/tmp/launcher-copy-$SLURM_JOB_ID-$RANDOM$RANDOM
+  sbcast "$artifact" "$LAUNCHER_COPY" &
+  wait $! || export LAUNCHER_COPY_FAILED=1
+}
+
 # Only while the job lasts does PBS say who ended it, and its scheduler does so to preempt.
 note_who_ends_us() {
   [ "$scheduler" = pbs ] && timeout 3 qstat -fw "$PBS_JOBID" 2>/dev/null | grep -o 'terminated by .*'

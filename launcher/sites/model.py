@@ -89,6 +89,7 @@ class SlurmRules(msgspec.Struct, frozen=True):
     gpus: Literal["gres", "one-per-task"] = "gres"
     directives: tuple[Directive, ...] = ()
     drop: tuple[str, ...] = ()
+    sbcast_nodes: Count | None = None  # from this many nodes on, Slurm hands out the artifact
 
     def __post_init__(self) -> None:
         for name in self.drop:

@@ -1,0 +1,1 @@
+"""Its presence says that this Ray has tokens."""

@@ -1,0 +1,5 @@
+from types import SimpleNamespace
+
+from ray._private import start
+
+cli = SimpleNamespace(main=start)
