@@ -21,6 +21,7 @@ from launcher.errors import (
 )
 
 if TYPE_CHECKING:
+    from launcher.checkup import doctor
     from launcher.cluster import Cluster, get, ls, up
     from launcher.dashboards import job_dashboard
     from launcher.interactive import run, stage
@@ -41,6 +42,7 @@ __all__ = [
     "SchedulerError",
     "SshError",
     "StorageError",
+    "doctor",
     "get",
     "job_dashboard",
     "jobs_at",
@@ -51,6 +53,7 @@ __all__ = [
 ]
 _HOMES = {"job_dashboard": "dashboards", "run": "interactive", "stage": "interactive"}
 _HOMES["jobs_at"] = "jobs.client"
+_HOMES["doctor"] = "checkup"
 
 
 def __getattr__(name: str) -> object:

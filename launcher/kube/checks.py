@@ -9,7 +9,7 @@ from launcher.kube import manifests
 from launcher.kube.api import Api
 from launcher.kube.manifests import Extras
 from launcher.kube.record import records_in
-from launcher.plan import Plan
+from launcher.plan import Mount, Plan
 from launcher.progress import log
 from launcher.status import status_of
 
@@ -28,12 +28,25 @@ _KINDS = {"pvc": "persistentvolumeclaims", "secret": "secrets", "configmap": "co
 
 
 def require_fit(api: Api, plan: Plan, extras: Extras) -> None:
+    require_kuberay(api)
+    require_rights(api)
+    _require_free_name(api, plan.name)
+    require_named(api, extras.user_secrets, extras.service_account, plan.mounts)
+    # The server's word on a patch comes now, and not after a build.
+    for body in (manifests.timer(plan, extras), manifests.ray_cluster(plan, extras)):
+        api.create(body, dryRun="All")
+
+
+def require_kuberay(api: Api) -> None:
     served = api.call("GET", "/apis/ray.io/v1", absent=(404,)) or {}
     if not any(each["name"] == "rayclusters" for each in served.get("resources", [])):
         raise RequestError(
             f"{api.login.server} has no KubeRay: the CRD of ray.io/v1 RayClusters is missing",
             hint="ask its administrators for the KubeRay operator, or Ray in OpenShift AI",
         )
+
+
+def require_rights(api: Api) -> None:
     lacking = {kind: [v for v in verbs if not api.may(v, kind)] for kind, verbs in _RIGHTS.items()}
     if any(lacking.values()):
         raise AccessError(
@@ -41,16 +54,15 @@ def require_fit(api: Api, plan: Plan, extras: Extras) -> None:
             detail="\n".join(f"{kind}: {', '.join(v)}" for kind, v in lacking.items() if v),
             hint="another --namespace; or ask for the `admin` role there, and for RayClusters",
         )
-    _require_free_name(api, plan.name)
-    wanted = [("secrets", name) for name in extras.user_secrets]
-    wanted += [("serviceaccounts", extras.service_account)] * bool(extras.service_account)
-    wanted += [(_KINDS[m.source.split(":")[0]], m.source.split(":")[1]) for m in plan.mounts]
+
+
+def require_named(api: Api, secrets: Sequence[str], account: str, mounts: Sequence[Mount]) -> None:
+    wanted = [("secrets", name) for name in secrets]
+    wanted += [("serviceaccounts", account)] * bool(account)
+    wanted += [(_KINDS[m.source.split(":")[0]], m.source.split(":")[1]) for m in mounts]
     for kind, name in wanted:
         if not api.get(kind, name):
             raise RequestError(f"{api.namespace} has no {kind[:-1]} {name}")
-    # The server's word on a patch comes now, and not after a build.
-    for body in (manifests.timer(plan, extras), manifests.ray_cluster(plan, extras)):
-        api.create(body, dryRun="All")
 
 
 def holds_storage_keys(api: Api, secrets: Sequence[str]) -> bool:

@@ -1,0 +1,68 @@
+"""`doctor`: finds out what would stop `up` at a site, before anyone waits in its queue."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+from launcher import settings
+from launcher.checkup.checklist import Check, Checklist
+
+__all__ = ["Check", "doctor"]
+
+
+def doctor(
+    *,
+    site: str | Path | None = None,
+    deep: bool = False,
+    env: str | Path | None = None,
+    artifact: str | Path | None = None,
+    format: str | None = None,
+    nodes: int | None = None,
+    cpus: int | None = None,
+    gpus: int | None = None,
+    memory: str | None = None,
+    time: str | None = None,
+    account: str | None = None,
+    partition: str | None = None,
+    ssh: str | bool | None = None,
+    workspace: str | None = None,
+    image: str | None = None,
+    registry: str | None = None,
+    namespace: str | None = None,
+    context: str | None = None,
+    on_check: Callable[[Check], None] | None = None,
+) -> list[Check]:
+    """Checks a site for the `up` that has these options. `deep` adds a short job on its nodes.
+
+    A check that fails is a result, and only an option that cannot be understood is raised.
+    `on_check` gets each result as soon as it is known.
+    """
+    request = settings.gather(
+        site,
+        env=env and str(env),
+        artifact=artifact and str(artifact),
+        format=format,
+        nodes=nodes,
+        cpus=cpus,
+        gpus=gpus,
+        memory=memory,
+        time=time,
+        account=account,
+        partition=partition,
+        ssh=ssh,
+        workspace=workspace,
+        image=image,
+        registry=registry,
+        namespace=namespace,
+        context=context,
+    )
+    request.require_host()
+    if request.site.backend == "kuberay":
+        from launcher.checkup.namespace import examine
+    else:
+        from launcher.checkup.site import examine
+
+    checklist = Checklist(on_check)
+    examine(request, deep, checklist)
+    return checklist.checks

@@ -1,0 +1,87 @@
+"""What PBS can be asked before a job, and how the probe's job runs there."""
+
+from __future__ import annotations
+
+import re
+
+from launcher.backends import Job, pbs_script, qstat
+from launcher.checkup.checklist import Finding
+from launcher.checkup.subject import Subject
+from launcher.errors import RequestError, SchedulerError
+from launcher.hosts import Done, Host
+from launcher.plan import Plan
+from launcher.sites import Site
+
+SUBMIT = ("qsub", "-f", "-m", "n", "-o", "/dev/null")
+_FIXES = {
+    r"unknown queue|not enabled|access .*denied": "another --queue; `qstat -Q` lists them",
+    r"resource limits": "a shorter --time, less of each, or another --queue; see `qstat -Qf`",
+    r"unknown resource": "correct `select`, or `gpus` under [pbs], in the site profile",
+    r"account|project": "another --account",
+}
+# By name, since qsub's answer may have been lost. A job that has just ended makes qdel fail.
+_WITHDRAW = """withdraw() {
+  local jobs
+  jobs=$(qselect -u "$(id -un)" -N "$1") || return
+  [ -z "$jobs" ] || qdel $jobs || [ -z "$(qselect -u "$(id -un)" -N "$1" || echo unknown)" ]
+}
+"""
+# In one piece, which neither Ctrl-C nor a broken connection ends before the job is deleted.
+_HOLD = """trap '' INT HUP TERM PIPE
+cd / && timeout 60 "${@:3}" -h <<<"$2"; code=$?
+withdraw "$1" || [ $code != 0 ] || echo still held
+exit $code"""
+
+
+def check_scheduler(subject: Subject) -> Finding:
+    # qstat with no job named would list everyone's.
+    done = subject.host.run(["qselect", "-N", "launcher"], timeout=30)
+    if done.code:
+        fix = "wait, or see the site's status page; `qstat -B` tells when it is back"
+        return Finding("failed", f"PBS does not answer: {done.complaint}", fix)
+    version = re.search(r"pbs_version = (\S+)", subject.host.run(["qstat", "--version"]).text)
+    return Finding("ok", f"PBS {version[1]} answers" if version else "PBS answers")
+
+
+def check_account(subject: Subject) -> Finding:
+    return Finding("skipped", "PBS lists no accounts; a site that checks them refuses the header")
+
+
+def check_header(subject: Subject) -> Finding:
+    plan = subject.plan
+    script = "\n".join(["#!/bin/bash", *header(plan, subject.site), "true"])
+    argv = ["bash", "-c", _WITHDRAW + _HOLD, "bash", plan.job_name, script, *SUBMIT]
+    done = subject.host.run(argv, without=hidden(plan))
+    if done.code:
+        raise refusal(done)
+    job = done.text.partition("\n")[0]
+    if "still held" in done.text:
+        seen = f"PBS accepts it, but the held job was not deleted: {done.stderr}"
+        return Finding("warning", seen, f"qdel {job}")
+    seen = f"PBS accepts it (job {job}, held and deleted); only --deep tells if any node fits"
+    return Finding("ok", seen)
+
+
+def header(plan: Plan, site: Site) -> list[str]:
+    return pbs_script.header(plan, site)
+
+
+def hidden(plan: Plan) -> str:
+    return "PBS_DPREFIX|TMPDIR"
+
+
+def refusal(done: Done) -> RequestError:
+    said = re.sub(r"(?m)^qsub: ", "", done.complaint)
+    fixes = (fix for sign, fix in _FIXES.items() if re.search(sign, said, re.I))
+    usual = "`launcher up --dry-run` shows the header; [pbs] in the site profile changes it"
+    return RequestError("PBS refuses it", detail=said, hint=next(fixes, usual))
+
+
+def ask(host: Host, job: str) -> Job:
+    return qstat.job_from(qstat.look_up(host, job))
+
+
+def withdraw(host: Host, job_name: str) -> None:
+    if (done := host.shell(_WITHDRAW + 'withdraw "$1"', job_name)).code:
+        hint = f"qdel $(qselect -N {job_name})"
+        raise SchedulerError("qdel failed", detail=done.complaint, hint=hint)

@@ -1,0 +1,115 @@
+"""What Slurm can be asked before a job, and how the probe's job runs there."""
+
+from __future__ import annotations
+
+import re
+
+from launcher.backends import Job, slurm, slurm_script
+from launcher.checkup.checklist import Finding
+from launcher.checkup.subject import Subject
+from launcher.errors import RequestError, SchedulerError
+from launcher.hosts import Done, Host
+from launcher.plan import Plan
+from launcher.sites import Site
+
+SUBMIT = ("sbatch", "--parsable", "--chdir=/", "--output=/dev/null")
+_NEVER = ("PartitionTimeLimit", "PartitionNodeLimit", "PartitionConfig", "InvalidAccount")
+_LESS = "fewer --nodes, --cpus or --gpus, less --memory, or another --partition"
+_FIXES = {
+    r"invalid account": "another --account, or a --partition that yours may use",
+    r"invalid partition|no partition": "another --partition; `sinfo -s` lists them",
+    r"time limit": "a shorter --time, or another --partition",
+    r"qos|assoc": "less of each, or another --account; `sacctmgr show qos` has the limits",
+    r"node configuration|node count|processors|cpu count|memory specification|gres\)": _LESS,
+    r"access/permission denied|not permitted": "another --partition or --account",
+    r"mem-per-cpu": 'memory = "per-cpu" under [slurm] in the site profile',
+    r"gpus-per-task": 'gpus = "one-per-task" under [slurm] in the site profile',
+}
+
+
+def check_scheduler(subject: Subject) -> Finding:
+    host = subject.host
+    done = host.run(["scontrol", "ping"], timeout=30)
+    if not re.search(r"\bUP\b", done.text):
+        fix = "wait, or see the site's status page; `scontrol ping` tells when it is back"
+        said = re.sub(r"(?m)^\*.*", "", done.complaint)
+        return Finding("failed", f"Slurm does not answer: {said}", fix)
+    return Finding("ok", f"{slurm.call(host, 'sbatch', '--version').strip()} answers")
+
+
+def check_account(subject: Subject) -> Finding:
+    host = subject.host
+    account = subject.plan.resources.account or host.environ.get("SBATCH_ACCOUNT", "")
+    settings = host.run(["scontrol", "show", "config"]).text
+    if re.search(r"^AccountingStorageEnforce\s*= *(none|\(null\))?\s*$", settings, re.M):
+        return Finding("ok", "this Slurm enforces no accounts")
+    show = ("sacctmgr", "--noheader", "--parsable2", "show", "user", _user(host), "withassoc")
+    done = host.run([*show, "format=Account,DefaultAccount"], timeout=30)
+    if done.code:
+        return Finding("skipped", f"sacctmgr does not tell: {done.complaint}")
+    rows = [line.split("|") for line in done.text.splitlines() if "|" in line]
+    yours = sorted({row[0] for row in rows if row[0]})
+    if not yours:
+        return Finding("failed", "you are in no account", "ask the site to add you to one")
+    chosen = account or rows[0][1]
+    others = [name for name in yours if name != chosen.lower()]
+    if others == yours:
+        seen = f"you are not in the account {chosen}" if chosen else "you have no default account"
+        return Finding("failed", seen, "--account " + " or ".join(yours))
+    seen = chosen if account else f"{chosen}, your default"
+    return Finding("ok", seen + (f"; you also have {', '.join(others)}" if others else ""))
+
+
+def check_header(subject: Subject) -> Finding:
+    script = "\n".join(["#!/bin/bash", *header(subject.plan, subject.site), "true"])
+    argv = ["bash", "-c", 'exec "$@" <<<"$0"', script, *SUBMIT, "--test-only"]
+    done = subject.host.run(argv, without=f"{hidden(subject.plan)}|SLURM_TIME_FORMAT")
+    if done.code:
+        raise refusal(done)
+    start = re.search(r"to start at (\S+)T(\d+:\d+)", done.stderr)
+    seen = "Slurm accepts it" + (f", and expects a start by {start[1]} {start[2]}" if start else "")
+    remarks = [line for line in done.stderr.splitlines() if "warning" in line.lower()]
+    if remarks:
+        fix = "other options, or `directives` and `drop` under [slurm] in the site profile"
+        return Finding("warning", "\n".join([seen, *remarks]), fix)
+    return Finding("ok", seen)
+
+
+def header(plan: Plan, site: Site) -> list[str]:
+    return slurm_script.header(plan, site.slurm)
+
+
+def hidden(plan: Plan) -> str:
+    asked = plan.resources
+    named = "|ACCOUNT" * bool(asked.account) + "|PARTITION" * bool(asked.partition)
+    return f"{slurm._OF_A_JOB}|SBATCH_(?:{slurm._OVERRIDES}{named})"
+
+
+def refusal(done: Done) -> RequestError:
+    said = re.sub(r"(?m)^sbatch: (error: )?", "", done.complaint)
+    fixes = (fix for sign, fix in _FIXES.items() if re.search(sign, said, re.I))
+    usual = "`launcher up --dry-run` shows the header; [slurm] in the site profile changes it"
+    return RequestError("Slurm refuses it", detail=said, hint=next(fixes, usual))
+
+
+def ask(host: Host, job: str) -> Job:
+    state, reason = slurm.state_of(host, job)
+    if state in ("PENDING", "CONFIGURING"):
+        return Job("queued", reason, hopeless=reason in _NEVER)
+    if state in ("RUNNING", "COMPLETING", "SUSPENDED"):
+        return Job("running")
+    # Any other ending is Slurm's doing, and not the script's.
+    return Job("ended", state, "" if state in ("", "COMPLETED", "FAILED") else "cancelled")
+
+
+def withdraw(host: Host, job_name: str) -> None:
+    mine = (f"--user={_user(host)}", f"--name={job_name}")
+    try:
+        slurm.call(host, "scancel", "--quiet", *mine)
+    except SchedulerError as error:
+        error.hint = f"scancel --name={job_name}"
+        raise
+
+
+def _user(host: Host) -> str:
+    return host.must("id -un").decode().strip()

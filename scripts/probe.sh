@@ -1,0 +1,152 @@
+#!/bin/bash
+# probe.sh RANK NAME
+# Writes down what this node has, for launcher/checkup/nodes.py to judge, and leaves nothing on it.
+# shellcheck disable=SC2154 # the settings come from probe.env, which launcher/checkup/probe.py writes
+set +eu
+rank=$1 name=$2 here=${BASH_SOURCE[0]%/*} listener=''
+# shellcheck source=scripts/folders.sh
+source "$here/folders.sh"
+# shellcheck source=scripts/stage.sh
+source "$here/stage.sh"
+# shellcheck source=/dev/null
+source "$here/probe.env"
+export LC_ALL=C
+
+note() { local IFS=$'\t' && printf '%s\n' "$*"; }
+note_lines() { local line && while IFS= read -r line; do note "$1" "$line"; done <<<"$2"; }
+
+probe_system() {
+  local tool
+  note machine "$(uname -m)"
+  note libc "$(getconf GNU_LIBC_VERSION 2>/dev/null)"
+  for tool in df find flock grep mktemp sha256sum tar; do
+    command -v "$tool" >/dev/null || note missing "$tool"
+  done
+  note ulimit-n "$(ulimit -Hn)"
+  note ulimit-u "$(ulimit -Hu)"
+}
+
+# probe_bases KIND BASE...
+probe_bases() {
+  local base in_ram runs
+  for base in "${@:2}"; do
+    claim_folder "$base" || continue
+    in_ram=0 runs=0
+    is_ram "$base" && in_ram=1
+    can_run_programs "$folder" && runs=1
+    note "$1" "$base" "${fs_free:-0}" "$in_ram" "$runs"
+  done
+}
+
+probe_apptainer() {
+  local program said
+  program=$(type -P apptainer || type -P singularity) || return
+  local -x APPTAINER_CONFIGDIR=$here/apptainer.$rank
+  said=$(timeout 10 "$program" --version 2>&1) || { note_lines apptainer-error "$program: $said" && return; }
+  note_lines apptainer "$said"
+  timeout 10 "$program" buildcfg 2>/dev/null | grep -q '_SUID_INSTALL=1' && note setuid
+  [[ -r /dev/fuse && -w /dev/fuse ]] && note fuse
+  note user-namespaces "$(cat /proc/sys/user/max_user_namespaces 2>/dev/null)"
+}
+
+probe_gpus() {
+  local said
+  type -P nvidia-smi >/dev/null || { note smi-error "there is no nvidia-smi" && return; }
+  said=$(timeout 15 nvidia-smi 2>&1) || { note_lines smi-error "nvidia-smi exited $?: ${said:0:300}" && return; }
+  note_lines smi "$said"
+  [[ $CUDA_VISIBLE_DEVICES == *MIG* ]] && note mig
+  said=$(timeout 10 nvidia-smi --query-gpu=name,compute_cap --format=csv,noheader) && note_lines gpu "$said"
+}
+
+# Sets `own` to this node's addresses, and `offered` to those that Ray would choose from.
+probe_addresses() {
+  local device address
+  own=() offered=()
+  while read -r _ device _ address _; do
+    address=${address%/*}
+    [[ $address == 127.* && $device != "$interface" ]] && continue
+    note address "$device" "$address"
+    own+=("$address")
+    [[ -z $interface || $device == "$interface" ]] && offered+=("$address")
+  done < <(PATH+=:/usr/sbin:/sbin && ip -4 -o address show up 2>/dev/null)
+  ((${#own[@]})) && return
+  # Without `ip`, which address is whose stays unknown.
+  read -ra own < <(hostname -I 2>/dev/null | grep -oE '\b[0-9]+(\.[0-9]+){3}\b' | xargs)
+  offered=("${own[@]}")
+  [[ -n $interface && -e /sys/class/net/$interface ]] && note address "$interface" ''
+}
+
+# Tells the others where to call. Bash cannot listen, and most nodes have a perl that can.
+open_door() {
+  local port='' from
+  # shellcheck disable=SC2016 # for perl
+  exec {from}< <(drop_locks && exec perl -MIO::Socket::INET -e 'alarm 60; $| = 1;
+    $door = IO::Socket::INET->new(Listen => 8) or exit; print $door->sockport, "\n";
+    while ($guest = $door->accept) { print $guest "$ARGV[0]\n"; close $guest }' "$name" 2>/dev/null)
+  listener=$!
+  read -rt 10 -u "$from" port
+  echo "$name ${port:-none} ${offered[*]}" >>"$here/door.$rank"
+}
+
+# await_line FILE PATTERN SECONDS. Opening the file anew is what makes NFS show what is new.
+await_line() {
+  local deadline=$((SECONDS + $3))
+  until grep -qs "$2" "$1"; do
+    ((SECONDS < deadline)) && sleep 0.2 || return
+  done
+}
+
+# knock NAME PORT ADDRESS. With no listener, a refusal at least shows that the node is there.
+knock() {
+  local said port=${2/none/$((32768 + RANDOM % 28000))}
+  # shellcheck disable=SC2016 # for the shell inside
+  said=$(timeout 5 bash -c 'read -r name <"/dev/tcp/$0/$1" && echo "$name"' "$3" "$port" 2>&1)
+  case $said in
+  "$1") said=reached ;;
+  '') said="no answer" ;;
+  *refused) [ "$2" = none ] && said=present || said=refused ;;
+  */dev/tcp/*) said=${said##*: } ;;
+  *) said="another host" ;;
+  esac
+  note answer "$3" "$said"
+}
+
+# Each node calls the next, on all its addresses at once.
+probe_network() {
+  local door=$here/door.$(((rank + 1) % count)) peer port addresses address calls=()
+  await_line "$door" . "$patience" && read -r peer port addresses <"$door" || return
+  note peer "$peer"
+  for address in $addresses; do
+    [[ " ${own[*]} " == *" $address "* ]] && continue # as a container bridge's is
+    knock "$peer" "$port" "$address" &
+    calls+=($!)
+  done
+  ((${#calls[@]})) && wait "${calls[@]}"
+  echo called >>"$door"
+}
+
+finish() {
+  trap '' TERM INT HUP
+  [ -n "$listener" ] && kill "$listener" 2>/dev/null
+  clear_own_folders
+}
+
+exec </dev/null >>"$here/report.$rank" || exit
+trap finish EXIT
+trap 'exit 1' TERM INT HUP
+patience=20
+note node "$name"
+probe_addresses
+((count > 1)) && open_door
+probe_system
+find_bases
+probe_bases ramdisk "${ram_bases[@]}"
+probe_bases disk "${disk_bases[@]}"
+probe_apptainer
+((gpus)) && probe_gpus
+((count > 1)) && probe_network
+note end
+# The node before this one may not have called yet.
+if [ -s "$here/door.$(((rank + count - 1) % count))" ]; then
+  await_line "$here/door.$rank" '^called$' "$patience" || true
+fi
