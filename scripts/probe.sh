@@ -88,11 +88,10 @@ open_door() {
   echo "$name ${port:-none} ${offered[*]}" >>"$here/door.$rank"
 }
 
-# await_line FILE PATTERN SECONDS. Opening the file anew is what makes NFS show what is new.
+# await_line FILE PATTERN DEADLINE. Opening the file anew is what makes NFS show what is new.
 await_line() {
-  local deadline=$((SECONDS + $3))
   until grep -qs "$2" "$1"; do
-    ((SECONDS < deadline)) && sleep 0.2 || return
+    ((SECONDS < $3)) && sleep 0.2 || return
   done
 }
 
@@ -114,7 +113,7 @@ knock() {
 # Each node calls the next, on all its addresses at once.
 probe_network() {
   local door=$here/door.$(((rank + 1) % count)) peer port addresses address calls=()
-  await_line "$door" . "$patience" && read -r peer port addresses <"$door" || return
+  await_line "$door" . 20 && read -r peer port addresses <"$door" || return
   note peer "$peer"
   for address in $addresses; do
     [[ " ${own[*]} " == *" $address "* ]] && continue # as a container bridge's is
@@ -134,19 +133,15 @@ finish() {
 exec </dev/null >>"$here/report.$rank" || exit
 trap finish EXIT
 trap 'exit 1' TERM INT HUP
-patience=20
 note node "$name"
 probe_addresses
-((count > 1)) && open_door
+((count > 1)) && open_door && probe_network
 probe_system
 find_bases
 probe_bases ramdisk "${ram_bases[@]}"
 probe_bases disk "${disk_bases[@]}"
 probe_apptainer
 ((gpus)) && probe_gpus
-((count > 1)) && probe_network
 note end
 # The node before this one may not have called yet.
-if [ -s "$here/door.$(((rank + count - 1) % count))" ]; then
-  await_line "$here/door.$rank" '^called$' "$patience" || true
-fi
+((count == 1)) || await_line "$here/door.$rank" '^called$' 30 || true

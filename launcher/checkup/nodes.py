@@ -93,7 +93,7 @@ def system(report: Report, wanted: Wanted) -> Finding:
 def ramdisk(report: Report, wanted: Wanted) -> Finding:
     found, memory = wanted.environment, wanted.resources.memory
     size, rams = found.staged_size, _bases(report, "ramdisk")
-    needs = f"{found.name} takes {show_size(size)}" if size else f"{found.name} has no size yet"
+    needs = f"{found.name} takes {show_size(size) if size else 'room that is not known yet'}"
 
     def obstacle(base: Base, room: int) -> str:
         if found.format != "sif" and not base.runs_programs:

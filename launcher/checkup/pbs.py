@@ -12,7 +12,8 @@ from launcher.hosts import Done, Host
 from launcher.plan import Plan
 from launcher.sites import Site
 
-SUBMIT = ("qsub", "-f", "-m", "n", "-o", "/dev/null")
+# PBS would spend most of a minute on trying to copy the output to /dev/null.
+SUBMIT = ("qsub", "-f", "-m", "n", "-o", "pbs.out")
 _FIXES = {
     r"unknown queue|not enabled|access .*denied": "another --queue; `qstat -Q` lists them",
     r"resource limits": "a shorter --time, less of each, or another --queue; see `qstat -Qf`",
@@ -83,5 +84,4 @@ def ask(host: Host, job: str) -> Job:
 
 def withdraw(host: Host, job_name: str) -> None:
     if (done := host.shell(_WITHDRAW + 'withdraw "$1"', job_name)).code:
-        hint = f"qdel $(qselect -N {job_name})"
-        raise SchedulerError("qdel failed", detail=done.complaint, hint=hint)
+        raise SchedulerError("qdel failed", detail=done.complaint)

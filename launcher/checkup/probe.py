@@ -62,7 +62,8 @@ class Probe:
         plan = self._plan()
         # Without a workspace there is no site folder, and allocating one would leave it behind.
         self._base = self._storage.nearest or paths.home(self._host.environ)
-        self._folder = folder = self._base / f".launcher-doctor-{secrets.token_hex(4)}"
+        # One level down, so that an installation that is cut short is removed too.
+        self._folder = folder = self._base / f".launcher-doctor-{secrets.token_hex(4)}/job"
         ranks = range(plan.resources.nodes)
         try:
             transfer.install(self._host, folder, self._files(plan))
@@ -135,7 +136,7 @@ class Probe:
 
     def _queue(self, scheduler: Scheduler, plan: Plan) -> tuple[str, Job]:
         host, folder = self._host, self._folder
-        once = ["bash", str(folder / "once.sh"), str(folder / "submission")]
+        once = ["bash", "-c", 'cd "$0" && exec bash once.sh "$0/submission" "$@"', str(folder)]
         if self._site.backend == "pbs":  # which passes on no variables
             host.must('bash "$1/variables.sh" "$1/saved.sh"', folder)
         try:
@@ -197,9 +198,9 @@ class Probe:
 
     def _remove_folder(self) -> None:
         try:
-            self._host.must('rm -rf "$1"', self._folder)
+            self._host.must('rm -rf "$1"', self._folder.parent)
         except (OSError, LauncherError) as error:
-            log.warning("%s is left: %s", self._folder, error)
+            log.warning("%s is left: %s", self._folder.parent, error)
 
     def _outcome(self, name: str, job: Job, count: int, found: list[Report], said: str) -> Finding:
         ran = f"{name} ran on {', '.join(self._given)}"

@@ -5,18 +5,19 @@ from __future__ import annotations
 from functools import partial
 
 from launcher.backends import backend_name, batch
-from launcher.backends.base import loading_modules
+from launcher.backends.base import loading_modules, refuse_options
 from launcher.checkup import nodes, pbs, slurm
 from launcher.checkup.checklist import Checklist, Finding
 from launcher.checkup.probe import Probe, Scheduler
 from launcher.checkup.storage import Storage
 from launcher.checkup.subject import ENVIRONMENT_FIX, REQUEST_FIX, Subject
-from launcher.settings import Request
+from launcher.settings import KUBERNETES_ONLY, Request
 
 _SCHEDULERS: dict[str, Scheduler] = {"slurm": slurm, "pbs": pbs}
 
 
 def examine(request: Request, deep: bool, checklist: Checklist) -> None:
+    refuse_options(request, f"on {request.site.name}, which is not Kubernetes", *KUBERNETES_ONLY)
     subject, run = Subject(request), checklist.run
     scheduler, storage = _SCHEDULERS.get(str(request.site.backend)), Storage(subject)
     if scheduler:

@@ -7,7 +7,7 @@ import re
 from launcher.backends import Job, slurm, slurm_script
 from launcher.checkup.checklist import Finding
 from launcher.checkup.subject import Subject
-from launcher.errors import RequestError, SchedulerError
+from launcher.errors import RequestError
 from launcher.hosts import Done, Host
 from launcher.plan import Plan
 from launcher.sites import Site
@@ -96,19 +96,14 @@ def ask(host: Host, job: str) -> Job:
     state, reason = slurm.state_of(host, job)
     if state in ("PENDING", "CONFIGURING"):
         return Job("queued", reason, hopeless=reason in _NEVER)
-    if state in ("RUNNING", "COMPLETING", "SUSPENDED"):
+    if state and state not in slurm._VERDICTS:
         return Job("running")
-    # Any other ending is Slurm's doing, and not the script's.
-    return Job("ended", state, "" if state in ("", "COMPLETED", "FAILED") else "cancelled")
+    return Job("ended", state, slurm._VERDICTS.get(state, ""))
 
 
 def withdraw(host: Host, job_name: str) -> None:
     mine = (f"--user={_user(host)}", f"--name={job_name}")
-    try:
-        slurm.call(host, "scancel", "--quiet", *mine)
-    except SchedulerError as error:
-        error.hint = f"scancel --name={job_name}"
-        raise
+    slurm.call(host, "scancel", "--quiet", *mine)
 
 
 def _user(host: Host) -> str:

@@ -28,6 +28,7 @@ from launcher.site_folder import cache_for
 from launcher.source import IN_PLACE, Needs, Source, builds_on_site, site_path
 from launcher.units import MIB, show_size
 
+_ANY = "unused.invalid/any:0"  # passes for a file and for an image
 ENVIRONMENT_FIX = "another --env or --artifact"
 REQUEST_FIX = "other options; `launcher sites SITE` shows the profile"
 
@@ -54,6 +55,7 @@ class Environment:
 class Subject:
     def __init__(self, request: Request) -> None:
         self.request, self.site, self.host = request, request.site, request.host
+        self._in_pods = request.site.backend == "kuberay"
 
     def check_request(self) -> Finding:
         asked = self.plan.resources
@@ -74,8 +76,8 @@ class Subject:
     @cached_property
     def draft(self) -> submission.Submission:
         # The environment has its own check, and a fault in it must not hide one in the request.
-        source = "image" if self.site.backend == "kuberay" else "artifact"
-        options = replace(self.request.options, **{"env": None, "artifact": None, source: "any"})
+        source = "image" if self._in_pods else "artifact"
+        options = replace(self.request.options, **{"env": None, "artifact": None, source: _ANY})
         log.addFilter(_is_warning)  # it would say that it is asking the site for nodes
         try:
             return submission.draw_up(
@@ -110,9 +112,8 @@ class Subject:
         in_place = given.startswith(IN_PLACE)
         host = self.host if in_place else HERE
         found = self._from_file(host, site_path(given, host))
-        in_pods = self.site.backend == "kuberay"
-        if (found.format == "oci") != in_pods and (found.sha256 or not in_pods):
-            hint = f"the {'.oci.tar' if in_pods else '.sif or .tar.zst'} of the same build"
+        if (found.format == "oci") != self._in_pods:
+            hint = f"the {'.oci.tar' if self._in_pods else '.sif or .tar.zst'} of the same build"
             raise ArtifactError(f"{self.site.name} cannot run {found.name}", hint=hint)
         if "format" in self.request.insisted and found.format != self.request.options.format:
             hint = "leave out --format"
@@ -121,7 +122,7 @@ class Subject:
 
     def _from_spec(self, spec: Spec) -> Environment:
         builder_name = self.host.ssh if builds_on_site(self.request) else "this machine"
-        format = "oci" if self.site.backend == "kuberay" else self.request.options.format
+        format = "oci" if self._in_pods else self.request.options.format
         if not format:
             can = self.site.format == "sif" and site_artifacts.has_apptainer(self.host, self.site)
             format = "sif" if can else "pack"
@@ -146,7 +147,8 @@ class Subject:
             check_against(manifest, str(path), size, lambda: manifest.sha256)
             self.source.needs.check_versions(path.name, manifest.ray, manifest.cuda)
             return _described(path.name, manifest, "is there")
-        format = "sif" if sif_format.is_sif(host.read_from(path, 0, MIB)) else "pack"
+        is_sif = sif_format.is_sif(host.read_from(path, 0, MIB))
+        format = "sif" if is_sif else "oci" if self._in_pods else "pack"
         return Environment(path.name, format, "has no manifest, and was not read", size=size)
 
 
