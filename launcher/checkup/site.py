@@ -6,7 +6,7 @@ from functools import partial
 
 from launcher.backends import backend_name, batch
 from launcher.backends.base import loading_modules, refuse_options
-from launcher.checkup import nodes, pbs, slurm
+from launcher.checkup import nodes, pbs, slurm, slurm_policy
 from launcher.checkup.checklist import Checklist, Finding
 from launcher.checkup.probe import Probe, Scheduler
 from launcher.checkup.storage import Storage
@@ -27,6 +27,8 @@ def examine(request: Request, deep: bool, checklist: Checklist) -> None:
     if scheduler and backend_name(request) == request.site.backend:  # not inside a job
         run("account", partial(scheduler.check_account, subject), ["scheduler", "request"])
         run("header", partial(scheduler.check_header, subject), ["account"])
+        if scheduler is slurm:
+            run("policy", partial(slurm_policy.check_policy, subject), ["header"])
     if request.site.modules:
         run("modules", partial(_check_modules, subject), ["login"])
     if storage.has_workspaces:

@@ -13,7 +13,7 @@ from launcher.plan import Plan
 from launcher.sites import Site
 
 SUBMIT = ("sbatch", "--parsable", "--chdir=/", "--output=/dev/null")
-_NEVER = ("PartitionTimeLimit", "PartitionNodeLimit", "PartitionConfig", "InvalidAccount")
+_NEVER = r"Partition(TimeLimit|NodeLimit|Config)|Invalid(Account|QOS)|\w+Max(Cpu|Node)PerJobLimit"
 _LESS = "fewer --nodes, --cpus or --gpus, less --memory, or another --partition"
 _FIXES = {
     r"invalid account": "another --account, or a --partition that yours may use",
@@ -38,12 +38,10 @@ def check_scheduler(subject: Subject) -> Finding:
 
 
 def check_account(subject: Subject) -> Finding:
-    host = subject.host
-    account = subject.plan.resources.account or host.environ.get("SBATCH_ACCOUNT", "")
-    settings = host.run(["scontrol", "show", "config"]).text
-    if re.search(r"^AccountingStorageEnforce\s*= *(none|\(null\))?\s*$", settings, re.M):
+    host, account = subject.host, account_of(subject)
+    if enforced(host) == "none":
         return Finding("ok", "this Slurm enforces no accounts")
-    show = ("sacctmgr", "--noheader", "--parsable2", "show", "user", _user(host), "withassoc")
+    show = ("sacctmgr", "--noheader", "--parsable2", "show", "user", user_of(host), "withassoc")
     done = host.run([*show, "format=Account,DefaultAccount"], timeout=30)
     if done.code:
         return Finding("skipped", f"sacctmgr does not tell: {done.complaint}")
@@ -95,16 +93,34 @@ def refusal(done: Done) -> RequestError:
 def ask(host: Host, job: str) -> Job:
     state, reason = slurm.state_of(host, job)
     if state in ("PENDING", "CONFIGURING"):
-        return Job("queued", reason, hopeless=reason in _NEVER)
+        return Job("queued", reason, hopeless=bool(re.fullmatch(_NEVER, reason)))
     if state and state not in slurm._VERDICTS:
         return Job("running")
     return Job("ended", state, slurm._VERDICTS.get(state, ""))
 
 
 def withdraw(host: Host, job_name: str) -> None:
-    mine = (f"--user={_user(host)}", f"--name={job_name}")
+    mine = (f"--user={user_of(host)}", f"--name={job_name}")
     slurm.call(host, "scancel", "--quiet", *mine)
 
 
-def _user(host: Host) -> str:
+def enforced(host: Host) -> str:
+    """What Slurm holds jobs to, of all that its accounts say. Empty if it does not tell."""
+    settings = host.run(["scontrol", "show", "config"]).text
+    found = re.search(r"^AccountingStorageEnforce *= *(\S*)", settings, re.M)
+    return found[1] if found else ""
+
+
+def account_of(subject: Subject) -> str:
+    named = subject.plan.resources.account or subject.host.environ.get("SBATCH_ACCOUNT")
+    return named or directive(subject, "account")
+
+
+def directive(subject: Subject, option: str) -> str:
+    """The value that the profile's own directives give an option."""
+    found = re.findall(rf"--{option}[= ](\S+)", " ".join(subject.site.slurm.directives))
+    return str(found[-1]) if found else ""
+
+
+def user_of(host: Host) -> str:
     return host.must("id -un").decode().strip()

@@ -14,7 +14,12 @@ NVIDIA_SMI = """case $SLURMD_NODENAME in n1) cuda=12.2 ;; *) cuda=11.8 ;; esac
 SCONTROL = """[ "$*" = "show config" ] || exec /usr/bin/scontrol "$@"
 echo "AccountingStorageEnforce = associations,limits"
 """
-SACCTMGR = "printf '%s\\n' 'innovation|innovation' 'research-x|innovation'"
+SACCTMGR = """case $* in
+*withassoc*) printf '%s\\n' 'innovation|innovation' 'research-x|innovation' ;;
+*=DefaultAccount) echo innovation ;;
+*assoc*) echo '||00:30:00|cpu=1' ;;
+*qos*) echo 'normal||1-00:00:00|' ;;
+esac"""
 
 
 def doctor(place, *words, site=None, code=0, **options):
@@ -90,6 +95,13 @@ def test_a_refused_header_is_named_with_its_fix_and_no_job_follows(place):
     assert found["job"] == found["gpu"] == "skipped: the header check failed"
 
 
+def test_a_time_that_slurm_accepts_and_would_never_start(slurm):
+    site = slurm.profile('[partitions.compute]\nmax_time = "300h"')
+    found = doctor(slurm, "--time", "200h", site=site, code=125)
+    assert found["header"].startswith("ok")
+    assert "the partition compute allows a job 120h, not 200h -> --time 120h" in found["policy"]
+
+
 def test_each_fault_of_a_node_is_named(slurm, conda_tools):
     site = slurm.profile('ramdisk = ["/run/small"]\ninterface = "ib0"')
     hook = slurm.write("few-files.sh", at_first('[ "$SLURMD_NODENAME" = n1 ] || ulimit -n 200'))
@@ -162,8 +174,9 @@ def test_in_an_allocation_the_probe_is_a_step(slurm):
 
 def test_an_account_is_held_against_the_users_own(slurm):
     with commands(slurm, scontrol=SCONTROL, sacctmgr=SACCTMGR):
-        usual, wrong = doctor(slurm), doctor(slurm, "--account", "physics", code=125)
+        usual, wrong = doctor(slurm, code=125), doctor(slurm, "--account", "physics", code=125)
     assert usual["account"] == "ok: innovation, your default; you also have research-x"
+    assert usual["policy"].startswith("failed: the account innovation allows a job 1 CPU, not 2")
     assert wrong["account"].endswith("account physics -> --account innovation or research-x")
     assert wrong["header"] == "skipped: the account check failed"
 
