@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -54,6 +55,12 @@ class Checklist:
         self.checks.append(Check(name, finding.state, _one_line(finding.seen), finding.fix))
         if self._on_check:
             self._on_check(self.checks[-1])
+
+
+def fix_for(said: str, fixes: Mapping[str, str], table: str) -> str:
+    """For a scheduler's refusal: the fix whose pattern it matches first."""
+    usual = f"`launcher up --dry-run` shows the header; [{table}] in the site profile changes it"
+    return next((fix for sign, fix in fixes.items() if re.search(sign, said, re.I)), usual)
 
 
 def _one_line(text: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from launcher.backends import Job, pbs_script, qstat
-from launcher.checkup.checklist import Finding
+from launcher.checkup.checklist import Finding, fix_for
 from launcher.checkup.subject import Subject
 from launcher.errors import RequestError, SchedulerError
 from launcher.hosts import Done, Host
@@ -73,9 +73,7 @@ def hidden(plan: Plan) -> str:
 
 def refusal(done: Done) -> RequestError:
     said = re.sub(r"(?m)^qsub: ", "", done.complaint)
-    fixes = (fix for sign, fix in _FIXES.items() if re.search(sign, said, re.I))
-    usual = "`launcher up --dry-run` shows the header; [pbs] in the site profile changes it"
-    return RequestError("PBS refuses it", detail=said, hint=next(fixes, usual))
+    return RequestError("PBS refuses it", detail=said, hint=fix_for(said, _FIXES, "pbs"))
 
 
 def ask(host: Host, job: str) -> Job:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from launcher.backends import Job, slurm, slurm_script
-from launcher.checkup.checklist import Finding
+from launcher.checkup.checklist import Finding, fix_for
 from launcher.checkup.subject import Subject
 from launcher.errors import RequestError
 from launcher.hosts import Done, Host
@@ -85,9 +85,7 @@ def hidden(plan: Plan) -> str:
 
 def refusal(done: Done) -> RequestError:
     said = re.sub(r"(?m)^sbatch: (error: )?", "", done.complaint)
-    fixes = (fix for sign, fix in _FIXES.items() if re.search(sign, said, re.I))
-    usual = "`launcher up --dry-run` shows the header; [slurm] in the site profile changes it"
-    return RequestError("Slurm refuses it", detail=said, hint=next(fixes, usual))
+    return RequestError("Slurm refuses it", detail=said, hint=fix_for(said, _FIXES, "slurm"))
 
 
 def ask(host: Host, job: str) -> Job:
