@@ -22,6 +22,7 @@ from launcher.errors import (
 )
 
 if TYPE_CHECKING:
+    from launcher.checkup import doctor
     from launcher.cleaning import gc
     from launcher.cluster import Cluster, get, ls, up
     from launcher.dashboards import job_dashboard
@@ -47,6 +48,7 @@ __all__ = [
     "Status",
     "StorageError",
     "VersionError",
+    "doctor",
     "gc",
     "get",
     "job_dashboard",
@@ -57,7 +59,7 @@ __all__ = [
     "up",
 ]
 _HOMES = {"job_dashboard": "dashboards", "run": "interactive", "stage": "interactive"}
-_HOMES |= {"jobs_at": "jobs.client", "gc": "cleaning"}
+_HOMES |= {"jobs_at": "jobs.client", "gc": "cleaning", "doctor": "checkup"}
 
 
 def __getattr__(name: str) -> object:

@@ -14,6 +14,7 @@
 STATE=$BED/state NODES=${BED_NODES:-3}
 mapfile -t HOSTS < <(echo login; seq -f n%g "$NODES")
 NET=10.77.0 OUTER_NET=10.78.0 USER_ID=4242
+SLOW_POLL=$((NODES > 16 ? 2 : 0)).05 # or hundreds of waiting hosts would starve the rest
 SYSTEM_PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 SLURM_COMMANDS=(sacct sacctmgr salloc sattach sbatch sbcast scancel scontrol sdiag sinfo sprio
   squeue sreport srun sshare sstat strigger)
@@ -21,7 +22,7 @@ PBS_COMMANDS=(pbs_attach pbs_release_nodes pbs_tmrsh pbsdsh pbsnodes qalter qdel
 
 child_of() { local pids; pids=$(<"/proc/$1/task/$1/children"); echo "${pids%% *}"; }
 has_child() { [ -n "$(child_of "$1")" ]; }
-await() { for _ in {1..600}; do "$@" 2>/dev/null && return; sleep .05; done; echo "timed out: $*" >&2; return 1; }
+await() { for _ in {1..600}; do "$@" 2>/dev/null && return; sleep "${POLL:-.05}"; done; echo "timed out: $*" >&2; return 1; }
 reap() { set +e; while :; do sleep 3600 & wait $!; done; }  # pid 1 must collect orphans
 
 # The rack is one outer namespace that holds the bridge and the hosts: it ends them all.
@@ -173,13 +174,13 @@ bed_down() {
 
 rack_main() {
   case ${1:-} in
-  up) bed_up ;;
+  up) POLL=$SLOW_POLL bed_up ;;
   down) bed_down ;;
   run) enter_as_user "${@:2}" ;;
   restart) restart_scheduler ;;
   root) enter "${@:2}" ;;
   _rack) start_rack ;;
-  _host) start_host "$2" ;;
+  _host) POLL=$SLOW_POLL start_host "$2" ;;
   *) sed -n '2,/^set /s/^# //p' "$SELF"; exit 2 ;;
   esac
 }

@@ -1,0 +1,124 @@
+"""What Slurm can be asked before a job, and how the probe's job runs there."""
+
+from __future__ import annotations
+
+import re
+
+from launcher.backends import Job, slurm, slurm_script
+from launcher.checkup.checklist import Finding, fix_for
+from launcher.checkup.subject import Subject
+from launcher.errors import RequestError
+from launcher.hosts import Done, Host
+from launcher.plan import Plan
+from launcher.sites import Site
+
+SUBMIT = ("sbatch", "--parsable", "--chdir=/", "--output=/dev/null")
+_NEVER = r"Partition(TimeLimit|NodeLimit|Config)|Invalid(Account|QOS)|\w+Max(Cpu|Node)PerJobLimit"
+_LESS = "fewer --nodes, --cpus or --gpus, less --memory, or another --partition"
+_FIXES = {
+    r"invalid account": "another --account, or a --partition that yours may use",
+    r"invalid partition|no partition": "another --partition; `sinfo -s` lists them",
+    r"time limit": "a shorter --time, or another --partition",
+    r"qos|assoc": "less of each, or another --account; `sacctmgr show qos` has the limits",
+    r"node configuration|node count|processors|cpu count|memory specification|gres\)": _LESS,
+    r"access/permission denied|not permitted": "another --partition or --account",
+    r"mem-per-cpu": 'memory = "per-cpu" under [slurm] in the site profile',
+    r"gpus-per-task": 'gpus = "one-per-task" under [slurm] in the site profile',
+}
+
+
+def check_scheduler(subject: Subject) -> Finding:
+    host = subject.host
+    done = host.run(["scontrol", "ping"], timeout=30)
+    if not re.search(r"\bUP\b", done.text):
+        fix = "wait, or see the site's status page; `scontrol ping` tells when it is back"
+        said = re.sub(r"(?m)^\*.*", "", done.complaint)
+        return Finding("failed", f"Slurm does not answer: {said}", fix)
+    return Finding("ok", f"{slurm.call(host, 'sbatch', '--version').strip()} answers")
+
+
+def check_account(subject: Subject) -> Finding:
+    host, account = subject.host, account_of(subject)
+    if enforced(host) == "none":
+        return Finding("ok", "this Slurm enforces no accounts")
+    show = ("sacctmgr", "--noheader", "--parsable2", "show", "user", user_of(host), "withassoc")
+    done = host.run([*show, "format=Account,DefaultAccount"], timeout=30)
+    if done.code:
+        return Finding("skipped", f"sacctmgr does not tell: {done.complaint}")
+    rows = [line.split("|") for line in done.text.splitlines() if "|" in line]
+    yours = sorted({row[0] for row in rows if row[0]})
+    if not yours:
+        return Finding("failed", "you are in no account", "ask the site to add you to one")
+    chosen = account or rows[0][1]
+    others = [name for name in yours if name != chosen.lower()]
+    if others == yours:
+        seen = f"you are not in the account {chosen}" if chosen else "you have no default account"
+        return Finding("failed", seen, "--account " + " or ".join(yours))
+    seen = chosen if account else f"{chosen}, your default"
+    return Finding("ok", seen + (f"; you also have {', '.join(others)}" if others else ""))
+
+
+def check_header(subject: Subject) -> Finding:
+    script = "\n".join(["#!/bin/bash", *header(subject.plan, subject.site), "true"])
+    argv = ["bash", "-c", 'exec "$@" <<<"$0"', script, *SUBMIT, "--test-only"]
+    done = subject.host.run(argv, without=f"{hidden(subject.plan)}|SLURM_TIME_FORMAT")
+    if done.code:
+        raise refusal(done)
+    start = re.search(r"to start at (\S+)T(\d+:\d+)", done.stderr)
+    seen = "Slurm accepts it" + (f", and expects a start by {start[1]} {start[2]}" if start else "")
+    remarks = [line for line in done.stderr.splitlines() if "warning" in line.lower()]
+    if remarks:
+        fix = "other options, or `directives` and `drop` under [slurm] in the site profile"
+        return Finding("warning", "\n".join([seen, *remarks]), fix)
+    return Finding("ok", seen)
+
+
+def header(plan: Plan, site: Site) -> list[str]:
+    return slurm_script.header(plan, site.slurm)
+
+
+def hidden(plan: Plan) -> str:
+    asked = plan.resources
+    named = "|ACCOUNT" * bool(asked.account) + "|PARTITION" * bool(asked.partition)
+    return f"{slurm._OF_A_JOB}|SBATCH_(?:{slurm._OVERRIDES}{named})"
+
+
+def refusal(done: Done) -> RequestError:
+    said = re.sub(r"(?m)^sbatch: (error: )?", "", done.complaint)
+    return RequestError("Slurm refuses it", detail=said, hint=fix_for(said, _FIXES, "slurm"))
+
+
+def ask(host: Host, job: str) -> Job:
+    state, reason = slurm.state_of(host, job)
+    if state in ("PENDING", "CONFIGURING"):
+        return Job("queued", reason, hopeless=bool(re.fullmatch(_NEVER, reason)))
+    if state and state not in slurm._VERDICTS:
+        return Job("running")
+    return Job("ended", state, slurm._VERDICTS.get(state, ""))
+
+
+def withdraw(host: Host, job_name: str) -> None:
+    mine = (f"--user={user_of(host)}", f"--name={job_name}")
+    slurm.call(host, "scancel", "--quiet", *mine)
+
+
+def enforced(host: Host) -> str:
+    """What Slurm holds jobs to, of all that its accounts say. Empty if it does not tell."""
+    settings = host.run(["scontrol", "show", "config"]).text
+    found = re.search(r"^AccountingStorageEnforce *= *(\S*)", settings, re.M)
+    return found[1] if found else ""
+
+
+def account_of(subject: Subject) -> str:
+    named = subject.plan.resources.account or subject.host.environ.get("SBATCH_ACCOUNT")
+    return named or directive(subject, "account")
+
+
+def directive(subject: Subject, option: str) -> str:
+    """The value that the profile's own directives give an option."""
+    found = re.findall(rf"--{option}[= ](\S+)", " ".join(subject.site.slurm.directives))
+    return str(found[-1]) if found else ""
+
+
+def user_of(host: Host) -> str:
+    return host.must("id -un").decode().strip()
