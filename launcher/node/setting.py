@@ -160,6 +160,9 @@ class Setting:
             "gcs_server_rpc_client_thread_num",
         ):
             env.setdefault(f"RAY_{pool}", str(max(1, self.resources["cpus"] // 4)))
+        # A raylet often calls its own store a moment too soon, and would then sleep for a second.
+        env.setdefault("RAY_raylet_client_connect_timeout_milliseconds", "100")
+        env.setdefault("RAY_raylet_client_num_connect_attempts", "100")
         if self.plan["timeline"]:
             env.update(RAY_PROFILING="1", RAY_task_events_report_interval_ms="100")
         if self.one_host:

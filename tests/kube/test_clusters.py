@@ -78,6 +78,19 @@ def test_a_lost_pod_is_named_and_the_command_does_not_run_twice(openshift, name,
     openshift.await_no_pods()
 
 
+def test_with_restarts_it_outlasts_its_head_pod(openshift, name):
+    script = 'echo "attempt $LAUNCHER_ATTEMPT"; [ "$LAUNCHER_ATTEMPT" = 2 ] && exit 7; sleep 600'
+    words = ["--max-restarts", 2, "--", "sh", "-c", script]
+    client = openshift.start(*openshift.up_words(name, *words, nodes=2))
+    openshift.await_output(name, "attempt 1")
+    openshift.bed.kubectl("delete", "pod", "-lray.io/node-type=head", "--wait=false")
+    done = client.finish()
+    assert (done.returncode, done.stdout) == (7, "attempt 1\nattempt 2\n"), done.stderr
+    assert "attempt 1 of 3 lost a node" in done.stderr
+    openshift.await_no_pods()
+    assert openshift.launcher("logs", name).stdout == done.stdout
+
+
 def test_while_waiting_it_says_why_and_ctrl_c_leaves_nothing(openshift, name):
     bed, nowhere = openshift.bed, f"{openshift.registry}/nosuch@sha256:{'0' * 64}"
     bed.kubectl("create", "quota", "small", "--hard=requests.cpu=1")
