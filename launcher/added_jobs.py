@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 import time
-from contextlib import suppress
 
 from launcher import growth, transfer
+from launcher.addition import Addition, additions_of
 from launcher.backends import get_backend
-from launcher.errors import FAILURE_CODE, ClusterError, RequestError, SchedulerError
+from launcher.errors import ClusterError, RequestError
 from launcher.files import encode_json
 from launcher.growth import Members
 from launcher.node.attempt import Outcome
 from launcher.progress import log
-from launcher.record import Addition, Record, additions_of
+from launcher.record import Record
 from launcher.settings import Options, Request
 from launcher.sites import Site
 from launcher.units import MIB
@@ -25,7 +25,7 @@ class Jobs:
         self._warned: set[str] = set()
 
     def pending(self, members: Members) -> int:
-        return sum(len(ids) for _, ids in self._coming(members))
+        return sum(len(ids) for _, ids in growth.coming(self._record, members))
 
     def add(self, count: int, members: Members) -> None:
         record, plan = self._record, self._record.plan
@@ -60,7 +60,7 @@ class Jobs:
 
     def withdraw(self, count: int, members: Members) -> list[str]:
         unwanted: list[str] = []
-        for addition, ids in reversed(self._coming(members)):
+        for addition, ids in reversed(growth.coming(self._record, members)):
             going = ids[len(ids) - min(count, len(ids)) :]
             count -= len(going)
             if going and not addition.look().started:
@@ -75,16 +75,7 @@ class Jobs:
         return unwanted
 
     def holdup(self, members: Members) -> str:
-        reason = ""
-        for addition, _ in self._coming(members):
-            with suppress(SchedulerError):
-                job = self._backend.ask(addition)
-                reason = reason or (job.reason if job.state == "queued" else "")
-                if job.hopeless or (job.state == "ended" and addition.allocation()):
-                    said = job.reason or job.verdict or "it has ended"
-                    addition.claim(Outcome("failed", FAILURE_CODE, message=f"their job: {said}"))
-                    self._backend.cancel(addition)
-        return reason
+        return growth.ask_after(self._record, members)
 
     def has_released(self, ids: list[str], members: Members) -> bool:
         record, live = self._record, {node["id"] for node in members["nodes"]}
@@ -104,16 +95,10 @@ class Jobs:
                 log.warning("the scheduler keeps a drained node until its job ends: %s", answer)
         return None not in answers
 
-    def _coming(self, members: Members) -> list[tuple[Addition, list[str]]]:
-        awaited = growth.awaited(self._record, members)
-        return [
-            (each, ids) for each, absent in awaited if (ids := growth.still_coming(each, absent))
-        ]
-
     def _first_free_slot(self, members: Members, others: list[Addition]) -> int:
         """On this machine a node's slot gives it its name and its GPUs."""
         ids = [node["id"] for node in members["nodes"]]
-        ids += [id for _, coming in self._coming(members) for id in coming]
+        ids += [id for _, coming in growth.coming(self._record, members) for id in coming]
         parts = (id.rpartition(".") for id in ids)
         return 1 + max(
             int(rank) + (others[int(n) - 1].first_slot if n else 0) for n, _, rank in parts

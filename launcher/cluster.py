@@ -3,34 +3,31 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from launcher import bookmarks, control, notebook, settings
-from launcher.backends import get_backend
-from launcher.errors import AccessError, ClusterError, ConfigError, SchedulerError, suggest
+from launcher import bookmarks, control, notebook, settings, stopping
+from launcher.addition import additions_of
+from launcher.errors import AccessError, ClusterError, ConfigError, suggest
 from launcher.finding import find
 from launcher.hosts import HERE
-from launcher.node.attempt import Attempt, Outcome
+from launcher.node.attempt import Attempt
 from launcher.ownership import Ownership
 from launcher.progress import log
-from launcher.record import Record, additions_of, check_name
-from launcher.status import Node, Status, describe, status_of, withdraw_other_jobs
+from launcher.record import Record, check_name
+from launcher.status import Node, Status, describe, status_of
 from launcher.units import parse_time
 from launcher.watching import Narrator, Tails, watch
 
 if TYPE_CHECKING:
+    from ray._private.worker import BaseContext
+    from ray.job_submission import JobSubmissionClient
+
     from launcher.jobs.client import Jobs
     from launcher.tunnel import Tunnel
     from launcher.workspaces import Workspace
-
-# How long a cluster has to stop by itself, then to obey a cancel, and then to go.
-_GENTLE_SECONDS = 75
-_OBEY_SECONDS = 25
-_CANCEL_SECONDS = 120
 
 
 class Cluster:
@@ -65,7 +62,7 @@ class Cluster:
         """The head, and then the workers that have joined."""
         return self.status().nodes
 
-    def connect(self, **init_options: Any) -> Any:
+    def connect(self, **init_options: Any) -> BaseContext:
         """Calls `ray.init(**init_options)` on the cluster once it is ready, and returns the result.
 
         On one of its nodes this process becomes a native driver; elsewhere, a Ray Client. Raises
@@ -79,7 +76,7 @@ class Cluster:
         driver.require_match(self.name, ready.get("ray", ""), ready.get("python", ""))
         return driver.connect(self._record, self.nodes(), init_options)
 
-    def jobs(self) -> Any:
+    def jobs(self) -> JobSubmissionClient:
         """Ray's own JobSubmissionClient for this cluster, authenticated. It needs Ray here."""
         from launcher import driver
 
@@ -225,11 +222,8 @@ class Cluster:
     def down(self, *, force: bool = False) -> Status:
         """Stops the cluster and waits until its nodes are released. Results and logs stay."""
         self._let_go()
-        was_over = bool(self._final)
         try:
-            ended = self._stop(force)
-            if not was_over:
-                self._await_added_nodes()
+            ended = self._final or self._noting(stopping.stop(self._record, force))
             self._record.dispose()
         except AccessError as error:
             if (file := bookmarks.file_of(self._record)).exists():
@@ -239,30 +233,6 @@ class Cluster:
             raise
         bookmarks.note_end(self._record, ended)
         return ended
-
-    def _stop(self, force: bool) -> Status:
-        record, backend = self._record, get_backend(self._record.plan.backend)
-        if (status := self.status()).ending:
-            return status
-        with suppress(OSError):  # a full disk must not keep a cluster alive
-            # The attempt may be ending by itself just now, and then the next must not start.
-            for each in record.later_attempts()[:1] if not record.plan.kube else ():
-                each.claim(Outcome("stopped", 0))
-            if not record.look().finished:
-                record.claim(Outcome("stopped", 0))
-        with suppress(SchedulerError):
-            withdraw_other_jobs(record)
-        if (signs := record.look()).finished and not record.plan.kube:
-            return self._await_ending(_CANCEL_SECONDS)
-        # A head with a shared folder also finds the outcome there.
-        if not force and signs.head and (control.ask_to_stop(record) or not record.plan.kube):
-            with suppress(ClusterError):
-                return self._await_ending(_GENTLE_SECONDS)
-        backend.cancel(record)
-        with suppress(ClusterError):
-            return self._await_ending(_OBEY_SECONDS)
-        backend.cancel(record, force=True)
-        return self._await_ending(_CANCEL_SECONDS)
 
     def _require_running(self) -> None:
         if not self._record.catch_up().ready:
@@ -294,16 +264,6 @@ class Cluster:
         except AccessError as error:
             raise _left_running(error, self.name) from None
 
-    def _await_ending(self, seconds: float) -> Status:
-        deadline = time.monotonic() + seconds
-        for status in self._watch():
-            if not status.ending and time.monotonic() > deadline:
-                raise ClusterError(
-                    f"{self.name} has not stopped after {seconds:g} s",
-                    hint=f"launcher status {self.name}, or launcher down {self.name} --force",
-                )
-        return status
-
     def _let_go(self) -> None:
         if driver := sys.modules.get("launcher.driver"):
             driver.disconnect(self._record)
@@ -311,16 +271,6 @@ class Cluster:
             self._jobs_tunnel.close()
         if self._ownership:
             self._ownership.end()
-
-    def _await_added_nodes(self) -> None:
-        """They see the head's end by themselves, and may still be clearing up."""
-        deadline = time.monotonic() + _OBEY_SECONDS
-        for addition in additions_of(self._record):
-            while (signs := addition.look()).started and not signs.finished:
-                if time.monotonic() > deadline:
-                    get_backend(addition.plan.backend).cancel(addition, force=True)
-                    break
-                time.sleep(0.1 * addition.host.pace)
 
     def _node_folder(self, node: str) -> Path:
         record = self._record

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
-from launcher.node.attempt import Attempt
-from launcher.record import Addition, Record, additions_of
+from launcher.addition import Addition, additions_of
+from launcher.backends import get_backend
+from launcher.errors import FAILURE_CODE, SchedulerError
+from launcher.node.attempt import Attempt, Outcome
+from launcher.record import Record
 
 Members = dict[str, Any]
 
@@ -15,8 +19,8 @@ def news(record: Record, members: Members, over: bool) -> tuple[int, list[str]]:
     events = [f"{node['name']} {node['why']}" for node in members.get("left", ())]
     pending = 0
     for addition, absent in awaited(record, members):
-        coming, failures = _fates(addition, absent)
-        pending, events = pending + len(coming), events + failures
+        due, failures = _fates(addition, absent)
+        pending, events = pending + len(due), events + failures
     return 0 if over else pending, events
 
 
@@ -28,12 +32,28 @@ def awaited(record: Record, members: Members) -> list[tuple[Addition, list[str]]
     return [(each, ids) for each in own if (ids := [id for id in each.ids if id not in heard])]
 
 
-def still_coming(addition: Addition, absent: list[str]) -> list[str]:
-    return _fates(addition, absent)[0]
+def coming(record: Record, members: Members) -> list[tuple[Addition, list[str]]]:
+    """As `awaited`, less those that have failed."""
+    found = ((each, _fates(each, absent)[0]) for each, absent in awaited(record, members))
+    return [(each, ids) for each, ids in found if ids]
+
+
+def ask_after(record: Record, members: Members) -> str:
+    """Why the scheduler keeps added nodes waiting. A job that is gone is noted as such."""
+    backend, reason = get_backend(record.plan.backend), ""
+    for addition, _ in coming(record, members):
+        with suppress(SchedulerError, OSError):
+            job = backend.ask(addition)
+            reason = reason or (job.reason if job.state == "queued" else "")
+            if job.hopeless or (job.state == "ended" and addition.allocation()):
+                said = job.verdict or job.reason or "it has ended"
+                addition.claim(Outcome("failed", FAILURE_CODE, message=f"their job: {said}"))
+                backend.cancel(addition)
+    return reason
 
 
 def _fates(addition: Addition, absent: list[str]) -> tuple[list[str], list[str]]:
-    signs, coming, failures = addition.look(), [], []
+    signs, due, failures = addition.look(), [], []
     if not signs.started:
         if signs.outcome and signs.outcome.kind != "stopped":
             failures.append(f"the added nodes will not come: {signs.outcome.message}")
@@ -44,8 +64,8 @@ def _fates(addition: Addition, absent: list[str]) -> tuple[list[str], list[str]]
     for id, folder, text, name in zip(absent, folders, texts[::2], texts[1::2], strict=True):
         outcome = folder.parse_outcome(text) if text else signs.outcome
         if not outcome:
-            coming.append(id)
+            due.append(id)
         elif not signs.outcome or signs.outcome.kind != "stopped":
             node = (name or b"").decode().strip() or "an added node"
             failures.append(f"{node} did not join: " + "\n  ".join(outcome.message.splitlines()))
-    return coming, failures
+    return due, failures

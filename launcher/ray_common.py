@@ -9,10 +9,14 @@ from __future__ import annotations
 from typing import Any
 
 import launcher
-from launcher import settings
+from launcher import driver, settings
+from launcher.backends import backend_name, get_backend
+from launcher.build.locking import checked_lock
 from launcher.cluster import Cluster, status_if_reachable
-from launcher.errors import ClusterError, ConfigError, VersionError
+from launcher.errors import BuildError, ClusterError, ConfigError, VersionError
 from launcher.progress import log
+from launcher.settings import Request
+from launcher.source import Needs, Source
 from launcher.status import Node
 from launcher.units import GIB, MIB, show_size
 
@@ -83,11 +87,28 @@ def stop_ray_cluster(ray_cluster: Cluster) -> None:
 
 def _start(workers: int, **shape: Any) -> Cluster:
     _check_count("num_workers", workers)
-    settings.gather(None, nodes=workers + 1, **shape)  # a mistake must not cost the old cluster
+    request = settings.gather(None, nodes=workers + 1, **shape)
+    get_backend(backend_name(request)).size(request, True)  # a mistake must not cost the old one
+    connectable = _foresee_connection(request)
     while _started:
         _started.pop().down()
     _started.append(cluster := launcher.up(nodes=workers + 1, **shape))
-    return _join(cluster, 0)
+    _in_use[:] = [cluster]
+    return _join(cluster, 0) if connectable else cluster
+
+
+def _foresee_connection(request: Request) -> bool:
+    """Warns before the wait in a queue, if the environment's lock already tells."""
+    try:
+        if spec := Source.of(request, Needs()).spec:
+            lock = checked_lock(spec)
+            driver.require_match(spec.name, lock.ray or "", lock.python or "")
+    except VersionError as error:
+        log.warning("this process will not be able to connect: %s", error)
+        return False
+    except BuildError:
+        pass  # it is not locked yet
+    return True
 
 
 def _join(cluster: Cluster, more: int) -> Cluster:

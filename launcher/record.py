@@ -92,14 +92,17 @@ class Record:
     def restart_cause(self) -> str:
         return (self._written_once(self.attempt.again)[0] or b"").decode().strip()
 
-    def decide_restart(self) -> bool:
-        """For an attempt whose job has ended, perhaps with no time to decide that itself."""
+    def decide_restart(self, cause: str) -> bool:
+        """For an attempt whose job has ended, perhaps with no time to decide that itself.
+
+        `cause` is the scheduler's, if it gave one that calls for a restart.
+        """
         if self.number > self.plan.max_restarts or not self.plan.queued:
             return False
         if not self.host.glob(self.folder / "allocations", f"{self.number + 1}.submit"):
             return False
-        script = 'source "$1/restart.sh" && goes_again "$2"'
-        return not self.host.shell(script, self.runtime, self.attempt.folder).code
+        script = 'source "$1/restart.sh" && goes_again "$2" "$3"'
+        return not self.host.shell(script, self.runtime, self.attempt.folder, cause).code
 
     @property
     def ended(self) -> Path:
@@ -140,7 +143,7 @@ class Record:
 
     @property
     def secrets(self) -> dict[str, Any]:
-        if not (found := _json(self._written_once(self.attempt.secrets)[0])):
+        if not (found := parse_json(self._written_once(self.attempt.secrets)[0])):
             raise ClusterError(f"cannot read {self.attempt.secrets}")
         return found
 
@@ -154,20 +157,20 @@ class Record:
         )
         ready, head, started, allocation = earlier
         return Signs(
-            ended=_json(ended),
+            ended=parse_json(ended),
             finished=finished is not None,
             outcome=None if outcome is None else attempt.parse_outcome(outcome),
-            ready=_json(ready),
-            head=_json(head),
+            ready=parse_json(ready),
+            head=parse_json(head),
             started=started is not None,
-            allocation=msgspec.convert(_json(allocation), Allocation | None),
+            allocation=msgspec.convert(parse_json(allocation), Allocation | None),
             again=(again or b"").decode().strip(),
             warned=warning is not None,
-            members=_json(members),
+            members=parse_json(members),
         )
 
     def allocation(self) -> Allocation | None:
-        found = _json(self._written_once(self._allocation)[0])
+        found = parse_json(self._written_once(self._allocation)[0])
         return None if found is None else msgspec.convert(found, Allocation)
 
     def save_allocation(self, allocation: Allocation) -> None:
@@ -223,44 +226,6 @@ class Record:
         return [known[file] for file in files]
 
 
-class Addition(Record):
-    """added/N in a cluster's folder: the job of one `scale`, which is submitted like any other."""
-
-    def __init__(self, cluster: Record, index: int, about: dict[str, int]) -> None:
-        super().__init__(cluster.folder, cluster.host, cluster.plan)
-        self.index, self.about, self.first_slot = index, about, about["first"]
-        self.attempt = Attempt(own := cluster.folder / "added" / str(index))
-        self.script, self.submission = own / "job.sh", own / "submit"
-        self.variables, self._allocation = own / "submit.variables", own / "allocation.json"
-
-    @property
-    def job_plan(self) -> plan.Plan:
-        asked = replace(self.plan.resources, nodes=self.about["nodes"])
-        asked = replace(asked, time=self.about["time"] or None)
-        return replace(self.plan, job_name=f"{self.plan.job_name}.a{self.index}", resources=asked)
-
-    @property
-    def ids(self) -> list[str]:
-        return [f"{self.index}.{rank}" for rank in range(self.about["nodes"])]
-
-    def discard(self) -> None:
-        """Its number stays taken, so that later ones are found."""
-        self.claim(Outcome("stopped", 0))
-        self.host.write(self.attempt.finished, b"")
-
-
-def additions_of(record: Record) -> list[Addition]:
-    """Those of all attempts. They are opened by number, since a listing may be stale."""
-    found: list[Addition] = []
-    while not record.plan.kube:
-        file = Attempt(record.folder / "added" / str(len(found) + 1)).addition
-        if not (about := _json(record._written_once(file)[0])):
-            break
-        found.append(Addition(record, len(found) + 1, about))
-        found[-1]._seen = record._seen
-    return found
-
-
 def check_name(name: str) -> None:
     if not re.fullmatch(_NAME, name):
         raise ConfigError(
@@ -281,7 +246,7 @@ def upcoming(host: Host, root: Path, name: str) -> Record:
     return Record(root / "clusters" / name / str(max(taken, default=0) + 1), host)
 
 
-def _json(text: bytes | None) -> dict[str, Any] | None:
+def parse_json(text: bytes | None) -> dict[str, Any] | None:
     """None also for a file that a crash of the storage has emptied."""
     try:
         found: dict[str, Any] = json.loads(text or b"")

@@ -6,6 +6,7 @@ import time
 from contextlib import closing
 from typing import TYPE_CHECKING, Protocol, cast
 
+from launcher import growth
 from launcher.control import Route
 from launcher.errors import ClusterError
 from launcher.growth import Members
@@ -39,6 +40,7 @@ class Supply(Protocol):
 
 def scale(record: Record, nodes: int, wait: bool, drain_seconds: int | None) -> None:
     supply, members = _supply(record), _members(record)
+    growth.ask_after(record, members)
     staying = [node for node in members["nodes"][1:] if not node["draining"]]
     pending, leaving = supply.pending(members), []
     surplus = 1 + len(staying) + pending - nodes

@@ -7,11 +7,13 @@ from launcher.growth import Members
 from launcher.kube import replicas, waiting
 from launcher.kube.api import Object
 from launcher.kube.record import KubeRecord
+from launcher.node.members import DRAINED
 
 
 class Pods:
     def __init__(self, record: KubeRecord) -> None:
         self._record = record
+        self._left_before = list((record.look().members or {}).get("left", ()))
 
     def pending(self, members: Members) -> int:
         cluster = self._cluster()
@@ -32,9 +34,17 @@ class Pods:
 
     def holdup(self, members: Members) -> str:
         job = waiting.job_of(self._record, self._cluster())
-        if job.hopeless:
+        # Its agent would try again and again in the same pod.
+        lost = [
+            node
+            for node in members["left"]
+            if node not in self._left_before and node["why"] != DRAINED
+        ]
+        if job.hopeless or lost:
             self.withdraw(self.pending(members), members)
-            raise ClusterError("the added pods can never run", detail=job.holdup)
+            raise ClusterError(
+                "the added pods cannot run", detail=lost[0]["why"] if lost else job.holdup
+            )
         return job.holdup or job.reason
 
     def has_released(self, ids: list[str], members: Members) -> bool:

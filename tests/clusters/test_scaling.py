@@ -43,6 +43,11 @@ def test_idle_timeout_spares_busy_clusters_and_ends_queued_additions(slurm, driv
         slurm.launcher("scale", name, "--nodes", 3, "--detach")
         slurm.launcher("scale", name, "--nodes", 2, "--detach")
         assert (slurm.status(name)["pending"], slurm.nodes_held(name)) == (1, 2)
+        slurm.run("scancel", "--state=PENDING")
+        assert slurm.status(name)["events"] == [
+            "the added nodes will not come: their job: cancelled"
+        ]
+        slurm.launcher("scale", name, "--nodes", 2, "--detach")
         with Session(slurm, driver_python) as user:
             user(f"import ray, time\ncluster = launcher.get({name!r})\ncluster.connect()\n0")
             # A task, and then a call of an actor that holds no resources, each outlast the timeout.

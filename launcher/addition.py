@@ -1,0 +1,47 @@
+"""The jobs that `scale` has added to a cluster, as records of their own."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from launcher import plan
+from launcher.node.attempt import Attempt, Outcome
+from launcher.record import Record, parse_json
+
+
+class Addition(Record):
+    """added/N in a cluster's folder: the job of one `scale`, which is submitted like any other."""
+
+    def __init__(self, cluster: Record, index: int, about: dict[str, int]) -> None:
+        super().__init__(cluster.folder, cluster.host, cluster.plan)
+        self.index, self.about, self.first_slot = index, about, about["first"]
+        self.attempt = Attempt(own := cluster.folder / "added" / str(index))
+        self.script, self.submission = own / "job.sh", own / "submit"
+        self.variables, self._allocation = own / "submit.variables", own / "allocation.json"
+
+    @property
+    def job_plan(self) -> plan.Plan:
+        asked = replace(self.plan.resources, nodes=self.about["nodes"])
+        asked = replace(asked, time=self.about["time"] or None)
+        return replace(self.plan, job_name=f"{self.plan.job_name}.a{self.index}", resources=asked)
+
+    @property
+    def ids(self) -> list[str]:
+        return [f"{self.index}.{rank}" for rank in range(self.about["nodes"])]
+
+    def discard(self) -> None:
+        """Its number stays taken, so that later ones are found."""
+        self.claim(Outcome("stopped", 0))
+        self.host.write(self.attempt.finished, b"")
+
+
+def additions_of(record: Record) -> list[Addition]:
+    """Those of all attempts. They are opened by number, since a listing may be stale."""
+    found: list[Addition] = []
+    while not record.plan.kube:
+        file = Attempt(record.folder / "added" / str(len(found) + 1)).addition
+        if not (about := parse_json(record._written_once(file)[0])):
+            break
+        found.append(Addition(record, len(found) + 1, about))
+        found[-1]._seen = record._seen
+    return found
