@@ -2,7 +2,7 @@
 # Private folders on a node: choosing them, and clearing them whatever ended their job.
 # A folder's job holds a lock on it, which the kernel drops even after SIGKILL.
 
-claimed_bases=() claimed_folders=() claimed_locks=()
+claimed_bases=() claimed_folders=() claimed_locks=() newest_folder=''
 
 # Prints a candidate with $NAME and ${NAME} filled in. It fails if one of them is not set.
 expanded() {
@@ -40,7 +40,9 @@ claim_folder() {
   for index in "${!claimed_bases[@]}"; do
     [ "${claimed_bases[index]}" = "$1" ] && folder=${claimed_folders[index]} && return
   done
-  folder=$(mktemp -d "$1/launcher-XXXXXX") || return
+  # A signal's trap can run between any two commands, so it must find the folder at once.
+  newest_folder=$(mktemp -d "$1/launcher-XXXXXX") || return
+  folder=$newest_folder
   exec {lock}<"$folder"
   claimed_bases+=("$1") claimed_folders+=("$folder") claimed_locks+=("$lock")
   # Other jobs leave a folder alone until it is marked, so they never take one that is not yet locked.
@@ -78,6 +80,7 @@ empty_folder() { find "$1" -mindepth 1 -maxdepth 1 ! -name owner -exec rm -rf {}
 clear_own_folders() {
   local own
   for own in "${claimed_folders[@]}"; do clear_folder "$own"; done
+  [ ! -d "$newest_folder" ] || rmdir "$newest_folder"
 }
 
 is_ours_to_clear() { [[ -O $1 && ! -L $1 && -f $1/owner ]]; }

@@ -174,8 +174,10 @@ def _take_on(order: dict[str, Any]) -> None:
 
 def _show_as(title: str) -> None:
     module = sys.modules.get("setproctitle") or sys.modules["ray._raylet"]
+    os.environ["SPT_NOENV"] = "1"  # a killed job's processes are found by their variables
     with suppress(AttributeError):
         module.setproctitle(title)
+    del os.environ["SPT_NOENV"]
 
 
 def _forked(work: Callable[[], object]) -> int:
