@@ -218,7 +218,7 @@ class Head(Agent):
     def _follow(self, member: Member) -> None:
         try:
             self._members.admit(member)
-            member.link.keep_beating(self.setting.plan["lost_timeout"])
+            member.link.answer_beats(self.setting.plan["lost_timeout"])
             while True:
                 self.hear_from(member, member.link.hear())
                 self._members.changed.set()

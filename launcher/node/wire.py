@@ -49,6 +49,7 @@ class Link:
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._sending = threading.Lock()
+        self._echoes = False
 
     @classmethod
     def to_head(
@@ -99,6 +100,13 @@ class Link:
             kind, data = self.receive()
             if kind == MESSAGE:
                 return json.loads(data)
+            if self._echoes:
+                self.send(BEAT)
+
+    def answer_beats(self, patience: float) -> None:
+        """As `keep_beating`, for the end that has many links: `hear` does it, with no thread."""
+        self.socket.settimeout(patience)
+        self._echoes = True
 
     def keep_beating(self, patience: float) -> None:
         """From now on, silence for `patience` seconds means that the other end is lost."""
