@@ -21,7 +21,8 @@ from launcher.record import Record, Signs
 
 # A record is written just before its job is submitted, and sbatch can be slow.
 _SUBMIT_SECONDS = 150
-_VERDICT_CAUSES = {"walltime": "walltime", "preempted": "preempted", "node-failure": "lost"}
+# After any other verdict there is no restart.
+_VERDICT_CAUSES = {"": "", "walltime": "walltime", "preempted": "preempted", "node-failure": "lost"}
 _RESTART_CAUSES = {
     "walltime": "reached its walltime",
     "preempted": "was preempted",
@@ -198,7 +199,11 @@ def _settle(record: Record, job: Job, signs: Signs) -> Ending | None:
             record.claim(outcome)
         # NFS remembers for a while that a file was missing, until this host writes beside it.
         outcome = record.look().outcome or outcome
-    if record.decide_restart(_VERDICT_CAUSES.get(job.verdict, "")):
+    elif outcome.kind == "signalled" and outcome.rank and not (signs.finished or job.verdict):
+        # The scheduler ends the workers once the job script has died with the head's host.
+        outcome = outcome._replace(kind="lost", rank=0, message="the node was lost")
+    cause = _VERDICT_CAUSES.get(job.verdict)
+    if cause is not None and record.decide_restart(cause):
         return None
     ending = ending_of(record, outcome, job)
     with suppress(SchedulerError, OSError):  # they would find that it is over, and leave

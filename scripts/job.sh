@@ -65,6 +65,12 @@ watch_nodes() {
   done
 }
 
+on_signal() {
+  : >"$attempt/signalled" # the whole job, and not just one of its nodes
+  claim_outcome "$attempt" signalled - - "the job was told to end"
+  note_who_ends_us
+}
+
 if ! is_wanted; then
   [ -n "$_joins" ] || withdraw_restarts "$cluster" "$number"
   claim_outcome "$attempt" stopped - - '' 0
@@ -73,7 +79,7 @@ if ! is_wanted; then
 fi
 
 # The nodes get the scheduler's signal too. Ending here first would cut their clean-up short.
-trap 'claim_outcome "$attempt" signalled - - "the job was told to end"; note_who_ends_us' TERM INT HUP
+trap on_signal TERM INT HUP
 printf '%(%s)T\n' -1 >"$attempt/started"
 (with_inherited exec bash "$runtime/variables.sh" "$attempt/variables.sh")
 broadcast_artifact

@@ -18,7 +18,7 @@ restart_cause() {
     echo lost
   elif [[ $said =~ oom.kill\ event|memory\ limit|Out\ Of\ Memory|job\ killed:\ [a-z]*mem|Cgroup\ mem ]]; then
     return 1 # it would only happen again
-  elif [[ $kind == signalled || $said =~ \*\*\*\ JOB\ [0-9]+\ ON\ [^\ ]+\ CANCELLED|terminated\ by ]]; then
+  elif [[ -e $1/signalled || $said =~ \*\*\*\ JOB\ [0-9]+\ ON\ [^\ ]+\ CANCELLED|terminated\ by ]]; then
     return 1
   else
     echo lost

@@ -11,7 +11,8 @@ from helpers import eventually
 PHASES = ("queued", "staging", "starting", "running", "stopping")
 HARMLESS = ("client", "slurmctld", "ramdisk")
 OF_A_NODE = ("head", "worker", "agent", "cut")  # a queued job has none
-QUICK = {("queued", "disk"), ("staging", "worker"), ("running", "disk"), ("running", "slurmctld")}
+QUICK = {("queued", "disk"), ("staging", "worker"), ("starting", "head")}
+QUICK |= {("running", "disk"), ("running", "slurmctld")}
 DEADLINE = 150  # seconds from the fault to the job's end, on a busy machine
 # The child keeps the cluster stopping for the four seconds that it has to obey.
 COMMAND = '(trap "" TERM; sleep 600) & echo begun; until [ -e "$0.go" ]; do sleep .1; done; exit 3'
