@@ -65,6 +65,7 @@ watch_nodes() {
   done
 }
 
+# shellcheck disable=SC2329 # by the trap
 on_signal() {
   : >"$attempt/signalled" # the whole job, and not just one of its nodes
   claim_outcome "$attempt" signalled - - "the job was told to end"
