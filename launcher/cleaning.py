@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from launcher import bookmarks, paths, runtime, settings
 from launcher.errors import AccessError, SchedulerError
-from launcher.finding import find
+from launcher.finding import find, folders_elsewhere
 from launcher.hosts import HERE, Host
 from launcher.progress import log
 from launcher.record import Record
@@ -55,9 +55,10 @@ def gc(
     seconds = parse_time(str(older_than))
     place = {"ssh": ssh, "namespace": namespace, "workspace": workspace}
     request, cleared = settings.gather(site, **place), []
-    roots: dict[tuple[Host, Path], None] = {}
-    if request.site.backend != "kuberay" and (root := SiteFolder.of(request).find()):
-        roots[request.host, root] = None
+    roots = dict.fromkeys(folders_elsewhere(request))
+    is_here = request.site.backend != "kuberay" and not request.host.ssh
+    if is_here and (root := SiteFolder.of(request).find()):
+        roots[HERE, root] = None
     for found in find(site, None, **place):
         record = found.record
         if found.final and not site:  # no login for the sake of a cluster that is long over

@@ -7,6 +7,7 @@ import platform
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,12 +19,13 @@ from launcher import control
 from launcher.errors import ClusterError, LauncherError, VersionError
 from launcher.node.network import LOOPBACK
 from launcher.node.wire import pour, serve_forever
+from launcher.progress import log
 from launcher.record import Record
 from launcher.status import Node
 from launcher.tunnel import Tunnel
 
 
-@dataclass
+@dataclass(eq=False)
 class _Connection:
     cluster: str
     context: Any
@@ -31,6 +33,7 @@ class _Connection:
 
 
 _current: list[_Connection] = []
+_leaving = threading.Lock()
 
 
 def require_match(name: str, ray: str, python: str) -> None:
@@ -83,18 +86,31 @@ def connect(record: Record, nodes: tuple[Node, ...], options: Mapping[str, Any])
     except BaseException:
         close()
         raise
-    _current.append(_Connection(record.plan.job_name, context, close))
+    _current.append(connection := _Connection(record.plan.job_name, context, close))
+    if here:
+        watch = (record.at(record.number), connection)
+        threading.Thread(target=_leave_when_over, args=watch, daemon=True).start()
     return context
 
 
+def _leave_when_over(record: Record, connection: _Connection) -> None:
+    """A minute after its cluster has gone, Ray would end this whole process."""
+    while _current == [connection]:
+        if record.look().outcome:
+            log.warning("%s has ended, and this process is no longer connected", record.plan.name)
+            disconnect(record)
+        time.sleep(2)
+
+
 def disconnect(record: Record | None = None) -> None:
-    """Ends our own connection, if it is to this cluster. Ray ends a driver whose node goes."""
-    if _current and (not record or _current[0].cluster == record.plan.job_name):
-        connection = _current.pop()
-        try:
-            sys.modules["ray"].shutdown()
-        finally:
-            connection.close()
+    """Ends our own connection, if it is to this cluster."""
+    with _leaving:
+        if _current and (not record or _current[0].cluster == record.plan.job_name):
+            connection = _current.pop()
+            try:
+                sys.modules["ray"].shutdown()
+            finally:
+                connection.close()
 
 
 def job_client(tunnel: Tunnel) -> Any:

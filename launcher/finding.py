@@ -85,7 +85,19 @@ def _at_the_site(
         for option in ("ssh", "namespace"):
             if option in request.insisted and getattr(options, option):
                 raise ConfigError(f"--{option} is for which site?", hint="add --site")
-    # The hosts and folders that were used for this site before, rather than the profile's.
+    places = _places(request, marks)
+    return [r for host, root in places for r in records_in(host, root, name)]
+
+
+def folders_elsewhere(request: settings.Request) -> list[tuple[Host, Path]]:
+    """The site's folders that are reached over ssh."""
+    marks = [mark for mark in bookmarks.bookmarks() if _matches(mark, request, True)]
+    return _places(request, marks)
+
+
+def _places(request: settings.Request, marks: list[Bookmark]) -> list[tuple[Host, Path]]:
+    """The hosts and folders that were used for this site before, rather than the profile's."""
+    site, options = request.site, request.options
     used = [mark for mark in marks if mark.ssh and mark.plan.site == site.name]
     places: list[tuple[Host, Path | None]] = []
     if request.host.ssh and (options.ssh or not used):
@@ -93,7 +105,7 @@ def _at_the_site(
     if request.host.ssh or site.backend != "local":
         wanted = [mark for mark in used if options.ssh in (None, mark.ssh)]
         places += [(host_at(mark.ssh), Path(mark.folder).parents[2]) for mark in wanted]
-    return [r for host, root in dict.fromkeys(places) if root for r in records_in(host, root, name)]
+    return [(host, root) for host, root in dict.fromkeys(places) if root]
 
 
 def _is_at(record: Record, site: str) -> bool:

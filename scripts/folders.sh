@@ -57,11 +57,14 @@ drop_locks() {
 }
 
 # Prints the processes that came from folder $1. Ray's workers overwrite their environment but
-# map its files, and the helper that mounts an image holds that open.
+# map its files, and the helper that mounts an image holds that open. A driver that has connected
+# from outside maps the object store too, and is the user's own.
 processes_of() {
+  local maps
   {
     grep -lszxF "LAUNCHER_NODE_DIR=$1" /proc/[0-9]*/environ
-    grep -lsF " $1/" /proc/[0-9]*/maps
+    grep -lsF " $1/env/" /proc/[0-9]*/maps
+    grep -lsF " $1/" /proc/[0-9]*/maps | while read -r maps; do grep -ls '^ray::' "${maps%/*}/cmdline"; done
     find /proc/[0-9]*/fd -maxdepth 1 -lname "$1/image.sif"
   } 2>/dev/null | cut -d/ -f3 | sort -u
 }

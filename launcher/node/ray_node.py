@@ -8,10 +8,11 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from . import network
 from .attempt import load, tail
 from .children import Child, Children
 from .log_copy import LogCopy
-from .setting import Failure, Lost, Setting, say
+from .setting import Failure, Lost, Setting, ray_release, say
 
 
 def own_program(*arguments: str) -> list[str]:
@@ -54,6 +55,9 @@ class RayNode:
             "max-worker-port": 0,
             "dashboard-agent-listen-port": setting.ports.health,
         }
+        if not setting.ports.health and ray_release() < [2, 55]:
+            # Given 0, it listens on one port and looks for a job's logs on another.
+            options["dashboard-agent-listen-port"] = network.free_port()
         if setting.ports.metrics:
             options["metrics-export-port"] = setting.ports.metrics
         if head:

@@ -50,3 +50,12 @@ def test_ray_common(slurm, driver_python):
         first("rc.stop_ray_cluster(new)")
         assert first("ray.is_initialized(), rc.find_ray_workers()") == [False, []]
     slurm.assert_clean()
+
+
+def test_a_native_driver_outlives_its_cluster_and_keeps_its_arrays(local, driver_python):
+    with Session(local, driver_python) as user:
+        user("import numpy, ray\ncluster = launcher.up(size='small')\ncluster.connect()\n0")
+        user("kept = ray.get(ray.put(numpy.ones(10**6)))\n0")
+        local.launcher("down")
+        eventually(lambda: not user("ray.is_initialized()"))
+        assert user("kept.sum()") == 10**6
