@@ -110,7 +110,8 @@ class Jobs:
             nodes=nodes,
             cpus=each.cpus,
             gpus=each.gpus,
-            memory=f"{each.memory // MIB}M",
+            # The first nodes of this machine have most of its memory, and nothing enforces shares.
+            memory=f"{each.memory // MIB}M" if self._record.plan.queued else None,
             partition=each.partition or None,
         )
         try:

@@ -55,3 +55,12 @@ def test_bookmarks_and_the_copy_of_a_kubernetes_record_need_no_site():
     output = io.BytesIO()
     assert launcher.get("t-3b44c3").wait(output) == 0
     assert b"pi is about 3.14" in output.getvalue()
+
+
+def test_a_cluster_that_was_restarted_and_grew():
+    shutil.copytree(V1 / "restarted", paths.state_dir() / "local/clusters")
+    output = io.BytesIO()
+    assert launcher.get("grown").wait(output) == 0
+    assert output.getvalue() == b"attempt 1\nattempt 2\n"
+    events = ("attempt 1 of 2 lost a node, so it starts again", "n2 was drained")
+    assert launcher.get("grown").status().events == events
