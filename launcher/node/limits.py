@@ -23,7 +23,8 @@ class Walltime:
         self._setting, self.warned = setting, False
         limit, plan = setting.resources["time"], setting.plan
         self.end: float | None = None
-        self._own_end = float("inf")
+        self._own_end, self._next_look = float("inf"), 0.0
+        self._signalled: set[int] = set()
         if limit:
             began = load(setting.attempt.started) or time.time()
             by_slurm = float(os.environ.get("SLURM_JOB_END_TIME") or "inf")
@@ -43,19 +44,20 @@ class Walltime:
         return {"LAUNCHER_DEADLINE": str(int(self.end)), "LAUNCHER_WARNING_FILE": file}
 
     def warn_when_due(self, command: Child) -> None:
-        if self.warned or not self.end:
+        now = time.time()
+        if not self.end or now < max(self.end - self._setting.plan["warn_before"], self._next_look):
             return
-        left = self.end - time.time()
-        if left > self._setting.plan["warn_before"]:
-            return
-        self.warned = True
-        with suppress(OSError):
-            self._setting.attempt.warning.touch()
-        # SIGUSR1 would kill a process that does not expect it.
-        for pid in catchers_of(signal.SIGUSR1, command.pid):
+        if not self.warned:
+            self.warned = True
+            say(f"warning the command: {self.end - now:.0f} s are left")
+            with suppress(OSError):
+                self._setting.attempt.warning.touch()
+        # SIGUSR1 would kill a process that does not expect it, and one may come to expect it later.
+        self._next_look = now + 1
+        for pid in set(catchers_of(signal.SIGUSR1, command.pid)) - self._signalled:
+            self._signalled.add(pid)
             with suppress(OSError):
                 os.kill(pid, signal.SIGUSR1)
-        say(f"warned the command: {left:.0f} s are left")
 
 
 class Lease:
