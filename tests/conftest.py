@@ -29,8 +29,10 @@ def pytest_addoption(parser):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """A file's tests stay on one worker, as do all of Kubernetes'. The longest start first."""
+    if not config.getoption("--all-faults"):
+        items[:] = [item for item in items if not item.name.startswith("test_thirty_starts")]
     for item in items:
         group = "kube" if item.path.parent.name == "kube" else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))

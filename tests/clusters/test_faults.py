@@ -24,8 +24,6 @@ def pytest_generate_tests(metafunc):
         pairs = [(phase, fault) for phase in PHASES for fault in (*HARMLESS, "disk", *OF_A_NODE)]
         pairs = [pair for pair in pairs if pair[0] != "queued" or pair[1] not in OF_A_NODE]
         metafunc.parametrize(("phase", "fault"), [p for p in pairs if everything or p in QUICK])
-    if "starts" in metafunc.fixturenames:
-        metafunc.parametrize("starts", [30 if everything else 3])
 
 
 def inject(slurm, fault, client, undo):
@@ -118,10 +116,10 @@ def test_fault(slurm, name, phase, fault):
     slurm.run("rm", "-r", "/scratch/small/launcher")
 
 
-def test_starts_three_at_a_time(slurm, name, starts):
+def test_thirty_starts_three_at_a_time(slurm, name):
     def start(number):
         return slurm.up(f"{name}-{number}", "--", "python", "jobs/report.py", nodes=2).stdout
 
     with ThreadPoolExecutor(3) as pool:
-        assert all('"n2"' in said or '"n3"' in said for said in pool.map(start, range(starts)))
+        assert all('"n2"' in said or '"n3"' in said for said in pool.map(start, range(30)))
     slurm.assert_clean()

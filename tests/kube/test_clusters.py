@@ -88,6 +88,9 @@ def test_with_restarts_it_outlasts_its_head_pod(openshift, name):
     assert (done.returncode, done.stdout) == (7, "attempt 1\nattempt 2\n"), done.stderr
     assert "attempt 1 of 3 lost a node" in done.stderr
     openshift.await_no_pods()
+    gc = ["gc", "--site", "openshift", "--older-than", "1s"]
+    assert f"configmap/{name}-" in openshift.launcher(*gc, env={"XDG_CACHE_HOME": "/tmp/c"}).stdout
+    openshift.assert_clean()
     assert openshift.launcher("logs", name).stdout == done.stdout
 
 
