@@ -21,8 +21,8 @@ class Addition(Record):
 
     @property
     def job_plan(self) -> plan.Plan:
-        asked = replace(self.plan.resources, nodes=self.about["nodes"])
-        asked = replace(asked, time=self.about["time"] or None)
+        about = self.about
+        asked = replace(self.plan.resources, nodes=about["nodes"], time=about["time"] or None)
         return replace(self.plan, job_name=f"{self.plan.job_name}.a{self.index}", resources=asked)
 
     @property

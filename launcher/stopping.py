@@ -65,12 +65,12 @@ def _await_added_nodes(record: Record) -> None:
     """They see the head's end by themselves, and may still be clearing up."""
     backend, deadline = get_backend(record.plan.backend), time.monotonic() + _OBEY_SECONDS
     for addition in additions_of(record):
-        asked = False
-        while (signs := addition.look()).started and not signs.finished:
-            with suppress(SchedulerError):  # one that was killed never says that it has finished
-                if not asked and backend.ask(addition).state == "ended":
-                    break
-            asked = True
+        if not (signs := addition.look()).started or signs.finished:
+            continue
+        with suppress(SchedulerError):  # one that was killed never says that it has finished
+            if backend.ask(addition).state == "ended":
+                continue
+        while not addition.look().finished:
             if time.monotonic() > deadline:
                 backend.cancel(addition, force=True)
                 break

@@ -67,9 +67,13 @@ def render(plan: Plan, site: Site, record: Record) -> str:
     return job_script(site, record, header, slurm_script.fan_out(plan, record))
 
 
-def submit(record: Record) -> Allocation:
-    asked = record.plan.resources
+def hidden_from_sbatch(asked: Resources) -> str:
+    """A pattern of the variables that would change the header."""
     ours = _OVERRIDES + "|ACCOUNT" * bool(asked.account) + "|PARTITION" * bool(asked.partition)
+    return f"{_OF_A_JOB}|SBATCH_(?:{ours})"
+
+
+def submit(record: Record) -> Allocation:
     output = slurm_script.literal_pattern(record.attempt.job_log)
     argv = ["sbatch", "--parsable", f"--chdir={record.folder}", f"--output={output}"]
     if earlier := record.waits_for():
@@ -78,7 +82,7 @@ def submit(record: Record) -> Allocation:
         record, [*argv, avoiding := f"--exclude={','.join(record.avoid)}"]
     ):
         argv.append(avoiding)
-    done = batch.submit_once(record, argv, without=f"{_OF_A_JOB}|SBATCH_(?:{ours})")
+    done = batch.submit_once(record, argv, without=hidden_from_sbatch(record.plan.resources))
     if done.code and not re.search(_UNSURE, done.complaint):
         raise batch.refusal("Slurm", done)
     return batch.submitted(record, "Slurm", _job_id(record))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from launcher.checkup.checklist import Finding
 from launcher.checkup.subject import Environment, Subject
-from launcher.node.setting import RAY_NEEDS, SMALLEST_STORE
+from launcher.node.setting import RAY_NEEDS, SMALLEST_STORE, limits_needed
 from launcher.plan import Resources
 from launcher.sites import Site
 from launcher.units import counted, show_size
@@ -172,12 +172,9 @@ def container(report: Report, wanted: Wanted) -> Finding:
 
 
 def limits(report: Report, wanted: Wanted) -> Finding:
-    cpus, seen = wanted.resources.cpus, []
-    for flag, what, needed in (
-        ("-n", "open files", 256 + 8 * cpus),
-        ("-u", "processes", 400 + 24 * cpus),
-    ):
-        hard = report.value(f"ulimit{flag}")
+    needs, seen = limits_needed(wanted.resources.cpus), []
+    for flag, what in (("-n", "open files"), ("-u", "processes")):
+        hard, needed = report.value(f"ulimit{flag}"), needs[flag]
         if hard.isdecimal() and int(hard) < needed:
             return Finding(
                 "failed",

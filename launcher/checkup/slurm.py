@@ -78,9 +78,7 @@ def header(plan: Plan, site: Site) -> list[str]:
 
 
 def hidden(plan: Plan) -> str:
-    asked = plan.resources
-    named = "|ACCOUNT" * bool(asked.account) + "|PARTITION" * bool(asked.partition)
-    return f"{slurm._OF_A_JOB}|SBATCH_(?:{slurm._OVERRIDES}{named})"
+    return slurm.hidden_from_sbatch(plan.resources)
 
 
 def refusal(done: Done) -> RequestError:

@@ -56,6 +56,11 @@ def split_memory(memory: int, staged: int, overhead: int, store_room: int) -> tu
     return store, spare - store
 
 
+def limits_needed(cpus: int) -> dict[str, int]:
+    """About what Ray needs of open files, and of processes and threads, by `ulimit`'s flag."""
+    return {"-n": 256 + 8 * cpus, "-u": 400 + 24 * cpus}
+
+
 def drop_foreign_packages(env: dict[str, str]) -> str:
     """`module load` adds folders that would shadow the locked packages. Returns the first."""
     folders = env.get("PYTHONPATH", "").split(":")
@@ -195,12 +200,12 @@ class Setting:
         return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(path)}
 
     def raise_limits(self) -> None:
-        cpus = self.resources["cpus"]
-        for limit, flag, what, needed in (
-            (resource.RLIMIT_NOFILE, "-n", "open files", 256 + 8 * cpus),
-            (resource.RLIMIT_NPROC, "-u", "processes and threads", 400 + 24 * cpus),
+        needs = limits_needed(self.resources["cpus"])
+        for limit, flag, what in (
+            (resource.RLIMIT_NOFILE, "-n", "open files"),
+            (resource.RLIMIT_NPROC, "-u", "processes and threads"),
         ):
-            hard = resource.getrlimit(limit)[1]
+            hard, needed = resource.getrlimit(limit)[1], needs[flag]
             resource.setrlimit(limit, (hard, hard))
             if hard != resource.RLIM_INFINITY and hard < needed:
                 raise Failure(

@@ -118,7 +118,8 @@ class Worker(Agent):
         say("draining")
         report, said = self.setting.short / "holds.json", None
         argv = own_program("drain", self.ray.node_id, str(report))
-        drainer = self.children.spawn(argv, env={**self.env, "RAY_ADDRESS": self._gcs})
+        env = {**self.env, "RAY_ADDRESS": self._gcs}
+        drainer = self.children.spawn(argv, env=env)
 
         def is_over() -> bool:
             nonlocal said, drainer
@@ -127,7 +128,7 @@ class Worker(Agent):
                 link.tell(holds=holds)
                 said = holds
             if drainer.code is not None:  # a busy GCS is no reason to give up a node's work
-                drainer = self.children.spawn(argv, env={**self.env, "RAY_ADDRESS": self._gcs})
+                drainer = self.children.spawn(argv, env=env)
             return self.ray.has_ended() or time.monotonic() > self._drain_until
 
         self.wait_for(is_over)
