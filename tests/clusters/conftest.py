@@ -37,22 +37,26 @@ def hawk_laptop(pbs_host):
     return Laptop(pbs_host)
 
 
+def _lent(place):
+    """Tests share a place, so one that writes to its home fails itself, and not a later one."""
+    yield place
+    place.stop_everything()
+    assert place.empty_home() == []
+
+
 @pytest.fixture
 def local(local_host):
-    yield local_host
-    local_host.stop_everything()
+    yield from _lent(local_host)
 
 
 @pytest.fixture
 def slurm(slurm_host):
-    yield slurm_host
-    slurm_host.stop_everything()
+    yield from _lent(slurm_host)
 
 
 @pytest.fixture
 def pbs(pbs_host):
-    yield pbs_host
-    pbs_host.stop_everything()
+    yield from _lent(pbs_host)
 
 
 @pytest.fixture(params=["slurm", "pbs"])

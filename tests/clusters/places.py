@@ -139,6 +139,12 @@ class Place:
         except AssertionError:
             pytest.fail(f"left behind: {self.leftovers()}")
 
+    def empty_home(self):
+        """Gives the names of what was there."""
+        found = sorted(self.home.iterdir())
+        output_of("rm", "-rf", "--", *found)
+        return [path.name for path in found]
+
     def stop_everything(self):
         for status in json.loads(self.launcher("ls", "--json").stdout):
             if not status["ending"]:

@@ -69,7 +69,8 @@ def at_first(script):
 def test_a_sound_site_passes_and_nothing_is_left(place):
     site = place.profile('interface = "eth0"')
     with leaving_nothing(place):
-        found = doctor(place, "--deep", "--format", "pack", site=site)
+        # The disk is judged against the memory, and a whole Hawk node's would need 60G free here.
+        found = doctor(place, "--deep", "--format", "pack", "--memory", "4G", site=site)
     place.assert_clean()
     assert [line for line in found.values() if not line.startswith(("ok", "skipped"))] == []
     assert found["login"] == "ok: alice on login"

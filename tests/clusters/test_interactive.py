@@ -45,8 +45,7 @@ def test_stage_and_the_dashboard_of_a_plain_ray_where_the_nodes_have_no_sshd(req
     place.write("leave", "")
     assert place.recorded_code(job) == 0
     eventually(lambda: not place.leftovers())
-    for made in place.home.iterdir():  # by Ray for its token, and by us for the way in
-        shutil.rmtree(made)
+    place.empty_home()  # of Ray's token, and of our way in
 
 
 def test_deploy_env_needs_no_launcher_and_the_shells_end_clears_it(slurm):

@@ -39,7 +39,6 @@ def test_a_cluster_calls_nothing_outside(place, name, strace):
         called = destinations(place.work / f"{name}.{rank}")
         assert status["address"] in {f"{address}:{port}" for address, port in called}
         assert [call for call in called if call[0] not in own or call[1] == 53] == []
-    assert list(place.home.iterdir()) == []
 
 
 def test_the_trace_does_see_what_a_plain_ray_calls(local, name, strace):

@@ -13,7 +13,8 @@ print(json.dumps({cell.id: cell.get("outputs") for cell in book.cells}))
 
 
 def test_the_example_notebook_runs_and_its_cluster_ends_with_the_kernel(local, driver_python):
-    env = {"LAUNCHER_ARTIFACT": local.artifact, "JUPYTER_RUNTIME_DIR": local.home}
+    env = dict.fromkeys(("JUPYTER_RUNTIME_DIR", "IPYTHONDIR"), local.work / "jupyter")
+    env["LAUNCHER_ARTIFACT"] = local.artifact
     outputs = json.loads(local.run(driver_python, "-c", EXECUTE, env=env).stdout)
     printed = {
         cell: "".join(o.get("text", "") for o in found or ()) for cell, found in outputs.items()

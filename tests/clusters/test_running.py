@@ -33,7 +33,6 @@ def test_pi_runs_on_every_node_from_the_ramdisk(place):
     assert "3 nodes with 2 CPUs" in done.stderr
     assert "6 CPUs" in done.stderr
     place.assert_clean()
-    assert list(place.home.iterdir()) == []
 
 
 def test_what_the_command_and_its_tasks_see(place, name):

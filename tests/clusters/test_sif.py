@@ -37,7 +37,6 @@ echo kept > /scratch/alice/{name}; echo kept > /writable/file; ! touch /read-onl
     assert slurm.outside(f"/scratch/alice/{name}").read_text() == "kept\n"
     assert (slurm.outside(slurm.status(name)["output"]) / "timeline.json").exists()
     slurm.assert_clean()
-    assert list(slurm.home.iterdir()) == []
 
 
 def test_gpus_add_nv_and_scancel_leaves_no_mount(slurm, name, apptainer):
