@@ -8,12 +8,11 @@ rank=$1 name=$2 here=${BASH_SOURCE[0]%/*} listener=''
 source "$here/folders.sh"
 # shellcheck source=scripts/stage.sh
 source "$here/stage.sh"
+# shellcheck source=scripts/probe-notes.sh
+source "$here/probe-notes.sh"
 # shellcheck source=/dev/null
 source "$here/probe.env"
 export LC_ALL=C
-
-note() { local IFS=$'\t' && printf '%s\n' "$*"; }
-note_lines() { local line && while IFS= read -r line; do note "$1" "$line"; done <<<"$2"; }
 
 probe_system() {
   local tool
@@ -22,8 +21,6 @@ probe_system() {
   for tool in df find flock grep mktemp sha256sum tar; do
     command -v "$tool" >/dev/null || note missing "$tool"
   done
-  note ulimit-n "$(ulimit -Hn)"
-  note ulimit-u "$(ulimit -Hu)"
 }
 
 # probe_bases KIND BASE...
@@ -47,15 +44,6 @@ probe_apptainer() {
   timeout 10 "$program" buildcfg 2>/dev/null | grep -q '_SUID_INSTALL=1' && note setuid
   [[ -r /dev/fuse && -w /dev/fuse ]] && note fuse
   note user-namespaces "$(cat /proc/sys/user/max_user_namespaces 2>/dev/null)"
-}
-
-probe_gpus() {
-  local said
-  type -P nvidia-smi >/dev/null || { note smi-error "there is no nvidia-smi" && return; }
-  said=$(timeout 15 nvidia-smi 2>&1) || { note_lines smi-error "nvidia-smi exited $?: ${said:0:300}" && return; }
-  note_lines smi "$said"
-  [[ $CUDA_VISIBLE_DEVICES == *MIG* ]] && note mig
-  said=$(timeout 10 nvidia-smi --query-gpu=name,compute_cap --format=csv,noheader) && note_lines gpu "$said"
 }
 
 # Sets `own` to this node's addresses, and `offered` to those that Ray would choose from.
@@ -137,6 +125,7 @@ note node "$name"
 probe_addresses
 ((count > 1)) && open_door && probe_network
 probe_system
+probe_limits
 find_bases
 probe_bases ramdisk "${ram_bases[@]}"
 probe_bases disk "${disk_bases[@]}"

@@ -1,18 +1,20 @@
-"""The checks of a Kubernetes namespace. Whatever is sent is a dry run."""
+"""The checks of a Kubernetes namespace. Without --deep, whatever is sent is a dry run."""
 
 from __future__ import annotations
 
 import dataclasses
 import re
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, partial
 
 import yaml
 from kubernetes.utils import parse_quantity
 from msgspec.structs import replace
 
+from launcher.checkup import pods
 from launcher.checkup.checklist import Checklist, Finding
 from launcher.checkup.subject import ENVIRONMENT_FIX, REQUEST_FIX, Subject
+from launcher.checkup.trial import Trial
 from launcher.errors import PublishError, RequestError, suggest
 from launcher.kube import checks, image, login
 from launcher.kube.api import Api, Object
@@ -36,13 +38,27 @@ def examine(request: Request, deep: bool, checklist: Checklist) -> None:
         run("environment", namespace.subject.check_environment, fix=ENVIRONMENT_FIX)
     run("image", namespace.check_image, ["environment"], "another --image or --registry")
     if deep:
-        seen = "--deep is not available on Kubernetes: no pod was started"
-        run("job", lambda: Finding("skipped", seen, "`launcher up --gpus 1 -- nvidia-smi`"))
+        fix = "`launcher up -- true` with these options fails in the same way, and keeps the logs"
+        run("job", namespace.check_job, ["queue", "quota", "manifests", "image"], fix)
+        for name, judge in pods.JUDGES.items():
+            after = [] if namespace.trial.reports else ["job"]
+            run(name, partial(namespace.trial.judge, judge), after)
 
 
 class Namespace:
     def __init__(self, request: Request) -> None:
         self.subject, self._options = Subject(request), request.options
+        self.trial = Trial(self.subject)
+
+    @cached_property
+    def _image(self) -> str:
+        """One that pods can pull as things stand. Empty if `up` has yet to build or push it."""
+        if self._options.image or not self._options.registry:
+            return self._options.image or ""
+        found = self.subject.environment
+        return found.image_digest and image.pushed_before(
+            self.subject.source, found.built_as, found.image_digest
+        )
 
     @cached_property
     def _api(self) -> Api:
@@ -144,6 +160,8 @@ class Namespace:
             fix = "--registry HOST/PROJECT to build and push one, or --image"
             return Finding("warning", "none is named, and `up` needs one", fix)
         planned = image.planned_image(self.subject.source)
+        if not self._options.image and self._image:
+            return Finding("ok", f"{self._image} has been pushed")
         if not self._options.image:
             name = planned.partition("@")[0]
             return Finding("skipped", f"`up` pushes to {name}, which was not tried")
@@ -154,6 +172,12 @@ class Namespace:
         except PublishError as error:
             fix = "check its name; the pods may still have a way to it that this machine lacks"
             return Finding("warning", error.message, fix)
+
+    def check_job(self) -> Finding:
+        if not self._image:
+            fix = "--image REF; or again after an `up` with this --registry"
+            return Finding("skipped", "no registry has the image, and doctor pushes none", fix)
+        return self.trial.run(self._image)
 
     def _demand(self) -> dict[str, Decimal]:
         total = {"pods": Decimal(sum(count for _, count in self._pods))}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from launcher.checkup.checklist import Finding
-from launcher.checkup.subject import Environment, Subject
+from launcher.checkup.subject import Environment
 from launcher.node.setting import RAY_NEEDS, SMALLEST_STORE, limits_needed
 from launcher.plan import Resources
 from launcher.sites import Site
@@ -41,6 +41,12 @@ class Report:
     def has(self, key: str) -> bool:
         return bool(self.rows(key))
 
+    def bases(self, kind: str) -> list[Base]:
+        return [
+            Base(path, int(free) * 1024, in_ram == "1", runs == "1")
+            for path, free, in_ram, runs in self.rows(kind)
+        ]
+
 
 @dataclass(frozen=True)
 class Wanted:
@@ -63,12 +69,13 @@ class Base:
 Judge = Callable[[Report, Wanted], Finding]
 
 
-def judge_all(judge: Judge, subject: Subject, reports: Sequence[Report]) -> Finding:
+def judge_all(
+    judge: Judge, reports: Sequence[Report], wanted_of: Callable[[Report], Wanted]
+) -> Finding:
     """The worst that any node has to say, with the nodes that say it."""
-    wanted = Wanted(subject.site, subject.plan.resources, subject.environment)
     nodes: dict[Finding, list[str]] = {}
     for report in reports:
-        nodes.setdefault(judge(report, wanted), []).append(report.node)
+        nodes.setdefault(judge(report, wanted_of(report)), []).append(report.node)
     order = ("failed", "warning", "ok", "skipped")
     worst = min(nodes, key=lambda finding: order.index(finding.state))
     if worst.state == "skipped":
@@ -92,7 +99,7 @@ def system(report: Report, wanted: Wanted) -> Finding:
 
 def ramdisk(report: Report, wanted: Wanted) -> Finding:
     found, memory = wanted.environment, wanted.resources.memory
-    size, rams = found.staged_size, _bases(report, "ramdisk")
+    size, rams = found.staged_size, report.bases("ramdisk")
     needs = f"{found.name} takes {show_size(size) if size else 'room that is not known yet'}"
 
     def obstacle(base: Base, room: int) -> str:
@@ -111,14 +118,14 @@ def ramdisk(report: Report, wanted: Wanted) -> Finding:
         why = (
             ", ".join(obstacles) or f"there is no usable one among {', '.join(wanted.site.ramdisk)}"
         )
-    for base in _bases(report, "disk"):
+    for base in report.bases("disk"):
         if not obstacle(base, size) and not (base.in_ram and too_little_memory):
             return Finding("warning", f"{why}, so `up` stages to {base.path}", fix)
     return Finding("failed", f"{why}, and no local disk will do either", fix)
 
 
 def disk(report: Report, wanted: Wanted) -> Finding:
-    bases = _bases(report, "disk") + _bases(report, "ramdisk")
+    bases = report.bases("disk") + report.bases("ramdisk")
     fix = "name a local disk under `disk` in the site profile"
     if all(len(base.path) > _LONGEST_BASE for base in bases):
         candidates = ", ".join(wanted.site.disk + wanted.site.ramdisk)
@@ -128,9 +135,13 @@ def disk(report: Report, wanted: Wanted) -> Finding:
         return Finding("failed", seen, fix)
     if bases[0].in_ram:
         return Finding("warning", "there is none, so objects spill to the site's folder", fix)
-    if bases[0].free < wanted.resources.memory // 4:
-        return Finding("warning", f"{bases[0]}, which is little for spilled objects", fix)
-    return Finding("ok", str(bases[0]))
+    return room_to_spill(bases[0], wanted, fix)
+
+
+def room_to_spill(base: Base, wanted: Wanted, fix: str) -> Finding:
+    if base.free < wanted.resources.memory // 4:
+        return Finding("warning", f"{base}, which is little for spilled objects", fix)
+    return Finding("ok", str(base))
 
 
 def network(report: Report, wanted: Wanted) -> Finding:
@@ -191,7 +202,9 @@ def gpu(report: Report, wanted: Wanted) -> Finding:
         return Finding("skipped", "no GPU was asked for", "--gpus 1")
     if asked.gpu_vendor != "nvidia":
         return Finding("skipped", "only NVIDIA's driver is checked")
-    other = "another --partition, or tell the site's support"
+    in_pods = wanted.site.backend == "kuberay"
+    elsewhere = "a pod patch that selects other nodes" if in_pods else "another --partition"
+    other = f"{elsewhere}, or tell the site's support"
     if report.has("smi-error"):
         return Finding("failed", report.value("smi-error"), other)
     gpus = [line.rpartition(", ") for line in report.value("gpu").splitlines()]
@@ -209,10 +222,10 @@ def gpu(report: Report, wanted: Wanted) -> Finding:
     major, has = _version(cuda)[0], f"{name} has CUDA {cuda}"
     # Any driver of a major version runs all of that version's libraries, and older ones.
     if major > _version(match[1])[0]:
-        fix = f"cuda-version={match[1]} and packages built for it, or another --partition"
+        fix = f"cuda-version={match[1]} and packages built for it, or {elsewhere}"
         return Finding("failed", f"{seen}, but {has}", fix)
     if major >= 13 and any(() < _version(each[2]) < _OLDEST_GPU_FOR_CUDA_13 for each in gpus):
-        fix = "cuda-version=12.9 and packages built for it, or another --partition"
+        fix = f"cuda-version=12.9 and packages built for it, or {elsewhere}"
         return Finding("failed", f"{seen}, but {has}, which has dropped this GPU", fix)
     return Finding("ok", f"{seen}; {has}")
 
@@ -220,13 +233,6 @@ def gpu(report: Report, wanted: Wanted) -> Finding:
 JUDGES: dict[str, Judge] = {
     judge.__name__: judge for judge in (system, ramdisk, disk, network, container, limits, gpu)
 }
-
-
-def _bases(report: Report, kind: str) -> list[Base]:
-    return [
-        Base(path, int(free) * 1024, in_ram == "1", runs == "1")
-        for path, free, in_ram, runs in report.rows(kind)
-    ]
 
 
 def _version(text: str) -> tuple[int, ...]:

@@ -32,7 +32,10 @@ from launcher.units import counted
 _WALLTIME = 60
 _CANCEL_SECONDS = 40
 _SILENT_SECONDS = 120
-_SCRIPTS = ("probe.sh", "probe-job.sh", "folders.sh", "stage.sh", "once.sh", "variables.sh")
+_SCRIPTS = (
+    *("probe.sh", "probe-job.sh", "probe-notes.sh"),
+    *("folders.sh", "stage.sh", "once.sh", "variables.sh"),
+)
 _SMALLER = "--nodes 1, less of each, or another --partition"
 
 

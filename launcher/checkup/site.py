@@ -45,10 +45,14 @@ def examine(request: Request, deep: bool, checklist: Checklist) -> None:
     run("job", probe.run, ["scheduler", "request", "header", "folder", "environment"])
     if scheduler:
         run("shared", probe.check_shared, ["job"])
+
+    def wanted(_: nodes.Report) -> nodes.Wanted:
+        return nodes.Wanted(subject.site, subject.plan.resources, subject.environment)
+
     for name, judge in nodes.JUDGES.items():
         # The nodes that did report are worth hearing, even if others did not.
         after = [] if probe.reports else ["job", "shared"]
-        run(name, partial(nodes.judge_all, judge, subject, probe.reports), after)
+        run(name, partial(nodes.judge_all, judge, probe.reports, wanted), after)
 
 
 def _check_login(subject: Subject) -> Finding:

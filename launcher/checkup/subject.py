@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -44,6 +45,8 @@ class Environment:
     size: int = 0
     unpacked_size: int = 0
     sha256: str = ""
+    image_digest: str = ""
+    built_as: str = ""  # the name in its manifest
     in_place: bool = False
     fix: str = ""
 
@@ -76,14 +79,19 @@ class Subject:
     @cached_property
     def draft(self) -> submission.Submission:
         # The environment has its own check, and a fault in it must not hide one in the request.
-        source = "image" if self._in_pods else "artifact"
-        options = replace(self.request.options, **{"env": None, "artifact": None, source: _ANY})
+        return self.drafted(None, (), **{"image" if self._in_pods else "artifact": _ANY})
+
+    def drafted(
+        self, name: str | None, command: Sequence[str], **changes: object
+    ) -> submission.Submission:
+        """The request with other options, which name what it is to run from."""
+        options = replace(self.request.options, **{"env": None, "artifact": None, **changes})
         log.addFilter(_is_warning)  # it would say that it is asking the site for nodes
         try:
             return submission.draw_up(
                 dataclasses.replace(self.request, options=options),
-                name=None,
-                command=(),
+                name=name,
+                command=command,
                 workdir=f"{IN_PLACE}/",
                 setenv={},
                 mounts=(),
@@ -159,7 +167,8 @@ def _manifest(host: Host, artifact: Path) -> Manifest | None:
 
 def _described(name: str, found: Manifest, standing: str) -> Environment:
     sizes = found.size, found.unpacked_size
-    return Environment(name, found.format, standing, found.cuda, *sizes, found.sha256)
+    identity = found.sha256, found.image_digest or "", found.name
+    return Environment(name, found.format, standing, found.cuda, *sizes, *identity)
 
 
 def _is_warning(record: logging.LogRecord) -> bool:

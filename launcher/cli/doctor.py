@@ -21,7 +21,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None
 
 
 @click.command(params=[option for option in up.params if option.name in _AS_FOR_UP])
-@click.option("--deep", is_flag=True, help="Also check the nodes, with a one-minute job.")
+@click.option("--deep", is_flag=True, help="Also check the nodes, with a short job.")
 @cluster_options
 @json_option
 def doctor(as_json: bool, **options: Any) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 
 from launcher.build import builder
 from launcher.build.artifact import Artifact
@@ -33,13 +34,28 @@ def planned_image(source: Source) -> str:
 
 def pushed_image(source: Source) -> str:
     """Always by digest where that can be had, so that every pod runs the same bytes."""
-    request = source.request
-    if request.options.image:
+    if source.request.options.image:
         return _pinned(planned_image(source))
     artifact = _artifact(source)
-    target = _target(source, artifact.manifest.name, (artifact.manifest.image_digest or "")[7:19])
-    pinned = registry.push(artifact.path, target)
-    inside = request.site.kubernetes.pull_registry
+    target = _target(source, artifact.manifest.name, _tag(artifact.manifest.image_digest or ""))
+    return _for_pods(source, target, registry.push(artifact.path, target))
+
+
+def pushed_before(source: Source, name: str, digest: str) -> str:
+    """What `pushed_image` would give, if the registry is known to have that. Else empty."""
+    target = _target(source, name, _tag(digest))
+    with suppress(PublishError):
+        if registry.digest_of(target) == digest:
+            return _for_pods(source, target, f"{target.name}@{digest}")
+    return ""
+
+
+def _tag(digest: str) -> str:
+    return digest.partition(":")[2][:12]
+
+
+def _for_pods(source: Source, target: Reference, pinned: str) -> str:
+    inside = source.request.site.kubernetes.pull_registry
     return pinned.replace(target.registry, inside, 1) if inside else pinned
 
 

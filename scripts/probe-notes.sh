@@ -1,0 +1,20 @@
+# shellcheck shell=bash
+# What `launcher doctor --deep` asks of a batch node and of a pod alike.
+# A note is one line: a key and its values, with tabs between them.
+
+note() { local IFS=$'\t' && printf '%s\n' "$*"; }
+note_lines() { local line && while IFS= read -r line; do note "$1" "$line"; done <<<"$2"; }
+
+probe_limits() {
+  note ulimit-n "$(ulimit -Hn)"
+  note ulimit-u "$(ulimit -Hu)"
+}
+
+probe_gpus() {
+  local said
+  type -P nvidia-smi >/dev/null || { note smi-error "there is no nvidia-smi" && return; }
+  said=$(timeout 15 nvidia-smi 2>&1) || { note_lines smi-error "nvidia-smi exited $?: ${said:0:300}" && return; }
+  note_lines smi "$said"
+  [[ $CUDA_VISIBLE_DEVICES == *MIG* ]] && note mig
+  said=$(timeout 10 nvidia-smi --query-gpu=name,compute_cap --format=csv,noheader) && note_lines gpu "$said"
+}
