@@ -18,7 +18,8 @@ from launcher.sites import Site
 
 QUEUED = True
 _WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"}
-_VERDICTS: dict[str, Verdict] = {
+# The states of a job that has ended.
+VERDICTS: dict[str, Verdict] = {
     "COMPLETED": "",
     "FAILED": "",
     "TIMEOUT": "walltime",
@@ -55,7 +56,7 @@ _OVERRIDES = (
 # srun and sbatch would take the variables of the caller's own job for options.
 _OF_A_JOB = r"SRUN_.*|SLURM_(?!(?:CONF|CONF_SERVER|JWT|CLUSTER_NAME)$).*"
 # A user's SQUEUE_PARTITION or SCANCEL_STATE would hide the job from us.
-_HIDING = r"(?:SQUEUE|SCANCEL|SACCT)_.*"
+_HIDING = r"(?:SQUEUE|SCANCEL|SACCT|SINFO)_.*"
 
 
 def size(request: Request, dry_run: bool) -> Resources:
@@ -100,9 +101,9 @@ def ask(record: Record) -> Job:
         meaning = _MEANINGS.get(reason)
         return Job("queued", f"{reason} ({meaning})" if meaning else reason)
     verdict = logged_verdict(record)
-    if state and state not in _VERDICTS:
+    if state and state not in VERDICTS:
         return Job("running", state, verdict)
-    return Job("ended", f"{state} {reason}".strip(), verdict or _VERDICTS.get(state, ""))
+    return Job("ended", f"{state} {reason}".strip(), verdict or VERDICTS.get(state, ""))
 
 
 def cancel(record: Record, force: bool = False) -> None:
@@ -126,7 +127,7 @@ def state_of(host: Host, job: str) -> tuple[str, str]:
     if not answer.strip():
         with suppress(SchedulerError):  # not every site keeps accounts
             words = call(host, "sacct", "-nXP", f"--jobs={job}", "--format=State").split()
-            answer = words[0] if words and words[0] in _VERDICTS else ""
+            answer = words[0] if words and words[0] in VERDICTS else ""
     state, _, reason = answer.strip().partition("\n")[0].partition("|")
     return state, "" if reason == "None" else reason
 

@@ -6,6 +6,7 @@ import re
 
 from launcher.backends import Job, slurm, slurm_script
 from launcher.checkup.checklist import Finding, fix_for
+from launcher.checkup.slurm_outage import outage
 from launcher.checkup.subject import Subject
 from launcher.errors import RequestError
 from launcher.hosts import Done, Host
@@ -63,6 +64,11 @@ def check_header(subject: Subject) -> Finding:
     argv = ["bash", "-c", 'exec "$@" <<<"$0"', script, *SUBMIT, "--test-only"]
     done = subject.host.run(argv, without=f"{hidden(subject.plan)}|SLURM_TIME_FORMAT")
     if done.code:
+        if "node configuration is not available" in done.complaint and (
+            why := outage(subject.host, partition_of(subject), subject.plan.resources)
+        ):
+            fix = "fewer --nodes, another --partition, or wait; `sinfo -R` has the reasons"
+            return Finding("warning", f"Slurm would keep it waiting: {why}", fix)
         raise refusal(done)
     start = re.search(r"to start at (\S+)T(\d+:\d+)", done.stderr)
     seen = "Slurm accepts it" + (f", and expects a start by {start[1]} {start[2]}" if start else "")
@@ -90,9 +96,9 @@ def ask(host: Host, job: str) -> Job:
     state, reason = slurm.state_of(host, job)
     if state in ("PENDING", "CONFIGURING"):
         return Job("queued", reason, hopeless=bool(re.fullmatch(_NEVER, reason)))
-    if state and state not in slurm._VERDICTS:
+    if state and state not in slurm.VERDICTS:
         return Job("running")
-    return Job("ended", state, slurm._VERDICTS.get(state, ""))
+    return Job("ended", state, slurm.VERDICTS.get(state, ""))
 
 
 def withdraw(host: Host, job_name: str) -> None:
@@ -110,6 +116,12 @@ def enforced(host: Host) -> str:
 def account_of(subject: Subject) -> str:
     named = subject.plan.resources.account or subject.host.environ.get("SBATCH_ACCOUNT")
     return named or directive(subject, "account")
+
+
+def partition_of(subject: Subject) -> str:
+    """Empty for Slurm's default."""
+    named = directive(subject, "partition") or subject.plan.resources.partition
+    return named or subject.host.environ.get("SBATCH_PARTITION", "")
 
 
 def directive(subject: Subject, option: str) -> str:

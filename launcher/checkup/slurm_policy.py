@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from launcher.backends import slurm
 from launcher.checkup.checklist import Finding
-from launcher.checkup.slurm import account_of, directive, enforced, user_of
+from launcher.checkup.slurm import account_of, directive, enforced, partition_of, user_of
 from launcher.checkup.subject import Subject
 from launcher.errors import ConfigError
 from launcher.hosts import Host
@@ -23,9 +23,7 @@ def check_policy(subject: Subject) -> Finding:
     asked = subject.plan.resources
     amounts = {"time": asked.time or 0, "node": asked.nodes}
     amounts |= {"cpu": asked.nodes * asked.cpus, "gres/gpu": asked.nodes * asked.gpus}
-    name = directive(subject, "partition") or asked.partition
-    name = name or subject.host.environ.get("SBATCH_PARTITION", "")
-    if not (partition := _partition(subject.host, name)):
+    if not (partition := _partition(subject.host, partition_of(subject))):
         return Finding("skipped", "Slurm shows no one partition for this job")
     owner = f"the partition {partition['PartitionName']}"
     if (state := partition.get("State", "UP")) != "UP":

@@ -96,6 +96,17 @@ def test_a_refused_header_is_named_with_its_fix_and_no_job_follows(place):
     assert found["job"] == found["gpu"] == "skipped: the header check failed"
 
 
+def test_nodes_out_of_service_are_a_wait_and_too_few_nodes_a_failure(slurm):
+    slurm.as_root("login", "scontrol", "update", "NodeName=n[2-3]", "State=DRAIN", "Reason=test")
+    try:
+        waits = doctor(slurm, "--nodes", 2, "--gpus", 2, "--env", "ray-cpu")
+        never = doctor(slurm, "--nodes", 4, code=125)
+    finally:
+        slurm.as_root("login", "scontrol", "update", "NodeName=n[2-3]", "State=RESUME")
+    assert re.match(r"warning: .* 1 of 3 can be used now \(2 drained\)", waits["header"])
+    assert never["header"].startswith("failed: Slurm refuses it")
+
+
 def test_a_time_that_slurm_accepts_and_would_never_start(slurm):
     site = slurm.profile('[partitions.compute]\nmax_time = "300h"')
     found = doctor(slurm, "--time", "200h", site=site, code=125)
