@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from launcher import plan
 from launcher.node.attempt import Attempt, Outcome
-from launcher.record import Record, parse_json
+from launcher.record import Record
 
 
 class Addition(Record):
@@ -14,6 +14,7 @@ class Addition(Record):
 
     def __init__(self, cluster: Record, index: int, about: dict[str, int]) -> None:
         super().__init__(cluster.folder, cluster.host, cluster.plan)
+        self._seen = cluster._seen
         self.index, self.about, self.first_slot = index, about, about["first"]
         self.attempt = Attempt(own := cluster.folder / "added" / str(index))
         self.script, self.submission = own / "job.sh", own / "submit"
@@ -38,10 +39,6 @@ class Addition(Record):
 def additions_of(record: Record) -> list[Addition]:
     """Those of all attempts. They are opened by number, since a listing may be stale."""
     found: list[Addition] = []
-    while not record.plan.kube:
-        file = Attempt(record.folder / "added" / str(len(found) + 1)).addition
-        if not (about := parse_json(record._written_once(file)[0])):
-            break
+    while not record.plan.kube and (about := record.added_job(len(found) + 1)):
         found.append(Addition(record, len(found) + 1, about))
-        found[-1]._seen = record._seen
     return found

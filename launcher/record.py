@@ -124,6 +124,11 @@ class Record:
         text = self._written_once(self.folder / "site.json")[0]
         return msgspec.convert(json.loads(text), Site) if text else None
 
+    def added_job(self, index: int) -> dict[str, int] | None:
+        """What the `scale` of that number asked for, if there has been one."""
+        file = Attempt(self.folder / "added" / str(index)).addition
+        return parse_json(self._written_once(file)[0])
+
     def renew_lease(self) -> None:
         self.host.must('touch -c "$1"', self.attempt.lease)
 

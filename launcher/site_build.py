@@ -13,6 +13,7 @@ from launcher import paths, transfer
 from launcher.build import builder, portable, sources
 from launcher.build.artifact import (
     MANIFEST_VERSION,
+    SUFFIXES,
     Artifact,
     Manifest,
     manifest_path,
@@ -100,7 +101,7 @@ def build_on_site(
 def build_and_fetch(
     request: Request, spec: Spec, lock: Lock, format: str, output: Path
 ) -> Artifact:
-    folder, target = SiteFolder.of(request), output / (spec.name + builder.SUFFIXES[format])
+    folder, target = SiteFolder.of(request), output / (spec.name + SUFFIXES[format])
     cache = folder.cache()
     built = build_on_site(request, folder.make(), spec, lock, format, cache)
     if not (target.exists() and sha256_of(target, cache) == built.manifest.sha256):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import hashlib
-import re
 import shlex
 import struct
 from collections.abc import Callable
@@ -18,9 +17,11 @@ from launcher.build.digests import CHUNK, remember, sha256_of
 from launcher.build.lockfile import Sha256, Word
 from launcher.errors import ArtifactError
 from launcher.files import clear_partials, read_versioned, replacing, write_json
+from launcher.node.setting import release_of
 from launcher.progress import step
 
 MANIFEST_VERSION = 1
+SUFFIXES = {"pack": ".tar.zst", "sif": ".sif", "oci": ".oci.tar"}
 CONTENTS_NAME = "launcher.json"  # inside an image, so that it is known without its manifest
 FIRST_RAY_WITH_TOKENS = "2.52"
 # One of zstd's "skippable frame" numbers: any zstd passes over what follows it.
@@ -106,10 +107,7 @@ def manifest_path(path: Path) -> Path:
 
 
 def has_tokens(ray: str) -> bool:
-    def release(version: str) -> list[int]:
-        return [int(part) for part in re.findall(r"\d+", version)[:2]]
-
-    return release(ray) >= release(FIRST_RAY_WITH_TOKENS)
+    return release_of(ray) >= release_of(FIRST_RAY_WITH_TOKENS)
 
 
 def open_artifact(path: Path, cache: Path) -> Artifact:

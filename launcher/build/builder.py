@@ -19,7 +19,14 @@ from filelock import FileLock, Timeout
 
 from launcher import __version__
 from launcher.build import toolbox
-from launcher.build.artifact import Artifact, Contents, Package, manifest_path, open_artifact
+from launcher.build.artifact import (
+    SUFFIXES,
+    Artifact,
+    Contents,
+    Package,
+    manifest_path,
+    open_artifact,
+)
 from launcher.build.digests import sha256_of
 from launcher.build.lockfile import Lock
 from launcher.build.spec import Spec
@@ -32,7 +39,6 @@ if TYPE_CHECKING:
 
 # Raise this with any change that gives other bytes from the same lock.
 RECIPE = 1
-SUFFIXES = {"pack": ".tar.zst", "sif": ".sif", "oci": ".oci.tar"}
 
 
 def can_build() -> bool:

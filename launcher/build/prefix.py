@@ -17,7 +17,7 @@ from conda_pack.prefixes import binary_replace
 from msgspec.structs import replace
 
 from launcher.build import builder, bytecode
-from launcher.build.artifact import Artifact, open_artifact
+from launcher.build.artifact import SUFFIXES, Artifact, open_artifact
 from launcher.build.spec import file_safe
 from launcher.build.survey_pack import from_names
 from launcher.build.tree import PREFIX, Tree, walk
@@ -56,7 +56,7 @@ def build_prefix(prefix: Path, formats: Sequence[str], output: Path, cache: Path
             tree = copy_tree(prefix, names, work / "env")
         with step("Compiling Python files"):
             bytecode.compile_tree(tree.root, list(walk(tree.root)), PREFIX, set(tree.relocatable))
-        targets = {f: Path(folder, contents.name + builder.SUFFIXES[f]) for f in formats}
+        targets = {f: Path(folder, contents.name + SUFFIXES[f]) for f in formats}
         builder.write_artifacts(tree, contents, {}, targets, work, cache)
         built = [open_artifact(path, cache) for path in targets.values()]
         return [artifact.copy_to(output / artifact.path.name, cache) for artifact in built]

@@ -16,6 +16,7 @@ from launcher.build import git
 from launcher.build.digests import CHUNK, sha256_of
 from launcher.build.direct import ARCHIVES, Direct
 from launcher.build.indexes import get
+from launcher.build.listing import OWN_IGNORE_FILE, Listing
 from launcher.build.lockfile import PipPackage
 from launcher.build.placeholders import discreet, filled
 from launcher.build.spec import FILE_NAMES, Spec
@@ -124,15 +125,13 @@ def _file_name(direct: Direct) -> str:
 
 
 def _project_files(spec: Spec, direct: Direct) -> Entries:
-    from launcher.snapshot import OWN_IGNORE_FILE, Snapshot
-
     root = _existing(spec, direct)
     require_project(direct, root / direct.subdirectory)
     left_out = [path for name in (*_NOT_AT_THE_TOP, *FILE_NAMES) for path in root.glob(name)]
     left_out = [path for path in left_out if not (path / "__init__.py").exists()]
     left_out += [spec.path.resolve(), spec.lock_path.resolve()]
     try:
-        names = Snapshot(root, LIMIT, left_out).names()
+        names = Listing(root, LIMIT, left_out).names()
     except ConfigError as error:
         raise ConfigError(
             f"{direct.where}: {root} holds too much to be copied as a project",

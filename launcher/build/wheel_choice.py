@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -14,12 +13,13 @@ from launcher.build.conda import GLIBC_MINOR
 from launcher.build.digests import sha256_of
 from launcher.build.lockfile import PipPackage
 from launcher.errors import BuildError
+from launcher.node.setting import release_of
 from launcher.progress import log
 
 
 def tag_ranks(python: str) -> dict[tags.Tag, int]:
     """The wheel tags that a compute node can run, best first."""
-    version = tuple(int(part) for part in re.findall(r"\d+", python)[:2])
+    version = release_of(python)
     interpreter = f"cp{version[0]}{version[1]}"
     legacy = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
     platforms = [

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from launcher.checkup.checklist import Finding
 from launcher.checkup.subject import Environment
-from launcher.node.setting import RAY_NEEDS, SMALLEST_STORE, limits_needed
+from launcher.node.setting import RAY_NEEDS, SMALLEST_STORE, limits_needed, release_of
 from launcher.plan import Resources
 from launcher.sites import Site
 from launcher.units import counted, show_size
 
-_OLDEST_GLIBC = (2, 28)
+_OLDEST_GLIBC = [2, 28]
 _LONGEST_BASE = 16  # Ray's sockets go under it
-_OLDEST_GPU_FOR_CUDA_13 = (7, 5)
+_OLDEST_GPU_FOR_CUDA_13 = [7, 5]
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def system(report: Report, wanted: Wanted) -> Finding:
     if missing := report.value("missing").split():
         fix = "ask the site for them, or load them through `modules` in the site profile"
         return Finding("failed", f"it has no {', '.join(missing)}", fix)
-    if wanted.environment.format != "sif" and _version(libc) < _OLDEST_GLIBC:
+    if wanted.environment.format != "sif" and release_of(libc) < _OLDEST_GLIBC:
         return Finding("failed", f"{libc or 'no glibc'}, and a tarball needs 2.28", "--format sif")
     return Finding("ok", f"{machine}, {libc or 'no glibc'}")
 
@@ -219,12 +219,12 @@ def gpu(report: Report, wanted: Wanted) -> Finding:
     if not cuda:
         fix = "`launcher lock`, or an artifact with its manifest"
         return Finding("warning", f"{seen}, and the CUDA of {name} is not known", fix)
-    major, has = _version(cuda)[0], f"{name} has CUDA {cuda}"
+    major, has = release_of(cuda)[0], f"{name} has CUDA {cuda}"
     # Any driver of a major version runs all of that version's libraries, and older ones.
-    if major > _version(match[1])[0]:
+    if major > release_of(match[1])[0]:
         fix = f"cuda-version={match[1]} and packages built for it, or {elsewhere}"
         return Finding("failed", f"{seen}, but {has}", fix)
-    if major >= 13 and any(() < _version(each[2]) < _OLDEST_GPU_FOR_CUDA_13 for each in gpus):
+    if major >= 13 and any([] < release_of(each[2]) < _OLDEST_GPU_FOR_CUDA_13 for each in gpus):
         fix = f"cuda-version=12.9 and packages built for it, or {elsewhere}"
         return Finding("failed", f"{seen}, but {has}, which has dropped this GPU", fix)
     return Finding("ok", f"{seen}; {has}")
@@ -233,7 +233,3 @@ def gpu(report: Report, wanted: Wanted) -> Finding:
 JUDGES: dict[str, Judge] = {
     judge.__name__: judge for judge in (system, ramdisk, disk, network, container, limits, gpu)
 }
-
-
-def _version(text: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", text)[:2])

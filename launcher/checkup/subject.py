@@ -15,7 +15,13 @@ from msgspec.structs import replace
 
 from launcher import site_artifacts, submission
 from launcher.build import builder, sif_format
-from launcher.build.artifact import MANIFEST_VERSION, Manifest, check_against, manifest_path
+from launcher.build.artifact import (
+    MANIFEST_VERSION,
+    SUFFIXES,
+    Manifest,
+    check_against,
+    manifest_path,
+)
 from launcher.build.locking import checked_lock
 from launcher.build.spec import Spec
 from launcher.checkup.checklist import Finding
@@ -141,7 +147,7 @@ class Subject:
             return Environment(spec.name, format, standing, fix=error.hint)
         self.source.needs.check_versions(spec.name, lock.ray, lock.cuda)
         folder = cache_for(self.request) / "builds" / builder.build_key(spec, lock)
-        built = folder / (spec.name + builder.SUFFIXES[format])
+        built = folder / (spec.name + SUFFIXES[format])
         if built.exists() and (manifest := _manifest(HERE, built)):
             return _described(spec.name, manifest, "is built")
         return Environment(spec.name, format, f"is locked; {builder_name} will build it", lock.cuda)

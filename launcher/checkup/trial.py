@@ -26,12 +26,13 @@ from launcher.status import Status
 from launcher.watching import Narrator, Tail, watch
 
 _JOIN_SECONDS = 120
+_OTHER_IMAGE = "an --image that launcher built or one on top of that, and no patch of its command"
 # `up` waits for somebody to mend these. A queue, a quota or a busy node is waited for here too.
 _FAULTS = {
     r"operator running": "ask the administrators whether KubeRay's operator watches this namespace",
     r"^image pull": "check the image's name; a private one needs `imagePullSecrets` in a pod patch",
     r"unsatisfied condition: cuda": "an older cuda-version, or nodes with a newer driver",
-    r"keeps ending|Container\w*Error|OCI runtime": "an --image that launcher built, or one on top",
+    r"keeps ending|Container\w*Error|OCI runtime": _OTHER_IMAGE,
 }
 
 
@@ -81,7 +82,8 @@ class Trial:
         for status in watch(record):
             for sign, fix in _FAULTS.items():
                 if re.search(sign, status.reason):
-                    return Finding("failed", status.reason, fix)
+                    # The pod that it would send the user to is about to go.
+                    return Finding("failed", status.reason.partition("; see `kubectl")[0], fix)
             narrator.tell(status)
             if status.state != "starting" or status.reason:
                 deadline = float("inf")
@@ -101,8 +103,7 @@ class Trial:
             found = [Report.parse(text) for text in json.loads(last)]
         if not found:
             said = _saved(record, record.attempt.stderr).strip().rpartition("\n")[2]
-            fix = "an --image that launcher built, or one on top"
-            return Finding("failed", f"Ray started, and its driver failed: {said}", fix)
+            return Finding("failed", f"Ray started, and its driver failed: {said}", _OTHER_IMAGE)
         self._head = found[0].node
         self.reports = [report for report in found if report.has("end")]
         if silent := [report.node for report in found if not report.has("end")]:

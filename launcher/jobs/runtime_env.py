@@ -8,10 +8,10 @@ import re
 import zipfile
 from pathlib import Path
 
+from launcher.build.listing import Listing
 from launcher.errors import ConfigError
 from launcher.files import read_text
 from launcher.progress import log
-from launcher.snapshot import Snapshot
 from launcher.units import MIB
 
 LIMIT = 95 * MIB  # Ray's dashboard takes no request over 100 MiB
@@ -21,7 +21,7 @@ _INCLUDE = r"(?:-r|--requirement)[=\s]*(\S.*)"
 def write_package(folder: Path, archive: Path) -> str:
     """Returns Ray's name for it, which is the same for the same files."""
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as package:
-        for name in Snapshot(folder, LIMIT).names():
+        for name in Listing(folder, LIMIT).names():
             path = folder / name
             if (path.is_symlink() and not path.is_file()) or not _is_text(str(name)):
                 log.warning("%s is left out: Ray's packages cannot hold it", ascii(str(name)))

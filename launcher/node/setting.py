@@ -75,8 +75,13 @@ def ray_version() -> str:
     return next(found, "").partition("-")[2]
 
 
+def release_of(version: str) -> list[int]:
+    """The first two numbers in the text, for comparing."""
+    return [int(part) for part in re.findall(r"\d+", version)[:2]]
+
+
 def ray_release() -> list[int]:
-    return [int(part) for part in re.findall(r"\d+", ray_version())[:2]]
+    return release_of(ray_version())
 
 
 class Setting:

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from launcher.build import builder
-from launcher.build.artifact import Artifact, Part, manifest_path
+from launcher.build.artifact import SUFFIXES, Artifact, Part, manifest_path
 from launcher.build.digests import CHUNK, sha256_of
 from launcher.build.locking import checked_lock
 from launcher.build.spec import Spec
@@ -34,7 +34,7 @@ def write_release(specs: Sequence[Spec], folder: Path, part_size: int, cache: Pa
     try:
         sums: dict[str, str] = {}
         for spec, lock in zip(specs, locks, strict=True):
-            artifacts = builder.build_all(spec, lock, list(builder.SUFFIXES), cache)
+            artifacts = builder.build_all(spec, lock, list(SUFFIXES), cache)
             for artifact in artifacts:
                 sums |= {part.name: part.sha256 for part in _add(artifact, draft, part_size)}
             write_json(

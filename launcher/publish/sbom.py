@@ -68,6 +68,8 @@ def _conda(package: CondaPackage) -> Document:
 
 
 def _pip(package: PipPackage) -> Document:
+    if package.source:  # as `pypi`, a scanner would take it for a stranger's package of that name
+        return _component(package, "generic", {"checksum": f"sha256:{package.sha256}"})
     return _component(package, "pypi", {"file_name": package.file})
 
 

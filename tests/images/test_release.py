@@ -13,9 +13,11 @@ from cyclonedx.validation.json import JsonStrictValidator
 from helpers import TESTS, output_of, serving
 
 from launcher import ArtifactError
+from launcher.build.lockfile import read_lock
 from launcher.build.spec import find_spec, read_spec
 from launcher.publish.download import fetch
 from launcher.publish.release import write_release
+from launcher.publish.sbom import bill_of_materials
 
 PART = 200 << 20
 
@@ -51,6 +53,14 @@ def test_the_sbom_fits_its_schema_and_lists_every_package(release, built):
     assert {(p.name, p.version) for p in built["sif"].manifest.packages} < listed
     assert ("sysroot_linux-64", "2.28") in listed
     assert all(artifact.manifest.sha256 in text for artifact in built.values())
+
+
+def test_the_sbom_does_not_pass_a_users_project_off_as_a_public_package():
+    lock = read_lock(next(TESTS.glob("formats/v2/**/*.lock")))
+    document = bill_of_materials("own", lock, [])
+    assert JsonStrictValidator(SchemaVersion.V1_6).validate_str(json.dumps(document)) is None
+    generic = {c["name"] for c in document["components"] if c["purl"].startswith("pkg:generic/")}
+    assert generic == {package.name for package in lock.pip if package.source} != set()
 
 
 def test_a_release_replaces_an_earlier_one_and_nothing_else(cli, built, tmp_path):
