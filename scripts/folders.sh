@@ -80,9 +80,20 @@ clear_folder() {
 
 empty_folder() { find "$1" -mindepth 1 -maxdepth 1 ! -name owner -exec rm -rf {} + 2>/dev/null; }
 
+# The OpenMP of PyTorch and MKL keeps a file for each process, which stays when Ray kills a worker.
+clear_openmp_marks() {
+  local mark dead=()
+  for mark in /dev/shm/__KMP_REGISTERED_LIB_*_"$UID"; do
+    [[ -O $mark && $mark =~ _([0-9]+)_[0-9]+$ ]] || continue
+    read -rn1 _ 2>/dev/null <"/proc/${BASH_REMATCH[1]}/cmdline" || dead+=("$mark")
+  done
+  ((!${#dead[@]})) || printf '%s\0' "${dead[@]}" | xargs -0 rm -f
+}
+
 clear_own_folders() {
   local own
   for own in "${claimed_folders[@]}"; do clear_folder "$own"; done
+  clear_openmp_marks
   [ ! -d "$newest_folder" ] || rmdir "$newest_folder"
 }
 

@@ -85,6 +85,17 @@ def test_a_job_with_little_memory_stages_to_disk(local, name):
     assert "would leave Ray too little of the job's 2048M" in done.stderr
 
 
+def test_openmps_marks_go_with_their_processes_and_not_before(local):
+    script = """
+source "$0/folders.sh"; sleep 600 & marks=/dev/shm/__KMP_REGISTERED_LIB_
+touch "$marks"{$$,$!}_$UID; kill -KILL $!; wait
+clear_own_folders; rm "$marks$$_$UID"
+"""
+    scripts = next(local.installed.glob("venv/lib/*/site-packages/launcher/**/folders.sh")).parent
+    local.run("bash", "-c", script, scripts)
+    local.assert_clean()
+
+
 def test_no_room_anywhere(place, name):
     site = place.profile('ramdisk = ["/run/small"]\ndisk = ["/run/noexec"]')
     done = place.up(name, site=site, code=125)

@@ -67,6 +67,7 @@ def test_a_new_cluster_resumes_from_the_checkpoints_of_two_nodes(slurm, name, mi
     kept = [p for p in folder.rglob("*") if p.is_file() and p.name != "secrets.json"]
     assert not any(SECRET.encode() in path.read_bytes() for path in kept)
     artifact.unlink()
+    assert not any(found["files"] for found in slurm.leftovers().values())
 
 
 @pytest.mark.parametrize(
