@@ -26,6 +26,7 @@ class Place:
 
     login = "login"
     node_tmp = "/tmp"
+    outside = None  # a method, where the test itself can see the site's files
 
     def __init__(self, folder, installed, artifact):
         self.folder, self.installed = folder, installed
@@ -98,6 +99,10 @@ class Place:
         return eventually(reached)
 
     def await_output(self, name, text):
+        if self.outside:  # asking launcher again and again would take half a core from the start
+            folder = self.outside(eventually(lambda: self.status(name).get("folder")))
+            signs = ("attempts/*/ready.json", "attempts/*/outcome")
+            eventually(lambda: any(any(folder.glob(sign)) for sign in signs))
         self.await_state(name, "running")
         eventually(lambda: text in self.launcher("logs", name).stdout)
         return self.status(name)
