@@ -16,7 +16,6 @@ from launcher.build import git
 from launcher.build.digests import CHUNK, sha256_of
 from launcher.build.direct import ARCHIVES, Direct
 from launcher.build.indexes import get
-from launcher.build.listing import OWN_IGNORE_FILE, Listing
 from launcher.build.lockfile import PipPackage
 from launcher.build.placeholders import discreet, filled
 from launcher.build.spec import FILE_NAMES, Spec
@@ -125,6 +124,9 @@ def _file_name(direct: Direct) -> str:
 
 
 def _project_files(spec: Spec, direct: Direct) -> Entries:
+    # Late, since a login node's builder is sent the copy, and has no pathspec to make one.
+    from launcher.build.listing import OWN_IGNORE_FILE, Listing
+
     root = _existing(spec, direct)
     require_project(direct, root / direct.subdirectory)
     left_out = [path for name in (*_NOT_AT_THE_TOP, *FILE_NAMES) for path in root.glob(name)]
