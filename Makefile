@@ -6,11 +6,13 @@ export ENV_TO_BUILD = $(ENV)
 unexport ENV
 BIN = $(VENV)/bin
 BENCH ?= start
+# Tests start launcher hundreds of times, and each would compile it anew.
+PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
 TEST_PACKAGES = apache2-utils chromium docker-registry git iproute2 munge nginx-light openssh-client \
   openssh-server openssl podman python3 skopeo slurm-client slurmctld slurmd strace umoci util-linux
 SHELL_SCRIPTS = scripts/*.sh tests/bed/rack.sh tests/bed/*-bed benchmarks/jobs/*.sh .ci/run
 
-.PHONY: help setup demo image sif pack release push test test-packages lint bench clean
+.PHONY: help setup demo image sif pack release push test test-all test-packages lint bench clean
 
 help:
 	@echo "make setup   install launcher into $(VENV)"
@@ -22,7 +24,7 @@ help:
 	@echo "make push    build the image and push it to IMAGE=REGISTRY/PROJECT/NAME:TAG"
 	@echo "make bench   time starts on three-node Slurm against the alternatives; needs root"
 	@echo "             BENCH=scale counts calls on up to 200 nodes, and BENCH=build times the build"
-	@echo "make test    run the tests; ARGS='-k word' goes to pytest"
+	@echo "make test    run the core tests, and test-all the rest too; ARGS='-k word' goes to pytest"
 	@echo "make lint    ruff, mypy and shellcheck"
 
 setup: $(VENV)/.installed
@@ -47,7 +49,10 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/$(BENCH).py $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-all: $(VENV)/.installed-dev
+	$(PYTEST) --extended $(ARGS)
 
 # The real parts that tests use where they find them. Debian or Ubuntu, as root.
 test-packages:
@@ -74,6 +79,7 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e .
 	@touch $@
 
+# Compiling every model of the Kubernetes client would be most of this step.
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -e '.[dev]'
 	@touch $@ $(VENV)/.installed

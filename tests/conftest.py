@@ -25,7 +25,20 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as failed")
+    parser.addoption("--extended", action="store_true", help="the tests marked so, too")
     parser.addoption("--all-faults", action="store_true", help="every fault in every phase")
+
+
+def wants_extended(config):
+    by_name = config.getoption("-k") or any("::" in word for word in config.args)
+    return by_name or config.getoption("--extended") or config.getoption("--all-faults")
+
+
+def is_extended(item):
+    mark = item.get_closest_marker("extended")
+    if mark and mark.args:
+        return any(value in mark.args for value in item.callspec.params.values())
+    return bool(mark)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -33,6 +46,8 @@ def pytest_collection_modifyitems(config, items):
     """A file's tests stay on one worker, as do all of Kubernetes'. The longest start first."""
     if not config.getoption("--all-faults"):
         items[:] = [item for item in items if not item.name.startswith("test_thirty_starts")]
+    if not wants_extended(config):
+        items[:] = [item for item in items if not is_extended(item)]
     for item in items:
         group = "kube" if item.path.parent.name == "kube" else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
@@ -40,9 +55,12 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: folders.index(item.path.parent.name))
 
 
-def pytest_report_header():
+def pytest_report_header(config):
     real = shutil.which("pbs_server") or shutil.which("qsub")
-    return f"PBS: {f'the real one beside {real}' if real else 'a stand-in, as none is on PATH'}"
+    return [
+        f"PBS: {f'the real one beside {real}' if real else 'a stand-in, as none is on PATH'}",
+        f"extended tests: {'included' if wants_extended(config) else 'left to `make test-all`'}",
+    ]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -12,7 +12,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 40
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
         with:
@@ -26,4 +26,4 @@ jobs:
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make lint
       - name: Test, as root for the Slurm bed
-        run: sudo env "PATH=$PATH" make test
+        run: sudo env "PATH=$PATH" make test-all

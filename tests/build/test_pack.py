@@ -69,6 +69,7 @@ def test_the_check_finds_a_library_that_raylet_lacks(unpacked):
         raylet.write_bytes(whole)
 
 
+@pytest.mark.extended
 def test_a_dependency_that_breaks_rays_cli_fails_the_build(cli, project, wheel, tmp_path):
     wheel("click", "99", {"click/__init__.py": "raise ValueError('not a valid Sentinel')"})
     project(pip=["ray[default]", "--find-links wheels", "click==99"])
@@ -90,6 +91,7 @@ def test_a_download_with_another_hash_fails_the_build(cli, project, package):
     assert "hash" in said.lower()
 
 
+@pytest.mark.extended
 def test_an_old_ray_builds_with_a_warning_and_variables_stay_text(cli, tmp_path, downloads):
     value = "a $HOME 'b' `c`"
     text = (OLD_RAY / "environment.yaml").read_text() + f"variables:\n  MINE: {json.dumps(value)}"

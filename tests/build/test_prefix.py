@@ -20,6 +20,7 @@ def listing(folder):
     return {path: path.lstat().st_mtime_ns for path in folder.rglob("*")}
 
 
+@pytest.mark.extended
 def test_an_environment_is_packed_as_it_is_and_without_its_passwords(cli, tmp_path, downloads):
     spec, prefix = read_spec(find_spec(OLD_RAY)), tmp_path / "my-env"
     conda.install(spec, checked_lock(spec).conda, prefix, str(prefix), downloads)

@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import contextmanager
 
+import pytest
 from helpers import eventually
 
 # Stand-ins, for there is no GPU here, and the bed's Slurm keeps no accounts.
@@ -66,6 +67,7 @@ def at_first(script):
     return f"if [[ $0 == */probe.sh ]]; then\n{script}\nfi\n"
 
 
+@pytest.mark.extended("pbs")
 def test_a_sound_site_passes_and_nothing_is_left(place):
     site = place.profile('interface = "eth0"')
     with leaving_nothing(place):
@@ -114,6 +116,7 @@ def test_a_time_that_slurm_accepts_and_would_never_start(slurm):
     assert "the partition compute allows a job 120h, not 200h -> --time 120h" in found["policy"]
 
 
+@pytest.mark.extended
 def test_each_fault_of_a_node_is_named(slurm, conda_tools):
     site = slurm.profile('ramdisk = ["/run/small"]\ninterface = "ib0"')
     hook = slurm.write("few-files.sh", at_first('[ "$SLURMD_NODENAME" = n1 ] || ulimit -n 200'))
@@ -128,6 +131,7 @@ def test_each_fault_of_a_node_is_named(slurm, conda_tools):
     assert re.match("failed: n2: .* CUDA 11.8, but ray-cuda has CUDA 12.9 -> ", found["gpu"])
 
 
+@pytest.mark.extended
 def test_nodes_that_cannot_reach_each_other(slurm):
     def addresses(verb):
         for host in ("n1", "n2"):
@@ -163,6 +167,7 @@ def test_a_job_that_pbs_can_never_run_is_withdrawn(pbs):
     assert re.match("failed: job .* can never run: Can Never Run", found["job"])
 
 
+@pytest.mark.extended
 def test_ctrl_c_cancels_the_job(place):
     mark = place.work / "doctor-is-waiting"
     hook = place.write("wait.sh", at_first(f"uname() {{ : >{mark}; sleep 600; }}"))

@@ -6,6 +6,7 @@ By default a few of the pairs run. `--all-faults` runs them all, and thirty star
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import pytest
 from helpers import eventually
 
 PHASES = ("queued", "staging", "starting", "running", "stopping")
@@ -49,6 +50,7 @@ def inject(slurm, fault, client, undo):
         slurm.bed("restart")
 
 
+@pytest.mark.extended("starting", "running")
 def test_fault(slurm, name, phase, fault):
     site = slurm.profile(
         'scratch = ["/scratch/small/launcher"]\nlost_timeout = "10s"\nstart_timeout = "60s"\n'

@@ -23,6 +23,7 @@ print(opener.open(sys.argv[1].partition("/launcher")[0] + "/api/v0/nodes").read(
 
 
 @pytest.mark.parametrize("scheduler", ["slurm", "pbs"])
+@pytest.mark.extended
 def test_stage_and_the_dashboard_of_a_plain_ray_where_the_nodes_have_no_sshd(request, scheduler):
     place = request.getfixturevalue(scheduler)
     place.write("session.py", SESSION)
@@ -48,6 +49,7 @@ def test_stage_and_the_dashboard_of_a_plain_ray_where_the_nodes_have_no_sshd(req
     place.empty_home()  # of Ray's token, and of our way in
 
 
+@pytest.mark.extended
 def test_deploy_env_needs_no_launcher_and_the_shells_end_clears_it(slurm):
     shutil.copytree(TESTS.parent / "scripts", slurm.work / "scripts")
     bare = {"PATH": "/usr/bin:/bin"}
@@ -69,6 +71,7 @@ def test_deploy_env_needs_no_launcher_and_the_shells_end_clears_it(slurm):
     assert slurm.run("sh", "-c", 'eval "$(launcher stage --env nosuch)"', code=1).stderr
 
 
+@pytest.mark.extended
 def test_run_from_a_sif_has_the_caches_that_jobs_will_see(slurm, installed, conda_tools):
     env = {"PATH": f"{installed}/venv/bin:/usr/bin:/bin:{conda_tools}", "TORCH_HOME": "/mine"}
     script = 'mkdir -p "$HF_HOME"; echo "$HF_HUB_OFFLINE$HF_HOME $TORCH_HOME $A $PWD"; type -p ray'

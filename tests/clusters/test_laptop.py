@@ -56,6 +56,7 @@ def test_from_nothing_through_three_cuts_and_then_with_no_upload(laptop, name):
     assert list(laptop.rack.home.iterdir()) == []
 
 
+@pytest.mark.extended
 def test_a_killed_upload_is_resumed_by_the_next_command(laptop):
     shutil.rmtree(at_delftblue(laptop, "artifacts"), ignore_errors=True)
     push = ["push", laptop.artifact, "--site", "delftblue", "--ssh", "site"]
@@ -80,6 +81,7 @@ def test_a_killed_upload_is_resumed_by_the_next_command(laptop):
     assert "Uploading" in laptop.launcher(*push).stderr
 
 
+@pytest.mark.extended
 def test_a_client_that_cannot_build_has_the_login_node_do_it(laptop, name, downloads):
     rack, spec = laptop.rack, read_spec(find_spec("ray-cpu"))
     recipes = [(spec, checked_lock(spec)), toolbox.recipe("zstd"), toolbox.recipe("builder")]
@@ -174,6 +176,7 @@ def test_a_host_that_is_not_to_be_had(laptop, host, complaint):
     assert complaint in laptop.launcher("ls", "--site", "slurm", "--ssh", host, code=125).stderr
 
 
+@pytest.mark.extended
 def test_hawk_snapshot_exec_dashboard_and_pull(hawk_laptop, name):
     laptop, rack = hawk_laptop, hawk_laptop.rack
     job = 'cat version ignored; echo 1 >"$LAUNCHER_OUTPUT_DIR/a b"; echo 2 >jobs/new; sleep 600'
@@ -229,6 +232,7 @@ def test_hawk_snapshot_exec_dashboard_and_pull(hawk_laptop, name):
     assert "no files at 'nosuch'" in laptop.launcher("pull", "--path", "nosuch", code=125).stderr
 
 
+@pytest.mark.extended
 def test_run_on_the_login_node(hawk_laptop):
     run = ["run", "--site", "hawk", "--ssh", "site"]
     script = 'hostname; cat; python -c "import ray"; echo $HF_HUB_OFFLINE$HF_HOME; : >made; exit 4'

@@ -7,6 +7,8 @@ import stat
 import pytest
 from helpers import eventually
 
+pytestmark = pytest.mark.extended("local_host", "pbs_host")
+
 NAME, SECRET = "live", "hunter2-not-in-any-log"
 HTTP_STATUS = """
 import sys, urllib.request, urllib.error

@@ -25,6 +25,7 @@ def test_more_nodes_mean_no_more_calls_and_no_node_touches_anothers_files(rack):
             assert all(f"/nodes/{rank}" in line for line in own)
 
 
+@pytest.mark.extended
 def test_sbcast_spares_the_shared_storage_and_leaves_no_copy(rack):
     site = rack.profile("[slurm]\nsbcast_nodes = 3")
     assert "sbcast" not in counted_start(rack, "few", rack.stub, 2, site)[0]

@@ -29,6 +29,7 @@ def destinations(trace):
 
 
 @pytest.mark.parametrize("place", ["local", "slurm"], indirect=True)
+@pytest.mark.extended("local")
 def test_a_cluster_calls_nothing_outside(place, name, strace):
     traced = f'[ -n "$TRACED" ] || TRACED=1 exec {STRACE} -o {place.work}/{name}.$2 bash "$0" "$@"'
     command = ["--", "sh", "-c", AFTER_REPORT + "python examples/pi.py"]
@@ -52,6 +53,7 @@ unset RAY_ADDRESS RAY_USAGE_STATS_REPORT_URL; export RAY_TMPDIR="$RAY_TMPDIR/p"
     assert ("169.254.169.254", 80) in destinations(local.work / f"{name}.trace")
 
 
+@pytest.mark.extended
 def test_a_host_name_on_the_wrong_network_does_no_harm(slurm, name):
     hosts = (slurm.folder / "state/hosts").read_text()
     misleading = {"n1": "172.17.0.1 n1\n", "n2": "::1 n2\n127.0.1.1 n2\n"}
@@ -76,12 +78,14 @@ def test_an_interface_that_is_not_there_is_named(slurm, name):
     assert "eth0" in done.stderr
 
 
+@pytest.mark.extended
 def test_workers_wait_for_a_head_that_is_40_seconds_late(slurm, name):
     site = slurm.profile('interface = "eth0"')
     slurm.up(name, "--", "true", site=site, nodes=2, env=slurm.on_node(0, "sleep 40"))
     assert [node["address"] for node in slurm.status(name)["nodes"]] == ["10.77.0.11", "10.77.0.12"]
 
 
+@pytest.mark.extended
 def test_the_wait_for_the_head_has_a_deadline(local, name):
     attempt = '"$1/outcome"'
     late = local.on_node(0, f"until [ -e {attempt} ]; do sleep .1; done")

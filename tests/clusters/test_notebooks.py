@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from api_suite import Session
 from helpers import eventually
 
@@ -53,6 +54,7 @@ def test_ray_common(slurm, driver_python):
     slurm.assert_clean()
 
 
+@pytest.mark.extended
 def test_a_native_driver_outlives_its_cluster_and_keeps_its_arrays(local, driver_python):
     with Session(local, driver_python) as user:
         user("import numpy, ray\ncluster = launcher.up(size='small')\ncluster.connect()\n0")

@@ -23,6 +23,7 @@ AWKWARD = [
 
 
 @also_local
+@pytest.mark.extended("local")
 def test_pi_runs_on_every_node_from_the_ramdisk(place):
     words = ["--site", place.site, "--nodes", 3, "--cpus", 2, "--", "python", "examples/pi.py"]
     done = place.launcher("up", *words)
@@ -35,6 +36,7 @@ def test_pi_runs_on_every_node_from_the_ramdisk(place):
     place.assert_clean()
 
 
+@pytest.mark.extended
 def test_what_the_command_and_its_tasks_see(place, name):
     caller = {"PASSED": "a $b 'c'", "RAY_ADDRESS": "127.0.0.1:1", "TMPDIR": "relative"}
     own_names = dict.fromkeys(["name", "rank", "prefix", "attempt", "disk", "folder"], "a 'b'")
@@ -74,6 +76,7 @@ def test_what_the_command_and_its_tasks_see(place, name):
         assert saved.stat().st_size
 
 
+@pytest.mark.extended
 def test_the_commands_code_is_kept_though_its_child_ignores_term(place, name):
     script = "(trap '' TERM; sleep 600) & setsid sleep 601 & echo out; echo err >&2; exit 7"
     done = place.up(name, "--", "sh", "-c", script, code=7)
@@ -91,6 +94,7 @@ def test_the_commands_code_is_kept_though_its_child_ignores_term(place, name):
         assert place.recorded_code(status["job"]) == 7
 
 
+@pytest.mark.extended
 def test_three_clusters_share_the_nodes_and_stop_one_by_one(place, name):
     names = [f"{name}-{letter}" for letter in "abc"]
     sizes = zip(names, (1, 2, 2), strict=True)
@@ -117,6 +121,7 @@ def test_three_clusters_share_the_nodes_and_stop_one_by_one(place, name):
         assert place.recorded_code(statuses[0]["job"]) == 0
 
 
+@pytest.mark.extended
 def test_a_python_programs_cluster_ends_with_it_and_the_name_can_be_used_again(local, name):
     program = f"""
 import launcher

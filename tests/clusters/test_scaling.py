@@ -2,10 +2,12 @@
 
 import json
 
+import pytest
 from api_suite import Session
 from helpers import eventually
 
 
+@pytest.mark.extended
 def test_first_nodes_are_given_back_and_added_ones_fail_nothing(place, name):
     site = place.profile('[pbs]\nplace = "scatter:excl"')
     place.up(name, "--setenv", "GIVEN=yes", site=site, nodes=2, env={"INHERITED": "yes"})

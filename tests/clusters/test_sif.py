@@ -39,6 +39,7 @@ echo kept > /scratch/alice/{name}; echo kept > /writable/file; ! touch /read-onl
     slurm.assert_clean()
 
 
+@pytest.mark.extended
 def test_gpus_add_nv_and_scancel_leaves_no_mount(slurm, name, apptainer):
     """The bed has no driver for --nv to bind, so this looks for the flag itself."""
     shim = slurm.work / name
@@ -63,6 +64,7 @@ def test_gpus_add_nv_and_scancel_leaves_no_mount(slurm, name, apptainer):
     slurm.assert_clean()
 
 
+@pytest.mark.extended
 def test_a_users_own_sif_and_what_sigkill_leaves_of_it(slurm, name, apptainer):
     shutil.copy(TESTS.parent / "images/extend.def", slurm.work)
     base = slurm.artifact.with_name("ray-cpu.sif")
@@ -83,6 +85,7 @@ def test_a_users_own_sif_and_what_sigkill_leaves_of_it(slurm, name, apptainer):
     slurm.assert_clean()
 
 
+@pytest.mark.extended
 def test_a_release_url_runs_and_a_host_without_fuse_unpacks_the_image(local, name, apptainer):
     script = f"""
 launcher release ray-cpu --part-size 100M
@@ -106,6 +109,7 @@ def test_a_sif_that_is_altered_on_the_way_to_a_node(slurm, name, apptainer):
     slurm.assert_clean()
 
 
+@pytest.mark.extended
 def test_without_apptainer(slurm, name):
     assert "n1\n  this node has no Apptainer" in slurm.up(name, "--format", "sif", code=125).stderr
     said = slurm.up(name, "--mount", "/a:/b", code=125).stderr

@@ -8,6 +8,7 @@ import pytest
 GIB = 1 << 30
 
 
+@pytest.mark.extended
 def test_several_gpus_a_node_pass_the_filter_and_make_one_ray_node(slurm, name):
     """The bed's GPUs are counted and handed out by Slurm, but they are not devices."""
     words = ["--env", "ray-cpu", "--gpus", 2, "--cpus", 4, "--", "python", "jobs/report.py"]
@@ -75,6 +76,7 @@ def test_a_prologue_that_fails_is_shown(slurm, name):
     assert "module: command not found" in done.stderr
 
 
+@pytest.mark.extended
 def test_awkward_folders_and_stray_variables_do_no_harm(slurm, name):
     odd = "/scratch/alice/it's 100%j #$$(x)"
     site = slurm.profile(f"scratch = [{json.dumps(odd)}]")
@@ -89,6 +91,7 @@ def test_awkward_folders_and_stray_variables_do_no_harm(slurm, name):
     assert (slurm.outside(folder) / "attempts/1/job.log").exists()
 
 
+@pytest.mark.extended
 def test_inside_salloc_up_uses_the_allocation(slurm, name):
     salloc = ["salloc", "-N2", "-n4", "--ntasks-per-node=2", "-c2", "--mem-per-cpu=1500M"]
     salloc += ["-pgpu-a100", "--gpus-per-task=1"]
@@ -105,6 +108,7 @@ def test_inside_salloc_up_uses_the_allocation(slurm, name):
     slurm.assert_clean()
 
 
+@pytest.mark.extended
 def test_in_the_users_own_batch_script_down_leaves_the_job_running(slurm, name):
     steps = [
         f"launcher up --site delftblue --name {name}",

@@ -31,6 +31,7 @@ def own_tarball(workspace, downloads):
 
 
 @pytest.mark.parametrize("place", ["pbs"], indirect=True)
+@pytest.mark.extended
 def test_a_users_own_tarball_of_an_old_ray_starts_only_without_auth(place, name, own_tarball):
     words = ["--artifact", own_tarball, "--", "python", "jobs/report.py"]
     refusal = place.up(name, *words, code=125).stderr
@@ -55,6 +56,7 @@ def test_the_compute_nodes_have_no_zstd_or_python(slurm):
     ["openssl() { false; }; truncate -s -1000", "shred -n1 -x -s 64 "],
     ids=["cut, with no openssl", "altered"],
 )
+@pytest.mark.extended("pbs")
 def test_each_node_verifies_the_artifact(place, name, damage):
     copy = place.work / f"{name}.tar.zst"
     shutil.copy(place.artifact, copy)
@@ -69,6 +71,7 @@ def test_each_node_verifies_the_artifact(place, name, damage):
     copy.unlink()
 
 
+@pytest.mark.extended
 def test_a_small_ramdisk_and_a_long_shared_tmpdir_give_way_to_local_disk(slurm, name):
     long = "/scratch/alice/" + "t" * 55
     slurm.run("mkdir", "-p", long)
@@ -79,6 +82,7 @@ def test_a_small_ramdisk_and_a_long_shared_tmpdir_give_way_to_local_disk(slurm, 
     slurm.assert_clean()
 
 
+@pytest.mark.extended
 def test_a_job_with_little_memory_stages_to_disk(local, name):
     done = local.up(name, "--memory", "2G", *WHERE, env={"TMPDIR": "/proc"})
     assert all(path.startswith("/tmp/launcher-") for path in done.stdout.split())

@@ -42,6 +42,7 @@ def storage(minio, bucket="training"):
     return ["--storage", f"s3://{bucket}/my-runs/", "--storage-ca", minio / "public.crt"]
 
 
+@pytest.mark.extended
 def test_a_new_cluster_resumes_from_the_checkpoints_of_two_nodes(slurm, name, minio, downloads):
     spec = read_spec(find_spec(TESTS / "envs/torch-cpu"))
     built = builder.build(spec, checked_lock(spec), downloads)
@@ -103,6 +104,7 @@ def test_a_node_with_no_route_is_named_and_the_command_does_not_start(slurm, nam
     ("url", "complaint"),
     [(URL, "not trusted\n  try: --storage-ca"), ("nosuch", "name is not known")],
 )
+@pytest.mark.extended
 def test_a_wrong_endpoint_is_named_by_the_node(slurm, name, minio, url, complaint):
     env = MINIO | {"MINIO_URL": url}
     assert complaint in slurm.up(name, *storage(minio)[:2], env=env, code=125).stderr

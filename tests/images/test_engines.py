@@ -53,6 +53,7 @@ def podman(workspace):
         service.terminate()
 
 
+@pytest.mark.extended
 def test_make_image_loads_it_when_an_engine_answers_and_else_says_where_it_is(
     built, podman, tmp_path
 ):
@@ -90,6 +91,7 @@ def pod(built, workspace):
     return run
 
 
+@pytest.mark.extended
 def test_a_ray_task_runs_as_any_uid_with_a_read_only_root_and_no_capabilities(pod):
     said = pod(*pod.entry_point, "python", "-c", TASK)
     assert said.split() == [
@@ -99,6 +101,7 @@ def test_a_ray_task_runs_as_any_uid_with_a_read_only_root_and_no_capabilities(po
 
 
 @pytest.mark.parametrize("shell", ["-c", "-lc", "-euc"])
+@pytest.mark.extended
 def test_ray_is_on_path_and_activated_with_the_entry_point_skipped(pod, shell):
     said = pod("/bin/bash", shell, "--", "ray --version; echo $RAY_ENV_ACTIVATED")
     assert said.split() == ["ray,", "version", "2.61.0", "1"]

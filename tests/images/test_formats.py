@@ -118,6 +118,7 @@ def finished_files(*folders):
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL], ids=lambda sent: sent.name)
+@pytest.mark.extended
 def test_an_interrupted_build_leaves_nothing_that_looks_finished(tmp_path, warm_cache, sent):
     command = ["env", "--default-signal", sys.executable, "-m", "launcher", "build", "ray-cpu"]
     with subprocess.Popen(
@@ -148,6 +149,7 @@ def test_a_full_output_disk(built, tmp_path):
 
 
 @pytest.mark.parametrize("part", ["builds", "layers"])
+@pytest.mark.extended("layers")
 def test_a_full_cache_disk(tmp_path, warm_cache, part):
     done = on_small_disk(warm_cache / part, "build", "--format=oci", "--output", tmp_path / "out")
     assert done.stdout == "125\n"

@@ -68,6 +68,7 @@ def has_tag(image):
     return skopeo("inspect", "--raw", *login, f"docker://{image}").returncode == 0
 
 
+@pytest.mark.extended
 def test_a_push_round_trips_and_a_small_package_leaves_the_large_layers_alone(
     cli, built, registry, log_in, tmp_path
 ):
@@ -168,6 +169,7 @@ def test_a_failed_push_moves_no_tag_and_the_next_goes_on_from_there(cli, built, 
     assert has_tag(f"{registry}/team/bumpy:1")
 
 
+@pytest.mark.extended
 def test_a_private_ca_is_trusted_from_podmans_folder(
     cli, built, registry, log_in, tmp_path, monkeypatch
 ):

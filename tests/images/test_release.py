@@ -63,6 +63,7 @@ def test_the_sbom_does_not_pass_a_users_project_off_as_a_public_package():
     assert generic == {package.name for package in lock.pip if package.source} != set()
 
 
+@pytest.mark.extended
 def test_a_release_replaces_an_earlier_one_and_nothing_else(cli, built, tmp_path):
     cli("release", "ray-cpu", "--part-size", "100M")
     cli("release", "ray-cpu")

@@ -39,6 +39,7 @@ def test_pi_from_a_built_image_and_its_record_outlives_the_pods_until_down(opens
     assert (openshift.home / "pulled/size").read_text() == "1000000 two-pieces\n"
 
 
+@pytest.mark.extended
 def test_a_long_output_arrives_whole_and_its_end_is_kept_with_the_code(openshift, name):
     script = 'head -c 3000000 /dev/urandom | tee "$LAUNCHER_OUTPUT_DIR/model" | base64'
     script += "; echo last; exit 7"
@@ -51,6 +52,7 @@ def test_a_long_output_arrives_whole_and_its_end_is_kept_with_the_code(openshift
     assert done.stdout.endswith(again.stdout)
 
 
+@pytest.mark.extended
 def test_the_time_is_kept_with_no_client(openshift, name):
     openshift.up(name, "--time", "25s", "--detach", *IDLE)
     eventually(openshift.bed.pod_processes)
@@ -62,6 +64,7 @@ def test_the_time_is_kept_with_no_client(openshift, name):
 @pytest.mark.parametrize(
     ("role", "complaint"), [("worker", "its pod was deleted"), ("head", "its pod was restarted")]
 )
+@pytest.mark.extended
 def test_a_lost_pod_is_named_and_the_command_does_not_run_twice(openshift, name, role, complaint):
     nodes = 2 if role == "worker" else 1
     client = openshift.start(*openshift.up_words(name, *IDLE, nodes=nodes))
@@ -78,6 +81,7 @@ def test_a_lost_pod_is_named_and_the_command_does_not_run_twice(openshift, name,
     openshift.await_no_pods()
 
 
+@pytest.mark.extended
 def test_with_restarts_it_outlasts_its_head_pod(openshift, name):
     script = 'echo "attempt $LAUNCHER_ATTEMPT"; [ "$LAUNCHER_ATTEMPT" = 2 ] && exit 7; sleep 600'
     words = ["--max-restarts", 2, "--", "sh", "-c", script]
@@ -152,6 +156,7 @@ def test_a_patch_is_judged_by_the_server(openshift, name):
     assert "violates PodSecurity" in openshift.up(name, "--pod-patch", host, code=125).stderr
 
 
+@pytest.mark.extended
 def test_each_obstacle_is_named_before_anything_is_made(openshift, name):
     bed = openshift.bed
     text = bed.kubeconfig("alice").read_text().replace(bed.tokens["alice"], "sha256~expired")

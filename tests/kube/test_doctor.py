@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 from helpers import eventually
 
 # A stand-in, for there is no GPU here.
@@ -33,6 +34,7 @@ def test_a_sound_namespace_passes_and_nothing_is_made(openshift):
     assert openshift.objects() <= before
 
 
+@pytest.mark.extended
 def test_deep_runs_the_pushed_image_on_two_pods_and_leaves_nothing(openshift):
     bed, tag = openshift.bed, openshift.digest[7:19]
     openshift.launcher("push", openshift.archive, "--image", f"{openshift.registry}/ray-cpu:{tag}")

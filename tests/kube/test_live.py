@@ -10,6 +10,8 @@ from helpers import eventually
 
 from kube.layout import ROUTER_HOST
 
+pytestmark = pytest.mark.extended
+
 NAME, SECRET = "live", "hunter2-not-in-any-log"
 PATCH = """
 metadata: {annotations: {team: ours}}
