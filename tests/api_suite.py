@@ -17,8 +17,9 @@ import os, time, ray
 
 @ray.remote(max_retries=0)
 def work(number, gate):
-    ray.get(gate.arrive.remote(ray.get_runtime_context().get_node_id()))
-    while not ray.get(gate.is_open.remote()):
+    # Not ray.get, which lends out the CPU: all tasks could then start before any node is added.
+    gate.arrive.remote(ray.get_runtime_context().get_node_id()).future().result()
+    while not gate.is_open.remote().future().result():
         time.sleep(0.5)
     return number
 
