@@ -16,9 +16,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher import paths
-from launcher.build.conda import Channels
-from launcher.build.locking import checked_lock
-from launcher.build.spec import find_spec, read_spec
+from launcher.build.conda.solve import Channels
+from launcher.build.lock.locking import checked_lock
+from launcher.build.spec.environment import find_spec, read_spec
 
 BIN = Path(sys.executable).parent
 COMPRESSORS = {"zstd", "pigz", "mksquashfs"}

@@ -11,7 +11,7 @@ from typing import Any
 import launcher
 from launcher import driver, settings
 from launcher.backends import backend_name, get_backend
-from launcher.build.locking import checked_lock
+from launcher.build.lock.locking import checked_lock
 from launcher.cluster import Cluster, status_if_reachable
 from launcher.errors import BuildError, ClusterError, ConfigError, VersionError
 from launcher.progress import log

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import msgspec
 
 from launcher import paths
-from launcher.build.spec import shipped_names
+from launcher.build.spec.environment import shipped_names
 from launcher.errors import ConfigError, suggest
 from launcher.hosts import Host, host_at
 from launcher.progress import log

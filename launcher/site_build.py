@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher import paths, transfer
-from launcher.build import builder, portable, sources
+from launcher.build import builder, portable
 from launcher.build.artifact import (
     MANIFEST_VERSION,
     SUFFIXES,
@@ -20,9 +20,10 @@ from launcher.build.artifact import (
     open_artifact,
 )
 from launcher.build.digests import sha256_of
-from launcher.build.lockfile import Lock
+from launcher.build.lock.lockfile import Lock
 from launcher.build.on_order import WHEELS, Order
-from launcher.build.spec import Spec
+from launcher.build.pip import sources
+from launcher.build.spec.environment import Spec
 from launcher.errors import BuildError
 from launcher.files import encode_json, parse_versioned, write_json
 from launcher.hosts import Host

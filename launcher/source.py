@@ -11,9 +11,9 @@ from pathlib import Path
 from launcher import paths, site_artifacts
 from launcher.build import builder
 from launcher.build.artifact import FIRST_RAY_WITH_TOKENS, Artifact, has_tokens, open_artifact
-from launcher.build.locking import checked_lock, ensure_lock
-from launcher.build.ray_needs import warn_if_unsupported
-from launcher.build.spec import Spec, find_spec, read_spec
+from launcher.build.lock.locking import checked_lock, ensure_lock
+from launcher.build.lock.ray_needs import warn_if_unsupported
+from launcher.build.spec.environment import Spec, find_spec, read_spec
 from launcher.errors import ArtifactError, BuildError, ConfigError, RequestError
 from launcher.hosts import HERE, Host
 from launcher.plan import Resources

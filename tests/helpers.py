@@ -14,9 +14,10 @@ import uv
 import zstandard
 
 from launcher import paths
-from launcher.build import builder, conda
-from launcher.build.locking import checked_lock
-from launcher.build.spec import find_spec, read_spec
+from launcher.build import builder
+from launcher.build.conda import solve as conda
+from launcher.build.lock.locking import checked_lock
+from launcher.build.spec.environment import find_spec, read_spec
 
 TESTS = Path(__file__).parent
 # Downloads and the build of ray-cpu are shared with the developer's own runs.

@@ -14,7 +14,7 @@ from typing import Literal
 import msgspec
 
 from launcher.build.digests import CHUNK, remember, sha256_of
-from launcher.build.lockfile import Sha256, Word
+from launcher.build.lock.lockfile import Sha256, Word
 from launcher.errors import ArtifactError
 from launcher.files import clear_partials, read_versioned, replacing, write_json
 from launcher.node.setting import release_of

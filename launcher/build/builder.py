@@ -28,14 +28,14 @@ from launcher.build.artifact import (
     open_artifact,
 )
 from launcher.build.digests import sha256_of
-from launcher.build.lockfile import Lock
-from launcher.build.spec import Spec
+from launcher.build.lock.lockfile import Lock
+from launcher.build.spec.environment import Spec
 from launcher.errors import BuildError, LauncherError
 from launcher.files import write_json
 from launcher.progress import log, step
 
 if TYPE_CHECKING:
-    from launcher.build.tree import Tree
+    from launcher.build.tree.install import Tree
 
 # Raise this with any change that gives other bytes from the same lock.
 RECIPE = 1
@@ -125,7 +125,7 @@ def workplace(work: Path) -> Iterator[Path]:
 
 
 def _build(spec: Spec, lock: Lock, targets: dict[str, Path], work: Path, cache: Path) -> None:
-    from launcher.build import tree
+    from launcher.build.tree import install as tree
 
     installed = tree.install_tree(spec, lock, work / "env", cache)
     write_artifacts(installed, _contents(spec, lock), spec.variables, targets, work, cache)
@@ -139,7 +139,8 @@ def write_artifacts(
     work: Path,
     cache: Path,
 ) -> None:
-    from launcher.build import check, oci, pack, rootfs, sif
+    from launcher.build import oci, pack, rootfs, sif
+    from launcher.build.tree import check
 
     with step("Checking that Python and Ray run"):
         check.check_tree(installed.root)

@@ -10,7 +10,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from launcher.build.tarball import Entries
-from launcher.build.tree import PREFIX, walk
+from launcher.build.tree.install import PREFIX, walk
 from launcher.units import MIB
 
 _OWN_LAYER = 48 * MIB

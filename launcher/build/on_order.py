@@ -15,9 +15,9 @@ from urllib.parse import urlsplit
 import msgspec
 
 from launcher.build import builder
-from launcher.build.lockfile import Lock
-from launcher.build.requirements import PipSection
-from launcher.build.spec import Line, Spec
+from launcher.build.lock.lockfile import Lock
+from launcher.build.spec.environment import Line, Spec
+from launcher.build.spec.requirements import PipSection
 from launcher.errors import BuildError, LauncherError
 from launcher.files import write_json
 from launcher.progress import log
@@ -72,7 +72,7 @@ def _build(order: Order, folder: Path) -> None:
 
 def _require_index(spec: Spec, lock: Lock, cache: Path) -> None:
     """A firewall that drops packets would otherwise cost minutes of retries."""
-    from launcher.build.conda import Channels
+    from launcher.build.conda.solve import Channels
 
     missing = (p for p in lock.conda if not (cache / "conda" / p.file.split(".conda")[0]).exists())
     url = urlsplit(next((Channels(spec).url(package) for package in missing), ""))

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from launcher.build import toolbox
 from launcher.build.artifact import Contents, unpacker_frame
 from launcher.build.tarball import Tarball, compressing
-from launcher.build.tree import PREFIX, Tree, walk
+from launcher.build.tree.install import PREFIX, Tree, walk
 from launcher.progress import step
 
 _UNPACKER_FILES = ("bin/zstd", "lib/libzstd.so.1", "lib/libz.so.1")

@@ -22,7 +22,8 @@ def python_digest() -> str:
 
 def python_archive(cache: Path) -> Path:
     """Nothing in it is run here. Python finds its own files wherever it is unpacked."""
-    from launcher.build import conda, pip
+    from launcher.build.conda import solve as conda
+    from launcher.build.pip import solve as pip
 
     archive = cache / "tools" / f"builder-{python_digest()}.tar.gz"
     if archive.exists():

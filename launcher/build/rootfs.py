@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher import __version__
-from launcher.build import conda, toolbox
+from launcher.build import toolbox
 from launcher.build.artifact import Contents
+from launcher.build.conda import solve as conda
 from launcher.build.tarball import Entries, Folder, Link, Text
-from launcher.build.tree import PREFIX, VARIABLES_SCRIPT, walk
+from launcher.build.tree.install import PREFIX, VARIABLES_SCRIPT, walk
 from launcher.node.setting import NO_USAGE_REPORT
 
 ACTIVATION = "/etc/profile.d/ray-env.sh"  # scripts/container.sh reads it too

@@ -19,7 +19,7 @@ from packaging.utils import canonicalize_name
 
 from launcher.build.artifact import UNPACKER_MAGIC, Contents, Package
 from launcher.build.digests import CHUNK
-from launcher.build.lockfile import CUDA_PACKAGES, DEFAULT_EXTRA
+from launcher.build.lock.lockfile import CUDA_PACKAGES, DEFAULT_EXTRA
 from launcher.build.tarball import in_pages
 from launcher.errors import ArtifactError
 

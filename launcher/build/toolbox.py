@@ -8,9 +8,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from launcher import paths
-from launcher.build.lockfile import Lock
-from launcher.build.locking import checked_lock
-from launcher.build.spec import Spec, read_spec
+from launcher.build.lock.lockfile import Lock
+from launcher.build.lock.locking import checked_lock
+from launcher.build.spec.environment import Spec, read_spec
 
 
 def recipe(name: str) -> tuple[Spec, Lock]:
@@ -20,7 +20,7 @@ def recipe(name: str) -> tuple[Spec, Lock]:
 
 def installed(name: str, cache: Path) -> Path:
     """The prefix that holds the programs of images/NAME."""
-    from launcher.build import conda
+    from launcher.build.conda import solve as conda
 
     spec, lock = recipe(name)
     prefix = cache / "tools" / f"{name}-{lock.digest[:16]}"

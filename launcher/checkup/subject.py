@@ -22,8 +22,8 @@ from launcher.build.artifact import (
     check_against,
     manifest_path,
 )
-from launcher.build.locking import checked_lock
-from launcher.build.spec import Spec
+from launcher.build.lock.locking import checked_lock
+from launcher.build.spec.environment import Spec
 from launcher.checkup.checklist import Finding
 from launcher.errors import ArtifactError, BuildError, ConfigError, LauncherError
 from launcher.files import parse_versioned

@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from launcher import bookmarks, paths, submission
-from launcher.build.lockfile import CUDA_PACKAGES
+from launcher.build.lock.lockfile import CUDA_PACKAGES
 from launcher.checkup import nodes
 from launcher.checkup.checklist import Finding
 from launcher.checkup.nodes import Judge, Report, Wanted

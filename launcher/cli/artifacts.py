@@ -109,7 +109,7 @@ def push(artifact: str | None, image: str | None, as_json: bool, **place: Any) -
 def release(envs: tuple[str, ...], output: Path, part_size: str, site: str | None) -> None:
     """Build every format from a fresh lock, with manifests, an SBOM and SHA256SUMS."""
     from launcher import settings
-    from launcher.build.spec import find_spec, read_spec
+    from launcher.build.spec.environment import find_spec, read_spec
     from launcher.publish.release import write_release
     from launcher.site_folder import cache_for
     from launcher.units import MIB, parse_size

@@ -26,8 +26,8 @@ def lock(env: str | None, check: bool, upgrade: bool, site: str | None) -> None:
     ENV is a shipped name, a folder or a YAML file; by default ./environment.yaml.
     """
     from launcher import settings
-    from launcher.build import locking, ray_needs
-    from launcher.build.spec import find_spec, read_spec
+    from launcher.build.lock import locking, ray_needs
+    from launcher.build.spec.environment import find_spec, read_spec
     from launcher.progress import log
     from launcher.site_folder import cache_for
 
@@ -113,8 +113,9 @@ def build(
 
 def _from_spec(request: Request, formats: tuple[str, ...], output: Path) -> list[Artifact]:
     from launcher import source
-    from launcher.build import builder, locking, ray_needs
-    from launcher.build.spec import find_spec, read_spec
+    from launcher.build import builder
+    from launcher.build.lock import locking, ray_needs
+    from launcher.build.spec.environment import find_spec, read_spec
     from launcher.site_folder import cache_for
 
     on_site, cache = source.builds_on_site(request), cache_for(request)
@@ -135,8 +136,8 @@ def _from_prefix(
     request: Request, prefix: str, formats: tuple[str, ...], output: Path
 ) -> list[Artifact]:
     from launcher import paths
-    from launcher.build import locking, ray_needs
-    from launcher.build.prefix import build_prefix
+    from launcher.build.lock import locking, ray_needs
+    from launcher.build.tree.from_prefix import build_prefix
     from launcher.site_folder import cache_for
 
     output.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from launcher.build import builder
 from launcher.build.artifact import Artifact
-from launcher.build.locking import ensure_lock
+from launcher.build.lock.locking import ensure_lock
 from launcher.errors import ArtifactError, ConfigError, PublishError, RequestError
 from launcher.progress import log
 from launcher.publish import registry

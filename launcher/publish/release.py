@@ -12,8 +12,8 @@ import msgspec
 from launcher.build import builder
 from launcher.build.artifact import SUFFIXES, Artifact, Part, manifest_path
 from launcher.build.digests import CHUNK, sha256_of
-from launcher.build.locking import checked_lock
-from launcher.build.spec import Spec
+from launcher.build.lock.locking import checked_lock
+from launcher.build.spec.environment import Spec
 from launcher.errors import ConfigError
 from launcher.files import write_file, write_json
 from launcher.progress import step

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlencode
 from launcher import __version__
 from launcher.build import toolbox
 from launcher.build.artifact import Artifact
-from launcher.build.lockfile import CondaPackage, Lock, PipPackage
+from launcher.build.lock.lockfile import CondaPackage, Lock, PipPackage
 
 Document = dict[str, Any]
 TOOL = "ray-site-launcher"

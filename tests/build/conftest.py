@@ -15,8 +15,8 @@ import pytest
 import uv
 from helpers import serving
 
-from launcher.build import pip as pip_half
-from launcher.build.spec import read_spec
+from launcher.build.pip import solve as pip_half
+from launcher.build.spec.environment import read_spec
 
 PYTHON = "{}.{}.{}".format(*sys.version_info)
 

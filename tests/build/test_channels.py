@@ -5,12 +5,13 @@ from pathlib import Path
 import pytest
 
 from launcher import BuildError, ConfigError, LauncherError
-from launcher.build import conda, tree
-from launcher.build.channels import Channels
-from launcher.build.lockfile import DEFAULT_EXTRA
-from launcher.build.locking import checked_lock, ensure_lock
-from launcher.build.ray_needs import warn_if_unsupported
-from launcher.build.spec import read_spec
+from launcher.build.conda import solve as conda
+from launcher.build.conda.channels import Channels
+from launcher.build.lock.lockfile import DEFAULT_EXTRA
+from launcher.build.lock.locking import checked_lock, ensure_lock
+from launcher.build.lock.ray_needs import warn_if_unsupported
+from launcher.build.spec.environment import read_spec
+from launcher.build.tree import install as tree
 
 REAL_FILES = Path(__file__).parents[3] / "shared/envfiles"
 EXTRA = sorted(DEFAULT_EXTRA)

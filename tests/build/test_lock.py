@@ -4,9 +4,9 @@ import hashlib
 
 import pytest
 
-from launcher.build import conda
-from launcher.build.lockfile import read_lock
-from launcher.build.spec import read_spec
+from launcher.build.conda import solve as conda
+from launcher.build.lock.lockfile import read_lock
+from launcher.build.spec.environment import read_spec
 
 
 def test_a_lock_is_reused_until_its_spec_changes_and_then_keeps_its_versions(cli, project, wheel):

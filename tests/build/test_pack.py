@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from launcher import BuildError
-from launcher.build import builder, check, toolbox
+from launcher.build import builder, toolbox
+from launcher.build.tree import check
 
 OLD_RAY = Path(__file__).parent.parent / "envs/old-ray"
 

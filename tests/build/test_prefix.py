@@ -10,10 +10,11 @@ import pytest
 from test_pack import OLD_RAY, unpack
 
 from launcher import LauncherError
-from launcher.build import conda, pip
-from launcher.build.locking import checked_lock
-from launcher.build.prefix import build_prefix
-from launcher.build.spec import find_spec, read_spec
+from launcher.build.conda import solve as conda
+from launcher.build.lock.locking import checked_lock
+from launcher.build.pip import solve as pip
+from launcher.build.spec.environment import find_spec, read_spec
+from launcher.build.tree.from_prefix import build_prefix
 
 
 def listing(folder):

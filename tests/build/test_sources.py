@@ -11,11 +11,13 @@ from pathlib import Path
 import pytest
 
 from launcher import BuildError, ConfigError, LauncherError
-from launcher.build import builder, pip, projects, sources
-from launcher.build.lockfile import Lock, read_lock, version_for, write_lock
-from launcher.build.locking import checked_lock
-from launcher.build.requirements import PipSection
-from launcher.build.spec import read_spec
+from launcher.build import builder
+from launcher.build.lock.lockfile import Lock, read_lock, version_for, write_lock
+from launcher.build.lock.locking import checked_lock
+from launcher.build.pip import projects, sources
+from launcher.build.pip import solve as pip
+from launcher.build.spec.environment import read_spec
+from launcher.build.spec.requirements import PipSection
 
 # A build backend that starts far sooner than setuptools, and signs each wheel with its version.
 BACKEND = """

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from launcher import ConfigError
-from launcher.build.locking import checked_lock
-from launcher.build.requirements import PipSection
-from launcher.build.spec import find_spec, read_spec, shipped_names
+from launcher.build.lock.locking import checked_lock
+from launcher.build.spec.environment import find_spec, read_spec, shipped_names
+from launcher.build.spec.requirements import PipSection
 
 COMMIT = "49ffd89f683f54c311867d602c55443fb11bf2a5"
 CLEAN = """\

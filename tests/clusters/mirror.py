@@ -6,7 +6,7 @@ import sys
 import requests
 from helpers import output_of
 
-from launcher.build.conda import Channels
+from launcher.build.conda.solve import Channels
 from launcher.files import write_file
 
 

@@ -10,8 +10,8 @@ from laptop import PASSWORD
 from mirror import mirror
 
 from launcher.build import toolbox
-from launcher.build.locking import checked_lock
-from launcher.build.spec import find_spec, read_spec
+from launcher.build.lock.locking import checked_lock
+from launcher.build.spec.environment import find_spec, read_spec
 
 PI = ["--", "python", "examples/pi.py"]
 

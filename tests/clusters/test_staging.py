@@ -7,9 +7,10 @@ import conda_pack
 import pytest
 from helpers import TESTS, give_to_user
 
-from launcher.build import conda, pip
-from launcher.build.locking import checked_lock
-from launcher.build.spec import find_spec, read_spec
+from launcher.build.conda import solve as conda
+from launcher.build.lock.locking import checked_lock
+from launcher.build.pip import solve as pip
+from launcher.build.spec.environment import find_spec, read_spec
 
 WHERE = ["--", "sh", "-c", 'echo "$CONDA_PREFIX $TMPDIR"']
 

@@ -7,8 +7,8 @@ import pytest
 from helpers import TESTS, eventually, from_conda_forge, give_to_user, output_of
 
 from launcher.build import builder
-from launcher.build.locking import checked_lock
-from launcher.build.spec import find_spec, read_spec
+from launcher.build.lock.locking import checked_lock
+from launcher.build.spec.environment import find_spec, read_spec
 
 KEY, SECRET = "bed-access-key", "bed/secret+key-never-shown"
 URL = "https://login:9000"

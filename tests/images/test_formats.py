@@ -15,11 +15,11 @@ from helpers import AS_USER, SYSTEM_PATH, USER_ID, give_to_user, needs_user_name
 from launcher import ArtifactError
 from launcher.build import toolbox
 from launcher.build.artifact import Contents, open_artifact
-from launcher.build.locking import checked_lock
+from launcher.build.lock.locking import checked_lock
 from launcher.build.oci import write_oci
 from launcher.build.oci_archive import OciArchive
 from launcher.build.rootfs import Image
-from launcher.build.spec import find_spec, read_spec
+from launcher.build.spec.environment import find_spec, read_spec
 
 ALL = ["--format=pack", "--format=sif", "--format=oci"]
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from launcher import ConfigError
 from launcher.build.oci_archive import OciArchive
-from launcher.build.spec import find_spec
+from launcher.build.spec.environment import find_spec
 from launcher.publish.reference import Reference
 
 USER, PASSWORD = "ada", "pass:wörd"

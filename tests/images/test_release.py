@@ -13,8 +13,8 @@ from cyclonedx.validation.json import JsonStrictValidator
 from helpers import TESTS, output_of, serving
 
 from launcher import ArtifactError
-from launcher.build.lockfile import read_lock
-from launcher.build.spec import find_spec, read_spec
+from launcher.build.lock.lockfile import read_lock
+from launcher.build.spec.environment import find_spec, read_spec
 from launcher.publish.download import fetch
 from launcher.publish.release import write_release
 from launcher.publish.sbom import bill_of_materials

@@ -12,7 +12,7 @@ from pathlib import Path
 import yaml
 
 from launcher import paths
-from launcher.build.requirements import PipSection
+from launcher.build.spec.requirements import PipSection
 from launcher.errors import ConfigError, suggest
 from launcher.files import invisible_hint, read_text
 from launcher.tools import without_credentials

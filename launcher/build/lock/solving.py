@@ -9,10 +9,12 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from launcher import paths
-from launcher.build import conda, pip, ray_needs
-from launcher.build.lockfile import CondaPackage, Lock, version_for
-from launcher.build.provided import Distribution, provided_by
-from launcher.build.spec import Spec
+from launcher.build.conda import solve as conda
+from launcher.build.lock import ray_needs
+from launcher.build.lock.lockfile import CondaPackage, Lock, version_for
+from launcher.build.lock.provided import Distribution, provided_by
+from launcher.build.pip import solve as pip
+from launcher.build.spec.environment import Spec
 from launcher.errors import BuildError, ConfigError
 
 

@@ -9,9 +9,9 @@ from urllib.parse import unquote, urlsplit
 from packaging import tags
 from packaging.utils import parse_wheel_filename
 
-from launcher.build.conda import GLIBC_MINOR
+from launcher.build.conda.solve import GLIBC_MINOR
 from launcher.build.digests import sha256_of
-from launcher.build.lockfile import PipPackage
+from launcher.build.lock.lockfile import PipPackage
 from launcher.errors import BuildError
 from launcher.node.setting import release_of
 from launcher.progress import log

@@ -16,9 +16,11 @@ from pathlib import Path
 import rattler
 from conda_pack import CondaEnv, File
 
-from launcher.build import bytecode, conda, pip
-from launcher.build.lockfile import Lock
-from launcher.build.spec import Spec
+from launcher.build.conda import solve as conda
+from launcher.build.lock.lockfile import Lock
+from launcher.build.pip import solve as pip
+from launcher.build.spec.environment import Spec
+from launcher.build.tree import bytecode
 from launcher.progress import log, step
 from launcher.units import counted
 

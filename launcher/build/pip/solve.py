@@ -15,9 +15,11 @@ from packaging.markers import Marker
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from launcher.build import projects
-from launcher.build.conda import GLIBC_MINOR
-from launcher.build.indexes import (
+from launcher.build.conda.solve import GLIBC_MINOR
+from launcher.build.lock.lockfile import PipPackage
+from launcher.build.lock.provided import Distribution
+from launcher.build.pip import projects
+from launcher.build.pip.indexes import (
     FROM_SETTINGS,
     Indexes,
     alias_of,
@@ -25,11 +27,9 @@ from launcher.build.indexes import (
     mirror_is_set,
     run_uv,
 )
-from launcher.build.lockfile import PipPackage
-from launcher.build.placeholders import discreet
-from launcher.build.provided import Distribution
-from launcher.build.spec import Spec
-from launcher.build.wheel_choice import one_file, tag_ranks
+from launcher.build.pip.wheel_choice import one_file, tag_ranks
+from launcher.build.spec.environment import Spec
+from launcher.build.spec.placeholders import discreet
 from launcher.errors import BuildError, ConfigError
 
 _TARGET = ["--python-platform", f"x86_64-manylinux_2_{GLIBC_MINOR}", "--quiet"]

@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 import rattler
 from rattler import exceptions
 
-from launcher.build import conda_failures
-from launcher.build.channels import PLATFORM as PLATFORM
-from launcher.build.channels import Channels as Channels
-from launcher.build.channels import explain as explain
-from launcher.build.lockfile import CondaPackage
-from launcher.build.spec import Line, Spec
+from launcher.build.conda import failures as conda_failures
+from launcher.build.conda.channels import PLATFORM as PLATFORM
+from launcher.build.conda.channels import Channels as Channels
+from launcher.build.conda.channels import explain as explain
+from launcher.build.lock.lockfile import CondaPackage
+from launcher.build.spec.environment import Line, Spec
 from launcher.errors import BuildError
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ import re
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
-from launcher.build.lockfile import DEFAULT_EXTRA
-from launcher.build.spec import Line, Spec
+from launcher.build.lock.lockfile import DEFAULT_EXTRA
+from launcher.build.spec.environment import Line, Spec
 from launcher.errors import BuildError
 from launcher.progress import log
 

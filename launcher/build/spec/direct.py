@@ -13,7 +13,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from packaging.markers import InvalidMarker, Marker
 
 from launcher import paths
-from launcher.build.placeholders import filled
+from launcher.build.spec.placeholders import filled
 from launcher.errors import ConfigError
 from launcher.tools import without_credentials
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from launcher import tools
-from launcher.build.direct import Direct
-from launcher.build.placeholders import discreet, filled
+from launcher.build.spec.direct import Direct
+from launcher.build.spec.placeholders import discreet, filled
 from launcher.errors import BuildError
 
 _HELPER = """!f() { printf 'username=%s\\npassword=%s\\n' "$URL_USER" "$URL_PASSWORD"; }; f"""

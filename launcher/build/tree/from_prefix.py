@@ -16,11 +16,12 @@ from conda_pack.core import load_files
 from conda_pack.prefixes import binary_replace
 from msgspec.structs import replace
 
-from launcher.build import builder, bytecode
+from launcher.build import builder
 from launcher.build.artifact import SUFFIXES, Artifact, open_artifact
-from launcher.build.spec import file_safe
+from launcher.build.spec.environment import file_safe
 from launcher.build.survey_pack import from_names
-from launcher.build.tree import PREFIX, Tree, walk
+from launcher.build.tree import bytecode
+from launcher.build.tree.install import PREFIX, Tree, walk
 from launcher.errors import BuildError, ConfigError
 from launcher.progress import log, step
 from launcher.tools import without_credentials

@@ -6,8 +6,8 @@ import re
 
 import rattler
 
-from launcher.build.channels import PLATFORM, Channels
-from launcher.build.spec import Line, Spec
+from launcher.build.conda.channels import PLATFORM, Channels
+from launcher.build.spec.environment import Line, Spec
 from launcher.errors import BuildError
 from launcher.tools import without_credentials
 

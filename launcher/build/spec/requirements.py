@@ -10,8 +10,8 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 
 from launcher import paths
-from launcher.build.direct import Direct, is_direct, parse_direct
-from launcher.build.placeholders import filled
+from launcher.build.spec.direct import Direct, is_direct, parse_direct
+from launcher.build.spec.placeholders import filled
 from launcher.errors import ConfigError
 from launcher.files import read_text
 from launcher.tools import without_credentials

@@ -14,9 +14,9 @@ import uv
 
 from launcher import tools
 from launcher.build.mirrors import pip_settings
-from launcher.build.placeholders import discreet
-from launcher.build.requirements import INDEX_OPTIONS
-from launcher.build.spec import Spec
+from launcher.build.spec.environment import Spec
+from launcher.build.spec.placeholders import discreet
+from launcher.build.spec.requirements import INDEX_OPTIONS
 from launcher.build.tarball import EPOCH
 from launcher.errors import BuildError
 from launcher.progress import log

@@ -12,13 +12,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import unquote
 
-from launcher.build import git
 from launcher.build.digests import CHUNK, sha256_of
-from launcher.build.direct import ARCHIVES, Direct
-from launcher.build.indexes import get
-from launcher.build.lockfile import PipPackage
-from launcher.build.placeholders import discreet, filled
-from launcher.build.spec import FILE_NAMES, Spec
+from launcher.build.lock.lockfile import PipPackage
+from launcher.build.pip import git
+from launcher.build.pip.indexes import get
+from launcher.build.spec.direct import ARCHIVES, Direct
+from launcher.build.spec.environment import FILE_NAMES, Spec
+from launcher.build.spec.placeholders import discreet, filled
 from launcher.build.tarball import Entries, Link, Sink, Tarball
 from launcher.errors import BuildError, ConfigError
 

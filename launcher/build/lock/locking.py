@@ -7,8 +7,8 @@ from pathlib import Path
 from launcher import paths
 from launcher.build.artifact import FIRST_RAY_WITH_TOKENS, has_tokens
 from launcher.build.digests import sha256_of
-from launcher.build.lockfile import Lock, read_lock, write_lock
-from launcher.build.spec import Spec
+from launcher.build.lock.lockfile import Lock, read_lock, write_lock
+from launcher.build.spec.environment import Spec
 from launcher.errors import BuildError
 from launcher.progress import log, step
 
@@ -34,7 +34,7 @@ def ensure_lock(spec: Spec, cache: Path, *, upgrade: bool = False) -> Lock:
             f"the lock of {spec.name} is part of launcher's installation",
             hint=f"copy {spec.path} into your project, and lock the copy",
         )
-    from launcher.build.solving import solve
+    from launcher.build.lock.solving import solve
 
     with step(f"Locking {spec.path}"):
         lock = solve(spec, old, cache)
@@ -60,7 +60,7 @@ def _changed(spec: Spec, lock: Lock) -> str:
         if not any(file.is_file() and sha256_of(file) == package.sha256 for file in files):
             return package.file
     for package in filter(lambda package: package.source, lock.pip):
-        from launcher.build import sources
+        from launcher.build.pip import sources
 
         if changed := sources.has_changed(spec, package):
             return changed

@@ -20,9 +20,9 @@ from packaging.version import InvalidVersion, Version
 from rattler import Client, exceptions
 from rattler.package_streaming import PackageArchive, download_and_extract
 
-from launcher.build import conda
-from launcher.build.lockfile import CondaPackage
-from launcher.build.spec import Spec
+from launcher.build.conda import solve as conda
+from launcher.build.lock.lockfile import CondaPackage
+from launcher.build.spec.environment import Spec
 from launcher.errors import BuildError
 from launcher.files import write_json
 

@@ -9,10 +9,10 @@ import rattler
 from rattler import exceptions
 
 from launcher import paths
-from launcher.build.lockfile import CondaPackage
+from launcher.build.lock.lockfile import CondaPackage
 from launcher.build.mirrors import conda_settings
-from launcher.build.placeholders import discreet, filled
-from launcher.build.spec import Line, Spec
+from launcher.build.spec.environment import Line, Spec
+from launcher.build.spec.placeholders import discreet, filled
 from launcher.errors import BuildError, ConfigError
 from launcher.tools import without_credentials
 

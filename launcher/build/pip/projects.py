@@ -13,11 +13,11 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
-from launcher.build import git, sources
-from launcher.build.direct import Direct
-from launcher.build.indexes import Indexes, run_uv
-from launcher.build.lockfile import PipPackage
-from launcher.build.spec import Spec
+from launcher.build.lock.lockfile import PipPackage
+from launcher.build.pip import git, sources
+from launcher.build.pip.indexes import Indexes, run_uv
+from launcher.build.spec.direct import Direct
+from launcher.build.spec.environment import Spec
 from launcher.errors import BuildError, ConfigError
 from launcher.files import read_text
 from launcher.progress import log

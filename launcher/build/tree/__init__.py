@@ -1,0 +1,1 @@
+"""Turns a lock into one installed tree."""
