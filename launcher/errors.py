@@ -88,5 +88,17 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return close[0] if close else "one of " + ", ".join(known)
 
 
+def as_listed(word: str, choices: Iterable[str]) -> str:
+    """The one choice that differs from `word` only in case or outer spaces, or else `word`."""
+    known = list(choices)
+    alike = [choice for choice in known if choice.lower() == word.strip().lower()]
+    return alike[0] if word not in known and len(alike) == 1 else word
+
+
+def in_plain_words(error: Exception) -> str:
+    """What msgspec says of a value, without the notation for one that may be left out."""
+    return str(error).replace("$.", "").replace(" | null", "")
+
+
 def last_lines(text: str, count: int = 15) -> str:
     return "\n".join([line for line in text.splitlines() if line.strip()][-count:])

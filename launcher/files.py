@@ -20,15 +20,15 @@ T = TypeVar("T")
 TEXT_LIMIT = 1 << 20
 
 
-def read_text(path: Path, errors: str = "strict") -> str:
+def read_text(path: Path, errors: str = "strict", limit: int = TEXT_LIMIT) -> str:
     """A hand-written file, whatever byte order mark and line ends its editor gave it."""
     try:
         with path.open("rb") as file:
-            data = file.read(TEXT_LIMIT + 1)
+            data = file.read(limit + 1)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > TEXT_LIMIT:
-        raise ConfigError(f"{path} is over the limit of 1 MiB")
+    if len(data) > limit:
+        raise ConfigError(f"{path} is over the limit of {limit >> 20} MiB")
     try:
         text = data.decode(json.detect_encoding(data), errors)
     except UnicodeDecodeError as error:

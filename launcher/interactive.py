@@ -11,6 +11,7 @@ from pathlib import Path
 
 from launcher import runtime, settings, site_variables, transfer
 from launcher.backends.base import loading_modules
+from launcher.command import check_command
 from launcher.errors import FAILURE_CODE, ConfigError, SshError
 from launcher.files import encode_json
 from launcher.hosts import Host
@@ -18,7 +19,7 @@ from launcher.progress import log
 from launcher.site_folder import SiteFolder
 from launcher.source import Needs, Source
 from launcher.units import counted
-from launcher.workdir import Workdir, check_command
+from launcher.workdir import Workdir
 
 _SSH_FAILED = 255
 # Prints the command's code, and how many files it wrote in its copy of the working folder.
@@ -52,7 +53,7 @@ def run(
     sources = {"env": env and str(env), "artifact": artifact and str(artifact), "format": format}
     request = settings.gather(site, **sources, ssh=ssh, workspace=workspace, build_on=build_on)
     host, source = request.require_login_node(), Source.of(request, Needs())
-    working = Workdir.of(workdir, source)
+    working = Workdir.of(workdir, source, command)
     in_place, root = working.in_place(), SiteFolder.of(request).make()
     staged = source.at_site(root)
     folder = root / "runs" / secrets.token_hex(8)

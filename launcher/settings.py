@@ -14,7 +14,7 @@ import msgspec
 
 from launcher import paths
 from launcher.build.spec.environment import shipped_names
-from launcher.errors import ConfigError, suggest
+from launcher.errors import ConfigError, as_listed, in_plain_words, suggest
 from launcher.hosts import Host, host_at
 from launcher.progress import log
 from launcher.sites import Site, load_site, site_names
@@ -78,7 +78,7 @@ class Options(msgspec.Struct, frozen=True):
             WorkspaceRules(self.workspace or " ")
         for key, (least, most) in _COUNTS.items():
             if (count := getattr(self, key)) is not None and not least <= count <= most:
-                raise ConfigError(f"{key} must be from {least} to {most:,}, not {count}")
+                raise ConfigError(f"{key} must be from {least} to {most:,}, not {count!s:.20}")
         for size in (self.memory, self.head_memory):
             if size is not None:
                 parse_size(str(size))
@@ -156,10 +156,13 @@ def gather(site: str | Path | None, **arguments: object) -> Request:
     given = {key: value for key, value in arguments.items() if value is not None}
     layers = []
     for path, document in files:
-        for name in document.get("sites", {}).keys() - {profile.name, *site_names()}:
-            log.warning("%s: [sites.%s] is for no site that is known by name", path, name)
         layers.append(_anchored(document, path.parent))
-        layers.append(_anchored(document.get("sites", {}).get(profile.name, {}), path.parent))
+        known = {profile.name, *site_names()}
+        for name, table in document.get("sites", {}).items():
+            if as_listed(name, known) == profile.name:
+                layers.append(_anchored(table, path.parent))
+            elif as_listed(name, known) not in known:
+                log.warning("%s: [sites.%s] is for no site that is known by name", path, name)
     layers.append(_from_environment())
     if profile.backend != "kuberay":
         layers = [{k: v for k, v in layer.items() if k not in KUBERNETES_ONLY} for layer in layers]
@@ -170,11 +173,13 @@ def gather(site: str | Path | None, **arguments: object) -> Request:
         if "size" in layer:  # a stronger size beats weaker amounts
             merged = {key: value for key, value in merged.items() if key not in _SIZED}
         merged |= layer
+    if isinstance(merged.get("size"), str):
+        merged["size"] = as_listed(merged["size"], profile.sizes)
     merged = _implied_by_size(profile, merged.get("size")) | merged
     try:
         return Request(profile, msgspec.convert(merged, Options), frozenset(given))
     except msgspec.ValidationError as error:
-        raise ConfigError(str(error).replace("$.", "")) from None
+        raise ConfigError(in_plain_words(error)) from None
 
 
 def of_size(site: Site, name: str) -> Request:
@@ -215,8 +220,11 @@ def _anchored(document: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A path in a file is relative to that file."""
     layer = {key: value for key, value in document.items() if key in Options.__struct_fields__}
     for key in _FILES:
-        if key in layer and layer[key] not in shipped_names() and not re.match(r"\w+:", layer[key]):
-            layer[key] = str(folder / paths.typed(layer[key]))
+        if key not in layer or re.match(r"\w+:", layer[key]):
+            continue
+        path = folder / paths.typed(layer[key])
+        name = layer[key] if os.path.exists(path) else as_listed(layer[key], shipped_names())
+        layer[key] = name if name in shipped_names() else str(path)
     return layer
 
 
@@ -231,11 +239,13 @@ def _from_environment() -> dict[str, Any]:
                     layer[key] = text.replace(",", " ").split()
                 if key == "ssh":
                     layer[key] = _SWITCHES.get(text.lower(), text)
+                if key in ("format", "build_on"):
+                    layer[key] = text.lower()
                 msgspec.convert({key: layer[key]}, Options)
             except msgspec.ValidationError as error:
-                raise ConfigError(f"{variable}: {error}") from None
+                raise ConfigError(f"{variable}: {in_plain_words(error)}") from None
             except ValueError:
-                raise ConfigError(f"{variable} must be a whole number, not {text!r}") from None
+                raise ConfigError(f"{variable} must be a whole number, not {text!r:.20}") from None
             except ConfigError as error:
                 raise ConfigError(f"{variable}: {error.message}", hint=error.hint) from None
     return layer

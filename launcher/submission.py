@@ -19,6 +19,7 @@ from launcher import bookmarks, paths, runtime, site_variables, transfer
 from launcher import record as records
 from launcher.backends import backend_name, batch, get_backend
 from launcher.backends.base import refuse_options
+from launcher.command import check_command
 from launcher.errors import ClusterError, ConfigError, RequestError
 from launcher.files import encode_json
 from launcher.hosts import Host
@@ -33,7 +34,7 @@ from launcher.source import IN_PLACE, Needs, Source
 from launcher.status import status_of
 from launcher.storage import Storage
 from launcher.units import counted, parse_time, show_size, show_time
-from launcher.workdir import Workdir, check_command
+from launcher.workdir import Workdir
 
 _IDLE_TIMEOUT, _WARNING_SECONDS = "30m", 120
 
@@ -152,7 +153,8 @@ def draw_up(
     source = Source.of(
         request, Needs(tokens=auth, mounts=bool(mounts) and not in_pods, resources=resources)
     )
-    folder = Workdir.of(workdir, source)
+    # A mount may bring the script.
+    folder = Workdir.of(workdir, source, () if mounts else command, dry_run)
     plan = Plan(
         name=name,
         job_name=f"{name}.{secrets.token_hex(4)}",

@@ -2,78 +2,180 @@
 
 from __future__ import annotations
 
+import bisect
 import datetime
 import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec import inspect
 
-from launcher.errors import ConfigError, suggest
-from launcher.files import invisible_hint, read_text
+from launcher.errors import ConfigError, as_listed, in_plain_words, suggest
+from launcher.files import TEXT_LIMIT, invisible_hint, read_text
 
-T = TypeVar("T")
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
 VERSION = 1
-_MOST_LINES = 500
+Keys = tuple[str, ...]
+# The parser takes time with the square of a dotted key's length.
+_DEEP_KEY = re.compile(r"""^[ \t\[]*(?:(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.[ \t]*){50}""", re.M)
 
 
-def read_toml(path: Path, model: type[T]) -> dict[str, Any]:
-    """The file's own keys, once they are known to fit `model`."""
-    text = read_text(path)
-    try:
-        document: dict[str, Any] = _times_as_text(msgspec.toml.decode(text))
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise ConfigError(f"{path}: not valid TOML: {error}", hint=invisible_hint(text)) from None
-    if (version := document.pop("version", VERSION)) not in (VERSION, str(VERSION)):
+class _WrittenFloat(float):
+    """Remembers its text, because `python = 3.10` does not mean 3.1."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+@dataclass(frozen=True)
+class TomlFile:
+    path: Path
+    text: str
+    document: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path, limit: int = TEXT_LIMIT) -> TomlFile:
+        return cls.parse(path, read_text(path, limit=limit))
+
+    @classmethod
+    def parse(cls, path: Path, text: str) -> TomlFile:
+        if deep := _DEEP_KEY.search(text):
+            raise ConfigError(f"{_place(path, text, deep.start())}: a key has over 50 parts")
+        try:
+            return cls(path, text, tomllib.loads(text, parse_float=_WrittenFloat))
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            line = re.search(r"\(at line (\d+)", str(error))
+            where = f"{path}:{line[1]}" if line else str(path)
+            hint = invisible_hint(text) or "correct it there; text and versions go in quotes"
+            raise ConfigError(f"{where}: not valid TOML: {error}", hint=hint) from None
+        except ValueError:  # Python converts no number of thousands of digits
+            digits = re.search(r"[0-9_]{100}", text)
+            where = _place(path, text, digits.start() if digits else 0)
+            raise ConfigError(f"{where}: this number is far too large") from None
+
+    def where(self, *words: str) -> str:
+        """The `file:line` of a value, found by the keys that lead to it, and any word of it."""
+        position = None
+        for word in words:
+            use = re.compile(rf"^[^#\n]*?(?<![\w-]){re.escape(word)}(?![\w-])", re.M | re.I)
+            line_start = self.text.rfind("\n", 0, position or 0) + 1
+            if found := use.search(self.text, line_start):
+                position = found.end()
+        return str(self.path) if position is None else _place(self.path, self.text, position)
+
+    def checked(self, table: object, model: type, keys: Keys = ()) -> dict[str, Any]:
+        """The table that lies at `keys`, once it is known to fit `model`."""
+        meant: dict[str, Any] = self._as_meant(table, inspect.type_info(model), keys)
+        if problem := _problem(meant, model):
+            where = self.where(*keys, *_culprit(meant, model, problem))
+            raise ConfigError(f"{where}: {problem.message}", hint=problem.hint)
+        return meant
+
+    def _as_meant(self, value: Any, kind: inspect.Type, keys: Keys) -> Any:
+        """Takes `nodes = "2"` for 2 and `account = 123` for "123". Refuses an unknown key."""
+        if isinstance(value, dict):
+            return {
+                key: self._as_meant(item, self._kind_of(kind, (*keys, key)), (*keys, key))
+                for key, item in value.items()
+            }
+        if isinstance(value, int) and value.bit_length() > 64:
+            raise ConfigError(f"{self.where(*keys)}: this number is far too large")
+        kinds = kind.types if isinstance(kind, inspect.UnionType) else (kind,)
+        listed = next((each for each in kinds if isinstance(each, inspect.VarTupleType)), None)
+        if isinstance(value, list):
+            item_kind = listed.item_type if listed else inspect.AnyType()
+            return [self._as_meant(item, item_kind, keys) for item in value]
+        return _scalar_as_meant(value, kinds)
+
+    def _kind_of(self, table: inspect.Type, keys: Keys) -> inspect.Type:
+        if isinstance(table, inspect.DictType):
+            return table.value_type
+        if not isinstance(table, inspect.StructType):
+            return inspect.AnyType()
+        fields = {field.encode_name: field.type for field in table.fields}
+        if keys[-1] not in fields:
+            message = f"{self.where(*keys)}: unknown key {keys[-1]!r}"
+            raise ConfigError(message, hint=suggest(keys[-1], fields))
+        return fields[keys[-1]]
+
+
+def read_toml(path: Path, model: type) -> dict[str, Any]:
+    """The keys of one of launcher's own files, once they are known to fit `model`."""
+    file = TomlFile.read(path)
+    document = dict(file.document)
+    version = file.checked({"version": document.pop("version", VERSION)}, dict)["version"]
+    if version not in (VERSION, str(VERSION)):
         raise ConfigError(
             f"{path} has format version {version!r}; this launcher reads {VERSION}",
             hint="upgrade launcher",
         )
-    _check_keys(document, inspect.type_info(model), path, text)
+    return file.checked(document, model)
+
+
+def _scalar_as_meant(value: Any, kinds: Sequence[inspect.Type]) -> Any:
+    allowed = {type(kind) for kind in kinds}
+    if isinstance(value, datetime.time):  # to TOML, `time = 01:30:00` is a time of day
+        return value.isoformat()
+    if isinstance(value, _WrittenFloat):
+        if inspect.StrType in allowed:
+            return value.text
+        return int(value) if inspect.IntType in allowed and value.is_integer() else float(value)
+    if type(value) is int and inspect.StrType in allowed and inspect.IntType not in allowed:
+        return str(value)
+    if not isinstance(value, str) or inspect.StrType in allowed:
+        return value
+    if inspect.IntType in allowed and re.fullmatch(r"\s*[0-9]{1,18}\s*", value):
+        return int(value)
+    if inspect.BoolType in allowed:
+        return {"true": True, "false": False}.get(value.lower(), value)
+    choices = [str(v) for k in kinds if isinstance(k, inspect.LiteralType) for v in k.values]
+    return as_listed(value, choices)
+
+
+def _problem(document: object, model: type) -> ConfigError | None:
     try:
         msgspec.convert(document, model)
-    except (msgspec.ValidationError, ConfigError) as error:
-        hint = error.hint if isinstance(error, ConfigError) else ""
-        problem = error.message if isinstance(error, ConfigError) else str(error).replace("$.", "")
-        raise ConfigError(
-            f"{path}{_line_of(model, text, str(error))}: {problem}", hint=hint
-        ) from None
-    return document
+    except msgspec.ValidationError as error:
+        return ConfigError(in_plain_words(error))
+    except ConfigError as error:
+        return error
+    return None
 
 
-def _times_as_text(value: Any) -> Any:
-    """To TOML, `time = 01:30:00` without quotes is a time of day."""
-    if isinstance(value, dict):
-        return {key: _times_as_text(item) for key, item in value.items()}
-    return value.isoformat() if isinstance(value, datetime.time) else value
+def _culprit(document: object, model: type, problem: ConfigError) -> Keys:
+    """The first value by which the document has this problem; a model's checks know no keys."""
+    values = list(_values(document))
+
+    def has_problem(last: int) -> bool:
+        start: dict[str, Any] = {}
+        for keys, value in values[: last + 1]:
+            table = start
+            for key in keys[:-1]:
+                table = table.setdefault(key, {})
+            table[keys[-1]] = value
+        return str(_problem(start, model)) == str(problem)
+
+    if not values or not values[0][0]:
+        return ()
+    return values[bisect.bisect_left(range(len(values) - 1), True, key=has_problem)][0]
 
 
-def _line_of(model: type, text: str, problem: str) -> str:
-    """The first line by which the file has this problem; a model's checks know no lines."""
-    lines = text.split("\n")
-    for number in range(1, min(len(lines), _MOST_LINES) + 1):
-        try:
-            document = _times_as_text(msgspec.toml.decode("\n".join(lines[:number])))
-            document.pop("version", None)
-            msgspec.convert(document, model)
-        except (msgspec.MsgspecError, ConfigError) as error:
-            if str(error) == problem:
-                return f":{number}"
-    return ""
-
-
-def _check_keys(value: object, kind: inspect.Type, path: Path, text: str) -> None:
-    if not isinstance(value, dict):
+def _values(value: object, keys: Keys = ()) -> Iterator[tuple[Keys, object]]:
+    if not isinstance(value, dict) or not value:
+        yield keys, value
         return
-    if isinstance(kind, inspect.DictType):
-        for item in value.values():
-            _check_keys(item, kind.value_type, path, text)
-    elif isinstance(kind, inspect.StructType):
-        fields = {field.encode_name: field.type for field in kind.fields}
-        for key, item in value.items():
-            if key not in fields:
-                use = re.search(rf"^[^#=\n]*(?<![\w-]){re.escape(key)}(?![\w-])", text, re.M)
-                line = f":{len(text[: use.end()].splitlines())}" if use else ""
-                raise ConfigError(f"{path}{line}: unknown key {key!r}", hint=suggest(key, fields))
-            _check_keys(item, fields[key], path, text)
+    for key, item in value.items():
+        yield from _values(item, (*keys, key))
+
+
+def _place(path: Path, text: str, position: int) -> str:
+    line = text.count("\n", 0, position) + 1
+    return f"{path}:{line}"

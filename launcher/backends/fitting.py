@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from launcher.errors import ConfigError, RequestError, suggest
+from launcher.errors import ConfigError, RequestError, as_listed, suggest
 from launcher.plan import Resources
 from launcher.settings import Options, Request
 from launcher.sites import Partition, Site
@@ -19,7 +19,7 @@ Changes = dict[str, int | str]
 
 def fit(request: Request) -> Resources:
     site, options = request.site, request.options
-    named = options.partition or site.defaults.partition
+    named = as_listed(options.partition or site.defaults.partition, site.partitions)
     if named and site.partitions and named not in site.partitions:
         raise RequestError(
             f"the profile of {site.name} has no partition {named!r}",

@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from launcher.cli.common import build_on_option, json_option, place_options, print_json, site_option
+from launcher.cli.common import (
+    build_on_option,
+    json_option,
+    one_of,
+    place_options,
+    print_json,
+    site_option,
+)
 
 if TYPE_CHECKING:
     from launcher.build.artifact import Artifact
@@ -52,7 +59,7 @@ def lock(env: str | None, check: bool, upgrade: bool, site: str | None) -> None:
 @click.option(
     "--format",
     "formats",
-    type=click.Choice(["pack", "sif", "oci"]),
+    type=one_of("pack", "sif", "oci"),
     multiple=True,
     help="A tarball, an Apptainer image or a Docker image; may be repeated. [pack]",
 )

@@ -14,6 +14,11 @@ from launcher.errors import ConfigError
 
 Callback = Callable[..., Any]
 
+
+def one_of(*words: str) -> click.ParamType:
+    return click.Choice(words, case_sensitive=False)
+
+
 site_option = click.option(
     "--site", metavar="SITE", help="A name from `launcher sites`, or the path to a profile."
 )
@@ -40,7 +45,9 @@ namespace_option = click.option(
     "--namespace", metavar="NS", help="On Kubernetes; by default, your login's."
 )
 build_on_option = click.option(
-    "--build-on", type=click.Choice(["here", "site"]), help="By default here, if Linux x86-64."
+    "--build-on",
+    type=one_of("here", "site"),
+    help="By default here, if Linux x86-64.",
 )
 
 

@@ -12,6 +12,7 @@ import launcher
 from launcher.cli.common import (
     TakesCommand,
     cluster_options,
+    one_of,
     place_options,
     setenv_option,
     source_options,
@@ -52,7 +53,11 @@ def dashboard(name: str | None, job: str | None, port: int, no_browser: bool, **
 
 @click.command(cls=TakesCommand)
 @source_options
-@click.option("--format", type=click.Choice(["pack", "sif"]), help="By default, the site's.")
+@click.option(
+    "--format",
+    type=one_of("pack", "sif"),
+    help="By default, the site's.",
+)
 @click.option("--workdir", metavar="DIR", help="Where the command runs; site:PATH over ssh. [.]")
 @setenv_option("A variable for the command; kept secret.")
 @place_options

@@ -11,6 +11,7 @@ import click
 from launcher.cli.common import (
     TakesCommand,
     namespace_option,
+    one_of,
     place_options,
     setenv_option,
     source_options,
@@ -20,7 +21,11 @@ from launcher.cli.common import (
 @click.command(cls=TakesCommand)
 @click.option("--name", metavar="NAME", help="What to call the cluster.")
 @source_options
-@click.option("--format", type=click.Choice(["pack", "sif"]), help="By default, the site's.")
+@click.option(
+    "--format",
+    type=one_of("pack", "sif"),
+    help="By default, the site's.",
+)
 @click.option(
     "--mount", multiple=True, metavar="SOURCE:TARGET[:ro]", help="For a SIF; for pods, pvc:NAME."
 )

@@ -18,12 +18,12 @@ import msgspec
 import websocket
 
 from launcher import paths
+from launcher.command import check_command
 from launcher.errors import ConfigError, JobError, RequestError, last_lines
 from launcher.jobs import runtime_env
 from launcher.jobs.address import File, endpoint_at
 from launcher.jobs.endpoint import Endpoint
 from launcher.progress import log, step
-from launcher.workdir import check_command
 
 _ENDED = ("succeeded", "failed", "stopped")
 _STOP_SECONDS = 120

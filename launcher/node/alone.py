@@ -13,7 +13,7 @@ from pathlib import Path
 from . import network
 from .attempt import load, publish
 from .commands import launch_error
-from .setting import NO_USAGE_REPORT, drop_foreign_packages
+from .setting import NO_USAGE_REPORT, drop_foreign_packages, hide_launchers_venv
 from .wire import Link, serve_forever
 
 
@@ -23,6 +23,7 @@ def run() -> None:
     order, env = load(file), dict(os.environ)
     file.unlink()  # it holds the values of --setenv
     drop_foreign_packages(env)
+    hide_launchers_venv(env, Path(env["LAUNCHER_NODE_DIR"], "bin"))
     os.chdir(order["workdir"])
     env = {**order["defaults"], **env, **order["environment"], **NO_USAGE_REPORT}
     for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT):

@@ -70,6 +70,20 @@ def drop_foreign_packages(env: dict[str, str]) -> str:
     return next(iter(foreign), "")
 
 
+def hide_launchers_venv(env: dict[str, str], links: Path) -> None:
+    """Its pip and its tools belong to another Python. `launcher` itself stays, through `links`."""
+    folders = env.get("PATH", "").split(":")
+    for position, folder in enumerate(folders):
+        program = os.path.join(folder, "launcher")
+        is_venv = os.path.isabs(folder) and os.path.exists(os.path.join(folder, "../pyvenv.cfg"))
+        if is_venv and os.path.isfile(program):
+            links.mkdir(exist_ok=True)
+            with suppress(FileExistsError):
+                (links / "launcher").symlink_to(program)
+            folders[position] = str(links)
+            env["PATH"] = ":".join(folders)
+
+
 def ray_version() -> str:
     found = (path.stem for folder in sys.path for path in Path(folder).glob("ray-*.dist-info"))
     return next(found, "").partition("-")[2]
@@ -190,6 +204,7 @@ class Setting:
 
     def _inherited(self) -> dict[str, str]:
         env = dict(os.environ)
+        hide_launchers_venv(env, self.temp / "bin")
         foreign = "PYTHONPATH" not in self.secrets["environment"] and drop_foreign_packages(env)
         if foreign:
             self.notice(f"left {foreign} out of PYTHONPATH; --setenv PYTHONPATH keeps it")

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from launcher import paths
-from launcher.errors import ConfigError, suggest
+from launcher.errors import ConfigError, as_listed, suggest
 from launcher.sites.model import Site
 from launcher.tomlfile import read_toml
 
@@ -36,7 +36,8 @@ def _find(reference: str, base: Path, taken: list[Path]) -> Path:
         if not found[0].exists():
             raise ConfigError(f"there is no site profile at {found[0]}")
     else:
-        found = [path for f in _folders() if (path := f / f"{reference}.toml").exists()]
+        name = as_listed(reference, site_names())
+        found = [path for f in _folders() if (path := f / f"{name}.toml").exists()]
     if not found:
         raise ConfigError(
             f"unknown site {reference!r}" + (f", which {taken[-1]} extends" if taken else ""),

@@ -1,8 +1,9 @@
 import json
+from unittest.mock import Mock
 
 import pytest
 
-from launcher import ConfigError, paths, settings
+from launcher import ConfigError, paths, settings, tomlfile
 from launcher.sites import load_site
 
 
@@ -96,3 +97,57 @@ def test_local_refuses_an_account_as_a_flag_and_passes_over_a_standing_one(cli):
     own("config.toml", 'account = "ours"')
     cli("up", "--dry-run")
     assert "--account has no meaning" in cli("up", "--account", "x", "--dry-run", code=125).stderr
+
+
+@pytest.mark.parametrize(
+    ("written", "clean"),
+    [
+        ('nodes = "2"', "nodes = 2"),
+        ("nodes = 2.0", "nodes = 2"),
+        ("account = 1234", 'account = "1234"'),
+        ('format = "SIF"', 'format = "sif"'),
+        ('size = "Small"', 'size = "small"'),
+        ('env = "Ray-CPU"', 'env = "ray-cpu"'),
+        ("[sites.DelftBlue]\ncpus = 3", "cpus = 3"),
+    ],
+)
+def test_a_setting_as_people_type_it(written, clean):
+    own("config.toml", written)
+    request = settings.gather("DelftBlue")
+    own("config.toml", clean)
+    assert request == settings.gather("delftblue")
+
+
+def test_flags_as_people_type_them(cli):
+    words = ["--site", "DelftBlue", "--partition", "GPU-A100", "--gpus", 1, "--format", "SIF"]
+    assert "#SBATCH --partition=gpu-a100\n" in cli("up", *words, "--dry-run").stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ('nodes = "two"', ":1: Expected `int`, got `str` - at `nodes`"),
+        ("nodes = " + "9" * 5000, ":1: this number is far too large"),
+        ("cpus = 1\nnodes = 0x" + "f" * 5000, ":2: this number is far too large"),
+        ("version = 0x" + "f" * 5000, ":1: this number is far too large"),
+        ("a." * 100_000 + "b = 1", ":1: a key has over 50 parts"),
+        ('time = "1h"\n[sites.pbs]\ntime = "2h"\n[sites.slurm]\ntime = 5', ":5: the time 5"),
+        ('env = "a"\ncpus = 1\nartifact = "b"', ":3: give only one of"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_mistake_in_the_settings_is_named_with_its_line(text, complaint):
+    path = own("config.toml", text)
+    with pytest.raises(ConfigError) as error:
+        settings.gather(None)
+    assert error.value.message.startswith(f"{path}{complaint}")
+
+
+def test_a_long_file_is_parsed_once_to_find_a_late_mistake(monkeypatch):
+    tables = [f'[sites.s{number}]\naccount = "{"a" * 3200}"\n' for number in range(244)]
+    own("config.toml", "".join(tables) + "nodes = 0\n")
+    parse = Mock(wraps=tomlfile.tomllib.loads)
+    monkeypatch.setattr(tomlfile.tomllib, "loads", parse)
+    with pytest.raises(ConfigError, match=":489: nodes must be from 1"):
+        settings.gather(None)
+    assert parse.call_count == 1
