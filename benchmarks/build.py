@@ -18,7 +18,7 @@ from pathlib import Path
 from launcher import paths
 from launcher.build.conda.solve import Channels
 from launcher.build.lock.locking import checked_lock
-from launcher.build.spec.environment import find_spec, read_spec
+from launcher.build.spec.finding import Search
 
 BIN = Path(sys.executable).parent
 COMPRESSORS = {"zstd", "pigz", "mksquashfs"}
@@ -44,7 +44,7 @@ def own_cache(work):
 
 
 def compare(name, runs, work):
-    spec = read_spec(find_spec(name))
+    spec = Search().find(name).spec
     lock, prefix = checked_lock(spec), work / "prefix"
     urls = [Channels(spec).url(package) for package in lock.conda]
     (work / "conda.txt").write_text("\n".join(["@EXPLICIT", *urls]))

@@ -338,6 +338,10 @@ def up(
     max_restarts: int | None = None,
     warn_before: str | None = None,
     lease: str = "5m",
+    python: str | None = None,
+    extras: Sequence[str] | None = None,
+    groups: Sequence[str] | None = None,
+    default_groups: bool | None = None,
 ) -> Cluster:
     """Starts a cluster, locking and building whatever is missing. The options are `launcher up`'s.
 
@@ -380,6 +384,10 @@ def up(
         idle_timeout=idle_timeout,
         max_restarts=max_restarts,
         warn_before=warn_before,
+        python=python,
+        extras=extras,
+        groups=groups,
+        default_groups=default_groups,
     )
     record = submission.draw_up(
         request,

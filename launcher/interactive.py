@@ -42,6 +42,10 @@ def run(
     ssh: str | bool | None = None,
     workspace: str | None = None,
     build_on: str | None = None,
+    python: str | None = None,
+    extras: Sequence[str] | None = None,
+    groups: Sequence[str] | None = None,
+    default_groups: bool | None = None,
 ) -> int:
     """Runs `command` on the site's login node, in the environment and with the caches of `up`.
 
@@ -50,9 +54,21 @@ def run(
     check_command(command, setenv := setenv or {})
     if not command:
         raise ConfigError("there is no command to run")
-    sources = {"env": env and str(env), "artifact": artifact and str(artifact), "format": format}
-    request = settings.gather(site, **sources, ssh=ssh, workspace=workspace, build_on=build_on)
-    host, source = request.require_login_node(), Source.of(request, Needs())
+    request = settings.gather(
+        site,
+        env=env and str(env),
+        artifact=artifact and str(artifact),
+        format=format,
+        ssh=ssh,
+        workspace=workspace,
+        build_on=build_on,
+        python=python,
+        extras=extras,
+        groups=groups,
+        default_groups=default_groups,
+    )
+    host, source = request.require_login_node(), Source.of(request, Needs(), command, workdir)
+    source.announce()
     working = Workdir.of(workdir, source, command)
     in_place, root = working.in_place(), SiteFolder.of(request).make()
     staged = source.at_site(root)
@@ -77,11 +93,26 @@ def stage(
     ssh: str | bool | None = None,
     workspace: str | None = None,
     build_on: str | None = None,
+    python: str | None = None,
+    extras: Sequence[str] | None = None,
+    groups: Sequence[str] | None = None,
+    default_groups: bool | None = None,
 ) -> str:
     """Gets a tarball to the site. Returns the shell line that stages and activates it there."""
-    sources = {"env": env and str(env), "artifact": artifact and str(artifact)}
-    request = settings.gather(site, **sources, ssh=ssh, workspace=workspace, build_on=build_on)
+    request = settings.gather(
+        site,
+        env=env and str(env),
+        artifact=artifact and str(artifact),
+        ssh=ssh,
+        workspace=workspace,
+        build_on=build_on,
+        python=python,
+        extras=extras,
+        groups=groups,
+        default_groups=default_groups,
+    )
     host, source = request.require_login_node(), Source.of(request, Needs(tarball=True))
+    source.announce()
     root = SiteFolder.of(request).make()
     staged = source.at_site(root)
     defaults = site_variables.defaults(request.site, host, root, {}, on_node=True)

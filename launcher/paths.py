@@ -15,6 +15,14 @@ def shipped(folder: str) -> Path:
     return installed if installed.is_dir() else PACKAGE.parent / folder
 
 
+def shipped_names() -> list[str]:
+    return sorted(folder.name for folder in shipped("envs").iterdir() if folder.is_dir())
+
+
+def is_shipped(file: Path) -> bool:
+    return file.parent.parent == shipped("envs")
+
+
 def home(environ: Mapping[str, str] = os.environ) -> Path:
     return Path(environ.get("HOME") or Path.home())
 

@@ -47,6 +47,7 @@ def runtime_files(site: Site, artifact: Artifact, **settings: Value) -> dict[str
         sha256=manifest.sha256,
         compression=manifest.compression,
         format=manifest.format,
+        glibc=manifest.glibc,
         needs_kb=(manifest.size if manifest.format == "sif" else manifest.unpacked_size) // 1024,
         binds=site.binds,
         ramdisk=site.ramdisk,

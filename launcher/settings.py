@@ -13,9 +13,9 @@ from typing import Any, Literal
 import msgspec
 
 from launcher import paths
-from launcher.build.spec.environment import shipped_names
 from launcher.errors import ConfigError, as_listed, in_plain_words, suggest
 from launcher.hosts import Host, host_at
+from launcher.paths import shipped_names
 from launcher.progress import log
 from launcher.sites import Site, load_site, site_names
 from launcher.sites.model import Quantity, Size, WorkspaceRules
@@ -25,6 +25,7 @@ from launcher.units import parse_size, parse_time
 _COUNTS = {"nodes": (1, 10_000), "cpus": (1, 10_000), "gpus": (0, 64)}
 _COUNTS |= {"head_cpus": _COUNTS["cpus"], "head_gpus": _COUNTS["gpus"], "max_restarts": (0, 50)}
 _SIZED = ("cpus", "gpus", "memory")
+_LISTS = ("secrets", "extras", "groups")
 _SWITCHES = {"0": False, "no": False, "false": False, "1": True, "yes": True, "true": True}
 # Each of these says what to run from, so a stronger one replaces a weaker one of any kind.
 _SOURCES = ("env", "artifact", "image")
@@ -37,6 +38,10 @@ KUBERNETES_ONLY = (
 
 class Options(msgspec.Struct, frozen=True):
     env: str | None = None
+    python: str | None = None
+    extras: tuple[str, ...] | None = None
+    groups: tuple[str, ...] | None = None
+    default_groups: bool | None = None
     artifact: str | None = None
     format: Literal["pack", "sif"] | None = None
     nodes: int | None = None
@@ -72,6 +77,12 @@ class Options(msgspec.Struct, frozen=True):
             raise ConfigError(f"give only one of {', '.join(_SOURCES)}")
         if "" in (self.env, self.artifact, self.image):  # as from a variable that is not set
             raise ConfigError("the name of the environment, artifact or image is empty")
+        if self.python is not None and not re.fullmatch(r"3\.\d\d?(\.\d{1,3})?", self.python):
+            raise ConfigError(f"{self.python!r} is not a version of Python", hint="3.12, or 3.12.4")
+        for name in (*(self.extras or ()), *(self.groups or ())):
+            if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", name):
+                hint = "--extra or --group once for each name"
+                raise ConfigError(f"{name!r} cannot name an extra or a group", hint=hint)
         if self.ssh == "":
             raise ConfigError("the name of the host for ssh is empty")
         if self.workspace is not None:
@@ -153,7 +164,8 @@ class Request:
 def gather(site: str | Path | None, **arguments: object) -> Request:
     files = _files()
     profile = load_site(site or chosen_site(files))
-    given = {key: value for key, value in arguments.items() if value is not None}
+    given = {key: value for key, value in arguments.items() if value not in (None, (), [])}
+    given |= {key: [given[key]] for key in _LISTS if isinstance(given.get(key), str)}
     layers = []
     for path, document in files:
         layers.append(_anchored(document, path.parent))
@@ -235,9 +247,9 @@ def _from_environment() -> dict[str, Any]:
         if text := os.environ.get(variable, "").strip():
             try:
                 layer[key] = int(text) if key in _COUNTS else text
-                if key == "secrets":
+                if key in _LISTS:
                     layer[key] = text.replace(",", " ").split()
-                if key == "ssh":
+                if key in ("ssh", "default_groups"):
                     layer[key] = _SWITCHES.get(text.lower(), text)
                 if key in ("format", "build_on"):
                     layer[key] = text.lower()

@@ -67,6 +67,8 @@ def build_on_site(
     in_scratch = not root.is_relative_to(paths.state_dir(host.environ))
     order = Order(
         *(str(spec.path), spec.name, spec.channels, spec.conda, _pip_options(spec)),
+        kind=spec.kind,
+        project_rules=spec.pip.project,
         variables=spec.variables,
         lock=lock,
         format=format,

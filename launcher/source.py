@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+from packaging.utils import canonicalize_name
 
 from launcher import paths, site_artifacts
 from launcher.build import builder
 from launcher.build.artifact import FIRST_RAY_WITH_TOKENS, Artifact, has_tokens, open_artifact
 from launcher.build.lock.locking import checked_lock, ensure_lock
 from launcher.build.lock.ray_needs import warn_if_unsupported
-from launcher.build.spec.environment import Spec, find_spec, read_spec
+from launcher.build.spec.environment import Selection, Spec
+from launcher.build.spec.finding import Found, Search
+from launcher.build.target import glibc_minor
+from launcher.command import script_of
 from launcher.errors import ArtifactError, BuildError, ConfigError, RequestError
 from launcher.hosts import HERE, Host
 from launcher.plan import Resources
@@ -22,6 +28,7 @@ from launcher.settings import Request
 from launcher.site_folder import cache_for
 
 IN_PLACE = "site:"
+SELECTING = ("python", "extras", "groups", "default_groups")
 
 
 @dataclass(frozen=True)
@@ -65,18 +72,39 @@ class Needs:
 class Source:
     request: Request
     needs: Needs
-    spec: Spec | None  # if not, the request names an artifact or an image
+    found: Found | None  # if not, the request names an artifact or an image
 
     @classmethod
-    def of(cls, request: Request, needs: Needs) -> Source:
+    def of(
+        cls,
+        request: Request,
+        needs: Needs,
+        command: Sequence[str] = (),
+        workdir: str | Path | None = None,
+    ) -> Source:
+        """The script that `command` runs in `workdir` may say itself what it needs."""
         if request.options.artifact or request.options.image:
+            if any(option in request.insisted for option in SELECTING):
+                message = "--python, --extra and --group choose what to build, and this is built"
+                raise ConfigError(message, hint="leave them out, or give --env")
             return cls(request, needs, None)
         gpus = needs.resources.gpus if needs.resources else request.options.gpus
-        spec = read_spec(find_spec(request.options.env, "ray-cuda" if gpus else "ray-cpu"))
+        is_here = not (str(workdir).startswith(IN_PLACE) and request.host.ssh)
+        script = site_path(str(workdir or ".")) / script_of(command) if is_here else None
+        found = find_environment(request, "ray-cuda" if gpus else "ray-cpu", script=script)
+        spec = found.spec
         if needs.resources and needs.resources.gpu_vendor == "amd":
             with suppress(BuildError):  # a lock that is not made yet is checked once it is
                 needs.check_versions(spec.name, None, checked_lock(spec).cuda)
-        return cls(request, needs, spec)
+        return cls(request, needs, found)
+
+    @property
+    def spec(self) -> Spec | None:
+        return self.found.spec if self.found else None
+
+    def announce(self) -> None:
+        if self.found:
+            log.info("Using %s", self.found.description)
 
     @property
     def name(self) -> str:
@@ -110,6 +138,7 @@ class Source:
             raise ConfigError(f"{self.name} has the format {found.format}", hint=hint)
         self.needs.check_format(found.format)
         self.needs.check_versions(self.name, found.ray, found.cuda)
+        self.check_glibc(found.format, found.glibc)
         if not in_place:
             artifact = site_artifacts.copy_to_site(artifact, host, root, cache)
         if not found.ray:
@@ -117,12 +146,23 @@ class Source:
             self.needs.check_versions(self.name, inside.ray, inside.cuda)
         return artifact
 
+    def check_glibc(self, format: str, needed: str) -> None:
+        """Where the profile does not say what the nodes have, each of them checks."""
+        site = self.request.site
+        if format == "pack" and site.glibc and needed > site.glibc:
+            raise RequestError(
+                f"{self.name} is locked for glibc {needed}, and {site.name} has {site.glibc}",
+                hint="--format sif, which brings its own; or lower the floor, and "
+                f"`launcher lock --upgrade --site {site.name}`",
+            )
+
     def _built(self, spec: Spec, root: Path, cache: Path) -> Artifact:
         on_site = builds_on_site(self.request)
         format = self._format()
         self.needs.check_format(format)
         lock = ensure_lock(spec, cache)
         self.needs.check_versions(spec.name, lock.ray, lock.cuda)
+        self.check_glibc(format, lock.glibc)
         if on_site:
             from launcher.site_build import build_on_site
 
@@ -144,6 +184,21 @@ class Source:
             log.info("There is no Apptainer %s, so the nodes get a tarball", where)
             return "pack"
         return site.format
+
+
+def find_environment(
+    request: Request, default: str | None, env: str | None = None, script: Path | None = None
+) -> Found:
+    """What `env` or the request names. Else the project here, or else the shipped `default`."""
+    options = request.options
+    selection = Selection(
+        python=options.python or "",
+        extras=tuple(sorted(set(map(canonicalize_name, options.extras or ())))),
+        groups=tuple(sorted(set(map(canonicalize_name, options.groups or ())))),
+        default_groups=options.default_groups is not False,
+    )
+    found = Search(selection, request.insisted, script).find(env or options.env, default)
+    return replace(found, spec=replace(found.spec, site_glibc=glibc_minor(request.site.glibc)))
 
 
 def builds_on_site(request: Request) -> bool:

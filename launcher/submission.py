@@ -150,9 +150,8 @@ def draw_up(
             f"Ray cannot start in {show_size(resources.memory)} of memory a node",
             hint=f"--memory {show_size(RAY_NEEDS)} or more",
         )
-    source = Source.of(
-        request, Needs(tokens=auth, mounts=bool(mounts) and not in_pods, resources=resources)
-    )
+    needs = Needs(tokens=auth, mounts=bool(mounts) and not in_pods, resources=resources)
+    source = Source.of(request, needs, command, workdir)
     # A mount may bring the script.
     folder = Workdir.of(workdir, source, () if mounts else command, dry_run)
     plan = Plan(
@@ -182,6 +181,7 @@ def draw_up(
         max_restarts=_max_restarts(request, command, resources),
     )
     draft = kind_of_draft(request, plan, source, folder, dict(setenv), storage)
+    source.announce()
     if resources.within:
         log.info("Using job %s: %s", resources.within, resources)
     else:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import inspect
@@ -22,7 +22,9 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+T = TypeVar("T")
 VERSION = 1
+_ONE_OR_MORE = ("extras", "groups", "secrets", "conda", "channels")
 Keys = tuple[str, ...]
 # The parser takes time with the square of a dotted key's length.
 _DEEP_KEY = re.compile(r"""^[ \t\[]*(?:(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.[ \t]*){50}""", re.M)
@@ -65,19 +67,32 @@ class TomlFile:
         """The `file:line` of a value, found by the keys that lead to it, and any word of it."""
         position = None
         for word in words:
-            use = re.compile(rf"^[^#\n]*?(?<![\w-]){re.escape(word)}(?![\w-])", re.M | re.I)
             line_start = self.text.rfind("\n", 0, position or 0) + 1
-            if found := use.search(self.text, line_start):
-                position = found.end()
+            position = self._after(word, line_start) or position
         return str(self.path) if position is None else _place(self.path, self.text, position)
 
-    def checked(self, table: object, model: type, keys: Keys = ()) -> dict[str, Any]:
-        """The table that lies at `keys`, once it is known to fit `model`."""
-        meant: dict[str, Any] = self._as_meant(table, inspect.type_info(model), keys)
-        if problem := _problem(meant, model):
-            where = self.where(*keys, *_culprit(meant, model, problem))
+    def converted(self, table: object, model: type[T], keys: Keys = ()) -> T:
+        """The table that lies at `keys`, as `model`. Keys that the model lacks are passed over."""
+        if problem := _problem(table, model):
+            where = self.where(*keys, *_culprit(table, model, problem))
             raise ConfigError(f"{where}: {problem.message}", hint=problem.hint)
+        return msgspec.convert(table, model)
+
+    def checked(self, table: object, model: type, keys: Keys = ()) -> dict[str, Any]:
+        """For a table of launcher's own: its values as they are meant, if they fit `model`."""
+        meant: dict[str, Any] = self._as_meant(table, inspect.type_info(model), keys)
+        self.converted(meant, model, keys)
         return meant
+
+    def _after(self, word: str, start: int) -> int:
+        """Where the first use of a whole word ends, comments aside; 0 if there is none."""
+        text = self.text
+        while word and (found := text.find(word, start)) >= 0:
+            start = found + len(word)
+            before = text[max(found - 200, 0) : found].rpartition("\n")[2]
+            if "#" not in before and not re.search(r"[\w-]", before[-1:] + text[start : start + 1]):
+                return start
+        return 0
 
     def _as_meant(self, value: Any, kind: inspect.Type, keys: Keys) -> Any:
         """Takes `nodes = "2"` for 2 and `account = 123` for "123". Refuses an unknown key."""
@@ -93,6 +108,8 @@ class TomlFile:
         if isinstance(value, list):
             item_kind = listed.item_type if listed else inspect.AnyType()
             return [self._as_meant(item, item_kind, keys) for item in value]
+        if listed and isinstance(value, str) and keys[-1] in _ONE_OR_MORE:
+            return [value]
         return _scalar_as_meant(value, kinds)
 
     def _kind_of(self, table: inspect.Type, keys: Keys) -> inspect.Type:
@@ -144,7 +161,7 @@ def _problem(document: object, model: type) -> ConfigError | None:
     try:
         msgspec.convert(document, model)
     except msgspec.ValidationError as error:
-        return ConfigError(in_plain_words(error))
+        return ConfigError(in_plain_words(error), hint="give it a value of that kind")
     except ConfigError as error:
         return error
     return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from launcher.errors import LauncherError, last_lines
@@ -20,6 +20,7 @@ def run(
     cwd: Path | None = None,
     stdin: str = "",
     timeout: float | None = None,
+    tidy: Callable[[str], str] = str,
 ) -> subprocess.CompletedProcess[str]:
     """Runs `argv`, or raises `error(failure)` with the end of what the program said."""
     program = Path(argv[0]).name
@@ -39,7 +40,8 @@ def run(
     except subprocess.TimeoutExpired:
         raise error(failure, detail=f"{program} timed out after {timeout:g} s", hint=hint) from None
     if done.returncode:
-        said = last_lines(done.stdout + done.stderr, 20) or f"{program} exited {done.returncode}"
+        said = last_lines(tidy(done.stdout + done.stderr), 20)
+        said = said or f"{program} exited {done.returncode}"
         raise error(failure, detail=without_credentials(said), hint=hint)
     return done
 
@@ -47,3 +49,9 @@ def run(
 def without_credentials(text: str) -> str:
     """Drops `user:password@` and conda's `/t/TOKEN` from the URLs in `text`."""
     return re.sub(r"(://)(?:[^/\s]*@)?([^/\s]*)(?:/t/[^/\s]+)?", r"\1\2", text)
+
+
+def plain_url(url: str) -> str:
+    """One spelling of a URL, for comparing."""
+    url = without_credentials(url.partition("?")[0]).removeprefix("file://").lower()
+    return re.sub(r":(80|443)(?=/|$)", "", url).rstrip("/")

@@ -6,9 +6,9 @@ set +eu
 source "${BASH_SOURCE[0]%/*}/alone.sh"
 runtime=$(cd "$runtime" && pwd)
 # shellcheck disable=SC2016 # expanded where they are used
-ramdisk=(/dev/shm) disk=('$TMPDIR' /tmp /var/tmp) format=pack defaults=()
+ramdisk=(/dev/shm) disk=('$TMPDIR' /tmp /var/tmp) format=pack glibc='' defaults=()
 
-from_manifest() { sed -n "s/^  \"$1\": \"\{0,1\}\([0-9a-f]*\).*/\1/p" "$artifact.json" 2>/dev/null; }
+from_manifest() { sed -n "s/^  \"$1\": \"\{0,1\}\([0-9a-f.]*\).*/\1/p" "$artifact.json" 2>/dev/null; }
 
 # Without launcher, the file and any manifest beside it have to tell what node.env would.
 examine() {
@@ -25,6 +25,7 @@ examine() {
   [ "$compression" != none ] || head -c 512 "$artifact" | grep -qa ustar ||
     fail "$1 is not a tarball, and only a tarball can be activated in a shell"
   sha256=$(from_manifest sha256)
+  glibc=$(from_manifest glibc)
   needs_kb=$(from_manifest unpacked_size)
   needs_kb=$((${needs_kb:-4 * $(stat -c %s "$artifact")} / 1024))
 }

@@ -36,9 +36,20 @@ candidates: ${disk[*]} ${ramdisk[*]}
 try: name one under \`disk\` in the site profile"
 }
 
+# A tarball runs on the node's own glibc. `glibc` is empty unless its lock has raised the floor.
+require_glibc() {
+  local found
+  [[ -n $glibc && $format != sif ]] || return 0
+  found=$(getconf GNU_LIBC_VERSION 2>/dev/null)
+  [[ $found =~ 2\.([0-9]+) ]] && ((BASH_REMATCH[1] < ${glibc#2.})) || return 0
+  fail "this node has $found, and the tarball needs $glibc
+try: --format sif, which brings its own; or lock for glibc 2.${BASH_REMATCH[1]}"
+}
+
 # Sets `prefix` to the unpacked environment, or the image: in RAM if it fits there, else on a local disk.
 stage() {
   local base why='' memory_short=$((needs_kb + ray_needs_kb > memory_kb))
+  require_glibc
   if ((memory_short)); then
     why="the environment's $(megabytes "$needs_kb") would leave Ray too little of the job's $(megabytes "$memory_kb")"
   else

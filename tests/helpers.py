@@ -17,7 +17,8 @@ from launcher import paths
 from launcher.build import builder
 from launcher.build.conda import solve as conda
 from launcher.build.lock.locking import checked_lock
-from launcher.build.spec.environment import find_spec, read_spec
+from launcher.build.spec.finding import Search
+from launcher.build.spec.reading import read_spec
 
 TESTS = Path(__file__).parent
 # Downloads and the build of ray-cpu are shared with the developer's own runs.
@@ -84,7 +85,7 @@ def from_conda_forge(prefix, *packages):
 
 
 def build_ray_cpu(formats):
-    spec = read_spec(find_spec("ray-cpu"))
+    spec = Search().find("ray-cpu").spec
     artifacts = builder.build_all(spec, checked_lock(spec), formats, DOWNLOADS)
     return {artifact.manifest.format: artifact for artifact in artifacts}
 

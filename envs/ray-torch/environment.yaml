@@ -4,6 +4,7 @@ channels:
   - conda-forge
 dependencies:
   - python=3.12
+  - gxx  # for torch.compile and Triton
   - pip
   - pip:
       - ray[default,train,tune]

@@ -11,6 +11,7 @@ dependencies:
       - filelock
       - msgspec[toml]
       - packaging
+      - pyelftools
       - pyyaml
       - spython
       - zstandard

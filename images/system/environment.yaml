@@ -16,3 +16,7 @@ dependencies:
   - sed
   - tar                    # oc cp
   - gzip
+  - which                  # scripts, and libraries such as Triton, call these
+  - gawk
+  - procps-ng              # ps, free
+  - inetutils              # hostname

@@ -56,6 +56,7 @@ class Contents(msgspec.Struct, frozen=True, kw_only=True):
     lock: str | None = None  # the lock's digest
     image_digest: str | None = None
     packages: tuple[Package, ...] = ()
+    glibc: str = ""  # the oldest that it runs on, if that is newer than usual
 
     def stamped(self, sha256: str, size: int) -> Manifest:
         facts = {name: getattr(self, name) for name in Contents.__struct_fields__}

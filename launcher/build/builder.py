@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from launcher.build.tree.install import Tree
 
 # Raise this with any change that gives other bytes from the same lock.
-RECIPE = 1
+RECIPE = 2
 
 
 def can_build() -> bool:
@@ -60,8 +60,12 @@ def build(spec: Spec, lock: Lock, cache: Path, format: str = "pack") -> Artifact
 
 def build_key(spec: Spec, lock: Lock) -> str:
     """Names all that decides an artifact's bytes."""
-    tools = [toolbox.recipe(name)[1].digest for name in ("system", "tools", "zstd")]
-    inputs = [RECIPE, __version__, lock.digest, tools, spec.name, spec.variables]
+    tools = [toolbox.recipe(name)[1].digest for name in ("tools", "zstd")]
+    tools += [each.digest for _, each in toolbox.system_recipes(lock.target.glibc)]
+    rules = spec.pip.project
+    unisolated = [package.name for package in lock.pip if not spec.pip.is_isolated(package.name)]
+    building = [unisolated, rules.seeing_environment, rules.build]
+    inputs = [RECIPE, __version__, lock.digest, tools, spec.name, spec.variables, building]
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -128,24 +132,33 @@ def _build(spec: Spec, lock: Lock, targets: dict[str, Path], work: Path, cache: 
     from launcher.build.tree import install as tree
 
     installed = tree.install_tree(spec, lock, work / "env", cache)
-    write_artifacts(installed, _contents(spec, lock), spec.variables, targets, work, cache)
+    write_artifacts(installed, _contents(spec, lock), spec, targets, work, cache)
 
 
 def write_artifacts(
     installed: Tree,
     contents: Contents,
-    variables: dict[str, str],
+    spec: Spec | None,
     targets: dict[str, Path],
     work: Path,
     cache: Path,
 ) -> None:
     from launcher.build import oci, pack, rootfs, sif
-    from launcher.build.tree import check
+    from launcher.build.tree import check, gaps, libraries
+    from launcher.build.tree.install import walk
 
+    root = installed.root
+    libraries.prefer_own_libstdcxx(root)
     with step("Checking that Python and Ray run"):
-        check.check_tree(installed.root)
-    system = rootfs.install_system(work / "system", cache) if targets.keys() - {"pack"} else {}
-    image = rootfs.Image(system, installed.root, contents, variables)
+        shared = libraries.Libraries(root, walk(root))
+        shared.link_for_wheels()
+        check.check_tree(root)
+        gaps.warn_of_libraries(root, shared.missing(), spec)
+        gaps.warn_of_compiler(root, [package.name for package in contents.packages], spec)
+    system = {}
+    if targets.keys() - {"pack"}:
+        system = rootfs.install_system(work / "system", contents.glibc, cache)
+    image = rootfs.Image(system, root, contents, spec.variables if spec else {})
     writers: dict[str, Callable[[Path, Path], Contents]] = {
         "pack": partial(pack.write_pack, installed, contents),
         "sif": partial(sif.write_sif, image),
@@ -170,4 +183,5 @@ def _contents(spec: Spec, lock: Lock) -> Contents:
         cuda=lock.cuda,
         lock=lock.digest,
         packages=tuple(packages),
+        glibc=lock.glibc,
     )

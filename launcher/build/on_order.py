@@ -16,8 +16,8 @@ import msgspec
 
 from launcher.build import builder
 from launcher.build.lock.lockfile import Lock
-from launcher.build.spec.environment import Line, Spec
-from launcher.build.spec.requirements import PipSection
+from launcher.build.spec.environment import Kind, Line, Spec
+from launcher.build.spec.requirements import PipSection, ProjectRules
 from launcher.errors import BuildError, LauncherError
 from launcher.files import write_json
 from launcher.progress import log
@@ -34,6 +34,8 @@ class Order(msgspec.Struct, frozen=True):
     channels: tuple[str, ...]
     conda: tuple[Line, ...]
     pip_options: list[str]
+    kind: Kind
+    project_rules: ProjectRules
     variables: dict[str, str]
     lock: Lock
     format: str
@@ -61,8 +63,16 @@ def main() -> None:
 
 
 def _build(order: Order, folder: Path) -> None:
-    pip, cache = PipSection(folder, options=order.pip_options), Path(order.cache)
-    spec = Spec(Path(order.file), order.name, order.channels, order.conda, pip, order.variables)
+    cache = Path(order.cache)
+    spec = Spec(
+        path=Path(order.file),
+        name=order.name,
+        channels=order.channels,
+        conda=order.conda,
+        pip=PipSection(folder, options=order.pip_options, project=order.project_rules),
+        variables=order.variables,
+        kind=order.kind,
+    )
     if not (cache / "builds" / builder.build_key(spec, order.lock)).exists():
         _require_index(spec, order.lock, cache)
     built = builder.build(spec, order.lock, cache, order.format)

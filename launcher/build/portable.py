@@ -23,7 +23,7 @@ def python_digest() -> str:
 def python_archive(cache: Path) -> Path:
     """Nothing in it is run here. Python finds its own files wherever it is unpacked."""
     from launcher.build.conda import solve as conda
-    from launcher.build.pip import solve as pip
+    from launcher.build.pip import install as pip
 
     archive = cache / "tools" / f"builder-{python_digest()}.tar.gz"
     if archive.exists():
@@ -36,7 +36,7 @@ def python_archive(cache: Path) -> Path:
     ):
         packages = [package for package in lock.conda if package.name not in _SPARE_PACKAGES]
         conda.install(spec, packages, Path(work, "python"), "/opt/builder", cache)
-        pip.install(spec, lock.pip, Path(work, "python"), cache, foreign=lock.python or "")
+        pip.install(spec, lock, Path(work, "python"), cache, foreign=True)
         with tarfile.open(partial, "w:gz", compresslevel=3) as tar:
             tar.add(Path(work, "python"), ".", filter=_needed)
     return archive

@@ -11,6 +11,7 @@ from launcher.build import toolbox
 from launcher.build.artifact import Contents
 from launcher.build.conda import solve as conda
 from launcher.build.tarball import Entries, Folder, Link, Text
+from launcher.build.target import glibc_minor
 from launcher.build.tree.install import PREFIX, VARIABLES_SCRIPT, walk
 from launcher.node.setting import NO_USAGE_REPORT
 
@@ -78,9 +79,11 @@ class Image:
         }
 
 
-def install_system(folder: Path, cache: Path) -> Entries:
-    spec, lock = toolbox.recipe("system")
-    conda.install(spec, lock.conda, folder, "/usr", cache)
+def install_system(folder: Path, floor: str, cache: Path) -> Entries:
+    """`floor` is the oldest glibc that the environment runs on, or empty for the usual one."""
+    packages = toolbox.system_packages(glibc_minor(floor))
+    glibc = next(package.version for package in packages if package.name.startswith("sysroot_"))
+    conda.install(toolbox.recipe("system")[0], packages, folder, "/usr", cache)
     entries: Entries = {"etc/localtime": (folder / "share/zoneinfo/UTC").resolve()}
     for name in walk(folder):
         if name.startswith(f"{_SYSROOT}/"):
@@ -91,10 +94,10 @@ def install_system(folder: Path, cache: Path) -> Entries:
             entries[f"usr/{name}"] = folder / name
             if re.fullmatch(r"lib/[^/]+", name):  # the loader looks in lib64 only
                 entries[f"usr/lib64/{name[4:]}"] = Link(f"../{name}")
-    return entries | _skeleton()
+    return entries | _skeleton(glibc)
 
 
-def _skeleton() -> Entries:
+def _skeleton(glibc: str) -> Entries:
     certificates = Link("/usr/ssl/cacert.pem")
     users = ["root:x:0:0::/root:/bin/bash", f"ray:x:{USER_ID}:0::/tmp:/bin/bash"]
     return {
@@ -115,7 +118,7 @@ def _skeleton() -> Entries:
         # A runtime mounts its own over these two, and over /etc/localtime.
         "etc/hosts": Text("127.0.0.1 localhost\n"),
         "etc/resolv.conf": Text(""),
-        "etc/os-release": Text('ID=conda-forge\nNAME="conda-forge"\nVERSION_ID=2.28\n'),
+        "etc/os-release": Text(f'ID=conda-forge\nNAME="conda-forge"\nVERSION_ID={glibc}\n'),
         "etc/profile": Text(f". {ACTIVATION}\n"),
         ACTIVATION[1:]: Text(_ACTIVATE),
         "etc/ssl/cert.pem": certificates,

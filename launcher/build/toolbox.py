@@ -8,14 +8,28 @@ from pathlib import Path
 from filelock import FileLock
 
 from launcher import paths
-from launcher.build.lock.lockfile import Lock
+from launcher.build.lock.lockfile import CondaPackage, Lock
 from launcher.build.lock.locking import checked_lock
-from launcher.build.spec.environment import Spec, read_spec
+from launcher.build.spec.conda_yaml import read_environment
+from launcher.build.spec.environment import Spec
+from launcher.build.target import IMAGE_GLIBCS, OLDEST_GLIBC
 
 
 def recipe(name: str) -> tuple[Spec, Lock]:
-    spec = read_spec(paths.shipped("images") / name / "environment.yaml")
+    spec = read_environment(paths.shipped("images") / name / "environment.yaml")
     return spec, checked_lock(spec)
+
+
+def system_recipes(glibc: int) -> list[tuple[Spec, Lock]]:
+    """What lies under the environment in an image. A newer glibc replaces the system's own."""
+    oldest_fit = min(each for each in IMAGE_GLIBCS if each >= glibc)
+    newer = [] if oldest_fit == OLDEST_GLIBC else [f"glibc-2.{oldest_fit}"]
+    return [recipe(name) for name in ("system", *newer)]
+
+
+def system_packages(glibc: int) -> list[CondaPackage]:
+    locks = [lock for _, lock in system_recipes(glibc)]
+    return list({package.name: package for lock in locks for package in lock.conda}.values())
 
 
 def installed(name: str, cache: Path) -> Path:

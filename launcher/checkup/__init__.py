@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from launcher import settings
@@ -32,6 +32,10 @@ def doctor(
     namespace: str | None = None,
     context: str | None = None,
     size: str | None = None,
+    python: str | None = None,
+    extras: Sequence[str] | None = None,
+    groups: Sequence[str] | None = None,
+    default_groups: bool | None = None,
     on_check: Callable[[Check], None] | None = None,
 ) -> list[Check]:
     """Checks a site for the `up` that has these options. `deep` adds a short job on its nodes.
@@ -58,6 +62,10 @@ def doctor(
         namespace=namespace,
         context=context,
         size=size,
+        python=python,
+        extras=extras,
+        groups=groups,
+        default_groups=default_groups,
     )
     request.require_host()
     if request.site.backend == "kuberay":

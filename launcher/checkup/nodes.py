@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from launcher.build.target import OLDEST_GLIBC
 from launcher.checkup.checklist import Finding
 from launcher.checkup.subject import Environment
 from launcher.node.setting import RAY_NEEDS, SMALLEST_STORE, limits_needed, release_of
@@ -13,7 +14,6 @@ from launcher.plan import Resources
 from launcher.sites import Site
 from launcher.units import counted, show_size
 
-_OLDEST_GLIBC = [2, 28]
 _LONGEST_BASE = 16  # Ray's sockets go under it
 _OLDEST_GPU_FOR_CUDA_13 = [7, 5]
 
@@ -92,8 +92,10 @@ def system(report: Report, wanted: Wanted) -> Finding:
     if missing := report.value("missing").split():
         fix = "ask the site for them, or load them through `modules` in the site profile"
         return Finding("failed", f"it has no {', '.join(missing)}", fix)
-    if wanted.environment.format != "sif" and release_of(libc) < _OLDEST_GLIBC:
-        return Finding("failed", f"{libc or 'no glibc'}, and a tarball needs 2.28", "--format sif")
+    glibc = wanted.environment.glibc or f"2.{OLDEST_GLIBC}"
+    if wanted.environment.format != "sif" and release_of(libc) < release_of(glibc):
+        seen = f"{libc or 'no glibc'}, and a tarball needs {glibc}"
+        return Finding("failed", seen, "--format sif")
     return Finding("ok", f"{machine}, {libc or 'no glibc'}")
 
 

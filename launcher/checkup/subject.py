@@ -32,7 +32,7 @@ from launcher.plan import Plan
 from launcher.progress import log
 from launcher.settings import Request
 from launcher.site_folder import cache_for
-from launcher.source import IN_PLACE, Needs, Source, builds_on_site, site_path
+from launcher.source import IN_PLACE, SELECTING, Needs, Source, builds_on_site, site_path
 from launcher.units import MIB, show_size
 
 _ANY = "unused.invalid/any:0"  # passes for a file and for an image
@@ -55,6 +55,7 @@ class Environment:
     built_as: str = ""  # the name in its manifest
     in_place: bool = False
     fix: str = ""
+    glibc: str = ""  # that a tarball needs, if that is newer than usual
 
     @property
     def staged_size(self) -> int:
@@ -76,6 +77,7 @@ class Subject:
         facts = [kind, found.size and show_size(found.size), found.cuda and f"CUDA {found.cuda}"]
         known = ", ".join(str(fact) for fact in facts if fact)
         seen = f"{found.name}{known and f' ({known})'} {found.standing}"
+        seen += f"; it is {self.source.found.description}" if self.source.found else ""
         return Finding("warning" if found.fix else "ok", seen, found.fix)
 
     @property
@@ -92,10 +94,11 @@ class Subject:
     ) -> submission.Submission:
         """The request with other options, which name what it is to run from."""
         options = replace(self.request.options, **{"env": None, "artifact": None, **changes})
+        insisted = self.request.insisted - set(SELECTING)
         log.addFilter(_is_warning)  # it would say that it is asking the site for nodes
         try:
             return submission.draw_up(
-                dataclasses.replace(self.request, options=options),
+                dataclasses.replace(self.request, options=options, insisted=insisted),
                 name=name,
                 command=command,
                 workdir=f"{IN_PLACE}/",
@@ -146,11 +149,13 @@ class Subject:
             standing = f"is not known in detail, as {error.message}"
             return Environment(spec.name, format, standing, fix=error.hint)
         self.source.needs.check_versions(spec.name, lock.ray, lock.cuda)
+        self.source.check_glibc(format, lock.glibc)
         folder = cache_for(self.request) / "builds" / builder.build_key(spec, lock)
         built = folder / (spec.name + SUFFIXES[format])
         if built.exists() and (manifest := _manifest(HERE, built)):
             return _described(spec.name, manifest, "is built")
-        return Environment(spec.name, format, f"is locked; {builder_name} will build it", lock.cuda)
+        standing = f"is locked; {builder_name} will build it"
+        return Environment(spec.name, format, standing, lock.cuda, glibc=lock.glibc)
 
     def _from_file(self, host: Host, path: Path) -> Environment:
         """The hash is left to `up`, as it means reading gigabytes."""
@@ -160,6 +165,7 @@ class Subject:
         if manifest := _manifest(host, path):
             check_against(manifest, str(path), size, lambda: manifest.sha256)
             self.source.needs.check_versions(path.name, manifest.ray, manifest.cuda)
+            self.source.check_glibc(manifest.format, manifest.glibc)
             return _described(path.name, manifest, "is there")
         is_sif = sif_format.is_sif(host.read_from(path, 0, MIB))
         format = "sif" if is_sif else "oci" if self._in_pods else "pack"
@@ -174,7 +180,9 @@ def _manifest(host: Host, artifact: Path) -> Manifest | None:
 def _described(name: str, found: Manifest, standing: str) -> Environment:
     sizes = found.size, found.unpacked_size
     identity = found.sha256, found.image_digest or "", found.name
-    return Environment(name, found.format, standing, found.cuda, *sizes, *identity)
+    return Environment(
+        name, found.format, standing, found.cuda, *sizes, *identity, glibc=found.glibc
+    )
 
 
 def _is_warning(record: logging.LogRecord) -> bool:

@@ -12,6 +12,7 @@ from launcher.cli.common import (
     place_options,
     print_json,
     print_table,
+    selection_options,
     site_option,
     workspace_option,
 )
@@ -48,6 +49,7 @@ def inspect(artifact: str, packages: bool, as_json: bool, **place: Any) -> None:
         "Python": found.python,
         "Ray": found.ray,
         "CUDA": found.cuda,
+        "glibc": found.glibc,
         "packages": len(found.packages),
         "lock": found.lock,
     }
@@ -105,19 +107,20 @@ def push(artifact: str | None, image: str | None, as_json: bool, **place: Any) -
 @click.option(
     "--part-size", default="2000M", metavar="SIZE", help="Split larger files, for GitHub. [2000M]"
 )
+@selection_options
 @site_option
-def release(envs: tuple[str, ...], output: Path, part_size: str, site: str | None) -> None:
+def release(envs: tuple[str, ...], output: Path, part_size: str, **options: Any) -> None:
     """Build every format from a fresh lock, with manifests, an SBOM and SHA256SUMS."""
     from launcher import settings
-    from launcher.build.spec.environment import find_spec, read_spec
     from launcher.publish.release import write_release
     from launcher.site_folder import cache_for
+    from launcher.source import find_environment
     from launcher.units import MIB, parse_size
 
     if parse_size(part_size) < MIB:
         raise click.UsageError("--part-size must be at least 1M")
-    request = settings.gather(site)
-    specs = [read_spec(find_spec(env)) for env in envs or [request.options.env]]
+    request = settings.gather(**options)
+    specs = [find_environment(request, "ray-cpu", env).spec for env in envs or [None]]
     write_release(specs, output.resolve(), parse_size(part_size), cache_for(request))
     click.echo(output)
 

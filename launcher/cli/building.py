@@ -14,11 +14,13 @@ from launcher.cli.common import (
     one_of,
     place_options,
     print_json,
+    selection_options,
     site_option,
 )
 
 if TYPE_CHECKING:
     from launcher.build.artifact import Artifact
+    from launcher.build.spec.environment import Spec
     from launcher.settings import Request
 
 
@@ -26,22 +28,23 @@ if TYPE_CHECKING:
 @click.argument("env", required=False)
 @click.option("--check", is_flag=True, help="Change nothing; fail if the lock is missing or stale.")
 @click.option("--upgrade", is_flag=True, help="Take the newest versions that the spec allows.")
+@selection_options
 @site_option
-def lock(env: str | None, check: bool, upgrade: bool, site: str | None) -> None:
+def lock(check: bool, upgrade: bool, **options: Any) -> None:
     """Pin every package of an environment to one file and its hash.
 
-    ENV is a shipped name, a folder or a YAML file; by default ./environment.yaml.
+    ENV is an environment.yaml, pyproject.toml, pixi.toml, pylock.toml or requirements.txt, a
+    script with metadata, or a folder that holds one. By default, it is this folder.
     """
     from launcher import settings
     from launcher.build.lock import locking, ray_needs
-    from launcher.build.spec.environment import find_spec, read_spec
     from launcher.progress import log
     from launcher.site_folder import cache_for
 
     if check and upgrade:
         raise click.UsageError("give --check or --upgrade, not both")
-    request = settings.gather(site, env=env)
-    spec = read_spec(find_spec(request.options.env, default=None))
+    request = settings.gather(**options)
+    spec = _found(request, default=None)
     if check:
         locked = locking.checked_lock(spec)
     else:
@@ -68,6 +71,7 @@ def lock(env: str | None, check: bool, upgrade: bool, site: str | None) -> None:
 )
 @click.option("--load", is_flag=True, help="Load the oci image into Docker or podman, if one runs.")
 @click.option("--output", type=Path, default="dist", metavar="DIR", help="Where to put it. [dist]")
+@selection_options
 @build_on_option
 @place_options
 @json_option
@@ -82,12 +86,13 @@ def build(
 ) -> None:
     """Build an environment into an artifact, locking it first if need be.
 
-    ENV is a shipped name, a folder or a YAML file; by default ./environment.yaml, else ray-cpu.
+    ENV is as for `lock`, or a shipped name. By default, it is the project here, or else ray-cpu.
     """
     import msgspec
 
     from launcher import settings
     from launcher.progress import log
+    from launcher.source import SELECTING
 
     if prefix is not None and (env or not prefix):
         raise click.UsageError(
@@ -95,6 +100,8 @@ def build(
         )
     request = settings.gather(env=env, **place)
     formats = (*formats, "oci") if load else formats or ("pack",)
+    if prefix and request.insisted.intersection(SELECTING):
+        raise click.UsageError("--prefix packs what is installed, so there is nothing to choose")
     if prefix and place.get("build_on") == "site":
         raise click.UsageError("--prefix packs an environment of this machine; run it at the site")
     if prefix:
@@ -118,15 +125,24 @@ def build(
         click.echo("\n".join(str(artifact.path) for artifact in artifacts.values()))
 
 
+def _found(request: Request, default: str | None) -> Spec:
+    from launcher.progress import log
+    from launcher.source import find_environment
+
+    found = find_environment(request, default)
+    if found.passed_over or found.spec.kind != "conda":
+        log.info("Using %s", found.description)
+    return found.spec
+
+
 def _from_spec(request: Request, formats: tuple[str, ...], output: Path) -> list[Artifact]:
     from launcher import source
     from launcher.build import builder
     from launcher.build.lock import locking, ray_needs
-    from launcher.build.spec.environment import find_spec, read_spec
     from launcher.site_folder import cache_for
 
     on_site, cache = source.builds_on_site(request), cache_for(request)
-    spec = read_spec(find_spec(request.options.env))
+    spec = _found(request, default="ray-cpu")
     output.mkdir(parents=True, exist_ok=True)
     locked = locking.ensure_lock(spec, cache)
     ray_needs.warn_if_unsupported(locked.ray, spec)

@@ -15,7 +15,7 @@ from launcher.errors import ConfigError
 Callback = Callable[..., Any]
 
 
-def one_of(*words: str) -> click.ParamType:
+def one_of(*words: str) -> click.Choice[str]:
     return click.Choice(words, case_sensitive=False)
 
 
@@ -71,12 +71,38 @@ def cluster_options(callback: Callback) -> Callback:
     return place_options(namespace_option(workspace_option(callback)))
 
 
+def selection_options(callback: Callback) -> Callback:
+    """What a project leaves open: `python`, `extras`, `groups` and `default_groups`."""
+
+    @click.option("--python", metavar="3.12", help="By default, the one that the project asks for.")
+    @click.option(
+        "--extra", "extras", multiple=True, metavar="NAME", help="Add one of the project's extras."
+    )
+    @click.option(
+        "--group",
+        "groups",
+        multiple=True,
+        metavar="NAME",
+        help="Add a dependency group, or choose a pixi environment.",
+    )
+    @click.option("--no-default-groups", is_flag=True, help="Leave out groups such as `dev`.")
+    @functools.wraps(callback)
+    def selected(*arguments: Any, no_default_groups: bool, **options: Any) -> Any:
+        return callback(*arguments, default_groups=False if no_default_groups else None, **options)
+
+    return selected
+
+
 def source_options(callback: Callback) -> Callback:
-    env = click.option("--env", metavar="ENV", help="A shipped name, a folder or a YAML file.")
+    env = click.option(
+        "--env",
+        metavar="ENV",
+        help="A project's folder or file, a script, or a shipped name. By default, this folder.",
+    )
     artifact = click.option(
         "--artifact", metavar="FILE", help="A tarball, SIF or URL; site:PATH is used in place."
     )
-    return env(artifact(build_on_option(workspace_option(callback))))
+    return env(selection_options(artifact(build_on_option(workspace_option(callback)))))
 
 
 class TakesCommand(click.Command):

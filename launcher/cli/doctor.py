@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from launcher.cli.common import cluster_options, json_option, print_json
+from launcher.cli.common import cluster_options, json_option, print_json, selection_options
 from launcher.cli.up import up
 from launcher.errors import FAILURE_CODE
 
@@ -22,6 +22,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None
 
 @click.command(params=[option for option in up.params if option.name in _AS_FOR_UP])
 @click.option("--deep", is_flag=True, help="Also check the nodes, with a short job.")
+@selection_options
 @cluster_options
 @json_option
 def doctor(as_json: bool, **options: Any) -> int:

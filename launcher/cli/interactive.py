@@ -53,11 +53,7 @@ def dashboard(name: str | None, job: str | None, port: int, no_browser: bool, **
 
 @click.command(cls=TakesCommand)
 @source_options
-@click.option(
-    "--format",
-    type=one_of("pack", "sif"),
-    help="By default, the site's.",
-)
+@click.option("--format", type=one_of("pack", "sif"), help="By default, the site's.")
 @click.option("--workdir", metavar="DIR", help="Where the command runs; site:PATH over ssh. [.]")
 @setenv_option("A variable for the command; kept secret.")
 @place_options

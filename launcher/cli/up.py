@@ -21,11 +21,7 @@ from launcher.cli.common import (
 @click.command(cls=TakesCommand)
 @click.option("--name", metavar="NAME", help="What to call the cluster.")
 @source_options
-@click.option(
-    "--format",
-    type=one_of("pack", "sif"),
-    help="By default, the site's.",
-)
+@click.option("--format", type=one_of("pack", "sif"), help="By default, the site's.")
 @click.option(
     "--mount", multiple=True, metavar="SOURCE:TARGET[:ro]", help="For a SIF; for pods, pvc:NAME."
 )

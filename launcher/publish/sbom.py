@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 from urllib.parse import quote, urlencode
 
+from msgspec import structs
+
 from launcher import __version__
 from launcher.build import toolbox
 from launcher.build.artifact import Artifact
@@ -17,9 +19,10 @@ TOOL = "ray-site-launcher"
 
 
 def bill_of_materials(name: str, lock: Lock, artifacts: Iterable[Artifact]) -> Document:
+    system = toolbox.system_packages(lock.target.glibc)
     groups = {
         "environment": lock,
-        "system layer of the images": toolbox.recipe("system")[1],
+        "system layer of the images": structs.replace(lock, conda=tuple(system), pip=()),
         "decompressor of the tarball": toolbox.recipe("zstd")[1],
     }
     components: dict[str, Document] = {}

@@ -153,6 +153,7 @@ class Site(msgspec.Struct, frozen=True):
     ramdisk: tuple[str, ...] = ("/dev/shm",)
     disk: tuple[str, ...] = ("$TMPDIR", "/tmp", "/var/tmp")
     format: Literal["pack", "sif"] = "pack"
+    glibc: str = ""
     binds: tuple[str, ...] = ("$SCRATCH",)
     interface: str = ""
     modules: tuple[str, ...] = ()
@@ -171,6 +172,9 @@ class Site(msgspec.Struct, frozen=True):
         parse_time(str(self.start_timeout))
         parse_time(str(self.lost_timeout))
         parse_size(str(self.snapshot_limit))
+        if not re.fullmatch(r"(2\.\d\d)?", self.glibc):
+            hint = "what `getconf GNU_LIBC_VERSION` prints on a node, such as 2.34"
+            raise ConfigError(f"{self.glibc!r} is not a version of glibc", hint=hint)
 
     @property
     def submitter(self) -> str:

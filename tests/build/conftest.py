@@ -2,6 +2,7 @@ import base64
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -14,11 +15,10 @@ from types import SimpleNamespace
 import pytest
 import uv
 from helpers import serving
+from tiny import PYTHON, Index, lock_of, solve_pip
 
-from launcher.build.pip import solve as pip_half
-from launcher.build.spec.environment import read_spec
-
-PYTHON = "{}.{}.{}".format(*sys.version_info)
+from launcher.build.pip import install as pip_half
+from launcher.build.spec.reading import read_spec
 
 
 @pytest.fixture
@@ -38,15 +38,19 @@ def project(tmp_path):
 def wheel(tmp_path):
     """Writes a tiny wheel into ./wheels."""
 
-    def write(name, version, files=None, requires=(), folder="wheels"):
-        info = f"{name}-{version}.dist-info"
+    def write(name, version, files=None, requires=(), folder="wheels", tag="py3-none-any"):
+        stem = f"{name.replace('-', '_')}-{version}"
+        info = f"{stem}.dist-info"
         metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+        metadata += [f"Requires-Dist: {r}" for r in requires]
+        extras = set(re.findall(r"extra == '(\w+)'", " ".join(requires)))
+        metadata += [f"Provides-Extra: {extra}" for extra in extras]
         contents = {
-            f"{info}/METADATA": "\n".join(metadata + [f"Requires-Dist: {r}" for r in requires]),
-            f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+            f"{info}/METADATA": "\n".join(metadata),
+            f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
             **(files or {}),
         }
-        path = tmp_path / folder / f"{name}-{version}-py3-none-any.whl"
+        path = tmp_path / folder / f"{stem}-{tag}.whl"
         path.parent.mkdir(parents=True, exist_ok=True)
         with zipfile.ZipFile(path, "w") as archive:
             for member, text in contents.items():
@@ -89,22 +93,31 @@ def server(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def pip_only(project, server, tmp_path):
-    """Locks and installs a pip section alone, into a venv that stands for the conda half."""
+def installed_files(tmp_path):
+    """Installs a lock's pip half into a venv that stands for the conda half, and reads it."""
 
-    def lock(*lines):
-        spec = read_spec(project(pip=lines).with_suffix(".yaml"))
-        return spec, pip_half.solve(spec, PYTHON, [], (), tmp_path / "cache")
-
-    def install(spec, packages, name="env"):
-        prefix, cache = tmp_path / name, tmp_path / f"{name}-cache"
-        subprocess.run([uv.find_uv_bin(), "venv", "-qp", sys.executable, prefix], check=True)
-        pip_half.install(spec, packages, prefix, cache)
+    def install(spec, packages, name="env", cache=""):
+        prefix, cache = tmp_path / name, tmp_path / f"{cache or name}-cache"
+        subprocess.run(
+            [uv.find_uv_bin(), "venv", "--no-config", "-qp", sys.executable, prefix], check=True
+        )
+        pip_half.install(spec, lock_of(packages), prefix, cache)
         library = next(prefix.glob("lib/*/site-packages"))
         files = filter(os.path.isfile, library.rglob("*"))
         return {str(file.relative_to(library)): file.read_text() for file in files}
 
-    return SimpleNamespace(lock=lock, install=install)
+    return install
+
+
+@pytest.fixture
+def pip_only(project, server, installed_files, tmp_path):
+    """Locks and installs a pip section alone."""
+
+    def lock(*lines):
+        spec = read_spec(project(pip=lines).with_suffix(".yaml"))
+        return spec, solve_pip(spec, tmp_path / "cache")
+
+    return SimpleNamespace(lock=lock, install=installed_files)
 
 
 @pytest.fixture
@@ -120,15 +133,34 @@ def channel(tmp_path):
             index = {"name": name, "version": version, "build": "0", "build_number": 0}
             index |= {"depends": depends, "subdir": "linux-64"}
             metadata = f"lib/python3.12/site-packages/{name}-{version}.dist-info/METADATA"
-            paths = {"paths_version": 1, "paths": [{"_path": metadata, "path_type": "hardlink"}]}
-            members = {"info/index.json": json.dumps(index), "info/paths.json": json.dumps(paths)}
-            members[metadata] = f"Name: {name}\nVersion: {version}\n"
+            members = {metadata: f"Name: {name}\nVersion: {version}\n"}
+            if name == "python":  # a stand-in, which runs the tests' own
+                members = {"bin/python": f'#!/bin/sh\nexec {sys._base_executable} "$@"\n'}
+            listed = [{"_path": path, "path_type": "hardlink"} for path in members]
+            members["info/paths.json"] = json.dumps({"paths_version": 1, "paths": listed})
+            members["info/index.json"] = json.dumps(index)
             with tarfile.open(file := root / f"{name}-{version}-0.tar.bz2", "w:bz2") as tar:
                 for member, text in members.items():
                     info = tarfile.TarInfo(member)
-                    info.size = len(text)
+                    info.size, info.mode = len(text), 0o755
                     tar.addfile(info, io.BytesIO(text.encode()))
             records[file.name] = index | {"sha256": sha256(file.read_bytes()).hexdigest()}
         (root / "repodata.json").write_text(json.dumps({"packages": records}))
 
     return write
+
+
+@pytest.fixture
+def index(server, wheel, tmp_path):
+    """The public index, with a tiny Ray and a build backend."""
+    return Index(tmp_path / "www", wheel, server.url)
+
+
+@pytest.fixture
+def folder(index, channel, tmp_path, monkeypatch):
+    """An empty current folder, on a machine whose index and channel are the tests' own."""
+    channel("conda-forge", f"python {PYTHON}", "tool 1")
+    (here := tmp_path / "mine").mkdir()
+    monkeypatch.chdir(here)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg-cache"))
+    return here

@@ -10,7 +10,7 @@ from launcher.build.conda.channels import Channels
 from launcher.build.lock.lockfile import DEFAULT_EXTRA
 from launcher.build.lock.locking import checked_lock, ensure_lock
 from launcher.build.lock.ray_needs import warn_if_unsupported
-from launcher.build.spec.environment import read_spec
+from launcher.build.spec.reading import read_spec
 from launcher.build.tree import install as tree
 
 REAL_FILES = Path(__file__).parents[3] / "shared/envfiles"
@@ -92,6 +92,14 @@ def test_what_conda_brings_along_takes_pips_pin(locked, channel):
     assert (lock.version_of("tool"), lock.pip) == ("1", ())
 
 
+def test_bare_ray_from_conda_gets_its_default_extra_at_the_same_version(locked, channel, caplog):
+    caplog.set_level("INFO")
+    channel("conda-forge", *FORGE, "ray-core 2.53.0 python", "ray-default 2.53.0 ray-core")
+    _, lock = locked("ray", "ray-core=2.52")
+    assert (lock.version_of("ray-default"), lock.pip) == ("2.52.1", ())
+    assert "Added the `default` extra of Ray 2.52.1" in caplog.text
+
+
 def test_a_full_export_locks(locked, channel):
     channel("main", *FORGE, "_libgcc_mutex 0.1")
     _, lock = locked("_libgcc_mutex=0.1=0", "ray-default=2.52.1=0", channels=["defaults"])
@@ -101,7 +109,6 @@ def test_a_full_export_locks(locked, channel):
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [
-        ("ray", r":4: Ray lacks its `default` extra.*- ray-default"),
         ("gone::tool", r":4: cannot read the channel gone.*channel_alias"),
         ("tool=1=h5eee18b_6", r":4: no channel has tool=1=h5eee18b_6.*drop the build strings"),
         ("libblas=3.9.0=15_osxarm64_openblas", r":4: .* is a build for macOS.*--from-history"),
@@ -128,12 +135,12 @@ def test_a_ray_older_than_the_oldest_is_warned_of_and_ray_1_refused(locked, proj
 @pytest.mark.parametrize(
     ("name", "complaint"),
     [
-        ("difusco", r":102: .* is not pinned to a commit"),
+        ("difusco", r":3: cannot read the channel pytorch"),
         ("mate", r":24: .* asks for Ray 1"),
         ("modin", r":5: no channel has pip"),
         ("neuralforecast", r":[34]: cannot read the channel (pytorch|nvidia)"),
         ("ray-tune-tutorial", r":172: .* asks for Ray 1"),
-        ("rtfm", r":10: .* is not pinned to a commit"),
+        ("rtfm", r":\d+: (cannot read the channel|no channel has)"),
         ("verl", r":3: cannot read the channel defaults"),
     ],
 )

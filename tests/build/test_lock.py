@@ -3,10 +3,13 @@
 import hashlib
 
 import pytest
+import uv
+from helpers import output_of
 
 from launcher.build.conda import solve as conda
+from launcher.build.conda.interpreter import interpreter
 from launcher.build.lock.lockfile import read_lock
-from launcher.build.spec.environment import read_spec
+from launcher.build.spec.reading import read_spec
 
 
 def test_a_lock_is_reused_until_its_spec_changes_and_then_keeps_its_versions(cli, project, wheel):
@@ -61,13 +64,22 @@ def test_a_conflict_between_conda_and_pip_names_both(cli, project):
     assert not path.exists()
 
 
-@pytest.mark.parametrize(
-    ("pip", "line"),
-    [(["tqdm"], "`- ray[default]`"), (["ray[tune]>=2.52"], "`- ray[default,tune]>=2.52`")],
-)
-def test_a_missing_ray_or_extra_is_said_with_the_line_to_add(cli, project, pip, line):
-    project(pip=pip)
-    assert line in cli("lock", code=125).stderr
+def test_a_missing_ray_is_said_with_the_line_to_add(cli, project):
+    project(pip=["tqdm"])
+    assert "`- ray[default]`" in cli("lock", code=125).stderr
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("wanted", ["vllm", "verl[vllm]", "openrlhf[vllm]"])
+def test_condas_pip_leaves_vllm_as_new_as_uv_alone_takes_it(cli, project, downloads, wanted):
+    path = project(conda=["python=3.12", "pip"], pip=["ray[default]", wanted])
+    cli("lock")
+    lock = read_lock(path)
+    python = interpreter(read_spec(path.with_suffix(".yaml")), lock.conda, downloads)
+    alone = [uv.find_uv_bin(), "pip", "compile", "-", "--python", python]
+    pins = output_of(*alone, "--python-platform=x86_64-manylinux_2_28", input=wanted).split()
+    for name in {"vllm", wanted.partition("[")[0]}:
+        assert f"{name}=={lock.version_of(name)}" in pins
 
 
 @pytest.mark.parametrize(
@@ -80,7 +92,7 @@ def test_a_bad_conda_package(cli, project, line, complaint):
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"), [("<<<<<<< HEAD", "is damaged"), ('{"version": 3}', "format version 3")]
+    ("text", "complaint"), [("<<<<<<< HEAD", "is damaged"), ('{"version": 4}', "format version 4")]
 )
 def test_a_lock_that_cannot_be_read_is_not_overwritten(cli, project, text, complaint):
     path = project()

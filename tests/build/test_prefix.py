@@ -13,7 +13,7 @@ from launcher import LauncherError
 from launcher.build.conda import solve as conda
 from launcher.build.lock.locking import checked_lock
 from launcher.build.pip import solve as pip
-from launcher.build.spec.environment import find_spec, read_spec
+from launcher.build.spec.finding import Search
 from launcher.build.tree.from_prefix import build_prefix
 
 
@@ -23,7 +23,7 @@ def listing(folder):
 
 @pytest.mark.extended
 def test_an_environment_is_packed_as_it_is_and_without_its_passwords(cli, tmp_path, downloads):
-    spec, prefix = read_spec(find_spec(OLD_RAY)), tmp_path / "my-env"
+    spec, prefix = Search().find(OLD_RAY).spec, tmp_path / "my-env"
     conda.install(spec, checked_lock(spec).conda, prefix, str(prefix), downloads)
     pip.install(spec, checked_lock(spec).pip, prefix, downloads)
     library, url = (

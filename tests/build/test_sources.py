@@ -1,39 +1,19 @@
 """Requirements that name a folder, a git commit or a file."""
 
-import platform
 import shutil
 import subprocess
-import sys
-import zipfile
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
+from tiny import BACKEND, commit, solve_pip
 
 from launcher import BuildError, ConfigError, LauncherError
 from launcher.build import builder
 from launcher.build.lock.lockfile import Lock, read_lock, version_for, write_lock
 from launcher.build.lock.locking import checked_lock
-from launcher.build.pip import projects, sources
-from launcher.build.pip import solve as pip
-from launcher.build.spec.environment import read_spec
+from launcher.build.pip import sources
+from launcher.build.spec.reading import read_spec
 from launcher.build.spec.requirements import PipSection
-
-# A build backend that starts far sooner than setuptools, and signs each wheel with its version.
-BACKEND = """
-import glob, os, zipfile
-def build_wheel(folder, config_settings=None, metadata_directory=None):
-    name = open("name").read()
-    info, file = f"{name}-1.0.dist-info", f"{name}-1.0-py3-none-any.whl"
-    with zipfile.ZipFile(os.path.join(folder, file), "w") as wheel:
-        for module in glob.glob("*.py"):
-            wheel.write(module)
-        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\\nName: {name}\\nVersion: 1.0")
-        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\n")
-        wheel.writestr(f"{info}/RECORD", "")
-        wheel.writestr(f"{name}.maker", "VERSION")
-    return file
-"""
 
 
 @pytest.fixture
@@ -52,13 +32,6 @@ def source(tmp_path, wheel):
         return root
 
     return write
-
-
-def commit(folder):
-    git = ["git", "-C", folder, "-c", "user.name=a", "-c", "user.email=a@b.invalid"]
-    for words in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "x"], ["update-server-info"]):
-        subprocess.run([*git, *words], check=True)
-    return subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
 
 
 def saved(spec, packages):
@@ -182,7 +155,9 @@ def test_a_bad_source(pip_only, source, server, tmp_path, line, complaint):
         pip_only.lock(line.replace("SERVER", server.url))
 
 
-def test_setuptools_takes_the_version_and_the_data_files_from_git(project, tmp_path, downloads):
+def test_setuptools_takes_the_version_and_the_data_files_from_git(
+    project, installed_files, tmp_path, downloads
+):
     (tmp_path / "pkg/mine").mkdir(parents=True)
     lines = ["[build-system]", 'requires = ["setuptools", "setuptools-scm"]', "[project]"]
     lines += ['name = "Mine"', 'dynamic = ["version"]', "[tool.setuptools_scm]"]
@@ -192,8 +167,6 @@ def test_setuptools_takes_the_version_and_the_data_files_from_git(project, tmp_p
     commit(tmp_path / "pkg")
     subprocess.run(["git", "-C", tmp_path / "pkg", "tag", "v1.4"], check=True)
     spec = read_spec(project(pip=["./pkg"]).with_suffix(".yaml"))
-    (package,) = pip.solve(spec, platform.python_version(), [], (), downloads)
-    built = projects.wheel_of(spec, package, Path(sys.prefix), tmp_path / "work", downloads)
-    assert built.name == "mine-1.4-py3-none-any.whl"
-    with zipfile.ZipFile(built) as archive:
-        assert "mine/table.csv" in archive.namelist()
+    (package,) = packages = solve_pip(spec, downloads)
+    assert (package.name, package.version) == ("mine", "1.4")
+    assert {"mine/table.csv", "mine-1.4.dist-info/RECORD"} <= installed_files(spec, packages).keys()

@@ -1,12 +1,15 @@
 """Reading environment files."""
 
+import resource
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher import ConfigError
+from launcher import ConfigError, paths
 from launcher.build.lock.locking import checked_lock
-from launcher.build.spec.environment import find_spec, read_spec, shipped_names
+from launcher.build.spec.finding import Search
+from launcher.build.spec.reading import read_spec
 from launcher.build.spec.requirements import PipSection
 
 COMMIT = "49ffd89f683f54c311867d602c55443fb11bf2a5"
@@ -58,8 +61,10 @@ def test_requirements_files_are_part_of_the_spec(tmp_path):
         ("dependencies", "dependancies", ":4: unknown key 'dependancies'\n  try: dependencies"),
         ("  - python", "\t- python", ":5: not valid YAML"),
         ("tqdm", "tqdm=4", ":8: not a pip requirement"),
-        ("tqdm", "git+https://me:pw@a.invalid/x", ":8: git+https://a.invalid/x is not pinned"),
-        ("tqdm", "x @ git+ssh://git@a.invalid/x@v1", ":8: git+ssh://git@a.invalid/x is not pinned"),
+        ("tqdm", "git+https://a.invalid/x@--upload-pack=x", ":8: '--upload-pack=x' cannot name"),
+        ("tqdm", "a" * 30_000, ":8: over the limit of 20,000 characters"),
+        ("python=3.12", "__glibc>=3", ":5: '3' is not a version of glibc"),
+        ("python=3.12", "__glibc>=2.41", ":5: the newest glibc that an image can have is 2.39"),
         ("tqdm", "git+git@a.invalid:x.git", ":8: not a git URL"),
         ("tqdm", "hg+https://a.invalid/x", ":8: 'hg+https://a.invalid/x' is not a wheel"),
         ("tqdm", "-r https://a.invalid/r.txt", ":8: a requirements file at a URL"),
@@ -137,19 +142,38 @@ def test_any_pip_line_is_read_or_named(tmp_path_factory, text):
         assert error.message.startswith("here:1: ")
         assert "://me:hunter2" not in str(error)
     for direct in section.direct:
-        assert bool(direct.commit) == (direct.kind == "git")
+        assert bool(direct.revision) == (direct.kind == "git")
         assert not direct.subdirectory.startswith(("..", "/"))
 
 
 def test_the_file_in_the_current_folder_comes_before_the_default(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert find_spec(None).parent.name == "ray-cpu"
+    assert Search().find(None, "ray-cpu").spec.name == "ray-cpu"
     (tmp_path / "environment.yml").write_text(CLEAN)
-    assert find_spec(None) == tmp_path / "environment.yml"
+    assert Search().find(None, "ray-cpu").spec.path == tmp_path / "environment.yml"
 
 
-@pytest.mark.parametrize("name", shipped_names())
+@pytest.mark.parametrize("name", paths.shipped_names())
 def test_shipped_locks_are_fresh_and_name_no_host(name):
-    spec = read_spec(find_spec(name))
+    spec = Search().find(name).spec
     assert checked_lock(spec).ray
     assert "://" not in spec.lock_path.read_text()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN.replace("- tqdm", "- tqdm  #" + " " * 900_000 + "why"),
+        CLEAN.replace("pip:", "pip: &all") + "      - tqdm\n" * 5000 + "  - pip: *all\n" * 5000,
+        CLEAN.replace("tqdm", "&one tqdm #" + "x" * 200_000) + "      - *one\n" * 50_000,
+        CLEAN.replace("tqdm", "&one 'tqdm" + " " * 200_000 + "'") + "      - *one\n" * 50_000,
+    ],
+    ids=["spaces", "aliases of a list", "aliases after a comment", "aliases of a scalar"],
+)
+def test_a_file_that_multiplies_is_read_within_a_small_process(cli, tmp_path, text):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
+        resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+
+    (tmp_path / "environment.yaml").write_text(text)
+    assert "Using environment.yaml" in cli("up", "--dry-run", preexec_fn=limit).stderr

@@ -11,7 +11,7 @@ from mirror import mirror
 
 from launcher.build import toolbox
 from launcher.build.lock.locking import checked_lock
-from launcher.build.spec.environment import find_spec, read_spec
+from launcher.build.spec.finding import Search
 
 PI = ["--", "python", "examples/pi.py"]
 
@@ -83,7 +83,7 @@ def test_a_killed_upload_is_resumed_by_the_next_command(laptop):
 
 @pytest.mark.extended
 def test_a_client_that_cannot_build_has_the_login_node_do_it(laptop, name, downloads):
-    rack, spec = laptop.rack, read_spec(find_spec("ray-cpu"))
+    rack, spec = laptop.rack, Search().find("ray-cpu").spec
     recipes = [(spec, checked_lock(spec)), toolbox.recipe("zstd"), toolbox.recipe("builder")]
     served = mirror(rack.work / "mirror", recipes, downloads)
     shutil.rmtree(at_delftblue(laptop, "artifacts"), ignore_errors=True)

@@ -10,7 +10,7 @@ from helpers import TESTS, give_to_user
 from launcher.build.conda import solve as conda
 from launcher.build.lock.locking import checked_lock
 from launcher.build.pip import solve as pip
-from launcher.build.spec.environment import find_spec, read_spec
+from launcher.build.spec.finding import Search
 
 WHERE = ["--", "sh", "-c", 'echo "$CONDA_PREFIX $TMPDIR"']
 
@@ -18,7 +18,7 @@ WHERE = ["--", "sh", "-c", 'echo "$CONDA_PREFIX $TMPDIR"']
 @pytest.fixture(scope="module")
 def own_tarball(workspace, downloads):
     """An old Ray packed by conda-pack itself, as a user would."""
-    spec = read_spec(find_spec(TESTS / "envs/old-ray"))
+    spec = Search().find(TESTS / "envs/old-ray").spec
     lock, prefix = checked_lock(spec), workspace / "own"
     conda.install(spec, lock.conda, prefix, str(prefix), downloads)
     pip.install(spec, lock.pip, prefix, downloads)

@@ -8,7 +8,7 @@ from helpers import TESTS, eventually, from_conda_forge, give_to_user, output_of
 
 from launcher.build import builder
 from launcher.build.lock.locking import checked_lock
-from launcher.build.spec.environment import find_spec, read_spec
+from launcher.build.spec.finding import Search
 
 KEY, SECRET = "bed-access-key", "bed/secret+key-never-shown"
 URL = "https://login:9000"
@@ -44,7 +44,7 @@ def storage(minio, bucket="training"):
 
 @pytest.mark.extended
 def test_a_new_cluster_resumes_from_the_checkpoints_of_two_nodes(slurm, name, minio, downloads):
-    spec = read_spec(find_spec(TESTS / "envs/torch-cpu"))
+    spec = Search().find(TESTS / "envs/torch-cpu").spec
     built = builder.build(spec, checked_lock(spec), downloads)
     artifact = built.copy_to(slurm.work / "torch.tar.zst", downloads).path
     words = [*storage(minio), "--artifact", f"site:{artifact}", "--memory", "7G", "--"]

@@ -8,7 +8,7 @@ import launcher
 from launcher import paths
 from launcher.build.artifact import MANIFEST_VERSION, Manifest
 from launcher.build.lock.locking import checked_lock
-from launcher.build.spec.environment import read_spec
+from launcher.build.spec.reading import read_spec
 from launcher.files import read_versioned
 from launcher.sites import load_site
 

@@ -19,7 +19,7 @@ from launcher.build.lock.locking import checked_lock
 from launcher.build.oci import write_oci
 from launcher.build.oci_archive import OciArchive
 from launcher.build.rootfs import Image
-from launcher.build.spec.environment import find_spec, read_spec
+from launcher.build.spec.finding import Search
 
 ALL = ["--format=pack", "--format=sif", "--format=oci"]
 
@@ -89,7 +89,7 @@ def test_an_image_is_known_without_its_manifest_and_refused_when_cut_off(built, 
 
 def test_a_cuda_image_asks_the_nvidia_runtime_for_a_driver(tmp_path, downloads):
     """An empty tree under ray-cuda's versions, since the real one is gigabytes."""
-    lock = checked_lock(read_spec(find_spec("ray-cuda")))
+    lock = checked_lock(Search().find("ray-cuda").spec)
     assert all(map(lock.version_of, ["cuda-cudart", "cuda-nvrtc", "libcublas", "nccl", "cupy"]))
     (tmp_path / "env").mkdir()
     contents = Contents(name="Ray_CUDA", format="oci", cuda=lock.cuda)

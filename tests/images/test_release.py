@@ -14,7 +14,7 @@ from helpers import TESTS, output_of, serving
 
 from launcher import ArtifactError
 from launcher.build.lock.lockfile import read_lock
-from launcher.build.spec.environment import find_spec, read_spec
+from launcher.build.spec.finding import Search
 from launcher.publish.download import fetch
 from launcher.publish.release import write_release
 from launcher.publish.sbom import bill_of_materials
@@ -25,7 +25,7 @@ PART = 200 << 20
 @pytest.fixture(scope="module")
 def release(built, downloads, tmp_path_factory):
     folder = tmp_path_factory.mktemp("out") / "release"
-    write_release([read_spec(find_spec("ray-cpu"))], folder, PART, downloads)
+    write_release([Search().find("ray-cpu").spec], folder, PART, downloads)
     yield folder
     shutil.rmtree(folder)
 

@@ -98,24 +98,28 @@ class Channels:
         if not alias:
             message = f"{record.file_name} comes from {source}"
             raise BuildError(message, hint="add that channel under `channels`")
-        if not record.sha256:
-            message = f"the channel gives no SHA-256 for {record.file_name}"
-            raise BuildError(message, hint="ask for a newer version of it")
-        return CondaPackage(
-            name=record.name.normalized,
-            version=str(record.version),
-            build=str(record.build),
-            build_number=record.build_number,
-            channel=alias,
-            subdir=record.subdir,
-            file=record.file_name,
-            sha256=record.sha256.hex(),
-            size=record.size or 0,
-            depends=tuple(record.depends),
-            noarch="python" if record.noarch.python else "generic" if record.noarch.generic else "",
-            license=record.license or "",
-            site_packages=record.python_site_packages_path or "",
-        )
+        return package_of(record, alias)
+
+
+def package_of(record: rattler.RepoDataRecord, alias: str) -> CondaPackage:
+    if not record.sha256:
+        message = f"the channel gives no SHA-256 for {record.file_name}"
+        raise BuildError(message, hint="ask for a newer version of it")
+    return CondaPackage(
+        name=record.name.normalized,
+        version=str(record.version),
+        build=str(record.build),
+        build_number=record.build_number,
+        channel=alias,
+        subdir=record.subdir,
+        file=record.file_name,
+        sha256=record.sha256.hex(),
+        size=record.size or 0,
+        depends=tuple(record.depends),
+        noarch="python" if record.noarch.python else "generic" if record.noarch.generic else "",
+        license=record.license or "",
+        site_packages=record.python_site_packages_path or "",
+    )
 
 
 def explain(error: Exception, written: Sequence[str] = ()) -> str:

@@ -19,6 +19,7 @@ _ELSEWHERE = {
 }
 _EXPORT_AGAIN = "list only what you need, as `conda env export --from-history` does"
 _MIRROR = "channel_alias in ~/.condarc, or CONDA_CHANNEL_ALIAS, names a mirror"
+_ANOTHER_PYTHON = "--python with another version; 3.12 stands for any of its releases"
 
 
 def refuse_other_platforms(spec: Spec) -> None:
@@ -69,10 +70,12 @@ async def unsolvable(
         return BuildError(
             f"{first.where}: no channel has {without_credentials(first.text)} for {PLATFORM}",
             detail=_listed(others, "nor ") or detail,
-            hint="drop the build strings (the part after the second =), which belong to one "
+            hint=_ANOTHER_PYTHON
+            if spec.kind != "conda" and names[first] == "python"
+            else "drop the build strings (the part after the second =), which belong to one "
             f"channel and platform; or {_EXPORT_AGAIN}"
             if exported
-            else "check its name and version; add its channel, or move it under `- pip:`",
+            else "check its name and version; add its channel, or take it from pip",
         )
     words = set(re.findall(r"[\w.-]+", str(error)))
     blamed = [line for line in wanted if names[line].lower() in words]

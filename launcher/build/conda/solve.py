@@ -18,21 +18,28 @@ from launcher.build.conda.channels import Channels as Channels
 from launcher.build.conda.channels import explain as explain
 from launcher.build.lock.lockfile import CondaPackage
 from launcher.build.spec.environment import Line, Spec
+from launcher.build.target import OLDEST_GLIBC
 from launcher.errors import BuildError
 
 T = TypeVar("T")
-GLIBC_MINOR = 28  # RHEL 8, the oldest system in common use at HPC centres
 CUDA = "12.9"  # CUDA 13 dropped the V100
 
 
 def solve(
-    spec: Spec, keep: Sequence[CondaPackage], cache: Path, limits: Sequence[str] = ()
+    spec: Spec,
+    keep: Sequence[CondaPackage],
+    cache: Path,
+    limits: Sequence[str] = (),
+    glibc: int = OLDEST_GLIBC,
 ) -> tuple[CondaPackage, ...]:
     """The packages for `spec`, staying with those in `keep` where it and `limits` allow."""
     channels = Channels(spec)
     wanted = [channels.match_spec(line) for line in spec.conda]
-    if spec.pip.requirements or spec.pip.direct:
+    if spec.has_pip_half:
         wanted.append(rattler.MatchSpec("python"))
+    if not any("sysroot_" in line.text for line in spec.conda):
+        # What the environment's compiler makes must run on the nodes too.
+        limits = [*limits, f"sysroot_{PLATFORM} <=2.{glibc}"]
     conda_failures.refuse_other_platforms(spec)
     gateway = rattler.Gateway(cache / "repodata", client=client())
     try:
@@ -43,7 +50,7 @@ def solve(
                 gateway=gateway,
                 constraints=[channels.match_spec(Line(limit, str(spec.path))) for limit in limits],
                 platforms=["linux-64", "noarch"],
-                virtual_packages=_target_machine(spec),
+                virtual_packages=_target_machine(spec, glibc),
                 locked_packages=[
                     channels.record(p) for p in keep if p.channel in channels.by_alias
                 ],
@@ -94,7 +101,7 @@ def complete(work: Coroutine[Any, Any, T]) -> T:
         return pool.submit(asyncio.run, work).result()
 
 
-def _target_machine(spec: Spec) -> list[rattler.GenericVirtualPackage]:
+def _target_machine(spec: Spec, glibc: int) -> list[rattler.GenericVirtualPackage]:
     """Describes a compute node, so that the lock is the same whichever machine makes it."""
     cuda = CUDA
     for line in spec.conda:
@@ -104,7 +111,7 @@ def _target_machine(spec: Spec) -> list[rattler.GenericVirtualPackage]:
     facts = [
         ("__unix", "0", "0"),
         ("__linux", "4.18", "0"),
-        ("__glibc", f"2.{GLIBC_MINOR}", "0"),
+        ("__glibc", f"2.{glibc}", "0"),
         ("__archspec", "1", "x86_64"),
         ("__cuda", cuda, "0"),
     ]

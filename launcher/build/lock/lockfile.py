@@ -9,9 +9,11 @@ from typing import Annotated
 
 import msgspec
 
+from launcher.build.target import Target, glibc_minor
 from launcher.files import read_versioned, write_file
 
-VERSION = 2
+VERSION = 3
+FROM_PROJECT = "project"  # as an index: the file is at the URL in the project's own lock
 CUDA_PACKAGES = ("cuda-version", "cudatoolkit", "nvidia-cuda-runtime-cu12", "nvidia-cuda-runtime")
 # What Ray's dashboard and Jobs API import; `ray[default]` brings them all.
 DEFAULT_EXTRA = {"aiohttp", "aiohttp-cors", "grpcio", "opencensus", "prometheus-client"}
@@ -45,25 +47,40 @@ class PipPackage(msgspec.Struct, frozen=True, omit_defaults=True):
     source: str = ""  # the alias of the folder, commit or file that the spec names for it
     subdirectory: str = ""
     build_with: tuple[PipPackage, ...] = ()
+    commit: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]*\Z")] = ""  # if the spec's can move
+    origin: str = ""  # a hash of the line that the source came from
+
+    @property
+    def is_wheel(self) -> bool:
+        return self.file.endswith(".whl")
+
+    @property
+    def is_sdist(self) -> bool:
+        """Whether it is an index's source archive, for want of a wheel."""
+        return not self.is_wheel and not self.source
 
     @property
     def pin(self) -> str:
         return f"{self.name}=={self.version} --hash=sha256:{self.sha256}"
 
 
-class Lock(msgspec.Struct, frozen=True):
+class Lock(msgspec.Struct, frozen=True, omit_defaults=True):
     version: int
     spec: Sha256
     platform: str
     conda: tuple[CondaPackage, ...]
     pip: tuple[PipPackage, ...]
+    glibc: Annotated[str, msgspec.Meta(pattern=r"^(2\.[23]\d)?\Z")] = ""  # if the floor is raised
+
+    @property
+    def target(self) -> Target:
+        return Target(self.python or "", glibc_minor(self.glibc))
 
     @property
     def digest(self) -> str:
         """Names the packages, whatever spec led to them and however the file is laid out."""
-        return hashlib.sha256(
-            msgspec.json.encode([self.platform, self.conda, self.pip])
-        ).hexdigest()
+        locked = [self.platform, self.conda, self.pip, *filter(None, [self.glibc])]
+        return hashlib.sha256(msgspec.json.encode(locked)).hexdigest()
 
     def version_of(self, *names: str) -> str | None:
         """The version of the first of `names` that is locked."""
@@ -84,8 +101,10 @@ class Lock(msgspec.Struct, frozen=True):
         return self.version_of(*CUDA_PACKAGES)
 
 
-def version_for(packages: tuple[PipPackage, ...]) -> int:
+def version_for(packages: tuple[PipPackage, ...], glibc: str = "") -> int:
     """The oldest format that can hold them, so that an older launcher opens what it can build."""
+    if glibc or any(package.origin or package.index == FROM_PROJECT for package in packages):
+        return 3
     return 2 if any(package.index or package.source for package in packages) else 1
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
 
 from launcher import paths
@@ -15,7 +16,7 @@ from launcher.progress import log, step
 
 def checked_lock(spec: Spec) -> Lock:
     """The lock beside `spec`, which must be there and match it."""
-    hint = f"launcher lock {spec.path}"
+    hint = _lock_command(spec)
     if not spec.lock_path.exists():
         raise BuildError(f"{spec.path} has no lock", hint=hint)
     lock = read_lock(spec.lock_path)
@@ -51,10 +52,22 @@ def warn_if_tokenless(ray: str | None) -> None:
         )
 
 
+def _lock_command(spec: Spec) -> str:
+    selection = spec.selection
+    python = [f"--python={selection.python}"] if selection.python else []
+    # A pyproject.toml alone would mean uv's lock, if it has both.
+    file = spec.project_lock.path if spec.project_lock and spec.kind == "pixi" else spec.path
+    return shlex.join(["launcher", "lock", str(file), *python, *selection.flags])
+
+
 def _changed(spec: Spec, lock: Lock) -> str:
     """The spec, or a wheel or project of the user's own that has changed since; empty if none."""
     if not spec.has_fingerprint(lock.spec):
-        return spec.path.name
+        own_lock = spec.project_lock.path if spec.project_lock else spec.path
+        return " or ".join(dict.fromkeys([spec.path.name, own_lock.name]))
+    has_source_builds = any(package.is_sdist for package in lock.pip)
+    if has_source_builds and lock.target.glibc < spec.site_glibc and spec.kind != "pixi":
+        return "the site's glibc"  # and so there may be wheels now
     for package in filter(lambda package: package.local, lock.pip):
         files = [folder / package.file for folder in spec.pip.local_folders()]
         if not any(file.is_file() and sha256_of(file) == package.sha256 for file in files):

@@ -21,7 +21,7 @@ from rattler import Client, exceptions
 from rattler.package_streaming import PackageArchive, download_and_extract
 
 from launcher.build.conda import solve as conda
-from launcher.build.lock.lockfile import CondaPackage
+from launcher.build.lock.lockfile import CondaPackage, PipPackage
 from launcher.build.spec.environment import Spec
 from launcher.errors import BuildError
 from launcher.files import write_json
@@ -37,19 +37,25 @@ class Distribution(msgspec.Struct, frozen=True):
     conda_name: str
     extras: tuple[str, ...]  # the metadata lines that define its extras
 
-    def write_stub(self, folder: Path) -> Path:
-        """An empty wheel that stands for this distribution while uv resolves.
+    def stub_in(self, folder: Path) -> str:
+        """Writes an empty wheel that stands for it while uv resolves. Returns a constraint to that.
 
         Conda has met its plain requirements already; pip must still meet those of an extra.
         """
         stem = f"{self.name.replace('-', '_')}-{self.version}"
         head = ["Metadata-Version: 2.1", f"Name: {self.name}", f"Version: {self.version}"]
         path = folder / f"{stem}-py3-none-any.whl"
+        folder.mkdir(exist_ok=True)
         with zipfile.ZipFile(path, "w") as wheel:
             wheel.writestr(f"{stem}.dist-info/METADATA", "\n".join([*head, *self.extras, ""]))
             wheel.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
             wheel.writestr(f"{stem}.dist-info/RECORD", "")
-        return path
+        return f"{self.name} @ {path.as_uri()}"
+
+
+def versions_of(provided: Sequence[Distribution], pip: Sequence[PipPackage]) -> dict[str, str]:
+    """Those of all the Python packages of an environment, whichever half brings them."""
+    return {each.name: each.version for each in provided} | {p.name: p.version for p in pip}
 
 
 def provided_by(spec: Spec, packages: Sequence[CondaPackage], cache: Path) -> list[Distribution]:

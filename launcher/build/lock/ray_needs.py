@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import re
+from collections.abc import Collection
 
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
 from launcher.build.lock.lockfile import DEFAULT_EXTRA
-from launcher.build.spec.environment import Line, Spec
+from launcher.build.spec import advice
+from launcher.build.spec.environment import Spec
 from launcher.errors import BuildError
 from launcher.progress import log
 
@@ -18,7 +19,7 @@ _NEWER = f"ray[default]>={OLDEST_RAY}, which needs Python 3.9 or newer"
 
 def refuse_ray_1(spec: Spec) -> None:
     """Before solving, as such a file's other pins are old too, and would hide the real problem."""
-    for line in _pip_lines(spec):
+    for line in advice.ray_lines(spec):
         for bound in Requirement(line.text).specifier:
             limit = _version(bound.version.removesuffix(".*"))
             is_cap = bound.operator in ("<", "<=", "==", "===", "~=")
@@ -36,45 +37,35 @@ def refuse_ray_1(spec: Spec) -> None:
 
 def warn_if_unsupported(ray: str | None, spec: Spec | None = None) -> None:
     if (version := _version(ray or "")) and version < Version(OLDEST_RAY):
-        lines = [*_pip_lines(spec), *_conda_lines(spec)] if spec else []
+        lines = [*advice.ray_lines(spec), *advice.conda_ray_lines(spec)] if spec else []
         log.warning(
             "%sRay %s is older than %s, the oldest supported, and may not start; try %s",
             *(f"{lines[0].where}: " if lines else "", ray, OLDEST_RAY, _NEWER),
         )
 
 
-def require_ray(spec: Spec, from_conda: set[str], from_pip: set[str]) -> None:
-    if "ray" not in from_conda | from_pip:
-        raise BuildError(
-            f"{spec.path} does not install Ray", hint="add the line `- ray[default]` under `- pip:`"
-        )
-    if not (missing := DEFAULT_EXTRA - from_conda - from_pip):
+def require_ray(spec: Spec, installed: Collection[str]) -> None:
+    if "ray" in installed:
         return
-    lines = _conda_lines(spec) if "ray" in from_conda else _pip_lines(spec)
-    if "ray" in from_conda:
-        hint = "add the line `- ray-default` under `dependencies:`"
-    elif lines:
-        wanted = Requirement(lines[0].text)
-        wanted.extras.add("default")
-        dash = "- " if lines[0].where.startswith(f"{spec.path}:") else ""
-        hint = f"change that line to `{dash}{wanted}`"
-    else:
-        hint = "add the line `- ray[default]` under `- pip:`"
-    raise BuildError(
-        f"{lines[0].where if lines else spec.path}: Ray lacks its `default` extra, "
-        "which the dashboard and jobs need",
-        detail=f"missing: {', '.join(sorted(missing))}",
-        hint=hint,
-    )
+    lock = spec.project_lock
+    if lock and (markers := [pin.marker for pin in lock.pins if pin.name == "ray"]):
+        raise BuildError(
+            f"{lock.path} is for another platform or Python: it has Ray only where {markers[0]}",
+            hint=f"--python, or let the project support Linux x86-64 and then: {lock.command}",
+        )
+    if lines := advice.ray_lines(spec):
+        message = f"{lines[0].where}: {lines[0].text} is not for Linux x86-64, which the nodes are"
+        raise BuildError(message, hint="remove the marker")
+    hint = " or ".join(spec.with_ray[:3]) or advice.add_pip(spec, "ray[default]")
+    raise BuildError(f"{spec.path} does not install Ray", hint=hint)
 
 
-def _pip_lines(spec: Spec) -> list[Line]:
-    asked = (text for text in spec.pip.requirements if re.match(r"(?i)ray(?![\w.-])", text))
-    return [Line(text, spec.pip.where(text)) for text in asked]
+def lacks_default_extra(installed: Collection[str]) -> bool:
+    return "ray" in installed and not set(installed) >= DEFAULT_EXTRA
 
 
-def _conda_lines(spec: Spec) -> list[Line]:
-    return [line for line in spec.conda if re.match(r"(.*::)?ray(-\w+)?(?![\w.-])", line.text)]
+def say_added(ray: str) -> None:
+    log.info("Added the `default` extra of Ray %s, which the dashboard and jobs need", ray)
 
 
 def _version(text: str) -> Version | None:

@@ -2,62 +2,155 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
-
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
 from launcher import paths
 from launcher.build.conda import solve as conda
-from launcher.build.lock import ray_needs
-from launcher.build.lock.lockfile import CondaPackage, Lock, version_for
-from launcher.build.lock.provided import Distribution, provided_by
-from launcher.build.pip import solve as pip
+from launcher.build.conda.interpreter import interpreter, this_platform
+from launcher.build.lock import following, holdbacks, ray_needs, staleness
+from launcher.build.lock.conda_half import CondaHalf
+from launcher.build.lock.lockfile import Lock, PipPackage, version_for
+from launcher.build.lock.provided import versions_of
+from launcher.build.pip import source_builds
+from launcher.build.pip.indexes import check_logins
+from launcher.build.pip.install import install
+from launcher.build.pip.resolver import Resolver
+from launcher.build.pip.solve import PipSolver
+from launcher.build.pip.wheel_choice import from_index, warn_of_source_builds
 from launcher.build.spec.environment import Spec
+from launcher.build.spec.pins import ProjectLock
+from launcher.build.target import OLDEST_GLIBC
 from launcher.errors import BuildError, ConfigError
+from launcher.progress import step
+
+Packages = Sequence[PipPackage]
 
 
 def solve(spec: Spec, old: Lock | None, cache: Path) -> Lock:
+    """A lock for `spec`, which keeps every version of the `old` one that still fits."""
     ray_needs.refuse_ray_1(spec)
-    conda_packages, provided = _conda_half(spec, old.conda if old else (), cache)
-    python = _python(conda_packages)
-    pip_packages = pip.solve(spec, python, provided, old.pip if old else (), cache)
+    half = _conda_half(spec, old, cache)
+    keep = old.pip if old else ()
+    with tempfile.TemporaryDirectory(prefix="launcher-lock-") as work:
+        if spec.project_lock:
+            packages = _follow(spec.project_lock, half, keep, Path(work).resolve())
+        else:
+            half, packages = _solve_pip(half, keep, Path(work).resolve())
+    return _lock(spec, half, packages)
+
+
+def _lock(spec: Spec, half: CondaHalf, packages: Packages) -> Lock:
+    pip = tuple(sorted(packages, key=lambda package: package.name))
+    glibc = f"2.{half.glibc}" if half.glibc > OLDEST_GLIBC else ""
+    version = version_for(pip, glibc)
+    return Lock(version, spec.fingerprint, conda.PLATFORM, half.packages, pip, glibc)
+
+
+def _conda_half(spec: Spec, old: Lock | None, cache: Path) -> CondaHalf:
+    if spec.kind == "pixi" and spec.project_lock:
+        packages = tuple(sorted(spec.project_lock.conda, key=lambda package: package.name))
+        half = CondaHalf(spec, cache, spec.glibc, packages, {})
+        if not half.version_of("python"):
+            raise ConfigError(f"{spec.project_lock.path} has no Python", hint="pixi add python")
+        return half
+    half = CondaHalf.solve(spec, old.conda if old else (), cache, max(spec.glibc, spec.site_glibc))
+    return half if old and old.python else holdbacks.with_usual_python(half)
+
+
+def _follow(lock: ProjectLock, half: CondaHalf, keep: Packages, work: Path) -> Packages:
+    resolver = _resolver(half, work)
+    pins = following.applying(lock, resolver)
+    _allow_environment(resolver, half, lambda: following.ready_made(resolver, pins, keep))
+    staleness.require_fresh(lock, resolver, half.provided)
+    names = {each.name for each in half.provided} | {pin.name for pin in pins}
+    ray_needs.require_ray(half.spec, names)
+    packages = following.ready_made(resolver, pins, keep)
+    packages += following.from_sources(resolver, pins, keep)
+    if ray_needs.lacks_default_extra(names):
+        packages += following.additions(resolver, pins, packages, half.provided, keep)
+    warn_of_source_builds(half.spec, packages, pins, half.target)
+    return packages
+
+
+def _solve_pip(half: CondaHalf, keep: Packages, work: Path) -> tuple[CondaHalf, Packages]:
+    spec = half.spec
     # The recipes under images/ hold tools, not Ray.
-    if not spec.path.resolve().is_relative_to(paths.shipped("images")):
-        ray_needs.require_ray(spec, {d.name for d in provided}, {p.name for p in pip_packages})
-    version = version_for(pip_packages)
-    return Lock(version, spec.fingerprint, conda.PLATFORM, conda_packages, pip_packages)
+    needs_ray = not spec.path.resolve().is_relative_to(paths.shipped("images"))
+    half = _with_condas_default_extra(holdbacks.taking_pips_pins(half))
+    if not spec.has_pip_half:
+        names = {each.name for each in half.provided}
+        if needs_ray:
+            ray_needs.require_ray(spec, names)
+        if not ray_needs.lacks_default_extra(names):
+            return half, ()
+    check_logins(spec)
+    solver = _solver(half, keep, work)
+    if (better := holdbacks.with_better_python(half, solver)) is not half:
+        half = holdbacks.taking_pips_pins(better)
+        solver = _solver(half, keep, work)
+    half, packages = _settle(half, solver)
+    versions = versions_of(half.provided, packages)
+    if needs_ray:
+        ray_needs.require_ray(spec, versions)
+    if ray_needs.lacks_default_extra(versions):
+        solver.added.append(f"ray[default]=={versions['ray']}")
+        half, packages = _settle(half, solver)
+        ray_needs.say_added(versions["ray"])
+    holdbacks.warn_of_the_floor(half, solver, packages)
+    return half, packages
 
 
-def _conda_half(
-    spec: Spec, keep: tuple[CondaPackage, ...], cache: Path
-) -> tuple[tuple[CondaPackage, ...], list[Distribution]]:
-    """`conda env create` lets pip replace what conda brought along. Here conda takes pip's pin."""
-    packages = conda.solve(spec, keep, cache)
-    provided = provided_by(spec, packages, cache)
-    limits: set[str] = set()
-    while more := set(_broken_pins(spec, _python(packages), provided)) - limits:
-        limits |= more
+def _settle(half: CondaHalf, solver: PipSolver) -> tuple[CondaHalf, Packages]:
+    half = holdbacks.making_room(half, solver)
+    return half, solver.packages(half.provided)
+
+
+def _with_condas_default_extra(half: CondaHalf) -> CondaHalf:
+    ray = half.version_of("ray-core")
+    if ray and not half.version_of("ray-default") and (more := half.adding(f"ray-default=={ray}")):
+        ray_needs.say_added(ray)
+        return more
+    return half
+
+
+def _resolver(half: CondaHalf, work: Path) -> Resolver:
+    python = interpreter(half.spec, half.packages, half.cache)
+    return Resolver(half.spec, half.target, python, Path(tempfile.mkdtemp(dir=work)), half.cache)
+
+
+def _solver(half: CondaHalf, keep: Packages, work: Path) -> PipSolver:
+    solver = PipSolver(resolver := _resolver(half, work), keep)
+    _allow_environment(resolver, half, lambda: _readable_packages(half, PipSolver(resolver, keep)))
+    solver.examine_sources()
+    return solver
+
+
+def _readable_packages(half: CondaHalf, solver: PipSolver) -> Packages:
+    """The packages of the indexes, but for those whose setup.py imports others."""
+    excluded: list[str] = []
+    while True:
         try:
-            packages = conda.solve(spec, packages, cache, sorted(limits))
-        except (BuildError, ConfigError):
-            break  # pip's half then names both sides
-        provided = provided_by(spec, packages, cache)
-    return packages, provided
+            pins = solver.pins(half.provided, excluded=excluded)
+            return [from_index(half.spec, pin, half.target) for pin in pins if pin.index]
+        except BuildError as error:
+            name = source_builds.failed_package(error)
+            if not name or name in excluded:
+                raise
+            excluded.append(name)
 
 
-def _broken_pins(spec: Spec, python: str, provided: list[Distribution]) -> Iterator[str]:
-    by_name = {distribution.name: distribution for distribution in provided}
-    for wanted in map(Requirement, [*spec.pip.requirements, *spec.pip.constraints]):
-        found = by_name.get(canonicalize_name(wanted.name))
-        if (
-            found
-            and pip.applies(str(wanted.marker or ""), python)
-            and not wanted.specifier.contains(found.version, prereleases=True)
-        ):
-            yield f"{found.conda_name} {str(wanted.specifier).replace('===', '==')}"
+def _allow_environment(resolver: Resolver, half: CondaHalf, others: Callable[[], Packages]) -> None:
+    """The wheels are installed only if a source package turns out to import one."""
 
+    def install_environment() -> Path:
+        prefix = resolver.work / "environment"
+        lock = _lock(half.spec, half, [package for package in others() if package.is_wheel])
+        with step("Installing the environment, as a source package imports from it"):
+            conda.install(half.spec, lock.conda, prefix, str(prefix), half.cache)
+            install(half.spec, lock, prefix, half.cache)
+        return prefix
 
-def _python(packages: tuple[CondaPackage, ...]) -> str:
-    return next((package.version for package in packages if package.name == "python"), "")
+    if this_platform() == conda.PLATFORM:
+        resolver.install_environment = install_environment

@@ -17,6 +17,7 @@ _SETTINGS = ("core.autocrlf=false", "core.eol=lf", f"core.hooksPath={os.devnull}
 
 
 def check_out(direct: Direct, folder: Path) -> None:
+    """Checks out `direct.revision`. A branch or a tag is taken as it stands now."""
     url, env = filled(direct.location, direct.where), environment()
     settings = [word for setting in _SETTINGS for word in ("-c", setting)]
     parts = urlsplit(url)
@@ -40,15 +41,24 @@ def check_out(direct: Direct, folder: Path) -> None:
     folder.mkdir()
     unreachable = "check the URL, and that `git clone` can fetch it here without asking anything"
     git(f"cannot fetch {direct.shown}", unreachable, "clone", "-qn", "--", url, ".")
-    missing = (f"{direct.shown} has no commit {direct.commit}", "the full hash of a pushed commit")
+    revision = direct.revision
+    missing = (f"{direct.shown} has no commit {revision}", "the full hash of a pushed commit")
+    if direct.can_move:
+        missing = (f"{direct.shown} has no branch or tag {revision}", "`git ls-remote` lists them")
     try:
-        git(*missing, "checkout", "-q", "--detach", direct.commit)
-    except BuildError:  # a clone lacks the commits of pull requests
-        git(*missing, "fetch", "-q", "origin", direct.commit)
+        git(*missing, "checkout", "-q", "--detach", f"{revision}^{{commit}}")
+    except BuildError:  # a clone has one branch under its plain name, and no pull requests
+        git(*missing, "fetch", "-q", "origin", revision)
         git(*missing, "checkout", "-q", "--detach", "FETCH_HEAD")
     if (folder / ".gitmodules").exists():
         failure = f"cannot fetch the submodules of {direct.shown}"
         git(failure, unreachable, "submodule", "update", "-q", "--init", "--recursive")
+
+
+def commit_in(folder: Path) -> str:
+    argv, failure = ["git", "rev-parse", "HEAD"], "git cannot name the commit that it checked out"
+    done = tools.run(argv, error=BuildError, failure=failure, env=environment(), cwd=folder)
+    return done.stdout.strip()
 
 
 def track_all(folder: Path, failure: str) -> None:

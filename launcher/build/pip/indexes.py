@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
-import uv
-
-from launcher import tools
+from launcher.build import uv_command
+from launcher.build.lock.lockfile import FROM_PROJECT
 from launcher.build.mirrors import pip_settings
 from launcher.build.spec.environment import Spec
 from launcher.build.spec.placeholders import discreet
@@ -20,7 +20,7 @@ from launcher.build.spec.requirements import INDEX_OPTIONS
 from launcher.build.tarball import EPOCH
 from launcher.errors import BuildError
 from launcher.progress import log
-from launcher.tools import without_credentials
+from launcher.tools import plain_url
 
 if TYPE_CHECKING:
     from requests import Response
@@ -42,8 +42,14 @@ class Indexes:
     @classmethod
     def of(cls, spec: Spec, with_settings: bool = True) -> Indexes:
         """All that the spec and pip's settings name. As with pip, the spec's main index wins."""
-        lines = [line.partition(" ") for line in spec.pip.header()]
-        main, extra, links = ([url for n, _, url in lines if n == name] for name in INDEX_OPTIONS)
+        section = spec.pip
+        general = [
+            o for o in section.indexes().values() if o not in section.project.explicit_indexes
+        ]
+        main, extra, links = (
+            [section.url(option) for option in general if option.startswith(f"{name} ")]
+            for name in INDEX_OPTIONS
+        )
         extra += _from_settings() if with_settings and not main else []
         return cls((main or [""])[-1], tuple(extra), tuple(links), "--no-index" in spec.pip.options)
 
@@ -55,11 +61,19 @@ class Indexes:
             return cls(main, tuple(extra))
         if not alias:
             return cls()
+        if alias == FROM_PROJECT:  # uv looks in none of these, but takes its logins from them
+            return replace(cls.of(spec), extra=tuple(_with_logins(spec)))
         if not (option := spec.pip.indexes().get(alias)):
             message = f"the lock names the index {alias!r}, and its spec does not"
             raise BuildError(message, hint="launcher lock --upgrade")
         url = spec.pip.url(option)
         return cls(links=(url,), links_only=True) if "--find-links " in option else cls(url)
+
+    @staticmethod
+    def mirror() -> str:
+        """The mirror of the public index that this machine's variables or pip's settings name."""
+        named = [*map(os.environ.get, reversed(_UV_MAIN)), pip_settings().get("index-url")]
+        return next(filter(None, named), "")
 
     def environment(self) -> dict[str, str]:
         """URLs may hold passwords, so they go in variables and not in arguments or files."""
@@ -85,7 +99,7 @@ def alias_of(spec: Spec, url: str) -> str:
     """The alias of the index that uv found a package in; empty for the public one."""
     known = [(alias, spec.pip.url(option)) for alias, option in spec.pip.indexes().items()]
     known += [(FROM_SETTINGS, each) for each in _from_settings()]
-    return next((alias for alias, each in known if _plain(each) == _plain(url)), "")
+    return next((alias for alias, each in known if plain_url(each) == plain_url(url)), "")
 
 
 def check_logins(spec: Spec) -> None:
@@ -124,33 +138,29 @@ def mirror_is_set() -> bool:
 def run_uv(
     spec: Spec,
     indexes: Indexes,
-    arguments: list[str],
+    arguments: Sequence[str],
     work: Path,
-    cache: Path,
+    uv_cache: Path,
     failure: str,
-    variables: dict[str, str] | None = None,
+    variables: Mapping[str, str] | None = None,
 ) -> None:
-    # The file was written for pip, which takes the best version from any of its indexes.
-    common = ["--index-strategy", "unsafe-best-match", "--cache-dir", str(cache / "uv")]
-    common += ["--no-python-downloads", "--no-sources", "--color", "never"]
+    common = ["--index-strategy", spec.pip.project.index_strategy, "--cache-dir", str(uv_cache)]
     common += ["--no-index"] if indexes.links_only else []
     for host in spec.pip.values("--trusted-host") + pip_settings().get("trusted-host", "").split():
         common += ["--allow-insecure-host", host]
-    env = indexes.environment() | {"SOURCE_DATE_EPOCH": str(EPOCH), "UV_NO_WRAP": "1"}
-    argv = [uv.find_uv_bin(), *arguments, *common]
+    env = {**indexes.environment(), "SOURCE_DATE_EPOCH": str(EPOCH), **(variables or {})}
     try:
-        tools.run(argv, error=BuildError, failure=failure, env=env | (variables or {}), cwd=work)
+        uv_command.run([*arguments, *common], failure, work, env)
     except BuildError as error:
         raise BuildError(failure, detail=discreet(error.detail, spec.pip.options)) from None
+
+
+def _with_logins(spec: Spec) -> list[str]:
+    urls = map(spec.pip.url, spec.pip.indexes().values())
+    return [url for url in urls if re.match("https?://[^/]*@", url)]
 
 
 def _from_settings() -> list[str]:
     """A folder of wheels that only this machine has would make a lock that only it can build."""
     listed = pip_settings().get("extra-index-url", "").split()
     return [url for url in listed if re.match("https?://", url)]
-
-
-def _plain(url: str) -> str:
-    """One spelling of a URL, as uv may print another."""
-    url = without_credentials(url.partition("?")[0]).removeprefix("file://").lower()
-    return re.sub(r":(80|443)(?=/|$)", "", url).rstrip("/")

@@ -1,62 +1,47 @@
-"""Asks a project for its name, version and build tools, and builds its wheel."""
+"""Locks a folder, a commit or an archive: its files, name, version and build tools."""
 
 from __future__ import annotations
 
-import os
 import shutil
-import sys
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import msgspec
-from packaging.requirements import Requirement
+from msgspec import structs
 from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
 from launcher.build.lock.lockfile import PipPackage
-from launcher.build.pip import git, sources
-from launcher.build.pip.indexes import Indexes, run_uv
+from launcher.build.pip import git, source_builds, sources
+from launcher.build.pip.resolver import Question, Resolver
+from launcher.build.pip.wheel_choice import from_index
 from launcher.build.spec.direct import Direct
 from launcher.build.spec.environment import Spec
+from launcher.build.spec.pins import Pin
+from launcher.build.spec.pyproject import BuildSystem, Pyproject
+from launcher.build.spec.requirements import parse_requirement
 from launcher.errors import BuildError, ConfigError
-from launcher.files import read_text
-from launcher.progress import log
-
-# The copy that is built has no history, so tools that would ask git are told the locked version.
-_VERSION_VARIABLES = (
-    "SETUPTOOLS_SCM_PRETEND_VERSION",
-    "PDM_BUILD_SCM_VERSION",
-    "POETRY_DYNAMIC_VERSIONING_BYPASS",
-    "UV_DYNAMIC_VERSIONING_BYPASS",
-    "PBR_VERSION",
-)
-
-
-class _Names(msgspec.Struct):
-    name: str = ""
-    version: str = ""
-
-
-class _BuildSystem(msgspec.Struct):
-    requires: list[str] = msgspec.field(default_factory=lambda: ["setuptools>=40.8.0"])
-
-
-class _Pyproject(msgspec.Struct, rename="kebab"):
-    project: _Names = msgspec.field(default_factory=_Names)
-    build_system: _BuildSystem = msgspec.field(default_factory=_BuildSystem)
 
 
 @dataclass(frozen=True)
 class Project:
-    package: PipPackage
+    package: PipPackage  # still without its build tools
     path: Path  # a wheel, or a folder for uv to read
     build_requires: list[str]
 
 
-def examine(spec: Spec, alias: str, direct: Direct, work: Path, cache: Path) -> Project:
-    work.mkdir()
-    file = sources.fetch(spec, direct, work, cache)
+def examine(
+    resolver: Resolver, direct: Direct, commit: str = "", pin: Pin | None = None
+) -> Project:
+    """`commit` says where a branch is to stay. `pin` is what a resolver knows of the package."""
+    spec = resolver.spec
+    work = Path(tempfile.mkdtemp(dir=resolver.work))
+    fetched = replace(direct, revision=commit or direct.revision)
+    file = sources.fetch(spec, fetched, work, resolver.cache)
+    invalid = f"{direct.where}: {direct.shown} is not a valid package"
     name: str
+    requires: list[str]
     try:
         if file.suffix == ".whl":
             path, requires = file, []
@@ -64,43 +49,56 @@ def examine(spec: Spec, alias: str, direct: Direct, work: Path, cache: Path) -> 
         else:
             path = _with_history(spec, direct, file, work) / direct.subdirectory
             sources.require_project(direct, path)
-            pyproject = _read_pyproject(path / "pyproject.toml")
-            requires = [str(Requirement(each)) for each in pyproject.build_system.requires]
-            name, version = _identify(spec, direct, pyproject.project, path, work, cache)
-        package = PipPackage(
-            *(canonicalize_name(name, validate=True), str(version), file.name, file.parent.name),
-            source=alias,
-            subdirectory=direct.subdirectory,
-        )
-    except (ValueError, msgspec.MsgspecError) as error:
-        message = f"{direct.where}: {direct.shown} is not a valid package"
-        raise ConfigError(message, detail=str(error)) from None
+            stated, requires = _stated(path / "pyproject.toml", invalid)
+            known = pin if pin and pin.version else stated
+            name, version = _identify(resolver, direct, known, path, work)
+        name = canonicalize_name(name, validate=True)
+    except ValueError as error:
+        raise ConfigError(invalid, detail=str(error)) from None
+    is_remembered = direct.can_move or (spec.kind != "conda" and not direct.is_here)
+    package = PipPackage(
+        name=name,
+        version=str(version),
+        file=file.name,
+        sha256=file.parent.name,
+        source=alias_of(spec, direct),
+        subdirectory=direct.subdirectory,
+        commit=git.commit_in(work / "checkout") if is_remembered and direct.revision else "",
+        origin=direct.origin if is_remembered else "",
+    )
     return Project(package, path, requires)
 
 
-def wheel_of(spec: Spec, package: PipPackage, prefix: Path, work: Path, cache: Path) -> Path:
-    """Builds from a copy, with the Python at `prefix` and the build tools that the lock names."""
-    file = sources.locked_file(spec, package, cache)
-    if file.suffix == ".whl":
-        return file
-    work.mkdir()
-    top = sources.unpack(file, work / "source")
-    failure = f"cannot build {package.name} from its source"
-    tools = {tool.name for tool in package.build_with}
-    if "setuptools-scm" in tools and "hatchling" not in tools and file.name == sources.TREE:
-        git.track_all(top, failure)
-    (work / "tools.txt").write_text("".join(f"{tool.pin}\n" for tool in package.build_with))
-    command = ["build", "--wheel", str(top / package.subdirectory), "--out-dir", str(work / "out")]
-    command += ["--python", str(prefix / "bin/python"), "--build-constraints", "tools.txt"]
-    variables = dict.fromkeys(_VERSION_VARIABLES, package.version)
-    variables |= {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONHASHSEED": "0"}
-    # The environment's own compilers and tools, if it has any, come first.
-    variables["PATH"] = f"{prefix}/bin:{os.environ.get('PATH', os.defpath)}"
-    run_uv(spec, Indexes.of(spec), command, work, cache, failure, variables)
-    wheel = next((work / "out").glob("*.whl"))
-    if not wheel.name.endswith("-any.whl"):
-        log.warning("%s is compiled on this machine, so its bytes may vary", package.name)
-    return wheel
+def alias_of(spec: Spec, direct: Direct) -> str:
+    sources_by_alias = spec.pip.sources().items()
+    return next(alias for alias, lines in sources_by_alias if lines[0].identity == direct.identity)
+
+
+def locked_before(direct: Direct, keep: Sequence[PipPackage]) -> PipPackage | None:
+    return next((package for package in keep if package.origin == direct.origin), None)
+
+
+def with_build_tools(
+    resolver: Resolver, project: Project, keep: Sequence[PipPackage], installed: Mapping[str, str]
+) -> PipPackage:
+    """Where a tool is in the environment too, as torch may be, its version there is preferred."""
+    spec, package = resolver.spec, project.package
+    if not project.build_requires or not spec.pip.is_isolated(package.name):
+        return package
+    before = [tool for old in keep if old.name == package.name for tool in old.build_with]
+    preferred = {tool.name: tool.version for tool in before}
+    # A local version, as in 2.10.0+cu128, is known only to the index that it came from.
+    preferred |= {name: version.partition("+")[0] for name, version in installed.items()}
+    try:
+        pins = resolver.pins(Question(project.build_requires, preferred=preferred))
+    except BuildError as error:
+        raise BuildError(
+            f"cannot resolve the tools that build {package.name}",
+            detail=error.detail,
+            hint="check `requires` under [build-system] in its pyproject.toml, and the network",
+        ) from None
+    tools = [from_index(spec, pin, resolver.target) for pin in pins]
+    return structs.replace(package, build_with=tuple(tools))
 
 
 def _with_history(spec: Spec, direct: Direct, file: Path, work: Path) -> Path:
@@ -117,22 +115,31 @@ def _with_history(spec: Spec, direct: Direct, file: Path, work: Path) -> Path:
     return top
 
 
-def _read_pyproject(path: Path) -> _Pyproject:
-    return msgspec.toml.decode(read_text(path), type=_Pyproject) if path.exists() else _Pyproject()
+def _stated(file: Path, invalid: str) -> tuple[Pin, list[str]]:
+    """Its name and version where it states them, and what it needs to be built."""
+    if not file.exists():
+        return Pin("", ""), BuildSystem().requires
+    try:
+        pyproject = Pyproject.read(file)
+        texts = (pyproject.tables.build_system or BuildSystem()).requires
+        requires = [parse_requirement(text, pyproject.file.where(text)) for text in texts]
+    except ConfigError as error:  # its path is that of a copy
+        detail = error.message.removeprefix(f"{file.parent}/")
+        raise ConfigError(invalid, detail=detail, hint=error.hint) from None
+    return Pin(pyproject.project.name, pyproject.project.version), requires
 
 
 def _identify(
-    spec: Spec, direct: Direct, stated: _Names, folder: Path, work: Path, cache: Path
+    resolver: Resolver, direct: Direct, known: Pin, folder: Path, work: Path
 ) -> tuple[str, Version]:
-    if stated.name and stated.version:
-        return stated.name, Version(stated.version)
+    if known.name and known.version:
+        return known.name, Version(known.version)
     # An sdist is named after both, and making one compiles nothing.
-    command = ["build", "--sdist", str(folder), "--out-dir", "sdist", "--python", sys.executable]
+    command = ["build", "--sdist", str(folder), "--out-dir", str(work / "sdist"), "--no-sources"]
     failure = f"{direct.where}: cannot learn the name and version of {direct.shown}"
     try:
-        run_uv(spec, Indexes.of(spec), command, work, cache, failure)
+        resolver.run(command, failure)
     except BuildError as error:
-        hint = "list what setup.py imports under [build-system] `requires` in its pyproject.toml; "
-        hint += "or build a wheel of it, and list that file"
+        hint = source_builds.hint_for(resolver.spec, error) or "build a wheel of it, and list that"
         raise BuildError(failure, detail=error.detail, hint=hint) from None
     return parse_sdist_filename(next((work / "sdist").glob("[!.]*")).name)

@@ -8,6 +8,7 @@ import shutil
 import tarfile
 import tempfile
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import unquote
@@ -17,7 +18,7 @@ from launcher.build.lock.lockfile import PipPackage
 from launcher.build.pip import git
 from launcher.build.pip.indexes import get
 from launcher.build.spec.direct import ARCHIVES, Direct
-from launcher.build.spec.environment import FILE_NAMES, Spec
+from launcher.build.spec.environment import LOCK_SUFFIX, YAML_NAMES, Spec
 from launcher.build.spec.placeholders import discreet, filled
 from launcher.build.tarball import Entries, Link, Sink, Tarball
 from launcher.errors import BuildError, ConfigError
@@ -26,7 +27,8 @@ LIMIT = 1 << 30
 TREE = "source.tar"
 # What builds and jobs leave in a project, and what describes them. None is part of its package.
 _NOT_AT_THE_TOP = ("build", "dist", "*.log", "*.out", "*.err", "*.[oe][0-9]*[0-9]", "launcher.toml")
-_NOWHERE = ("*.egg-info", "*.tar.zst.json", "*.sif.json", "*.oci.tar.json", ".*.partial")
+_MANIFESTS = ("*.tar.zst.json", "*.sif.json", "*.oci.tar.json")
+_NOWHERE = ("*.egg-info", *_MANIFESTS, ".*.partial", f"*{LOCK_SUFFIX}")
 
 
 def kept_at(package: PipPackage, cache: Path) -> Path:
@@ -69,7 +71,8 @@ def fetch(spec: Spec, direct: Direct, work: Path, cache: Path) -> Path:
     with tempfile.TemporaryDirectory(dir=cache / "sources") as draft:
         file = Path(draft, _file_name(direct))
         if direct.kind != "file":
-            files = _git_files(direct, work) if direct.commit else _project_files(spec, direct)
+            is_git = direct.kind == "git"
+            files = _git_files(direct, work) if is_git else _project_files(spec, direct)
             with file.open("wb") as stream:
                 _write_tar(files, stream)
         elif direct.is_here:
@@ -103,7 +106,7 @@ def unpack(file: Path, folder: Path) -> Path:
 
 def _direct_of(spec: Spec, package: PipPackage) -> Direct:
     if found := spec.pip.sources().get(package.source):
-        return found[0]
+        return replace(found[0], revision=package.commit or found[0].revision)
     message = f"the lock takes {package.name} from {package.source!r}, which its spec does not name"
     raise BuildError(message, hint="launcher lock --upgrade")
 
@@ -129,9 +132,10 @@ def _project_files(spec: Spec, direct: Direct) -> Entries:
 
     root = _existing(spec, direct)
     require_project(direct, root / direct.subdirectory)
-    left_out = [path for name in (*_NOT_AT_THE_TOP, *FILE_NAMES) for path in root.glob(name)]
+    left_out = [path for name in (*_NOT_AT_THE_TOP, *YAML_NAMES) for path in root.glob(name)]
     left_out = [path for path in left_out if not (path / "__init__.py").exists()]
-    left_out += [spec.path.resolve(), spec.lock_path.resolve()]
+    if spec.kind == "conda":  # any other kind of file may be one that the project's build reads
+        left_out += [spec.path.resolve(), spec.lock_path.resolve()]
     try:
         names = Listing(root, LIMIT, left_out).names()
     except ConfigError as error:

@@ -2,62 +2,83 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
-from urllib.parse import unquote, urlsplit
 
-from packaging import tags
-from packaging.utils import parse_wheel_filename
+from msgspec import structs
 
-from launcher.build.conda.solve import GLIBC_MINOR
 from launcher.build.digests import sha256_of
 from launcher.build.lock.lockfile import PipPackage
+from launcher.build.pip.indexes import alias_of
+from launcher.build.spec import advice
+from launcher.build.spec.environment import Spec
+from launcher.build.spec.pins import File, Pin
+from launcher.build.target import NEWEST_GLIBC, PYTHONS, Target, glibc_of_wheel
 from launcher.errors import BuildError
-from launcher.node.setting import release_of
 from launcher.progress import log
 
 
-def tag_ranks(python: str) -> dict[tags.Tag, int]:
-    """The wheel tags that a compute node can run, best first."""
-    version = release_of(python)
-    interpreter = f"cp{version[0]}{version[1]}"
-    legacy = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
-    platforms = [
-        f"{name}_x86_64"
-        for minor in range(GLIBC_MINOR, 4, -1)
-        for name in (f"manylinux_2_{minor}", legacy.get(minor))
-        if name
-    ] + ["linux_x86_64"]
-    ordered = [
-        *tags.cpython_tags(version, [interpreter, f"{interpreter}m"], platforms),
-        *tags.compatible_tags(version, interpreter, platforms),
-    ]
-    return {tag: rank for rank, tag in enumerate(ordered)}
+def chosen_file(spec: Spec, pin: Pin, target: Target) -> File:
+    if file := pin.best_file(target):
+        return file
+    lock = spec.project_lock
+    raise BuildError(
+        f"{lock.path if lock else spec.path}: {pin.name} {pin.version} has no file for Python "
+        f"{target.python_minor} on Linux x86-64 with glibc 2.{target.glibc}",
+        detail="\n".join(f"it has {file.name}" for file in pin.files[:3]),
+        hint=way_to_a_wheel(spec, pin, target)
+        or f"lock it for Linux x86-64, or mark it as for another platform: "
+        f"\"{pin.name}; sys_platform != 'linux'\"",
+    )
 
 
-def one_file(
-    entry: dict[str, Any], ranks: dict[tags.Tag, int], work: Path, folders: list[Path]
-) -> PipPackage:
-    def location(file: dict[str, Any]) -> str:
-        return unquote(urlsplit(file["url"]).path) if "url" in file else str(file["path"])
-
-    def rank(wheel: dict[str, Any]) -> int:
-        wheel_tags = parse_wheel_filename(Path(location(wheel)).name)[3]
-        return min(ranks.get(tag, len(ranks)) for tag in wheel_tags)
-
-    label = f"{entry['name']} {entry.get('version', '')}"
-    wheels = [wheel for wheel in entry.get("wheels", []) if rank(wheel) < len(ranks)]
-    file = min(wheels, key=rank) if wheels else entry.get("sdist")
-    if not file:
-        raise BuildError(f"{label} has no file on an index for Linux x86-64")
-    if not wheels:
-        log.warning("%s has no wheel: it is built from source, so its bytes may vary", label)
-    sha256 = file.get("hashes", {}).get("sha256")
-    local = False
-    if file.get("url", "file:").startswith("file:"):
-        path = work / location(file)
-        sha256, local = sha256_of(path), path.parent.resolve() in folders
+def package_of(spec: Spec, pin: Pin, file: File) -> PipPackage:
+    sha256 = sha256_of(Path(file.location)) if file.is_local else file.sha256
+    if file.sha256 not in ("", sha256):
+        raise BuildError(f"{file.location} is not the file that was locked", hint="lock it again")
     if not sha256:
         hint = "download it into ./wheels, and list `--find-links wheels`"
-        raise BuildError(f"the index gives no SHA-256 for {label}", hint=hint)
-    return PipPackage(entry["name"], entry["version"], Path(location(file)).name, sha256, local)
+        raise BuildError(f"the index gives no SHA-256 for {pin.name} {pin.version}", hint=hint)
+    local = file.is_local and Path(file.location).parent.resolve() in spec.pip.local_folders()
+    return PipPackage(pin.name, pin.version, file.name, sha256, local)
+
+
+def from_index(spec: Spec, pin: Pin, target: Target) -> PipPackage:
+    """For a package that uv has just found in one of the spec's indexes."""
+    package = package_of(spec, pin, chosen_file(spec, pin, target))
+    return package if package.local else structs.replace(package, index=alias_of(spec, pin.index))
+
+
+def warn_of_source_builds(
+    spec: Spec, packages: Sequence[PipPackage], pins: Sequence[Pin], target: Target
+) -> None:
+    """`pins` tell which wheels these packages have for other nodes."""
+    by_name = {pin.name: pin for pin in pins}
+    for package in packages:
+        if not package.is_sdist:
+            continue
+        message = f"{package.name} {package.version} has no wheel: it is built from source"
+        pin = by_name.get(package.name)
+        way = way_to_a_wheel(spec, pin, target) if pin and pin.version == package.version else ""
+        log.warning("%s, so its bytes may vary%s", message, way and f"\n  try: {way}")
+
+
+def way_to_a_wheel(spec: Spec, pin: Pin, target: Target) -> str:
+    if glibc := glibc_for_a_wheel(pin, target):
+        return f"if the nodes have glibc 2.{glibc}, for which it has one: " + advice.raise_glibc(
+            spec, glibc
+        )
+    for minor in PYTHONS:
+        other = replace(target, python=f"{minor}.0")
+        if any(other.rank(file.name) is not None for file in pin.files):
+            return f"--python {minor}, for which it has a wheel"
+    return ""
+
+
+def glibc_for_a_wheel(pin: Pin, target: Target) -> int | None:
+    """The floor at which it would have a wheel, if it has none at the target's."""
+    newest = replace(target, glibc=NEWEST_GLIBC)
+    wheels = [file.name for file in pin.files if newest.rank(file.name) is not None]
+    needed = min(map(glibc_of_wheel, wheels), default=0)
+    return needed if needed > target.glibc else None

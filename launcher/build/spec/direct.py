@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
-import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -18,6 +18,7 @@ from launcher.errors import ConfigError
 from launcher.tools import without_credentials
 
 ARCHIVES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
+_COMMIT = "[0-9a-fA-F]{7,64}"
 _EXTRAS = r"(?:\[([\w\s,.-]*)\])?"
 _NAMED = re.compile(rf"([A-Za-z0-9][\w.-]*)\s*{_EXTRAS}\s*@\s*(.+)")
 
@@ -25,9 +26,9 @@ _NAMED = re.compile(rf"([A-Za-z0-9][\w.-]*)\s*{_EXTRAS}\s*@\s*(.+)")
 @dataclass(frozen=True)
 class Direct:
     kind: Literal["folder", "git", "file"]
-    location: str  # as written, but for a git URL's commit and a URL's fragment
+    location: str  # as written, but for a git URL's revision and a URL's fragment
     where: str
-    commit: str = ""
+    revision: str = ""  # of a git URL: a commit, a branch, a tag, or HEAD
     subdirectory: str = ""
     sha256: str = ""  # from `#sha256=`
     extras: tuple[str, ...] = ()
@@ -39,7 +40,16 @@ class Direct:
 
     @property
     def identity(self) -> tuple[str, ...]:
-        return (self.shown, self.commit, self.subdirectory, self.sha256)
+        return (self.shown, self.revision, self.subdirectory, self.sha256)
+
+    @property
+    def origin(self) -> str:
+        """Lets a lock tell that this is the line it was made from, without naming a host."""
+        return hashlib.sha256(ascii(self.identity).encode()).hexdigest()[:16]
+
+    @property
+    def can_move(self) -> bool:
+        return self.kind == "git" and not re.fullmatch(_COMMIT, self.revision)
 
     @property
     def is_here(self) -> bool:
@@ -47,6 +57,15 @@ class Direct:
 
     def path(self, base: Path) -> Path:
         return (base / paths.typed(filled(self.location, self.where))).resolve()
+
+    def within(self, subdirectory: str) -> Direct:
+        """The project in that folder of this repository or archive."""
+        if not subdirectory:
+            return self
+        inside = os.path.normpath(subdirectory).strip("/")
+        if inside.startswith(".."):
+            raise ConfigError(f"{self.where}: the subdirectory {inside} is outside the project")
+        return replace(self, subdirectory="" if inside == "." else inside)
 
 
 def is_direct(text: str) -> bool:
@@ -67,17 +86,17 @@ def parse_direct(text: str, where: str) -> Direct:
         text, _, after = text.partition("#")
         fragment = {key: values[0] for key, values in parse_qs(after).items()}
         extras += "," + fragment.get("egg", "").partition("[")[2].rstrip("]")
-    subdirectory = os.path.normpath(fragment.get("subdirectory", ".")).strip("/")
-    if subdirectory.startswith(".."):
-        raise ConfigError(f"{where}: the subdirectory {subdirectory} is outside the project")
-    kind, location, commit = _place(text, where)
-    return Direct(
-        *(kind, location, where, commit),
-        subdirectory="" if subdirectory == "." else subdirectory,
+    kind, location, revision = _place(text, where)
+    direct = Direct(
+        kind=kind,
+        location=location,
+        where=where,
+        revision=revision,
         sha256=fragment.get("sha256", "").lower(),
         extras=tuple(sorted(set(re.findall(r"[\w.-]+", extras)))),
         marker=_marker(markers[0], where) if markers else "",
     )
+    return direct.within(fragment.get("subdirectory", ""))
 
 
 def _place(text: str, where: str) -> tuple[Literal["folder", "git", "file"], str, str]:
@@ -91,7 +110,7 @@ def _place(text: str, where: str) -> tuple[Literal["folder", "git", "file"], str
         return "file", text, ""
     raise ConfigError(
         f"{where}: {without_credentials(text)!r} is not a wheel, an archive or a git repository",
-        hint="git+URL@COMMIT for a repository; or fetch it into a folder, and list that",
+        hint="git+URL for a repository; or fetch it into a folder, and list that",
     )
 
 
@@ -101,18 +120,13 @@ def _repository(url: str, where: str) -> tuple[str, str]:
     except ValueError:
         parts = urlsplit("")
     if parts.scheme not in ("https", "http", "ssh", "git", "file") or "://" not in url:
-        hint = "git+https://HOST/PATH@COMMIT or git+ssh://git@HOST/PATH@COMMIT"
+        hint = "git+https://HOST/PATH or git+ssh://git@HOST/PATH"
         raise ConfigError(f"{where}: not a git URL that pip reads", hint=hint)
     url, _, revision = url.rpartition("@") if "@" in parts.path else (url, "", "")
-    if re.fullmatch(r"[0-9a-fA-F]{7,64}", revision):
-        return url, revision.lower()
-    shown = url if parts.scheme == "ssh" and not parts.password else without_credentials(url)
-    raise ConfigError(
-        f"{where}: git+{shown} is not pinned to a commit",
-        detail=f"{revision} is a branch or a tag, which can move" if revision else "",
-        hint=f"git+{shown}@COMMIT, with the hash that "
-        f"`git ls-remote {shlex.quote(shown)} {shlex.quote(revision or 'HEAD')}` prints",
-    )
+    revision = unquote(revision) or "HEAD"
+    if not re.fullmatch(r"\w[^\s:?*\[\\^~\0]*", revision):
+        raise ConfigError(f"{where}: {revision!r} cannot name a branch, a tag or a commit")
+    return url, revision.lower() if re.fullmatch(_COMMIT, revision) else revision
 
 
 def _marker(text: str, where: str) -> str:

@@ -1,4 +1,4 @@
-"""Finds and reads a conda environment.yaml."""
+"""A spec: what the user asks for, whichever kind of file says it."""
 
 from __future__ import annotations
 
@@ -8,17 +8,16 @@ import re
 import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
-import yaml
-
-from launcher import paths
+from launcher.build.spec.pins import ProjectLock
 from launcher.build.spec.requirements import PipSection
-from launcher.errors import ConfigError, suggest
-from launcher.files import invisible_hint, read_text
+from launcher.build.target import OLDEST_GLIBC
 from launcher.tools import without_credentials
 
-FILE_NAMES = ("environment.yaml", "environment.yml")
-_KEYS = ("name", "channels", "dependencies", "variables", "prefix", "platforms", "category")
+YAML_NAMES = ("environment.yaml", "environment.yml")
+LOCK_SUFFIX = ".launcher.lock"
+Kind = Literal["conda", "requirements", "pyproject", "script", "pylock", "pixi"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,45 @@ class Line:
 
 
 @dataclass(frozen=True)
+class Selection:
+    """The choices that a file leaves to flags and settings. Each has a lock of its own."""
+
+    python: str = ""
+    extras: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+    default_groups: bool = True
+
+    @property
+    def label(self) -> str:
+        words = [f"python-{self.python}"] if self.python else []
+        words += [f"extra-{name}" for name in self.extras]
+        words += [f"group-{name}" for name in self.groups]
+        words += [] if self.default_groups else ["no-default-groups"]
+        label = "".join(f".{word}" for word in words)
+        too_long_for_a_file = len(label) > 150
+        return f".{_sha256(label)[:16]}" if too_long_for_a_file else label
+
+    @property
+    def flags(self) -> list[str]:
+        """The choice of extras and groups, which uv and launcher spell alike."""
+        flags = [f"--extra={name}" for name in self.extras]
+        flags += [f"--group={name}" for name in self.groups]
+        return flags if self.default_groups else [*flags, "--no-default-groups"]
+
+
+@dataclass(frozen=True)
+class UvProject:
+    """A pyproject.toml or a script, which uv reads for itself."""
+
+    groups: tuple[str, ...]  # the default ones included
+    is_package: bool  # whether the project itself is installed
+    lists_dependencies: bool  # it may have groups alone
+    members: tuple[Path, ...]  # of a workspace that has no project at its root
+    stand_in: dict[str, object] | None  # a script's metadata as a pyproject.toml
+    config: dict[str, object] | None  # for uv to take in place of the project's own settings
+
+
+@dataclass(frozen=True)
 class Spec:
     path: Path
     name: str
@@ -38,10 +76,33 @@ class Spec:
     pip: PipSection
     variables: dict[str, str]
     channel_places: dict[str, str] = field(default_factory=dict, compare=False)
+    kind: Kind = "conda"
+    selection: Selection = field(default_factory=Selection)
+    glibc: int = OLDEST_GLIBC  # the floor that the file sets
+    site_glibc: int = OLDEST_GLIBC  # what the site's nodes are known to have
+    uv_project: UvProject | None = None
+    project_lock: ProjectLock | None = None
+    listed: tuple[Line, ...] = ()  # the requirements that a project lists for the selection
+    with_ray: tuple[str, ...] = ()  # the flags for its extras and groups that would bring Ray
+    declared: tuple[object, ...] = ()  # whatever else in a project's files decides its lock
 
     @property
     def lock_path(self) -> Path:
-        return self.path.with_suffix(".lock")
+        if self.kind == "conda" and not self.selection.label:
+            return self.path.with_suffix(".lock")
+        # One pyproject.toml can serve both uv and pixi.
+        stem = "pixi" if self.kind == "pixi" else self.path.name
+        return self.path.with_name(stem + self.selection.label + LOCK_SUFFIX)
+
+    @property
+    def pip_lines(self) -> list[Line]:
+        """The requirements that name a package."""
+        lines = [Line(text, self.pip.where(text)) for text in self.pip.requirements]
+        return [*lines, *self.listed]
+
+    @property
+    def has_pip_half(self) -> bool:
+        return bool(self.pip.requirements or self.pip.direct or self.uv_project)
 
     @property
     def fingerprint(self) -> str:
@@ -61,75 +122,14 @@ class Spec:
             [without_credentials(word) for word in self.pip.options],
         ]
         asked += sorted({(each.identity, each.extras, each.marker) for each in self.pip.direct})
-        return hashlib.sha256(json.dumps(asked).encode()).hexdigest()
-
-
-def shipped_names() -> list[str]:
-    return sorted(folder.name for folder in paths.shipped("envs").iterdir() if folder.is_dir())
-
-
-def find_spec(env: str | Path | None, default: str | None = "ray-cpu") -> Path:
-    """ENV is a shipped name, a folder or a file. None is the file here, or else `default`."""
-    if env is None:
-        return _file_in(Path.cwd()) or find_spec(default or Path.cwd())
-    if env in shipped_names():
-        return paths.shipped("envs") / env / FILE_NAMES[0]
-    path = paths.typed(env).absolute()
-    if path.is_file():
-        return path
-    if not path.is_dir():
-        raise ConfigError(
-            f"there is no environment {str(env)!r}",
-            hint=f"{suggest(str(env), shipped_names())}, or the path to an environment.yaml",
-        )
-    if found := _file_in(path):
-        return found
-    raise ConfigError(f"{path} holds no environment.yaml")
-
-
-def _file_in(folder: Path) -> Path | None:
-    found = [folder / name for name in FILE_NAMES if (folder / name).is_file()]
-    if len(found) > 1:
-        raise ConfigError(
-            f"{folder} holds both {' and '.join(FILE_NAMES)}, which would share one lock",
-            hint="remove or rename one",
-        )
-    return found[0] if found else None
-
-
-def read_spec(path: Path) -> Spec:
-    reader = _Reader(path)
-    top = reader.mapping(reader.document(), "the file", _KEYS)
-    conda: list[Line] = []
-    pip = PipSection(path.parent)
-    for entry in reader.items(top.get("dependencies"), "dependencies"):
-        if isinstance(entry, yaml.MappingNode):
-            section = reader.mapping(entry, "a dependency", ("pip",))
-            for item in reader.items(section.get("pip"), "pip"):
-                line = reader.line(item)
-                pip.add(line.text, line.where, path.parent)
-        else:
-            conda.append(reader.line(entry))
-    if not conda and not pip.requirements and not pip.direct:
-        raise ConfigError(f"{path} lists no dependencies")
-
-    listed = [reader.line(item) for item in reader.items(top.get("channels"), "channels")]
-    channels = {line.text: line.where for line in listed if line.text != "nodefaults"}
-    variables = {}
-    for name, node in reader.mapping(top.get("variables"), "variables").items():
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-            raise ConfigError(f"{reader.where(node)}: {name!r} cannot name a variable")
-        variables[name] = reader.scalar(node)
-    name = "" if _is_empty(top.get("name")) else reader.scalar(top["name"])
-    return Spec(
-        path=path,
-        name=file_safe(name) or file_safe(path.parent.name) or "env",
-        channels=tuple(channels) or ("conda-forge",),
-        conda=tuple(conda),
-        pip=pip,
-        variables=variables,
-        channel_places=channels,
-    )
+        # Each is added only where it is used, so that older locks stay fresh.
+        if self.glibc != OLDEST_GLIBC:
+            asked.append(self.glibc)
+        if self.declared:
+            asked.append(without_credentials(json.dumps(self.declared, sort_keys=True)))
+        if self.project_lock:
+            asked.append(self.project_lock.summary)
+        return _sha256(json.dumps(asked))
 
 
 def file_safe(name: str) -> str:
@@ -138,64 +138,9 @@ def file_safe(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:64]
 
 
-def _is_empty(node: yaml.Node | None) -> bool:
-    return node is None or node.tag.endswith(":null")
+def artifact_name(given: str, path: Path) -> str:
+    return file_safe(given) or file_safe(path.parent.name) or "env"
 
 
-class _Reader:
-    """Walks YAML's nodes rather than its values: they know their lines, and 3.10 stays 3.10."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def where(self, node: yaml.Node) -> str:
-        return f"{self.path}:{node.start_mark.line + 1}"
-
-    def document(self) -> yaml.Node | None:
-        text = re.sub(r"[ \t]+$", "", read_text(self.path), flags=re.MULTILINE)
-        try:
-            roots: list[yaml.Node] = list(yaml.compose_all(text, yaml.SafeLoader))
-        except yaml.MarkedYAMLError as error:
-            line = error.problem_mark.line + 1 if error.problem_mark else 1
-            message = f"{self.path}:{line}: not valid YAML: {error.problem}"
-            raise ConfigError(message, hint=invisible_hint(text)) from None
-        except (yaml.YAMLError, RecursionError) as error:
-            raise ConfigError(f"{self.path}: not valid YAML", detail=str(error)) from None
-        roots = [root for root in roots if not _is_empty(root)]
-        if len(roots) > 1:
-            hint = "remove the `---` above it"
-            raise ConfigError(f"{self.where(roots[1])}: a second YAML document begins", hint=hint)
-        return roots[0] if roots else None
-
-    def mapping(
-        self, node: yaml.Node | None, what: str, keys: tuple[str, ...] = ()
-    ) -> dict[str, yaml.Node]:
-        if node is None or _is_empty(node):
-            return {}
-        if not isinstance(node, yaml.MappingNode):
-            raise ConfigError(f"{self.where(node)}: {what} must be made of `key: value` lines")
-        found: dict[str, yaml.Node] = {}
-        for key_node, value in node.value:
-            key = self.line(key_node)
-            if keys and key.text not in keys:
-                hint = suggest(key.text, keys)
-                raise ConfigError(f"{key.where}: unknown key {key.text!r}", hint=hint)
-            if key.text in found:
-                raise ConfigError(f"{key.where}: {key.text!r} is given twice", hint="merge the two")
-            found[key.text] = value
-        return found
-
-    def items(self, node: yaml.Node | None, what: str) -> list[yaml.Node]:
-        if node is None or _is_empty(node):
-            return []
-        if not isinstance(node, yaml.SequenceNode):
-            raise ConfigError(f"{self.where(node)}: {what} must be a list of `- item` lines")
-        return [item for item in node.value if not _is_empty(item)]
-
-    def scalar(self, node: yaml.Node) -> str:
-        if not isinstance(node, yaml.ScalarNode):
-            raise ConfigError(f"{self.where(node)}: expected one value", hint="put it in quotes")
-        return str(node.value)
-
-    def line(self, node: yaml.Node) -> Line:
-        return Line(" ".join(self.scalar(node).split()), self.where(node))
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -6,12 +6,17 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
+import msgspec
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 
 from launcher import paths
 from launcher.build.spec.direct import Direct, is_direct, parse_direct
 from launcher.build.spec.placeholders import filled
+from launcher.build.target import require_valid_marker
 from launcher.errors import ConfigError
 from launcher.files import read_text
 from launcher.tools import without_credentials
@@ -24,9 +29,23 @@ _SHORT = {
     "-e": "--editable",
 }
 INDEX_OPTIONS = ("--index-url", "--extra-index-url", "--find-links")
-_WITH_VALUE = (*INDEX_OPTIONS, "--trusted-host", "--only-binary")
+_WITH_VALUE = (*INDEX_OPTIONS, "--trusted-host", "--only-binary", "--no-build-isolation-package")
+_SWITCHES = ("--no-index", "--pre", "--no-build-isolation")
 # Every build installs afresh, and checks hashes.
 _NEEDLESS = ("-U", "--upgrade", "--force-reinstall", "--no-cache-dir", "--require-hashes")
+_LONGEST_LINE = 20_000
+_EXAMPLE = "NAME, or NAME[EXTRA]>=VERSION"
+
+
+class ProjectRules(msgspec.Struct):
+    """What a uv or pixi project can say, and a requirements file cannot."""
+
+    urls: dict[str, str] = {}  # of the files in its own lock, by their hash or else their name
+    index_names: dict[str, str] = {}  # by option
+    explicit_indexes: list[str] = []  # the options that serve only packages which name them
+    index_strategy: str = "unsafe-best-match"  # as pip, the best version from any index
+    build: dict[str, Any] = {}  # uv's settings for building source packages
+    seeing_environment: list[str] = []  # packages whose build is to see the environment
 
 
 @dataclass
@@ -37,14 +56,19 @@ class PipSection:
     # Lines such as `--find-links wheels`, as written, so that moving the project changes nothing.
     options: list[str] = field(default_factory=list)
     direct: list[Direct] = field(default_factory=list)
+    project: ProjectRules = field(default_factory=ProjectRules)
     _places: dict[str, str] = field(default_factory=dict, compare=False)
     _seen: set[tuple[Path, bool]] = field(default_factory=set, compare=False)
 
     def add(self, text: str, where: str, base: Path, constraint: bool = False) -> None:
         # pip-compile's output carries hashes; the lock records its own.
         text = re.sub(r"(^|\s)#.*|\s--hash[=\s]\S+", "", " ".join(text.split())).strip()
+        require_short(text, where)
         if "\0" in text:
             raise ConfigError(f"{where}: not a pip requirement")
+        if unisolated := re.fullmatch(r"([\w.-]+)(.*) --no-build-isolation", text):
+            self.options.append(f"--no-build-isolation-package {unisolated[1]}")
+            text = unisolated[1] + unisolated[2]
         if text.startswith("-"):
             self._add_option(text, where, base)
         elif is_direct(text) and constraint:
@@ -53,9 +77,12 @@ class PipSection:
         elif is_direct(text):
             self.direct.append(parse_direct(text, where))
         elif text:
-            self._keep(
-                self.constraints if constraint else self.requirements, _parse(text, where), where
-            )
+            kind = self.constraints if constraint else self.requirements
+            self._keep(kind, parse_requirement(text, where), where)
+
+    def add_index(self, option: str, where: str) -> None:
+        if option not in self.options:
+            self._keep(self.options, option, where)
 
     def where(self, text: str) -> str:
         """The `file:line` of a requirement, a constraint or an option."""
@@ -66,9 +93,10 @@ class PipSection:
             option.partition(" ")[2] for option in self.options if option.startswith(f"{name} ")
         ]
 
-    def header(self) -> list[str]:
-        """The indexes as lines of a requirements file that may lie anywhere."""
-        return [f"{option.split()[0]} {self.url(option)}" for option in self.indexes().values()]
+    def is_isolated(self, name: str) -> bool:
+        """Whether a source package is built with tools of its own, and not in the environment."""
+        named = [canonicalize_name(each) for each in self.values("--no-build-isolation-package")]
+        return "--no-build-isolation" not in self.options and name not in named
 
     def indexes(self) -> dict[str, str]:
         """The options that name an index, by the alias that each has in the lock."""
@@ -85,7 +113,15 @@ class PipSection:
 
     def url(self, option: str) -> str:
         value = filled(option.partition(" ")[2], self.where(option))
-        return value if "://" in value else (self.folder / paths.typed(value)).resolve().as_uri()
+        if "://" not in value:
+            return (self.folder / paths.typed(value)).resolve().as_uri()
+        # This is where uv looks for the login to an index that has a name.
+        name = re.sub(r"\W", "_", self.project.index_names.get(option, "")).upper()
+        login = [os.environ.get(f"UV_INDEX_{name}_{part}", "") for part in ("USERNAME", "PASSWORD")]
+        if not name or not any(login):
+            return value
+        written = ":".join(quote(part, safe="") for part in login)
+        return re.sub("://([^/]*@)?", f"://{written}@", value, count=1)
 
     def local_folders(self) -> list[Path]:
         places = [os.path.expandvars(place) for place in self.values("--find-links")]
@@ -103,7 +139,7 @@ class PipSection:
             raise ConfigError(f"{where}: a requirements file at a URL can change", hint=hint)
         if name in ("--requirement", "--constraint") and value:
             file = base / paths.typed(value.removeprefix("file:"))
-            self._include(file, where, name == "--constraint")
+            self.include(file, where, name == "--constraint")
         elif name in _WITH_VALUE and value:
             # As in `--index-url URL --trusted-host HOST`, a line may hold several.
             value, *more = re.split(r" (?=--[a-z])", value, maxsplit=1)
@@ -111,37 +147,45 @@ class PipSection:
                 value = os.path.relpath(base / value, self.folder)
             self._keep(self.options, f"{name} {value}", where)
             self.add("".join(more), where, base)
-        elif text in ("--pre", "--no-index"):
+        elif text in _SWITCHES:
             self.options.append(text)
         elif name == "--editable" and value:
             self.direct.append(parse_direct(value, where))
         elif text not in _NEEDLESS:
             raise ConfigError(
                 f"{where}: the pip option {without_credentials(text)!r} is not supported",
-                hint="remove it; these work: "
-                f"-r, -c, -e, {', '.join(_WITH_VALUE)}, --no-index, --pre",
+                hint=f"remove it; these work: -r, -c, -e, {', '.join([*_WITH_VALUE, *_SWITCHES])}",
             )
 
-    def _include(self, path: Path, where: str, constraint: bool) -> None:
+    def include(self, path: Path, where: str, constraint: bool = False) -> None:
         if not os.path.isfile(path):
             raise ConfigError(f"{where}: there is no file {path}")
         if (path.resolve(), constraint) in self._seen:
             return
         self._seen.add((path.resolve(), constraint))
-        pending = ""
+        pending: list[str] = []
         for number, line in enumerate([*read_text(path).split("\n"), ""], 1):
             if line.rstrip().endswith("\\") and not line.lstrip().startswith("#"):
-                pending += line.rstrip()[:-1]
+                pending.append(line.rstrip()[:-1])
             else:
-                self.add(pending + line, f"{path}:{number}", path.parent, constraint)
-                pending = ""
+                first = number - len(pending)
+                self.add("".join([*pending, line]), f"{path}:{first}", path.parent, constraint)
+                pending = []
 
 
-def _parse(text: str, where: str) -> str:
+def require_short(text: str, where: str) -> None:
+    if len(text) > _LONGEST_LINE:
+        raise ConfigError(f"{where}: over the limit of {_LONGEST_LINE:,} characters for a line")
+
+
+def parse_requirement(text: str, where: str) -> str:
+    require_short(text, where)
     try:
-        return str(Requirement(text))
-    except InvalidRequirement as error:
-        hint = "pip pins with ==" if re.search(r"[^=<>!~]=[^=]", text) else ""
+        requirement = Requirement(text)
+    except (InvalidRequirement, RecursionError) as error:
+        hint = "pip pins with ==" if re.search(r"[^=<>!~]=[^=]", text) else _EXAMPLE
         hint = "give each option a line of its own" if " --" in text else hint
         detail = without_credentials(str(error))
         raise ConfigError(f"{where}: not a pip requirement", detail=detail, hint=hint) from None
+    require_valid_marker(requirement.marker, where)
+    return str(requirement)

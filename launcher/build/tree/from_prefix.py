@@ -58,7 +58,7 @@ def build_prefix(prefix: Path, formats: Sequence[str], output: Path, cache: Path
         with step("Compiling Python files"):
             bytecode.compile_tree(tree.root, list(walk(tree.root)), PREFIX, set(tree.relocatable))
         targets = {f: Path(folder, contents.name + SUFFIXES[f]) for f in formats}
-        builder.write_artifacts(tree, contents, {}, targets, work, cache)
+        builder.write_artifacts(tree, contents, None, targets, work, cache)
         built = [open_artifact(path, cache) for path in targets.values()]
         return [artifact.copy_to(output / artifact.path.name, cache) for artifact in built]
 

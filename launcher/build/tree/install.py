@@ -18,7 +18,8 @@ from conda_pack import CondaEnv, File
 
 from launcher.build.conda import solve as conda
 from launcher.build.lock.lockfile import Lock
-from launcher.build.pip import solve as pip
+from launcher.build.pip import install as pip
+from launcher.build.pip import overlaps
 from launcher.build.spec.environment import Spec
 from launcher.build.tree import bytecode
 from launcher.progress import log, step
@@ -55,19 +56,33 @@ def install_tree(spec: Spec, lock: Lock, root: Path, cache: Path) -> Tree:
         conda.install(spec, lock.conda, root, PREFIX, cache)
         # conda-pack finds the packages through conda-meta, so it reads that before we clean it.
         packed = CondaEnv.from_prefix(str(root), ignore_missing_files=True)
-        by_source = sorted(packed.files, key=lambda file: file.source)
-        relocatable = {file.target: file for file in by_source if file.prefix_placeholder}
         clean_conda_meta(root, lock)
     if skipped := sorted(path.name[1:-13] for path in root.glob("bin/.*-post-link.sh")):
         log.warning("post-link scripts are not run, and these have one: %s", ", ".join(skipped))
     with step(f"Installing {counted(len(lock.pip), 'pip package')}"):
-        pip.install(spec, lock.pip, root, cache)
+        order = pip.install(spec, lock, root, cache)
+        contested = overlaps.contested(root)
         _fix_entry_points(root)
+    winners = overlaps.winners(contested, order)
+    overlaps.warn(contested, winners)
+    relocatable = {
+        file.target: file
+        for file in sorted(packed.files, key=lambda file: file.source)
+        if file.prefix_placeholder and _is_installed(file, winners.get(file.target), lock)
+    }
     _write_variables(root, spec.variables)
     with step("Compiling Python files"):
         # Staging rewrites the relocatable files, and bytecode would keep their old text.
         bytecode.compile_tree(root, list(walk(root)), PREFIX, skip=set(relocatable))
     return Tree(root, relocatable)
+
+
+def _is_installed(file: File, winner: overlaps.Owner | None, lock: Lock) -> bool:
+    """Whether this conda package's file is the one in the tree, and no other package's."""
+    if not winner or winner.manager != "conda":
+        return not winner
+    package = next(package for package in lock.conda if package.name == winner.name)
+    return f"/{package.name}-{package.version}-{package.build}/" in file.source
 
 
 def clean_conda_meta(root: Path, lock: Lock) -> None:

@@ -1,0 +1,55 @@
+"""The conda half of a lock in the making, which moves where pip's half needs it to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from launcher.build.conda import solve as conda
+from launcher.build.lock.lockfile import CondaPackage
+from launcher.build.lock.provided import Distribution, provided_by
+from launcher.build.spec.environment import Line, Spec
+from launcher.build.target import Target
+from launcher.errors import BuildError, ConfigError
+
+
+@dataclass(frozen=True)
+class CondaHalf:
+    spec: Spec
+    cache: Path
+    glibc: int
+    packages: tuple[CondaPackage, ...]
+    limits: Mapping[str, str]  # on versions, by the package's name, beyond the spec's own
+
+    @classmethod
+    def solve(cls, spec: Spec, keep: Sequence[CondaPackage], cache: Path, glibc: int) -> CondaHalf:
+        return cls(spec, cache, glibc, conda.solve(spec, keep, cache, glibc=glibc), {})
+
+    @cached_property
+    def provided(self) -> list[Distribution]:
+        return provided_by(self.spec, self.packages, self.cache)
+
+    @property
+    def target(self) -> Target:
+        return Target(self.version_of("python"), self.glibc)
+
+    def version_of(self, name: str) -> str:
+        return next((package.version for package in self.packages if package.name == name), "")
+
+    def limited(self, name: str, versions: str) -> CondaHalf | None:
+        """The same with one package in that range, or None if conda cannot do that."""
+        return replace(self, limits={**self.limits, name: versions})._solved_again()
+
+    def adding(self, text: str) -> CondaHalf | None:
+        lines = (*self.spec.conda, Line(text, str(self.spec.path)))
+        return replace(self, spec=replace(self.spec, conda=lines))._solved_again()
+
+    def _solved_again(self) -> CondaHalf | None:
+        limits = [f"{name} {versions}" for name, versions in sorted(self.limits.items())]
+        try:
+            packages = conda.solve(self.spec, self.packages, self.cache, limits, self.glibc)
+        except (BuildError, ConfigError):
+            return None
+        return replace(self, packages=packages)

@@ -1,0 +1,121 @@
+"""Follows a project's own lock package for package, and adds only what launcher needs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from msgspec import structs
+
+from launcher.build.lock import ray_needs
+from launcher.build.lock.lockfile import FROM_PROJECT, PipPackage
+from launcher.build.lock.provided import Distribution
+from launcher.build.pip import projects
+from launcher.build.pip.indexes import Indexes, check_logins
+from launcher.build.pip.resolver import Question, Resolver
+from launcher.build.pip.wheel_choice import chosen_file, from_index, package_of
+from launcher.build.spec import advice
+from launcher.build.spec.pins import File, Pin, ProjectLock
+from launcher.errors import BuildError, ConfigError
+
+
+def applying(lock: ProjectLock, resolver: Resolver) -> list[Pin]:
+    """The pins that are meant for the nodes."""
+    pins: dict[str, Pin] = {}
+    for pin in (pin for pin in lock.pins if resolver.target.applies(pin.marker)):
+        if pins.setdefault(pin.name, pin).version != pin.version:
+            message = f"{lock.path} has two versions of {pin.name} for Linux x86-64"
+            raise ConfigError(message, hint=lock.command)
+    return list(pins.values())
+
+
+def ready_made(
+    resolver: Resolver, pins: Sequence[Pin], keep: Sequence[PipPackage]
+) -> list[PipPackage]:
+    """The packages of the pins that have files."""
+    packages = []
+    for pin in (pin for pin in pins if not pin.direct):
+        file = chosen_file(resolver.spec, pin, resolver.target)
+        if not file.sha256 and not file.is_local:
+            file = replace(file, sha256=_hash_of(resolver, pin, file, keep))
+        package = package_of(resolver.spec, pin, file)
+        is_by_url = not file.is_local and not pin.comes_from_public_index(file)
+        packages.append(structs.replace(package, index=FROM_PROJECT) if is_by_url else package)
+    return packages
+
+
+def from_sources(
+    resolver: Resolver, pins: Sequence[Pin], keep: Sequence[PipPackage]
+) -> list[PipPackage]:
+    installed = {pin.name: pin.version for pin in pins if not pin.direct}
+    packages = []
+    for pin in pins:
+        if not pin.direct:
+            continue
+        if before := projects.locked_before(pin.direct, keep):  # so nothing is fetched again
+            alias = projects.alias_of(resolver.spec, pin.direct)
+            packages.append(structs.replace(before, source=alias))
+        else:
+            project = projects.examine(resolver, pin.direct, pin=pin)
+            packages.append(projects.with_build_tools(resolver, project, keep, installed))
+    return packages
+
+
+def additions(
+    resolver: Resolver,
+    pins: Sequence[Pin],
+    locked: Sequence[PipPackage],
+    provided: Sequence[Distribution],
+    keep: Sequence[PipPackage],
+) -> list[PipPackage]:
+    """What Ray's `default` extra needs besides. uv sees each locked package as an empty wheel."""
+    spec, stubs = resolver.spec, resolver.work / "stubs"
+    present = {each.name: each for each in provided}
+    present |= {p.name: Distribution(p.name, p.version, "", ()) for p in locked}
+    wanted = "ray[default]"
+    if ray := next((pin for pin in pins if pin.name == "ray"), None):
+        wanted += _as_locked(resolver, ray)
+    constraints = [
+        each.stub_in(stubs) for each in present.values() if not ray or each.name != "ray"
+    ]
+    preferred = {package.name: package.version for package in keep}
+    check_logins(spec)
+    try:
+        found = resolver.pins(Question([wanted], constraints, preferred=preferred))
+    except BuildError as error:
+        raise BuildError(
+            f"{spec.path}: Ray's `default` extra, which the dashboard and jobs need, cannot be "
+            "added without changing a locked version",
+            detail=error.detail,
+            hint=advice.add_pip(spec, "ray[default]"),
+        ) from None
+    added = [from_index(spec, pin, resolver.target) for pin in found if pin.name not in present]
+    ray_needs.say_added(present["ray"].version)
+    return added
+
+
+def _as_locked(resolver: Resolver, ray: Pin) -> str:
+    if ray.direct:
+        return f" @ {projects.examine(resolver, ray.direct, pin=ray).path.as_uri()}"
+    file = chosen_file(resolver.spec, ray, resolver.target)
+    return f"=={ray.version}" if ray.comes_from_public_index(file) else f" @ {file.url}"
+
+
+def _hash_of(resolver: Resolver, pin: Pin, file: File, keep: Sequence[PipPackage]) -> str:
+    """Some indexes publish no hashes. uv then downloads the one file that the nodes get."""
+    if known := [old.sha256 for old in keep if (old.file, old.index) == (file.name, FROM_PROJECT)]:
+        return known[0]
+    question = Question(
+        [f"{pin.name} @ {file.url}"],
+        arguments=["--no-sources", "--no-deps"],
+        indexes=Indexes.bound(resolver.spec, FROM_PROJECT),
+    )
+    try:
+        (found,) = resolver.pins(question)
+    except BuildError as error:
+        raise BuildError(
+            f"cannot download {file.name}, for which the project's lock has no hash",
+            detail=error.detail,
+            hint="check that its URL can be reached, and its password",
+        ) from None
+    return found.direct.sha256 if found.direct else found.files[0].sha256

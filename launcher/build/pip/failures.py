@@ -1,0 +1,54 @@
+"""Says which lines of a spec are to blame when pip's half cannot be solved."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from launcher.build.lock.provided import Distribution
+from launcher.build.pip import source_builds
+from launcher.build.spec import advice
+from launcher.build.spec.environment import Line, Spec
+from launcher.build.spec.placeholders import discreet
+from launcher.build.spec.pyproject import name_in
+from launcher.errors import BuildError
+
+
+def explained(error: BuildError, spec: Spec, provided: Sequence[Distribution]) -> BuildError:
+    """uv knows the conda packages only as stubs, and nothing of the user's lines."""
+    section, said = spec.pip, error.detail
+    words = set(re.findall(r"[a-z0-9][a-z0-9-]*(?=[<>=!~\[`])", said))
+    words |= set(re.findall(r"(?:you require|versions of|Because) ([a-z0-9][a-z0-9-]*)", said))
+    asked = [*spec.pip_lines, *(Line(text, section.where(text)) for text in section.constraints)]
+    lines = [line for line in dict.fromkeys(asked) if name_in(line) in words]
+    indexes = [
+        Line(option, section.where(option))
+        for option in section.indexes().values()
+        if discreet(section.url(option), section.options).removeprefix("file://").rstrip("/")
+        in said
+    ]
+    clashing = [each for each in provided if each.name in words]
+    facts = [f"{line.where}: {discreet(line.text, ())}" for line in [*lines, *indexes]]
+    facts += [f"conda provides {d.name} {d.version} (package {d.conda_name})" for d in clashing]
+    hint = "check the names on those lines, and loosen their pins" if lines else error.hint
+    if indexes:
+        hint = "check that index, and its password if it needs one; or remove the line"
+    elif clashing:
+        hint = "pin the conda package to a version that pip accepts, or list it in one section only"
+    hint = _hint_for_the_cause(spec, error, bool(indexes)) or hint
+    return BuildError(error.message, detail="\n".join([*facts, said]), hint=hint)
+
+
+def _hint_for_the_cause(spec: Spec, error: BuildError, blames_an_index: bool) -> str:
+    said = error.detail
+    platforms = " ".join(re.findall(r"Wheels are available .* platforms?: .*", said))
+    if newer := re.findall(r"manylinux_2_(29|3\d)_x86_64", platforms):
+        glibc = min(map(int, newer))
+        return f"if the nodes have glibc 2.{glibc}: {advice.raise_glibc(spec, glibc)}"
+    if "with a matching platform tag" in said:
+        return "it is for another platform: mark it so, as in `NAME; sys_platform == 'darwin'`"
+    if "Python ABI tag" in said or "does not satisfy Python" in said:
+        return "--python with a version that it supports"
+    if "Failed to fetch" in said and not blames_an_index:
+        return "check the network; index-url in pip.conf, or PIP_INDEX_URL, names a mirror"
+    return source_builds.hint_for(spec, error)

@@ -1,0 +1,221 @@
+"""Installs the pip half of a lock, through uv."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from launcher.build.lock.lockfile import FROM_PROJECT, Lock, PipPackage
+from launcher.build.pip import git, overlaps, source_builds, sources
+from launcher.build.pip.indexes import FROM_SETTINGS, Indexes, mirror_is_set, run_uv
+from launcher.build.spec.environment import Spec
+from launcher.errors import BuildError
+from launcher.progress import log
+
+# The copy that is built has no history, so tools that would ask git are told the locked version.
+_VERSION_VARIABLES = (
+    "SETUPTOOLS_SCM_PRETEND_VERSION",
+    "PDM_BUILD_SCM_VERSION",
+    "POETRY_DYNAMIC_VERSIONING_BYPASS",
+    "UV_DYNAMIC_VERSIONING_BYPASS",
+    "PBR_VERSION",
+)
+
+
+def install(spec: Spec, lock: Lock, prefix: Path, cache: Path, foreign: bool = False) -> list[str]:
+    """Returns the packages' names in the order in which their files replace each other's.
+
+    `foreign` is for a prefix whose Python this machine may be unable to run.
+    """
+    with tempfile.TemporaryDirectory(prefix="launcher-install-") as work:
+        installer = _Installer(spec, lock, prefix, cache, Path(work), foreign)
+        wheels = [package for package in lock.pip if package.is_wheel and not package.source]
+        installer.add_wheels(wheels)
+        others = [package for package in lock.pip if package not in wheels]
+        # Ready wheels go first, since a build may import them.
+        others.sort(key=lambda package: not package.is_wheel)
+        return [package.name for package in [*wheels, *installer.add_one_by_one(others)]]
+
+
+@dataclass(frozen=True)
+class _Installer:
+    spec: Spec
+    lock: Lock
+    prefix: Path
+    cache: Path
+    work: Path
+    foreign: bool
+
+    def add_wheels(self, wheels: Sequence[PipPackage]) -> None:
+        groups: dict[Indexes, list[PipPackage]] = {}
+        for package in wheels:
+            groups.setdefault(self._indexes(package), []).append(package)
+        for group in groups.values():
+            self._from_index(group)
+        # uv installs side by side, so where wheels share a file, any of them may have won.
+        shared = overlaps.contested(self.prefix).values() if len(wheels) > 1 else []
+        racing = {o.name for owners in shared for o in owners if o.manager == "pip"}
+        for package in (package for package in wheels if package.name in racing):
+            self._from_index([package], "--reinstall")
+
+    def add_one_by_one(self, packages: Sequence[PipPackage]) -> list[PipPackage]:
+        """A build that needs the environment waits until all that do not are in it."""
+        rules, done, waiting = self.spec.pip, [], []
+        for package in packages:
+            if (
+                not rules.is_isolated(package.name)
+                or package.name in rules.project.seeing_environment
+            ):
+                waiting.append(package)
+                continue
+            try:
+                self._add(package, against_environment=False)
+                done.append(package)
+            except BuildError as error:
+                if not (module := source_builds.missing_module(error)):
+                    raise
+                log.info(
+                    "%s imports %s, so it is built against the environment", package.name, module
+                )
+                waiting.append(package)
+        for package in waiting:
+            self._add(package, against_environment=True)
+        return [*done, *waiting]
+
+    def _add(self, package: PipPackage, against_environment: bool) -> None:
+        variables = source_builds.build_variables(self.prefix)
+        flags, uv_cache = [], self.cache / "uv"
+        if against_environment:
+            variables |= source_builds.showing(self.prefix, self.work)
+            flags = [] if self.spec.pip.is_isolated(package.name) else ["--no-build-isolation"]
+            # uv would otherwise reuse a wheel that was built against another torch.
+            uv_cache /= f"against-{self._environment_key()}"
+        # uv finds this file in the folder that it runs in.
+        (self.work / "uv.toml").write_bytes(msgspec.toml.encode(self.spec.pip.project.build))
+        try:
+            if package.source:
+                wheel = self._wheel_of(package, flags, variables)
+                self._install([wheel.as_uri()], Indexes(links_only=True))
+            else:
+                self._from_index([package], *flags, variables=variables, uv_cache=uv_cache)
+        except BuildError as error:
+            error.hint = source_builds.hint_for(self.spec, error) or error.hint
+            raise
+
+    def _wheel_of(self, package: PipPackage, flags: list[str], variables: dict[str, str]) -> Path:
+        """Builds from a copy, with the environment's Python and the tools that the lock names."""
+        file = sources.locked_file(self.spec, package, self.cache)
+        if package.is_wheel:
+            return file
+        work = Path(tempfile.mkdtemp(dir=self.work))
+        top = sources.unpack(file, work / "source")
+        failure = f"cannot build {package.name} from its source"
+        tools = {tool.name for tool in package.build_with}
+        if "setuptools-scm" in tools and "hatchling" not in tools and file.name == sources.TREE:
+            git.track_all(top, failure)
+        (work / "tools.txt").write_text("".join(f"{tool.pin}\n" for tool in package.build_with))
+        command = ["build", "--wheel", str(top / package.subdirectory), "--no-sources", *flags]
+        command += ["--out-dir", str(work / "out"), "--python", str(self.prefix / "bin/python")]
+        command += ["--build-constraints", str(work / "tools.txt")]
+        # The project's own settings may insist on another release of uv.
+        command += ["--project", str(self.work)]
+        variables = variables | dict.fromkeys(_VERSION_VARIABLES, package.version)
+        indexes = Indexes.of(self.spec)
+        run_uv(self.spec, indexes, command, self.work, self.cache / "uv", failure, variables)
+        wheel = next((work / "out").glob("*.whl"))
+        if not wheel.name.endswith("-any.whl"):
+            log.warning("%s is compiled on this machine, so its bytes may vary", package.name)
+        return wheel
+
+    def _from_index(
+        self,
+        group: Sequence[PipPackage],
+        *flags: str,
+        variables: Mapping[str, str] | None = None,
+        uv_cache: Path | None = None,
+    ) -> None:
+        lines = [self._line(package) for package in group]
+        indexes = self._indexes(group[0])
+        try:
+            self._install(lines, indexes, ["--require-hashes", *flags], variables, uv_cache)
+        except BuildError as error:
+            error.hint = self._origin(group[0])
+            raise
+
+    def _install(
+        self,
+        lines: Sequence[str],
+        indexes: Indexes,
+        flags: Sequence[str] = (),
+        variables: Mapping[str, str] | None = None,
+        uv_cache: Path | None = None,
+    ) -> None:
+        target = self.lock.target
+        (self.work / "locked.txt").write_text("\n".join(lines), encoding="utf-8")
+        command = ["pip", "install", "-r", "locked.txt", "--no-deps", "--no-sources", *flags]
+        if self.foreign:
+            library = self.prefix / f"lib/python{target.python_minor}/site-packages"
+            command += ["--python", sys.executable, "--python-version", target.python]
+            command += ["--target", str(library)]
+        else:
+            command += ["--python", str(self.prefix / "bin/python")]
+        command += ["--python-platform", target.uv_platform, "--quiet", "--no-installer-metadata"]
+        command += ["--link-mode", "hardlink", "--no-compile-bytecode"]
+        failure = f"cannot install the pip packages in {self.spec.path}"
+        uv_cache = uv_cache or self.cache / "uv"
+        run_uv(self.spec, indexes, command, self.work, uv_cache, failure, variables)
+
+    def _line(self, package: PipPackage) -> str:
+        if package.index != FROM_PROJECT:
+            return package.pin
+        urls = self.spec.pip.project.urls
+        url = urls.get(package.sha256) or urls.get(package.file)
+        if not url:
+            message = f"the lock takes {package.file} from the project's own, which lacks it"
+            raise BuildError(message, hint="launcher lock --upgrade")
+        return f"{package.name} @ {url} --hash=sha256:{package.sha256}"
+
+    def _indexes(self, package: PipPackage) -> Indexes:
+        spec = self.spec
+        if not any(each.index for each in self.lock.pip) and spec.kind == "conda":
+            # A lock of version 1 does not say, and there a mirror stands in for --index-url.
+            everywhere = Indexes.of(spec, with_settings=False)
+            return replace(everywhere, main="") if mirror_is_set() else everywhere
+        if (
+            not package.is_wheel
+            and package.index != FROM_PROJECT
+            and (package.index or package.local)
+        ):
+            # All are needed for its build tools. Its hash still names the one file.
+            own, others = Indexes.bound(spec, package.index), Indexes.of(spec)
+            extra = tuple(url for url in (own.main, *others.extra) if url and url != others.main)
+            return replace(others, extra=extra, links=(*own.links, *others.links))
+        if package.local:
+            folders = tuple(folder.as_uri() for folder in spec.pip.local_folders())
+            return Indexes(links=folders, links_only=True)
+        return Indexes.bound(spec, package.index)
+
+    def _origin(self, package: PipPackage) -> str:
+        if package.index == FROM_SETTINGS:
+            return (
+                "set pip's extra-index-url as on the machine that locked it, or list it in the file"
+            )
+        if package.index == FROM_PROJECT:
+            return "check that the URL in the project's lock can be reached, and its password"
+        if option := self.spec.pip.indexes().get(package.index):
+            return f"check the index at {self.spec.pip.where(option)}, and its password"
+        return ""
+
+    def _environment_key(self) -> str:
+        """The user's own projects are left out, so that editing one compiles nothing again."""
+        pip = [
+            package.sha256 for package in self.lock.pip if package.is_wheel or not package.source
+        ]
+        hashes = [*(package.sha256 for package in self.lock.conda), *pip]
+        return hashlib.sha256("".join(hashes).encode()).hexdigest()[:16]

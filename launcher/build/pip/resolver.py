@@ -1,0 +1,117 @@
+"""Puts questions to uv while locking, with the environment's own Python."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from launcher.build.pip import source_builds
+from launcher.build.pip.indexes import Indexes, run_uv
+from launcher.build.spec.environment import Spec
+from launcher.build.spec.pins import Pin
+from launcher.build.spec.pylock import pins_in
+from launcher.build.target import Target
+from launcher.errors import BuildError
+
+_NAME = r"^([\w.-]+)(?:\[.*?\])?"  # at the start of a line of uv's answer
+
+
+@dataclass(frozen=True)
+class Question:
+    wanted: Sequence[str]
+    constraints: Sequence[str] = ()
+    overrides: Sequence[str] = ()
+    excluded: Sequence[str] = ()
+    preferred: Mapping[str, str] = field(default_factory=dict)  # versions to keep if they fit
+    arguments: Sequence[str] = ("--no-sources",)
+    indexes: Indexes | None = None  # by default, all of the spec's
+    target: Target | None = None  # to ask what another Python or glibc would get
+
+
+@dataclass
+class Resolver:
+    spec: Spec
+    target: Target
+    python: Path
+    work: Path
+    cache: Path
+    # Installs the other packages and returns their prefix, for a setup.py that imports them.
+    install_environment: Callable[[], Path] | None = None
+    _environment: Path | None = None
+    _answers: dict[str, str] = field(default_factory=dict)
+
+    def versions(self, question: Question) -> dict[str, str]:
+        """The version of each package. One that comes from a URL or a path has none."""
+        answer = self._compile(question)
+        return dict(re.findall(rf"{_NAME}(?:==(\S+)| @ )", answer, re.M))
+
+    def extras(self, question: Question) -> dict[str, str]:
+        """`[a,b]` for each package that is wanted with extras."""
+        return dict(re.findall(r"^([\w.-]+)(\[.*?\])", self._compile(question), re.M))
+
+    def pins(self, question: Question) -> list[Pin]:
+        """The packages with their files. Only uv's plain output says which index has each."""
+        answer = self._compile(question)
+        exact = re.findall(rf"{_NAME}==(\S+).*(?:\n +# from (.+))?", answer, re.M)
+        indexes = {name: index for name, _, index in exact}
+        pinned = [*question.constraints, *(f"{name}=={version}" for name, version, _ in exact)]
+        (output := self.work / "pylock.toml").unlink(missing_ok=True)
+        self._ask(replace(question, constraints=pinned), "--output-file", output.name)
+        return [replace(pin, index=indexes.get(pin.name, "")) for pin in pins_in(output)]
+
+    def run(self, arguments: Sequence[str], failure: str, indexes: Indexes | None = None) -> None:
+        """Runs a command of uv's that may run a source package's build tools."""
+        try:
+            self._run(arguments, failure, indexes)
+        except BuildError as error:
+            install = self.install_environment
+            if not install or not source_builds.missing_module(error):
+                raise
+            self.install_environment = None
+            self._environment = install()
+            self._run(arguments, failure, indexes)
+
+    def _run(self, arguments: Sequence[str], failure: str, indexes: Indexes | None) -> None:
+        # uv would otherwise reuse what a setup.py said to another Python or environment.
+        uv_cache = self.cache / "uv" / f"python-{self.target.python_minor}"
+        variables = {}
+        if self._environment:
+            uv_cache = self.work / "uv"
+            variables = source_builds.showing(self._environment, self.work)
+        arguments = [*arguments, "--python", str(self.python)]
+        indexes = indexes or Indexes.of(self.spec)
+        run_uv(self.spec, indexes, arguments, self.work, uv_cache, failure, variables)
+
+    def _compile(self, question: Question) -> str:
+        if known := self._answers.get(repr(question)):
+            return known
+        output = self.work / "pins.txt"
+        # uv prefers the versions that it finds in its output file.
+        write_lines(output, (f"{name}=={version}" for name, version in question.preferred.items()))
+        layout = ["--no-annotate", "--emit-index-annotation", "--no-strip-extras", "--no-header"]
+        self._ask(question, "--output-file", output.name, *layout, "--no-generate-hashes")
+        return self._answers.setdefault(repr(question), output.read_text(encoding="utf-8"))
+
+    def _ask(self, question: Question, *output: str) -> None:
+        section, target = self.spec.pip, question.target or self.target
+        binary = [f"--only-binary {names}" for names in section.values("--only-binary")]
+        write_lines(self.work / "wanted.in", [*binary, *question.wanted])
+        command = ["pip", "compile", "wanted.in", "--quiet", "--no-universal", *question.arguments]
+        command += ["--python-platform", target.uv_platform, "--python-version", target.python]
+        command += ["--prerelease", "allow"] if "--pre" in section.options else []
+        for option, lines in (
+            ("constraints", question.constraints),
+            ("overrides", question.overrides),
+            ("excludes", question.excluded),
+        ):
+            if lines:
+                write_lines(self.work / f"{option}.in", lines)
+                command += [f"--{option}", f"{option}.in"]
+        failure = f"cannot resolve the pip packages in {self.spec.path}"
+        self.run([*command, *output], failure, question.indexes)
+
+
+def write_lines(path: Path, lines: Iterable[str]) -> None:
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")

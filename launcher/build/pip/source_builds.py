@@ -1,0 +1,57 @@
+"""Lets a source package's setup.py import from the environment, as flash-attn's imports torch."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from launcher.build.spec import advice
+from launcher.build.spec.environment import Spec
+from launcher.errors import BuildError
+
+# The build's own tools stay first on its path, and the environment comes after them.
+_ADD_ENVIRONMENT = """\
+import os, site, sys
+library = "lib/python%d.%d/site-packages" % sys.version_info[:2]
+site.addsitedir(os.path.join(os.environ["LAUNCHER_BUILD_ENVIRONMENT"], library))
+"""
+# A package that needs one of these is too old for its Python or its setuptools.
+_REMOVED_MODULES = ("distutils", "imp", "pkg_resources")
+
+
+def missing_module(error: BuildError) -> str:
+    """The module that a source package tried to import, if that is why uv failed."""
+    names = re.findall(r"No module named '(\w+)", error.detail)
+    return names[-1] if names and names[-1] not in _REMOVED_MODULES else ""
+
+
+def failed_package(error: BuildError) -> str:
+    found = re.search(r"Failed to (?:download and )?build `([\w.-]+)", error.detail)
+    return found[1] if found else ""
+
+
+def showing(prefix: Path, work: Path) -> dict[str, str]:
+    """The variables under which a build can import what is installed at `prefix`."""
+    (folder := work / "environment-hook").mkdir(exist_ok=True)
+    (folder / "sitecustomize.py").write_text(_ADD_ENVIRONMENT)
+    return {"PYTHONPATH": str(folder), "LAUNCHER_BUILD_ENVIRONMENT": str(prefix)}
+
+
+def build_variables(prefix: Path) -> dict[str, str]:
+    return {
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "PYTHONHASHSEED": "0",
+        # The environment's own compilers and tools, if it has any, come first.
+        "PATH": f"{prefix}/bin:{os.environ.get('PATH', os.defpath)}",
+    }
+
+
+def hint_for(spec: Spec, error: BuildError) -> str:
+    if module := missing_module(error):
+        return f"its build imports {module}; if that is the package's name: " + advice.add_pip(
+            spec, module
+        )
+    if "No module named" in error.detail:
+        return "a newer release of it, or an older Python with --python"
+    return ""

@@ -1,0 +1,95 @@
+"""A pyproject.toml or a script with no uv lock: uv resolves it with its own sources and rules."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from launcher.build.lock.lockfile import PipPackage
+from launcher.build.pip import projects
+from launcher.build.pip.indexes import Indexes
+from launcher.build.pip.projects import Project
+from launcher.build.pip.resolver import Question, Resolver
+from launcher.build.spec import advice
+from launcher.build.spec.direct import Direct
+from launcher.build.spec.environment import Spec, UvProject
+from launcher.build.spec.pins import Pin
+from launcher.errors import BuildError
+from launcher.files import write_file
+from launcher.tools import plain_url
+
+
+def about_the_project(resolver: Resolver, question: Question) -> Question:
+    spec, project = resolver.spec, resolver.spec.uv_project
+    assert project
+    file = spec.path
+    if project.stand_in:
+        file = resolver.work / "script/pyproject.toml"
+        write_file(file, msgspec.toml.encode(project.stand_in))
+    arguments = [f"--project={file.parent}", *config_flags(project, resolver.work)]
+    arguments += [str(file)] if project.lists_dependencies else []
+    arguments += [f"--extra={name}" for name in spec.selection.extras]
+    arguments += [f"--group={file}:{name}" for name in project.groups]
+    wanted = [*question.wanted, *(member.as_uri() for member in project.members)]
+    # uv finds the project's other indexes itself.
+    indexes = Indexes(Indexes.of(spec).main)
+    return replace(question, wanted=wanted, arguments=arguments, indexes=indexes)
+
+
+def config_flags(project: UvProject, work: Path) -> list[str]:
+    if project.config is None:
+        return []
+    write_file(file := work / "project-settings.toml", msgspec.toml.encode(project.config))
+    return [f"--config-file={file}"]
+
+
+def examine_sources(
+    resolver: Resolver, pins: Sequence[Pin], keep: Sequence[PipPackage]
+) -> list[Project]:
+    """Those of uv's answer that come from no index, and the project itself."""
+    spec, found = resolver.spec, {}
+    for pin in (pin for pin in pins if not pin.index):
+        direct = _declared(spec, pin, resolver.work, keep)
+        commit = pin.direct.revision if pin.direct else ""
+        found[direct.identity] = projects.examine(resolver, direct, commit, pin)
+    itself = Direct("folder", ".", str(spec.path))
+    if spec.uv_project and spec.uv_project.is_package and itself.identity not in found:
+        found[itself.identity] = projects.examine(resolver, itself)
+    return list(found.values())
+
+
+def moved_branches(spec: Spec, pins: Sequence[Pin], keep: Sequence[PipPackage]) -> dict[str, str]:
+    """For each branch that has moved since it was locked, the URL of the commit to stay at."""
+    urls = {}
+    for pin in pins:
+        if not pin.direct or pin.direct.kind != "git":
+            continue
+        direct = _declared(spec, pin, spec.pip.folder, keep)
+        before = projects.locked_before(direct, keep)
+        if before and before.commit != pin.direct.revision:
+            inside = direct.subdirectory and f"#subdirectory={direct.subdirectory}"
+            urls[pin.name] = f"git+{direct.location}@{before.commit}{inside}"
+    return urls
+
+
+def _declared(spec: Spec, pin: Pin, base: Path, keep: Sequence[PipPackage]) -> Direct:
+    """The project's own mention of the place that uv names, which a build can look up again."""
+    place = _place(pin.direct, base) if pin.direct else (plain_url(pin.files[0].location), "")
+    mentions = spec.pip.direct if spec.uv_project else []
+    for direct in sorted(mentions, key=lambda each: not projects.locked_before(each, keep)):
+        if _place(direct, spec.pip.folder) == place:
+            return direct
+    hint = advice.add_pip(spec, f"{pin.name} @ URL")
+    raise BuildError(
+        f"a project in {spec.path} needs {pin.name} from a URL, which a lock cannot name",
+        hint=f"uv lock, which launcher then follows; or {hint}" if spec.uv_project else hint,
+    )
+
+
+def _place(direct: Direct, base: Path) -> tuple[str, str]:
+    location = str(direct.path(base)) if direct.is_here else direct.location
+    return re.sub(r"\.git$", "", plain_url(location)), direct.subdirectory

@@ -1,0 +1,182 @@
+"""Chooses the file that describes the environment, and says why."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from launcher import paths
+from launcher.build.spec import advice
+from launcher.build.spec.environment import YAML_NAMES, Kind, Selection, Spec
+from launcher.build.spec.pins import LOCK_LIMIT
+from launcher.build.spec.pyproject import has_script_metadata
+from launcher.build.spec.reading import is_pixi_project, kind_of, project_file, read_spec
+from launcher.errors import ConfigError, as_listed, suggest
+from launcher.files import read_text
+
+_CHOICES = {"extras": "--extra", "groups": "--group", "default_groups": "--no-default-groups"}
+_WITH_CHOICES: tuple[Kind, ...] = ("pyproject", "pylock", "pixi")
+_OTHER_LOCKS = ("poetry.lock", "pdm.lock", "Pipfile.lock")
+_RAY = re.compile(r"(?i)(?<![\w.-])ray(-(core|default|tune|train|data|serve|rllib|all))?(?![\w-])")
+
+
+@dataclass(frozen=True)
+class Found:
+    spec: Spec
+    passed_over: tuple[str, ...] = ()  # each file, with the reason
+
+    @property
+    def description(self) -> str:
+        spec = self.spec
+        text = f"the shipped {spec.name}" if paths.is_shipped(spec.path) else _shown(spec.path)
+        if spec.project_lock and spec.project_lock.path != spec.path:
+            text += f" with {_shown(spec.project_lock.path)}"
+        if spec.selection.flags:
+            text += f" ({' '.join(spec.selection.flags).replace('=', ' ')})"
+        return "; passed over ".join([text, *self.passed_over])
+
+
+@dataclass(frozen=True)
+class Search:
+    selection: Selection = field(default_factory=Selection)
+    # The parts of the selection that were given for this call. A file that has no use for one
+    # of these is an error, while a standing setting is passed over.
+    insisted: Collection[str] = ()
+    script: Path | None = None  # that the command runs
+
+    def find(self, env: str | Path | None, default: str | None = None) -> Found:
+        """ENV is a shipped name, a folder or a file. None is this folder, or else `default`."""
+        if env is None:
+            return self._in_folder(Path.cwd(), default)
+        path = paths.typed(env).absolute()
+        name = str(env) if path.exists() else as_listed(str(env), paths.shipped_names())
+        if name in paths.shipped_names():
+            return Found(self._shipped(name))
+        if path.is_file():
+            return Found(self._read(path))
+        if not path.is_dir():
+            raise ConfigError(
+                f"there is no environment {str(env)!r}",
+                hint=f"{suggest(str(env), paths.shipped_names())}, or the path to a project",
+            )
+        return replace(self, script=None)._in_folder(path, None)
+
+    def _in_folder(self, folder: Path, default: str | None) -> Found:
+        files = self._candidates(folder)
+        reasons: dict[Path, str] = {}
+        for file in files:
+            spec, reasons[file] = self._if_it_needs_ray(file)
+            if spec:
+                first = f"as {project_file(file).name} comes first"
+                others = {other: reasons.get(other, first) for other in files if other != file}
+                return Found(spec, (*_listed(others), *_unread_locks(spec)))
+        # Whoever chooses an extra or a Python means the project, whatever it lists.
+        is_meant = not default or any(name in self.insisted for name in (*_CHOICES, "python"))
+        if files and is_meant:
+            spec = self._read(files[0])
+            return Found(spec, _unread_locks(spec))
+        if not default:
+            raise ConfigError(
+                f"{folder} holds no environment.yaml, pyproject.toml, pixi.toml, pylock.toml or "
+                "requirements.txt",
+                hint="name the file or the script",
+            )
+        return Found(self._shipped(default), _listed(reasons))
+
+    def _candidates(self, folder: Path) -> list[Path]:
+        """In their order. A project with a lock of its own comes before one without."""
+        if all((folder / name).is_file() for name in YAML_NAMES):
+            raise ConfigError(
+                f"{folder} holds both {' and '.join(YAML_NAMES)}, which would share one lock",
+                hint="remove or rename one",
+            )
+        files = [folder / name for name in YAML_NAMES]
+        if self.script and os.path.isfile(self.script) and has_script_metadata(self.script):
+            files.append(self.script)
+        pyproject = folder / "pyproject.toml"
+        is_locked = (folder / "uv.lock").exists() or (folder / "pixi.lock").exists()
+        projects = [pyproject, folder / "pylock.toml"]
+        files += [folder / "pixi.toml", *(projects if is_locked else reversed(projects))]
+        if pyproject.is_file() and kind_of(pyproject) != "pixi" and is_pixi_project(pyproject):
+            files.append(folder / "pixi.lock")
+        return [file for file in [*files, folder / "requirements.txt"] if os.path.isfile(file)]
+
+    def _if_it_needs_ray(self, file: Path) -> tuple[Spec | None, str]:
+        """The spec, or else the reason to pass the file over."""
+        if file.name in YAML_NAMES:
+            return self._read(file), ""
+        if kind_of(file) not in _WITH_CHOICES and any(name in self.insisted for name in _CHOICES):
+            return None, "which has no extras or groups"
+        try:
+            spec = self._read(file)
+        except ConfigError:
+            if _mentions_ray(file):
+                raise
+            return None, "which does not list Ray"
+        # A lock of ours is made only if Ray is there, at any depth.
+        is_locked_by_us = not spec.project_lock and spec.lock_path.exists()
+        if advice.lists_ray(spec) or is_locked_by_us:
+            return spec, ""
+        if flags := spec.with_ray:
+            return None, f"which needs Ray only with {' or '.join(flags[:3])}"
+        if spec.project_lock:
+            return None, f"as {spec.project_lock.path.name} has no Ray"
+        return None, f"which does not list Ray (--env {_shown(file)} takes it anyway)"
+
+    def _read(self, path: Path) -> Spec:
+        selection = self.selection
+        if kind_of(path) not in _WITH_CHOICES:
+            for flag in (flag for name, flag in _CHOICES.items() if name in self.insisted):
+                raise ConfigError(
+                    f"{_shown(path)} has no extras or groups", hint=f"leave out {flag}"
+                )
+            selection = Selection(selection.python)
+        if kind_of(path) == "pixi" and "python" not in self.insisted:
+            selection = replace(selection, python="")
+        return read_spec(path, selection)
+
+    def _shipped(self, name: str) -> Spec:
+        path = paths.shipped("envs") / name / YAML_NAMES[0]
+        spec = replace(self, selection=Selection())._read(path)
+        has_it = any(line.text == f"python={self.selection.python}" for line in spec.conda)
+        if "python" in self.insisted and not has_it:
+            raise ConfigError(
+                f"the shipped {name} is not locked for Python {self.selection.python}",
+                hint=f"copy {path} into your folder",
+            )
+        return spec
+
+
+def _mentions_ray(file: Path) -> bool:
+    """For a project that cannot be read. One that has nothing to do with Ray is not our concern."""
+    project = project_file(file)
+    related = {
+        "pyproject.toml": [project.with_name("uv.lock"), project.with_name("pixi.lock")],
+        "pixi.toml": [project.with_name("pixi.lock")],
+        "requirements.txt": [*project.parent.glob("req*.txt"), *project.parent.glob("req*/*.txt")],
+    }
+    for path in (project, *related.get(project.name, [])):
+        with suppress(ConfigError):
+            if _RAY.search(read_text(path, "replace", LOCK_LIMIT)):
+                return True
+    return False
+
+
+def _listed(reasons: dict[Path, str]) -> tuple[str, ...]:
+    return tuple(f"{_shown(file)}, {reason}" for file, reason in reasons.items())
+
+
+def _unread_locks(spec: Spec) -> tuple[str, ...]:
+    if spec.kind != "pyproject" or spec.project_lock:
+        return ()
+    locks = [spec.path.with_name(name) for name in _OTHER_LOCKS]
+    reason = "which launcher cannot read (export it as pylock.toml to keep its versions)"
+    return _listed({lock: reason for lock in locks if lock.exists()})
+
+
+def _shown(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

@@ -1,0 +1,110 @@
+"""A project's own lock, in one form for uv, pixi and pylock.toml."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+from urllib.parse import unquote, urlsplit
+
+from launcher.build.lock.lockfile import CondaPackage
+from launcher.build.spec.direct import Direct
+from launcher.build.spec.requirements import PipSection
+from launcher.build.target import Target
+
+LOCK_LIMIT = 32 << 20
+# The public index names each file by its hash, and its mirrors keep that path.
+_PUBLIC_PATH = re.compile(r"/packages/[0-9a-f]{2}/[0-9a-f]{2}/[0-9a-f]{60}/[^/]+$")
+
+
+@dataclass(frozen=True)
+class File:
+    location: str  # a URL, or a whole path
+    sha256: str = ""
+
+    @classmethod
+    def at(cls, location: str, sha256: str | None, base: Path) -> File:
+        """`base` is the folder from which a path is meant."""
+        if location.startswith("file:"):
+            location = unquote(urlsplit(location).path)
+        if "://" not in location:
+            location = os.path.normpath(base / location)
+        return cls(location, (sha256 or "").lower())
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.location
+
+    @property
+    def url(self) -> str:
+        return Path(self.location).as_uri() if self.is_local else self.location
+
+    @property
+    def is_public(self) -> bool:
+        return bool(_PUBLIC_PATH.search(self.location.partition("#")[0]))
+
+    @property
+    def name(self) -> str:
+        return Path(self.location if self.is_local else unquote(urlsplit(self.location).path)).name
+
+
+@dataclass(frozen=True)
+class Pin:
+    """One release: the files that it has, or else the folder, commit or archive that it is."""
+
+    name: str
+    version: str  # empty where only the project's build tools know it
+    files: tuple[File, ...] = ()
+    direct: Direct | None = None
+    marker: str = ""
+    index: str = ""  # the URL of the index that the project takes it from, if it names one
+
+    def best_file(self, target: Target) -> File | None:
+        """The wheel that suits the node best, or else the source archive."""
+        ranks = {file: rank for file in self.files if (rank := target.rank(file.name)) is not None}
+        archives = (file for file in self.files if not file.name.endswith(".whl"))
+        return min(ranks, key=ranks.__getitem__) if ranks else next(archives, None)
+
+    def comes_from_public_index(self, file: File) -> bool:
+        """If so, it is fetched through this machine's mirror, and else from its own URL."""
+        return file.is_public and not self.index
+
+
+@dataclass(frozen=True)
+class ProjectLock:
+    path: Path
+    tool: Literal["uv", "pixi", ""]  # the one that can say whether it is stale
+    command: str  # that makes it anew
+    pins: tuple[Pin, ...]
+    conda: tuple[CondaPackage, ...] = ()
+    mirrors: tuple[str, ...] = ()  # the URLs under which it knows the public index
+    with_ray: tuple[str, ...] = ()  # as in Spec, at any depth
+
+    @property
+    def summary(self) -> list[object]:
+        """What it locks, whatever its layout."""
+        pins = [
+            (pin.name, pin.version, pin.marker, sorted(f.sha256 or f.name for f in pin.files))
+            for pin in self.pins
+        ]
+        return [sorted(pins), sorted(package.sha256 for package in self.conda)]
+
+
+def add_places(section: PipSection, pins: Sequence[Pin]) -> None:
+    """Tells a pip section where the pins are, since our own lock names no host."""
+    for pin in pins:
+        if pin.direct:
+            section.direct.append(pin.direct)
+        for file in pin.files:
+            if file.is_local:
+                folder = os.path.relpath(os.path.dirname(file.location), section.folder)
+                section.add_index(f"--find-links {folder}", str(section.folder))
+            elif not pin.comes_from_public_index(file):
+                section.project.urls[file.sha256 or file.name] = file.location
+
+
+def has_ray(pins: Sequence[Pin]) -> bool:
+    return any(pin.name == "ray" for pin in pins)

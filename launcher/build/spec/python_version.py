@@ -1,0 +1,84 @@
+"""Which Python a project gets: that of --python, of .python-version or of requires-python."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from packaging.specifiers import InvalidSpecifier, Specifier, SpecifierSet
+
+from launcher.build.spec.environment import Line, Selection
+from launcher.build.spec.pins import Pin, has_ray
+from launcher.build.target import NEWEST_GLIBC, PYTHONS, Target
+from launcher.errors import ConfigError
+from launcher.files import read_text
+from launcher.progress import log
+
+_REQUEST = re.compile(r"(?:c?python[@-]?)?(3\.\d{1,2}(?:\.\d{1,3})?)(?:-[a-z][\w-]*)?", re.I)
+
+
+def choose_python(
+    selection: Selection, required: Line, folders: Sequence[Path], pins: Sequence[Pin] = ()
+) -> Line:
+    """The line for conda. It leaves a range only where neither the user nor a lock decides."""
+    try:
+        allowed = SpecifierSet(required.text)
+    except InvalidSpecifier:
+        message = f"{required.where}: {required.text!r} is not a range of Python versions"
+        raise ConfigError(message, hint='requires-python = ">=3.11", for example') from None
+    fitting = [minor for minor in PYTHONS if allows(allowed, minor)]
+    asked = Line(selection.python, "--python") if selection.python else pinned_in(folders)
+    if asked and not allows(allowed, asked.text):
+        raise ConfigError(
+            f"{asked.where} asks for Python {asked.text}, and {required.where} for {allowed}",
+            hint=f"--python {fitting[0]}" if fitting else "change one of them",
+        )
+    if not asked and not fitting:
+        message = f"{required.where}: launcher knows of no Python {allowed} that Ray runs on"
+        raise ConfigError(message, hint=f"allow Python {PYTHONS[0]}, or name one with --python")
+    if not asked and pins:
+        asked = Line(min(fitting, key=lambda minor: _obstacles(pins, minor)), required.where)
+    bounds = sorted(map(conda_bound, allowed))
+    if not asked:
+        return Line(f"python {','.join(bounds)}".strip(), required.where)
+    bounds = list(dict.fromkeys([f"{asked.text}.*", *bounds]))
+    return Line(f"python {','.join(bounds)}", asked.where)
+
+
+def conda_bound(bound: Specifier) -> str:
+    """Conda has no `===`, and writes `==3.11.*` without the operator."""
+    if bound.operator in ("==", "==="):
+        return bound.version if bound.version.endswith("*") else f"=={bound.version}"
+    return str(bound)
+
+
+def allows(allowed: SpecifierSet, version: str) -> bool:
+    """A version without its third number stands for all its releases."""
+    if version.count(".") > 1:
+        return version in allowed
+    return any(f"{version}.{patch}" in allowed for patch in range(40))
+
+
+def pinned_in(folders: Sequence[Path]) -> Line | None:
+    """What the first .python-version asks for."""
+    files = [folder / ".python-version" for folder in folders]
+    for file in [file for file in files if file.is_file()][:1]:
+        lines = [line.partition("#")[0].strip() for line in read_text(file).split("\n")]
+        for number, line in enumerate(lines, 1):
+            if match := _REQUEST.fullmatch(line):
+                return Line(match[1], f"{file}:{number}")
+            if line:  # such as the name of one of pyenv's environments
+                log.warning(
+                    "%s:%d: %.40r is no version of CPython; passed over", file, number, line
+                )
+    return None
+
+
+def _obstacles(pins: Sequence[Pin], minor: str) -> tuple[bool, int, int]:
+    """Whether the lock has no Ray for this Python, and how many packages have no file or wheel."""
+    target = Target(f"{minor}.99", NEWEST_GLIBC)
+    wanted = [pin for pin in pins if target.applies(pin.marker)]
+    files = [pin.best_file(target) for pin in wanted if not pin.direct]
+    archives = [file for file in files if file and not file.name.endswith(".whl")]
+    return not has_ray(wanted), files.count(None), len(archives)

@@ -1,0 +1,155 @@
+"""Asks uv what a uv.lock holds. Nothing here needs a network or a Python, or writes a file."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from launcher.build import uv_command
+from launcher.build.spec.direct import parse_direct
+from launcher.build.spec.environment import Selection
+from launcher.build.spec.pins import LOCK_LIMIT, File, Pin, ProjectLock
+from launcher.build.spec.uv_settings import UvSettings
+from launcher.errors import BuildError, ConfigError
+from launcher.files import read_text
+from launcher.tools import plain_url
+
+
+class _File(msgspec.Struct):
+    url: str = ""
+    path: str = ""
+    hashes: dict[str, str] = {}
+
+
+class _Edge(msgspec.Struct):
+    id: str
+
+
+class _Node(msgspec.Struct):
+    """A package, or one of its extras or groups."""
+
+    kind: str | dict[str, str]
+    name: str = ""
+    version: str = ""
+    source: dict[str, Any] = {}
+    dependencies: list[_Edge] = []
+    wheels: list[_File] = []
+    sdist: _File | None = None
+
+    @property
+    def folder(self) -> str:
+        places = (self.source.get(key) for key in ("editable", "directory", "virtual", "path"))
+        return next(filter(None, places), "")
+
+    def files(self, base: Path) -> tuple[File, ...]:
+        listed = [file for file in (*self.wheels, self.sdist) if file and (file.url or file.path)]
+        return tuple(File.at(f.url or f.path, f.hashes.get("sha256"), base) for f in listed)
+
+
+class _Metadata(msgspec.Struct):
+    resolution: dict[str, _Node] = {}
+
+
+def read(
+    path: Path, command: str, folder: Path, flags: list[str], selection: Selection
+) -> ProjectLock:
+    """`export` applies the selection, and `workspace metadata` knows each package's files.
+
+    An export as pylock.toml would have both, but it downloads every file that has no hash.
+    """
+    read_text(path, limit=LOCK_LIMIT)  # for its errors, which uv does not give as clearly
+    try:
+        described = _ask(["workspace", "metadata", "--frozen", *flags], folder, path)
+        export = ["export", "--frozen", "--no-header", "--no-annotate", *flags, *selection.flags]
+        exported = _ask(export, folder, path)
+    except ConfigError as error:
+        error.hint = f"{command}; or restore {path.name} from version control"
+        if "incompatible with the declared conflicts" in error.detail:
+            error.message = f"{path} does not allow this choice of extras and groups"
+            error.hint = "leave out one of them"
+        raise
+    nodes = msgspec.json.decode(described, type=_Metadata).resolution
+    packages = [node for node in nodes.values() if node.kind == "package"]
+    lines = exported.replace("\\\n", "").splitlines()
+    pins = tuple(_pin(line, packages, path, folder) for line in lines if line.strip())
+    return ProjectLock(path, "uv", command, pins, with_ray=tuple(_with_ray(nodes, folder)))
+
+
+def with_named_indexes(lock: ProjectLock, named: Sequence[str]) -> ProjectLock:
+    """An index that the project does not name is the public one, or a machine's mirror of it."""
+    known = set(map(plain_url, named))
+    others = {p.index for p in lock.pins if any(file.is_public for file in p.files) and p.index}
+    mirrors = {index for index in others if plain_url(index) not in known}
+    pins = [replace(pin, index="") if pin.index in mirrors else pin for pin in lock.pins]
+    return replace(lock, pins=tuple(pins), mirrors=tuple(sorted(mirrors)))
+
+
+def workspace_root(folder: Path) -> Path:
+    return Path(_ask(["workspace", "dir"], folder, folder / "pyproject.toml").rstrip("\n"))
+
+
+def workspace_members(root: UvSettings) -> list[Path]:
+    listed = _ask(["workspace", "list", "--paths"], root.pyproject.folder, root.pyproject.file.path)
+    return [Path(line) for line in listed.splitlines()]
+
+
+def _ask(arguments: list[str], folder: Path, file: Path) -> str:
+    # Without its settings, uv also does not insist on the release that a project requires.
+    arguments = [*arguments, "--offline", "--no-cache", "--no-config"]
+    arguments += ["--preview-features", "workspace-metadata"]
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
+    try:
+        return uv_command.run(arguments, "", folder, variables)
+    except BuildError as error:
+        named = re.search(r"Failed to parse:? `([^`]+)`", error.detail)
+        line = re.search(r"at line (\d+)", error.detail)
+        where = os.path.normpath(folder / named[1]) if named else str(file)
+        where += f":{line[1]}" if line else ""
+        message = f"{where}: uv cannot read this"
+        raise ConfigError(message, detail=error.detail, hint="correct it there") from None
+
+
+def _pin(line: str, packages: list[_Node], lock: Path, folder: Path) -> Pin:
+    text, *hashes = [part.strip() for part in line.removeprefix("-e ").split("--hash=sha256:")]
+    text, _, marker = text.partition(" --hash=")[0].partition(" ; ")
+    if exact := re.fullmatch(r"([\w.-]+)==(\S+)", text):
+        # Two indexes can have the same release, and then the hashes tell them apart.
+        alike = [node for node in packages if (node.name, node.version) == exact.groups()]
+        node = max(alike, key=lambda n: {f.sha256 for f in n.files(folder)} - {""} == set(hashes))
+        index = node.source.get("registry", {}).get("url", "")
+        return Pin(node.name, node.version, node.files(lock.parent), None, marker, index)
+
+    direct = parse_direct(text, str(lock))
+    if direct.is_here:
+        place = direct.path(lock.parent)
+        node = next(n for n in packages if n.folder and Path(n.folder).resolve() == place)
+        direct = replace(direct, location=os.path.relpath(place, folder.resolve()))
+    else:
+        name, sign = text.partition(" @ ")[0], direct.revision or direct.location
+        alike = [node for node in packages if node.name == name]
+        node = max(alike, key=lambda node: sign in str(node.source))
+    pin = Pin(node.name, node.version, marker=marker)
+    sha256 = next(iter(hashes), "")
+    if direct.kind == "file" and direct.location.partition("?")[0].endswith(".whl"):
+        return replace(pin, files=(File.at(direct.location, sha256, folder),))
+    return replace(pin, direct=replace(direct, sha256=sha256))
+
+
+def _with_ray(nodes: dict[str, _Node], folder: Path) -> Iterator[str]:
+    """The flag of each extra or group of this project that leads to Ray."""
+    leading = {key for key, node in nodes.items() if node.name == "ray"}
+    while more := {
+        key
+        for key, node in nodes.items()
+        if key not in leading and any(edge.id in leading for edge in node.dependencies)
+    }:
+        leading |= more
+    for node in (nodes[key] for key in sorted(leading)):
+        if isinstance(node.kind, dict) and Path(node.folder).resolve() == folder.resolve():
+            yield from (f"--{kind} {name}" for kind, name in node.kind.items())

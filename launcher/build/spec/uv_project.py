@@ -1,0 +1,187 @@
+"""Reads a pyproject.toml or a script with metadata, with its uv lock if it has one."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from launcher.build.spec import uv_lock
+from launcher.build.spec.direct import Direct
+from launcher.build.spec.environment import Kind, Line, Selection, Spec, UvProject, artifact_name
+from launcher.build.spec.own_table import own_table
+from launcher.build.spec.pins import ProjectLock, add_places
+from launcher.build.spec.pyproject import Pyproject, name_in, require_known
+from launcher.build.spec.python_version import choose_python
+from launcher.build.spec.requirements import PipSection
+from launcher.build.spec.uv_settings import UvSettings
+
+
+class _Poetry(msgspec.Struct):
+    dependencies: dict[str, object] = {}
+
+
+def read_pyproject(path: Path, selection: Selection) -> Spec:
+    own = UvSettings.of(Pyproject.read(path))
+    pyproject = own.pyproject
+    if pyproject.tables.project and "optional-dependencies" not in pyproject.project.dynamic:
+        require_known("extra", selection.extras, list(pyproject.extras), path)
+    require_known("group", selection.groups, own.groups, path)
+    root = _workspace_root(own)
+    members = uv_lock.workspace_members(root) if "workspace" in root.written else []
+    lock = None
+    if (lock_path := root.pyproject.folder / "uv.lock").exists():
+        command = f"uv lock{_project_flag(pyproject.folder)}"
+        lock = uv_lock.read(lock_path, command, pyproject.folder, [], selection)
+    spec = _spec("pyproject", own, root, members, lock, selection)
+    return replace(spec, name=artifact_name(pyproject.project.name, path))
+
+
+def read_script(path: Path, selection: Selection) -> Spec:
+    own = UvSettings.of(Pyproject.of_script(path))
+    lock = None
+    if (lock_path := path.with_name(f"{path.name}.lock")).exists():
+        command = shlex.join(["uv", "lock", "--script", os.path.relpath(path)])
+        lock = uv_lock.read(lock_path, command, path.parent, [f"--script={path}"], selection)
+    return _spec("script", own, own, [], lock, selection)
+
+
+def _spec(
+    kind: Kind,
+    own: UvSettings,
+    root: UvSettings,
+    members: list[Path],
+    lock: ProjectLock | None,
+    selection: Selection,
+) -> Spec:
+    pyproject, path = own.pyproject, own.pyproject.file.path
+    section = PipSection(pyproject.folder)
+    root.add_rules(section)
+    root.add_indexes(section, for_all_packages=True)
+    project = _project(kind, own, root, members, selection)
+    folders = [Direct("folder", os.path.relpath(m, path.parent), str(path)) for m in members]
+    if project.is_package:
+        folders.append(Direct("folder", ".", str(path)))
+    if lock:
+        named = [section.url(option) for option in section.indexes().values()]
+        lock = uv_lock.with_named_indexes(lock, named)
+        add_places(section, lock.pins)
+        local = _local_projects([own, root], [*folders, *section.direct], follow=False)
+    else:
+        local = _local_projects([own, root], folders, follow=True)
+        section.direct += [*folders, *(p for each in local for p in each.places(path.parent))]
+        for each in local:
+            each.add_indexes(section, for_all_packages=False)
+
+    # As for uv, a script's own requires-python comes before the Python of the folder around it.
+    is_own_choice = kind == "script" and pyproject.project.requires_python
+    pinned_in = [] if is_own_choice else [path.parent, root.pyproject.folder]
+    python = choose_python(
+        selection, _requires_python(own, root, local), pinned_in, lock.pins if lock else ()
+    )
+    table = own_table(pyproject.file)
+    return Spec(
+        path=path,
+        name=artifact_name(path.stem, path),
+        channels=table.channels,
+        conda=(python, *table.conda),
+        pip=section,
+        variables={},
+        kind=kind,
+        selection=selection,
+        glibc=table.glibc,
+        uv_project=project,
+        project_lock=lock,
+        listed=tuple(_listed(own, selection.extras, project.groups)),
+        with_ray=lock.with_ray if lock else tuple(_with_ray(own)),
+        declared=(*(each.pyproject.declared for each in local), root.written),
+    )
+
+
+def _project(
+    kind: Kind, own: UvSettings, root: UvSettings, members: list[Path], selection: Selection
+) -> UvProject:
+    pyproject = own.pyproject
+    groups = sorted({*selection.groups, *(own.default_groups if selection.default_groups else ())})
+    has_code = bool(pyproject.tables.build_system) or pyproject.has_dynamic_dependencies
+    is_package = has_code if own.table.package is None else own.table.package
+    stand_in = None
+    if kind == "script":  # `uv pip compile` passes over a script's [tool.uv]
+        project = {"name": "launcher-script", "version": "0"}
+        stand_in = {
+            "project": {**project, "dependencies": pyproject.project.dependencies},
+            "tool": {"uv": own.portable()},
+        }
+    is_bare_root = own is root and not pyproject.tables.project and not has_code
+    return UvProject(
+        groups=tuple(groups),
+        is_package=is_package and kind != "script",
+        lists_dependencies=bool(pyproject.tables.project) or has_code,
+        members=tuple(members) if is_bare_root else (),
+        stand_in=stand_in,
+        config=root.config(),
+    )
+
+
+def _listed(own: UvSettings, extras: Iterable[str], groups: Collection[str]) -> list[Line]:
+    pyproject = own.pyproject
+    lines = pyproject.requirements(extras, groups)
+    if "dev" in groups:
+        lines += pyproject.lines(own.table.dev_dependencies or [], "dev-dependencies")
+    poetry = pyproject.file.converted(pyproject.tables.tool.get("poetry", {}), _Poetry)
+    if "ray" in poetry.dependencies:
+        lines.append(Line("ray", pyproject.file.where("poetry", "dependencies", "ray")))
+    return lines
+
+
+def _with_ray(own: UvSettings) -> Iterator[str]:
+    choices: dict[str, tuple[list[str], list[str]]] = {}
+    choices |= {f"--extra {name}": ([name], []) for name in own.pyproject.extras}
+    choices |= {f"--group {name}": ([], [name]) for name in own.groups}
+    for flag, (extras, groups) in choices.items():
+        if "ray" in map(name_in, _listed(own, extras, groups)):
+            yield flag
+
+
+def _workspace_root(own: UvSettings) -> UvSettings:
+    folder = own.pyproject.folder
+    if not any((parent / "pyproject.toml").is_file() for parent in folder.parents):
+        return own
+    root = uv_lock.workspace_root(folder)
+    return own if root.samefile(folder) else UvSettings.of(Pyproject.read(root / "pyproject.toml"))
+
+
+def _local_projects(
+    first: list[UvSettings], places: Iterable[Direct], follow: bool
+) -> list[UvSettings]:
+    """The projects on this machine that are part of this one. `follow` adds those they name."""
+    base = first[0].pyproject.folder
+    found = {each.pyproject.file.path.resolve(): each for each in first}
+    waiting = [*places, *(p for each in first if follow for p in each.places(base))]
+    while waiting:
+        place = waiting.pop()
+        file = place.path(base) / "pyproject.toml" if place.kind == "folder" else None
+        if file and file not in found and file.is_file():
+            found[file] = UvSettings.of(Pyproject.read(file))
+            waiting += found[file].places(base) if follow else ()
+    return [found[file] for file in sorted(found, key=lambda file: os.path.relpath(file, base))]
+
+
+def _requires_python(own: UvSettings, root: UvSettings, local: list[UvSettings]) -> Line:
+    """As for uv, what every project in the workspace allows."""
+    inside = [
+        each.pyproject.requires_python
+        for each in local
+        if each.pyproject.folder.is_relative_to(root.pyproject.folder.resolve())
+    ]
+    lines = [line for line in (own.pyproject.requires_python, *inside) if line.text]
+    text = ",".join(dict.fromkeys(line.text for line in lines))
+    return Line(text, lines[0].where if lines else str(own.pyproject.file.path))
+
+
+def _project_flag(folder: Path) -> str:
+    return "" if folder == Path.cwd() else f" --project {shlex.quote(str(folder))}"

@@ -1,0 +1,173 @@
+"""What `[tool.uv]` says about where packages come from, and how they are built."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from launcher.build.spec.direct import Direct, parse_direct
+from launcher.build.spec.pyproject import Pyproject, plain
+from launcher.build.spec.requirements import PipSection
+from launcher.tomlfile import TomlFile
+
+_PASSED_TO_BUILDS = ("extra-build-variables", "config-settings", "config-settings-package")
+# uv takes these from a pyproject.toml alone, and refuses them in a file of settings.
+_NOT_SETTINGS = (
+    *("build-backend", "conflicts", "default-groups", "dependency-groups", "dev-dependencies"),
+    *("environments", "managed", "package", "required-environments", "sources", "workspace"),
+)
+
+
+class _Source(msgspec.Struct):
+    git: str = ""
+    rev: str = ""
+    tag: str = ""
+    branch: str = ""
+    url: str = ""
+    path: str = ""
+    subdirectory: str = ""
+
+
+class _Index(msgspec.Struct):
+    url: str
+    name: str = ""
+    explicit: bool = False
+    default: bool = False
+    format: str = "simple"
+
+
+class _BuildDependency(msgspec.Struct, rename="kebab"):
+    requirement: str
+    match_runtime: bool = False
+
+
+class _Table(msgspec.Struct, rename="kebab"):
+    package: bool | None = None
+    default_groups: list[str] | str = msgspec.field(default_factory=lambda: ["dev"])
+    dev_dependencies: list[str] | None = None
+    override_dependencies: list[Any] = []
+    constraint_dependencies: list[Any] = []
+    sources: dict[str, _Source | list[_Source]] = {}
+    index: list[_Index] = []
+    index_url: str = ""
+    extra_index_url: list[str] = []
+    find_links: list[str] = []
+    no_index: bool = False
+    index_strategy: str = "first-index"
+    no_build_isolation: bool = False
+    no_build_isolation_package: list[str] = []
+    extra_build_dependencies: dict[str, list[str | _BuildDependency]] = {}
+
+
+@dataclass(frozen=True)
+class UvSettings:
+    pyproject: Pyproject
+    written: dict[str, Any]
+    table: _Table
+
+    @classmethod
+    def of(cls, pyproject: Pyproject) -> UvSettings:
+        file, keys = pyproject.file, ("tool", "uv")
+        written = plain(file.converted(pyproject.tables.tool.get("uv", {}), dict[str, Any], keys))
+        file.converted(written, _Table, keys)
+        if file.path.name == "pyproject.toml" and (pyproject.folder / "uv.toml").is_file():
+            own_file = TomlFile.read(pyproject.folder / "uv.toml")
+            own_file.converted(plain(own_file.document), _Table)
+            written |= plain(own_file.document)
+        return cls(pyproject, written, msgspec.convert(written, _Table))
+
+    @property
+    def groups(self) -> list[str]:
+        has_older_dev_list = self.table.dev_dependencies is not None
+        return sorted({*self.pyproject.groups, *(["dev"] if has_older_dev_list else [])})
+
+    @property
+    def default_groups(self) -> list[str]:
+        if isinstance(self.table.default_groups, str):  # "all"
+            return self.groups
+        named = map(canonicalize_name, self.table.default_groups)
+        return [name for name in named if name in self.groups]
+
+    def portable(self) -> dict[str, Any]:
+        """The table with whole paths, for a file in another folder."""
+
+        def anchored(value: Any, key: str = "") -> Any:
+            if isinstance(value, dict):
+                return {name: anchored(item, name) for name, item in value.items()}
+            if isinstance(value, list):
+                return [anchored(item, key) for item in value]
+            is_place = key in ("path", "url", "index-url", "extra-index-url", "find-links")
+            is_path = is_place and isinstance(value, str) and "://" not in value
+            return os.path.normpath(self.pyproject.folder / value) if is_path else value
+
+        return {k: anchored(v, k) for k, v in self.written.items() if k != "required-version"}
+
+    def config(self) -> dict[str, Any] | None:
+        """Settings to give uv instead, if the project insists on another release of it."""
+        if "required-version" not in self.written:
+            return None
+        return {key: value for key, value in self.portable().items() if key not in _NOT_SETTINGS}
+
+    def add_indexes(self, section: PipSection, for_all_packages: bool) -> None:
+        table = self.table
+        indexes = [*table.index, *(_Index(url) for url in table.extra_index_url)]
+        indexes += [_Index(url, format="flat") for url in table.find_links]
+        indexes += [_Index(table.index_url, default=True)] if table.index_url else []
+        for index in indexes:
+            is_explicit = index.explicit or not for_all_packages
+            flag = "--index-url" if index.default and not is_explicit else "--extra-index-url"
+            flag = "--find-links" if index.format == "flat" else flag
+            option = f"{flag} {self._from(section.folder, index.url)}"
+            section.add_index(option, self.pyproject.file.where("uv", index.url))
+            section.project.index_names.setdefault(option, index.name)
+            if is_explicit:
+                section.project.explicit_indexes.append(option)
+
+    def add_rules(self, section: PipSection) -> None:
+        """Those that hold for a whole workspace."""
+        table, rules = self.table, section.project
+        rules.index_strategy = table.index_strategy
+        rules.build = {key: self.written[key] for key in _PASSED_TO_BUILDS if key in self.written}
+        if table.no_index:
+            section.options.append("--no-index")
+        if table.no_build_isolation:
+            section.options.append("--no-build-isolation")
+        for name in table.no_build_isolation_package:
+            section.options.append(f"--no-build-isolation-package {canonicalize_name(name)}")
+        for name, needs in table.extra_build_dependencies.items():
+            for need in (_BuildDependency(n) if isinstance(n, str) else n for n in needs):
+                if need.match_runtime:
+                    rules.seeing_environment.append(canonicalize_name(name))
+                else:
+                    added = rules.build.setdefault("extra-build-dependencies", {})
+                    added.setdefault(name, []).append(need.requirement)
+
+    def places(self, base: Path) -> Iterator[Direct]:
+        """Every folder, repository and archive that the project names, as seen from `base`."""
+        pyproject, table = self.pyproject, self.table
+        for name, sources in table.sources.items():
+            where = pyproject.file.where("sources", name)
+            for source in sources if isinstance(sources, list) else [sources]:
+                revision = source.rev or source.tag or source.branch
+                text = source.url or (source.path and f"./{self._from(base, source.path)}")
+                if source.git:
+                    text = f"git+{source.git.removeprefix('git+')}{revision and f'@{revision}'}"
+                if text:
+                    yield parse_direct(text, where).within(source.subdirectory)
+        others = [*table.override_dependencies, *table.constraint_dependencies]
+        others = [text for text in (*others, *(table.dev_dependencies or ())) if type(text) is str]
+        lines = pyproject.requirements(pyproject.extras, pyproject.groups)
+        for line in [*lines, *pyproject.lines(others, "uv")]:
+            if url := Requirement(line.text).url:
+                url = url.replace("${PROJECT_ROOT}", str(pyproject.folder))
+                yield parse_direct(url, line.where)
+
+    def _from(self, base: Path, place: str) -> str:
+        return place if "://" in place else os.path.relpath(self.pyproject.folder / place, base)

@@ -1,0 +1,115 @@
+"""The compute node that a lock is made for, whichever machine makes it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from packaging import tags
+from packaging.markers import Marker, UndefinedComparison
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
+from launcher.errors import ConfigError
+
+# A glibc is known by the number after "2.".
+OLDEST_GLIBC = 28  # RHEL 8, the oldest system in common use at HPC centres
+IMAGE_GLIBCS = (OLDEST_GLIBC, 34, 39)  # those that conda-forge has, and so an image can have
+NEWEST_GLIBC = IMAGE_GLIBCS[-1]
+# Where the user leaves a choice, the first that serves. The newest is the last to get wheels.
+PYTHONS = ("3.12", "3.11", "3.13", "3.10", "3.14", "3.9")
+_OLD_TAGS = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
+
+
+@dataclass(frozen=True)
+class Target:
+    python: str  # the full version
+    glibc: int = OLDEST_GLIBC
+
+    @property
+    def python_minor(self) -> str:
+        return minor_of(self.python)
+
+    @property
+    def uv_platform(self) -> str:
+        # uv has no name for 2.29 and 2.30.
+        return f"x86_64-manylinux_2_{self.glibc if self.glibc > 30 else OLDEST_GLIBC}"
+
+    def applies(self, marker: object, extra: str = "") -> bool:
+        """Whether a requirement with this marker is meant for the node."""
+        return not marker or Marker(str(marker)).evaluate({**self.markers, "extra": extra})
+
+    @property
+    def markers(self) -> dict[str, str]:
+        return {
+            "implementation_name": "cpython",
+            "implementation_version": self.python,
+            "os_name": "posix",
+            "platform_machine": "x86_64",
+            "platform_python_implementation": "CPython",
+            "platform_release": "4.18.0",
+            "platform_system": "Linux",
+            "platform_version": "",
+            "python_full_version": self.python,
+            "python_version": self.python_minor,
+            "sys_platform": "linux",
+        }
+
+    def rank(self, file: str) -> int | None:
+        """How well a wheel suits the node, where 0 is best. None if it is no wheel for it."""
+        try:
+            wheel_tags = parse_wheel_filename(file)[3]
+        except InvalidWheelFilename:
+            return None
+        return min((self._ranks[tag] for tag in wheel_tags if tag in self._ranks), default=None)
+
+    @cached_property
+    def _ranks(self) -> dict[tags.Tag, int]:
+        version = [int(part) for part in self.python_minor.split(".")]
+        interpreter = f"cp{version[0]}{version[1]}"
+        platforms = [
+            f"{name}_x86_64"
+            for glibc in range(self.glibc, 4, -1)
+            for name in (f"manylinux_2_{glibc}", _OLD_TAGS.get(glibc))
+            if name
+        ] + ["linux_x86_64"]
+        ordered = [
+            *tags.cpython_tags(version, [interpreter, f"{interpreter}m"], platforms),
+            *tags.compatible_tags(version, interpreter, platforms),
+        ]
+        return {tag: rank for rank, tag in enumerate(ordered)}
+
+
+def require_valid_marker(marker: object, where: str) -> None:
+    """A marker can be well formed and still mean nothing, as `os_name ~= "nt"` is."""
+    try:
+        Target(f"{PYTHONS[0]}.0").applies(marker)
+    except (UndefinedComparison, KeyError, ValueError):
+        message = f"{where}: the marker `{marker}` cannot be evaluated"
+        raise ConfigError(message, hint="compare names with == or !=") from None
+
+
+def minor_of(python: str) -> str:
+    """3.12 of 3.12.4."""
+    return ".".join(re.findall(r"\d+", python)[:2])
+
+
+def glibc_minor(version: str) -> int:
+    """34 of a checked "2.34", within what launcher supports. Empty is the oldest."""
+    return min(max(int(version[2:] or 0), OLDEST_GLIBC), NEWEST_GLIBC)
+
+
+def parse_glibc(text: str, where: str) -> int:
+    """The floor that a file asks for."""
+    if not (match := re.fullmatch(r"2\.(\d\d)(\.\d+)?", text.strip())):
+        raise ConfigError(f"{where}: {text!r} is not a version of glibc", hint="2.34, for example")
+    if int(match[1]) > NEWEST_GLIBC:
+        message = f"{where}: the newest glibc that an image can have is 2.{NEWEST_GLIBC}"
+        raise ConfigError(message, hint=f"2.{NEWEST_GLIBC}")
+    return max(int(match[1]), OLDEST_GLIBC)
+
+
+def glibc_of_wheel(file: str) -> int:
+    """The oldest glibc, of those that launcher supports, on which a wheel runs."""
+    named = [int(minor) for minor in re.findall(r"manylinux_2_(\d+)_x86_64", file)]
+    return max(min(named, default=0), OLDEST_GLIBC)

@@ -1,0 +1,42 @@
+"""Runs launcher's own uv."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import uv
+
+from launcher import tools
+from launcher.errors import BuildError
+
+# These choose a project, a Python or packages, which must not depend on the caller's shell.
+_CHOOSING = re.compile(
+    r"VIRTUAL_ENV|UV_(FROZEN|LOCKED|(NO_)?DEV|NO_(DEFAULT_)?GROUPS?|(NO_)?PROJECT|WORKING_DIR\w*"
+    r"|(NO_)?MANAGED_PYTHON|(SYSTEM_)?PYTHON|PYTHON_PREFERENCE|NO_SOURCES\w*|NO_EDITABLE"
+    r"|NO_BUILD_ISOLATION|REQUIRE_HASHES)"
+)
+_FOR_UVS_OWN_USERS = re.compile(r"`--[a-z]|`uv |tool\.uv")
+
+
+def run(
+    arguments: Sequence[str | Path], failure: str, folder: Path, variables: Mapping[str, str]
+) -> str:
+    """Runs uv in `folder`, and returns what it printed."""
+    env = {name: value for name, value in variables.items() if not _CHOOSING.fullmatch(name)}
+    argv = [uv.find_uv_bin(), *arguments, "--no-python-downloads", "--color", "never"]
+    return tools.run(
+        argv,
+        error=BuildError,
+        failure=failure,
+        env=env | {"UV_NO_WRAP": "1"},
+        cwd=folder,
+        tidy=_without_uvs_advice,
+    ).stdout
+
+
+def _without_uvs_advice(said: str) -> str:
+    """Our users cannot give uv an option or a command."""
+    first, *hints = re.split(r"(?m)^(?=\s*hint: )", said)
+    return first + "".join(hint for hint in hints if not _FOR_UVS_OWN_USERS.search(hint))
