@@ -13,6 +13,7 @@ from helpers import (
     from_conda_forge,
     give_to_user,
     install_launcher,
+    output_of,
     unpack,
 )
 from hypothesis import settings
@@ -153,6 +154,20 @@ def conda_tools(workspace):
     for program in prefix.glob("bin/*zstd*"):
         program.unlink()
     return prefix / "bin"
+
+
+@pytest.fixture(scope="session")
+def pixi(workspace):
+    """Runs the real pixi in a folder, as a project's author would."""
+    program = from_conda_forge(workspace / "pixi", "pixi") / "bin/pixi"
+
+    def run(folder, *words):
+        # Unless it is given a map of conda's names to pip's, it fetches one from its own site.
+        (folder / "names.json").write_text("{}")
+        env = {**os.environ, "PIXI_CACHE_DIR": f"{folder}.pixi-cache"}
+        return output_of(program, *words, cwd=folder, env=env)
+
+    return run
 
 
 @pytest.fixture(scope="session")

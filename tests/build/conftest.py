@@ -124,7 +124,7 @@ def pip_only(project, server, installed_files, tmp_path):
 def channel(tmp_path):
     """Writes a conda channel below ./www. Each tiny package is `name version needs...`."""
 
-    def write(folder, *packages):
+    def write(folder, *packages, files=None):
         records = {}
         for subdir in ("noarch", "linux-64"):
             (root := tmp_path / "www" / folder / subdir).mkdir(parents=True)
@@ -136,7 +136,15 @@ def channel(tmp_path):
             members = {metadata: f"Name: {name}\nVersion: {version}\n"}
             if name == "python":  # a stand-in, which runs the tests' own
                 members = {"bin/python": f'#!/bin/sh\nexec {sys._base_executable} "$@"\n'}
-            listed = [{"_path": path, "path_type": "hardlink"} for path in members]
+            members |= (files or {}).get(name, {})
+            listed = [
+                {
+                    "_path": path,
+                    "path_type": "hardlink",
+                    "sha256": sha256(text.encode()).hexdigest(),
+                }
+                for path, text in members.items()
+            ]
             members["info/paths.json"] = json.dumps({"paths_version": 1, "paths": listed})
             members["info/index.json"] = json.dumps(index)
             with tarfile.open(file := root / f"{name}-{version}-0.tar.bz2", "w:bz2") as tar:

@@ -1,39 +1,71 @@
 """A package index for a bed, which has no route to a real one: the locked files, and no others."""
 
+import json
 import shutil
 import sys
+from collections import defaultdict
+from contextlib import contextmanager
 
 import requests
-from helpers import output_of
+from helpers import eventually, output_of
 
 from launcher.build.conda.solve import Channels
 from launcher.files import write_file
 
+VARIABLES = {
+    "CONDA_CHANNEL_ALIAS": "http://login:8000",
+    "PIP_INDEX_URL": "http://login:8000/simple",
+}
 
-def mirror(folder, recipes, downloads):
-    """Lays the files out for CONDA_CHANNEL_ALIAS=URL and PIP_INDEX_URL=URL/simple."""
-    kept = downloads / "test-mirror"
+
+@contextmanager
+def mirror(place, recipes, downloads):
+    """Serves the packages of each spec and lock from the login host, where VARIABLES point."""
+    folder, kept = place.folder / "mirror", downloads / "test-mirror"
+    _add_conda(folder, recipes, kept)
+    for _, lock in recipes:
+        _add_pip(folder, lock, kept)
+    server = place.background("python", "-m", "http.server", "-d", folder, 8000, quiet=True)
+    try:
+        probe = ["bash", "-c", ": </dev/tcp/login/8000"]
+        eventually(lambda: not place.run(*probe, code=None).returncode)
+        yield
+    finally:
+        server.signal("TERM")
+        server.finish()
+        shutil.rmtree(folder)
+
+
+def _add_conda(folder, recipes, kept):
+    records = defaultdict(dict)
     for spec, lock in recipes:
-        places = {}
         for package in lock.conda:
-            places[package.file] = folder / package.channel / package.subdir
             if not (kept / package.file).exists():
                 answer = requests.get(Channels(spec).url(package), timeout=300)
                 answer.raise_for_status()
                 write_file(kept / package.file, answer.content)
-        places |= {package.file: folder / "simple" / package.name for package in lock.pip}
-        if missing := [package for package in lock.pip if not (kept / package.file).exists()]:
-            pins = [f"{p.name}=={p.version} --hash=sha256:{p.sha256}\n" for p in missing]
-            (kept / "wanted.txt").write_text("".join(pins))
-            fetch = [
-                "download",
-                "--no-deps",
-                "--only-binary=:all:",
-                "--python-version",
-                lock.python,
-            ]
-            output_of(sys.executable, "-m", "pip", *fetch, "-r", "wanted.txt", cwd=kept)
-        for file, place in places.items():
-            place.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(kept / file, place / file)
-    return folder
+            _place(kept / package.file, subdir := folder / package.channel / package.subdir)
+            records[subdir][package.file] = json.loads(Channels(spec).record(package).to_json())
+    for subdir, listed in records.items():
+        tables = {"packages": ".tar.bz2", "packages.conda": ".conda"}
+        repodata = {
+            table: {file: record for file, record in listed.items() if file.endswith(suffix)}
+            for table, suffix in tables.items()
+        }
+        (subdir / "repodata.json").write_text(json.dumps(repodata))
+
+
+def _add_pip(folder, lock, kept):
+    tools = [tool for package in lock.pip for tool in package.build_with]
+    packages = [package for package in (*lock.pip, *tools) if not package.source]
+    if missing := [package for package in packages if not (kept / package.file).exists()]:
+        fetch = ["download", "--no-deps", "--only-binary=:all:", "--python-version", lock.python]
+        pins = "".join(f"{package.pin}\n" for package in missing)
+        output_of(sys.executable, "-m", "pip", *fetch, "-r", "/dev/stdin", input=pins, cwd=kept)
+    for package in packages:
+        _place(kept / package.file, folder / "simple" / package.name)
+
+
+def _place(file, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(file, folder / file.name)

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from helpers import eventually
 from laptop import PASSWORD
-from mirror import mirror
+from mirror import VARIABLES, mirror
 
 from launcher.build import toolbox
 from launcher.build.lock.locking import checked_lock
@@ -85,30 +85,20 @@ def test_a_killed_upload_is_resumed_by_the_next_command(laptop):
 def test_a_client_that_cannot_build_has_the_login_node_do_it(laptop, name, downloads):
     rack, spec = laptop.rack, Search().find("ray-cpu").spec
     recipes = [(spec, checked_lock(spec)), toolbox.recipe("zstd"), toolbox.recipe("builder")]
-    served = mirror(rack.work / "mirror", recipes, downloads)
     shutil.rmtree(at_delftblue(laptop, "artifacts"), ignore_errors=True)
-    index = {
-        "CONDA_CHANNEL_ALIAS": "http://login:8000",
-        "PIP_INDEX_URL": "http://login:8000/simple",
-    }
     settings = rack.folder / "state/profile.d/mirror.sh"
-    server = rack.background("python", "-m", "http.server", "-d", served, 8000, quiet=True)
+    told = {**VARIABLES, "LAUNCHER_BUILD_ON": "site"}
     try:
-        eventually(
-            lambda: not laptop.run("bash", "-c", ": </dev/tcp/login/8000", code=None).returncode
-        )
-        told = {**index, "LAUNCHER_BUILD_ON": "site"}
         settings.write_text("export CONDA_CHANNEL_ALIAS=http://login:8001")
         said = laptop.up(name, *PI, env=told, code=125).stderr
         assert "reaches no package index" in said
         assert "try: --artifact" in said
 
-        settings.write_text("".join(f"export {key}={value}\n" for key, value in index.items()))
-        done = laptop.up(name, *PI, env=told)
+        settings.write_text("".join(f"export {key}={value}\n" for key, value in VARIABLES.items()))
+        with mirror(rack, recipes, downloads):
+            done = laptop.up(name, *PI, env=told)
     finally:
         settings.unlink()
-        server.signal("TERM")
-        server.finish()
     assert "pi is about 3.1" in done.stdout
     assert re.findall(r"Uploading (\S+ \S+)", done.stderr) == ["a copy"]
     fetch = ["build", "--site", "delftblue", "--ssh", "site", "--output", "../dist"]

@@ -9,7 +9,7 @@ from helpers import TESTS, give_to_user
 
 from launcher.build.conda import solve as conda
 from launcher.build.lock.locking import checked_lock
-from launcher.build.pip import solve as pip
+from launcher.build.pip import install as pip
 from launcher.build.spec.finding import Search
 
 WHERE = ["--", "sh", "-c", 'echo "$CONDA_PREFIX $TMPDIR"']
@@ -21,7 +21,7 @@ def own_tarball(workspace, downloads):
     spec = Search().find(TESTS / "envs/old-ray").spec
     lock, prefix = checked_lock(spec), workspace / "own"
     conda.install(spec, lock.conda, prefix, str(prefix), downloads)
-    pip.install(spec, lock.pip, prefix, downloads)
+    pip.install(spec, lock, prefix, downloads)
     (prefix / "etc/conda/activate.d").mkdir(parents=True, exist_ok=True)
     (prefix / "etc/conda/activate.d/lax.sh").write_text('export ACTIVATED="yes$NEVER_SET"\n')
     path = workspace / "own.tar.gz"
