@@ -23,7 +23,7 @@ help:
 	@echo "make release build all three into dist/release, with an SBOM and SHA256SUMS"
 	@echo "make push    build the image and push it to IMAGE=REGISTRY/PROJECT/NAME:TAG"
 	@echo "make bench   time starts on three-node Slurm against the alternatives; needs root"
-	@echo "             BENCH=scale counts calls on up to 200 nodes, and BENCH=build times the build"
+	@echo "             BENCH=scale counts calls on up to 200 nodes; BENCH=build and BENCH=lock time those"
 	@echo "make test    run the core tests, and test-all the rest too; ARGS='-k word' goes to pytest"
 	@echo "make lint    ruff, mypy and shellcheck"
 

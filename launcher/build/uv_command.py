@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -26,14 +27,16 @@ def run(
     """Runs uv in `folder`, and returns what it printed."""
     env = {name: value for name, value in variables.items() if not _CHOOSING.fullmatch(name)}
     argv = [uv.find_uv_bin(), *arguments, "--no-python-downloads", "--color", "never"]
-    return tools.run(
-        argv,
-        error=BuildError,
-        failure=failure,
-        env=env | {"UV_NO_WRAP": "1"},
-        cwd=folder,
-        tidy=_without_uvs_advice,
-    ).stdout
+    # uv leaves lock files in the temporary folder, which on a login node is everyone's.
+    with tempfile.TemporaryDirectory(prefix="launcher-uv-") as temp:
+        return tools.run(
+            argv,
+            error=BuildError,
+            failure=failure,
+            env=env | {"UV_NO_WRAP": "1", "TMPDIR": temp},
+            cwd=folder,
+            tidy=_without_uvs_advice,
+        ).stdout
 
 
 def _without_uvs_advice(said: str) -> str:

@@ -27,8 +27,8 @@ dependencies = ["ray", "numpy==1.26.4"]
 dev = ["iniconfig"]
 
 [build-system]
-requires = ["flit-core"]
-build-backend = "flit_core.buildapi"
+requires = ["uv_build"]
+build-backend = "uv_build"
 """
 PIXI = """\
 [workspace]

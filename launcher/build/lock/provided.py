@@ -71,7 +71,9 @@ def provided_by(spec: Spec, packages: Sequence[CondaPackage], cache: Path) -> li
                 texts = await _metadata_in(client, channels.url(package), cache)
         except (OSError, exceptions.ExtractError, exceptions.IoError) as error:
             raise BuildError(
-                f"cannot read {package.file}", detail=channels.explain(error)
+                f"cannot read {package.file}",
+                detail=channels.explain(error),
+                hint=f"check that the channel {package.channel}, or its mirror here, has that file",
             ) from None
         found = [d for text in texts if text and (d := _parse(text, package))]
         write_json(known, found)
