@@ -25,6 +25,12 @@ _FROM_SYSROOT = {
     r"sbin/ldconfig": r"usr/sbin/ldconfig",
 }
 _KEPT = re.compile(r"(bin|etc|libexec|ssl|share/(licenses|terminfo|zoneinfo))/.*|lib/.*\.so[.\d]*")
+# `hostname` comes with these, and security scanners reject an image that has telnet or rsh.
+_NETWORK_TOOLS = re.compile(
+    r"(bin|libexec)/(t?ftp|r(exec|login|sh)|talk|telnet)d?"
+    r"|bin/(ifconfig|ping6?|rcp|traceroute|whois)|libexec/(inet|syslog|uucp)d"
+)
+_SANITIZERS = re.compile(r"lib[a-z]*san\.so")
 _ACTIVATE = f"""\
 # Activates the environment, once. A login shell may have reset PATH, so that is always mended.
 case ":$PATH:" in *:{PREFIX}/bin:*) ;; *) PATH={PREFIX}/bin:$PATH ;; esac
@@ -90,11 +96,16 @@ def install_system(folder: Path, floor: str, cache: Path) -> Entries:
             for pattern, target in _FROM_SYSROOT.items():
                 if match := re.fullmatch(pattern, name.removeprefix(f"{_SYSROOT}/")):
                     entries[match.expand(target)] = folder / name
-        elif _KEPT.fullmatch(name) and not re.search(r"lib[a-z]*san\.so", name):
+        elif _is_kept(name):
             entries[f"usr/{name}"] = folder / name
             if re.fullmatch(r"lib/[^/]+", name):  # the loader looks in lib64 only
                 entries[f"usr/lib64/{name[4:]}"] = Link(f"../{name}")
     return entries | _skeleton(glibc)
+
+
+def _is_kept(name: str) -> bool:
+    is_unwanted = _NETWORK_TOOLS.fullmatch(name) or _SANITIZERS.search(name)
+    return bool(_KEPT.fullmatch(name)) and not is_unwanted
 
 
 def _skeleton(glibc: str) -> Entries:

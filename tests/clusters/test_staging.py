@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import conda_pack
 import pytest
@@ -13,6 +14,9 @@ from launcher.build.pip import install as pip
 from launcher.build.spec.finding import Search
 
 WHERE = ["--", "sh", "-c", 'echo "$CONDA_PREFIX $TMPDIR"']
+OLD_GETCONF = """#!/bin/sh
+if [ "$1" = GNU_LIBC_VERSION ]; then echo glibc 2.28; else exec /usr/bin/getconf "$@"; fi
+"""
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +74,24 @@ def test_each_node_verifies_the_artifact(place, name, damage):
     assert done.stderr.count("error:") == 1
     place.assert_clean()
     copy.unlink()
+
+
+def test_a_node_refuses_a_tarball_that_needs_a_newer_glibc(slurm, name):
+    """A getconf that answers as on RHEL 8 stands in for an old node."""
+    folder = slurm.work / name
+    folder.mkdir()
+    (folder / "getconf").write_text(OLD_GETCONF)
+    (folder / "getconf").chmod(0o755)
+    artifact = shutil.copy(slurm.artifact, folder)
+    manifest = json.loads(Path(f"{slurm.artifact}.json").read_text())
+    Path(f"{artifact}.json").write_text(json.dumps({**manifest, "glibc": "2.31"}))
+    give_to_user(folder)
+    site = slurm.profile(f"prologue = 'PATH={folder}:$PATH'")
+    done = slurm.up(name, "--artifact", f"site:{artifact}", site=site, code=125)
+    assert "this node has glibc 2.28, and the tarball needs 2.31" in done.stderr
+    assert "--format sif" in done.stderr
+    slurm.assert_clean()
+    shutil.rmtree(folder)
 
 
 @pytest.mark.extended

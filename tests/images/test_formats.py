@@ -18,7 +18,7 @@ from launcher.build.artifact import Contents, open_artifact
 from launcher.build.lock.locking import checked_lock
 from launcher.build.oci import write_oci
 from launcher.build.oci_archive import OciArchive
-from launcher.build.rootfs import Image
+from launcher.build.rootfs import Image, install_system
 from launcher.build.spec.finding import Search
 
 ALL = ["--format=pack", "--format=sif", "--format=oci"]
@@ -101,6 +101,17 @@ def test_a_cuda_image_asks_the_nvidia_runtime_for_a_driver(tmp_path, downloads):
         "NVIDIA_DRIVER_CAPABILITIES=compute,utility",
         "NVIDIA_REQUIRE_CUDA=cuda>=12.0",
     }
+
+
+@pytest.mark.parametrize(("floor", "glibc"), [("", "2.28"), ("2.31", "2.34"), ("2.39", "2.39")])
+def test_an_image_gets_a_glibc_that_meets_the_floor(tmp_path, downloads, floor, glibc):
+    entries = install_system(tmp_path, floor, downloads)
+    loader, libc = entries["lib64/ld-linux-x86-64.so.2"], entries["lib64/libc.so.6"]
+    under_its_glibc = [loader, "--library-path", libc.parent]
+    getconf, hostname = entries["usr/bin/getconf"], entries["usr/bin/hostname"]
+    assert output_of(*under_its_glibc, getconf, "GNU_LIBC_VERSION").split() == ["glibc", glibc]
+    assert output_of(*under_its_glibc, hostname).strip() == os.uname().nodename
+    assert not [name for name in entries if re.search("/(telnet|rsh|ftp)d?$", name)]
 
 
 def test_inspect(cli, built):
