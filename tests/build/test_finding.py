@@ -25,6 +25,10 @@ SCRIPT = '# /// script\n# dependencies = ["ray"]\n# ///\n'
             "requirements.txt; passed over pyproject.toml, which does not list Ray",
         ),
         (
+            {"pyproject.toml": '[tool.launcher]\nconda = ["gxx"]', "requirements.txt": "ray"},
+            "requirements.txt; passed over pyproject.toml, but for its [tool.launcher]",
+        ),
+        (
             {"pyproject.toml": PROJECT % "xarray"},
             "the shipped ray-cpu; passed over pyproject.toml, which does not list Ray "
             "(--env pyproject.toml takes it anyway)",

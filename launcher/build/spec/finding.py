@@ -12,6 +12,7 @@ from pathlib import Path
 from launcher import paths
 from launcher.build.spec import advice
 from launcher.build.spec.environment import YAML_NAMES, Kind, Selection, Spec
+from launcher.build.spec.own_table import OwnTable, own_table_beside
 from launcher.build.spec.pins import LOCK_LIMIT
 from launcher.build.spec.pyproject import has_script_metadata
 from launcher.build.spec.reading import is_pixi_project, kind_of, project_file, read_spec
@@ -73,6 +74,8 @@ class Search:
             if spec:
                 first = f"as {project_file(file).name} comes first"
                 others = {other: reasons.get(other, first) for other in files if other != file}
+                if _takes_own_table_beside(spec):
+                    others[folder / "pyproject.toml"] = "but for its [tool.launcher]"
                 return Found(spec, (*_listed(others), *_unread_locks(spec)))
         # Whoever chooses an extra or a Python means the project, whatever it lists.
         is_meant = not default or any(name in self.insisted for name in (*_CHOICES, "python"))
@@ -164,6 +167,10 @@ def _mentions_ray(file: Path) -> bool:
             if _RAY.search(read_text(path, "replace", LOCK_LIMIT)):
                 return True
     return False
+
+
+def _takes_own_table_beside(spec: Spec) -> bool:
+    return spec.kind in ("requirements", "pylock") and own_table_beside(spec.path) != OwnTable()
 
 
 def _listed(reasons: dict[Path, str]) -> tuple[str, ...]:
