@@ -8,11 +8,13 @@ import launcher
 from launcher import paths
 from launcher.build.artifact import MANIFEST_VERSION, Manifest
 from launcher.build.lock.locking import checked_lock
+from launcher.build.spec.environment import Selection
 from launcher.build.spec.reading import read_spec
 from launcher.files import read_versioned
 from launcher.sites import load_site
 
 V1 = Path(__file__).parent / "v1"
+V3 = V1.with_name("v3")
 
 
 def test_a_lock_is_still_fresh():
@@ -25,6 +27,22 @@ def test_a_lock_with_an_index_and_a_commit_is_still_fresh():
     assert spec.pip.sources()[built.source][0].shown.endswith("/greet.git")
     assert [tool.name for tool in built.build_with] == ["setuptools"]
     assert spec.pip.indexes()[private.index] == "--extra-index-url ${LAB_INDEX}"
+
+
+def test_a_lock_with_a_branch_and_a_raised_glibc_is_still_fresh():
+    lock = checked_lock(read_spec(V3 / "environment.yaml"))
+    (from_git,) = [package for package in lock.pip if package.source]
+    assert (lock.version, lock.glibc, len(from_git.commit)) == (3, "2.31", 40)
+
+
+def test_the_lock_of_a_project_is_still_fresh_and_keeps_its_name():
+    spec = read_spec(V3 / "pyproject.toml", Selection(extras=("cluster",)))
+    assert checked_lock(spec).ray == "2.60"
+
+
+def test_a_lock_that_follows_a_projects_own_is_still_fresh():
+    lock = checked_lock(read_spec(V3 / "pylock.toml"))
+    assert {package.index for package in lock.pip} == {"project"}
 
 
 def test_a_manifest():
