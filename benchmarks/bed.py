@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 TESTS = Path(__file__).parent.parent / "tests"
-sys.path[:0] = [str(TESTS), str(TESTS / "clusters")]
+sys.path[:0] = [str(TESTS / "support")]
 
 import helpers  # noqa: E402
 from places import Slurm  # noqa: E402

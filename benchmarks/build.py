@@ -15,10 +15,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from launcher import paths
 from launcher.build.conda.solve import Channels
 from launcher.build.lock.locking import checked_lock
 from launcher.build.spec.finding import Search
+from launcher.util import paths
 
 BIN = Path(sys.executable).parent
 COMPRESSORS = {"zstd", "pigz", "mksquashfs"}

@@ -22,13 +22,15 @@ from launcher.errors import (
 )
 
 if TYPE_CHECKING:
-    from launcher.checkup import doctor
-    from launcher.cleaning import gc
-    from launcher.cluster import Cluster, get, ls, up
-    from launcher.dashboards import job_dashboard
-    from launcher.interactive import run, stage
-    from launcher.jobs.client import jobs_at
-    from launcher.status import Node, Status
+    from launcher.api.cleanup import gc
+    from launcher.api.cluster import Cluster
+    from launcher.api.dashboard import job_dashboard
+    from launcher.api.doctor import doctor
+    from launcher.api.jobs import jobs_at
+    from launcher.api.login_node import run, stage
+    from launcher.api.lookup import get, ls
+    from launcher.api.start import up
+    from launcher.state.model import Node, Status
 
 __version__ = "0.1.0"
 __all__ = [
@@ -58,12 +60,24 @@ __all__ = [
     "stage",
     "up",
 ]
-_HOMES = {"job_dashboard": "dashboards", "run": "interactive", "stage": "interactive"}
-_HOMES |= {"jobs_at": "jobs.client", "gc": "cleaning", "doctor": "checkup"}
+_HOMES = {
+    "Cluster": "api.cluster",
+    "Node": "state.model",
+    "Status": "state.model",
+    "doctor": "api.doctor",
+    "gc": "api.cleanup",
+    "get": "api.lookup",
+    "job_dashboard": "api.dashboard",
+    "jobs_at": "api.jobs",
+    "ls": "api.lookup",
+    "run": "api.login_node",
+    "stage": "api.login_node",
+    "up": "api.start",
+}
 
 
 def __getattr__(name: str) -> object:
     # Loaded on first use, so that `launcher --help` does not pay for it.
     if name not in __all__:
         raise AttributeError(f"module 'launcher' has no attribute {name!r}")
-    return getattr(import_module(f"launcher.{_HOMES.get(name, 'cluster')}"), name)
+    return getattr(import_module(f"launcher.{_HOMES[name]}"), name)

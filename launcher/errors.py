@@ -55,7 +55,7 @@ class AccessError(LauncherError):
     """A site, a Kubernetes cluster or a dashboard cannot be reached, or does not let us in."""
 
 
-class PassingError(AccessError):
+class TransientError(AccessError):
     """There was no answer, and trying again may help."""
 
 

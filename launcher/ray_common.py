@@ -9,16 +9,17 @@ from __future__ import annotations
 from typing import Any
 
 import launcher
-from launcher import driver, settings
+from launcher.api import ray_driver
+from launcher.api.cluster import Cluster, status_if_reachable
 from launcher.backends import backend_name, get_backend
 from launcher.build.lock.locking import checked_lock
-from launcher.cluster import Cluster, status_if_reachable
+from launcher.config.request import Request
 from launcher.errors import BuildError, ClusterError, ConfigError, VersionError
-from launcher.progress import log
-from launcher.settings import Request
-from launcher.source import Needs, Source
-from launcher.status import Node
-from launcher.units import GIB, MIB, show_size
+from launcher.lifecycle.request import chosen_site, resolve_request
+from launcher.staging.environment import Needs, Source
+from launcher.state.model import Node
+from launcher.util.progress import log
+from launcher.util.units import GIB, MIB, show_size
 
 __all__ = [
     "find_ray_workers",
@@ -87,7 +88,7 @@ def stop_ray_cluster(ray_cluster: Cluster) -> None:
 
 def _start(workers: int, **shape: Any) -> Cluster:
     _check_count("num_workers", workers)
-    request = settings.gather(None, nodes=workers + 1, **shape)
+    request = resolve_request(None, nodes=workers + 1, **shape)
     get_backend(backend_name(request)).size(request, True)  # a mistake must not cost the old one
     connectable = _foresee_connection(request)
     while _started:
@@ -102,7 +103,7 @@ def _foresee_connection(request: Request) -> bool:
     try:
         if spec := Source.of(request, Needs()).spec:
             lock = checked_lock(spec)
-            driver.require_match(spec.name, lock.ray or "", lock.python or "")
+            ray_driver.require_match(spec.name, lock.ray or "", lock.python or "")
     except VersionError as error:
         log.warning("this process will not be able to connect: %s", error)
         return False
@@ -140,7 +141,7 @@ def _live() -> list[Cluster]:
         statuses = zip(clusters, map(status_if_reachable, clusters), strict=True)
         return [c for c, s in statuses if not (s.ending or s.command or s.state == "stopping")]
 
-    return of(_in_use) or of(launcher.ls(settings.chosen_site()))
+    return of(_in_use) or of(launcher.ls(chosen_site()))
 
 
 def _node_count(cluster: Cluster) -> int:

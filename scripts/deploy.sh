@@ -2,8 +2,8 @@
 # deploy.sh ARTIFACT SHELL_PID
 # The work of deploy-env.sh: stages ARTIFACT, and prints the code that activates it.
 set +eu
-# shellcheck source=scripts/alone.sh
-source "${BASH_SOURCE[0]%/*}/alone.sh"
+# shellcheck source=scripts/standalone.sh
+source "${BASH_SOURCE[0]%/*}/standalone.sh"
 runtime=$(cd "$runtime" && pwd)
 # shellcheck disable=SC2016 # expanded where they are used
 ramdisk=(/dev/shm) disk=('$TMPDIR' /tmp /var/tmp) format=pack glibc='' defaults=()

@@ -5,8 +5,8 @@
 set +eu
 # shellcheck source=scripts/inherited.sh
 source "${BASH_SOURCE[0]%/*}/inherited.sh"
-# shellcheck source=scripts/alone.sh
-source "${BASH_SOURCE[0]%/*}/alone.sh"
+# shellcheck source=scripts/standalone.sh
+source "${BASH_SOURCE[0]%/*}/standalone.sh"
 # shellcheck source=scripts/container.sh
 source "$runtime/container.sh"
 # shellcheck source=/dev/null

@@ -52,8 +52,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         group = "kube" if item.path.parent.name == "kube" else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
-    folders = ["kube", "clusters", "images", "build", "pbs", "unit", "formats"]
-    items.sort(key=lambda item: folders.index(item.path.parent.name))
+    slowest_first = {"kube": 0, "clusters": 1, "images": 2, "build": 3, "pbs": 4}
+    items.sort(key=lambda item: slowest_first.get(item.path.parent.name, len(slowest_first)))
 
 
 def pytest_report_header(config):

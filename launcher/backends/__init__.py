@@ -5,10 +5,18 @@ from __future__ import annotations
 from importlib import import_module
 from typing import cast
 
-from launcher.backends.base import Backend, Job
-from launcher.settings import Request
+from launcher.backends.base import Backend, JobState
+from launcher.config.request import Request
 
-__all__ = ["Backend", "Job", "backend_name", "get_backend"]
+__all__ = ["Backend", "JobState", "backend_name", "get_backend"]
+_MODULES = {
+    "local": "local",
+    "slurm": "slurm.scheduler",
+    "slurm_step": "slurm.in_allocation",
+    "pbs": "pbs.scheduler",
+    "pbs_step": "pbs.in_allocation",
+    "kuberay": "kuberay.backend",
+}
 
 
 def backend_name(request: Request) -> str:
@@ -17,4 +25,4 @@ def backend_name(request: Request) -> str:
 
 
 def get_backend(name: str) -> Backend:
-    return cast(Backend, import_module(f"launcher.backends.{name}"))
+    return cast(Backend, import_module(f"launcher.backends.{_MODULES[name]}"))

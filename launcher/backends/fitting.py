@@ -7,12 +7,13 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from launcher.config.options import Options
+from launcher.config.plan import Resources
+from launcher.config.request import Request
 from launcher.errors import ConfigError, RequestError, as_listed, suggest
-from launcher.plan import Resources
-from launcher.settings import Options, Request
 from launcher.sites import Partition, Site
 from launcher.sites.model import PLAIN_WORD, Size
-from launcher.units import MIB, counted, parse_size, parse_time, show_size, show_time
+from launcher.util.units import MIB, counted, parse_size, parse_time, show_size, show_time
 
 Changes = dict[str, int | str]
 

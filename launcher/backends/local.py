@@ -8,15 +8,15 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.backends import process
-from launcher.backends.base import Job, job_script, refuse_options
+from launcher.backends.base import JobState, job_script, refuse_options
+from launcher.backends.batch import process
+from launcher.config.plan import Plan, Resources
+from launcher.config.request import Request
 from launcher.errors import RequestError, SchedulerError
-from launcher.plan import Plan, Resources
-from launcher.progress import log
-from launcher.record import Allocation, Record
-from launcher.settings import Request
 from launcher.sites import Site
-from launcher.units import MIB, counted, show_size
+from launcher.state.folder_store import Allocation, FolderStore
+from launcher.util.progress import log
+from launcher.util.units import MIB, counted, show_size
 
 QUEUED = False
 
@@ -49,26 +49,26 @@ def size(request: Request, dry_run: bool) -> Resources:
     )
 
 
-def render(plan: Plan, site: Site, record: Record) -> str:
+def render(plan: Plan, site: Site, record: FolderStore) -> str:
     words = [record.runtime / "local-nodes.sh", record.attempt.folder, plan.resources.nodes]
     logging = f"exec >>{shlex.quote(str(record.attempt.job_log))} 2>&1"
     return job_script(site, record, [logging], ["bash", *map(str, words), str(record.first_slot)])
 
 
-def submit(record: Record) -> Allocation:
+def submit(record: FolderStore) -> Allocation:
     return process.start(record, os.environ)
 
 
-def ask(record: Record) -> Job:
+def ask(record: FolderStore) -> JobState:
     allocation = record.allocation()
-    if record.look().finished or not allocation:
-        return Job("ended")
+    if record.read_state().finished or not allocation:
+        return JobState("ended")
     if record.host.ssh or not process.is_here(allocation):
         raise SchedulerError(f"{record.plan.name} is a local cluster of {allocation.host}")
-    return Job("running" if process.is_alive(allocation) else "ended")
+    return JobState("running" if process.is_alive(allocation) else "ended")
 
 
-def cancel(record: Record, force: bool = False) -> None:
+def cancel(record: FolderStore, force: bool = False) -> None:
     process.terminate(record.allocation())
 
 

@@ -13,12 +13,12 @@ from typing import Literal
 
 import msgspec
 
-from launcher.build.digests import CHUNK, remember, sha256_of
 from launcher.build.lock.lockfile import Sha256, Word
 from launcher.errors import ArtifactError
-from launcher.files import clear_partials, read_versioned, replacing, write_json
-from launcher.node.setting import release_of
-from launcher.progress import step
+from launcher.node.constants import release_of
+from launcher.util.files import clear_partials, read_versioned, replacing, write_json
+from launcher.util.hashing import CHUNK, remember, sha256_of
+from launcher.util.progress import step
 
 MANIFEST_VERSION = 1
 SUFFIXES = {"pack": ".tar.zst", "sif": ".sif", "oci": ".oci.tar"}
@@ -118,7 +118,7 @@ def open_artifact(path: Path, cache: Path) -> Artifact:
         hint = "cat {0}.part* > {0}".format(shlex.quote(str(path))) if split else ""
         raise ArtifactError(f"there is no artifact at {path}", hint=hint)
     if not manifest_path(path).exists():
-        from launcher.build.survey import survey
+        from launcher.build.formats.inspect import survey
 
         return Artifact(path, survey(path, cache))
 

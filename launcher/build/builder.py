@@ -27,12 +27,12 @@ from launcher.build.artifact import (
     manifest_path,
     open_artifact,
 )
-from launcher.build.digests import sha256_of
 from launcher.build.lock.lockfile import Lock
 from launcher.build.spec.environment import Spec
 from launcher.errors import BuildError, LauncherError
-from launcher.files import write_json
-from launcher.progress import log, step
+from launcher.util.files import write_json
+from launcher.util.hashing import sha256_of
+from launcher.util.progress import log, step
 
 if TYPE_CHECKING:
     from launcher.build.tree.install import Tree
@@ -143,7 +143,7 @@ def write_artifacts(
     work: Path,
     cache: Path,
 ) -> None:
-    from launcher.build import oci, pack, rootfs, sif
+    from launcher.build.formats import oci, pack, rootfs, sif
     from launcher.build.tree import check, gaps, libraries
     from launcher.build.tree.install import walk
 

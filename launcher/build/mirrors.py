@@ -11,9 +11,9 @@ from pathlib import Path
 import msgspec
 import yaml
 
-from launcher import paths
 from launcher.errors import ConfigError
-from launcher.files import read_text
+from launcher.util import paths
+from launcher.util.files import read_text
 
 
 class CondaSettings(msgspec.Struct, frozen=True):
@@ -93,7 +93,9 @@ def _condarc_files() -> Iterator[Path]:
     yield from (home / ".condarc", home / ".mambarc")
     if prefix := environ.get("CONDA_PREFIX"):
         yield from _condarc_in(Path(prefix))
-    yield from (paths.typed(environ[name]) for name in ("CONDARC", "MAMBARC") if environ.get(name))
+    yield from (
+        paths.expand_user(environ[name]) for name in ("CONDARC", "MAMBARC") if environ.get(name)
+    )
 
 
 def _condarc_in(folder: Path) -> list[Path]:

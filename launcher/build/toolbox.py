@@ -7,12 +7,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from launcher import paths
 from launcher.build.lock.lockfile import CondaPackage, Lock
 from launcher.build.lock.locking import checked_lock
 from launcher.build.spec.conda_yaml import read_environment
 from launcher.build.spec.environment import Spec
 from launcher.build.target import IMAGE_GLIBCS, OLDEST_GLIBC
+from launcher.util import paths
 
 
 def recipe(name: str) -> tuple[Spec, Lock]:

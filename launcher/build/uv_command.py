@@ -9,8 +9,8 @@ from pathlib import Path
 
 import uv
 
-from launcher import tools
 from launcher.errors import BuildError
+from launcher.util.subprocess import run_program
 
 # These choose a project, a Python or packages, which must not depend on the caller's shell.
 _CHOOSING = re.compile(
@@ -29,7 +29,7 @@ def run(
     argv = [uv.find_uv_bin(), *arguments, "--no-python-downloads", "--color", "never"]
     # uv leaves lock files in the temporary folder, which on a login node is everyone's.
     with tempfile.TemporaryDirectory(prefix="launcher-uv-") as temp:
-        return tools.run(
+        return run_program(
             argv,
             error=BuildError,
             failure=failure,

@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 from launcher import __version__
-from launcher.cli import artifacts, building, clusters, doctor, interactive, jobs, sites, up
+from launcher.cli import artifacts, build, clusters, doctor, interactive, jobs, sites, up
 from launcher.cli.common import Terminated, show_progress
 from launcher.errors import FAILURE_CODE, LauncherError
 
@@ -22,7 +22,7 @@ def cli() -> None:
     show_progress()
 
 
-for _module in (building, artifacts, up, clusters, interactive, jobs, sites, doctor):
+for _module in (build, artifacts, up, clusters, interactive, jobs, sites, doctor):
     for _command in _module.COMMANDS:
         cli.add_command(_command)
 

@@ -26,11 +26,12 @@ from launcher.errors import ArtifactError
 @json_option
 def inspect(artifact: str, packages: bool, as_json: bool, **place: Any) -> None:
     """Check an artifact's hash, and show what it holds. ARTIFACT is a file, site:PATH or a URL."""
-    from launcher import settings, source
-    from launcher.build.oci_archive import OciArchive
-    from launcher.units import show_size
+    from launcher.build.formats.oci_archive import OciArchive
+    from launcher.lifecycle.request import resolve_request
+    from launcher.staging.environment import open_given
+    from launcher.util.units import show_size
 
-    opened = source.open_given(artifact, settings.gather(**place))
+    opened = open_given(artifact, resolve_request(**place))
     found = opened.manifest
     if as_json:
         print_json(found.packages if packages else found)
@@ -77,20 +78,22 @@ def push(artifact: str | None, image: str | None, as_json: bool, **place: Any) -
 
     ARTIFACT may be left out for --image when dist/ holds one image.
     """
-    from launcher import settings, site_artifacts, source
+    from launcher.lifecycle.request import resolve_request
     from launcher.publish import registry
     from launcher.publish.reference import Reference
-    from launcher.site_folder import SiteFolder
+    from launcher.staging.artifacts import copy_to_site
+    from launcher.staging.environment import IN_PLACE, open_given
+    from launcher.staging.site_folder import SiteFolder
 
     if bool(image) == bool(place["site"]) or not (image or artifact):
         raise click.UsageError("give [ARTIFACT] --image REF, or ARTIFACT --site SITE")
     reference = Reference.parse(image) if image else None
-    request = settings.gather(**place)
-    opened = source.open_given((artifact or _only_image()).removeprefix(source.IN_PLACE), request)
+    request = resolve_request(**place)
+    opened = open_given((artifact or _only_image()).removeprefix(IN_PLACE), request)
     if not reference:
         host, folder = request.require_login_node(), SiteFolder.of(request)
-        copy = site_artifacts.copy_to_site(opened, host, folder.make(), folder.cache())
-        result = {"artifact": f"{source.IN_PLACE}{copy.path}"}
+        copy = copy_to_site(opened, host, folder.make(), folder.cache())
+        result = {"artifact": f"{IN_PLACE}{copy.path}"}
     elif opened.manifest.format == "oci":
         result = {"image": registry.push(opened.path, reference)}
     else:
@@ -111,15 +114,15 @@ def push(artifact: str | None, image: str | None, as_json: bool, **place: Any) -
 @site_option
 def release(envs: tuple[str, ...], output: Path, part_size: str, **options: Any) -> None:
     """Build every format from a fresh lock, with manifests, an SBOM and SHA256SUMS."""
-    from launcher import settings
+    from launcher.lifecycle.request import resolve_request
     from launcher.publish.release import write_release
-    from launcher.site_folder import cache_for
-    from launcher.source import find_environment
-    from launcher.units import MIB, parse_size
+    from launcher.staging.environment import find_environment
+    from launcher.staging.site_folder import cache_for
+    from launcher.util.units import MIB, parse_size
 
     if parse_size(part_size) < MIB:
         raise click.UsageError("--part-size must be at least 1M")
-    request = settings.gather(**options)
+    request = resolve_request(**options)
     specs = [find_environment(request, "ray-cpu", env).spec for env in envs or [None]]
     write_release(specs, output.resolve(), parse_size(part_size), cache_for(request))
     click.echo(output)

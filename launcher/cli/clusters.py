@@ -12,7 +12,7 @@ import launcher
 from launcher.cli.common import cluster_options, json_option, local_time, print_json, print_table
 
 if TYPE_CHECKING:
-    from launcher.status import Status
+    from launcher.state.model import Status
 
 name_argument = click.argument("name", required=False)
 _ENDED_SHOWN = 5
@@ -24,7 +24,7 @@ _ENDED_SHOWN = 5
 @json_option
 def ls(everything: bool, as_json: bool, **place: Any) -> None:
     """List the live clusters, and the last few that ended."""
-    from launcher.cluster import status_if_reachable
+    from launcher.api.cluster import status_if_reachable
 
     statuses = [status_if_reachable(cluster) for cluster in launcher.ls(**place)]
     if not everything:
@@ -59,7 +59,7 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
 
     import msgspec
 
-    from launcher.units import counted, show_size, show_time
+    from launcher.util.units import counted, show_size, show_time
 
     cluster = launcher.get(name, **place)
     found, workspace = cluster.status(), None
@@ -163,7 +163,7 @@ def scale(
 @json_option
 def gc(older_than: str, dry_run: bool, as_json: bool, **place: Any) -> None:
     """Clear what crashes left, and old artifacts that nothing uses. Results and logs stay."""
-    from launcher.units import show_size
+    from launcher.util.units import show_size
 
     cleared = launcher.gc(older_than=older_than, dry_run=dry_run, **place)
     if as_json:

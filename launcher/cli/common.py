@@ -126,7 +126,7 @@ class Terminated(KeyboardInterrupt):
 def show_progress() -> None:
     import logging
 
-    from launcher import progress
+    from launcher.util import progress
 
     class ToStderr(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:

@@ -11,7 +11,7 @@ from launcher.cli.up import up
 from launcher.errors import FAILURE_CODE
 
 if TYPE_CHECKING:
-    from launcher.checkup import Check
+    from launcher.diagnostics.checklist import Check
 
 _AS_FOR_UP = (
     *("env", "artifact", "format", "nodes", "cpus", "gpus", "memory", "time", "account"),
@@ -30,9 +30,9 @@ def doctor(as_json: bool, **options: Any) -> int:
 
     It builds nothing and leaves nothing. It exits 125 if a check fails.
     """
-    from launcher import checkup
+    import launcher
 
-    checks = checkup.doctor(on_check=None if as_json else _print, **options)
+    checks = launcher.doctor(on_check=None if as_json else _print, **options)
     if as_json:
         print_json(checks)
     return FAILURE_CODE if any(check.state == "failed" for check in checks) else 0

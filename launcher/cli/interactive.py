@@ -19,7 +19,7 @@ from launcher.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from launcher.tunnel import Tunnel
+    from launcher.jobs.dashboard_proxy import Tunnel
 
 
 @click.command()
@@ -89,7 +89,7 @@ def _offer(tunnel: Tunnel, no_browser: bool) -> None:
     import threading
     import webbrowser
 
-    from launcher.progress import log
+    from launcher.util.progress import log
 
     click.echo(tunnel.link)
     if "SSH_CONNECTION" in os.environ:

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 @json_option
 def sites(site: str | None, as_json: bool) -> None:
     """List the site profiles, or show one with its partitions."""
-    from launcher.progress import log
     from launcher.sites import load_site, site_names
+    from launcher.util.progress import log
 
     if site:
         (print_json if as_json else _describe)(load_site(site))
@@ -85,13 +85,13 @@ def _sizes(site: Site) -> Iterator[tuple[object, ...]]:
     """What each comes to for one node. One that this site cannot give is left out."""
     from contextlib import suppress
 
-    from launcher import settings
     from launcher.backends import get_backend
-    from launcher.units import show_size
+    from launcher.lifecycle.request import of_size
+    from launcher.util.units import show_size
 
     for name in site.sizes:
         with suppress(RequestError):
-            got = get_backend(str(site.backend)).size(settings.of_size(site, name), True)
+            got = get_backend(str(site.backend)).size(of_size(site, name), True)
             yield name, got.cpus, got.gpus or "-", show_size(got.memory), got.partition or "-"
 
 

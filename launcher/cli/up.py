@@ -82,8 +82,10 @@ def up(
     With a command: streams its output, releases the nodes and exits with its code. Ctrl-C stops
     the cluster; a hang-up does not. Without one: prints the cluster's name once it is ready.
     """
-    from launcher import cluster, settings, submission
-    from launcher.progress import log
+    from launcher.api import start
+    from launcher.lifecycle.request import resolve_request
+    from launcher.lifecycle.submit import plan_cluster
+    from launcher.util.progress import log
 
     options["secrets"] = options["secrets"] or None
     run: dict[str, Any] = {
@@ -96,11 +98,11 @@ def up(
         "auth": not no_auth,
     }
     if dry_run:
-        draft = submission.draw_up(settings.gather(site, **options), dry_run=True, **run)
+        draft = plan_cluster(resolve_request(site, **options), dry_run=True, **run)
         sys.stdout.buffer.write(os.fsencode(draft.script()))
         return 0
 
-    started = cluster.up(site=site, detach=True, **run, **options)
+    started = start.up(site=site, detach=True, **run, **options)
     try:
         if command and not detach:
             return started.wait(sys.stdout.buffer, sys.stderr.buffer)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from functools import cache
 
-from launcher.hosts.base import Dial, Done, Host
-from launcher.hosts.here import Here
+from launcher.hosts.base import CommandResult, Dial, Host
+from launcher.hosts.local import Here
 
-__all__ = ["HERE", "Dial", "Done", "Host", "host_at"]
+__all__ = ["HERE", "CommandResult", "Dial", "Host", "host_at"]
 
 HERE = Here()
 

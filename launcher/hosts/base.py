@@ -21,7 +21,7 @@ _TIMED_OUT = 124
 
 
 @dataclass(frozen=True)
-class Done:
+class CommandResult:
     code: int
     stdout: bytes
     stderr: str
@@ -83,7 +83,7 @@ class Host(ABC):
     def attach(self, script: Path) -> int:
         """Runs a file of bash code on our own streams and terminal."""
 
-    def again(self, action: Callable[[], T]) -> T:
+    def retry(self, action: Callable[[], T]) -> T:
         """Calls `action`, and anew after each break in the connection."""
         return action()
 
@@ -91,20 +91,20 @@ class Host(ABC):
         """In this block, a lost connection is waited for without end."""
         return nullcontext()
 
-    def shell(self, script: str, *arguments: Word, data: bytes = b"") -> Done:
+    def shell(self, script: str, *arguments: Word, data: bytes = b"") -> CommandResult:
         """Runs bash code, which must do no harm if a break in the connection makes it run twice."""
 
-        def collect() -> Done:
+        def collect() -> CommandResult:
             output, chunks = self.output(script, *arguments, data=data), []
             try:
                 while True:
                     chunks.append(next(output))
             except StopIteration as end:
-                return Done(end.value[0], b"".join(chunks), end.value[1])
+                return CommandResult(end.value[0], b"".join(chunks), end.value[1])
 
-        return self.again(collect)
+        return self.retry(collect)
 
-    def must(self, script: str, *arguments: Word, data: bytes = b"") -> bytes:
+    def check_output(self, script: str, *arguments: Word, data: bytes = b"") -> bytes:
         """As `shell`, for work on files: it stops at the first failure, which is an OSError."""
         done = self.shell(f"set -e -o pipefail\n{script}", *arguments, data=data)
         if done.code:
@@ -121,13 +121,13 @@ class Host(ABC):
         where = f"on {self.ssh}: " if self.ssh else ""
         return OSError(where + (last_lines(said, 3) or f"bash exited {code}"))
 
-    def run(self, argv: Sequence[Word], *, without: str = "", timeout: int = 120) -> Done:
+    def run(self, argv: Sequence[Word], *, without: str = "", timeout: int = 120) -> CommandResult:
         """Runs a program, less the variables whose whole names match `without`."""
         hidden = [name for name in self.environ if without and re.fullmatch(without, name)]
         unset = [f"--unset={name}" for name in hidden]
         done = self.shell('exec env "$@"', *unset, "timeout", "--foreground", timeout, *argv)
         if done.code == _TIMED_OUT:
-            return Done(done.code, done.stdout, f"{argv[0]} timed out after {timeout} s")
+            return CommandResult(done.code, done.stdout, f"{argv[0]} timed out after {timeout} s")
         return done
 
     def has_program(self, *names: str) -> bool:

@@ -19,10 +19,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from launcher import tools
-from launcher.errors import ConfigError, PassingError, SshError, last_lines
-from launcher.hosts.here import has_terminal, on_socket
-from launcher.progress import log, paused_bars
+from launcher.errors import ConfigError, SshError, TransientError, last_lines
+from launcher.hosts.local import has_terminal, on_socket
+from launcher.util.progress import log, paused_bars
+from launcher.util.subprocess import run_program
 
 _KEPT_FOR = "30m"
 _MOST_LOGINS = 12
@@ -31,7 +31,7 @@ _UNTRUSTED = r"Host key verification failed|IDENTIFICATION HAS CHANGED"
 _NO_ANSWER = r"ssh: |kex_exchange|Connection (closed|reset|timed)|channel \d|stdio forwarding"
 
 
-class Dropped(SshError, PassingError):
+class Dropped(SshError, TransientError):
     """The host did not answer, or stopped answering."""
 
 
@@ -114,7 +114,7 @@ class Connection:
     def _settings(self) -> dict[str, str]:
         """What ~/.ssh/config makes of the destination."""
         argv = ["ssh", "-G", "--", self.destination]
-        said = tools.run(argv, error=SshError, failure=f"cannot use ssh for {self.destination}")
+        said = run_program(argv, error=SshError, failure=f"cannot use ssh for {self.destination}")
         return {key: value for key, _, value in (x.partition(" ") for x in said.stdout.split("\n"))}
 
     def _log_in(self) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from launcher.errors import SshError
 from launcher.hosts.base import Dial, Host, Output, T, Word
 from launcher.hosts.openssh import Connection, Dropped
-from launcher.retrying import Retrying
+from launcher.util.retry import Retrying
 
 _SHELL_START_SECONDS = 90
 _SILENT_SECONDS = 180
@@ -37,7 +37,7 @@ class Remote(Host):
 
     @cached_property
     def environ(self) -> Mapping[str, str]:
-        entries = [os.fsdecode(entry) for entry in self.must("env -0").split(b"\0")]
+        entries = [os.fsdecode(entry) for entry in self.check_output("env -0").split(b"\0")]
         return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
 
     def output(self, script: str, *arguments: Word, data: bytes = b"") -> Output:
@@ -66,8 +66,8 @@ class Remote(Host):
         self._idle.append(shell)
         return int(code), said.decode(errors="replace")
 
-    def again(self, action: Callable[[], T]) -> T:
-        return self._retrying.again(action)
+    def retry(self, action: Callable[[], T]) -> T:
+        return self._retrying.retry(action)
 
     def patiently(self) -> AbstractContextManager[None]:
         return self._retrying.patiently()
@@ -75,7 +75,7 @@ class Remote(Host):
     def read(self, *paths: Path) -> list[bytes | None]:
         mark = secrets.token_hex(16)
         script = f'for f; do [ -f "$f" ] && cat "$f" && printf + || printf -; printf {mark}; done'
-        parts = self.must(script, *paths).split(mark.encode())[:-1]
+        parts = self.check_output(script, *paths).split(mark.encode())[:-1]
         return [part[:-1] if part.endswith(b"+") else None for part in parts]
 
     def read_from(self, path: Path, offset: int, limit: int) -> bytes:
@@ -88,11 +88,15 @@ class Remote(Host):
         # Part of the call itself, so that a cut connection cannot leave half of it.
         draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
         script = 'mkdir -p "${1%/*}"; printf %s "$3" >"$1"; mv -f "$1" "$2"'
-        self.must(script, draft, path, os.fsdecode(data))
+        self.check_output(script, draft, path, os.fsdecode(data))
 
     def glob(self, folder: Path, pattern: str) -> list[Path]:
         script = 'IFS=; for f in "$1"/$2; do [ ! -e "$f" ] || printf "%s\\0" "$f"; done'
-        return [Path(os.fsdecode(p)) for p in self.must(script, folder, pattern).split(b"\0") if p]
+        return [
+            Path(os.fsdecode(p))
+            for p in self.check_output(script, folder, pattern).split(b"\0")
+            if p
+        ]
 
     def dials(self) -> list[Dial]:
         def forward(address: str, port: int) -> socket.socket:

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from launcher import paths
-from launcher.errors import AccessError, ConfigError
-from launcher.files import read_authority, read_text
+from launcher.errors import ConfigError
 from launcher.jobs.endpoint import Endpoint
-from launcher.progress import log
+from launcher.util import paths
+from launcher.util.files import read_authority, read_text
+from launcher.util.progress import log
 
 _BEARER_VARIABLE = "LAUNCHER_BEARER_TOKEN"
 File = str | Path | None
 
 
 def endpoint_at(
-    address: str, oc_token: bool, token_file: File, ray_token_file: File, ca_file: File
+    address: str,
+    login_token: Callable[[], str] | None,
+    token_file: File,
+    ray_token_file: File,
+    ca_file: File,
 ) -> Endpoint:
     # As copied from a browser, it ends in the page that was open.
     url = re.sub(r"/*([?#].*)?$", "", address.strip())
@@ -28,25 +33,21 @@ def endpoint_at(
             f"{re.sub('//.*@', '//', address)!r} is not a dashboard's address",
             hint="--address https://HOST/PATH, or http://127.0.0.1:8265",
         )
-    bearer, origin = _bearer(oc_token, token_file)
+    bearer, origin = _bearer(login_token, token_file)
     ray_token = _ray_token(ray_token_file, url)
     if (bearer or ray_token) and url.startswith("http:") and not _is_local(url):
         log.warning("%s has no TLS, so your token travels in the clear", url)
-    authority = read_authority(paths.typed(ca_file)) if ca_file else ""
+    authority = read_authority(paths.expand_user(ca_file)) if ca_file else ""
     return Endpoint(url, bearer, ray_token, origin, authority)
 
 
-def _bearer(oc_token: bool, file: File) -> tuple[str, str]:
-    if oc_token and file:
+def _bearer(login_token: Callable[[], str] | None, file: File) -> tuple[str, str]:
+    if login_token and file:
         raise ConfigError("give --oc-token or --token-file, not both")
     if file:
-        return _cleaned(read_text(paths.typed(file)), str(file)), str(file)
-    if oc_token:
-        from launcher.kube.login import LOG_IN, log_in
-
-        if not (login := log_in()).token:
-            raise AccessError(f"your login to {login.server} has no token", hint=LOG_IN)
-        return login.token, "your `oc login`"
+        return _cleaned(read_text(paths.expand_user(file)), str(file)), str(file)
+    if login_token:
+        return login_token(), "your `oc login`"
     text = os.environ.get(_BEARER_VARIABLE, "")
     return text and _cleaned(text, _BEARER_VARIABLE), _BEARER_VARIABLE
 
@@ -58,7 +59,7 @@ def _ray_token(file: File, url: str) -> str:
     # That one opens the user's local clusters, so it is not offered to other hosts.
     if not file and _is_local(url) and (usual := paths.home() / ".ray/auth_token").is_file():
         file = usual
-    return _cleaned(read_text(paths.typed(file)), str(file)) if file else ""
+    return _cleaned(read_text(paths.expand_user(file)), str(file)) if file else ""
 
 
 def _cleaned(text: str, origin: str) -> str:

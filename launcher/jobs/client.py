@@ -17,13 +17,12 @@ from typing import Any, BinaryIO
 import msgspec
 import websocket
 
-from launcher import paths
-from launcher.command import check_command
+from launcher.config.command import check_command
 from launcher.errors import ConfigError, JobError, RequestError, last_lines
 from launcher.jobs import runtime_env
-from launcher.jobs.address import File, endpoint_at
 from launcher.jobs.endpoint import Endpoint
-from launcher.progress import log, step
+from launcher.util import paths
+from launcher.util.progress import log, step
 
 _ENDED = ("succeeded", "failed", "stopped")
 _STOP_SECONDS = 120
@@ -75,11 +74,11 @@ class Jobs:
                 "--pip needs a package index, and this site's nodes have no internet",
                 hint="add the packages to environment.yaml, and start the cluster again",
             )
-        if pip and (lines := runtime_env.requirements(paths.typed(pip))):
+        if pip and (lines := runtime_env.requirements(paths.expand_user(pip))):
             wanted["pip"] = {"packages": lines, "pip_check": False}
         if text.startswith("site:"):
             entrypoint = f"cd {shlex.quote(text[5:])} && {entrypoint}"
-        elif not (folder := paths.typed(text).resolve()).is_dir():
+        elif not (folder := paths.expand_user(text).resolve()).is_dir():
             raise ConfigError(f"there is no working folder {folder}")
         if self._is_there(job, entrypoint):
             log.info("Job %s exists already, so this attaches to it", job)
@@ -207,20 +206,6 @@ class Jobs:
                     return position > 0
                 output.add(position, text)
                 position += len(text)
-
-
-def jobs_at(
-    address: str,
-    *,
-    oc_token: bool = False,
-    token_file: File = None,
-    ray_token_file: File = None,
-    ca_file: File = None,
-) -> Jobs:
-    """The jobs of any Ray dashboard. The options are `launcher submit`'s."""
-    endpoint = endpoint_at(address, oc_token, token_file, ray_token_file, ca_file)
-    endpoint.connect()
-    return Jobs(endpoint)
 
 
 class _Output:

@@ -15,9 +15,9 @@ from urllib.parse import urlsplit
 
 import requests
 
-from launcher.errors import AccessError, PassingError
-from launcher.publish.web import cause_of, is_untrusted, open_session, trusting
-from launcher.retrying import Retrying
+from launcher.errors import AccessError, TransientError
+from launcher.util.http import cause_of, is_untrusted, open_session, trusting
+from launcher.util.retry import Retrying
 
 _TIMEOUT = (10, 120)
 _WARMING_SECONDS = 20
@@ -73,7 +73,7 @@ class Endpoint:
 
     def call(self, method: str, path: str, **options: Any) -> requests.Response:
         """It may be sent twice, if the connection breaks."""
-        return self.retrying.again(lambda: self._check(self._send(method, path, **options)))
+        return self.retrying.retry(lambda: self._check(self._send(method, path, **options)))
 
     def dial(self) -> socket.socket:
         """A bare TLS connection to its host."""
@@ -106,12 +106,12 @@ class Endpoint:
                     detail=cause_of(error),
                     hint="--ca-file with the file of its CA",
                 ) from None
-            raise PassingError(f"cannot reach {self.url}", detail=cause_of(error)) from None
+            raise TransientError(f"cannot reach {self.url}", detail=cause_of(error)) from None
 
     def _check(self, answer: requests.Response) -> requests.Response:
         if answer.status_code in _UNAVAILABLE:
             said = " ".join(re.sub("<[^>]*>", " ", answer.text).split())[:300]
-            raise PassingError(f"{self.url} answers {answer.status_code}", detail=said)
+            raise TransientError(f"{self.url} answers {answer.status_code}", detail=said)
         if answer.status_code in (401, 403) or answer.is_redirect:
             raise self._refusal(answer)
         return answer

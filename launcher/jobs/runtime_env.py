@@ -8,11 +8,11 @@ import re
 import zipfile
 from pathlib import Path
 
-from launcher.build.listing import Listing
+from launcher.build.file_listing import Listing
 from launcher.errors import ConfigError
-from launcher.files import read_text
-from launcher.progress import log
-from launcher.units import MIB
+from launcher.util.files import read_text
+from launcher.util.progress import log
+from launcher.util.units import MIB
 
 LIMIT = 95 * MIB  # Ray's dashboard takes no request over 100 MiB
 _INCLUDE = r"(?:-r|--requirement)[=\s]*(\S.*)"

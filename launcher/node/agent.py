@@ -11,12 +11,12 @@ from typing import Any, Callable
 
 from .attempt import FAILURE_CODE, Outcome
 from .children import TICK, Children, is_alive
+from .context import Failure, Lost, NodeContext, say
 from .ray_node import RayNode
-from .setting import Failure, Lost, Setting, say
 from .storage import StorageCheck
 
 
-class Over(Exception):
+class AttemptEnded(Exception):
     """The attempt has ended, with this outcome or with one that is on file already."""
 
     def __init__(self, outcome: Outcome | None = None) -> None:
@@ -24,16 +24,16 @@ class Over(Exception):
 
 
 class Agent:
-    def __init__(self, setting: Setting) -> None:
-        self.setting = setting
-        self.attempt = setting.attempt
+    def __init__(self, context: NodeContext) -> None:
+        self.context = context
+        self.attempt = context.attempt
         self.children = Children()
-        self.ray = RayNode(setting, self.children)
-        self.storage = StorageCheck(setting)
+        self.ray = RayNode(context, self.children)
+        self.storage = StorageCheck(context)
         self.env: dict[str, str] = {}
         self.phase = "starting"
         self.signalled = False
-        self._start_deadline = time.monotonic() + setting.plan["start_timeout"]
+        self._start_deadline = time.monotonic() + context.plan["start_timeout"]
         self._next_look = 0.0
 
     def run(self) -> None:
@@ -45,8 +45,8 @@ class Agent:
     def watch(self) -> None:
         """Raises if anything that the cluster depends on has ended."""
         if self.signalled:
-            raise Over(self.outcome("signalled", "the node was told to end"))
-        if not is_alive(self.setting.shell):
+            raise AttemptEnded(self.outcome("signalled", "the node was told to end"))
+        if not is_alive(self.context.shell):
             raise Lost("the node was lost: its script was killed")
         self.ray.check()
         self.storage.check()
@@ -70,8 +70,8 @@ class Agent:
 
     def _run_to_end(self) -> Outcome | None:
         try:
-            self.setting.prepare()
-            workdir = self.setting.plan["workdir"]
+            self.context.prepare()
+            workdir = self.context.plan["workdir"]
             try:
                 os.chdir(workdir)
             except OSError as error:
@@ -79,11 +79,11 @@ class Agent:
                     f"cannot enter the working folder {workdir}: {error.strerror}\n"
                     "try: --workdir with a folder that the nodes share"
                 ) from None
-            self.setting.raise_limits()
-            self.env = {**self.setting.environment(), "PWD": workdir}
+            self.context.raise_limits()
+            self.env = {**self.context.environment(), "PWD": workdir}
             self.storage.begin(self.env)
             self.run()
-        except Over as over:
+        except AttemptEnded as over:
             return over.outcome
         except (Failure, OSError) as error:
             return self.outcome("lost" if isinstance(error, Lost) else "failed", str(error))
@@ -92,7 +92,7 @@ class Agent:
         return None
 
     def outcome(self, kind: str, message: str, rank: int | None = None) -> Outcome:
-        rank = self.setting.rank if rank is None else rank
+        rank = self.context.rank if rank is None else rank
         return Outcome(kind, FAILURE_CODE, self.phase, rank, message)
 
     def wait_for(self, condition: Callable[[], object], late: Callable[[], str] | str = "") -> None:
@@ -104,7 +104,7 @@ class Agent:
                 return
             if late and time.monotonic() > self._start_deadline:
                 raise Failure(
-                    f"after {self.setting.plan['start_timeout']} s, "
+                    f"after {self.context.plan['start_timeout']} s, "
                     f"{late if isinstance(late, str) else late()}\n"
                     "try: a longer `start_timeout` in the site profile"
                 )
@@ -116,12 +116,12 @@ class Agent:
             self._next_look = time.monotonic() + (2 if self.phase == "running" else 0.5)
             with suppress(OSError):  # a hiccup of the storage is no reason to end
                 if self.attempt.outcome() or (
-                    self.setting.addition and self.setting.joins.outcome()
+                    self.context.addition and self.context.joins.outcome()
                 ):
-                    raise Over
+                    raise AttemptEnded
 
     def facts(self) -> dict[str, Any]:
-        notices = self.setting.folder / "notices"
+        notices = self.context.folder / "notices"
         lines = notices.read_text().splitlines() if notices.exists() else []
         return {**self.ray.facts, "notices": lines}
 

@@ -27,7 +27,7 @@ def serve_exec(link: Link, argv: list[str], env: dict[str, str], children: Child
     except OSError as error:
         code, complaint = launch_error(argv, error)
         link.send(STDERR, complaint)
-        link.tell(code=code)
+        link.send_message(code=code)
         return
     assert child.popen and child.popen.stdin and child.popen.stdout and child.popen.stderr
     feeder = threading.Thread(target=_feed, args=(link, child.popen.stdin), daemon=True)
@@ -38,7 +38,7 @@ def serve_exec(link: Link, argv: list[str], env: dict[str, str], children: Child
         except OSError:  # the client has gone, and its command goes with it
             children.end_group(child, grace=4)
             return
-    link.tell(code=child.code)
+    link.send_message(code=child.code)
     feeder.join(5)  # closing on unread input would reset the link, and lose the code
 
 

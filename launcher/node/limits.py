@@ -11,27 +11,27 @@ from typing import Callable, Iterator
 
 from .attempt import load
 from .children import Child, Children, catchers_of
+from .constants import RELEASED
+from .context import NodeContext, say
 from .ray_node import own_program
-from .setting import Setting, say
 
-RELEASED = "released"
 _RETRY_SECONDS = 20
 
 
 class Walltime:
-    def __init__(self, setting: Setting) -> None:
-        self._setting, self.warned = setting, False
-        limit, plan = setting.resources["time"], setting.plan
+    def __init__(self, context: NodeContext) -> None:
+        self._context, self.warned = context, False
+        limit, plan = context.resources["time"], context.plan
         self.end: float | None = None
         self._own_end, self._next_look = float("inf"), 0.0
         self._signalled: set[int] = set()
         if limit:
-            began = load(setting.attempt.started) or time.time()
+            began = load(context.attempt.started) or time.time()
             by_slurm = float(os.environ.get("SLURM_JOB_END_TIME") or "inf")
             self.end = min(began + limit, by_slurm if plan["queued"] else float("inf"))
             if not plan["queued"]:
                 self._own_end = self.end
-            elif setting.may_restart:  # ahead of the scheduler, which says less about why
+            elif context.may_restart:  # ahead of the scheduler, which says less about why
                 self._own_end = self.end = self.end - min(10, limit / 10)
 
     def is_over(self) -> bool:
@@ -40,18 +40,18 @@ class Walltime:
     def variables(self) -> dict[str, str]:
         if not self.end:
             return {}
-        file = str(self._setting.attempt.warning)
+        file = str(self._context.attempt.warning)
         return {"LAUNCHER_DEADLINE": str(int(self.end)), "LAUNCHER_WARNING_FILE": file}
 
     def warn_when_due(self, command: Child) -> None:
         now = time.time()
-        if not self.end or now < max(self.end - self._setting.plan["warn_before"], self._next_look):
+        if not self.end or now < max(self.end - self._context.plan["warn_before"], self._next_look):
             return
         if not self.warned:
             self.warned = True
             say(f"warning the command: {self.end - now:.0f} s are left")
             with suppress(OSError):
-                self._setting.attempt.warning.touch()
+                self._context.attempt.warning.touch()
         # SIGUSR1 would kill a process that does not expect it, and one may come to expect it later.
         self._next_look = now + 1
         for pid in set(catchers_of(signal.SIGUSR1, command.pid)) - self._signalled:
@@ -92,10 +92,10 @@ class Lease:
 class Idleness:
     """Asks Ray only when the timeout could have passed, since Ray remembers its last activity."""
 
-    def __init__(self, setting: Setting, children: Children) -> None:
-        self._setting, self._children = setting, children
-        self._seconds: int = setting.plan["idle_timeout"]
-        self._report = setting.short / "activity.json"
+    def __init__(self, context: NodeContext, children: Children) -> None:
+        self._context, self._children = context, children
+        self._seconds: int = context.plan["idle_timeout"]
+        self._report = context.short / "activity.json"
         self._probe: Child | None = None
         self._users: list[object] = []
         self._due = self._asked = 0.0

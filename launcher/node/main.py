@@ -8,26 +8,26 @@ import sys
 def main() -> None:
     role = sys.argv.pop(1)
     if role == "agent":
+        from .context import NodeContext
         from .head import Head
-        from .setting import Setting
         from .worker import Worker
 
-        setting = Setting(sys.argv[1:])
-        (Head if setting.is_head else Worker)(setting).live()
+        context = NodeContext(sys.argv[1:])
+        (Head if context.is_head else Worker)(context).live()
     elif role in ("head-pod", "worker-pod"):
         from . import pod
 
         pod.live(role.partition("-")[0])
     elif role in ("run", "door"):
-        from . import alone
+        from . import standalone
 
-        {"run": alone.run, "door": alone.keep_door}[role]()
+        {"run": standalone.run, "door": standalone.serve_job_shell}[role]()
     elif role == "ray-start":
-        from . import in_ray
+        from . import ray_start
 
-        in_ray.start()
+        ray_start.start()
     else:
-        from . import in_ray_running as running
+        from . import ray_queries as running
 
         {
             "activity": running.report_activity,

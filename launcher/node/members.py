@@ -9,8 +9,6 @@ from typing import Any
 
 from .wire import Link
 
-DRAINED = "was drained"
-
 
 class Member:
     """A worker, as the head sees it. `id` is its rank; for an added one, ADDITION.RANK."""
@@ -30,11 +28,11 @@ class Member:
         """Whether the cluster fails without it."""
         return self.id.isdigit() and not self.draining
 
-    def tell(self, **news: object) -> None:
+    def send_message(self, **news: object) -> None:
         with suppress(OSError):
-            self.link.tell(**news)
+            self.link.send_message(**news)
 
-    def hear(self, message: dict[str, Any]) -> None:
+    def receive_message(self, message: dict[str, Any]) -> None:
         self.facts = message.get("facts", self.facts)
         self.holds = message.get("holds", self.holds)
         self.last_words = message.get("leaving", self.last_words)
@@ -65,13 +63,13 @@ class Members:
                 member.name = next(name for name in names if name not in taken)
             self._by_id[member.id] = member
             member.draining = member.id in self._unwanted
-            member.link.tell(**self._news, **({"drain": 0} if member.draining else {}))
+            member.link.send_message(**self._news, **({"drain": 0} if member.draining else {}))
 
-    def tell(self, **news: object) -> None:
+    def send_message(self, **news: object) -> None:
         with self._lock:
             self._news.update(news)
             for member in self._by_id.values():
-                member.tell(**news)
+                member.send_message(**news)
 
     def drain(self, ids: list[str], seconds: float | None) -> None:
         """One that has not joined yet is sent away when it does."""
@@ -79,13 +77,13 @@ class Members:
             self._unwanted.update(ids)
             for member in filter(None, map(self._by_id.get, ids)):
                 member.draining = True
-                member.tell(drain=seconds)
+                member.send_message(drain=seconds)
         self.changed.set()
 
     def call_roll(self) -> None:
         for member in self.all():
             member.answered = False
-            member.tell(roll_call=True)
+            member.send_message(roll_call=True)
 
     def all_answered(self) -> bool:
         return all(member.answered or not member.is_vital for member in self.all())

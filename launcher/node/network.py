@@ -7,7 +7,7 @@ import socket
 import struct
 from contextlib import suppress
 
-from .setting import Failure
+from .context import Failure
 
 LOOPBACK = "127.0.0.1"
 _GET_FLAGS, _GET_ADDRESS, _UP = 0x8913, 0x8915, 1

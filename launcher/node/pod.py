@@ -13,29 +13,30 @@ from contextlib import suppress
 from pathlib import Path
 
 from .attempt import Attempt, load
-from .pod_common import Growth, every
+from .context import Failure, NodeContext
+from .pod_common import FileTail, every
 from .pod_head import PodHead
 from .pod_layout import CLUSTER, INPUTS, PORTS, WORKDIR
-from .pod_record import PodRecord, insist
+from .pod_record import PodRecord, retry_api
 from .pod_worker import PodWorker
 from .ray_node import own_program
-from .setting import Failure, Setting
 
 
 def live(role: str) -> None:
     terminated, terminal = threading.Event(), os.dup(1)
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     restarted, is_head = CLUSTER.exists(), role == "head"
-    setting = PodSetting(int(not is_head), _next_attempt() if is_head else 1)
+    context = PodSetting(int(not is_head), _next_attempt() if is_head else 1)
     keeping = os.O_APPEND if is_head else os.O_APPEND | os.O_TRUNC
-    log = os.open(setting.folder / "log", os.O_WRONLY | os.O_CREAT | keeping)
+    log = os.open(context.folder / "log", os.O_WRONLY | os.O_CREAT | keeping)
     os.dup2(log, 1)
     os.dup2(log, 2)
     shown = [
-        Growth(f) for f in (setting.folder / "log", setting.attempt.stdout, setting.attempt.stderr)
+        FileTail(f)
+        for f in (context.folder / "log", context.attempt.stdout, context.attempt.stderr)
     ]
     every(1, lambda: [os.write(terminal, file.more()) for file in shown])
-    agent = PodHead(setting, restarted) if is_head else PodWorker(setting)
+    agent = PodHead(context, restarted) if is_head else PodWorker(context)
     agent.live()
     if agent.signalled:
         terminated.set()
@@ -55,12 +56,12 @@ def _next_attempt() -> int:
     plan, number = load(INPUTS / "inputs/plan.json"), 1
     if plan["max_restarts"]:
         with suppress(Failure):  # the head will meet it again, and report it
-            saved = insist(PodRecord(Attempt(CLUSTER / "attempts/1"), plan).saved)
+            saved = retry_api(PodRecord(Attempt(CLUSTER / "attempts/1"), plan).saved)
             number += sum(key.endswith(".again") for key in saved)
     return number
 
 
-class PodSetting(Setting):
+class PodSetting(NodeContext):
     def __init__(self, rank: int, number: int) -> None:
         attempt, temp = CLUSTER / "attempts" / str(number), Path("/tmp/launcher")
         shutil.rmtree(temp, ignore_errors=True)  # from an earlier Ray in this pod

@@ -10,7 +10,7 @@ from typing import Callable
 SIGNALLED = "its pod was deleted, evicted or preempted"
 
 
-class Growth:
+class FileTail:
     """What has been added to a file since the last look."""
 
     def __init__(self, path: Path) -> None:

@@ -11,22 +11,22 @@ from pathlib import Path
 from typing import Any, Callable
 
 from .attempt import FAILURE_CODE, Outcome
+from .context import Failure, Lost, NodeContext, say
 from .head import Head
 from .limits import Lease
 from .members import Member
 from .pod_common import SIGNALLED, every
 from .pod_layout import CLUSTER
-from .pod_record import CLAIM, ROOM, PodRecord, insist, key_of
-from .setting import Failure, Lost, Setting, say
+from .pod_record import CLAIM, ROOM, PodRecord, key_of, retry_api
 from .wire import STDOUT, Link
 
 _CLEARING_SECONDS, _LEASE_SECONDS, _QUEUE_SECONDS = 300, 1800, 7 * 86400
 
 
 class PodHead(Head):
-    def __init__(self, setting: Setting, restarted: bool) -> None:
-        super().__init__(setting)
-        self._record, self._restarted = PodRecord(self.attempt, setting.plan), restarted
+    def __init__(self, context: NodeContext, restarted: bool) -> None:
+        super().__init__(context)
+        self._record, self._restarted = PodRecord(self.attempt, context.plan), restarted
         self._saving, self._joining = threading.Lock(), threading.Lock()
         self._ranks = itertools.count(1)
         self._behind: dict[Link, dict[Path, int]] = {}  # how far each client has read each file
@@ -35,7 +35,7 @@ class PodHead(Head):
 
     def run(self) -> None:
         try:
-            saved = insist(self._record.saved)
+            saved = retry_api(self._record.saved)
         except Failure as error:
             # With no record to write to, the pod's own status is all that a client can see.
             with suppress(OSError):
@@ -46,8 +46,8 @@ class PodHead(Head):
             raise Lost(f"the node was lost: its pod was {how}")
         self._is_first = True
         self.attempt.started.touch()
-        insist(self._record.save_signs)
-        insist(self._wind_timer)
+        retry_api(self._record.save_signs)
+        retry_api(self._wind_timer)
         every(_LEASE_SECONDS / 6, self._wind_timer)
         every(0.2, lambda: self._save(self._record.save_signs))
         every(30, lambda: self._save(self._save_recent_logs))
@@ -67,7 +67,7 @@ class PodHead(Head):
 
     def lease(self) -> Lease:
         key = key_of(self.attempt.lease)
-        return Lease(self.setting.plan["lease"], lambda: self._record.saved().get(key, ""))
+        return Lease(self.context.plan["lease"], lambda: self._record.saved().get(key, ""))
 
     def _wind_timer(self) -> None:
         """If this pod's node dies, nobody winds it again. Half an hour rides out an API outage."""
@@ -89,24 +89,24 @@ class PodHead(Head):
                 steps += [attempt.finished.touch, record.save_signs]
         for step in [*steps, self._await_restart if self.goes_again else record.release]:
             try:
-                insist(step, 5 if self.signalled else 60)
+                retry_api(step, 5 if self.signalled else 60)
             except Failure as error:
                 say(str(error))
 
     def _mark_restart(self) -> bool:
         outcome = self.attempt.outcome()
-        if not (outcome and outcome.kind in ("walltime", "lost") and self.setting.may_restart):
+        if not (outcome and outcome.kind in ("walltime", "lost") and self.context.may_restart):
             return False
         self.attempt.again.write_text(outcome.kind)
         return True
 
     def _await_restart(self) -> None:
         """Kueue may keep a cluster that it has preempted waiting for long."""
-        queued = _QUEUE_SECONDS if self.setting.resources["partition"] else 0
-        self._record.set_timer(queued + self.setting.plan["start_timeout"])
+        queued = _QUEUE_SECONDS if self.context.resources["partition"] else 0
+        self._record.set_timer(queued + self.context.plan["start_timeout"])
 
     def _save_results(self) -> None:
-        lost = [] if self.setting.plan["kube"]["lasting"] else self._record.save_results()
+        lost = [] if self.context.plan["kube"]["lasting"] else self._record.save_results()
         outcome = self.attempt.outcome()
         if lost and outcome and outcome.kind == "exited":
             note = f"these results were too large to keep: {', '.join(lost[:5])}"
@@ -115,7 +115,7 @@ class PodHead(Head):
 
     def _save_recent_logs(self) -> None:
         """In case this pod is lost with no time to save them whole."""
-        files = (self.attempt.stdout, self.attempt.stderr, self.setting.folder / "log")
+        files = (self.attempt.stdout, self.attempt.stderr, self.context.folder / "log")
         size = sum(file.stat().st_size for file in files if file.exists())
         if size != self._logged:
             self._record.save_logs(ROOM // 16)
@@ -163,7 +163,7 @@ class PodHead(Head):
         read = self._behind[link] = {}
         try:
             while True:
-                asked = link.hear()
+                asked = link.receive_message()
                 path, data = CLUSTER / asked["path"], b""
                 with suppress(FileNotFoundError), path.open("rb") as file:
                     file.seek(asked["offset"])

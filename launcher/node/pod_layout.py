@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from .setting import Ports
+from .context import Ports
 
 INPUTS = Path("/var/run/launcher")
 HOME = Path("/launcher")

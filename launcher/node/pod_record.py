@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any, Callable
 
 from .attempt import Attempt
+from .context import Failure
 from .pod_layout import CLUSTER, INPUTS
-from .setting import Failure
 
 OFFSETS, RESULTS = "offsets.json", "results.tar.gz"
 # The head never writes this key, so a client's claim needs no lock to come first.
@@ -32,7 +32,7 @@ def key_of(path: Path) -> str:
     return ".".join(path.relative_to(CLUSTER).parts)
 
 
-def insist(step: Callable[[], Any], seconds: float = 60) -> Any:
+def retry_api(step: Callable[[], Any], seconds: float = 60) -> Any:
     deadline = time.monotonic() + seconds
     while True:
         try:

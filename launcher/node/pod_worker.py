@@ -7,23 +7,23 @@ import threading
 from contextlib import suppress
 
 from .attempt import Outcome, publish
-from .pod_common import SIGNALLED, Growth, every
+from .context import Failure, NodeContext
+from .pod_common import SIGNALLED, FileTail, every
 from .pod_layout import PORTS
-from .setting import Failure, Setting
 from .worker import Worker
 
 
 class PodWorker(Worker):
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
+    def __init__(self, context: NodeContext) -> None:
+        super().__init__(context)
         publish(self.attempt.head, {"addresses": [os.environ["FQ_RAY_IP"]], "port": PORTS.agent})
-        self._log, self._sending = Growth(setting.folder / "log"), threading.Lock()
+        self._log, self._sending = FileTail(context.folder / "log"), threading.Lock()
         every(1, self._send_log)
 
     @property
     def goes_again(self) -> bool:
         """Its pod is there to be used: by the next attempt, or as a node that has been added."""
-        is_over = self.told_to_stop and not self.setting.plan["max_restarts"]
+        is_over = self.told_to_stop and not self.context.plan["max_restarts"]
         return not self.draining and not is_over
 
     def look_for_outcome(self) -> None:
@@ -31,7 +31,7 @@ class PodWorker(Worker):
 
     def patience(self) -> float:
         """An operator can be set to start workers without waiting for their head."""
-        return float(self.setting.plan["start_timeout"])
+        return float(self.context.plan["start_timeout"])
 
     def report(self, outcome: Outcome) -> None:
         if outcome.kind == "signalled":
@@ -40,7 +40,7 @@ class PodWorker(Worker):
             with suppress(OSError, Failure):
                 link = self.link or self.join(-1)
                 self._send_log()
-                link.tell(failure=[outcome.kind, outcome.phase, outcome.message])
+                link.send_message(failure=[outcome.kind, outcome.phase, outcome.message])
                 self.take_leave(outcome)
 
     def live(self) -> None:
@@ -54,4 +54,4 @@ class PodWorker(Worker):
         with self._sending:
             text = self._log.more() if self.link else b""
             if text and self.link:
-                self.link.tell(log=os.fsdecode(text))
+                self.link.send_message(log=os.fsdecode(text))

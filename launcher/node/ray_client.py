@@ -10,15 +10,15 @@ from contextlib import suppress
 from . import network
 from .attempt import tail
 from .children import TICK, Child, Children
+from .context import Failure, NodeContext
 from .ray_node import own_program
-from .setting import Failure, Setting
 
 _START_SECONDS = 120
 
 
 class ClientServer:
-    def __init__(self, setting: Setting, children: Children) -> None:
-        self._setting, self._children = setting, children
+    def __init__(self, context: NodeContext, children: Children) -> None:
+        self._context, self._children = context, children
         self._lock = threading.Lock()
         self._child: Child | None = None
         self._port = 0
@@ -42,4 +42,4 @@ class ClientServer:
                 return
             time.sleep(TICK)
         self._children.end_group(child, grace=0)
-        raise Failure(tail(self._setting.folder / "log", 8))
+        raise Failure(tail(self._context.folder / "log", 8))

@@ -11,8 +11,8 @@ from typing import Any
 from . import network
 from .attempt import load, tail
 from .children import Child, Children
+from .context import Failure, Lost, NodeContext, ray_release, say
 from .log_copy import LogCopy
-from .setting import Failure, Lost, Setting, ray_release, say
 
 
 def own_program(*arguments: str) -> list[str]:
@@ -22,51 +22,51 @@ def own_program(*arguments: str) -> list[str]:
 class RayNode:
     """`ray start` runs without --block: the agent adopts the daemons and sees each one end."""
 
-    def __init__(self, setting: Setting, children: Children) -> None:
-        self._setting, self._children = setting, children
-        self._temp_dir = setting.short / "ray"  # Ray opens it to all, but its parent is private
-        self._report = setting.short / "started.json"
-        self._gcs_report = setting.short / "gcs.json"
+    def __init__(self, context: NodeContext, children: Children) -> None:
+        self._context, self._children = context, children
+        self._temp_dir = context.short / "ray"  # Ray opens it to all, but its parent is private
+        self._report = context.short / "started.json"
+        self._gcs_report = context.short / "gcs.json"
         self._logs = self._temp_dir / "session_latest/logs"
-        self.log_copy = LogCopy(self._logs, setting.ray_logs)
+        self.log_copy = LogCopy(self._logs, context.ray_logs)
         self._starter: Child | None = None
         self._vital: dict[str, Child] = {}
         self.facts: dict[str, Any] = {}
 
     def preload(self, env: dict[str, str]) -> None:
-        role = "head" if self._setting.is_head else "worker"
-        argv = own_program("ray-start", role, str(self._setting.short))
+        role = "head" if self._context.is_head else "worker"
+        argv = own_program("ray-start", role, str(self._context.short))
         self._starter = self._children.spawn(argv, env=env, stdin=subprocess.PIPE)
 
     def start(self, address: str, head: str | None) -> None:
-        setting, share = self._setting, self._setting.share()
-        setting.spill.mkdir(exist_ok=True)
+        context, share = self._context, self._context.share()
+        context.spill.mkdir(exist_ok=True)
         options = {
             "node-ip-address": address,
-            "node-name": setting.name,
+            "node-name": context.name,
             "num-cpus": share["cpus"],
             "num-gpus": share["gpus"],
             "memory": share["heap"],
             "object-store-memory": share["object_store"],
-            "plasma-directory": setting.store,
-            "object-spilling-directory": setting.spill,
+            "plasma-directory": context.store,
+            "object-spilling-directory": context.spill,
             "temp-dir": self._temp_dir,
             "min-worker-port": 0,
             "max-worker-port": 0,
-            "dashboard-agent-listen-port": setting.ports.health,
+            "dashboard-agent-listen-port": context.ports.health,
         }
-        if not setting.ports.health and ray_release() < [2, 55]:
+        if not context.ports.health and ray_release() < [2, 55]:
             # Given 0, it listens on one port and looks for a job's logs on another.
             options["dashboard-agent-listen-port"] = network.free_port()
-        if setting.ports.metrics:
-            options["metrics-export-port"] = setting.ports.metrics
+        if context.ports.metrics:
+            options["metrics-export-port"] = context.ports.metrics
         if head:
             options["address"] = head
         else:
-            options["port"] = setting.ports.gcs
+            options["port"] = context.ports.gcs
             options["include-dashboard"] = "true"
-            options["dashboard-host"] = setting.dashboard_host
-            options["dashboard-port"] = setting.ports.dashboard
+            options["dashboard-host"] = context.dashboard_host
+            options["dashboard-port"] = context.ports.dashboard
         flags = [f"--{name}={value}" for name, value in options.items()]
         flags += [] if head else ["--head", "--disable-usage-stats"]
         say("ray start " + " ".join(flags))
@@ -74,7 +74,7 @@ class RayNode:
             "flags": flags,
             "address": address,
             "temp_dir": str(self._temp_dir),
-            "dashboard_home": str(setting.short / "dashboard-home"),
+            "dashboard_home": str(context.short / "dashboard-home"),
             "report": str(self._report),
             "gcs_report": str(self._gcs_report),
         }
@@ -82,9 +82,9 @@ class RayNode:
         with suppress(BrokenPipeError), self._starter.popen.stdin as pipe:  # `check` says why
             pipe.write(json.dumps(order).encode())
         self.facts = {
-            "name": setting.name,
+            "name": context.name,
             "address": address,
-            "prefix": setting.staged_at,
+            "prefix": context.staged_at,
             "temp_dir": str(self._temp_dir),
             **share,
         }
@@ -92,7 +92,7 @@ class RayNode:
 
     def is_up(self) -> bool:
         if not self._vital and self._starter and self._starter.code == 0:
-            for name in ("gcs_server", "raylet") if self._setting.is_head else ("raylet",):
+            for name in ("gcs_server", "raylet") if self._context.is_head else ("raylet",):
                 child = self._children.adopted(name)
                 if not child:
                     raise Failure(f"Ray's {name} ended as it started\n{self._last_words(name)}")
@@ -118,7 +118,7 @@ class RayNode:
 
     def check(self) -> None:
         if self._starter and self._starter.code:
-            said = tail(self._setting.folder / "log")
+            said = tail(self._context.folder / "log")
             raise Failure(f"Ray did not start (code {self._starter.code})\n{said}")
         for name, child in self._vital.items():
             if child.code is not None:

@@ -6,7 +6,7 @@ import os
 import threading
 from pathlib import Path
 
-from .setting import Failure, Setting
+from .context import Failure, NodeContext
 
 _SECONDS = 10
 _CERTIFICATE_VARIABLES = ("AWS_CA_BUNDLE", "SSL_CERT_FILE")  # botocore's, and pyarrow's
@@ -15,9 +15,9 @@ _CERTIFICATE_VARIABLES = ("AWS_CA_BUNDLE", "SSL_CERT_FILE")  # botocore's, and p
 class StorageCheck:
     """Runs while Ray starts."""
 
-    def __init__(self, setting: Setting) -> None:
-        self._setting, self._problem = setting, ""
-        self._storage: str = setting.plan["storage"]
+    def __init__(self, context: NodeContext) -> None:
+        self._context, self._problem = context, ""
+        self._storage: str = context.plan["storage"]
         self.passed = not self._storage
 
     def begin(self, env: dict[str, str]) -> None:
@@ -27,14 +27,14 @@ class StorageCheck:
 
         env["LAUNCHER_STORAGE"] = self._storage
         s3.complete_keys(env)
-        if self._setting.secrets.get("storage_ca"):
-            self._trust(self._setting.secrets["storage_ca"], env)
+        if self._context.secrets.get("storage_ca"):
+            self._trust(self._context.secrets["storage_ca"], env)
         if env.get("AWS_ACCESS_KEY_ID") and env.get("AWS_SECRET_ACCESS_KEY"):
             # urllib reads these from our own environment, and --setenv may have given them.
             os.environ.update({k: v for k, v in env.items() if k.lower().endswith("_proxy")})
             threading.Thread(target=self._prove, args=(dict(env),), daemon=True).start()
         elif env.keys() & {"AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS_FULL_URI"}:
-            self._setting.notice("the storage was not checked, as it is reached through a role")
+            self._context.notice("the storage was not checked, as it is reached through a role")
             self.passed = True
         else:
             raise Failure(
@@ -50,7 +50,7 @@ class StorageCheck:
         import ssl
 
         usual = ssl.get_default_verify_paths().cafile
-        bundle = self._setting.temp / "authorities.pem"
+        bundle = self._context.temp / "authorities.pem"
         bundle.write_bytes((Path(usual).read_bytes() if usual else b"") + f"\n{authority}".encode())
         env.update(dict.fromkeys(_CERTIFICATE_VARIABLES, str(bundle)))
 

@@ -22,7 +22,7 @@ def dial(address: str, port: int) -> socket.socket:
     return socket.create_connection((address, port), timeout=4)
 
 
-def pour(source: socket.socket, sink: socket.socket) -> None:
+def pipe(source: socket.socket, sink: socket.socket) -> None:
     """Copies until the source ends, and passes the end on."""
     with suppress(OSError):
         while chunk := source.recv(CHUNK):
@@ -91,10 +91,10 @@ class Link:
             raise ConnectionError("the frame is too large")
         return kind, self._read(size)
 
-    def tell(self, **message: object) -> None:
+    def send_message(self, **message: object) -> None:
         self.send(MESSAGE, json.dumps(message).encode())
 
-    def hear(self) -> Any:
+    def receive_message(self) -> Any:
         """The next message, passing over heartbeats."""
         while True:
             kind, data = self.receive()

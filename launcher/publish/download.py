@@ -19,12 +19,12 @@ from launcher.build.artifact import (
     manifest_path,
     open_artifact,
 )
-from launcher.build.digests import CHUNK, remember, sha256_of
 from launcher.errors import ArtifactError
-from launcher.files import TEXT_LIMIT, clear_partials, parse_versioned, replacing, write_json
-from launcher.progress import step
-from launcher.publish.web import TIMEOUT, cause_of, open_session, with_retries
-from launcher.tools import without_credentials
+from launcher.util.files import TEXT_LIMIT, clear_partials, parse_versioned, replacing, write_json
+from launcher.util.hashing import CHUNK, remember, sha256_of
+from launcher.util.http import TIMEOUT, cause_of, open_session, with_retries
+from launcher.util.progress import step
+from launcher.util.subprocess import without_credentials
 
 
 def fetch(url: str, cache: Path) -> Artifact:

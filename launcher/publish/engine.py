@@ -11,10 +11,10 @@ from typing import Any
 import docker
 import requests
 
-from launcher.build.digests import CHUNK
-from launcher.build.oci_archive import OciArchive
+from launcher.build.formats.oci_archive import OciArchive
 from launcher.errors import PublishError
-from launcher.progress import step
+from launcher.util.hashing import CHUNK
+from launcher.util.progress import step
 
 _FAILURES = (docker.errors.DockerException, requests.RequestException)
 

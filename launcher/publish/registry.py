@@ -12,12 +12,12 @@ from urllib.parse import urljoin, urlsplit
 
 import requests
 
-from launcher.build.oci_archive import OciArchive
+from launcher.build.formats.oci_archive import OciArchive
 from launcher.errors import PublishError
-from launcher.progress import log, step
 from launcher.publish.reference import HUB, Reference
-from launcher.publish.web import TIMEOUT, cause_of, is_untrusted, open_session, with_retries
-from launcher.units import show_size
+from launcher.util.http import TIMEOUT, cause_of, is_untrusted, open_session, with_retries
+from launcher.util.progress import log, step
+from launcher.util.units import show_size
 
 _MANIFESTS = ", ".join(
     f"application/vnd.{kind}+json"

@@ -11,13 +11,13 @@ import msgspec
 
 from launcher.build import builder
 from launcher.build.artifact import SUFFIXES, Artifact, Part, manifest_path
-from launcher.build.digests import CHUNK, sha256_of
 from launcher.build.lock.locking import checked_lock
 from launcher.build.spec.environment import Spec
 from launcher.errors import ConfigError
-from launcher.files import write_file, write_json
-from launcher.progress import step
 from launcher.publish.sbom import TOOL, bill_of_materials
+from launcher.util.files import write_file, write_json
+from launcher.util.hashing import CHUNK, sha256_of
+from launcher.util.progress import step
 
 SUMS = "SHA256SUMS"
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from launcher import paths
 from launcher.errors import ConfigError, as_listed, suggest
 from launcher.sites.model import Site
-from launcher.tomlfile import read_toml
+from launcher.util import paths
+from launcher.util.toml import read_toml
 
 
 def _folders() -> list[Path]:
@@ -32,7 +32,7 @@ def load_site(reference: str | Path) -> Site:
 def _find(reference: str, base: Path, taken: list[Path]) -> Path:
     """The user's own `delftblue` can extend ours, because a file already `taken` is passed over."""
     if "/" in reference or reference.endswith(".toml"):
-        found = [base / paths.typed(reference)]
+        found = [base / paths.expand_user(reference)]
         if not found[0].exists():
             raise ConfigError(f"there is no site profile at {found[0]}")
     else:

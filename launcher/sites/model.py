@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from launcher import paths
 from launcher.errors import ConfigError, suggest
-from launcher.units import parse_size, parse_time
+from launcher.util import paths
+from launcher.util.units import parse_size, parse_time
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 # A number is let through so that parse_size and parse_time can say which unit it lacks.
@@ -194,7 +194,7 @@ class Site(msgspec.Struct, frozen=True):
         variables.setdefault("USER", environ.get("LOGNAME") or paths.home(environ).name)
         for candidate in self.scratch:
             try:
-                path = paths.typed(Template(candidate).substitute(variables), environ)
+                path = paths.expand_user(Template(candidate).substitute(variables), environ)
             except (KeyError, ValueError):
                 continue
             if not path.is_absolute():

@@ -5,13 +5,13 @@ import shutil
 from pathlib import Path
 
 import launcher
-from launcher import paths
 from launcher.build.artifact import MANIFEST_VERSION, Manifest
 from launcher.build.lock.locking import checked_lock
 from launcher.build.spec.environment import Selection
 from launcher.build.spec.reading import read_spec
-from launcher.files import read_versioned
 from launcher.sites import load_site
+from launcher.util import paths
+from launcher.util.files import read_versioned
 
 V1 = Path(__file__).parent / "v1"
 V3 = V1.with_name("v3")

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import rattler
 from rattler import exceptions
 
-from launcher import paths
 from launcher.build.lock.lockfile import CondaPackage
 from launcher.build.mirrors import conda_settings
 from launcher.build.spec.environment import Line, Spec
-from launcher.build.spec.placeholders import discreet, filled
+from launcher.build.spec.placeholders import filled, redact
 from launcher.errors import BuildError, ConfigError
-from launcher.tools import without_credentials
+from launcher.util import paths
+from launcher.util.subprocess import without_credentials
 
 PLATFORM = "linux-64"
 
@@ -36,7 +36,7 @@ class Channels:
             if "://" in text or text.startswith(("/", ".", "~", "$")):
                 alias, url = f"channel-{position}", filled(text, where)
                 if "://" not in url:
-                    url = (spec.path.parent / paths.typed(url)).resolve().as_uri()
+                    url = (spec.path.parent / paths.expand_user(url)).resolve().as_uri()
             else:
                 url = settings.locate(alias)
             try:
@@ -123,7 +123,7 @@ def package_of(record: rattler.RepoDataRecord, alias: str) -> CondaPackage:
 
 
 def explain(error: Exception, written: Sequence[str] = ()) -> str:
-    return "\n".join(line[:300] for line in discreet(str(error), written).splitlines()[:25])
+    return "\n".join(line[:300] for line in redact(str(error), written).splitlines()[:25])
 
 
 def _split(text: str) -> tuple[str, str]:

@@ -9,7 +9,7 @@ import rattler
 from launcher.build.conda.channels import PLATFORM, Channels
 from launcher.build.spec.environment import Line, Spec
 from launcher.errors import BuildError
-from launcher.tools import without_credentials
+from launcher.util.subprocess import without_credentials
 
 _SHOWN = 8
 _ELSEWHERE = {

@@ -25,7 +25,7 @@ from launcher.build.spec.pyproject import name_in
 from launcher.build.spec.python_version import conda_bound
 from launcher.build.target import NEWEST_GLIBC, PYTHONS, Target
 from launcher.errors import BuildError
-from launcher.progress import log
+from launcher.util.progress import log
 
 Versions = Mapping[str, str]
 _MOST_ROUNDS = 12

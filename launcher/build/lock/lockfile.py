@@ -10,7 +10,7 @@ from typing import Annotated
 import msgspec
 
 from launcher.build.target import Target, glibc_minor
-from launcher.files import read_versioned, write_file
+from launcher.util.files import read_versioned, write_file
 
 VERSION = 3
 FROM_PROJECT = "project"  # as an index: the file is at the URL in the project's own lock

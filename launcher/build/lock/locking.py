@@ -5,13 +5,13 @@ from __future__ import annotations
 import shlex
 from pathlib import Path
 
-from launcher import paths
 from launcher.build.artifact import FIRST_RAY_WITH_TOKENS, has_tokens
-from launcher.build.digests import sha256_of
 from launcher.build.lock.lockfile import Lock, read_lock, write_lock
 from launcher.build.spec.environment import Spec
 from launcher.errors import BuildError
-from launcher.progress import log, step
+from launcher.util import paths
+from launcher.util.hashing import sha256_of
+from launcher.util.progress import log, step
 
 
 def checked_lock(spec: Spec) -> Lock:

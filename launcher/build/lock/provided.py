@@ -24,7 +24,7 @@ from launcher.build.conda import solve as conda
 from launcher.build.lock.lockfile import CondaPackage, PipPackage
 from launcher.build.spec.environment import Spec
 from launcher.errors import BuildError
-from launcher.files import write_json
+from launcher.util.files import write_json
 
 _METADATA = re.compile(
     r"(lib/python[^/]+/)?site-packages/[^/]+\.(dist-info/METADATA|egg-info(/PKG-INFO)?)"

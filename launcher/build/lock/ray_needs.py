@@ -11,7 +11,7 @@ from launcher.build.lock.lockfile import DEFAULT_EXTRA
 from launcher.build.spec import advice
 from launcher.build.spec.environment import Spec
 from launcher.errors import BuildError
-from launcher.progress import log
+from launcher.util.progress import log
 
 OLDEST_RAY = "2.47"
 _NEWER = f"ray[default]>={OLDEST_RAY}, which needs Python 3.9 or newer"

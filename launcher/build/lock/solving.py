@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from launcher import paths
 from launcher.build.conda import solve as conda
 from launcher.build.conda.interpreter import interpreter, this_platform
 from launcher.build.lock import following, holdbacks, ray_needs, staleness
@@ -23,7 +22,8 @@ from launcher.build.spec.environment import Spec
 from launcher.build.spec.pins import ProjectLock
 from launcher.build.target import OLDEST_GLIBC
 from launcher.errors import BuildError, ConfigError
-from launcher.progress import step
+from launcher.util import paths
+from launcher.util.progress import step
 
 Packages = Sequence[PipPackage]
 

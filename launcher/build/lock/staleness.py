@@ -20,7 +20,7 @@ from launcher.build.spec.pixi_manifest import PixiManifest
 from launcher.build.spec.pyproject import name_in
 from launcher.build.target import Target
 from launcher.errors import BuildError, ConfigError
-from launcher.tools import plain_url
+from launcher.util.subprocess import plain_url
 
 
 def require_fresh(lock: ProjectLock, resolver: Resolver, provided: Sequence[Distribution]) -> None:

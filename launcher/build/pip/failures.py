@@ -9,7 +9,7 @@ from launcher.build.lock.provided import Distribution
 from launcher.build.pip import source_builds
 from launcher.build.spec import advice
 from launcher.build.spec.environment import Line, Spec
-from launcher.build.spec.placeholders import discreet
+from launcher.build.spec.placeholders import redact
 from launcher.build.spec.pyproject import name_in
 from launcher.errors import BuildError
 
@@ -24,11 +24,10 @@ def explained(error: BuildError, spec: Spec, provided: Sequence[Distribution]) -
     indexes = [
         Line(option, section.where(option))
         for option in section.indexes().values()
-        if discreet(section.url(option), section.options).removeprefix("file://").rstrip("/")
-        in said
+        if redact(section.url(option), section.options).removeprefix("file://").rstrip("/") in said
     ]
     clashing = [each for each in provided if each.name in words]
-    facts = [f"{line.where}: {discreet(line.text, ())}" for line in [*lines, *indexes]]
+    facts = [f"{line.where}: {redact(line.text, ())}" for line in [*lines, *indexes]]
     facts += [f"conda provides {d.name} {d.version} (package {d.conda_name})" for d in clashing]
     hint = "check the names on those lines, and loosen their pins" if lines else error.hint
     if indexes:

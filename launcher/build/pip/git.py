@@ -6,10 +6,10 @@ import os
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from launcher import tools
 from launcher.build.spec.direct import Direct
-from launcher.build.spec.placeholders import discreet, filled
+from launcher.build.spec.placeholders import filled, redact
 from launcher.errors import BuildError
+from launcher.util.subprocess import run_program
 
 _HELPER = """!f() { printf 'username=%s\\npassword=%s\\n' "$URL_USER" "$URL_PASSWORD"; }; f"""
 # The files must be the same whichever machine checks them out.
@@ -33,9 +33,9 @@ def check_out(direct: Direct, folder: Path) -> None:
     def git(failure: str, hint: str, *words: str) -> None:
         argv = ["git", *settings, *words]
         try:
-            tools.run(argv, error=BuildError, failure=failure, env=env, cwd=folder)
+            run_program(argv, error=BuildError, failure=failure, env=env, cwd=folder)
         except BuildError as error:
-            detail = discreet(error.detail, [direct.location])
+            detail = redact(error.detail, [direct.location])
             raise BuildError(f"{direct.where}: {failure}", detail=detail, hint=hint) from None
 
     folder.mkdir()
@@ -57,14 +57,16 @@ def check_out(direct: Direct, folder: Path) -> None:
 
 def commit_in(folder: Path) -> str:
     argv, failure = ["git", "rev-parse", "HEAD"], "git cannot name the commit that it checked out"
-    done = tools.run(argv, error=BuildError, failure=failure, env=environment(), cwd=folder)
+    done = run_program(argv, error=BuildError, failure=failure, env=environment(), cwd=folder)
     return done.stdout.strip()
 
 
 def track_all(folder: Path, failure: str) -> None:
     """Makes a repository of a folder, for build tools that ask git which files to include."""
     for words in (["init", "-q"], ["add", "--all", "--force"]):
-        tools.run(["git", *words], error=BuildError, failure=failure, env=environment(), cwd=folder)
+        run_program(
+            ["git", *words], error=BuildError, failure=failure, env=environment(), cwd=folder
+        )
 
 
 def environment() -> dict[str, str]:

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from launcher.build import uv_command
+from launcher.build.formats.tarball import EPOCH
 from launcher.build.lock.lockfile import FROM_PROJECT
 from launcher.build.mirrors import pip_settings
 from launcher.build.spec.environment import Spec
-from launcher.build.spec.placeholders import discreet
+from launcher.build.spec.placeholders import redact
 from launcher.build.spec.requirements import INDEX_OPTIONS
-from launcher.build.tarball import EPOCH
 from launcher.errors import BuildError
-from launcher.progress import log
-from launcher.tools import plain_url
+from launcher.util.progress import log
+from launcher.util.subprocess import plain_url
 
 if TYPE_CHECKING:
     from requests import Response
@@ -152,7 +152,7 @@ def run_uv(
     try:
         uv_command.run([*arguments, *common], failure, work, env)
     except BuildError as error:
-        raise BuildError(failure, detail=discreet(error.detail, spec.pip.options)) from None
+        raise BuildError(failure, detail=redact(error.detail, spec.pip.options)) from None
 
 
 def _with_logins(spec: Spec) -> list[str]:

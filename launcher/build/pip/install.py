@@ -16,7 +16,7 @@ from launcher.build.pip import git, overlaps, source_builds, sources
 from launcher.build.pip.indexes import FROM_SETTINGS, Indexes, mirror_is_set, run_uv
 from launcher.build.spec.environment import Spec
 from launcher.errors import BuildError
-from launcher.progress import log
+from launcher.util.progress import log
 
 # The copy that is built has no history, so tools that would ask git are told the locked version.
 _VERSION_VARIABLES = (

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from packaging.utils import canonicalize_name
 
-from launcher.progress import log
+from launcher.util.progress import log
 
 
 class Owner(NamedTuple):

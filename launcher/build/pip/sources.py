@@ -13,15 +13,15 @@ from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import unquote
 
-from launcher.build.digests import CHUNK, sha256_of
+from launcher.build.formats.tarball import Entries, Link, Sink, Tarball
 from launcher.build.lock.lockfile import PipPackage
 from launcher.build.pip import git
 from launcher.build.pip.indexes import get
 from launcher.build.spec.direct import ARCHIVES, Direct
 from launcher.build.spec.environment import LOCK_SUFFIX, YAML_NAMES, Spec
-from launcher.build.spec.placeholders import discreet, filled
-from launcher.build.tarball import Entries, Link, Sink, Tarball
+from launcher.build.spec.placeholders import filled, redact
 from launcher.errors import BuildError, ConfigError
+from launcher.util.hashing import CHUNK, sha256_of
 
 LIMIT = 1 << 30
 TREE = "source.tar"
@@ -128,7 +128,7 @@ def _file_name(direct: Direct) -> str:
 
 def _project_files(spec: Spec, direct: Direct) -> Entries:
     # Late, since a login node's builder is sent the copy, and has no pathspec to make one.
-    from launcher.build.listing import OWN_IGNORE_FILE, Listing
+    from launcher.build.file_listing import OWN_IGNORE_FILE, Listing
 
     root = _existing(spec, direct)
     require_project(direct, root / direct.subdirectory)
@@ -192,6 +192,6 @@ def _download(direct: Direct, file: Path) -> None:
         said = str(error).replace(url.partition("?")[2] or "\0", "...")
         raise BuildError(
             f"{direct.where}: cannot download {direct.shown.partition('?')[0]}",
-            detail=discreet(said, [direct.location]),
+            detail=redact(said, [direct.location]),
             hint="check the URL; a password goes in it, or in ~/.netrc",
         ) from None

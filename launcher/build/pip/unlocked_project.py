@@ -19,8 +19,8 @@ from launcher.build.spec.direct import Direct
 from launcher.build.spec.environment import Spec, UvProject
 from launcher.build.spec.pins import Pin
 from launcher.errors import BuildError
-from launcher.files import write_file
-from launcher.tools import plain_url
+from launcher.util.files import write_file
+from launcher.util.subprocess import plain_url
 
 
 def about_the_project(resolver: Resolver, question: Question) -> Question:

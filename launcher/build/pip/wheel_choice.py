@@ -8,7 +8,6 @@ from pathlib import Path
 
 from msgspec import structs
 
-from launcher.build.digests import sha256_of
 from launcher.build.lock.lockfile import PipPackage
 from launcher.build.pip.indexes import alias_of
 from launcher.build.spec import advice
@@ -16,7 +15,8 @@ from launcher.build.spec.environment import Spec
 from launcher.build.spec.pins import File, Pin
 from launcher.build.target import NEWEST_GLIBC, PYTHONS, Target, glibc_of_wheel
 from launcher.errors import BuildError
-from launcher.progress import log
+from launcher.util.hashing import sha256_of
+from launcher.util.progress import log
 
 
 def chosen_file(spec: Spec, pin: Pin, target: Target) -> File:

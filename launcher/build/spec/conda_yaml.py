@@ -11,7 +11,7 @@ from launcher.build.spec.environment import Line, Selection, Spec, artifact_name
 from launcher.build.spec.requirements import PipSection, require_short
 from launcher.build.target import OLDEST_GLIBC, parse_glibc
 from launcher.errors import ConfigError, suggest
-from launcher.files import invisible_hint, read_text
+from launcher.util.files import invisible_hint, read_text
 
 _KEYS = ("name", "channels", "dependencies", "variables", "prefix", "platforms", "category")
 _PYTHON = re.compile(r"(.*::)?python(?![\w.-])")

@@ -12,10 +12,10 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from packaging.markers import InvalidMarker, Marker
 
-from launcher import paths
 from launcher.build.spec.placeholders import filled
 from launcher.errors import ConfigError
-from launcher.tools import without_credentials
+from launcher.util import paths
+from launcher.util.subprocess import without_credentials
 
 ARCHIVES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
 _COMMIT = "[0-9a-fA-F]{7,64}"
@@ -56,7 +56,7 @@ class Direct:
         return self.kind != "git" and "://" not in self.location
 
     def path(self, base: Path) -> Path:
-        return (base / paths.typed(filled(self.location, self.where))).resolve()
+        return (base / paths.expand_user(filled(self.location, self.where))).resolve()
 
     def within(self, subdirectory: str) -> Direct:
         """The project in that folder of this repository or archive."""

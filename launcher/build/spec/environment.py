@@ -13,7 +13,7 @@ from typing import Literal
 from launcher.build.spec.pins import ProjectLock
 from launcher.build.spec.requirements import PipSection
 from launcher.build.target import OLDEST_GLIBC
-from launcher.tools import without_credentials
+from launcher.util.subprocess import without_credentials
 
 YAML_NAMES = ("environment.yaml", "environment.yml")
 LOCK_SUFFIX = ".launcher.lock"

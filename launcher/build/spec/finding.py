@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from launcher import paths
 from launcher.build.spec import advice
 from launcher.build.spec.environment import YAML_NAMES, Kind, Selection, Spec
 from launcher.build.spec.own_table import OwnTable, own_table_beside
@@ -17,7 +16,8 @@ from launcher.build.spec.pins import LOCK_LIMIT
 from launcher.build.spec.pyproject import has_script_metadata
 from launcher.build.spec.reading import is_pixi_project, kind_of, project_file, read_spec
 from launcher.errors import ConfigError, as_listed, suggest
-from launcher.files import read_text
+from launcher.util import paths
+from launcher.util.files import read_text
 
 _CHOICES = {"extras": "--extra", "groups": "--group", "default_groups": "--no-default-groups"}
 _WITH_CHOICES: tuple[Kind, ...] = ("pyproject", "pylock", "pixi")
@@ -46,14 +46,14 @@ class Search:
     selection: Selection = field(default_factory=Selection)
     # The parts of the selection that were given for this call. A file that has no use for one
     # of these is an error, while a standing setting is passed over.
-    insisted: Collection[str] = ()
+    explicit_options: Collection[str] = ()
     script: Path | None = None  # that the command runs
 
     def find(self, env: str | Path | None, default: str | None = None) -> Found:
         """ENV is a shipped name, a folder or a file. None is this folder, or else `default`."""
         if env is None:
             return self._in_folder(Path.cwd(), default)
-        path = paths.typed(env).absolute()
+        path = paths.expand_user(env).absolute()
         name = str(env) if path.exists() else as_listed(str(env), paths.shipped_names())
         if name in paths.shipped_names():
             return Found(self._shipped(name))
@@ -78,7 +78,9 @@ class Search:
                     others[folder / "pyproject.toml"] = "but for its [tool.launcher]"
                 return Found(spec, (*_listed(others), *_unread_locks(spec)))
         # Whoever chooses an extra or a Python means the project, whatever it lists.
-        is_meant = not default or any(name in self.insisted for name in (*_CHOICES, "python"))
+        is_meant = not default or any(
+            name in self.explicit_options for name in (*_CHOICES, "python")
+        )
         if files and is_meant:
             spec = self._read(files[0])
             return Found(spec, _unread_locks(spec))
@@ -112,7 +114,9 @@ class Search:
         """The spec, or else the reason to pass the file over."""
         if file.name in YAML_NAMES:
             return self._read(file), ""
-        if kind_of(file) not in _WITH_CHOICES and any(name in self.insisted for name in _CHOICES):
+        if kind_of(file) not in _WITH_CHOICES and any(
+            name in self.explicit_options for name in _CHOICES
+        ):
             return None, "which has no extras or groups"
         try:
             spec = self._read(file)
@@ -133,12 +137,12 @@ class Search:
     def _read(self, path: Path) -> Spec:
         selection = self.selection
         if kind_of(path) not in _WITH_CHOICES:
-            for flag in (flag for name, flag in _CHOICES.items() if name in self.insisted):
+            for flag in (flag for name, flag in _CHOICES.items() if name in self.explicit_options):
                 raise ConfigError(
                     f"{_shown(path)} has no extras or groups", hint=f"leave out {flag}"
                 )
             selection = Selection(selection.python)
-        if kind_of(path) == "pixi" and "python" not in self.insisted:
+        if kind_of(path) == "pixi" and "python" not in self.explicit_options:
             selection = replace(selection, python="")
         return read_spec(path, selection)
 
@@ -146,7 +150,7 @@ class Search:
         path = paths.shipped("envs") / name / YAML_NAMES[0]
         spec = replace(self, selection=Selection())._read(path)
         has_it = any(line.text == f"python={self.selection.python}" for line in spec.conda)
-        if "python" in self.insisted and not has_it:
+        if "python" in self.explicit_options and not has_it:
             raise ConfigError(
                 f"the shipped {name} is not locked for Python {self.selection.python}",
                 hint=f"copy {path} into your folder",

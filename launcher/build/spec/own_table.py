@@ -9,7 +9,7 @@ import msgspec
 
 from launcher.build.spec.environment import Line
 from launcher.build.target import OLDEST_GLIBC, parse_glibc
-from launcher.tomlfile import TomlFile
+from launcher.util.toml import TomlFile
 
 _KEYS = ("tool", "launcher")
 

@@ -24,8 +24,8 @@ from launcher.build.spec.pyproject import require_known
 from launcher.build.spec.requirements import PipSection
 from launcher.build.target import OLDEST_GLIBC, glibc_of_wheel, parse_glibc
 from launcher.errors import ConfigError
-from launcher.files import read_text
-from launcher.progress import log
+from launcher.util.files import read_text
+from launcher.util.progress import log
 
 Package = rattler.LockedPackage
 

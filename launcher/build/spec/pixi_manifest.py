@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from launcher.build.spec.environment import Line
 from launcher.build.spec.pyproject import Pyproject
 from launcher.build.spec.requirements import parse_requirement
-from launcher.tomlfile import Keys, TomlFile
+from launcher.util.toml import Keys, TomlFile
 
 # Weakest first, as pixi applies them.
 _TARGETS = ("unix", "linux", "linux-64")

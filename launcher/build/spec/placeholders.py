@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 
 from launcher.errors import ConfigError
-from launcher.tools import without_credentials
+from launcher.util.subprocess import without_credentials
 
 _PLACEHOLDER = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
 
@@ -19,7 +19,7 @@ def filled(text: str, where: str) -> str:
     return _PLACEHOLDER.sub(lambda match: os.environ[match[1]], text)
 
 
-def discreet(said: str, written: Iterable[str]) -> str:
+def redact(said: str, written: Iterable[str]) -> str:
     """What a tool said, with no password, and with the placeholders of `written` put back."""
     names = {name for text in written for name in _PLACEHOLDER.findall(text)}
     for name in sorted(names, key=lambda name: -len(os.environ.get(name, ""))):

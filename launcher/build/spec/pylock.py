@@ -24,7 +24,7 @@ from launcher.build.spec.python_version import choose_python
 from launcher.build.spec.requirements import PipSection
 from launcher.build.target import PYTHONS, Target, require_valid_marker
 from launcher.errors import ConfigError
-from launcher.tomlfile import TomlFile
+from launcher.util.toml import TomlFile
 
 _AGAIN = "make it again with the tool that wrote it"
 _NODES = [Target(f"{minor}.{patch}") for minor in PYTHONS for patch in (0, 99)]

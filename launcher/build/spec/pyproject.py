@@ -17,8 +17,8 @@ from packaging.utils import canonicalize_name
 from launcher.build.spec.environment import Line
 from launcher.build.spec.requirements import parse_requirement
 from launcher.errors import ConfigError, suggest
-from launcher.files import read_text
-from launcher.tomlfile import TomlFile
+from launcher.util.files import read_text
+from launcher.util.toml import TomlFile
 
 _SCRIPT_START = re.compile(r"(?m)^# /// script[ \t]*$")
 

@@ -12,8 +12,8 @@ from launcher.build.spec.environment import Line, Selection
 from launcher.build.spec.pins import Pin, has_ray
 from launcher.build.target import NEWEST_GLIBC, PYTHONS, Target
 from launcher.errors import ConfigError
-from launcher.files import read_text
-from launcher.progress import log
+from launcher.util.files import read_text
+from launcher.util.progress import log
 
 _REQUEST = re.compile(r"(?:c?python[@-]?)?(3\.\d{1,2}(?:\.\d{1,3})?)(?:-[a-z][\w-]*)?", re.I)
 

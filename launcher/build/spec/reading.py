@@ -12,7 +12,7 @@ from launcher.build.spec.pyproject import has_script_metadata
 from launcher.build.spec.python_version import choose_python
 from launcher.build.spec.requirements import PipSection
 from launcher.errors import ConfigError
-from launcher.files import read_text
+from launcher.util.files import read_text
 
 _UNREAD_LOCKS = ("poetry.lock", "pdm.lock", "Pipfile.lock", "Pipfile", "setup.py", "setup.cfg")
 

@@ -13,13 +13,13 @@ import msgspec
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from launcher import paths
 from launcher.build.spec.direct import Direct, is_direct, parse_direct
 from launcher.build.spec.placeholders import filled
 from launcher.build.target import require_valid_marker
 from launcher.errors import ConfigError
-from launcher.files import read_text
-from launcher.tools import without_credentials
+from launcher.util import paths
+from launcher.util.files import read_text
+from launcher.util.subprocess import without_credentials
 
 _SHORT = {
     "-r": "--requirement",
@@ -114,7 +114,7 @@ class PipSection:
     def url(self, option: str) -> str:
         value = filled(option.partition(" ")[2], self.where(option))
         if "://" not in value:
-            return (self.folder / paths.typed(value)).resolve().as_uri()
+            return (self.folder / paths.expand_user(value)).resolve().as_uri()
         # This is where uv looks for the login to an index that has a name.
         name = re.sub(r"\W", "_", self.project.index_names.get(option, "")).upper()
         login = [os.environ.get(f"UV_INDEX_{name}_{part}", "") for part in ("USERNAME", "PASSWORD")]
@@ -125,7 +125,7 @@ class PipSection:
 
     def local_folders(self) -> list[Path]:
         places = [os.path.expandvars(place) for place in self.values("--find-links")]
-        return [(self.folder / paths.typed(p)).resolve() for p in places if "://" not in p]
+        return [(self.folder / paths.expand_user(p)).resolve() for p in places if "://" not in p]
 
     def _keep(self, kind: list[str], text: str, where: str) -> None:
         kind.append(text)
@@ -138,7 +138,7 @@ class PipSection:
             hint = "download it, and name the file"
             raise ConfigError(f"{where}: a requirements file at a URL can change", hint=hint)
         if name in ("--requirement", "--constraint") and value:
-            file = base / paths.typed(value.removeprefix("file:"))
+            file = base / paths.expand_user(value.removeprefix("file:"))
             self.include(file, where, name == "--constraint")
         elif name in _WITH_VALUE and value:
             # As in `--index-url URL --trusted-host HOST`, a line may hold several.

@@ -17,8 +17,8 @@ from launcher.build.spec.environment import Selection
 from launcher.build.spec.pins import LOCK_LIMIT, File, Pin, ProjectLock
 from launcher.build.spec.uv_settings import UvSettings
 from launcher.errors import BuildError, ConfigError
-from launcher.files import read_text
-from launcher.tools import plain_url
+from launcher.util.files import read_text
+from launcher.util.subprocess import plain_url
 
 
 class _File(msgspec.Struct):

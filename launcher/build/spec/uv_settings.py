@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 from launcher.build.spec.direct import Direct, parse_direct
 from launcher.build.spec.pyproject import Pyproject, plain
 from launcher.build.spec.requirements import PipSection
-from launcher.tomlfile import TomlFile
+from launcher.util.toml import TomlFile
 
 _PASSED_TO_BUILDS = ("extra-build-variables", "config-settings", "config-settings-package")
 # uv takes these from a pyproject.toml alone, and refuses them in a file of settings.

@@ -9,8 +9,8 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from launcher import tools
 from launcher.errors import BuildError
+from launcher.util.subprocess import run_program
 
 _SOURCE = re.compile(r"lib/python[^/]+/(site-packages/[^/]+)?.*\.py")
 # Packages carry templates and Python 2 files that do not compile, as pip also finds.
@@ -37,7 +37,7 @@ def compile_tree(root: Path, names: list[str], prefix: str, skip: set[str]) -> N
             groups[match[1] or ""].append(name)
 
     def compile_group(group: list[str]) -> None:
-        tools.run(
+        run_program(
             [root / "bin/python", "-BsS", "-Wignore", "-c", _COMPILE, prefix],
             error=BuildError,
             failure="the environment's Python cannot compile its files",

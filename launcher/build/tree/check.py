@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from launcher import tools
 from launcher.errors import BuildError
+from launcher.util.subprocess import run_program
 
 _PIN_HINT = "pin the package that the message points to at a version that this Ray supports"
 
@@ -16,7 +16,7 @@ def check_tree(root: Path) -> None:
 
     def run(what: str, *argv: str | Path, hint: str = _PIN_HINT, **extra: str) -> str:
         failure = f"the build failed its check: {what}"
-        return tools.run(
+        return run_program(
             argv, error=BuildError, failure=failure, hint=hint, env=env | extra, timeout=600
         ).stdout
 

@@ -18,13 +18,13 @@ from msgspec.structs import replace
 
 from launcher.build import builder
 from launcher.build.artifact import SUFFIXES, Artifact, open_artifact
+from launcher.build.formats.inspect_pack import from_names
 from launcher.build.spec.environment import file_safe
-from launcher.build.survey_pack import from_names
 from launcher.build.tree import bytecode
 from launcher.build.tree.install import PREFIX, Tree, walk
 from launcher.errors import BuildError, ConfigError
-from launcher.progress import log, step
-from launcher.tools import without_credentials
+from launcher.util.progress import log, step
+from launcher.util.subprocess import without_credentials
 
 # Settings and records that may hold a password, and the scripts that packing supplies anew.
 _LEFT_OUT = re.compile(

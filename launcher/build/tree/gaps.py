@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from launcher import tools
 from launcher.build.spec import advice
 from launcher.build.spec.environment import Spec
 from launcher.errors import BuildError
-from launcher.progress import log
+from launcher.util.progress import log
+from launcher.util.subprocess import run_program
 
 # conda-forge's packages for the libraries that wheels most often leave to the system.
 _PACKAGES = {
@@ -132,7 +132,7 @@ def _without_optional(root: Path, package: Path, modules: list[str]) -> list[str
         argv = [f"{root}/bin/python", "-IB", "-c", _IMPORT_WITHOUT, _import_name(package)]
         env = {"PATH": f"{root}/bin:/usr/bin:/bin", "HOME": home, "LC_ALL": "C.UTF-8"}
         try:
-            tools.run([*argv, report, *paths], error=BuildError, failure="", env=env, timeout=300)
+            run_program([*argv, report, *paths], error=BuildError, failure="", env=env, timeout=300)
             works, tried = json.loads(report.read_text())
         except (BuildError, OSError):
             return modules

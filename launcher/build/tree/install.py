@@ -22,8 +22,8 @@ from launcher.build.pip import install as pip
 from launcher.build.pip import overlaps
 from launcher.build.spec.environment import Spec
 from launcher.build.tree import bytecode
-from launcher.progress import log, step
-from launcher.units import counted
+from launcher.util.progress import log, step
+from launcher.util.units import counted
 
 # The path that the tree's files name as their home. A tarball is moved from it when it is staged.
 PREFIX = "/opt/env"

@@ -1,0 +1,151 @@
+"""An environment without a cluster: for one command on the login node, or for a shell in a job."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import secrets
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from launcher.backends.base import loading_modules
+from launcher.config.command import check_command
+from launcher.errors import FAILURE_CODE, ConfigError, SshError
+from launcher.hosts import Host, transfer
+from launcher.lifecycle.request import resolve_request
+from launcher.staging import env_defaults, node_bundle
+from launcher.staging.environment import Needs, Source
+from launcher.staging.site_folder import SiteFolder
+from launcher.staging.workdir import Workdir
+from launcher.util.files import encode_json
+from launcher.util.progress import log
+from launcher.util.units import counted
+
+_SSH_FAILED = 255
+# Prints the command's code, and how many files it wrote in its copy of the working folder.
+_TIDY = """cd "$1" || exit 0
+[ -e code ] || kill "$(cat pid)"; cat code || echo none
+written=$([ ! -d workdir ] || find workdir -type f -cnewer workdir.taken ! -name '*.pyc' | wc -l)
+rm -f order.json variables.sh; echo "${written:-0}"
+[ ! -e code ] || [ "${written:-0}" != 0 ] || { cd / && rm -rf "$1"; }"""
+
+
+def run(
+    command: Sequence[str],
+    *,
+    site: str | Path | None = None,
+    env: str | Path | None = None,
+    artifact: str | Path | None = None,
+    format: str | None = None,
+    workdir: str | Path | None = None,
+    setenv: Mapping[str, str] | None = None,
+    ssh: str | bool | None = None,
+    workspace: str | None = None,
+    build_on: str | None = None,
+    python: str | None = None,
+    extras: Sequence[str] | None = None,
+    groups: Sequence[str] | None = None,
+    default_groups: bool | None = None,
+) -> int:
+    """Runs `command` on the site's login node, in the environment and with the caches of `up`.
+
+    It has this process's streams, and its exit code is returned.
+    """
+    check_command(command, setenv := setenv or {})
+    if not command:
+        raise ConfigError("there is no command to run")
+    request = resolve_request(
+        site,
+        env=env and str(env),
+        artifact=artifact and str(artifact),
+        format=format,
+        ssh=ssh,
+        workspace=workspace,
+        build_on=build_on,
+        python=python,
+        extras=extras,
+        groups=groups,
+        default_groups=default_groups,
+    )
+    host, source = request.require_login_node(), Source.of(request, Needs(), command, workdir)
+    source.announce()
+    working = Workdir.of(workdir, source, command)
+    in_place, root = working.in_place(), SiteFolder.of(request).make()
+    staged = source.at_site(root)
+    folder = root / "runs" / secrets.token_hex(8)
+    defaults = env_defaults.defaults(request.site, host, root, setenv, on_node=False)
+    order = {"command": list(command), "workdir": str(in_place or folder / "workdir")}
+    shared = (str(folder), str(order["workdir"]), defaults["LAUNCHER_DATA_DIR"])
+    files = {
+        **node_bundle.runtime_files(request.site, staged, shared=shared),
+        "order.json": encode_json({**order, "defaults": defaults, "environment": setenv}),
+        "start.sh": os.fsencode(_start_script(folder, host, loading_modules(request.site))),
+    }
+    transfer.install(host, folder, files, staged.path, working.send(root))
+    return _attach(host, folder)
+
+
+def stage(
+    *,
+    site: str | Path | None = None,
+    env: str | Path | None = None,
+    artifact: str | Path | None = None,
+    ssh: str | bool | None = None,
+    workspace: str | None = None,
+    build_on: str | None = None,
+    python: str | None = None,
+    extras: Sequence[str] | None = None,
+    groups: Sequence[str] | None = None,
+    default_groups: bool | None = None,
+) -> str:
+    """Gets a tarball to the site. Returns the shell line that stages and activates it there."""
+    request = resolve_request(
+        site,
+        env=env and str(env),
+        artifact=artifact and str(artifact),
+        ssh=ssh,
+        workspace=workspace,
+        build_on=build_on,
+        python=python,
+        extras=extras,
+        groups=groups,
+        default_groups=default_groups,
+    )
+    host, source = request.require_login_node(), Source.of(request, Needs(tarball=True))
+    source.announce()
+    root = SiteFolder.of(request).make()
+    staged = source.at_site(root)
+    defaults = env_defaults.defaults(request.site, host, root, {}, on_node=True)
+    pairs = [word for pair in defaults.items() for word in pair]
+    files = node_bundle.runtime_files(request.site, staged, defaults=pairs)
+    folder = root / "staging" / hashlib.sha256(repr(files).encode()).hexdigest()[:16]
+    if not host.glob(folder, "runtime"):
+        transfer.install(host, folder, files, staged.path)
+    if host.ssh:
+        log.info("Run this line in your interactive job on %s:", request.site.name)
+    return shlex.join(["source", str(folder / "runtime/deploy-env.sh"), str(staged.path)])
+
+
+def _start_script(folder: Path, host: Host, modules: str) -> str:
+    saved = shlex.quote(str(folder / "variables.sh"))
+    start = shlex.join(["exec", "bash", str(folder / "runtime/run.sh"), str(folder)])
+    return "\n".join([f"source {saved}; rm -f {saved}" if host.ssh else "", modules, start, ""])
+
+
+def _attach(host: Host, folder: Path) -> int:
+    if host.ssh:  # a login shell's variables, without what its profiles print
+        host.check_output('bash "$1/runtime/variables.sh" "$1/variables.sh"', folder)
+    try:
+        code = host.attach(folder / "start.sh")
+    finally:
+        ended, written = [*host.shell(_TIDY, folder).text.split(), "none", "0"][:2]
+    if written.isdecimal() and int(written):
+        log.warning(
+            "it wrote %s to its own copy of the working folder, which no job will see: %s\n"
+            "  try: download to $LAUNCHER_DATA_DIR, or use --workdir site:PATH for both",
+            *(counted(int(written), "file"), folder / "workdir"),
+        )
+    if host.ssh and code == _SSH_FAILED and ended == "none":
+        raise SshError(f"lost the connection to {host.ssh}, and so the command was stopped")
+    return code if code >= 0 else FAILURE_CODE

@@ -1,0 +1,189 @@
+"""Makes this process a driver of a cluster, with the Ray that the caller has installed."""
+
+from __future__ import annotations
+
+import os
+import platform
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib import metadata
+from importlib.util import find_spec
+from typing import Any
+
+from launcher.errors import ClusterError, LauncherError, VersionError
+from launcher.jobs.dashboard_proxy import Tunnel
+from launcher.node.network import LOOPBACK
+from launcher.node.wire import pipe, serve_forever
+from launcher.state import head_client
+from launcher.state.folder_store import FolderStore
+from launcher.state.model import Node
+from launcher.util.progress import log
+
+
+@dataclass(eq=False)
+class _Connection:
+    cluster: str
+    context: Any
+    close: Callable[[], None]
+
+
+_current: list[_Connection] = []
+_leaving = threading.Lock()
+
+
+def require_match(name: str, ray: str, python: str) -> None:
+    """Needs no import of Ray. A version that is not known passes."""
+    try:
+        own_ray = metadata.version("ray")
+    except metadata.PackageNotFoundError:
+        own_ray = ""
+    own_python, install = platform.python_version(), f'pip install "ray[default]=={ray}"'
+    ours = f"Python {own_python} and " + (f"Ray {own_ray}" if own_ray else "no Ray")
+    theirs = f"{name} runs Python {python} and Ray {ray}, and this process has {ours}"
+    if python and _minor(python) != _minor(own_python):
+        raise VersionError(
+            theirs,
+            hint=f"a Python {_minor(python)} here, with {install}; or a cluster whose "
+            f"environment.yaml has python={_minor(own_python)}",
+        )
+    if ray and ray != own_ray:
+        other = f"; or a cluster whose environment.yaml has ray[default]=={own_ray}"
+        raise VersionError(theirs, hint=install + other * bool(own_ray))
+    if ray and not find_spec("grpc"):
+        raise VersionError("the Ray of this process lacks its `default` extra", hint=install)
+
+
+def connect(record: FolderStore, nodes: tuple[Node, ...], options: Mapping[str, Any]) -> Any:
+    import ray
+
+    if "address" in options:
+        raise TypeError("connect() finds the address itself")
+    if _current and _current[0].cluster == record.plan.job_name and ray.is_initialized():
+        return _current[0].context
+    disconnect()
+    if ray.is_initialized():
+        raise ClusterError("this process is connected to another Ray", hint="ray.shutdown() first")
+    _use_token(record)
+    # Each node's folder has a name of its own, so whoever sees its sockets is on that node.
+    here = [
+        n for n in nodes if n.temp_dir and os.path.isdir(f"{n.temp_dir}/session_latest/sockets")
+    ]
+    address: str = (record.read_state().ready or {})["address"]
+    close: Callable[[], None] = lambda: None  # noqa: E731
+    if here:
+        options = {"_node_ip_address": here[0].address, **options}
+    else:
+        address, close = _forward_to_client_server(record)
+    try:
+        # Ray would insist on Python's patch version, which changes neither pickles nor bytecode.
+        with _variables(RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL="minor"), _as_given(here):
+            context = ray.init(address, **options)
+    except BaseException:
+        close()
+        raise
+    _current.append(connection := _Connection(record.plan.job_name, context, close))
+    if here:
+        watch = (record.at(record.number), connection)
+        threading.Thread(target=_leave_when_over, args=watch, daemon=True).start()
+    return context
+
+
+def _leave_when_over(record: FolderStore, connection: _Connection) -> None:
+    """A minute after its cluster has gone, Ray would end this whole process."""
+    while _current == [connection]:
+        if record.read_state().outcome:
+            log.warning("%s has ended, and this process is no longer connected", record.plan.name)
+            disconnect(record)
+        time.sleep(2)
+
+
+def disconnect(record: FolderStore | None = None) -> None:
+    """Ends our own connection, if it is to this cluster."""
+    with _leaving:
+        if _current and (not record or _current[0].cluster == record.plan.job_name):
+            connection = _current.pop()
+            try:
+                sys.modules["ray"].shutdown()
+            finally:
+                connection.close()
+
+
+def job_client(tunnel: Tunnel) -> Any:
+    try:
+        from ray.job_submission import JobSubmissionClient
+    except ImportError:
+        hint = 'pip install "ray[default]"; or open_jobs(), which needs no Ray'
+        raise VersionError("Ray's JobSubmissionClient needs Ray here", hint=hint) from None
+    # Either variable would beat the address given.
+    with _variables(RAY_ADDRESS=None, RAY_API_SERVER_ADDRESS=None):
+        return JobSubmissionClient(tunnel.url, headers={"Authorization": f"Bearer {tunnel.token}"})
+
+
+def _use_token(record: FolderStore) -> None:
+    """Ray takes these from the environment alone, and remembers them."""
+    import ray
+
+    os.environ["RAY_AUTH_MODE"] = "token" if record.plan.auth else "disabled"
+    if record.plan.auth:
+        os.environ["RAY_AUTH_TOKEN"] = record.secrets["token"]
+    if loader := getattr(ray._raylet, "AuthenticationTokenLoader", None):
+        ray._raylet.Config.initialize("")
+        loader.instance().reset_cache()
+
+
+def _forward_to_client_server(record: FolderStore) -> tuple[str, Callable[[], None]]:
+    route = head_client.Route.to_head(record)
+    head_client.relay(route, "client").close()  # starts it, or says why it cannot
+    server = socket.create_server((LOOPBACK, 0))
+
+    def serve(caller: socket.socket) -> None:
+        with caller, suppress(OSError, LauncherError), head_client.relay(route, "client") as head:
+            caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            threading.Thread(target=pipe, args=(caller, head), daemon=True).start()
+            pipe(head, caller)
+
+    def close() -> None:
+        with server, suppress(OSError):
+            server.shutdown(socket.SHUT_RDWR)
+
+    threading.Thread(target=serve_forever, args=(server, serve), daemon=True).start()
+    return f"ray://{LOOPBACK}:{server.getsockname()[1]}", close
+
+
+@contextmanager
+def _as_given(here: list[Node]) -> Iterator[None]:
+    """Left alone, Ray swaps a loopback address for the one on its route to the internet."""
+    from ray._private import services
+
+    usual = services.get_node_ip_address
+    if here:
+        services.get_node_ip_address = lambda address=None: here[0].address
+    try:
+        yield
+    finally:
+        services.get_node_ip_address = usual
+
+
+@contextmanager
+def _variables(**values: str | None) -> Iterator[None]:
+    def put(wanted: Mapping[str, str | None]) -> None:
+        for name, value in wanted.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in values}
+    put(values)
+    try:
+        yield
+    finally:
+        put(before)
+
+
+def _minor(version: str) -> str:
+    return ".".join(version.split(".")[:2])

@@ -1,0 +1,192 @@
+"""The checks of a Kubernetes namespace. Without --deep, whatever is sent is a dry run."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from decimal import Decimal
+from functools import cached_property, partial
+
+import yaml
+from kubernetes.utils import parse_quantity
+from msgspec.structs import replace
+
+from launcher.backends.kuberay import image, login, preflight
+from launcher.backends.kuberay.api import Api, Object
+from launcher.backends.kuberay.checks import pod_checks
+from launcher.backends.kuberay.checks.trial import Trial
+from launcher.config.request import Request
+from launcher.diagnostics.checklist import Checklist, Finding
+from launcher.diagnostics.context import ENVIRONMENT_FIX, REQUEST_FIX, CheckContext
+from launcher.errors import PublishError, RequestError, suggest
+from launcher.publish import registry
+from launcher.publish.reference import Reference
+from launcher.util.units import show_size
+
+
+def examine(request: Request, deep: bool, checklist: Checklist) -> None:
+    namespace, run = Namespace(request), checklist.run
+    run("login", namespace.check_login, fix=login.LOG_IN)
+    run("kuberay", namespace.check_kuberay, ["login"])
+    run("rights", namespace.check_rights, ["login"])
+    run("request", namespace.context.check_request, fix=REQUEST_FIX)
+    run("queue", namespace.check_queue, ["rights", "request"])
+    run("quota", namespace.check_quota, ["rights", "request"])
+    fix = "`launcher up --dry-run` shows them; a pod patch or other options change them"
+    run("manifests", namespace.check_manifests, ["kuberay", "rights", "request"], fix)
+    if not request.options.image:
+        run("environment", namespace.context.check_environment, fix=ENVIRONMENT_FIX)
+    run("image", namespace.check_image, ["environment"], "another --image or --registry")
+    if deep:
+        fix = "`launcher up -- true` with these options fails in the same way, and keeps the logs"
+        run("job", namespace.check_job, ["queue", "quota", "manifests", "image"], fix)
+        for name, judge in pod_checks.JUDGES.items():
+            after = [] if namespace.trial.reports else ["job"]
+            run(name, partial(namespace.trial.judge, judge), after)
+
+
+class Namespace:
+    def __init__(self, request: Request) -> None:
+        self.context, self._options = CheckContext(request), request.options
+        self.trial = Trial(self.context)
+
+    @cached_property
+    def _image(self) -> str:
+        """One that pods can pull as things stand. Empty if `up` has yet to build or push it."""
+        if self._options.image or not self._options.registry:
+            return self._options.image or ""
+        found = self.context.environment
+        return found.image_digest and image.pushed_before(
+            self.context.source, found.built_as, found.image_digest
+        )
+
+    @cached_property
+    def _api(self) -> Api:
+        who = login.log_in(self._options.context)
+        return Api(who, self._options.namespace or who.namespace)
+
+    @cached_property
+    def _objects(self) -> dict[str, Object]:
+        """What `up --dry-run` prints, by kind."""
+        draft = self.context.draft
+        options = replace(draft.request.options, namespace=self._api.namespace)
+        request = dataclasses.replace(draft.request, options=options)
+        text = dataclasses.replace(draft, request=request).script()
+        return {each["kind"]: each for each in yaml.safe_load_all(text)}
+
+    @property
+    def _pods(self) -> list[tuple[Object, int]]:
+        """Each template, and how many pods it makes."""
+        spec = self._objects["RayCluster"]["spec"]
+        groups = [spec["headGroupSpec"], *spec["workerGroupSpecs"]]
+        return [(group["template"], group.get("replicas", 1)) for group in groups]
+
+    def check_login(self) -> Finding:
+        self._api.call("GET", "/apis")  # a server may not say who we are, but it must let us in
+        return Finding("ok", f"{self._api.user or 'logged in'} on {self._api.login.server}")
+
+    def check_kuberay(self) -> Finding:
+        preflight.require_kuberay(self._api)
+        return Finding("ok", "the CRD of ray.io/v1 RayClusters is there")
+
+    def check_rights(self) -> Finding:
+        preflight.require_rights(self._api)
+        return Finding("ok", f"you have all that a cluster needs in {self._api.namespace}")
+
+    def check_queue(self) -> Finding:
+        named = self.context.plan.resources.partition
+        known = [queue["metadata"]["name"] for queue in self._api.peek("localqueues")]
+        if named and known and named not in known:
+            return Finding(
+                "failed", f"Kueue has no queue {named}", f"--queue {suggest(named, known)}"
+            )
+        if named and not known:
+            seen = f"you see no Kueue queue in {self._api.namespace}, so not {named} either"
+            return Finding("warning", seen, "leave out --queue, unless the site gave you this one")
+        if chosen := named or preflight.default_queue(self._api):
+            return Finding("ok", f"Kueue's {chosen}")
+        if known:
+            fix = f"--queue {' or '.join(known)}"
+            return Finding("warning", "Kueue has queues here, and none is the default", fix)
+        return Finding("skipped", "you see no Kueue queue, and named none")
+
+    def check_quota(self) -> Finding:
+        path = f"/api/v1/namespaces/{self._api.namespace}/resourcequotas"
+        if (listed := self._api.call("GET", path, absent=(403,))) is None:
+            return Finding("skipped", "you may not list the namespace's quotas")
+        needed, findings = self._demand(), []
+        # Which pods a quota with scopes counts is for the server to say.
+        for quota in listed["items"] or []:
+            if quota["spec"].get("scopes") or quota["spec"].get("scopeSelector"):
+                continue
+            for resource, most in quota["spec"].get("hard", {}).items():
+                if not (
+                    amount := needed.get(re.sub(r"^(requests|limits)\.|^count/", "", resource))
+                ):
+                    continue
+                hard = parse_quantity(most)
+                left = hard - parse_quantity(quota["status"].get("used", {}).get(resource, 0))
+                shown = [_amount(resource, each) for each in (left, hard, amount)]
+                seen = "{} has {} of {} {} left, and the cluster takes {}"
+                seen = seen.format(quota["metadata"]["name"], *shown[:2], resource, shown[2])
+                if amount > hard:
+                    return Finding("failed", seen, "fewer --nodes, less of each, or a larger quota")
+                fix = "wait for other pods to end, or ask for less" * (amount > left)
+                findings.append(Finding("warning" if fix else "ok", seen, fix))
+        if tight := next((each for each in findings if each.fix), None):
+            return tight
+        return Finding("ok", "; ".join(each.seen for each in findings) or "none limits its pods")
+
+    def check_manifests(self) -> Finding:
+        api, options = self._api, self._options
+        preflight.require_named(api, options.secrets or (), options.service_account or "", ())
+        for kind in ("Job", "RayCluster"):
+            api.create(self._objects[kind], dryRun="All")
+        if not api.may("create", "pods"):
+            return Finding("ok", "the server accepts the RayCluster; you may not try its pods")
+        # The operator would hear of Pod Security or a LimitRange only after `up` has begun to wait.
+        for template, _ in self._pods:
+            metadata = template["metadata"] | {"name": self.context.plan.name}
+            pod = {"apiVersion": "v1", "kind": "Pod", **template, "metadata": metadata}
+            try:
+                api.create(pod, dryRun="All")
+            except RequestError as error:
+                if "exceeded quota" not in error.detail:  # which comes last, and has its own check
+                    raise
+        return Finding("ok", "the server accepts the RayCluster and its pods")
+
+    def check_image(self) -> Finding:
+        if not self._options.image and not self._options.registry:
+            fix = "--registry HOST/PROJECT to build and push one, or --image"
+            return Finding("warning", "none is named, and `up` needs one", fix)
+        planned = image.planned_image(self.context.source)
+        if not self._options.image and self._image:
+            return Finding("ok", f"{self._image} has been pushed")
+        if not self._options.image:
+            name = planned.partition("@")[0]
+            return Finding("skipped", f"`up` pushes to {name}, which was not tried")
+        if "@" in planned:
+            return Finding("skipped", f"{planned} is pinned, and `up` takes it as it is")
+        try:
+            return Finding("ok", f"{planned} is {registry.digest_of(Reference.parse(planned))}")
+        except PublishError as error:
+            fix = "check its name; the pods may still have a way to it that this machine lacks"
+            return Finding("warning", error.message, fix)
+
+    def check_job(self) -> Finding:
+        if not self._image:
+            fix = "--image REF; or again after an `up` with this --registry"
+            return Finding("skipped", "no registry has the image, and doctor pushes none", fix)
+        return self.trial.run(self._image)
+
+    def _demand(self) -> dict[str, Decimal]:
+        total = {"pods": Decimal(sum(count for _, count in self._pods))}
+        for template, count in self._pods:
+            for container in template["spec"]["containers"]:
+                for resource, amount in container.get("resources", {}).get("limits", {}).items():
+                    total[resource] = total.get(resource, 0) + count * parse_quantity(amount)
+        return total
+
+
+def _amount(resource: str, amount: Decimal) -> str:
+    return show_size(int(amount)) if resource.endswith("memory") else f"{float(amount):g}"

@@ -1,0 +1,40 @@
+"""Judges what in_pods.py saw in each pod. Every function here is pure."""
+
+from __future__ import annotations
+
+from launcher.diagnostics import node_checks
+from launcher.diagnostics.checklist import Finding
+from launcher.diagnostics.node_checks import Judge, Report, Wanted
+from launcher.node.constants import WORKER_OVERHEAD, split_memory
+from launcher.util.units import show_size
+
+NETWORK_FIX = "a NetworkPolicy that lets a cluster's pods reach each other on every port"
+
+
+def ramdisk(report: Report, wanted: Wanted) -> Finding:
+    base, memory = report.bases("ramdisk")[0], wanted.resources.memory
+    store, usual = (
+        split_memory(memory, 0, WORKER_OVERHEAD, room)[0] for room in (base.free, memory)
+    )
+    if store < usual:
+        seen = f"{base}, so the object store gets {show_size(store)} in place of {show_size(usual)}"
+        return Finding("warning", seen, "a pod patch that mounts a larger emptyDir in memory there")
+    return Finding("ok", str(base))
+
+
+def disk(report: Report, wanted: Wanted) -> Finding:
+    fix = "a pod patch that makes the volume `tmp` a larger one"
+    return node_checks.room_to_spill(report.bases("disk")[0], wanted, fix)
+
+
+def network(report: Report, wanted: Wanted) -> Finding:
+    if not (peer := report.value("peer")):
+        return Finding("skipped", "there is no other pod to reach")
+    if not report.has("fetched"):
+        return Finding("failed", f"cannot fetch an object from {peer}", NETWORK_FIX)
+    return Finding("ok", f"fetches an object from {peer}")
+
+
+JUDGES: dict[str, Judge] = {
+    judge.__name__: judge for judge in (ramdisk, disk, network, node_checks.limits, node_checks.gpu)
+}

@@ -1,0 +1,83 @@
+"""A user's patch to the pod template, merged as `kubectl patch` would merge it into a pod."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from launcher.errors import ConfigError, suggest
+from launcher.util.files import invisible_hint, read_text
+
+_TOP = ("metadata", "spec")
+# Items of these lists are matched by a key, and any other list is replaced.
+_KEYS = {
+    **dict.fromkeys(("containers", "initContainers", "env", "volumes", "imagePullSecrets"), "name"),
+    "volumeMounts": "mountPath",
+    "ports": "containerPort",
+}
+_OURS = "ray"
+
+
+def read_patch(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    if re.search(r"(?m)(^|[:-]) *\N{NO-BREAK SPACE}", text):  # YAML would read it as more text
+        raise ConfigError(f"{path} has spaces that are not spaces", hint=invisible_hint(text))
+    try:
+        documents = [each for each in yaml.safe_load_all(text) if each is not None]
+        # As for kubectl, a date is text. The limit stops aliases that multiply.
+        patch = json.loads(_limited(json.JSONEncoder(default=str).iterencode(documents), path))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        message = f"{path}:{line}: not valid YAML: {error.problem}"
+        raise ConfigError(message, hint=invisible_hint(text)) from None
+    except (yaml.YAMLError, RecursionError, ValueError, TypeError) as error:
+        raise ConfigError(f"{path}: not valid YAML", detail=str(error)) from None
+    if len(patch) != 1:
+        raise ConfigError(f"{path} holds {len(patch)} documents, and a patch is one")
+    return checked(patch[0], str(path))
+
+
+def checked(patch: Any, origin: str) -> dict[str, Any]:
+    if not isinstance(patch, dict) or not all(isinstance(part, dict) for part in patch.values()):
+        raise ConfigError(f"{origin} is not a pod template", hint="begin it with `spec:` alone")
+    for key in patch.keys() - set(_TOP):
+        raise ConfigError(f"{origin}: unknown key {key!r}", hint=suggest(key, _TOP))
+    containers = patch.get("spec", {}).get("containers")
+    for container in containers if isinstance(containers, list) else []:
+        if (
+            isinstance(container, dict)
+            and container.get("name") != _OURS
+            and "image" not in container
+        ):
+            message = f"{origin}: the container {container.get('name')!r} is new and has no image"
+            raise ConfigError(message, hint=f"`name: {_OURS}` is the one that runs Ray")
+    return patch
+
+
+def patched(base: Any, patch: Any, field: str = "") -> Any:
+    if isinstance(patch, dict):
+        merged = dict(base) if isinstance(base, dict) else {}
+        for key, value in patch.items():
+            merged[key] = patched(merged.get(key), value, key)
+        return {key: value for key, value in merged.items() if value is not None}
+    key = _KEYS.get(field)
+    if not (key and isinstance(base, list) and isinstance(patch, list)):
+        return patch
+    if not all(isinstance(item, dict) and isinstance(item.get(key), str | int) for item in patch):
+        raise ConfigError(f"in the pod patch, each item of `{field}` needs its `{key}`")
+    items = {item[key]: item for item in base}
+    for item in patch:
+        items[item[key]] = patched(items.get(item[key]), item)
+    return list(items.values())
+
+
+def _limited(pieces: Any, path: Path) -> str:
+    text = ""
+    for piece in pieces:
+        if len(text := text + piece) > 1 << 18:
+            raise ConfigError(f"{path} comes to more than the limit of 256K for a patch")
+    return text

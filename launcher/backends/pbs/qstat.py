@@ -1,0 +1,80 @@
+"""Reads qstat's answers. Its JSON is often not JSON, and its silence has several meanings."""
+
+from __future__ import annotations
+
+import json
+import re
+from contextlib import suppress
+
+from launcher.backends.base import EndReason, JobState
+from launcher.errors import SchedulerError
+from launcher.hosts import CommandResult, Host
+
+Attributes = dict[str, str]
+FINISHED, UNKNOWN = 35, 153
+# A job's name, and then its attributes, are known by their indent: in JSON, and in plain text.
+_JOB = re.compile(r'(?:(?: {8}|\t\t)"([^"]+)":\s*\{|Job Id: (\S+))\s*')
+_ATTRIBUTE = re.compile(r'(?: {12}|\t{3})"(\w+)":\s*"?(.*?)"?,?\s*| {4}([\w.]+) = (.*)')
+_BY_EXIT_STATUS: dict[str, EndReason] = {
+    "-29": "walltime",
+    "-27": "memory",
+    "-26": "memory",
+    "-14": "node-failure",
+    "-20": "node-failure",
+}
+_NEVER = r"Can Never Run|job held, too many failed attempts"
+
+
+def look_up(host: Host, job: str) -> Attributes:
+    """A job's attributes. There are none once PBS has forgotten it."""
+    history: list[str] = []
+    done = host.run(["qstat", "-f", "-F", "json", job])
+    if done.code == FINISHED:
+        history = ["-x"]
+        done = host.run(["qstat", *history, "-f", "-F", "json", job])
+    if (found := attributes_in(done, job)) is None and done.code in (0, 2):
+        # Before version 14 there is no JSON.
+        done = host.run(["qstat", *history, "-f", "-w", job])
+        found = attributes_in(done, job)
+    if found is None:
+        raise SchedulerError("qstat failed", detail=done.stderr.strip() or done.complaint)
+    return found
+
+
+def attributes_in(done: CommandResult, job: str) -> Attributes | None:
+    """Empty if PBS says that the job is over or unknown. None if the answer does not tell."""
+    number = job.partition(".")[0]
+    for name, attributes in parse(done.text).items():
+        if name.partition(".")[0] == number and "job_state" in attributes:
+            return {**attributes, "id": name}
+    gone = rf"(Unknown Job Id {re.escape(number)}\b|\b{re.escape(number)}\b\S* Job has finished)"
+    return {} if done.code in (FINISHED, UNKNOWN) and re.search(gone, done.stderr) else None
+
+
+def parse(text: str) -> dict[str, Attributes]:
+    with suppress(ValueError, AttributeError):
+        jobs = json.loads(text, strict=False).get("Jobs", {})
+        return {name: {key: str(value) for key, value in job.items()} for name, job in jobs.items()}
+    found: dict[str, Attributes] = {}
+    current: Attributes = {}
+    for line in text.split("\n"):
+        if match := _JOB.fullmatch(line):
+            current = found[match[1] or match[2]] = {}
+        elif match := _ATTRIBUTE.fullmatch(line):
+            current.setdefault(match[1] or match[3], match[2] or match[4] or "")
+    return found
+
+
+def job_from(attributes: Attributes) -> JobState:
+    state, comment = attributes.get("job_state", "F"), attributes.get("comment", "")
+    end_reason = _BY_EXIT_STATUS.get(attributes.get("Exit_status", ""), "")
+    if not end_reason and (attributes.get("substate") == "91" or "terminated" in comment):
+        end_reason = "cancelled"
+    moved_and_over = state == "M" and attributes.get("substate") in ("91", "92", "93")
+    if state in ("F", "X") or moved_and_over:
+        status = attributes.get("Exit_status")
+        return JobState("ended", f"exit status {status}" if status else "", end_reason)
+    if state in ("Q", "H", "W", "T", "M"):
+        reason = comment.removeprefix("Not Running: ") or ("held" if state == "H" else "")
+        return JobState("queued", reason, unschedulable=bool(re.match(_NEVER, comment)))
+    return JobState("running", state, end_reason)

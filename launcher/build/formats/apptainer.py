@@ -1,0 +1,77 @@
+"""Runs a program inside a SIF through spython, where this machine has Apptainer."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from launcher.errors import ArtifactError, BuildError, last_lines
+from launcher.util.progress import log, step
+
+_CHECK = """
+set -e
+ray --version
+python -c 'import ssl, ray.dashboard.optional_deps'
+ldd /opt/env/lib/python*/site-packages/ray/core/src/ray/{raylet/raylet,gcs/gcs_server} >/tmp/needs
+! grep 'not found' /tmp/needs
+"""
+_HOST_AT_FAULT = r"(FATAL|ERROR).*(namespace|capabilit|not permitted|user account|fuse)"
+
+
+def find_apptainer() -> str | None:
+    return shutil.which("apptainer") or shutil.which("singularity")
+
+
+def check_sif(path: Path) -> None:
+    try:
+        if run_inside(path, ["bash", "-c", _CHECK]) is None:
+            log.info("The SIF was not run: this machine has no Apptainer that can start it")
+    except ArtifactError as error:
+        raise BuildError("the SIF failed its check", detail=error.detail) from None
+
+
+def run_inside(path: Path, command: list[str]) -> str | None:
+    """What the command printed, or None if this machine cannot start containers."""
+    if not find_apptainer():
+        return None
+    # Root in a container lacks capabilities that Apptainer would otherwise insist on.
+    options = ["--cleanenv", "--contain", "--pwd", "/", *([] if os.geteuid() else ["--userns"])]
+    with step("Checking the SIF with Apptainer"):
+        code, said = _execute(path, command, options)
+        if code and shutil.which("apptainer") and not os.access("/dev/fuse", os.R_OK | os.W_OK):
+            code, said = _execute(path, command, [*options, "--unsquash"])
+    if code and not re.search(_HOST_AT_FAULT, said):
+        raise ArtifactError(f"{path} does not run", detail=last_lines(said))
+    return None if code else said
+
+
+def _execute(path: Path, command: list[str], options: list[str]) -> tuple[int, str]:
+    from spython.main import Client
+
+    with tempfile.TemporaryDirectory(prefix="launcher-sif-", dir=_roomy(path)) as work:
+        # spython knows the program only by its old name, and looks for it on this process's PATH.
+        Path(work, "singularity").symlink_to(find_apptainer() or "")
+        before = os.environ.get("PATH", os.defpath)
+        os.environ["PATH"] = f"{work}{os.pathsep}{before}"
+        places = ("APPTAINER_TMPDIR", "APPTAINER_CONFIGDIR", "SINGULARITY_TMPDIR")
+        try:
+            result = Client.execute(
+                str(path.absolute()),
+                command,
+                options=options,
+                return_result=True,
+                quiet=True,
+                environ={**os.environ, **dict.fromkeys(places, work)},
+            )
+        finally:
+            os.environ["PATH"] = before
+    return result["return_code"], "".join(result["message"])
+
+
+def _roomy(path: Path) -> Path | None:
+    """Without FUSE the image is unpacked, and there is likelier room beside it than in /tmp."""
+    plain = re.fullmatch(r"[\w./-]+", str(path)) and os.access(path.parent, os.W_OK)
+    return path.parent if plain else None

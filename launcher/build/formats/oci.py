@@ -1,0 +1,163 @@
+"""Writes an image as one tar file that is both an OCI layout and a `docker save` archive."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from launcher.build import toolbox
+from launcher.build.artifact import CONTENTS_NAME, Contents
+from launcher.build.formats import layers
+from launcher.build.formats.rootfs import ACTIVATION, USER_ID, Image
+from launcher.build.formats.tarball import Entries, Tarball, compressing, size_of
+from launcher.util.files import replacing, write_file
+from launcher.util.hashing import remember, sha256_of
+from launcher.util.progress import step
+
+_TYPE = "application/vnd.oci.image"
+# Where runtimes put the host's driver, besides /usr/lib64.
+_DRIVER_FOLDERS = ("/usr/local/nvidia/lib", "/usr/local/nvidia/lib64", "/usr/lib/x86_64-linux-gnu")
+_CREATED = "1980-01-01T00:00:00Z"
+
+
+@dataclass(frozen=True)
+class _Layer:
+    name: str
+    diff_id: str
+    digest: str
+    path: Path
+    unpacked_size: int
+
+
+def write_oci(image: Image, output: Path, cache: Path) -> Contents:
+    parts = {"system": image.system, **layers.split(image.environment)}
+    with step(f"Writing {len(parts)} image layers", sum(map(size_of, parts.values()))) as advance:
+        written = []
+        for name, entries in parts.items():
+            written.append(_layer(name, entries, cache))
+            advance(size_of(entries))
+
+    config = _encode(_config(image, written))
+    manifest = _encode(
+        {
+            "schemaVersion": 2,
+            "mediaType": f"{_TYPE}.manifest.v1+json",
+            "config": _descriptor("config.v1+json", _sha256(config), len(config)),
+            "layers": [
+                _descriptor("layer.v1.tar+gzip", layer.digest, layer.path.stat().st_size)
+                for layer in written
+            ],
+            "annotations": image.labels,
+        }
+    )
+    contents = msgspec.structs.replace(
+        image.contents,
+        format="oci",
+        compression="gzip",
+        unpacked_size=sum(layer.unpacked_size for layer in written),
+        image_digest=f"sha256:{_sha256(manifest)}",
+    )
+    tag = f"localhost/{re.sub(r'[^a-z0-9]+', '-', contents.name.lower()).strip('-')}:latest"
+    listed = _descriptor("manifest.v1+json", _sha256(manifest), len(manifest)) | {
+        "platform": {"architecture": "amd64", "os": "linux"},
+        "annotations": {"org.opencontainers.image.ref.name": tag, "io.containerd.image.name": tag},
+    }
+    for_docker = {
+        "Config": f"blobs/sha256/{_sha256(config)}",
+        "RepoTags": [tag],
+        "Layers": [f"blobs/sha256/{layer.digest}" for layer in written],
+    }
+    with output.open("wb") as file:
+        archive = Tarball(file)
+        archive.add_file("oci-layout", _encode({"imageLayoutVersion": "1.0.0"}))
+        archive.add_file("index.json", _encode({"schemaVersion": 2, "manifests": [listed]}))
+        archive.add_file("manifest.json", _encode([for_docker]))
+        archive.add_file(CONTENTS_NAME, msgspec.json.encode(contents))
+        archive.add_folder("blobs")
+        archive.add_folder("blobs/sha256")
+        for blob in (manifest, config):
+            archive.add_file(f"blobs/sha256/{_sha256(blob)}", blob)
+        for layer in written:
+            archive.add(layer.path, f"blobs/sha256/{layer.digest}")
+        archive.finish()
+    return contents
+
+
+def _config(image: Image, written: list[_Layer]) -> dict[str, object]:
+    variables = {
+        # Any UID may run this, with no passwd entry and only /tmp to write to.
+        "HOME": "/tmp",
+        "USER": "ray",
+        # KubeRay replaces the entry point with `bash -c`, which reads this file.
+        "BASH_ENV": ACTIVATION,
+    }
+    if cuda := image.contents.cuda:
+        variables |= {
+            "NVIDIA_VISIBLE_DEVICES": "all",
+            "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
+            "NVIDIA_REQUIRE_CUDA": f"cuda>={cuda.partition('.')[0]}.0",
+            "LD_LIBRARY_PATH": ":".join(_DRIVER_FOLDERS),
+        }
+    return {
+        "architecture": "amd64",
+        "os": "linux",
+        "created": _CREATED,
+        "config": {
+            "User": f"{USER_ID}:0",
+            "Env": [f"{name}={value}" for name, value in (variables | image.variables).items()],
+            "Entrypoint": ["/bin/bash", "-c", 'exec "$@"', "--"],
+            "Cmd": ["bash"],
+            "WorkingDir": "/tmp",
+            "Labels": image.labels,
+        },
+        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{layer.diff_id}" for layer in written]},
+        "history": [{"created": _CREATED, "created_by": layer.name} for layer in written],
+    }
+
+
+def _layer(name: str, entries: Entries, cache: Path) -> _Layer:
+    """Hashing is far quicker than compressing, so a layer that any build made before is reused."""
+    hashing = _Hashing()
+    measured = Tarball(hashing)
+    measured.add_all(entries)
+    measured.finish()
+    diff_id = hashing.digest.hexdigest()
+
+    tools = toolbox.installed("tools", cache)
+    path = cache / "layers" / tools.name / f"{diff_id}.tar.gz"
+    note = path.with_suffix(".sha256")
+    if not (note.exists() and path.exists() and sha256_of(path, cache) == note.read_text()):
+        # pigz's output is the same for any number of threads above one.
+        command = [f"{tools}/bin/pigz", "-4", "--no-name", "--no-time", "--processes", "4"]
+        with replacing(path) as partial:
+            with partial.open("wb") as file, compressing(command, path, file) as tarball:
+                tarball.add_all(entries)
+            digest = sha256_of(partial)
+        remember(path, digest, cache)
+        write_file(note, digest.encode())
+    return _Layer(name, diff_id, note.read_text(), path, measured.unpacked_size)
+
+
+class _Hashing:
+    def __init__(self) -> None:
+        self.digest = hashlib.sha256()
+
+    def write(self, data: bytes, /) -> None:
+        self.digest.update(data)
+
+
+def _descriptor(kind: str, digest: str, size: int) -> dict[str, object]:
+    return {"mediaType": f"{_TYPE}.{kind}", "digest": f"sha256:{digest}", "size": size}
+
+
+def _encode(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

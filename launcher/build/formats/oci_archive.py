@@ -1,0 +1,73 @@
+"""Reads an OCI archive in place: ours, or one that podman or Docker 25 and later saved."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import ArtifactError
+from launcher.util.hashing import CHUNK
+
+
+class OciArchive:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with tarfile.open(path, "r:") as tar:
+                self._members = {m.name.removeprefix("./"): m for m in tar if m.isfile()}
+            self.entry: dict[str, Any] = self._image_in(self.document("index.json"))
+            self.manifest_bytes = b"".join(self.blob(self.entry))
+            self.manifest: dict[str, Any] = json.loads(self.manifest_bytes)
+            self.blobs: list[dict[str, Any]] = [self.manifest["config"], *self.manifest["layers"]]
+            self.config: dict[str, Any] = json.loads(b"".join(self.blob(self.blobs[0])))
+            for blob in self.blobs:
+                self._members[_name_of(blob)]
+        except (tarfile.TarError, KeyError, ValueError, TypeError) as error:
+            raise ArtifactError(
+                f"{path} is cut off, or is not an OCI archive",
+                detail=f"{type(error).__name__}: {error}",
+                hint="launcher build --format oci",
+            ) from None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._members
+
+    def document(self, name: str) -> Any:
+        return json.loads(b"".join(self._read(name)))
+
+    def blob(self, descriptor: dict[str, Any]) -> Iterator[bytes]:
+        digest = hashlib.sha256()
+        for chunk in self._read(_name_of(descriptor)):
+            digest.update(chunk)
+            yield chunk
+        if f"sha256:{digest.hexdigest()}" != descriptor["digest"]:
+            raise ArtifactError(f"{self.path} has been altered", detail=descriptor["digest"])
+
+    def _image_in(self, index: dict[str, Any]) -> dict[str, Any]:
+        # Several tags may name one image, and BuildKit adds attestations for no platform.
+        found = {
+            entry["digest"]: entry
+            for entry in index["manifests"]
+            if entry.get("platform", {}).get("architecture", "amd64") == "amd64"
+        }
+        if len(found) != 1:
+            raise ArtifactError(f"{self.path} holds {len(found)} images for x86-64, not one")
+        entry: dict[str, Any] = found.popitem()[1]
+        if entry["mediaType"].endswith(("index.v1+json", "list.v2+json")):
+            return self._image_in(json.loads(b"".join(self.blob(entry))))
+        return entry
+
+    def _read(self, name: str) -> Iterator[bytes]:
+        member = self._members[name]
+        with self.path.open("rb") as file:
+            file.seek(member.offset_data)
+            for done in range(0, member.size, CHUNK):
+                yield file.read(min(CHUNK, member.size - done))
+
+
+def _name_of(descriptor: dict[str, Any]) -> str:
+    return "blobs/" + str(descriptor["digest"]).replace(":", "/")

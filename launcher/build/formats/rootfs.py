@@ -1,0 +1,138 @@
+"""An image's file system: the locked system layer, and the environment at /opt/env on top of it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher import __version__
+from launcher.build import toolbox
+from launcher.build.artifact import Contents
+from launcher.build.conda import solve as conda
+from launcher.build.formats.tarball import Entries, Folder, Link, Text
+from launcher.build.target import glibc_minor
+from launcher.build.tree.install import PREFIX, VARIABLES_SCRIPT, walk
+from launcher.node.constants import NO_USAGE_REPORT
+
+ACTIVATION = "/etc/profile.d/ray-env.sh"  # scripts/container.sh reads it too
+USER_ID = 1000
+_SYSROOT = "x86_64-conda-linux-gnu/sysroot"
+# Where the parts of glibc's package that a running program needs belong in the image.
+_FROM_SYSROOT = {
+    r"(lib64/.+|usr/lib64/gconv/.+|usr/bin/(getconf|getent|ldd|locale))": r"\1",
+    r"usr/lib64/(locale/C\.utf8/.+)": r"usr/lib/\1",
+    r"sbin/ldconfig": r"usr/sbin/ldconfig",
+}
+_KEPT = re.compile(r"(bin|etc|libexec|ssl|share/(licenses|terminfo|zoneinfo))/.*|lib/.*\.so[.\d]*")
+# `hostname` comes with these, and security scanners reject an image that has telnet or rsh.
+_NETWORK_TOOLS = re.compile(
+    r"(bin|libexec)/(t?ftp|r(exec|login|sh)|talk|telnet)d?"
+    r"|bin/(ifconfig|ping6?|rcp|traceroute|whois)|libexec/(inet|syslog|uucp)d"
+)
+_SANITIZERS = re.compile(r"lib[a-z]*san\.so")
+_ACTIVATE = f"""\
+# Activates the environment, once. A login shell may have reset PATH, so that is always mended.
+case ":$PATH:" in *:{PREFIX}/bin:*) ;; *) PATH={PREFIX}/bin:$PATH ;; esac
+if [ -z "${{RAY_ENV_ACTIVATED:-}}" ]; then
+  export RAY_ENV_ACTIVATED=1
+  _strict=${{-//[^eu]/}}
+  set +eu
+  for _script in {PREFIX}/etc/conda/activate.d/*.sh; do
+    # The image has the environment's `variables` already, and a pod may have overridden them.
+    if [ -r "$_script" ] && [ "$_script" != {PREFIX}/{VARIABLES_SCRIPT} ]; then . "$_script"; fi
+  done
+  if [ -n "$_strict" ]; then set "-$_strict"; fi
+  unset _script _strict
+fi
+"""
+
+
+@dataclass(frozen=True)
+class Image:
+    """What a SIF and an OCI image have in common."""
+
+    system: Entries
+    environment: Path
+    contents: Contents
+    user_variables: dict[str, str]
+
+    def environment_entries(self) -> Entries:
+        return {f"{PREFIX[1:]}/{name}": self.environment / name for name in walk(self.environment)}
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {
+            "PATH": f"{PREFIX}/bin:/usr/local/nvidia/bin:/usr/local/bin:/usr/sbin:/usr/bin",
+            "CONDA_PREFIX": PREFIX,
+            "LANG": "C.UTF-8",
+            "PYTHONNOUSERSITE": "1",
+            **NO_USAGE_REPORT,
+            **dict(sorted(self.user_variables.items())),
+        }
+
+    @property
+    def labels(self) -> dict[str, str]:
+        facts = self.contents
+        versions = f"Ray {facts.ray}, Python {facts.python}"
+        return {
+            "org.opencontainers.image.title": facts.name,
+            "org.opencontainers.image.description": versions
+            + (f", CUDA {facts.cuda}" if facts.cuda else ""),
+            "org.opencontainers.image.version": f"{facts.ray}-{(facts.lock or '')[:12]}",
+            "org.opencontainers.image.revision": facts.lock or "",
+            "io.ray-site-launcher.version": __version__,
+        }
+
+
+def install_system(folder: Path, floor: str, cache: Path) -> Entries:
+    """`floor` is the oldest glibc that the environment runs on, or empty for the usual one."""
+    packages = toolbox.system_packages(glibc_minor(floor))
+    glibc = next(package.version for package in packages if package.name.startswith("sysroot_"))
+    conda.install(toolbox.recipe("system")[0], packages, folder, "/usr", cache)
+    entries: Entries = {"etc/localtime": (folder / "share/zoneinfo/UTC").resolve()}
+    for name in walk(folder):
+        if name.startswith(f"{_SYSROOT}/"):
+            for pattern, target in _FROM_SYSROOT.items():
+                if match := re.fullmatch(pattern, name.removeprefix(f"{_SYSROOT}/")):
+                    entries[match.expand(target)] = folder / name
+        elif _is_kept(name):
+            entries[f"usr/{name}"] = folder / name
+            if re.fullmatch(r"lib/[^/]+", name):  # the loader looks in lib64 only
+                entries[f"usr/lib64/{name[4:]}"] = Link(f"../{name}")
+    return entries | _skeleton(glibc)
+
+
+def _is_kept(name: str) -> bool:
+    is_unwanted = _NETWORK_TOOLS.fullmatch(name) or _SANITIZERS.search(name)
+    return bool(_KEPT.fullmatch(name)) and not is_unwanted
+
+
+def _skeleton(glibc: str) -> Entries:
+    certificates = Link("/usr/ssl/cacert.pem")
+    users = ["root:x:0:0::/root:/bin/bash", f"ray:x:{USER_ID}:0::/tmp:/bin/bash"]
+    return {
+        **{name: Folder() for name in ("dev", "home", "proc", "root", "run", "sys")},
+        "tmp": Folder(0o1777),
+        "var/tmp": Folder(0o1777),
+        "bin": Link("usr/bin"),
+        "sbin": Link("usr/sbin"),
+        "lib": Link("usr/lib"),
+        "usr/bin/sh": Link("bash"),
+        "etc/passwd": Text("".join(f"{user}\n" for user in users)),
+        "etc/group": Text("root:x:0:\n"),
+        "etc/nsswitch.conf": Text("passwd: files\ngroup: files\nhosts: files dns\n"),
+        "etc/ld.so.conf": Text("include ld.so.conf.d/*.conf\n"),
+        "etc/ld.so.conf.d": Folder(),
+        # An empty cache. NVIDIA's hook registers the driver only in an image that has one.
+        "etc/ld.so.cache": Text("glibc-ld.so.cache1.1".ljust(64, "\0")),
+        # A runtime mounts its own over these two, and over /etc/localtime.
+        "etc/hosts": Text("127.0.0.1 localhost\n"),
+        "etc/resolv.conf": Text(""),
+        "etc/os-release": Text(f'ID=conda-forge\nNAME="conda-forge"\nVERSION_ID={glibc}\n'),
+        "etc/profile": Text(f". {ACTIVATION}\n"),
+        ACTIVATION[1:]: Text(_ACTIVATE),
+        "etc/ssl/cert.pem": certificates,
+        "etc/ssl/certs/ca-certificates.crt": certificates,
+        "etc/pki/tls/certs/ca-bundle.crt": certificates,
+    }

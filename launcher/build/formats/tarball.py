@@ -1,0 +1,149 @@
+"""Tar files whose bytes depend on the names and contents of their members alone."""
+
+from __future__ import annotations
+
+import io
+import os
+import stat
+import subprocess
+import tarfile
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Protocol
+
+from launcher.errors import BuildError, last_lines
+from launcher.util.hashing import CHUNK
+
+EPOCH = 315532800  # 1980: zip files, and so Ray's runtime environments, refuse earlier times
+_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    mode: int = 0o644
+
+
+@dataclass(frozen=True)
+class Link:
+    destination: str
+
+
+@dataclass(frozen=True)
+class Folder:
+    mode: int = 0o755
+
+
+# Names in an archive, each with a file on disk or with what to make up.
+Entries = dict[str, Path | Text | Link | Folder]
+
+
+class Sink(Protocol):
+    def write(self, data: bytes, /) -> object: ...
+
+
+class Tarball:
+    """Writes to a stream. `add` and `add_bytes` are what conda-pack asks of an archive."""
+
+    def __init__(self, stream: Sink) -> None:
+        self._stream = stream
+        self.unpacked_size = 0  # in whole pages, as a ramdisk counts
+
+    def add(self, source: str | Path, target: str) -> None:
+        status = os.lstat(source)
+        if stat.S_ISLNK(status.st_mode):
+            self.add_link(target, os.readlink(source))
+        elif stat.S_ISDIR(status.st_mode):
+            self.add_folder(target)
+        else:
+            with open(source, "rb") as file:
+                self._add_stream(target, file, status.st_size, _plain_mode(status.st_mode))
+
+    def add_all(self, entries: Entries, advance: Callable[[int], None] = lambda _: None) -> None:
+        """Adds the entries in order of their names, with every folder above them."""
+        whole = dict(entries)
+        for name in entries:
+            while (name := os.path.dirname(name)) and name not in whole:
+                whole[name] = Folder()
+        for name in sorted(whole, key=lambda name: os.fsencode(name).split(b"/")):
+            entry = whole[name]
+            if isinstance(entry, Path):
+                self.add(entry, name)
+                advance(entry.lstat().st_size)
+            elif isinstance(entry, Text):
+                self.add_file(name, entry.text.encode(), entry.mode)
+            elif isinstance(entry, Link):
+                self.add_link(name, entry.destination)
+            else:
+                self.add_folder(name, entry.mode)
+
+    def add_bytes(self, source: str | Path, data: bytes, target: str) -> None:
+        self.add_file(target, data, _plain_mode(os.stat(source).st_mode))
+
+    def add_file(self, target: str, data: bytes, mode: int = 0o644) -> None:
+        self._add_stream(target, io.BytesIO(data), len(data), mode)
+
+    def add_folder(self, target: str, mode: int = 0o755) -> None:
+        self._header(target, tarfile.DIRTYPE, mode)
+
+    def add_link(self, target: str, destination: str) -> None:
+        self._header(target, tarfile.SYMTYPE, 0o777, destination=destination)
+
+    def finish(self) -> None:
+        self._stream.write(bytes(2 * tarfile.BLOCKSIZE))
+
+    def _add_stream(self, target: str, file: IO[bytes], size: int, mode: int) -> None:
+        self._header(target, tarfile.REGTYPE, mode, size)
+        while chunk := file.read(CHUNK):
+            self._stream.write(chunk)
+        self._stream.write(bytes(-size % tarfile.BLOCKSIZE))
+        self.unpacked_size += in_pages(size)
+
+    def _header(
+        self, target: str, kind: bytes, mode: int, size: int = 0, destination: str = ""
+    ) -> None:
+        info = tarfile.TarInfo(target)
+        info.type, info.mode, info.size, info.linkname = kind, mode, size, destination
+        info.mtime = EPOCH
+        self._stream.write(info.tobuf(tarfile.GNU_FORMAT, "utf-8"))
+
+
+@contextmanager
+def compressing(
+    argv: Sequence[str | Path], product: Path, stdout: IO[bytes] | None = None
+) -> Iterator[Tarball]:
+    """A tarball that is fed to a compressor, and finished when the block ends."""
+    with tempfile.TemporaryFile() as said:
+        compressor = subprocess.Popen(
+            argv, env={}, stdin=subprocess.PIPE, stdout=stdout or said, stderr=said
+        )
+        assert compressor.stdin
+        try:
+            with suppress(BrokenPipeError):  # the compressor says why
+                tarball = Tarball(compressor.stdin)
+                yield tarball
+                tarball.finish()
+        except BaseException:
+            compressor.kill()
+            raise
+        finally:
+            compressor.communicate()
+        if compressor.returncode:
+            said.seek(0)
+            detail = last_lines(said.read().decode(errors="replace"))
+            raise BuildError(f"cannot write {product}", detail=detail)
+
+
+def size_of(entries: Entries) -> int:
+    return sum(entry.lstat().st_size for entry in entries.values() if isinstance(entry, Path))
+
+
+def in_pages(size: int) -> int:
+    return size + -size % _PAGE
+
+
+def _plain_mode(mode: int) -> int:
+    return 0o755 if mode & stat.S_IXUSR else 0o644

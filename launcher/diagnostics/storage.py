@@ -1,0 +1,169 @@
+"""The checks of the site's folder. They make nothing that stays, and allocate no workspace."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from launcher.diagnostics import quota
+from launcher.diagnostics.checklist import Finding
+from launcher.diagnostics.context import CheckContext
+from launcher.errors import LauncherError
+from launcher.staging import workspaces
+from launcher.staging.site_folder import SiteFolder
+from launcher.util.units import GIB, MIB, show_size
+
+_DAY = 86400
+# For an environment that is not built yet: the SIFs of ray-cpu and ray-cuda, rounded up.
+_USUAL_SIZE, _USUAL_CUDA_SIZE = 256 * MIB, 3 * GIB
+# For a cluster's folder, with Ray's logs.
+_RECORD_SIZE, _RECORD_FILES = 10 * MIB, 500
+_NEAREST = """folder=$1
+until [[ -e $folder || -L $folder ]]; do folder=$(dirname "$folder"); done
+printf %s "$folder" """
+_WRITE = """file=$(mktemp "$1/.launcher-doctor-XXXXXX") || exit
+trap 'rm -f "$file"' EXIT
+dd if=/dev/zero of="$file" bs=4k count=1 conv=fsync status=none"""
+_NO_WORKSPACE = Finding("skipped", "there is no workspace yet")
+
+
+@dataclass(frozen=True)
+class FileSystem:
+    kind: str
+    free: int
+    mount: str
+
+
+class Storage:
+    def __init__(self, context: CheckContext) -> None:
+        self._context, self._host = context, context.host
+        self._folder = SiteFolder.of(context.request)
+        self.has_workspaces = bool(self._folder.rules.name)
+        self._elsewhere = "name another folder as `scratch` in a profile of your own"
+
+    @cached_property
+    def root(self) -> Path | None:
+        return self._folder.find()
+
+    @cached_property
+    def nearest(self) -> Path | None:
+        """The site's folder, or else the one in which `up` would begin to make it."""
+        if not self.root:
+            return None
+        return Path(self._host.check_output(_NEAREST, self.root).decode(errors="surrogateescape"))
+
+    def check_workspace(self) -> Finding:
+        rules = self._folder.rules
+        if not self._folder.in_workspace:
+            return Finding("skipped", "the profile's `scratch` comes first")
+        if not self.root:
+            if not self._host.has_program(rules.allocate[0]):
+                seen = f"there is no workspace {rules.name}, and no {rules.allocate[0]}"
+                return Finding("failed", seen, f"--workspace NAME, or {self._elsewhere}")
+            return Finding("ok", f"`up` will allocate {rules.name} for {rules.days} days")
+        workspace = workspaces.describe(self._host, rules, self.root.parent)
+        left, walltime = workspace.seconds_left(), 0
+        with suppress(LauncherError):  # the request's own check reports it
+            walltime = self._context.plan.resources.time or 0
+        if left is None or left > walltime + _DAY:
+            return Finding("ok", str(workspace))
+        where = ["-F", rules.filesystem] if rules.filesystem else []
+        extend = shlex.join([*rules.allocate, *where, "-x", rules.name, str(rules.days)])
+        when = "before" if left < walltime else "less than a day after"
+        return Finding("warning", f"{workspace}: {when} the job would end", extend)
+
+    def check_folder(self) -> Finding:
+        if not self.nearest:
+            return _NO_WORKSPACE
+        exists = self.nearest == self.root
+        if (done := self._host.shell(_WRITE, self.nearest)).code:
+            cause = done.complaint.rpartition(": ")[2]
+            seen = f"cannot write to {self.nearest}" + f" to make {self.root}" * (not exists)
+            is_full = re.search("space|quota", cause, re.I)
+            fix = "delete files there, or " * bool(is_full) + self._elsewhere
+            return Finding("failed", f"{seen}: {cause}", fix)
+        return Finding("ok", f"{self.root} {'is writable' if exists else 'can be made'}")
+
+    def check_space(self) -> Finding:
+        if not self.nearest:
+            return _NO_WORKSPACE
+        found = self._file_system
+        seen = f"{found.mount} ({found.kind}) has {show_size(found.free)} free"
+        if short := self._shortage(seen, found.free):
+            return short
+        return Finding("ok", f"{seen}; {self._needs}")
+
+    def check_quota(self) -> Finding:
+        if not self.nearest:
+            return _NO_WORKSPACE
+        kind, mount = self._file_system.kind, self._file_system.mount
+        if not (tool := quota.tool_for(kind)):
+            return Finding("skipped", f"launcher cannot read the quotas of {kind}")
+        if not self._host.has_program(tool):
+            return Finding("skipped", f"there is no `{tool}` to ask")
+        answers = quota.ask(self._host, self.nearest, mount, tool)
+        quotas = quota.parse(answers)
+        if not quotas and not re.search(r"no quota enabled|: none$", answers, re.M):
+            said = re.sub(r"(?m)^@ .*", "", answers).split("\n\n")[0].strip()[:200]
+            return Finding("skipped", f"`{tool}` does not tell: {said or 'it says nothing'}")
+        findings = [self._judge(each) for each in quotas if each.soft or each.hard]
+        for state in ("failed", "warning"):
+            if worst := next((each for each in findings if each.state == state), None):
+                return worst
+        return Finding("ok", "; ".join(each.seen for each in findings) or f"none on {mount}")
+
+    def _judge(self, found: quota.Quota) -> Finding:
+        show = "{:,}".format if found.of_files else show_size
+        limit = found.enforced or found.soft
+        seen = f"the {found.whose} has used {show(found.used)} of {show(limit)}"
+        seen += " files" * found.of_files
+        fix = "delete or archive files there, or ask the site for a larger quota"
+        left = found.enforced - found.used
+        if found.enforced and found.of_files and left < _RECORD_FILES:
+            return Finding("failed" if left <= 0 else "warning", seen, fix)
+        if found.enforced and not found.of_files and (short := self._shortage(seen, left)):
+            return short._replace(fix=fix)
+        more = _RECORD_FILES if found.of_files else self._needed
+        if found.soft and found.used + more > found.soft:
+            return Finding("warning", f"{seen}, and the soft limit is {show(found.soft)}", fix)
+        return Finding("ok", seen)
+
+    def _shortage(self, seen: str, room: int) -> Finding | None:
+        if room >= self._needed:
+            return None
+        is_sure = self._context.environment.size or room < _RECORD_SIZE
+        fix = f"delete files there, or {self._elsewhere}"
+        return Finding("failed" if is_sure else "warning", f"{seen}; {self._needs}", fix)
+
+    @cached_property
+    def _is_at_site(self) -> bool:
+        found = self._context.environment
+        assert self.root
+        copies = found.sha256 and self._host.glob(self.root / "artifacts", found.sha256)
+        return found.in_place or bool(copies)
+
+    @property
+    def _needed(self) -> int:
+        found = self._context.environment
+        size = found.size or (_USUAL_CUDA_SIZE if found.cuda else _USUAL_SIZE)
+        return _RECORD_SIZE + (0 if self._is_at_site else size)
+
+    @property
+    def _needs(self) -> str:
+        found = self._context.environment
+        if self._is_at_site:
+            return (
+                f"{found.name} is at the site, and a cluster's logs need {show_size(self._needed)}"
+            )
+        return f"{found.name} {'needs' if found.size else 'may need'} {show_size(self._needed)}"
+
+    @cached_property
+    def _file_system(self) -> FileSystem:
+        assert self.nearest
+        listed = self._host.check_output('df -k --output=fstype,avail,target "$1"', self.nearest)
+        kind, free, mount = listed.decode(errors="replace").splitlines()[1].split(maxsplit=2)
+        return FileSystem(kind, int(free) * 1024 if free.isdecimal() else 0, mount)

@@ -1,0 +1,126 @@
+"""What the user asked for. Weakest first: config.toml, launcher.toml, LAUNCHER_*, arguments."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from launcher.config.options import COUNTS, KUBERNETES_ONLY, SOURCES, Options, SettingsFile
+from launcher.config.request import Request
+from launcher.errors import ConfigError, as_listed, in_plain_words, suggest
+from launcher.sites import Site, load_site, site_names
+from launcher.util import paths
+from launcher.util.paths import shipped_names
+from launcher.util.progress import log
+from launcher.util.toml import read_toml
+
+_SIZED = ("cpus", "gpus", "memory")
+_LISTS = ("secrets", "extras", "groups")
+_SWITCHES = {"0": False, "no": False, "false": False, "1": True, "yes": True, "true": True}
+_FILES = ("env", "artifact", "pod_patch", "storage_ca")
+
+
+def resolve_request(site: str | Path | None, **arguments: object) -> Request:
+    files = _files()
+    profile = load_site(site or chosen_site(files))
+    given = {key: value for key, value in arguments.items() if value not in (None, (), [])}
+    given |= {key: [given[key]] for key in _LISTS if isinstance(given.get(key), str)}
+    layers = []
+    for path, document in files:
+        layers.append(_anchored(document, path.parent))
+        known = {profile.name, *site_names()}
+        for name, table in document.get("sites", {}).items():
+            if as_listed(name, known) == profile.name:
+                layers.append(_anchored(table, path.parent))
+            elif as_listed(name, known) not in known:
+                log.warning("%s: [sites.%s] is for no site that is known by name", path, name)
+    layers.append(_from_environment())
+    if profile.backend != "kuberay":
+        layers = [{k: v for k, v in layer.items() if k not in KUBERNETES_ONLY} for layer in layers]
+    merged: dict[str, Any] = {}
+    for layer in [*layers, given]:
+        if any(key in layer for key in SOURCES):
+            merged = {key: value for key, value in merged.items() if key not in SOURCES}
+        if "size" in layer:  # a stronger size beats weaker amounts
+            merged = {key: value for key, value in merged.items() if key not in _SIZED}
+        merged |= layer
+    if isinstance(merged.get("size"), str):
+        merged["size"] = as_listed(merged["size"], profile.sizes)
+    merged = _implied_by_size(profile, merged.get("size")) | merged
+    try:
+        return Request(profile, msgspec.convert(merged, Options), frozenset(given))
+    except msgspec.ValidationError as error:
+        raise ConfigError(in_plain_words(error)) from None
+
+
+def of_size(site: Site, name: str) -> Request:
+    """One node of that size, with no settings."""
+    return Request(site, Options(size=name, **_implied_by_size(site, name)), frozenset())
+
+
+def _implied_by_size(site: Site, name: object) -> dict[str, Any]:
+    """What decides the partition. CPUs and memory are fitted once that is known."""
+    if not isinstance(name, str):
+        return {}
+    if name not in site.sizes:
+        hint = suggest(name, site.sizes) if site.sizes else "--cpus and --memory"
+        raise ConfigError(f"{site.name} has no size {name!r}", hint=hint)
+    size = site.sizes[name]
+    most = max((part.gpus for part in site.partitions.values() if part.automatic), default=0)
+    implied = {"gpus": min(size.gpus, most or size.gpus), "partition": size.partition}
+    return {key: value for key, value in implied.items() if value}
+
+
+def _files() -> list[tuple[Path, dict[str, Any]]]:
+    candidates = [paths.config_dir() / "config.toml", Path.cwd() / "launcher.toml"]
+    return [(path, read_toml(path, SettingsFile)) for path in candidates if path.exists()]
+
+
+def chosen_site(files: list[tuple[Path, dict[str, Any]]] | None = None) -> str | Path:
+    """The name or the path of the site that the settings give."""
+    if chosen := os.environ.get("LAUNCHER_SITE"):
+        return chosen
+    for path, document in reversed(_files() if files is None else files):
+        if chosen := document.get("site"):
+            is_path = "/" in chosen or chosen.endswith(".toml")
+            return path.parent / paths.expand_user(chosen) if is_path else str(chosen)
+    return "slurm" if os.environ.get("SLURM_JOB_ID") else "local"
+
+
+def _anchored(document: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A path in a file is relative to that file."""
+    layer = {key: value for key, value in document.items() if key in Options.__struct_fields__}
+    for key in _FILES:
+        if key not in layer or re.match(r"\w+:", layer[key]):
+            continue
+        path = folder / paths.expand_user(layer[key])
+        name = layer[key] if os.path.exists(path) else as_listed(layer[key], shipped_names())
+        layer[key] = name if name in shipped_names() else str(path)
+    return layer
+
+
+def _from_environment() -> dict[str, Any]:
+    layer: dict[str, Any] = {}
+    for key in Options.__struct_fields__:
+        variable = f"LAUNCHER_{key.upper()}"
+        if text := os.environ.get(variable, "").strip():
+            try:
+                layer[key] = int(text) if key in COUNTS else text
+                if key in _LISTS:
+                    layer[key] = text.replace(",", " ").split()
+                if key in ("ssh", "default_groups"):
+                    layer[key] = _SWITCHES.get(text.lower(), text)
+                if key in ("format", "build_on"):
+                    layer[key] = text.lower()
+                msgspec.convert({key: layer[key]}, Options)
+            except msgspec.ValidationError as error:
+                raise ConfigError(f"{variable}: {in_plain_words(error)}") from None
+            except ValueError:
+                raise ConfigError(f"{variable} must be a whole number, not {text!r:.20}") from None
+            except ConfigError as error:
+                raise ConfigError(f"{variable}: {error.message}", hint=error.hint) from None
+    return layer

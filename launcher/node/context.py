@@ -1,0 +1,214 @@
+"""What one node knows: the plan, its own folders, and its share of the allocation."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import resource
+import shutil
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .attempt import Attempt, load
+from .constants import (
+    HEAD_OVERHEAD,
+    NO_USAGE_REPORT,
+    WORKER_OVERHEAD,
+    limits_needed,
+    release_of,
+    split_memory,
+)
+
+
+class Failure(Exception):
+    """This node cannot go on. The text is for the user."""
+
+
+class Lost(Failure):
+    """A node that was working has gone, which a restart may mend."""
+
+
+class Ports(NamedTuple):
+    """0 lets the kernel pick."""
+
+    agent: int = 0
+    gcs: int = 0
+    dashboard: int = 0
+    health: int = 0
+    metrics: int = 0
+
+
+def say(text: str) -> None:
+    with suppress(OSError):  # a full disk costs the log, and no more
+        os.write(1, f"{time.strftime('%H:%M:%S')} {text}\n".encode(errors="replace"))
+
+
+def drop_foreign_packages(env: dict[str, str]) -> str:
+    """`module load` adds folders that would shadow the locked packages. Returns the first."""
+    folders = env.get("PYTHONPATH", "").split(":")
+    foreign = [f for f in folders if f.rstrip("/").endswith(("site-packages", "dist-packages"))]
+    if foreign:
+        env["PYTHONPATH"] = ":".join(folder for folder in folders if folder not in foreign)
+    return next(iter(foreign), "")
+
+
+def hide_launchers_venv(env: dict[str, str], links: Path) -> None:
+    """Its pip and its tools belong to another Python. `launcher` itself stays, through `links`."""
+    folders = env.get("PATH", "").split(":")
+    for position, folder in enumerate(folders):
+        program = os.path.join(folder, "launcher")
+        is_venv = os.path.isabs(folder) and os.path.exists(os.path.join(folder, "../pyvenv.cfg"))
+        if is_venv and os.path.isfile(program):
+            links.mkdir(exist_ok=True)
+            with suppress(FileExistsError):
+                (links / "launcher").symlink_to(program)
+            folders[position] = str(links)
+            env["PATH"] = ":".join(folders)
+
+
+def ray_version() -> str:
+    found = (path.stem for folder in sys.path for path in Path(folder).glob("ray-*.dist-info"))
+    return next(found, "").partition("-")[2]
+
+
+def ray_release() -> list[int]:
+    return release_of(ray_version())
+
+
+class NodeContext:
+    def __init__(self, argv: list[str]) -> None:
+        parser = argparse.ArgumentParser()
+        options = "attempt rank name shell staged-at staged-kb short temp spill store"
+        for option in options.split():
+            parser.add_argument(f"--{option}", required=True)
+        given = parser.parse_args(argv)
+        self.attempt = Attempt(Path(given.attempt))
+        self.rank = int(given.rank)
+        self.name: str = given.name
+        self.shell = int(given.shell)
+        self.staged_at: str = given.staged_at
+        self.staged = int(given.staged_kb) * 1024
+        self.short, self.temp = Path(given.short), Path(given.temp)
+        self.spill, self.store = Path(given.spill), Path(given.store)
+        self.folder = self.attempt.node(self.rank)
+        self.plan: dict[str, Any] = load(self.attempt.plan)
+        self.resources: dict[str, Any] = self.plan["resources"]
+        self.secrets: dict[str, Any] = load(self.attempt.secrets)
+        self.python = ".".join(map(str, sys.version_info[:3]))
+        # An added node has a folder of its own, and finds its head in the attempt's.
+        self.addition: dict[str, int] | None = load(self.attempt.addition)
+        self.joins = (
+            self.attempt.numbered(self.addition["attempt"]) if self.addition else self.attempt
+        )
+        self.id = f"{self.attempt.folder.name}.{self.rank}" if self.addition else str(self.rank)
+        self.is_head = not self.rank and not self.addition
+        self.may_restart = int(self.joins.folder.name) <= self.plan["max_restarts"]
+        self.one_host: bool = self.plan["backend"] == "local"
+        self.ports, self.dashboard_host = Ports(), "127.0.0.1"
+        self.address = ""  # found by trying, unless the platform says
+        self.ray_logs: Path | None = self.folder / "ray"
+        if ray_release() < [2, 55]:
+            # Its workers spill to the head's path, whatever they are told, so all must share it.
+            self.spill = self.folder / "spill"
+
+    def prepare(self) -> None:
+        """What a node has to do that its scripts have not done."""
+
+    def share(self) -> dict[str, int]:
+        """What Ray may hand out on this node."""
+        cpus = self.resources["cpus"]
+        if self.is_head and self.plan["command"] and cpus > 1:
+            cpus -= 1
+        room = shutil.disk_usage(self.store).free
+        store, heap = split_memory(
+            self.resources["memory"],
+            self.staged,
+            HEAD_OVERHEAD if self.is_head else WORKER_OVERHEAD,
+            room // self.resources["nodes"] if self.one_host else room,
+        )
+        return {"cpus": cpus, "gpus": self.resources["gpus"], "heap": heap, "object_store": store}
+
+    def environment(self) -> dict[str, str]:
+        """The variables for Ray, its tasks and the command."""
+        env = {**self.plan["variables"], **self._inherited(), **self.secrets["environment"]}
+        for stray in (
+            "RAY_ADDRESS",
+            "RAY_API_SERVER_ADDRESS",
+            "RAY_AUTH_TOKEN",
+            "RAY_REDIS_ADDRESS",
+        ):
+            env.pop(stray, None)
+        (self.temp / "tmp").mkdir(exist_ok=True)
+        env.update(
+            LAUNCHER_CLUSTER=self.plan["name"],
+            LAUNCHER_NODE_NAME=self.name,
+            LAUNCHER_OUTPUT_DIR=str(self.attempt.output),
+            TMPDIR=self.secrets["environment"].get("TMPDIR", str(self.temp / "tmp")),
+            RAY_TMPDIR=str(self.short),
+            DASHBOARD_METRIC_PORT="0",
+            AUTOSCALER_METRIC_PORT="0",
+            **NO_USAGE_REPORT,
+            **self._authentication(),
+        )
+        env.setdefault("PYTHONUNBUFFERED", "1")
+        if sys.version_info < (3, 10):
+            # Its subprocess really forks, and gRPC's fork handlers then crash Ray's agent at times.
+            env.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+        # Ray sizes these pools by the host's cores, of which the job may have few.
+        for pool in (
+            "num_server_call_thread",
+            "gcs_server_rpc_server_thread_num",
+            "gcs_server_rpc_client_thread_num",
+        ):
+            env.setdefault(f"RAY_{pool}", str(max(1, self.resources["cpus"] // 4)))
+        # A raylet often calls its own store a moment too soon, and would then sleep for a second.
+        env.setdefault("RAY_raylet_client_connect_timeout_milliseconds", "100")
+        env.setdefault("RAY_raylet_client_num_connect_attempts", "100")
+        if self.plan["timeline"]:
+            env.update(RAY_PROFILING="1", RAY_task_events_report_interval_ms="100")
+        if self.one_host:
+            # Despite the name, this is what keeps Ray on the loopback address on Linux too.
+            env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+            slot = self.rank + (self.addition["first"] if self.addition else 0)
+            first = slot * self.resources["gpus"]
+            devices = self.resources["devices"][first : first + self.resources["gpus"]]
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+        return env
+
+    def notice(self, text: str) -> None:
+        with suppress(OSError), (self.folder / "notices").open("a") as file:
+            print(text, file=file)
+
+    def _inherited(self) -> dict[str, str]:
+        env = dict(os.environ)
+        hide_launchers_venv(env, self.temp / "bin")
+        foreign = "PYTHONPATH" not in self.secrets["environment"] and drop_foreign_packages(env)
+        if foreign:
+            self.notice(f"left {foreign} out of PYTHONPATH; --setenv PYTHONPATH keeps it")
+        return env
+
+    def _authentication(self) -> dict[str, str]:
+        if not self.plan["auth"]:
+            return {"RAY_AUTH_MODE": "disabled"}
+        # Every Ray process reads it, so it gets a copy off the shared file system.
+        path = self.short / "token"
+        path.touch(0o600)
+        path.write_text(self.secrets["token"])
+        return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(path)}
+
+    def raise_limits(self) -> None:
+        needs = limits_needed(self.resources["cpus"])
+        for limit, flag, what in (
+            (resource.RLIMIT_NOFILE, "-n", "open files"),
+            (resource.RLIMIT_NPROC, "-u", "processes and threads"),
+        ):
+            hard, needed = resource.getrlimit(limit)[1], needs[flag]
+            resource.setrlimit(limit, (hard, hard))
+            if hard != resource.RLIM_INFINITY and hard < needed:
+                raise Failure(
+                    f"`ulimit {flag}` allows {hard} {what}, and Ray needs about {needed} here\n"
+                    "try: fewer --cpus, or ask the site to raise the hard limit"
+                )

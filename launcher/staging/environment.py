@@ -1,0 +1,230 @@
+"""What a cluster runs from: choosing the format, and getting the artifact to the site."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from launcher.build import builder
+from launcher.build.artifact import FIRST_RAY_WITH_TOKENS, Artifact, has_tokens, open_artifact
+from launcher.build.lock.locking import checked_lock, ensure_lock
+from launcher.build.lock.ray_needs import warn_if_unsupported
+from launcher.build.spec.environment import Selection, Spec
+from launcher.build.spec.finding import Found, Search
+from launcher.build.target import glibc_minor
+from launcher.config.command import script_of
+from launcher.config.plan import Resources
+from launcher.config.request import Request
+from launcher.errors import ArtifactError, BuildError, ConfigError, RequestError
+from launcher.hosts import HERE, Host
+from launcher.staging.artifacts import copy_to_site, has_apptainer, look_inside, open_at_site
+from launcher.staging.site_folder import cache_for
+from launcher.util import paths
+from launcher.util.progress import log
+
+IN_PLACE = "site:"
+SELECTING = ("python", "extras", "groups", "default_groups")
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the artifact has to be good for."""
+
+    tokens: bool = False
+    mounts: bool = False
+    tarball: bool = False
+    resources: Resources | None = None
+
+    def check_format(self, format: str) -> None:
+        if self.mounts and format != "sif":
+            raise RequestError(
+                "--mount needs a SIF: a tarball runs on the node's own file system",
+                hint="--format sif, or use the source path as it is",
+            )
+        if self.tarball and format != "pack":
+            hint = "the .tar.zst of the same build, or --env"
+            raise RequestError("only a tarball can be activated in a shell", hint=hint)
+
+    def check_versions(self, name: str, ray: str | None, cuda: str | None) -> None:
+        if self.tokens and ray and not has_tokens(ray):
+            raise ArtifactError(
+                f"Ray {ray} has no token authentication",
+                detail="anyone who can reach the nodes could run code as you",
+                hint=f"ray[default]>={FIRST_RAY_WITH_TOKENS}, or --no-auth to accept that",
+            )
+        if ray:
+            warn_if_unsupported(ray)
+        asked = self.resources
+        if cuda and asked and asked.gpus and asked.gpu_vendor == "amd":
+            raise RequestError(
+                f"{name} is built for CUDA {cuda}, which cannot use the AMD GPUs of "
+                + asked.partition,
+                hint="an --env with ROCm builds of your packages; or --gpus 0, for the CPUs alone",
+            )
+
+
+@dataclass(frozen=True)
+class Source:
+    request: Request
+    needs: Needs
+    found: Found | None  # if not, the request names an artifact or an image
+
+    @classmethod
+    def of(
+        cls,
+        request: Request,
+        needs: Needs,
+        command: Sequence[str] = (),
+        workdir: str | Path | None = None,
+    ) -> Source:
+        """The script that `command` runs in `workdir` may say itself what it needs."""
+        if request.options.artifact or request.options.image:
+            if any(option in request.explicit_options for option in SELECTING):
+                message = "--python, --extra and --group choose what to build, and this is built"
+                raise ConfigError(message, hint="leave them out, or give --env")
+            return cls(request, needs, None)
+        gpus = needs.resources.gpus if needs.resources else request.options.gpus
+        is_here = not (str(workdir).startswith(IN_PLACE) and request.host.ssh)
+        script = site_path(str(workdir or ".")) / script_of(command) if is_here else None
+        found = find_environment(request, "ray-cuda" if gpus else "ray-cpu", script=script)
+        spec = found.spec
+        if needs.resources and needs.resources.gpu_vendor == "amd":
+            with suppress(BuildError):  # a lock that is not made yet is checked once it is
+                needs.check_versions(spec.name, None, checked_lock(spec).cuda)
+        return cls(request, needs, found)
+
+    @property
+    def spec(self) -> Spec | None:
+        return self.found.spec if self.found else None
+
+    def announce(self) -> None:
+        if self.found:
+            log.info("Using %s", self.found.description)
+
+    @property
+    def name(self) -> str:
+        if image := self.request.options.image:
+            return image
+        return self.spec.name if self.spec else Path(re.split("[?#]", self._given)[0]).name
+
+    @property
+    def own_files(self) -> list[Path]:
+        """An artifact in the working folder goes to the site once, and not again with that."""
+        is_here = self._given and not re.match(f"{IN_PLACE}|https?://", self._given)
+        return [site_path(self._given)] if is_here else []
+
+    @property
+    def _given(self) -> str:
+        return self.request.options.artifact or ""
+
+    def at_site(self, root: Path) -> Artifact:
+        """Locks, builds, fetches and copies whatever is missing."""
+        request, host, cache = self.request, self.request.host, cache_for(self.request)
+        if self.spec:
+            return self._built(self.spec, root, cache)
+        in_place = self._given.startswith(IN_PLACE)
+        artifact = open_given(self._given, request)
+        found = artifact.manifest
+        if found.format == "oci":
+            hint = "the .sif or .tar.zst of the same build"
+            raise ArtifactError(f"{self.name} is an image for a container engine", hint=hint)
+        if "format" in request.explicit_options and found.format != request.options.format:
+            hint = "leave out --format"
+            raise ConfigError(f"{self.name} has the format {found.format}", hint=hint)
+        self.needs.check_format(found.format)
+        self.needs.check_versions(self.name, found.ray, found.cuda)
+        self.check_glibc(found.format, found.glibc)
+        if not in_place:
+            artifact = copy_to_site(artifact, host, root, cache)
+        if not found.ray:
+            inside = look_inside(artifact, self.name, host, request.site)
+            self.needs.check_versions(self.name, inside.ray, inside.cuda)
+        return artifact
+
+    def check_glibc(self, format: str, needed: str) -> None:
+        """Where the profile does not say what the nodes have, each of them checks."""
+        site = self.request.site
+        if format == "pack" and site.glibc and needed > site.glibc:
+            raise RequestError(
+                f"{self.name} is locked for glibc {needed}, and {site.name} has {site.glibc}",
+                hint="--format sif, which brings its own; or lower the floor, and "
+                f"`launcher lock --upgrade --site {site.name}`",
+            )
+
+    def _built(self, spec: Spec, root: Path, cache: Path) -> Artifact:
+        on_site = builds_on_site(self.request)
+        format = self._format()
+        self.needs.check_format(format)
+        lock = ensure_lock(spec, cache)
+        self.needs.check_versions(spec.name, lock.ray, lock.cuda)
+        self.check_glibc(format, lock.glibc)
+        if on_site:
+            from launcher.staging.remote_build import build_on_site
+
+            return build_on_site(self.request, root, spec, lock, format, cache)
+        artifact = builder.build(spec, lock, cache, format)
+        with suppress(OSError):
+            os.utime(artifact.path.parent)  # tells `gc` that it is in use
+        return copy_to_site(artifact, self.request.host, root, cache)
+
+    def _format(self) -> str:
+        """A format that the user names is taken on trust: Apptainer may be on the nodes only."""
+        site, host = self.request.site, self.request.host
+        if self.needs.tarball:
+            return "pack"
+        if self.request.options.format:
+            return self.request.options.format
+        if site.format == "sif" and not has_apptainer(host, site):
+            where = f"on {host.ssh}" if host.ssh else "here"
+            log.info("There is no Apptainer %s, so the nodes get a tarball", where)
+            return "pack"
+        return site.format
+
+
+def find_environment(
+    request: Request, default: str | None, env: str | None = None, script: Path | None = None
+) -> Found:
+    """What `env` or the request names. Else the project here, or else the shipped `default`."""
+    options = request.options
+    selection = Selection(
+        python=options.python or "",
+        extras=tuple(sorted(set(map(canonicalize_name, options.extras or ())))),
+        groups=tuple(sorted(set(map(canonicalize_name, options.groups or ())))),
+        default_groups=options.default_groups is not False,
+    )
+    found = Search(selection, request.explicit_options, script).find(env or options.env, default)
+    return replace(found, spec=replace(found.spec, site_glibc=glibc_minor(request.site.glibc)))
+
+
+def builds_on_site(request: Request) -> bool:
+    """Whether the login node is to build. If not, this machine must be able to."""
+    wish = request.options.build_on
+    if (wish == "site" or (not wish and not builder.can_build())) and request.host.ssh:
+        return True
+    builder.require_build_host()
+    return False
+
+
+def open_given(text: str, request: Request) -> Artifact:
+    """A path, `site:PATH` or a URL."""
+    cache = cache_for(request)
+    if text.startswith(IN_PLACE) and (host := request.host).ssh:
+        return open_at_site(host, site_path(text, host), cache)
+    if re.match("https?://", text):
+        from launcher.publish.download import fetch
+
+        return fetch(text, cache)
+    return open_artifact(site_path(text), cache)
+
+
+def site_path(text: str, host: Host = HERE) -> Path:
+    """Over ssh, a relative path starts at the home there, as it does for scp."""
+    if not host.ssh:
+        return paths.expand_user(text.removeprefix(IN_PLACE)).resolve()
+    return paths.home(host.environ) / paths.expand_user(text.removeprefix(IN_PLACE), host.environ)

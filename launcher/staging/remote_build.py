@@ -1,0 +1,169 @@
+"""Has a site's login node build an artifact, for a client that cannot."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import secrets
+from pathlib import Path
+from typing import Any
+
+from launcher.build import builder, remote_bundle
+from launcher.build.artifact import (
+    MANIFEST_VERSION,
+    SUFFIXES,
+    Artifact,
+    Manifest,
+    manifest_path,
+    open_artifact,
+)
+from launcher.build.lock.lockfile import Lock
+from launcher.build.pip import sources
+from launcher.build.remote_main import WHEELS, Order
+from launcher.build.spec.environment import Spec
+from launcher.config.request import Request
+from launcher.errors import BuildError
+from launcher.hosts import Host, transfer
+from launcher.staging.site_folder import SiteFolder
+from launcher.util import paths
+from launcher.util.files import encode_json, parse_versioned, write_json
+from launcher.util.hashing import sha256_of
+from launcher.util.progress import log, step
+
+_UNPACK = """draft=$(mktemp -d "$2.XXXXXX"); trap 'rm -rf "$draft"' EXIT
+[ -d "$2" ] || { tar -xzf "$1" --no-same-owner -C "$draft" && mv -T "$draft" "$2"; } || [ -d "$2" ]
+rm -f "$1" """
+_CODE = (
+    "import sys; sys.path.insert(0, sys.argv[1]); "
+    "from launcher.build.remote_main import main; main()"
+)
+
+
+def build_on_site(
+    request: Request, root: Path, spec: Spec, lock: Lock, format: str, cache: Path
+) -> Artifact:
+    host, home = request.host, root / "builder"
+    receipt = home / f"{builder.build_key(spec, lock)}.{format}.json"
+    if built := _received(host, receipt, root, cache):
+        return built
+    if request.site.login_offline:
+        raise _no_index(request, "its profile says `login_offline = true`")
+    if local := next((c for c in spec.channels if c.startswith(("/", ".", "file:"))), None):
+        raise BuildError(
+            f"{host.ssh} cannot build from the channel {local}, which is a folder here"
+        )
+    for alias in {package.index for package in lock.pip} & spec.pip.indexes().keys():
+        option = spec.pip.indexes()[alias]
+        if not re.match(r"\S+ (https?://|\$)", option):
+            raise BuildError(
+                f"{spec.pip.where(option)}: {host.ssh} cannot build from an index that is a "
+                "folder here",
+                hint="--find-links with the path of a folder of wheels, which are sent along",
+            )
+    if (system := host.check_output("uname -sm").decode().strip()) != "Linux x86_64":
+        raise BuildError(f"builds need Linux x86-64, and {host.ssh} is {system}")
+
+    python = _send_python(host, home, cache)
+    in_scratch = not root.is_relative_to(paths.state_dir(host.environ))
+    order = Order(
+        *(str(spec.path), spec.name, spec.channels, spec.conda, _pip_options(spec)),
+        kind=spec.kind,
+        project_rules=spec.pip.project,
+        variables=spec.variables,
+        lock=lock,
+        format=format,
+        cache=str(paths.cache_dir(root if in_scratch else None, host.environ)),
+        artifacts=str(root / "artifacts"),
+        receipt=str(receipt),
+    )
+    folder = home / f"order-{secrets.token_hex(8)}"
+    files = {**remote_bundle.own_files(), "order.json": encode_json(order), f"{WHEELS}/": b""}
+    transfer.install(host, folder, files)
+    try:
+        for file in (package.file for package in lock.pip if package.local):
+            wheel = next(f / file for f in spec.pip.local_folders() if (f / file).exists())
+            transfer.upload(host, wheel, folder / WHEELS / file, cache)
+        # So the login node needs no git, and no password for a repository.
+        for package in (package for package in lock.pip if package.source):
+            source = sources.locked_file(spec, package, cache)
+            target = sources.kept_at(package, Path(order.cache))
+            host.check_output('mkdir -p "$1"', target.parent)
+            transfer.upload(host, source, target, cache, what=f"the source of {package.name}")
+        with step(f"Building {spec.name} on {host.ssh}"):
+            failure = host.retry(lambda: _follow(host, python, folder))
+    finally:
+        host.shell('rm -rf "$1"', folder)
+    if failure.get("offline"):
+        raise _no_index(request, failure["detail"])
+    if built := _received(host, receipt, root, cache):
+        return built
+    message = f"on {host.ssh}: {failure.get('error', 'the build left no artifact')}"
+    raise BuildError(message, detail=failure.get("detail", ""), hint=failure.get("hint", ""))
+
+
+def build_and_fetch(
+    request: Request, spec: Spec, lock: Lock, format: str, output: Path
+) -> Artifact:
+    folder, target = SiteFolder.of(request), output / (spec.name + SUFFIXES[format])
+    cache = folder.cache()
+    built = build_on_site(request, folder.make(), spec, lock, format, cache)
+    if not (target.exists() and sha256_of(target, cache) == built.manifest.sha256):
+        transfer.download(request.host, built.path, built.manifest.size, target)
+    write_json(manifest_path(target), built.manifest)
+    return open_artifact(target, cache)
+
+
+def _received(host: Host, receipt: Path, root: Path, cache: Path) -> Artifact | None:
+    if not (text := host.read(receipt)[0]):
+        return None
+    manifest = parse_versioned(text, str(receipt), Manifest, MANIFEST_VERSION)
+    path = root / "artifacts" / manifest.sha256
+    whole = transfer.sha256_at(host, path, cache) == manifest.sha256
+    return Artifact(path, manifest) if whole else None
+
+
+def _send_python(host: Host, home: Path, cache: Path) -> Path:
+    prefix = home / f"python-{remote_bundle.python_digest()}"
+    # A site that cleans its scratch space by age takes single files out of it.
+    if host.shell('"$1/bin/python" -Ic "import rattler, uv; uv.find_uv_bin()"', prefix).code:
+        archive = prefix.with_name(f"{prefix.name}.tar.gz")
+        transfer.upload(
+            host, remote_bundle.python_archive(cache), archive, cache, what="the builder"
+        )
+        host.check_output('[ ! -e "$1" ] || rm -rf "$2"', archive, prefix)
+        host.check_output(_UNPACK, archive, prefix)
+    return prefix / "bin/python"
+
+
+def _pip_options(spec: Spec) -> list[str]:
+    def is_local(option: str) -> bool:
+        return option.startswith("--find-links ") and "://" not in os.path.expandvars(option)
+
+    return [f"--find-links {WHEELS}" if is_local(each) else each for each in spec.pip.options]
+
+
+def _follow(host: Host, python: Path, folder: Path) -> dict[str, Any]:
+    """Passes the builder's progress on, and returns its complaint if it has one."""
+    failure: dict[str, Any] = {}
+    held = b""
+    try:
+        for chunk in host.stream('TMPDIR=$3 "$1" -Ic "$2" "$3"', python, _CODE, folder):
+            *lines, held = (held + chunk).split(b"\n")
+            for message in (json.loads(line) for line in lines if line.startswith(b'{"')):
+                if "error" in message:
+                    failure = message
+                else:
+                    log.log(message["level"], "  %s", message["text"])
+    except OSError as error:
+        return {"error": "the builder failed", "detail": str(error)}
+    return failure
+
+
+def _no_index(request: Request, evidence: str) -> BuildError:
+    return BuildError(
+        f"the login node of {request.site.name} reaches no package index, so it cannot build",
+        detail=evidence,
+        hint="--artifact with a release's URL, or with what `launcher build` makes on "
+        "a Linux x86-64 machine",
+    )

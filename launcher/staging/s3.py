@@ -1,0 +1,98 @@
+"""--storage: the keys that every node gets as secrets, and a first look at the bucket."""
+
+from __future__ import annotations
+
+import os
+import re
+import ssl
+from collections.abc import Mapping
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from launcher.config.request import Request
+from launcher.errors import ConfigError, StorageError
+from launcher.node import s3
+from launcher.util import paths
+from launcher.util.files import read_authority
+from launcher.util.progress import log
+
+_MINIO = ("MINIO_ACCESS_KEY", "MINIO_SECRET_ACCESS_KEY", "MINIO_URL")
+_AWS_PAIR = {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"}
+_KEYS = {*_AWS_PAIR, "AWS_SESSION_TOKEN", *_MINIO[:2]}
+# These name files and profiles of this machine.
+_LOCAL = r"AWS_(CA_BUNDLE|(DEFAULT_)?PROFILE|\w+_FILE|CONTAINER_\w+|ROLE_\w+)"
+
+
+@dataclass(frozen=True)
+class Storage:
+    url: str
+    variables: dict[str, str]
+    authority: str
+
+    @classmethod
+    def of(
+        cls, request: Request, given: Mapping[str, str], ambient: Mapping[str, str] = os.environ
+    ) -> Storage:
+        """`given` is what --setenv says, which comes before the caller's own variables."""
+        options = request.options
+        if not options.storage:
+            if "storage_ca" in request.explicit_options:
+                raise ConfigError("--storage-ca needs --storage")
+            return cls("", {}, "")
+        if not re.fullmatch(r"s3://[A-Za-z0-9][\w.-]{1,62}(/[^?#\0-\x1f]*)?", options.storage):
+            raise ConfigError(
+                f"{re.sub('//.*@', '//', options.storage)!r} is not a place in a bucket",
+                hint="--storage s3://BUCKET/PREFIX, with the endpoint in AWS_ENDPOINT_URL",
+            )
+        if given.keys() >= set(_MINIO[:2]) or given.keys() >= _AWS_PAIR:
+            ambient = {name: value for name, value in ambient.items() if name not in _KEYS}
+        variables = _callers({**ambient, **given})
+        has_keys = variables.keys() >= _AWS_PAIR
+        if not (has_keys or options.secrets or options.service_account):
+            raise StorageError(
+                f"there are no keys for {options.storage}",
+                hint="export AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or MINIO_ACCESS_KEY and "
+                "MINIO_SECRET_ACCESS_KEY; `aws configure export-credentials --format env` "
+                "prints those of a profile",
+            )
+        file = options.storage_ca or os.environ.get("AWS_CA_BUNDLE")
+        authority = read_authority(paths.expand_user(file)) if file else ""
+        return cls(options.storage.rstrip("/"), variables, authority)
+
+    def check(self) -> None:
+        """Spares a wait in the queue. The nodes may well reach what this machine cannot."""
+        if not self.variables.keys() >= _AWS_PAIR:
+            return
+        trust = ssl.create_default_context(cadata=self.authority or None)
+        trust.load_default_certs()
+        try:
+            s3.prove_writable(self.url, self.variables, trust, seconds=3)
+        except s3.Refused as error:
+            raise StorageError(str(error)) from None
+        except s3.Unreachable as error:
+            log.info("From here: %s; each node will try", str(error).partition("\n")[0])
+
+
+def _callers(environ: Mapping[str, str]) -> dict[str, str]:
+    """A value that was pasted, or read from a file, often ends in a space or a carriage return."""
+    found = {
+        name: value.strip()
+        for name, value in environ.items()
+        if value.strip() and (name in _MINIO or re.fullmatch(rf"(?!{_LOCAL}$)AWS_\w+", name))
+    }
+    # With keys for both, MinIO's own endpoint must not be given AWS's keys, nor the reverse.
+    if found.keys() >= set(_MINIO) and not found.keys() & {
+        "AWS_ENDPOINT_URL",
+        "AWS_ENDPOINT_URL_S3",
+    }:
+        if found.get("AWS_ACCESS_KEY_ID", found[_MINIO[0]]) != found[_MINIO[0]]:
+            log.warning("both AWS's and MinIO's keys are set; --storage takes MinIO's")
+        found |= {"AWS_ACCESS_KEY_ID": found[_MINIO[0]], "AWS_SECRET_ACCESS_KEY": found[_MINIO[1]]}
+        found["AWS_SESSION_TOKEN"] = ""
+    for name in found.keys() & {"MINIO_URL", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"}:
+        found[name] = ("" if "://" in found[name] else "https://") + found[name].rstrip("/")
+        if not re.fullmatch(r"https?://[^\s@]+", found[name]) or not urlsplit(found[name]).netloc:
+            raise ConfigError(f"{name} is not an address", hint=f"{name}=https://HOST:PORT")
+    if found:
+        s3.complete_keys(found)
+    return found

@@ -1,0 +1,73 @@
+"""Where a command runs: in a folder that the site can see, or in a copy of one that it cannot."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from launcher.config.command import require_script, script_of
+from launcher.errors import ConfigError
+from launcher.hosts import Host
+from launcher.staging.environment import IN_PLACE, Source, site_path
+from launcher.util.units import parse_size
+
+if TYPE_CHECKING:
+    from launcher.staging.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Workdir:
+    given: str
+    host: Host
+    snapshot: Snapshot | None
+    script: str = ""  # to look for at the site, once it is asked
+
+    @classmethod
+    def of(
+        cls, given: str | Path | None, source: Source, command: Sequence[str], dry_run: bool = False
+    ) -> Workdir:
+        """Refuses what can be refused without asking the site."""
+        text, request = str(given or "."), source.request
+        elsewhere = request.host.ssh or request.site.backend == "kuberay"
+        if elsewhere and text.startswith(IN_PLACE):
+            return cls(text, request.host, None, script_of(command))
+        if not (folder := site_path(text)).is_dir():
+            raise ConfigError(f"there is no working folder {folder}")
+        require_script(command, folder, dry_run)
+        if not elsewhere:
+            return cls(str(folder), request.host, None)
+        from launcher.staging.snapshot import Snapshot
+
+        limit = parse_size(str(request.site.snapshot_limit))
+        snapshot = Snapshot(folder, limit, source.own_files)
+        _require_sent(script_of(command), folder, snapshot.names())
+        return cls(text, request.host, snapshot)
+
+    def in_place(self) -> Path | None:
+        """The folder at the site, unless a snapshot will be taken."""
+        if self.snapshot:
+            return None
+        folder = site_path(self.given, self.host)
+        if self.host.ssh and self.host.shell('[ -d "$1" ]', folder).code:
+            raise ConfigError(f"there is no working folder {folder} on {self.host.ssh}")
+        is_inside = self.host.ssh and self.script.endswith(".py") and not os.path.isabs(self.script)
+        if is_inside and self.host.shell("[[ -e $1 || -L $1 ]]", folder / self.script).code:
+            raise ConfigError(f"there is no {self.script} in {folder} on {self.host.ssh}")
+        return folder
+
+    def send(self, root: Path) -> Path | None:
+        return self.snapshot.send(self.host, root) if self.snapshot else None
+
+
+def _require_sent(script: str, folder: Path, sent: Sequence[Path]) -> None:
+    if os.path.isabs(script) or not os.path.isfile(folder / script):
+        return
+    path = (folder / script).resolve()
+    if path.is_relative_to(folder) and path.relative_to(folder) not in sent:
+        raise ConfigError(
+            f"{script} is left out of the copy of {folder} that the nodes get",
+            hint="take it out of .gitignore and .launcherignore, or move it",
+        )

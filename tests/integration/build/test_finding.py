@@ -1,0 +1,108 @@
+"""Which file is taken in a folder, and what is said about it."""
+
+import json
+
+import pytest
+from tiny import found, run_uv, write_project
+
+from launcher import ConfigError
+from launcher.util import paths
+
+PROJECT = '[project]\nname = "a"\nversion = "1"\ndependencies = ["%s"]\n'
+SCRIPT = '# /// script\n# dependencies = ["ray"]\n# ///\n'
+
+
+@pytest.mark.parametrize(
+    ("files", "description"),
+    [
+        ({}, "the shipped ray-cpu"),
+        ({"pyproject.toml": PROJECT % "Ray[tune]"}, "pyproject.toml"),
+        (
+            {"environment.yml": "dependencies: [python]", "pyproject.toml": PROJECT % "ray"},
+            "environment.yml; passed over pyproject.toml, as environment.yml comes first",
+        ),
+        (
+            {"pyproject.toml": "[tool.ruff]", "requirements.txt": "ray==2.55"},
+            "requirements.txt; passed over pyproject.toml, which does not list Ray",
+        ),
+        (
+            {"pyproject.toml": '[tool.launcher]\nconda = ["gxx"]', "requirements.txt": "ray"},
+            "requirements.txt; passed over pyproject.toml, but for its [tool.launcher]",
+        ),
+        (
+            {"pyproject.toml": PROJECT % "xarray"},
+            "the shipped ray-cpu; passed over pyproject.toml, which does not list Ray "
+            "(--env pyproject.toml takes it anyway)",
+        ),
+        (
+            {"pyproject.toml": PROJECT % "six" + 'optional-dependencies.big = ["ray"]'},
+            "the shipped ray-cpu; passed over pyproject.toml, "
+            "which needs Ray only with --extra big",
+        ),
+        (
+            {"requirements.txt": "--no-binary :all:\nxarray"},
+            "the shipped ray-cpu; passed over requirements.txt, which does not list Ray",
+        ),
+        (
+            {"pyproject.toml": '[tool.poetry.dependencies]\nray = "^2.50"', "poetry.lock": ""},
+            "pyproject.toml; passed over poetry.lock, which launcher cannot read",
+        ),
+    ],
+)
+def test_the_choice_and_its_reason(folder, files, description):
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    assert found(default="ray-cpu").description.startswith(description)
+
+
+def test_ray_may_be_needed_through_the_lock_or_an_extra(folder, index):
+    index.add("framework", "1.0", requires=["ray"])
+    write_project(folder, needs=["framework"])
+    run_uv(index, "lock")
+    assert found(default="ray-cpu").description == "pyproject.toml with uv.lock"
+    write_project(folder, needs=[], more='optional-dependencies.big = ["framework"]')
+    run_uv(index, "lock")
+    assert found(default="ray-cpu").description.endswith("needs Ray only with --extra big")
+    assert found(default="ray-cpu", extras=["big"]).description.endswith("uv.lock (--extra big)")
+
+
+def test_a_broken_project_that_needs_ray_is_never_passed_over(folder):
+    (folder / "pyproject.toml").write_text(PROJECT % "ray" + "[tool")
+    with pytest.raises(ConfigError, match="not valid TOML"):
+        found(default="ray-cpu")
+
+
+def test_up_and_doctor_say_it_and_the_commands_script_comes_before_the_project(cli, tmp_path):
+    (tmp_path / "requirements.txt").write_text("six")
+    passed = "the shipped ray-cpu; passed over requirements.txt, which does not list Ray"
+    assert f"Using {passed}" in cli("up", "--dry-run").stderr
+    checks = json.loads(cli("doctor", "--json").stdout)
+    assert passed in next(check["seen"] for check in checks if check["name"] == "environment")
+    (tmp_path / "requirements.txt").write_text("ray")
+    (tmp_path / "job.py").write_text(SCRIPT)
+    said = cli("up", "--dry-run", "--", "python", "job.py").stderr
+    assert "Using job.py; passed over requirements.txt, as job.py comes first" in said
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("--extra x", "has no extras or groups"),
+        ("--env ray-cpu --python 3.11", "is not locked for Python 3.11"),
+        ("--python three", "not a version of Python"),
+        ("--extra a,b", "once for each name"),
+        ("--artifact a.sif --group x", "this is built"),
+    ],
+)
+def test_a_choice_that_cannot_be_honoured_is_refused(cli, words, complaint):
+    assert complaint in cli("up", "--dry-run", *words.split(), code=125).stderr
+
+
+def test_choices_as_settings_are_passed_over_where_they_mean_nothing(folder, monkeypatch):
+    paths.config_dir().mkdir(parents=True)
+    (paths.config_dir() / "config.toml").write_text('python = 3.10\nextras = "big"')
+    monkeypatch.setenv("LAUNCHER_DEFAULT_GROUPS", "no")
+    assert found(default="ray-cpu").description == "the shipped ray-cpu"
+    (folder / "pyproject.toml").write_text(PROJECT % "six" + 'optional-dependencies.big = ["ray"]')
+    label = ".python-3.10.extra-big.no-default-groups"
+    assert found(default="ray-cpu").spec.lock_path.name == f"pyproject.toml{label}.launcher.lock"

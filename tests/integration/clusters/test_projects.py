@@ -1,0 +1,130 @@
+"""People's projects, with no file of launcher's, run on the Slurm bed behind a mirror."""
+
+import json
+import re
+import shutil
+import sys
+
+import pytest
+import uv
+from helpers import SYSTEM_PATH, TESTS, give_to_user, output_of
+from mirror import VARIABLES, mirror
+from packaging.utils import canonicalize_name
+
+from launcher.build import toolbox
+from launcher.build.lock.locking import ensure_lock
+from launcher.build.spec.reading import read_spec
+
+RUN = (TESTS / "support/jobs/versions.py").read_text()
+PYPROJECT = """\
+[project]
+name = "demo"
+version = "0.1.0"
+requires-python = ">=3.10"
+dependencies = ["ray", "numpy==1.26.4"]
+
+[dependency-groups]
+dev = ["iniconfig"]
+
+[build-system]
+requires = ["uv_build"]
+build-backend = "uv_build"
+"""
+PIXI = """\
+[workspace]
+channels = ["conda-forge"]
+platforms = ["linux-64"]
+conda-pypi-map = {conda-forge = "names.json"}
+
+[dependencies]
+python = "3.12.*"
+iniconfig = "*"
+
+[pypi-dependencies]
+ray = "*"
+"""
+SCRIPT = '# /// script\n# dependencies = ["ray", "iniconfig"]\n# ///\n'
+SYSTEM_TOOLS = "which awk && echo a b | awk '{print $2}' && ps -o comm= $$ && free | cut -c-4"
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+def mirror_for(place, file, downloads, *recipes):
+    """Locks once out here, only to learn which files the mirror must have."""
+    spec = read_spec(file)
+    lock = ensure_lock(spec, downloads)
+    spec.lock_path.unlink()
+    give_to_user(file.parent)
+    return mirror(place, [(spec, lock), *map(toolbox.recipe, recipes)], downloads)
+
+
+def up_in(place, folder, name, *words, env):
+    """Gives what launcher said, and what a task on each node saw."""
+    up = place.up_words(name, *words, nodes=2)
+    done = place.run("env", "--chdir", folder, "launcher", *up, env=env)
+    seen = json.loads(done.stdout)
+    assert len(seen) == 2
+    return done.stderr, seen
+
+
+def test_a_uv_project_runs_from_a_tarball_a_sif_and_a_laptop(
+    slurm, laptop, name, conda_tools, downloads
+):
+    files = {"pyproject.toml": PYPROJECT, "src/demo/__init__.py": "", "run.py": RUN}
+    folder = write(slurm.work / "demo", files)
+    uv_here = [uv.find_uv_bin(), "--directory", folder]
+    output_of(*uv_here, "lock", "--python", sys.executable)
+    exported = output_of(*uv_here, "export", "--frozen", "--no-hashes", "--no-annotate")
+    pins = dict(re.findall(r"(?m)^([\w-]+)==(\S+)$", exported)) | {"demo": "0.1.0"}
+    assert (pins["numpy"], "iniconfig" in pins) == ("1.26.4", True)
+    theirs = (folder / "uv.lock").read_bytes()
+    give_to_user(shutil.copytree(folder, laptop.home / "demo"))
+    env = {"PATH": f"{slurm.installed}/venv/bin:{SYSTEM_PATH}:{conda_tools}", **VARIABLES}
+
+    def run(place, where, *flags, commands=()):
+        command = ["--", "python", "run.py", "demo", "hostname", "command -v pip", *commands]
+        said, seen = up_in(place, where, name, *flags, *command, env=env)
+        assert "Using pyproject.toml with uv.lock\n" in said
+        for host, node in seen.items():
+            versions = {canonicalize_name(key): value for key, value in node["versions"].items()}
+            assert versions.items() > pins.items()
+            assert node["module"].endswith("/site-packages/demo/__init__.py")
+            assert node["said"][0] == host
+            assert "/venv/" not in node["said"][1]
+        return said, next(iter(seen.values()))
+
+    with mirror_for(slurm, folder / "pyproject.toml", downloads, "zstd", "tools", "system"):
+        assert run(slurm, folder, "--format", "pack")[1]["module"].startswith("/dev/shm/")
+        _, node = run(slurm, folder, "--format", "sif", commands=[SYSTEM_TOOLS])
+        assert node["module"].startswith("/opt/env/")
+        assert node["said"][2].split() == ["/usr/bin/awk", "b", "sh", "Mem:", "Swap"]
+
+        # The laptop locks for itself. If it comes to the same lock, it finds this build.
+        (built,) = slurm.folder.glob("**/builds/*/demo.tar.zst")
+        cache = laptop.artifact.parents[1]
+        give_to_user(shutil.copytree(built.parent, cache / built.parent.name))
+        said, _ = run(laptop, laptop.home / "demo", "--format", "pack")
+    assert "Locking" in said
+    assert "Installing" not in said
+    assert (folder / "uv.lock").read_bytes() == theirs
+    slurm.assert_clean()
+
+
+@pytest.mark.parametrize("file", ["requirements.txt", "pixi.toml", "run.py"])
+def test_each_other_kind_of_project_runs_a_task(slurm, name, pixi, downloads, file):
+    texts = {"requirements.txt": "ray\niniconfig\n", "pixi.toml": PIXI, "run.py": SCRIPT + RUN}
+    folder = write(slurm.work / name, {"run.py": RUN, file: texts[file]})
+    if file == "pixi.toml":
+        pixi(folder, "lock")
+    command = ["--format", "pack", "--", "python", "run.py", "iniconfig"]
+    with mirror_for(slurm, folder / file, downloads, "zstd"):
+        said, seen = up_in(slurm, folder, name, *command, env=VARIABLES)
+    assert f"Using {file}" in said
+    assert "Added the `default` extra" in said
+    assert all(node["module"].startswith("/dev/shm/") for node in seen.values())
+    slurm.assert_clean()

@@ -1,0 +1,168 @@
+"""Three formats from one lock."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tarfile
+
+import pytest
+from helpers import AS_USER, SYSTEM_PATH, USER_ID, give_to_user, needs_user_namespaces, output_of
+
+from launcher import ArtifactError
+from launcher.build import toolbox
+from launcher.build.artifact import Contents, open_artifact
+from launcher.build.formats.oci import write_oci
+from launcher.build.formats.oci_archive import OciArchive
+from launcher.build.formats.rootfs import Image, install_system
+from launcher.build.lock.locking import checked_lock
+from launcher.build.spec.finding import Search
+
+ALL = ["--format=pack", "--format=sif", "--format=oci"]
+
+
+def test_another_user_python_path_cache_umask_and_time_give_the_same_bytes(
+    built, installed, conda_tools, workspace
+):
+    """If this fails after a change to the build, raise RECIPE: the cached build is the old one."""
+    home = workspace / "another home"
+    home.mkdir()
+    give_to_user(home)
+    env = {k: v for k, v in os.environ.items() if not k.startswith("XDG_")}
+    env |= {"HOME": str(home), "TZ": "Asia/Tokyo", "PATH": f"{conda_tools}:{SYSTEM_PATH}"}
+    command = [*AS_USER, installed / "venv/bin/launcher", "build", "ray-cpu", *ALL, "--json"]
+    if AS_USER:  # Apptainer wants to know who runs it
+        (home / "passwd").write_text(f"alice:x:{USER_ID}:{USER_ID}::{home}:/bin/sh\n")
+        as_known = 'mount --bind passwd /etc/passwd && exec "$@"'
+        command = ["unshare", "-m", "sh", "-c", as_known, "-", *command]
+    done = subprocess.run(command, env=env, cwd=home, umask=0o077, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Checking the SIF with Apptainer" in done.stderr
+    for again in json.loads(done.stdout):
+        summed = output_of("sha256sum", again["path"], cwd=home).split()[0]
+        assert summed == again["sha256"] == built[again["format"]].manifest.sha256
+    shutil.rmtree(home)
+
+
+def test_all_three_hold_the_same_files(built, downloads):
+    tools, zstd = (toolbox.installed(name, downloads) / "bin" for name in ("tools", "zstd"))
+    packed = output_of("tar", "-I", zstd / "zstd", "-tf", built["pack"].path).splitlines()
+    listed = output_of(tools / "unsquashfs", "-o", "32768", "-l", built["sif"].path)
+    in_sif = set(re.findall(r"^squashfs-root/opt/env/(.+)", listed, re.M))
+    in_oci = set()
+    with tarfile.open(built["oci"].path) as archive:
+        for layer in OciArchive(built["oci"].path).manifest["layers"]:
+            blob = archive.extractfile("blobs/" + layer["digest"].replace(":", "/"))
+            with tarfile.open(fileobj=blob) as files:
+                in_oci |= {n[8:] for n in files.getnames() if n.startswith("opt/env/")}
+    assert in_sif == in_oci
+    assert len(in_sif) > 10_000
+    in_pack = {name.rstrip("/") for name in packed}
+    assert in_sif <= in_pack
+    assert all(re.match("bin/(conda.unpack|(de)?activate)", name) for name in in_pack - in_sif)
+    for package in built["sif"].manifest.packages:
+        stem = re.escape(f"{package.name}-{package.version}").replace(r"\-", "[-_.]")
+        assert re.search(f"/{stem}(-.*json|.dist-info)$", listed, re.M | re.I), package
+
+
+def test_apptainer_reads_the_sif_as_its_own(built, conda_tools):
+    if subprocess.run(["id", "--user", "--name"], capture_output=True).returncode:
+        pytest.skip("Apptainer needs a user with a name")
+    apptainer, sif = conda_tools / "apptainer", built["sif"].path
+    assert "FS (Squashfs/*System/amd64)" in output_of(apptainer, "sif", "list", sif)
+    with sif.open("rb") as file:  # 1 is gzip in a squashfs superblock: old Apptainers need that
+        assert file.read(32768 + 22)[-2:] == b"\1\0"
+    assert json.loads(output_of(apptainer, "sif", "dump", "2", sif))["ray"] == "2.61.0"
+
+
+@pytest.mark.parametrize("format", ["sif", "oci"])
+def test_an_image_is_known_without_its_manifest_and_refused_when_cut_off(built, tmp_path, format):
+    alone = shutil.copy(built[format].path, tmp_path / "alone")
+    assert open_artifact(alone, tmp_path).manifest == built[format].manifest
+    os.truncate(alone, 100 << 20)
+    with pytest.raises(ArtifactError, match="cut off"):
+        open_artifact(alone, tmp_path)
+
+
+def test_a_cuda_image_asks_the_nvidia_runtime_for_a_driver(tmp_path, downloads):
+    """An empty tree under ray-cuda's versions, since the real one is gigabytes."""
+    lock = checked_lock(Search().find("ray-cuda").spec)
+    assert all(map(lock.version_of, ["cuda-cudart", "cuda-nvrtc", "libcublas", "nccl", "cupy"]))
+    (tmp_path / "env").mkdir()
+    contents = Contents(name="Ray_CUDA", format="oci", cuda=lock.cuda)
+    write_oci(Image({}, tmp_path / "env", contents, {}), tmp_path / "image", downloads)
+    archive = OciArchive(tmp_path / "image")
+    assert archive.document("manifest.json")[0]["RepoTags"] == ["localhost/ray-cuda:latest"]
+    assert set(archive.config["config"]["Env"]) > {
+        "NVIDIA_VISIBLE_DEVICES=all",
+        "NVIDIA_DRIVER_CAPABILITIES=compute,utility",
+        "NVIDIA_REQUIRE_CUDA=cuda>=12.0",
+    }
+
+
+@pytest.mark.parametrize(("floor", "glibc"), [("", "2.28"), ("2.31", "2.34"), ("2.39", "2.39")])
+def test_an_image_gets_a_glibc_that_meets_the_floor(tmp_path, downloads, floor, glibc):
+    entries = install_system(tmp_path, floor, downloads)
+    loader, libc = entries["lib64/ld-linux-x86-64.so.2"], entries["lib64/libc.so.6"]
+    under_its_glibc = [loader, "--library-path", libc.parent]
+    getconf, hostname = entries["usr/bin/getconf"], entries["usr/bin/hostname"]
+    assert output_of(*under_its_glibc, getconf, "GNU_LIBC_VERSION").split() == ["glibc", glibc]
+    assert output_of(*under_its_glibc, hostname).strip() == os.uname().nodename
+    assert not [name for name in entries if re.search("/(telnet|rsh|ftp)d?$", name)]
+
+
+def test_inspect(cli, built):
+    shown = cli("inspect", built["oci"].path).stdout
+    assert built["oci"].manifest.sha256 in shown
+    assert re.search(r"^\w{12} +\d+M +pip: ray$", shown, re.M)
+    assert re.search(
+        r"^ray +2\.61\.0 +pip$", cli("inspect", built["sif"].path, "--packages").stdout, re.M
+    )
+
+
+def finished_files(*folders):
+    files = [path for folder in folders for path in folder.glob("*") if path.is_file()]
+    return [path.name for path in files if path.name != "lock"]
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL], ids=lambda sent: sent.name)
+@pytest.mark.extended
+def test_an_interrupted_build_leaves_nothing_that_looks_finished(tmp_path, warm_cache, sent):
+    command = ["env", "--default-signal", sys.executable, "-m", "launcher", "build", "ray-cpu"]
+    with subprocess.Popen(
+        command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, start_new_session=True
+    ) as build:
+        assert "Packing\n" in iter(build.stderr.readline, "")
+        os.killpg(build.pid, sent)
+        said = build.stderr.read()
+    assert finished_files(tmp_path / "dist", *warm_cache.glob("builds/*")) == []
+    if sent == signal.SIGINT:
+        assert (build.returncode, said.strip()) == (130, "error: interrupted")
+        assert list(warm_cache.glob("builds/*/work")) == []
+
+
+def on_small_disk(folder, *words):
+    """Runs launcher while `folder` is 20 MB large, and lists what it left there."""
+    needs_user_namespaces()
+    folder.mkdir(parents=True, exist_ok=True)
+    script = 'mount -t tmpfs -o size=20m none "$0"; "$@"; echo $?; find "$0" -type f -size +0'
+    command = ["unshare", "-rm", "sh", "-c", script, folder, sys.executable, "-m", "launcher"]
+    return subprocess.run([*command, *words], capture_output=True, text=True)
+
+
+def test_a_full_output_disk(built, tmp_path):
+    done = on_small_disk(tmp_path / "out", "build", "--format=sif", "--output", tmp_path / "out")
+    assert done.stdout == "125\n"
+    assert done.stderr.endswith(f"error: {tmp_path}/out/ray-cpu.sif: No space left on device\n")
+
+
+@pytest.mark.parametrize("part", ["builds", "layers"])
+@pytest.mark.extended("layers")
+def test_a_full_cache_disk(tmp_path, warm_cache, part):
+    done = on_small_disk(warm_cache / part, "build", "--format=oci", "--output", tmp_path / "out")
+    assert done.stdout == "125\n"
+    assert f"error: the disk that holds {warm_cache} is full" in done.stderr
+    assert finished_files(tmp_path / "out", *warm_cache.glob("builds/*")) == []

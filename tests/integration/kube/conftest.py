@@ -1,0 +1,30 @@
+import uuid
+
+import pytest
+from helpers import from_conda_forge
+from kube.bed import CONDA_PACKAGES, KubeBed
+from kube.client import Client
+
+
+@pytest.fixture(scope="package")
+def bed(workspace):
+    bed = KubeBed(workspace / "kube-bed", from_conda_forge(workspace / "kube", *CONDA_PACKAGES))
+    bed.open()
+    yield bed
+    bed.close()
+
+
+@pytest.fixture(scope="package")
+def client(bed, installed, built):
+    return Client(bed, installed, built["oci"])
+
+
+@pytest.fixture
+def openshift(client):
+    yield client
+    client.stop_everything()
+
+
+@pytest.fixture
+def name():
+    return f"t-{uuid.uuid4().hex[:6]}"

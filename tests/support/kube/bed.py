@@ -1,0 +1,252 @@
+"""A real Kubernetes control plane with stand-ins for KubeRay and a node, and no route out.
+
+One set of namespaces holds the servers and the pods' bridge; the client host is nested in it.
+Everything ends when the first process of that set loses its standard input.
+"""
+
+import json
+import secrets
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from helpers import AS_USER, SYSTEM_PATH, TESTS, USER_ID, eventually, give_to_user, needs
+
+from kube import control_plane
+from kube.layout import (
+    CLIENT,
+    GATEWAY,
+    HOSTS,
+    MINIO_HOST,
+    NAMESPACE,
+    NODE,
+    POD_USER_ID,
+    REGISTRY,
+    SERVERS,
+)
+
+CONDA_PACKAGES = ("kubernetes-server=1.34", "kubernetes-client=1.34", "etcd", "minio-server")
+SERVER_HOST = f"""
+hostname servers; mount -t tmpfs -o mode=755 none /run; mount --bind hosts /etc/hosts
+ip link set lo up
+ip link add pods address 02:00:00:00:00:01 type bridge
+ip addr add {GATEWAY}/16 dev pods; ip link set pods up
+ip netns add client; ip link add client type veth peer name eth0 netns client
+ip addr add {SERVERS}/24 dev client; ip link set client up
+"""
+CLIENT_HOST = f"""
+hostname client; mount --bind passwd /etc/passwd; mount --bind tmp /tmp
+mount -t tmpfs -o mode=1777 none /dev/shm
+ip link set lo up; ip addr add {CLIENT}/24 dev eth0; ip link set eth0 up
+"""
+
+
+class KubeBed:
+    """`folder` is outside /tmp and open to the test user. `python` has aiohttp."""
+
+    def __init__(self, folder, tools_prefix, python=sys.executable):
+        self.folder, self.tools, self.python = Path(folder), Path(tools_prefix) / "bin", python
+        self.state, self.home = self.folder / "state", self.folder / "home"
+        self.authority = self.folder / "ca.crt"
+        self.tokens = {user: f"sha256~{secrets.token_urlsafe(32)}" for user in control_plane.GROUPS}
+        self.minio_keys = "bed-access-key", secrets.token_hex(16)
+        self._holders, self._servers = [], {}
+
+    def open(self):
+        needs("ip", "openssl", "skopeo", "umoci", root=True)
+        if not control_plane.CRDS.is_dir():
+            pytest.skip(f"needs KubeRay's CRDs in {control_plane.CRDS}, or set KUBERAY_CRDS")
+        try:
+            self._write_files()
+            self._server_host = self._hold([], "-n", SERVER_HOST)
+            inside = [*self._on(self._server_host), "nsenter", "--net=/run/netns/client"]
+            self._client_host = self._hold(inside, "-i", CLIENT_HOST)
+            self._start_cluster()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self):
+        while self._holders:
+            self._holders.pop().communicate()
+        while self._servers:
+            self._servers.popitem()[1].wait()
+
+    def enter(self, root=False):
+        """What runs a command on the client host, as the test user, logged in as alice."""
+        variables = [f"PATH={SYSTEM_PATH}", "LANG=C.UTF-8", f"HOME={self.home}"]
+        variables += [f"KUBECONFIG={self.kubeconfig('alice')}"]
+        user = [] if root else AS_USER
+        return [*self._on(self._client_host, self.home), *user, "env", "-i", *variables]
+
+    def kubeconfig(self, user):
+        return self.folder / f"{user}.kubeconfig"
+
+    def kubectl(self, *words, user="admin", stdin="", code=0):
+        argv = [*self._on(self._server_host), self.tools / "kubectl", "--cache-dir=kubectl"]
+        argv += [f"--kubeconfig={self.kubeconfig(user)}", *words]
+        done = subprocess.run(argv, input=stdin, capture_output=True, text=True, timeout=400)
+        assert code is None or done.returncode == code, done.stderr + done.stdout
+        return done
+
+    def get(self, *words):
+        return json.loads(self.kubectl("get", *words, "--output=json").stdout)
+
+    def apply(self, *objects, **options):
+        listed = "\n".join(map(json.dumps, objects))
+        return self.kubectl("apply", "--server-side", "--filename=-", stdin=listed, **options)
+
+    def install_kuberay(self, old=False):
+        """The CRDs and the operator stand-in's behaviour: version 1.7, or with `old` 1.3."""
+        marker = self.state / "old-operator"
+        marker.touch() if old else marker.unlink(missing_ok=True)
+        self.apply(*(control_plane.crd(file, old) for file in control_plane.CRD_FILES))
+        head = {"rayStartParams": {}, "template": {}}
+        probe = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": {"name": "probe"}}
+        probe["spec"] = {"authOptions": {"mode": "token"}, "headGroupSpec": head}
+        path = f"/apis/ray.io/v1/namespaces/{NAMESPACE}/rayclusters?dryRun=All"
+
+        def in_force():
+            done = self.kubectl("create", "--raw", path, "-f-", stdin=json.dumps(probe), code=None)
+            return not done.returncode and old != ("authOptions" in json.loads(done.stdout)["spec"])
+
+        eventually(in_force)
+
+    def make_claim(self, name):
+        """A bound PersistentVolumeClaim. Gives the folder behind it."""
+        folder = self.folder / "claims" / name
+        folder.mkdir(parents=True)
+        folder.chmod(0o2777)
+        common = {"apiVersion": "v1", "metadata": {"name": name}}
+        size, access = {"storage": "100Gi"}, {"accessModes": ["ReadWriteMany"]}
+        volume = access | {"capacity": size, "hostPath": {"path": str(folder)}}
+        claim = access | {"resources": {"requests": size}, "volumeName": name}
+        self.apply(common | {"kind": "PersistentVolume", "spec": volume})
+        self.apply(common | {"kind": "PersistentVolumeClaim", "spec": claim})
+        self._await(lambda: self.get("pvc", name)["status"]["phase"] == "Bound")
+        return folder
+
+    def start_registry(self):
+        """Gives HOST:PORT. It serves TLS under `authority`, and asks for no login."""
+        needs("docker-registry")
+        http = {"addr": REGISTRY, "tls": {"certificate": "public.crt", "key": "private.key"}}
+        storage = {"filesystem": {"rootdirectory": str(self.state / "registry")}}
+        settings = {"version": "0.1", "http": http, "storage": storage}
+        (self.state / "registry.yml").write_text(json.dumps(settings))
+        self.start_server("registry", "docker-registry", "serve", "registry.yml")
+        self._await(lambda: "listening on" in self.log("registry"))
+        return REGISTRY
+
+    def start_minio(self, *buckets, tls=False):
+        """Gives the URL; the keys are `minio_keys`. With `tls` it is a second server."""
+        name, port = ("minio-tls", 9443) if tls else ("minio", 9000)
+        for bucket in buckets:
+            (self.state / name / bucket).mkdir(parents=True, exist_ok=True)
+        settings = ["MINIO_BROWSER=off", "MINIO_UPDATE=off"]
+        settings += map("MINIO_ROOT_{}={}".format, ("USER", "PASSWORD"), self.minio_keys)
+        options = [f"--address={SERVERS}:{port}", f"--certs-dir={'.' if tls else 'no-certs'}"]
+        self.start_server(name, *settings, "minio", "server", *options, name)
+        self._await(lambda: "API:" in self.log(name))
+        return f"{'https' if tls else 'http'}://{MINIO_HOST}:{port}"
+
+    def pod_processes(self):
+        """The command line of each process in any pod."""
+        return list(self._pod_processes().values())
+
+    def kill_in_pods(self, sign):
+        pids = [pid for pid, line in self._pod_processes().items() if sign in line]
+        self.on_servers("bash", "-c", 'kill -KILL "$@"', "-", *pids)
+
+    def on_servers(self, *words):
+        subprocess.run([*self._on(self._server_host), *words], check=True)
+
+    def _pod_processes(self):
+        lines = {}
+        for process in Path(f"/proc/{self._server_host}/root/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if f"\nUid:\t{POD_USER_ID}\t" in (process / "status").read_text():
+                    words = (process / "cmdline").read_text().replace("\0", " ")
+                    lines[process.name] = words.strip()
+        return lines
+
+    def log(self, server):
+        return (self.state / f"{server}.log").read_text()
+
+    def _write_files(self):
+        for folder in (self.state / "images", self.state / "tmp", self.home):
+            folder.mkdir(parents=True, exist_ok=True)
+        for folder, mode in (
+            (self.folder, 0o755),
+            (self.state, 0o700),
+            (self.state / "tmp", 0o1777),
+        ):
+            folder.chmod(mode)
+        control_plane.make_certificates(self.state)
+        shutil.copy(self.state / "ca.crt", self.authority)
+        account = f"alice:x:{USER_ID}:{USER_ID}::{self.home}:/bin/bash\n"
+        users = [f"{t},{u},{u},{control_plane.GROUPS[u]}\n" for u, t in self.tokens.items()]
+        files = {"hosts": f"{HOSTS}{CLIENT} client\n", "admin.token": self.tokens["admin"]}
+        files |= {"passwd": Path("/etc/passwd").read_text() + account, "tokens.csv": "".join(users)}
+        for name, text in files.items():
+            (self.state / name).write_text(text)
+        for user, token in self.tokens.items():
+            self.kubeconfig(user).write_text(control_plane.kubeconfig(user, token, self.authority))
+            self.kubeconfig(user).chmod(0o600)
+        for path in (self.home, self.kubeconfig("alice"), self.kubeconfig("eve")):
+            give_to_user(path)
+
+    def _on(self, host, folder=None):
+        enter = ["nsenter", "-t", host, "-n", "-m", "-p", "-u", f"--wdns={folder or self.state}"]
+        return [*enter, "env", "-i", "--default-signal", f"PATH={self.tools}:{SYSTEM_PATH}"]
+
+    def _hold(self, prefix, option, script):
+        """Gives the first process of new namespaces, which also collects their orphans."""
+        argv = [*prefix, "unshare", option, "-mpuf", "--mount-proc", "--kill-child", "bash", "-ec"]
+        pipe = subprocess.PIPE
+        argv.append(f"{script}echo ready; read")
+        holder = subprocess.Popen(argv, cwd=self.state, stdin=pipe, stdout=pipe)
+        self._holders.append(holder)
+        assert holder.stdout.readline() == b"ready\n"
+        pid = str(holder.pid)
+        while child := Path(f"/proc/{pid}/task/{pid}/children").read_text().strip():
+            pid = child
+        return pid
+
+    def start_server(self, name, *argv):
+        if name not in self._servers:
+            argv = [*self._on(self._server_host), f"HOME={self.state}", *argv]
+            with (self.state / f"{name}.log").open("w") as log:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+                self._servers[name] = subprocess.Popen(argv, umask=0o022, **streams)
+
+    def _await(self, condition):
+        def holds():
+            for name, server in self._servers.items():
+                assert server.poll() is None, self.log(name)[-3000:]
+            return condition()
+
+        eventually(holds)
+
+    def _await_success(self, *words, **options):
+        self._await(lambda: not self.kubectl(*words, code=None, **options).returncode)
+
+    def _start_cluster(self):
+        self.start_server("etcd", *control_plane.ETCD)
+        self.start_server("api-server", *control_plane.API_SERVER)
+        self._await_success("get", "--raw=/readyz")
+        self.kubectl("apply", "--filename=-", stdin=control_plane.OBJECTS)
+        for name, role in (("admin", "--clusterrole"), ("ray", "--role")):
+            self.kubectl("create", "rolebinding", f"alice-{name}", role, name, "--user=alice")
+        self.install_kuberay()  # first, or the garbage collector takes 30 s to learn of the CRDs
+        self.start_server("controllers", *control_plane.CONTROLLER_MANAGER)
+        self.start_server("scheduler", *control_plane.SCHEDULER)
+        for name in ("node", "operator"):
+            python = [f"PYTHONPATH={TESTS}/support", self.python, "-u", "-B", "-m"]
+            self.start_server(name, *python, f"kube.{name}_stand_in", self.state)
+        self._await_success("get", f"node/{NODE}")
+        made = ("serviceaccount/default", "configmap/kube-root-ca.crt")
+        self._await_success("get", *made, user="alice")
+        self._await_success("auth", "can-i", "create", "rolebindings", user="alice")

@@ -1,0 +1,102 @@
+"""A user with rights in one namespace, on a host that reaches the API and no pod."""
+
+import json
+import shutil
+from functools import cached_property
+
+from helpers import SYSTEM_PATH, TESTS, eventually, give_to_user, needs
+from places import Place
+
+from kube.layout import ROUTER_HOST
+
+KINDS = "rayclusters,pods,services,jobs,secrets,configmaps,serviceaccounts,roles,rolebindings"
+# nginx in the place of OpenShift's proxies. Like the Gateway it removes the bearer token that it
+# has checked; like oauth-proxy, at the root, it puts an Authorization header of its own there.
+PROXY = """
+daemon off; user root; pid nginx.pid; error_log stderr notice; events {}
+http {
+  access_log nginx-access.log; client_max_body_size 0; client_body_temp_path nginx-body;
+  proxy_temp_path nginx-proxy; fastcgi_temp_path nginx-f; uwsgi_temp_path nginx-u;
+  scgi_temp_path nginx-s;
+  map $uri $own { ~^/ray/ ""; default "Basic YWxpY2U6"; }
+  server {
+    listen 443 ssl; ssl_certificate public.crt; ssl_certificate_key private.key;
+    if ($http_authorization != "Bearer TOKEN") { return 401 "Log in to OpenShift"; }
+    proxy_http_version 1.1;
+    proxy_set_header Upgrade $http_upgrade; proxy_set_header Connection upgrade;
+    proxy_set_header Authorization $own;
+    location /ray/team/NAME/ { proxy_pass http://HEAD:8265/; }
+    location / { proxy_pass http://HEAD:8265; }
+  }
+}
+"""
+
+
+class Client(Place):
+    site = "openshift"
+
+    def __init__(self, bed, installed, image):
+        self.bed, self.installed = bed, installed
+        self.folder = self.home = bed.home
+        self.work = self.home / "project"
+        shutil.copytree(TESTS.parent / "examples", self.work / "examples")
+        shutil.copytree(TESTS / "support/jobs", self.work / "jobs")
+        built = self.home / "xdg/cache/launcher/builds" / image.path.parent.name
+        others = shutil.ignore_patterns("*.sif*", "*.zst*", "work")
+        shutil.copytree(image.path.parent, built, ignore=others)
+        self.archive, self.digest = built / image.path.name, image.manifest.image_digest
+        give_to_user(self.home)
+        self.registry = f"{bed.start_registry()}/team"
+        self._at_first = self.objects()
+
+    def enter(self, host):
+        return [*self.bed.enter(), f"SSL_CERT_FILE={self.bed.authority}"]
+
+    @cached_property
+    def image(self):
+        """By its tag."""
+        self.launcher("push", self.archive, "--image", f"{self.registry}/ray-cpu:1")
+        return f"{self.registry}/ray-cpu:1"
+
+    def up_words(self, name, *words, **options):
+        return super().up_words(name, "--image", self.image, *words, **options)
+
+    def objects(self):
+        return set(self.bed.kubectl("get", KINDS, "--output=name").stdout.split())
+
+    def leftovers(self):
+        return self.objects() - self._at_first
+
+    def assert_clean(self):
+        assert self.leftovers() == set()
+        assert self.bed.pod_processes() == []
+
+    def await_no_pods(self):
+        eventually(lambda: all(name.startswith("configmap/") for name in self.leftovers()))
+
+    def pods(self, name, role):
+        return self.bed.get("pods", f"-lray.io/cluster={name},ray.io/node-type={role}")["items"]
+
+    def nodes_held(self, name):
+        return len(self.pods(name, "head") + self.pods(name, "worker"))
+
+    def start_proxy(self, name):
+        needs("nginx")
+        head = self.pods(name, "head")[0]["status"]["podIP"]
+        text = PROXY.replace("TOKEN", self.bed.tokens["alice"]).replace("HEAD", head)
+        (self.bed.state / "nginx.conf").write_text(text.replace("NAME", name))
+        nginx = shutil.which("nginx", path=SYSTEM_PATH)
+        self.bed.start_server(
+            "nginx", nginx, "-p", self.bed.state, "-c", "nginx.conf", "-e", "stderr"
+        )
+        eventually(lambda: "start worker process " in self.bed.log("nginx"))
+        return f"https://{ROUTER_HOST}"
+
+    def break_proxys_connections(self):
+        worker = self.bed.log("nginx").rpartition("start worker process ")[2].split()[0]
+        self.bed.on_servers("bash", "-c", f"kill -KILL {int(worker)}")
+
+    def stop_everything(self):
+        for record in self.bed.get("configmaps", "-llauncher/part=record")["items"]:
+            name = json.loads(record["data"]["plan.json"])["name"]
+            self.launcher("down", name, "--force")

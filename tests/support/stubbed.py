@@ -1,0 +1,59 @@
+"""Clusters whose Ray is a stub, so that one machine can hold hundreds of nodes."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+from collections import Counter
+
+from helpers import TESTS, give_to_user
+
+SCHEDULER = ("sbatch", "srun", "squeue", "scontrol", "scancel", "sacct", "sbcast")
+
+
+def stub_artifact(place, padding=0):
+    """A tarball whose Python is a link to the place's own. `padding` adds that many bytes."""
+    tree, file = place.folder / "stub", place.work / f"stub-{padding}.tar"
+    packages = tree / "lib/python3.10/site-packages"
+    shutil.copytree(TESTS / "support/bed/ray_stub", packages)
+    (packages / "ray-99.0.dist-info").mkdir()
+    (tree / "bin").mkdir()
+    (tree / "bin/python").symlink_to(place.installed / "python/bin/python")
+    (tree / "pyvenv.cfg").write_text(f"home = {place.installed}/python/bin\n")
+    for name in ("bin/activate", "bin/conda-unpack", "padding"):
+        (tree / name).touch()
+    os.truncate(tree / "padding", padding)
+    subprocess.run(["tar", "-cf", file, "-C", tree, "."], check=True)
+    shutil.rmtree(tree)
+    digest = hashlib.sha256()
+    with file.open("rb") as contents:
+        while chunk := contents.read(1 << 20):
+            digest.update(chunk)
+    size = file.stat().st_size
+    manifest = {"name": "stub", "format": "pack", "compression": "none", "ray": "99.0"}
+    manifest |= {"sha256": digest.hexdigest(), "size": size, "unpacked_size": size}
+    file.with_name(f"{file.name}.json").write_text(json.dumps(manifest))
+    return f"site:{file}"
+
+
+def counted_start(slurm, name, artifact, nodes, site=None):
+    """Runs `true` on a cluster. Returns the scheduler's calls, and two nodes' on shared storage."""
+    calls, folder = slurm.write(f"{name}.calls", ""), slurm.work / f"{name}.bin"
+    folder.mkdir()
+    for command in SCHEDULER:
+        (folder / command).write_text(
+            f'#!/bin/sh\necho {command} >>{calls}\nexec /usr/bin/{command} "$@"\n'
+        )
+        (folder / command).chmod(0o755)
+    give_to_user(folder)
+    strace = f"strace -fqq --seccomp-bpf -e trace=%file -o {folder}/trace.$2"
+    env = slurm.on_node("[01]", f'[ -n "$TRACED" ] || TRACED=1 exec {strace} bash "$0" "$@"')
+    env["PATH"] = f"{folder}:{slurm.installed}/venv/bin:/usr/bin:/bin"
+    slurm.up(name, "--artifact", artifact, "--", "true", nodes=nodes, site=site, env=env)
+    traces = [(folder / f"trace.{rank}").read_text().splitlines() for rank in (0, 1)]
+    shared = [
+        [line for line in lines if '"/scratch/' in line and "execve" not in line]
+        for lines in traces
+    ]
+    return Counter(calls.read_text().split()), shared

@@ -1,0 +1,110 @@
+"""The pieces that travel with a job, each tried alone."""
+
+import ast
+import os
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from launcher.node.attempt import Attempt, Outcome
+from launcher.node.log_copy import LogCopy
+from launcher.node.wire import Link
+from launcher.staging.node_bundle import shell_settings
+from launcher.util import paths
+
+any_text = st.binary(max_size=20).map(lambda data: os.fsdecode(data.replace(b"\0", b"'")))
+shell_text = any_text | st.text("a'\"$`\\()!; \n*~#", max_size=12)
+
+
+def bash(script, *arguments):
+    scripts = paths.shipped("scripts")
+    argv = ["bash", "-c", script, "-", *arguments]
+    return subprocess.run(argv, cwd=scripts, capture_output=True, check=True).stdout
+
+
+@given(shell_text, st.lists(shell_text, max_size=3))
+def test_text_stays_text_in_the_nodes_settings(word, words):
+    shown = bash(shell_settings(one=word, many=words) + 'printf "%s\\0" "$one" "${many[@]}"')
+    assert shown.split(b"\0")[:-1] == [os.fsencode(each) for each in (word, *words)]
+
+
+def test_a_folder_candidate_is_expanded_and_never_run(tmp_path):
+    (tmp_path / "a1").mkdir()
+    script = 'source folders.sh; HERE=$1 N=1; shift; for c; do usable_base "$c" || echo no; done'
+    candidates = ["$HERE/a${N}/", "$HERE/$UNSET", f"$(touch {tmp_path}/ran)", "relative"]
+    shown = bash(script, tmp_path, *candidates).decode().split()
+    assert shown == [f"{tmp_path}/a1", "no", "no", "no"]
+    assert not (tmp_path / "ran").exists()
+
+
+def test_only_marked_and_unlocked_folders_are_cleared(tmp_path):
+    (tmp_path / "launcher-theirs").mkdir()
+    script = """
+source folders.sh
+(claim_folder "$1"; mkdir "$folder/env"; touch "$folder/env/x"; chmod 500 "$folder/env")
+claim_folder "$1"; clear_abandoned "$1" >/dev/null; echo "${folder##*/}"
+"""
+    live = bash(script, tmp_path).decode().strip()
+    assert {path.name for path in tmp_path.iterdir()} == {live, "launcher-theirs"}
+
+
+def test_the_first_outcome_stands_whichever_language_wrote_it(tmp_path):
+    attempt = Attempt(tmp_path)
+    claim = 'source outcome.sh; claim_outcome "$1" failed staging 2 "$2"'
+    bash(claim, tmp_path, "100%s\nfull")
+    attempt.claim(Outcome("stopped", 0))
+    bash(claim, tmp_path, "later")
+    assert attempt.outcome() == Outcome("failed", 125, "staging", 2, "100%s\nfull")
+    assert [path.name for path in tmp_path.iterdir()] == ["outcome"]
+
+
+@pytest.mark.parametrize(("key", "role"), [("wrong", b"caller"), ("key", b"head")])
+def test_the_head_refuses_a_wrong_key_and_its_own_proof(key, role):
+    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as pool:
+        caller = Link(socket.create_connection(server.getsockname()))
+        head = Link(server.accept()[0])
+        pool.submit(caller.authenticate, key, role, b"head")
+        with pytest.raises(ConnectionError, match="does not hold"):
+            head.authenticate("key", b"head", b"caller")
+    caller.close()
+    head.close()
+
+
+def test_logs_are_copied_as_they_grow_and_rotate(tmp_path):
+    log, copy = tmp_path / "from/events/a.log", tmp_path / "to/events/a.log"
+    log.parent.mkdir(parents=True)
+    copier = LogCopy(tmp_path / "from", tmp_path / "to")
+    for text in ("one", "one two"):
+        log.write_text(text)
+        copier.catch_up()
+        assert copy.read_text() == text
+    log.rename(f"{log}.1")
+    log.write_text("three and more")
+    copier.catch_up()
+    assert (copy.read_text(), copy.with_name("a.log.1").read_text()) == (
+        "three and more",
+        "one two",
+    )
+
+
+def test_the_agent_needs_only_the_standard_library_of_python_3_8():
+    for path in (paths.PACKAGE / "node").glob("*.py"):
+        allowed = sys.stdlib_module_names | (
+            {"ray"} if path.stem in ("ray_start", "ray_queries") else set()
+        )
+        for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 8))):
+            if isinstance(node, ast.Import):
+                assert {alias.name.split(".")[0] for alias in node.names} <= allowed
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                assert node.module.split(".")[0] in allowed
+
+
+def test_help_loads_no_heavy_library():
+    program = "import sys, launcher.cli; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {"rattler", "rich", "msgspec", "yaml", "conda_pack"} & set(loaded)
