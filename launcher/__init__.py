@@ -29,7 +29,9 @@ if TYPE_CHECKING:
     from launcher.api.jobs import jobs_at
     from launcher.api.login_node import run, stage
     from launcher.api.lookup import get, ls
+    from launcher.api.sites import SiteDescription, describe_site, list_sites
     from launcher.api.start import up
+    from launcher.sites.model import Site
     from launcher.state.model import Node, Status
 
 __version__ = "0.1.0"
@@ -46,15 +48,19 @@ __all__ = [
     "PublishError",
     "RequestError",
     "SchedulerError",
+    "Site",
+    "SiteDescription",
     "SshError",
     "Status",
     "StorageError",
     "VersionError",
+    "describe_site",
     "doctor",
     "gc",
     "get",
     "job_dashboard",
     "jobs_at",
+    "list_sites",
     "ls",
     "run",
     "stage",
@@ -63,6 +69,10 @@ __all__ = [
 _HOMES = {
     "Cluster": "api.cluster",
     "Node": "state.model",
+    "Site": "sites.model",
+    "SiteDescription": "api.sites",
+    "describe_site": "api.sites",
+    "list_sites": "api.sites",
     "Status": "state.model",
     "doctor": "api.doctor",
     "gc": "api.cleanup",

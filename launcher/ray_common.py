@@ -11,7 +11,7 @@ from typing import Any
 import launcher
 from launcher.api import ray_driver
 from launcher.api.cluster import Cluster, status_if_reachable
-from launcher.backends import backend_name, get_backend
+from launcher.backends.registry import backend_for
 from launcher.build.lock.locking import checked_lock
 from launcher.config.request import Request
 from launcher.errors import BuildError, ClusterError, ConfigError, VersionError
@@ -89,7 +89,8 @@ def stop_ray_cluster(ray_cluster: Cluster) -> None:
 def _start(workers: int, **shape: Any) -> Cluster:
     _check_count("num_workers", workers)
     request = resolve_request(None, nodes=workers + 1, **shape)
-    get_backend(backend_name(request)).size(request, True)  # a mistake must not cost the old one
+    # The request is checked first, so that a mistake in it does not cost the old cluster.
+    backend_for(request).resolve_resources(request, dry_run=True)
     connectable = _foresee_connection(request)
     while _started:
         _started.pop().down()

@@ -5,9 +5,12 @@ set +eu
 # shellcheck source=scripts/standalone.sh
 source "${BASH_SOURCE[0]%/*}/standalone.sh"
 runtime=$(cd "$runtime" && pwd)
+# shellcheck source=scripts/hooks.sh
+source "$runtime/hooks.sh"
 # shellcheck disable=SC2016 # expanded where they are used
 ramdisk=(/dev/shm) disk=('$TMPDIR' /tmp /var/tmp) format=pack glibc='' defaults=()
 
+# The node may have no Python yet, and the hash must be known before anything in the tarball runs.
 from_manifest() { sed -n "s/^  \"$1\": \"\{0,1\}\([0-9a-f.]*\).*/\1/p" "$artifact.json" 2>/dev/null; }
 
 # Without launcher, the file and any manifest beside it have to tell what node.env would.
@@ -52,8 +55,9 @@ if [[ $LAUNCHER_STAGED == "$identity:"* && -e ${LAUNCHER_STAGED#*:}/bin/activate
   activation "${LAUNCHER_STAGED#*:}"
   exit
 fi
-if [[ -n $SLURM_JOB_ID && -z $SLURMD_NODENAME ]]; then
-  notice "salloc has left this shell on $HOSTNAME; \`srun --pty bash\` takes you to the job's node"
+if load_enclosing_scheduler; then
+  off_node=$(warn_if_off_node)
+  [ -z "$off_node" ] || notice "$off_node"
 fi
 
 trap clear_own_folders EXIT

@@ -1,13 +1,20 @@
 # shellcheck shell=bash
 # find-dashboard.sh JOB
 # Prints the port and the token of the Ray dashboard that this user's job runs on this node.
-# The usual port may be another user's, who must not get the token.
+# The usual port may be another user's, who must not get the token. It needs the scheduler's hooks.
 
 variable() { grep -z "^$1=" "$process/environ" | tr -d '\0' | cut -d= -f2-; }
 
+# The scheduler's hook answers for another process when it is given that one's variables.
+job_of_process() (
+  for name in $(compgen -e); do unset "$name"; done 2>/dev/null
+  while IFS= read -rd '' pair; do export "${pair?}"; done 2>/dev/null <"$process/environ"
+  enclosing_job_id
+)
+
 for process in /proc/[0-9]*; do
   if ! { [ -O "$process" ] && grep -qsa 'dashboard/dashboard\.py' "$process/cmdline" &&
-    grep -qszE "^(SLURM_JOB_ID|PBS_JOBID)=${1%%.*}(\.|$)" "$process/environ"; }; then
+    [[ $(job_of_process). == "${1%%.*}".* ]]; }; then
     continue
   fi
   sockets=$(find "$process/fd" -lname 'socket:*' -printf ' %l ')

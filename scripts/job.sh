@@ -2,9 +2,10 @@
 # job.sh ATTEMPT FAN_OUT...
 # Runs FAN_OUT, which starts node.sh on every node, and exits with the cluster's own code.
 # ATTEMPT is the folder of an attempt, or of the nodes that `scale` adds to one.
-# shellcheck disable=SC2154 # the settings come from node.env, which launcher/runtime.py writes
+# shellcheck disable=SC2154 # the settings come from node.env; see staging/node_bundle.py
 set +eu
-if _joins=$(sed -n 's/^  "attempt": \([0-9]*\).*/\1/p' "$1/addition.json" 2>/dev/null); then
+_joins=''
+if read -r _joins 2>/dev/null <"$1/joins"; then
   _joins=${1%/*/*}/attempts/$_joins
   # shellcheck source=/dev/null
   source "$_joins/variables.sh" 2>/dev/null # the head's, and not those of whoever called `scale`
@@ -17,20 +18,16 @@ shift
 source "$runtime/outcome.sh"
 # shellcheck source=scripts/restart.sh
 source "$runtime/restart.sh"
-# shellcheck source=scripts/scheduler.sh
-source "$runtime/scheduler.sh"
+# shellcheck source=scripts/withdraw.sh
+source "$runtime/withdraw.sh"
 # shellcheck source=/dev/null
 source "$runtime/node.env"
 
 is_wanted() {
-  local before=$cluster/attempts/$((number - 1)) deadline=$((SECONDS + 30))
+  local before=$cluster/attempts/$((number - 1))
   [ -n "$_joins" ] && { [[ ! -e $_joins/outcome && ! -e $_joins/finished ]]; return; }
   ((number == 1)) && return
-  # PBS lets a job start before it has delivered the output of the one that it waited for.
-  while [[ $scheduler == pbs && -e $before/started && ! -e $before/again ]] && ((SECONDS < deadline)); do
-    [ -e "$cluster/allocations/$((number - 1)).submit/pbs.out" ] && break
-    pause
-  done
+  [ -e "$before/started" ] && await_end_cause "$before"
   [ ! -e "$attempt/outcome" ] && goes_again "$before"
 }
 
@@ -42,14 +39,20 @@ release_drained_nodes() {
     hosts+=("$(<"$node/name")") marks+=("$node/released")
   done
   ((${#hosts[@]})) || return
-  if answer=$(release_hosts "${hosts[@]}" 2>&1); then answer=''; else answer=${answer:-refused}; fi
+  # Only a job that launcher queued is its own to shrink.
+  if [ -z "$queued" ] || answer=$(release_hosts "${hosts[@]}" 2>&1); then
+    answer=''
+  else
+    answer=${answer:-refused}
+  fi
   for node in "${marks[@]}"; do echo "$answer" >"$node.draft" && mv "$node.draft" "$node"; done
 }
 
-# Until a node has joined, only srun knows that it was killed.
+# Until a node has joined, only the scheduler knows that it was killed.
 notice_killed_node() {
-  [[ $(grep -m1 -E '^srun: error: .*: tasks? [0-9]+.*: Killed' "$attempt/job.log") =~ task.?\ ([0-9]+) ]] &&
-    claim_outcome "$attempt" lost - "${BASH_REMATCH[1]}" "the node was lost: its script was killed"
+  local rank
+  rank=$(killed_rank "$attempt")
+  [ -z "$rank" ] || claim_outcome "$attempt" lost - "$rank" "the node was lost: its script was killed"
 }
 
 # A dead node never reports back, so FAN_OUT may wait for ever once the others have stopped.
@@ -69,7 +72,7 @@ watch_nodes() {
 on_signal() {
   : >"$attempt/signalled" # the whole job, and not just one of its nodes
   claim_outcome "$attempt" signalled - - "the job was told to end"
-  note_who_ends_us
+  [ -z "$queued" ] || log_signal_sender
 }
 
 if ! is_wanted; then
@@ -102,13 +105,13 @@ read -r kind code _ <"$attempt/outcome"
 if [ -n "$_joins" ]; then
   code=0 # each node says how it ended
 else
-  withdraw_additions "$cluster"
+  withdraw_worker_jobs "$cluster"
   # After a signal the scheduler may have yet to say why, so the next job decides.
-  goes_again "$attempt" || [[ $kind == signalled && $scheduler == pbs ]] ||
+  goes_again "$attempt" || { [ "$kind" = signalled ] && explains_signals_late; } ||
     withdraw_restarts "$cluster" "$number"
 fi
 : >"$attempt/finished"
-if [[ -e $attempt/again && -z $scheduler ]]; then
+if [[ -e $attempt/again && -z $queued ]]; then
   with_inherited exec bash "$cluster/allocations/$((number + 1)).sh"
 fi
 exit "${code:-125}"

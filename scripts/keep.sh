@@ -8,12 +8,18 @@ source "$runtime/folders.sh"
 # shellcheck source=scripts/outcome.sh
 source "$runtime/outcome.sh"
 claimed_folders=("${@:3}")
-door=$HOME/.local/state/launcher/jobs/${PBS_JOBID%%.*}.json
+# shellcheck source=scripts/hooks.sh
+source "$runtime/hooks.sh"
+server_file='' # tells `launcher dashboard --job` how to get a shell in this job
+if load_enclosing_scheduler && needs_job_shell; then
+  job=$(enclosing_job_id)
+  server_file=$HOME/.local/state/launcher/jobs/${job%%.*}.json
+fi
 cd / || exit
-trap '[ -z "$PBS_JOBID" ] || rm -f "$door"; clear_own_folders' EXIT
+trap '[ -z "$server_file" ] || rm -f "$server_file"; clear_own_folders' EXIT
 trap exit TERM INT HUP
 
-if [[ -n $1 && -n $PBS_JOBID && -f $runtime/agent.pyz ]]; then
-  "$2/bin/python" -I "$runtime/agent.pyz" door "$door" &
+if [[ -n $1 && -n $server_file && -f $runtime/agent.pyz ]]; then
+  "$2/bin/python" -I "$runtime/agent.pyz" door "$server_file" &
 fi
 while [ -d "$3" ] && kill -0 "$1" 2>/dev/null; do pause; done

@@ -1,7 +1,7 @@
 #!/bin/bash
 # node.sh ATTEMPT RANK NAME
 # One node's whole life: stage the artifact, run the agent from it, and leave nothing behind.
-# shellcheck disable=SC2154 # the settings come from node.env, which launcher/runtime.py writes
+# shellcheck disable=SC2154 # the settings come from node.env; see staging/node_bundle.py
 set +eu # activation scripts read unset variables, and SHELLOPTS may have been exported
 # shellcheck source=scripts/inherited.sh
 source "${BASH_SOURCE[0]%/*}/inherited.sh"
@@ -9,6 +9,8 @@ attempt=$1 rank=$2 name=$3 runtime=${BASH_SOURCE[0]%/*} phase=staging
 here=$attempt/nodes/$rank unpacker=$runtime/unpacker.tar
 # shellcheck source=scripts/outcome.sh
 source "$runtime/outcome.sh"
+# shellcheck source=scripts/hooks.sh
+source "$runtime/hooks.sh"
 # shellcheck source=scripts/folders.sh
 source "$runtime/folders.sh"
 # shellcheck source=scripts/stage.sh
@@ -62,8 +64,7 @@ for tool in df find flock grep mktemp sha256sum tar; do
 done
 find_bases
 clear_abandoned "${ram_bases[@]}" "${disk_bases[@]}"
-# A job that was killed during sbcast had no script on this node to remove its copy.
-((sbcast_nodes)) && find /tmp -maxdepth 1 -name 'launcher-copy-*' -user "$UID" -mmin +60 -delete
+clear_old_broadcasts
 
 # Ray's socket paths add 91 characters to a base, and Linux allows 107. Python's add a few too.
 claim_short 16 && short=$folder

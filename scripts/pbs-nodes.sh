@@ -1,6 +1,6 @@
 #!/bin/bash
-# pbs-nodes.sh ATTEMPT COUNT
-# What srun is to Slurm: starts a node on each of the job's first COUNT hosts, and waits for them.
+# pbs-nodes.sh FOLDER COUNT SCRIPT
+# What srun is to Slurm: runs SCRIPT on each of the job's first COUNT hosts, and waits for them.
 set +eu
 attempt=$1 count=$2 runtime=${BASH_SOURCE[0]%/*} signalled='' tasks=''
 # shellcheck source=scripts/outcome.sh
@@ -37,7 +37,7 @@ pbsdsh=$(type -P pbsdsh || { source "${PBS_CONF_FILE:-/etc/pbs.conf}" && type -P
   fail "there is no pbsdsh on $HOSTNAME"
 
 mkdir -p "$attempt/nodes"
-stdbuf -oL "$pbsdsh" -- /bin/bash "$runtime/pbs-task.sh" "$attempt" "$count" > >(notice_failures) &
+stdbuf -oL "$pbsdsh" -- /bin/bash "$runtime/pbs-task.sh" "$attempt" "$count" "$3" > >(notice_failures) &
 tasks=$!
 until wait "$tasks" || ! kill -0 "$tasks" 2>/dev/null; do :; done
 

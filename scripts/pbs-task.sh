@@ -1,5 +1,5 @@
 #!/bin/bash
-# pbs-task.sh ATTEMPT COUNT
+# pbs-task.sh FOLDER COUNT SCRIPT
 # pbsdsh starts this for each line of the node file, which may repeat a host. One becomes its node.
 set +eu
 ((PBS_NODENUM < $2)) || exit 0
@@ -7,4 +7,4 @@ mkdir "$1/nodes/$PBS_NODENUM" 2>/dev/null || { [ -d "$1/nodes/$PBS_NODENUM" ]; e
 unset OMP_NUM_THREADS
 # shellcheck source=/dev/null
 source "$1/variables.sh"
-exec bash "${BASH_SOURCE[0]%/*}/node.sh" "$1" "$PBS_NODENUM" "${HOSTNAME%%.*}"
+exec bash "$3" "$1" "$PBS_NODENUM" "${HOSTNAME%%.*}"

@@ -1,17 +1,17 @@
 #!/bin/bash
-# probe.sh RANK NAME
-# Writes down what this node has, for launcher/checkup/nodes.py to judge, and leaves nothing on it.
-# shellcheck disable=SC2154 # the settings come from probe.env, which launcher/checkup/probe.py writes
+# probe.sh FOLDER RANK NAME
+# Writes down what this node has, for diagnostics/node_checks.py to judge, and leaves nothing on it.
+# shellcheck disable=SC2154 # the settings come from probe.env
 set +eu
-rank=$1 name=$2 here=${BASH_SOURCE[0]%/*} listener=''
+here=$1 rank=$2 name=$3 runtime=${BASH_SOURCE[0]%/*} listener=''
 # shellcheck source=scripts/folders.sh
-source "$here/folders.sh"
+source "$runtime/folders.sh"
 # shellcheck source=scripts/stage.sh
-source "$here/stage.sh"
+source "$runtime/stage.sh"
 # shellcheck source=scripts/probe-notes.sh
-source "$here/probe-notes.sh"
+source "$runtime/probe-notes.sh"
 # shellcheck source=/dev/null
-source "$here/probe.env"
+source "$runtime/probe.env"
 export LC_ALL=C
 
 probe_system() {
@@ -65,15 +65,15 @@ probe_addresses() {
 }
 
 # Tells the others where to call. Bash cannot listen, and most nodes have a perl that can.
-open_door() {
+start_listener() {
   local port='' from
   # shellcheck disable=SC2016 # for perl
   exec {from}< <(drop_locks && exec perl -MIO::Socket::INET -e 'alarm 60; $| = 1;
-    $door = IO::Socket::INET->new(Listen => 8) or exit; print $door->sockport, "\n";
-    while ($guest = $door->accept) { print $guest "$ARGV[0]\n"; close $guest }' "$name" 2>/dev/null)
+    $server = IO::Socket::INET->new(Listen => 8) or exit; print $server->sockport, "\n";
+    while ($guest = $server->accept) { print $guest "$ARGV[0]\n"; close $guest }' "$name" 2>/dev/null)
   listener=$!
   read -rt 10 -u "$from" port
-  echo "$name ${port:-none} ${offered[*]}" >>"$here/door.$rank"
+  echo "$name ${port:-none} ${offered[*]}" >>"$here/listener.$rank"
 }
 
 # await_line FILE PATTERN DEADLINE. Opening the file anew is what makes NFS show what is new.
@@ -100,8 +100,8 @@ knock() {
 
 # Each node calls the next, on all its addresses at once.
 probe_network() {
-  local door=$here/door.$(((rank + 1) % count)) peer port addresses address calls=()
-  await_line "$door" . 20 && read -r peer port addresses <"$door" || return
+  local peer_file=$here/listener.$(((rank + 1) % count)) peer port addresses address calls=()
+  await_line "$peer_file" . 20 && read -r peer port addresses <"$peer_file" || return
   note peer "$peer"
   for address in $addresses; do
     [[ " ${own[*]} " == *" $address "* ]] && continue # as a container bridge's is
@@ -109,13 +109,15 @@ probe_network() {
     calls+=($!)
   done
   ((${#calls[@]})) && wait "${calls[@]}"
-  echo called >>"$door"
+  echo called >>"$peer_file"
 }
 
 finish() {
   trap '' TERM INT HUP
   [ -n "$listener" ] && kill "$listener" 2>/dev/null
   clear_own_folders
+  # After a signal, a fan-out that has made this folder waits for the mark.
+  [ ! -d "$here/nodes/$rank" ] || : >"$here/nodes/$rank/left"
 }
 
 exec </dev/null >>"$here/report.$rank" || exit
@@ -123,7 +125,7 @@ trap finish EXIT
 trap 'exit 1' TERM INT HUP
 note node "$name"
 probe_addresses
-((count > 1)) && open_door && probe_network
+((count > 1)) && start_listener && probe_network
 probe_system
 probe_limits
 find_bases
@@ -133,4 +135,4 @@ probe_apptainer
 ((gpus)) && probe_gpus
 note end
 # The node before this one may not have called yet.
-((count == 1)) || await_line "$here/door.$rank" '^called$' 30 || true
+((count == 1)) || await_line "$here/listener.$rank" '^called$' 30 || true

@@ -1,28 +1,23 @@
 # shellcheck shell=bash
-# Whether an attempt that has ended is followed by another. Jobs and clients both decide it here.
+# Decides whether an attempt that has ended is followed by another. Jobs and clients both call it.
+# shellcheck source=scripts/hooks.sh
+source "${BASH_SOURCE[0]%/*}/hooks.sh"
 
-# Prints walltime, preempted or lost, if that is what ended the attempt $1. $2 is the scheduler's word.
+# restart_cause ATTEMPT [CAUSE]. Prints walltime, preempted or lost, or fails if none applies.
+# CAUSE is the scheduler's own answer, if a client has one.
 restart_cause() {
-  local kind='' said
+  local kind='' cause=${2:-}
   [ -e "$1/started" ] || return
   read -r kind _ 2>/dev/null <"$1/outcome"
-  said=$(tail -qn 200 "$1/job.log" "${1%/*/*}/allocations/${1##*/}.submit/pbs.out" 2>/dev/null)
   case $kind in walltime | lost | signalled | '') ;; *) return 1 ;; esac
-  if [ -n "${2:-}" ]; then
-    echo "$2"
-  elif [[ $kind == walltime || $said =~ DUE\ TO\ TIME\ LIMIT|job\ killed:\ walltime ]]; then
-    echo walltime
-  elif [[ $said =~ DUE\ TO\ PREEMPTION|terminated\ by\ Scheduler@ ]]; then
-    echo preempted
-  elif [[ $said =~ DUE\ TO\ NODE\ FAILURE|Node\ failure\ on|requested\ job\ die ]]; then
-    echo lost
-  elif [[ $said =~ oom.kill\ event|memory\ limit|Out\ Of\ Memory|job\ killed:\ [a-z]*mem|Cgroup\ mem ]]; then
-    return 1 # it would only happen again
-  elif [[ -e $1/signalled || $said =~ \*\*\*\ JOB\ [0-9]+\ ON\ [^\ ]+\ CANCELLED|terminated\ by ]]; then
-    return 1
-  else
-    echo lost
-  fi
+  [[ -z $cause && $kind == walltime ]] && cause=walltime
+  [ -n "$cause" ] || cause=$(end_cause "$1")
+  case $cause in
+  walltime | preempted | lost) echo "$cause" ;;
+  # A signal to the whole job that nothing explains was somebody's cancel.
+  '') [ ! -e "$1/signalled" ] && echo lost ;;
+  *) return 1 ;; # a cancel was meant, and too little memory would only happen again
+  esac
 }
 
 # Succeeds, and leaves the cause in the file `again`, if there is to be a next attempt.

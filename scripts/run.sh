@@ -1,7 +1,7 @@
 #!/bin/bash
 # run.sh FOLDER
 # Runs the command of FOLDER/order.json in its environment, on this host, and clears up after it.
-# shellcheck disable=SC2154 # the settings come from node.env, which launcher/runtime.py writes
+# shellcheck disable=SC2154 # the settings come from node.env; see staging/node_bundle.py
 set +eu
 # shellcheck source=scripts/inherited.sh
 source "${BASH_SOURCE[0]%/*}/inherited.sh"

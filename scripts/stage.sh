@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Puts an artifact on this node. Needs folders.sh, and `fail` and `notice` from the caller.
-# shellcheck disable=SC2154 # the settings come from node.env, which launcher/runtime.py writes
+# shellcheck disable=SC2154 # the settings come from node.env; see staging/node_bundle.py
 
 megabytes() { echo "$(($1 / 1024))M"; }
 

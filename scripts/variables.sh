@@ -1,21 +1,20 @@
 #!/bin/bash
 # variables.sh FILE
-# Saves the caller's variables, functions and umask as code to source: PBS passes on none, and
-# added nodes need the head's.
+# Saves the caller's variables, functions and umask as code to source. Some schedulers pass none of
+# them on to a job, and added nodes need the head's.
 set +eu
 (umask 077 && : >"$1") || exit
 {
-  for _name in $(compgen -e); do
-    case $_name in
-    PBS_O_WORKDIR) declare -p "$_name" ;;
-    # These belong to a job, a host or a shell, and each has its own.
-    SLURM_CONF*) declare -p "$_name" ;;
-    SLURM* | SRUN_* | GPU_DEVICE_ORDINAL | ZE_AFFINITY_MASK) ;;
-    PBS_* | TMPDIR | NCPUS | *_VISIBLE_DEVICES | HOST | HOSTNAME | PWD | OLDPWD | SHLVL | _) ;;
-    SHELLOPTS | BASHOPTS) ;;
-    *) declare -p "$_name" ;;
-    esac
-  done
   declare -fx
   umask -p
+  # shellcheck source=scripts/hooks.sh
+  source "${BASH_SOURCE[0]%/*}/hooks.sh"
+  for _name in $(compgen -e); do
+    case $_name in
+    # These belong to a job, a host or a shell, and each has its own.
+    *_VISIBLE_DEVICES | GPU_DEVICE_ORDINAL | ZE_AFFINITY_MASK) ;;
+    TMPDIR | HOST | HOSTNAME | PWD | OLDPWD | SHLVL | SHELLOPTS | BASHOPTS | _) ;;
+    *) is_own_variable "$_name" || declare -p "$_name" ;;
+    esac
+  done
 } >>"$1"

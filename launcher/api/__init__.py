@@ -1,0 +1,1 @@
+"""The public API. `launcher/__init__.py` exports it, and the command line only calls it."""

@@ -7,25 +7,25 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
 
 import msgspec
 from filelock import FileLock, Timeout
 
+from launcher.backends.registry import get_backend
 from launcher.errors import AccessError, SchedulerError
 from launcher.hosts import HERE, Host
 from launcher.lifecycle import cluster_index
-from launcher.lifecycle.discover import find, folders_elsewhere
-from launcher.lifecycle.reconcile import reconcile, withdraw_other_jobs
+from launcher.lifecycle.discover import find, roots_behind_ssh
+from launcher.lifecycle.reconcile import reconcile
 from launcher.lifecycle.request import resolve_request
 from launcher.sites import Site
+from launcher.sites.model import in_seconds
 from launcher.staging import node_bundle
 from launcher.staging.site_folder import SiteFolder, cache_for
-from launcher.state.folder_store import FolderStore
+from launcher.state.store import ClusterStore, SiteRoot
 from launcher.util import paths
 from launcher.util.progress import log
-from launcher.util.units import parse_time
 
 _CLEAR_NODE_FOLDERS = """source "$1/folders.sh"; source "$1/stage.sh"; eval "$2"; find_bases
 for base in "${ram_bases[@]}" "${disk_bases[@]}"; do
@@ -37,9 +37,17 @@ done; true"""
 
 
 class Cleared(msgspec.Struct, frozen=True):
+    """One thing that `gc` removed, or would remove.
+
+    Attributes:
+        kind: What it was, such as `artifact`, `build` or `node-folder`.
+        name: Its path, with the host in front if that is not this machine.
+        size: The bytes that it took.
+    """
+
     kind: str
     name: str
-    size: int  # in bytes
+    size: int
 
 
 def gc(
@@ -51,70 +59,86 @@ def gc(
     namespace: str | None = None,
     workspace: str | None = None,
 ) -> list[Cleared]:
-    """Clears up at `site`, or at every site used from this machine, and on this machine.
+    """Removes what crashes have left, and old artifacts and builds. Results and logs stay.
 
-    An artifact goes once nothing has used it for `older_than`, and never while a cluster needs it.
+    Args:
+        site: The site to clear, besides this machine. Default: every site used from here.
+        older_than: How long an artifact must have gone unused. One that a cluster needs stays.
+        dry_run: Whether only to list what would go.
+        ssh: The login host to go through, or False if this machine is one of the site's.
+        namespace: The Kubernetes namespace. Default: that of your login.
+        workspace: The workspace, at a site that has them. Default: the profile's.
+
+    Returns:
+        What was removed.
     """
-    seconds = parse_time(str(older_than))
+    seconds = in_seconds(older_than)
     place = {"ssh": ssh, "namespace": namespace, "workspace": workspace}
-    request, cleared = resolve_request(site, **place), []
-    roots = dict.fromkeys(folders_elsewhere(request))
-    is_here = request.site.backend != "kuberay" and not request.host.ssh
-    if is_here and (root := SiteFolder.of(request).find()):
-        roots[HERE, root] = None
+    request = resolve_request(site, **place)
+    roots = roots_behind_ssh(request)
+    if request.caps.shared_files and not request.host.ssh:
+        path = SiteFolder.of(request).find()
+        if path:
+            roots.append(SiteRoot(HERE, path))
+
+    cleared = []
     for found in find(site, None, **place):
-        record = found.record
+        store = found.store
         if found.final and not site:  # no login for the sake of a cluster that is long over
             continue
         try:
-            cleared += _settle(record, seconds, dry_run)
+            cleared += _clear_cluster(store, seconds, dry_run)
         except AccessError as error:
-            log.warning("%s was left alone: %s", record.plan.name, error.message)
-        else:
-            roots |= {} if record.plan.kube else {(record.host, record.folder.parents[2]): None}
+            log.warning("%s was left alone: %s", store.plan.name, error.message)
+            continue
+        if store.site_root:
+            roots.append(store.site_root)
+
     script = (paths.shipped("scripts") / "gc.sh").read_text()
-    for host, root in roots:
-        cleared += _listed(host, script, root, seconds, "1" * dry_run)
+    for root in dict.fromkeys(roots):
+        cleared += _run_script(root.host, script, root.path, seconds, dry_run=dry_run)
     cleared += _node_folders(request.site, dry_run)
     cleared += _old_builds(cache_for(request), seconds, dry_run)
     return list(dict.fromkeys(cleared))
 
 
-def _settle(record: FolderStore, seconds: int, dry_run: bool) -> list[Cleared]:
-    """Looking at a cluster is what marks a crashed one as ended."""
-    if not (status := reconcile(record)).ending:
+def _clear_cluster(store: ClusterStore, seconds: int, dry_run: bool) -> list[Cleared]:
+    status = reconcile(store)  # this is what marks a crashed cluster as ended
+    if not status.ending:
         return []
-    cluster_index.note_end(record, status)
-    with suppress(SchedulerError):
-        if not dry_run:
-            withdraw_other_jobs(record)
-    age = time.time() - datetime.fromisoformat(record.plan.created).timestamp()
-    if age < seconds or not record.holds_objects():
+    cluster_index.note_end(store, status)
+    if not dry_run:
+        with suppress(SchedulerError):
+            get_backend(store.plan.backend).withdraw_queued_jobs(store)
+    if store.plan.age() < seconds or not store.holds_objects():
         return []
     if not dry_run:
-        record.dispose()
-    return [Cleared("record", record.shown_folder, 0)]
+        store.dispose()
+    return [Cleared("record", store.location, 0)]
 
 
 def _node_folders(site: Site, dry_run: bool) -> list[Cleared]:
-    """Those of local clusters. On a compute node, the user's next job there does it."""
+    """Clears what local clusters have left. On a compute node, the user's next job does that."""
     if not shutil.which("flock"):
         return []
-    candidates = node_bundle.shell_settings(ramdisk=site.ramdisk, disk=site.disk, shared_folder="")
-    return _listed(HERE, _CLEAR_NODE_FOLDERS, paths.shipped("scripts"), candidates, "1" * dry_run)
+    bases = node_bundle.shell_settings(ramdisk=site.ramdisk, disk=site.disk, shared_folder="")
+    return _run_script(HERE, _CLEAR_NODE_FOLDERS, paths.shipped("scripts"), bases, dry_run=dry_run)
 
 
-def _listed(host: Host, script: str, *arguments: str | int | Path) -> list[Cleared]:
-    done = host.shell(script, *arguments)
-    if done.code or done.stderr.strip():
-        log.warning("not all could be cleared: %s", host.failure(done.code, done.stderr))
-    lines = (os.fsdecode(line).split(" ", 2) for line in done.stdout.split(b"\0") if line)
-    at = host.ssh and f"{host.ssh}:"
-    return [Cleared(kind, at + path, int(size) * 1024) for kind, size, path in lines]
+def _run_script(
+    host: Host, script: str, *arguments: str | int | Path, dry_run: bool
+) -> list[Cleared]:
+    """Runs bash code that prints the kind, the kilobytes and the path of each thing it clears."""
+    result = host.shell(script, *arguments, "1" if dry_run else "")
+    if result.code or result.stderr.strip():
+        log.warning("not all could be cleared: %s", host.failure(result.code, result.stderr))
+    lines = (os.fsdecode(line).split(" ", 2) for line in result.stdout.split(b"\0") if line)
+    prefix = f"{host.ssh}:" if host.ssh else ""
+    return [Cleared(kind, prefix + path, int(size) * 1024) for kind, size, path in lines]
 
 
 def _old_builds(cache: Path, seconds: int, dry_run: bool) -> Iterator[Cleared]:
-    """Nodes never read these, and each can be built again from its lock."""
+    """Clears this machine's builds. Nodes never read them, and each can be built again."""
     for folder in cache.glob("builds/*"):
         is_old = time.time() - folder.stat().st_mtime > seconds
         with suppress(Timeout, OSError), FileLock(folder / "lock", timeout=0):

@@ -1,29 +1,34 @@
-"""The public API. The command line is a thin layer over it."""
+"""`Cluster`: the handle on one cluster."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from launcher.api import notebook
 from launcher.api.lease import Lease
-from launcher.backends.batch.worker_job import worker_jobs_of
+from launcher.backends.registry import get_backend
 from launcher.config.options import Options
 from launcher.errors import AccessError, ClusterError, ConfigError, suggest
-from launcher.hosts import HERE
 from launcher.lifecycle import cluster_index
+from launcher.lifecycle.head import route_to_head
 from launcher.lifecycle.reconcile import describe, reconcile
+from launcher.lifecycle.reporter import ProgressReporter
+from launcher.lifecycle.scale import scale
 from launcher.lifecycle.stop import stop
-from launcher.lifecycle.watch import LogFollower, ProgressReporter, watch
+from launcher.lifecycle.watch import watch
 from launcher.node.attempt import Attempt
+from launcher.sites.model import in_seconds
+from launcher.staging import workspaces
+from launcher.staging.workspaces import Workspace
 from launcher.state import head_client
-from launcher.state.folder_store import FolderStore
+from launcher.state.logs import LogFollower
 from launcher.state.model import Node, Status
+from launcher.state.store import ClusterStore
 from launcher.util.progress import log
-from launcher.util.units import parse_time
 
 if TYPE_CHECKING:
     from ray._private.worker import BaseContext
@@ -31,57 +36,82 @@ if TYPE_CHECKING:
 
     from launcher.jobs.client import Jobs
     from launcher.jobs.dashboard_proxy import Tunnel
-    from launcher.staging.workspaces import Workspace
 
 
 class Cluster:
-    """A handle on a cluster, running or ended. Leaving a `with` block stops it."""
+    """A handle on a cluster, whether it is running or has ended.
 
-    def __init__(self, record: FolderStore, final: Status | None = None) -> None:
-        self._record, self._final = record, final
-        self._ownership: Lease | None = None
+    Get one from `up`, `get` or `ls`. Leaving a `with` block stops the cluster.
+    """
+
+    def __init__(self, record: ClusterStore, final: Status | None = None) -> None:
+        self._store = record
+        self._final = final
+        self._lease: Lease | None = None
         self._jobs_tunnel: Tunnel | None = None
 
     @property
     def name(self) -> str:
-        return self._record.plan.name
+        """The cluster's name."""
+        return self._store.plan.name
 
     @property
     def output_dir(self) -> Path:
-        """The lasting folder that the command and its tasks know as LAUNCHER_OUTPUT_DIR."""
-        return self._record.attempt.output
+        """The folder for results at the site. The command knows it as `LAUNCHER_OUTPUT_DIR`."""
+        return self._store.attempt.output
 
     def status(self) -> Status:
-        return self._final or self._noting(reconcile(self._record))
+        """Asks the site for the cluster's present status.
+
+        Raises:
+            AccessError: The site cannot be reached.
+        """
+        return self._final or self._note_if_ended(reconcile(self._store))
 
     def workspace(self) -> Workspace | None:
-        """The workspace that holds its folder, with the expiry as it stands now."""
-        from launcher.staging import workspaces
-
-        record = self._record
-        rules = record.plan.workspace
-        return workspaces.describe(record.host, rules, record.folder.parents[3]) if rules else None
+        """The workspace that holds the cluster's folder, or None if it is not in one."""
+        rules = self._store.plan.workspace
+        root = self._store.site_root
+        if not rules or not root:
+            return None
+        return workspaces.describe(root.host, rules, root.path.parent)
 
     def nodes(self) -> tuple[Node, ...]:
         """The head, and then the workers that have joined."""
         return self.status().nodes
 
     def connect(self, **init_options: Any) -> BaseContext:
-        """Calls `ray.init(**init_options)` on the cluster once it is ready, and returns the result.
+        """Waits until the cluster is ready, and connects this process to it with `ray.init`.
 
-        On one of its nodes this process becomes a native driver; elsewhere, a Ray Client. Raises
-        VersionError, before any wait, if its Ray or Python is not the cluster's.
+        On one of the cluster's nodes, this process becomes a native driver. Anywhere else it uses
+        Ray Client.
+
+        Args:
+            **init_options: Passed to `ray.init`. The address is found for you.
+
+        Returns:
+            What `ray.init` returns.
+
+        Raises:
+            VersionError: This process has another Ray or Python than the cluster. If the
+                versions are known in advance, this is raised before any wait.
         """
         from launcher.api import ray_driver
 
-        ray_driver.require_match(self.name, self._record.plan.ray, self._record.plan.python)
+        plan = self._store.plan
+        ray_driver.require_match(self.name, plan.ray, plan.python)
         self._require_running()
-        ready = self._record.read_state().ready or {}
-        ray_driver.require_match(self.name, ready.get("ray", ""), ready.get("python", ""))
-        return ray_driver.connect(self._record, self.nodes(), init_options)
+        ready = self._store.read_state().ready
+        assert ready
+        ray_driver.require_match(self.name, ready.ray, ready.python)
+        return ray_driver.connect(self._store, ready.address, self.nodes(), init_options)
 
     def jobs(self) -> JobSubmissionClient:
-        """Ray's own JobSubmissionClient for this cluster, authenticated. It needs Ray here."""
+        """Ray's own `JobSubmissionClient` for this cluster, with its token.
+
+        Raises:
+            VersionError: Ray is not installed here. `open_jobs` does not need it.
+        """
         from launcher.api import ray_driver
 
         self._require_running()
@@ -89,29 +119,41 @@ class Cluster:
         return ray_driver.job_client(self._jobs_tunnel)
 
     def scale(self, nodes: int, *, wait: bool = True, drain_timeout: str | None = None) -> Status:
-        """Grows or shrinks to `nodes`, counting the head, and waits for that unless told not to.
+        """Adds nodes to the cluster, or drains some and gives them back.
 
-        A node that is to go takes no new work, and leaves once it holds no task, actor or object,
-        or after `drain_timeout`. Nodes that fail to come raise ClusterError; the cluster goes on.
+        A draining node takes no new work, and leaves once it holds no task, actor or object.
+
+        Args:
+            nodes: The number of nodes to have, counting the head.
+            wait: Whether to wait until the nodes have joined or left.
+            drain_timeout: A time such as `10m`, after which a draining node leaves regardless.
+
+        Returns:
+            The status afterwards.
+
+        Raises:
+            ClusterError: Nodes failed to join. The cluster goes on without them.
         """
-        from launcher.lifecycle.scale import scale
-
         if not isinstance(nodes, int):
             raise ConfigError(f"nodes must be a whole number, not {nodes!r}")
-        Options(nodes=nodes)
-        seconds = None if drain_timeout is None else parse_time(str(drain_timeout))
+        Options(nodes=nodes)  # it checks the range
+        drain_seconds = None if drain_timeout is None else in_seconds(drain_timeout)
         self._require_running()
         with self._following():
-            scale(self._record, nodes, wait, seconds)
+            scale(self._store, nodes, wait, drain_seconds)
         return self.status()
 
     def detach(self) -> None:
-        """Lets a cluster that this process started outlive it."""
-        if self._ownership:
-            self._ownership.release()
+        """Lets a cluster that this process started go on after the process has exited."""
+        if self._lease:
+            self._lease.release()
 
     def wait_until_ready(self) -> Status:
-        """Returns once every node has joined. Raises ClusterError if they never do."""
+        """Waits until every node has joined, and returns the status.
+
+        Raises:
+            ClusterError: The cluster ended first.
+        """
         reporter = ProgressReporter()
         with self._following():
             for status in self._watch():
@@ -121,32 +163,33 @@ class Cluster:
         raise status.error() or ClusterError(f"{self.name} was stopped before it was ready")
 
     def wait(self, stdout: BinaryIO | None = None, stderr: BinaryIO | None = None) -> int:
-        """Waits for the end, copying the command's output to the streams given.
+        """Waits until the cluster has ended.
 
-        Returns the command's exit code. Raises ClusterError if something else ended it.
+        Args:
+            stdout: A binary stream to copy the command's standard output to, from its start.
+            stderr: The same for its standard error.
+
+        Returns:
+            The command's exit code.
+
+        Raises:
+            ClusterError: Something other than its command ended the cluster.
         """
 
         def sinks(attempt: Attempt) -> dict[Path, BinaryIO]:
-            pairs = ((attempt.stdout, stdout), (attempt.stderr, stderr))
-            return {path: sink for path, sink in pairs if sink}
+            streams = {attempt.stdout: stdout, attempt.stderr: stderr}
+            return {file: stream for file, stream in streams.items() if stream}
 
-        host, tails, reporter = (
-            self._record.host,
-            LogFollower(self._record, sinks),
-            ProgressReporter(),
-        )
+        follower = LogFollower(self._store, sinks)
+        reporter = ProgressReporter()
         with self._following():
             for status in self._watch():
                 reporter.report(status)
-                tails.pass_on()
-        if status.nodes and self._record.plan.timeline:
-            if self._record.plan.kube:
-                log.info("`launcher pull %s` fetches Ray's timeline", self.name)
-            elif timeline := host.glob(self.output_dir, "timeline.json"):
-                log.info("Saved Ray's timeline to %s", *timeline)
-            else:
-                log.warning("Ray's timeline could not be saved")
-        if error := status.error():
+                follower.copy_new_output()
+        if status.nodes and self._store.plan.timeline:
+            self._report_timeline()
+        error = status.error()
+        if error:
             raise error
         assert status.ending
         if status.ending.note:
@@ -162,24 +205,39 @@ class Cluster:
         job: bool = False,
         follow: bool = False,
     ) -> None:
-        """Copies out the command's output, or else one node's log, or the job script's."""
-        record, out = self._record, stdout or sys.stdout.buffer
-        record.advance_to_latest_attempt()
-        named = self._node_folder(node) if node is not None else None
+        """Copies the command's output, during the run or after it.
+
+        For a cluster without a command, it copies the head's log.
+
+        Args:
+            stdout: A binary stream to write to. Default: this process's standard output.
+            stderr: The same for the command's standard error.
+            node: The name of a node, to copy that node's own log instead.
+            job: Whether to copy what the scheduler and the job script printed instead.
+            follow: Whether to go on until the cluster has ended.
+        """
+        store = self._store
+        out = stdout or sys.stdout.buffer
+        store.advance_to_latest_attempt()
+        node_folder = None if node is None else self._node_folder(node)
 
         def sinks(attempt: Attempt) -> dict[Path, BinaryIO]:
-            if named:
-                return {named / "log": out} if attempt.folder == record.attempt.folder else {}
-            if job and not record.plan.kube:  # there the head's own log is all there is
-                return {attempt.job_log: out}
-            if job or not record.plan.command:
+            if node_folder:
+                is_latest = attempt.folder == store.attempt.folder
+                return {node_folder / "log": out} if is_latest else {}
+            if job:
+                return {store.job_log(attempt): out}
+            if not store.plan.command:
                 return {attempt.node(0) / "log": out}
             return {attempt.stdout: out, attempt.stderr: stderr or sys.stderr.buffer}
 
-        tails = LogFollower(record, sinks)
-        with self._following() if follow else nullcontext():
-            for _ in self._watch() if follow else [None]:
-                tails.pass_on()
+        follower = LogFollower(store, sinks)
+        if not follow:
+            follower.copy_new_output()
+            return
+        with self._following():
+            for _ in self._watch():
+                follower.copy_new_output()
 
     def exec(
         self,
@@ -189,26 +247,48 @@ class Cluster:
         stdout: BinaryIO | None = None,
         stderr: BinaryIO | None = None,
     ) -> int:
-        """Runs `command` on the head once the cluster is ready. `stdin` is a file descriptor."""
+        """Waits until the cluster is ready, and runs a command on its head.
+
+        Args:
+            command: The program and its arguments. No shell reads them.
+            stdin: A file descriptor to pass on as its standard input. Default: none.
+            stdout: A binary stream for its standard output. Default: this process's.
+            stderr: The same for its standard error.
+
+        Returns:
+            The command's exit code.
+        """
         if isinstance(command, str) or not command or any("\0" in word for word in command):
             raise ConfigError("the command must be a list of words")
         self._require_running()
-        streams = (stdout or sys.stdout.buffer, stderr or sys.stderr.buffer)
-        return head_client.execute(self._record, command, stdin, *streams)
+        stdout = stdout or sys.stdout.buffer
+        stderr = stderr or sys.stderr.buffer
+        code = head_client.execute(route_to_head(self._store), command, stdin, stdout, stderr)
+        if code is None:
+            message = f"lost the connection to {self.name} before the command ended"
+            raise ClusterError(message, hint=f"launcher status {self.name}")
+        return code
 
     def dashboard(self, port: int = 0) -> Tunnel:
-        """Opens a tunnel from this machine's loopback address to the head's dashboard."""
-        from launcher.api.dashboard import of_cluster
+        """Opens a tunnel from this machine's loopback address to Ray's dashboard.
+
+        Args:
+            port: The port to listen on. Default: a free one.
+
+        Returns:
+            The tunnel. Close it, or use it in a `with` block.
+        """
+        from launcher.api.dashboard import open_tunnel
 
         self._require_running()
-        return of_cluster(self._record, port)
+        return open_tunnel(self._store, port)
 
     def open_jobs(self) -> Jobs:
-        """Ray's Jobs API on this cluster, from wherever this is called. It needs no Ray here."""
-        from launcher.api.dashboard import jobs_of
+        """A client for Ray's Jobs API on this cluster. It does not need Ray to be installed."""
+        from launcher.api.dashboard import open_jobs
 
         self._require_running()
-        return jobs_of(self._record, self._require_alive)
+        return open_jobs(self._store, self._require_alive)
 
     def pull(
         self,
@@ -217,79 +297,113 @@ class Cluster:
         *,
         overwrite: bool = False,
     ) -> list[Path]:
-        """Copies results to this machine, and returns the files that it wrote.
+        """Copies results to this machine, during the run or after it.
 
-        A file that is here with other contents is a ClusterError, unless `overwrite`.
+        Args:
+            paths: The files or folders to copy. Default: all of `output_dir`, and what the command
+                wrote in its copy of the working folder.
+            output: The folder to copy them to. Default: `results/NAME`.
+            overwrite: Whether to replace files here that have other contents.
+
+        Returns:
+            The files that were written.
+
+        Raises:
+            ClusterError: A file here has other contents, and was kept. The rest are copied.
         """
         from launcher.lifecycle.pull import pull
 
         if isinstance(paths, str | Path):
             paths = [paths]
-        return pull(self._record, [str(path) for path in paths], output, overwrite)
+        return pull(self._store, [str(path) for path in paths], output, overwrite)
 
     def down(self, *, force: bool = False) -> Status:
-        """Stops the cluster and waits until its nodes are released. Results and logs stay."""
-        self._let_go()
+        """Stops the cluster, and waits until its nodes are released. Results and logs stay.
+
+        Args:
+            force: Whether to cancel the job at once, without first asking the head to stop.
+
+        Returns:
+            The final status.
+        """
+        self._disconnect()
         try:
-            ended = self._final or self._noting(stop(self._record, force))
-            self._record.dispose()
+            ended = self._final or self._note_if_ended(stop(self._store, force))
+            self._store.dispose()
         except AccessError as error:
-            if (file := cluster_index.file_of(self._record)).exists():
+            entry = cluster_index.file_of(self._store)
+            if entry.exists():
                 error.detail += (
-                    f"\nif the site is gone for good, deleting {file} forgets the cluster"
+                    f"\nif the site is gone for good, deleting {entry} forgets the cluster"
                 )
             raise
-        cluster_index.note_end(self._record, ended)
+        cluster_index.note_end(self._store, ended)
         return ended
 
     def _require_running(self) -> None:
-        if not self._record.advance_to_latest_attempt().ready:
+        """Waits until the cluster is ready. Raises ClusterError if it has ended."""
+        if not self._store.advance_to_latest_attempt().ready:
             self.wait_until_ready()
-        if self._record.read_state().outcome or self._final:
+        if self._store.read_state().outcome or self._final:
             self._require_alive()
 
     def _require_alive(self) -> None:
-        if self._record.read_state().outcome or self.status().ending:
+        if self._store.read_state().outcome or self.status().ending:
             raise ClusterError(f"{self.name} has ended", hint=f"launcher status {self.name}")
 
     def _watch(self) -> Iterator[Status]:
-        return map(self._noting, watch(self._record))
+        return map(self._note_if_ended, watch(self._store))
 
-    def _noting(self, status: Status) -> Status:
-        # A folder that is missing may be on storage that comes back.
-        elsewhere = self._record.host is not HERE
-        if status.ending and elsewhere and status != self._final and self._record.exists():
+    def _note_if_ended(self, status: Status) -> Status:
+        """Keeps the final status of a remote cluster here, so that it never needs a login again."""
+        store = self._store
+        is_news = status.ending and not store.is_on_this_machine and status != self._final
+        if is_news and store.exists():  # a missing folder may be on storage that comes back
             self._final = status
-            cluster_index.note_end(self._record, status)
+            cluster_index.note_end(store, status)
         return status
 
     @contextmanager
     def _following(self) -> Iterator[None]:
-        """A closed lid is waited out. A login that needs a person who is not there cannot be."""
+        """Retries while the connection is down.
+
+        Raises AccessError if the login needs a password and there is no terminal.
+        """
         try:
-            with self._record.host.patiently():
+            with self._store.patiently():
                 yield
         except AccessError as error:
             raise left_running(error, self.name) from None
 
-    def _let_go(self) -> None:
-        if ray_driver := sys.modules.get("launcher.api.ray_driver"):
-            ray_driver.disconnect(self._record)
+    def _disconnect(self) -> None:
+        ray_driver = sys.modules.get("launcher.api.ray_driver")
+        if ray_driver:
+            ray_driver.disconnect(self._store)
         if self._jobs_tunnel:
             self._jobs_tunnel.close()
-        if self._ownership:
-            self._ownership.end()
+        if self._lease:
+            self._lease.end()
 
-    def _node_folder(self, node: str) -> Path:
-        record = self._record
-        ids = {name: str(rank) for rank, name in enumerate(record.node_names())}
-        for addition in worker_jobs_of(record):
-            ids |= dict(zip(addition.node_names(), addition.ids, strict=True))
-        members = record.read_state().members or {"left": [], "nodes": []}
-        ids |= {each["name"]: each["id"] for each in (*members["left"], *members["nodes"][::-1])}
-        if node not in ids:
-            raise ClusterError(f"{self.name} has no node {node!r}", hint=suggest(node, ids))
-        return record.node_folder(ids[node])
+    def _report_timeline(self) -> None:
+        root = self._store.site_root
+        if not root:
+            log.info("`launcher pull %s` fetches Ray's timeline", self.name)
+        elif root.host.glob(self.output_dir, "timeline.json"):
+            log.info("Saved Ray's timeline to %s", self.output_dir / "timeline.json")
+        else:
+            log.warning("Ray's timeline could not be saved")
+
+    def _node_folder(self, name: str) -> Path:
+        store = self._store
+        ids = {each: str(rank) for rank, each in enumerate(store.node_names())}
+        ids |= get_backend(store.plan.backend).scaler(store).node_ids()
+        # Where a name was used twice, a node that is there wins over one that has left.
+        members = store.read_state().members
+        ids |= {departure.name: departure.id for departure in members.left}
+        ids |= {node.name: node.id for node in reversed(members.nodes) if node.id}
+        if name not in ids:
+            raise ClusterError(f"{self.name} has no node {name!r}", hint=suggest(name, ids))
+        return store.node_folder(ids[name])
 
     def __enter__(self) -> Cluster:
         return self
@@ -298,20 +412,21 @@ class Cluster:
         self.down()
 
     def __repr__(self) -> str:
-        return f"<Cluster {self.name} on {self._record.plan.site}>"
+        return f"<Cluster {self.name} on {self._store.plan.site}>"
 
     def _repr_html_(self) -> str:
         return notebook.table(status_if_reachable(self))
 
 
 def status_if_reachable(cluster: Cluster) -> Status:
-    """For lists, which one site that does not answer must not spoil."""
+    """Like `Cluster.status`, but a site that cannot be reached gives the state `unknown`."""
     try:
         return cluster.status()
     except AccessError as error:
-        return describe(cluster._record, None, reason=error.message)
+        return describe(cluster._store, None, reason=error.message)
 
 
 def left_running(error: AccessError, name: str) -> AccessError:
+    """The same error, with a line that says how to pick the cluster up again."""
     detail = f"{error.detail}\nthe job goes on: `launcher wait {name}` picks it up again"
     return type(error)(error.message, detail=detail, hint=error.hint)

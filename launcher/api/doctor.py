@@ -5,8 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from launcher.diagnostics.checklist import Check, Checklist
+from launcher.backends.registry import backend_for
+from launcher.diagnostics.checklist import Check, run_checks
+from launcher.diagnostics.context import CheckContext
 from launcher.lifecycle.request import resolve_request
+from launcher.lifecycle.submit import plan_cluster
+from launcher.lifecycle.trial import trial_cluster
 
 __all__ = ["Check", "doctor"]
 
@@ -68,11 +72,6 @@ def doctor(
         default_groups=default_groups,
     )
     request.require_host()
-    if request.site.backend == "kuberay":
-        from launcher.backends.kuberay.checks.namespace import examine
-    else:
-        from launcher.backends.batch.checks import examine
-
-    checklist = Checklist(on_check)
-    examine(request, deep, checklist)
-    return checklist.checks
+    request.refuse_foreign_options()
+    context_of_checks = CheckContext(request, deep, plan_cluster, trial_cluster)
+    return run_checks(backend_for(request).checks(context_of_checks), on_check)

@@ -9,38 +9,43 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from launcher.errors import LauncherError
-from launcher.node.constants import RELEASED
-from launcher.state.folder_store import FolderStore
+from launcher.state.store import ClusterStore
 from launcher.util.progress import log
 
-_RENEWALS = 6  # in each lease, so that a few may fail
+_RENEWALS_PER_LEASE = 6  # so that a few may fail
 
 
 class Lease:
-    def __init__(self, record: FolderStore, stop: Callable[[], object]) -> None:
-        self._record, self._stop, self._pid = record, stop, os.getpid()
-        self._over, self._renewing = threading.Event(), threading.Lock()
+    def __init__(self, store: ClusterStore, stop: Callable[[], object]) -> None:
+        """`stop` is called when this process exits."""
+        self._store = store
+        self._stop = stop
+        self._pid = os.getpid()
+        self._ended = threading.Event()
+        self._renewing = threading.Lock()
         atexit.register(self._at_exit)
-        if record.plan.lease:
+        if store.plan.lease:
             threading.Thread(target=self._renew, name="launcher-lease", daemon=True).start()
 
     def end(self) -> None:
+        """Stops renewing the lease, and removes the exit hook."""
         atexit.unregister(self._at_exit)
-        self._over.set()
+        self._ended.set()
 
     def release(self) -> None:
-        """From now on the cluster is on its own."""
+        """Lets the cluster go on without an owner."""
         with self._renewing:
-            self._record.host.write(self._record.attempt.lease, RELEASED.encode())
+            self._store.release_lease()
             self.end()
 
     def _renew(self) -> None:
-        record = self._record.at(self._record.number)  # its own, for `catch_up` moves it
-        while not self._over.wait(record.plan.lease / _RENEWALS):
+        # This thread has a copy of its own, since advancing changes a store.
+        store = self._store.at_attempt(self._store.attempt_number)
+        while not self._ended.wait(store.plan.lease / _RENEWALS_PER_LEASE):
             with self._renewing, suppress(LauncherError, OSError):
-                if self._over.is_set() or record.advance_to_latest_attempt().ended:
+                if self._ended.is_set() or store.advance_to_latest_attempt().ending:
                     return
-                record.renew_lease()
+                store.renew_lease()
 
     def _at_exit(self) -> None:
         if os.getpid() != self._pid:  # a forked child is not the owner

@@ -9,7 +9,6 @@ import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from launcher.backends.base import loading_modules
 from launcher.config.command import check_command
 from launcher.errors import FAILURE_CODE, ConfigError, SshError
 from launcher.hosts import Host, transfer
@@ -78,9 +77,9 @@ def run(
     order = {"command": list(command), "workdir": str(in_place or folder / "workdir")}
     shared = (str(folder), str(order["workdir"]), defaults["LAUNCHER_DATA_DIR"])
     files = {
-        **node_bundle.runtime_files(request.site, staged, shared=shared),
+        **node_bundle.runtime_files(request, staged, shared=shared),
         "order.json": encode_json({**order, "defaults": defaults, "environment": setenv}),
-        "start.sh": os.fsencode(_start_script(folder, host, loading_modules(request.site))),
+        "start.sh": os.fsencode(_start_script(folder, host, request.site.load_modules_command())),
     }
     transfer.install(host, folder, files, staged.path, working.send(root))
     return _attach(host, folder)
@@ -118,7 +117,7 @@ def stage(
     staged = source.at_site(root)
     defaults = env_defaults.defaults(request.site, host, root, {}, on_node=True)
     pairs = [word for pair in defaults.items() for word in pair]
-    files = node_bundle.runtime_files(request.site, staged, defaults=pairs)
+    files = node_bundle.runtime_files(request, staged, defaults=pairs)
     folder = root / "staging" / hashlib.sha256(repr(files).encode()).hexdigest()[:16]
     if not host.glob(folder, "runtime"):
         transfer.install(host, folder, files, staged.path)

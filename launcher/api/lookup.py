@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher.api.cluster import Cluster, status_if_reachable
+from launcher.config.plan import check_name
 from launcher.errors import ClusterError, suggest
 from launcher.lifecycle.discover import find
-from launcher.state.folder_store import check_name
 
 if TYPE_CHECKING:
     pass
@@ -23,7 +23,7 @@ def ls(
 ) -> list[Cluster]:
     """The clusters at `site`, or at every site used from this machine; oldest first."""
     found = find(site, None, ssh=ssh, namespace=namespace, workspace=workspace)
-    return [Cluster(each.record, each.final) for each in found]
+    return [Cluster(each.store, each.final) for each in found]
 
 
 def get(
@@ -38,9 +38,9 @@ def get(
     if name is not None:
         check_name(name)
     place = {"ssh": ssh, "namespace": namespace, "workspace": workspace}
-    candidates = [Cluster(found.record, found.final) for found in find(site, name, **place)]
+    candidates = [Cluster(found.store, found.final) for found in find(site, name, **place)]
     if not candidates:
-        names = [each.record.plan.name for each in find(site, None, **place)[-8:]] if name else []
+        names = [each.store.plan.name for each in find(site, None, **place)[-8:]] if name else []
         if name and names:
             raise ClusterError(f"there is no cluster {name!r}", hint=suggest(name, names))
         raise ClusterError("there is no cluster", hint="launcher up; or --site, to look elsewhere")

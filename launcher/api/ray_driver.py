@@ -17,11 +17,12 @@ from typing import Any
 
 from launcher.errors import ClusterError, LauncherError, VersionError
 from launcher.jobs.dashboard_proxy import Tunnel
+from launcher.lifecycle.head import route_to_head
 from launcher.node.network import LOOPBACK
 from launcher.node.wire import pipe, serve_forever
 from launcher.state import head_client
-from launcher.state.folder_store import FolderStore
 from launcher.state.model import Node
+from launcher.state.store import ClusterStore
 from launcher.util.progress import log
 
 
@@ -58,27 +59,28 @@ def require_match(name: str, ray: str, python: str) -> None:
         raise VersionError("the Ray of this process lacks its `default` extra", hint=install)
 
 
-def connect(record: FolderStore, nodes: tuple[Node, ...], options: Mapping[str, Any]) -> Any:
+def connect(
+    store: ClusterStore, address: str, nodes: tuple[Node, ...], options: Mapping[str, Any]
+) -> Any:
     import ray
 
     if "address" in options:
         raise TypeError("connect() finds the address itself")
-    if _current and _current[0].cluster == record.plan.job_name and ray.is_initialized():
+    if _current and _current[0].cluster == store.plan.job_name and ray.is_initialized():
         return _current[0].context
     disconnect()
     if ray.is_initialized():
         raise ClusterError("this process is connected to another Ray", hint="ray.shutdown() first")
-    _use_token(record)
+    _use_token(store)
     # Each node's folder has a name of its own, so whoever sees its sockets is on that node.
     here = [
         n for n in nodes if n.temp_dir and os.path.isdir(f"{n.temp_dir}/session_latest/sockets")
     ]
-    address: str = (record.read_state().ready or {})["address"]
     close: Callable[[], None] = lambda: None  # noqa: E731
     if here:
         options = {"_node_ip_address": here[0].address, **options}
     else:
-        address, close = _forward_to_client_server(record)
+        address, close = _forward_to_client_server(store)
     try:
         # Ray would insist on Python's patch version, which changes neither pickles nor bytecode.
         with _variables(RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL="minor"), _as_given(here):
@@ -86,26 +88,26 @@ def connect(record: FolderStore, nodes: tuple[Node, ...], options: Mapping[str, 
     except BaseException:
         close()
         raise
-    _current.append(connection := _Connection(record.plan.job_name, context, close))
+    _current.append(connection := _Connection(store.plan.job_name, context, close))
     if here:
-        watch = (record.at(record.number), connection)
+        watch = (store.at_attempt(store.attempt_number), connection)
         threading.Thread(target=_leave_when_over, args=watch, daemon=True).start()
     return context
 
 
-def _leave_when_over(record: FolderStore, connection: _Connection) -> None:
+def _leave_when_over(store: ClusterStore, connection: _Connection) -> None:
     """A minute after its cluster has gone, Ray would end this whole process."""
     while _current == [connection]:
-        if record.read_state().outcome:
-            log.warning("%s has ended, and this process is no longer connected", record.plan.name)
-            disconnect(record)
+        if store.read_state().outcome:
+            log.warning("%s has ended, and this process is no longer connected", store.plan.name)
+            disconnect(store)
         time.sleep(2)
 
 
-def disconnect(record: FolderStore | None = None) -> None:
+def disconnect(store: ClusterStore | None = None) -> None:
     """Ends our own connection, if it is to this cluster."""
     with _leaving:
-        if _current and (not record or _current[0].cluster == record.plan.job_name):
+        if _current and (not store or _current[0].cluster == store.plan.job_name):
             connection = _current.pop()
             try:
                 sys.modules["ray"].shutdown()
@@ -124,20 +126,20 @@ def job_client(tunnel: Tunnel) -> Any:
         return JobSubmissionClient(tunnel.url, headers={"Authorization": f"Bearer {tunnel.token}"})
 
 
-def _use_token(record: FolderStore) -> None:
+def _use_token(store: ClusterStore) -> None:
     """Ray takes these from the environment alone, and remembers them."""
     import ray
 
-    os.environ["RAY_AUTH_MODE"] = "token" if record.plan.auth else "disabled"
-    if record.plan.auth:
-        os.environ["RAY_AUTH_TOKEN"] = record.secrets["token"]
+    os.environ["RAY_AUTH_MODE"] = "token" if store.plan.auth else "disabled"
+    if store.plan.auth:
+        os.environ["RAY_AUTH_TOKEN"] = store.secrets().token
     if loader := getattr(ray._raylet, "AuthenticationTokenLoader", None):
         ray._raylet.Config.initialize("")
         loader.instance().reset_cache()
 
 
-def _forward_to_client_server(record: FolderStore) -> tuple[str, Callable[[], None]]:
-    route = head_client.Route.to_head(record)
+def _forward_to_client_server(store: ClusterStore) -> tuple[str, Callable[[], None]]:
+    route = route_to_head(store)
     head_client.relay(route, "client").close()  # starts it, or says why it cannot
     server = socket.create_server((LOOPBACK, 0))
 

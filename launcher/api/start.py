@@ -69,7 +69,7 @@ def up(
     is killed, when its `lease` runs out. With `detach` it returns once the job is queued, and the
     cluster is on its own.
     """
-    from launcher.lifecycle.submit import plan_cluster, submit
+    from launcher.lifecycle.submit import create, plan_cluster, submit
 
     notebook.show_progress()
     request = resolve_request(
@@ -109,7 +109,7 @@ def up(
         groups=groups,
         default_groups=default_groups,
     )
-    record = plan_cluster(
+    draft = plan_cluster(
         request,
         name=name,
         command=command,
@@ -120,15 +120,16 @@ def up(
         auth=auth,
         dry_run=False,
         lease="never" if detach else str(lease),
-    ).prepare()
-    cluster = Cluster(record)
+    )
+    store = create(draft)
+    cluster = Cluster(store)
     try:
         try:
-            submit(record)
+            submit(store)
         except AccessError as error:
             raise left_running(error, cluster.name) from None
         if not detach:
-            cluster._ownership = Lease(record, cluster.down)
+            cluster._lease = Lease(store, cluster.down)
             cluster.wait_until_ready()
     except KeyboardInterrupt:
         cluster.down()

@@ -1,64 +1,153 @@
-"""What every backend module provides, and the pieces that they share."""
+"""The interface between launcher and one way of starting clusters."""
 
 from __future__ import annotations
 
-import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
-from launcher.config.plan import Plan, Resources
+from launcher.config.capabilities import Capabilities
+from launcher.config.plan import Mount, Plan, Resources
 from launcher.config.request import Request
-from launcher.errors import RequestError
-from launcher.sites import Site
-from launcher.state.folder_store import Allocation, FolderStore
+from launcher.state.model import EndReason, Members
+from launcher.state.store import ClusterStore, SiteRoot, StoreT
 
-EndReason = Literal["", "walltime", "memory", "cancelled", "preempted", "node-failure"]
+if TYPE_CHECKING:  # these load the builder and requests, which `launcher status` can do without
+    import socket
+
+    from launcher.diagnostics.checklist import NamedCheck
+    from launcher.diagnostics.context import CheckContext
+    from launcher.jobs.endpoint import Endpoint
+    from launcher.staging.draft import Draft
+
+# Starts bash code with its arguments on a node, and returns a socket that is its stdin and stdout.
+NodeShell = Callable[..., "socket.socket"]
+# Raises ClusterError if one of these earlier clusters, which have the new one's name, is live.
+NameCheck = Callable[[Iterable[ClusterStore]], None]
 
 
 @dataclass(frozen=True)
 class JobState:
+    """What a scheduler says about a job."""
+
     state: Literal["queued", "running", "ended"]
     reason: str = ""  # the scheduler's own words
-    end_reason: EndReason = ""  # why the scheduler ended it, if it did
+    end_reason: EndReason | None = None  # why the scheduler ended it, if it did
     pending_reason: str = ""  # why some of its nodes have not started, though others may have
-    unschedulable: bool = False  # it is queued, and the scheduler says that it will stay so
+    unschedulable: bool = False  # it can never start, so whoever watches it withdraws it
+    blocked: bool = False  # it will not start unless an administrator changes something
 
 
-class Backend(Protocol):
-    QUEUED: bool
+@dataclass(frozen=True)
+class ScalingProgress:
+    """What has become of the nodes that `scale` asked for."""
 
-    def size(self, request: Request, dry_run: bool) -> Resources:
-        """What the request comes to at this site, or a RequestError that says what would work."""
-
-    def render(self, plan: Plan, site: Site, record: FolderStore) -> str:
-        """The job script. A pure function."""
-
-    def submit(self, record: FolderStore) -> Allocation:
-        """A RequestError means that no job was made."""
-
-    def ask(self, record: FolderStore) -> JobState:
-        """A scheduler that does not answer is a SchedulerError, never an ended job."""
-
-    def cancel(self, record: FolderStore, force: bool = False) -> None:
-        """`force` is for a job that has outlasted a plain cancel."""
+    pending: int = 0
+    failures: tuple[str, ...] = ()  # one message for each that will not come
 
 
-def refuse_options(request: Request, reason: str, *options: str) -> None:
-    for option in options:
-        if option in request.explicit_options:
-            flag = option.replace("_", "-").replace("secrets", "secret")
-            raise RequestError(f"--{flag} has no meaning {reason}", hint="leave it out")
+class Scaler(Protocol):
+    """Gets more nodes for one running cluster, and gives them back."""
+
+    def pending(self, members: Members) -> int:
+        """The number of nodes that were asked for and have not joined yet."""
+
+    def add(self, count: int, members: Members) -> None:
+        """Asks for more nodes, and returns without waiting for them."""
+
+    def withdraw(self, count: int, members: Members) -> list[str]:
+        """Gives up `count` pending nodes. Returns the ids that the head must turn away."""
+
+    def pending_reason(self, members: Members) -> str:
+        """Asks why the pending nodes are not there yet. It may raise ClusterError."""
+
+    def has_released(self, ids: list[str], members: Members) -> bool:
+        """Whether the site has taken back these nodes, which have left the cluster."""
+
+    def progress(self, members: Members) -> ScalingProgress:
+        """Reads what the cluster's own state says of added nodes, without asking a scheduler."""
+        return ScalingProgress()
+
+    def poll_worker_jobs(self, members: Members) -> str:
+        """Records the added nodes that will never come. Returns why the others wait."""
+        return ""
+
+    def node_ids(self) -> dict[str, str]:
+        """The ids of added nodes by name, also of those that the head has never heard from."""
+        return {}
+
+    def await_stopped(self) -> None:
+        """Waits until the added nodes of an ended cluster have been released."""
+        return
 
 
-def loading_modules(site: Site) -> str:
-    return f"module load {shlex.join(site.modules)} || exit 125" if site.modules else ""
+class Backend(Protocol[StoreT]):
+    """One way to start clusters. A batch scheduler needs only `batch.scheduler.Scheduler`."""
 
+    name: str  # stored in each plan, so it must never change
+    caps: Capabilities
 
-def job_script(
-    site: Site, record: FolderStore, header: Sequence[str], fan_out: Sequence[str]
-) -> str:
-    set_up = filter(None, (loading_modules(site), site.prologue.strip("\n")))
-    lines = ["#!/bin/bash", *header, "", *set_up]
-    start = ["exec", "bash", str(record.runtime / "job.sh"), str(record.attempt.folder)]
-    return "\n".join([*lines, f"{shlex.join(start)} \\\n  {shlex.join(fan_out)}", ""])
+    def resolve_resources(self, request: Request, dry_run: bool) -> Resources:
+        """What the request comes to at this site.
+
+        Raises RequestError, with options that would work, if the site cannot meet it.
+        """
+
+    def parse_mount(self, request: Request, text: str) -> Mount:
+        """Reads one --mount."""
+
+    def render(self, draft: Draft) -> str:
+        """The job script or the manifests, for --dry-run. It contacts nothing."""
+
+    def create(self, draft: Draft, require_free_name: NameCheck) -> StoreT:
+        """Builds and sends what is missing, and saves the plan at the site. Nothing runs yet."""
+
+    def submit(self, store: StoreT) -> None:
+        """Starts or queues the cluster. A RequestError means that no job was made."""
+
+    def poll(self, store: StoreT) -> JobState:
+        """Asks after the job. Silence is a SchedulerError, and never an ended job."""
+
+    def cancel(self, store: StoreT, force: bool = False) -> None:
+        """Ends the job. `force` is for one that has outlasted a plain cancel."""
+
+    def find(
+        self, request: Request, name: str | None, used_before: Sequence[SiteRoot]
+    ) -> Sequence[StoreT]:
+        """Logs in to the site, and returns its clusters of that name, or all the user's."""
+
+    def open(self, plan: Plan, ssh: str, folder: str) -> StoreT:
+        """The store of a cluster in this machine's index. It contacts nothing."""
+
+    def scaler(self, store: StoreT) -> Scaler: ...
+
+    def checks(self, context: CheckContext) -> Iterator[NamedCheck]:
+        """The checks of `doctor`, in order. Each one is run before the next is asked for."""
+
+    def validate(self, draft: Draft) -> None:
+        """Refuses what is sure to fail, without contacting anything."""
+        return
+
+    def enclosing_job_id(self) -> str:
+        """The id of the job that this process runs in, if it is one of this backend's."""
+        return ""
+
+    def schedule_restart(self, store: StoreT, end_reason: EndReason | None) -> bool:
+        """Decides for a job that has ended whether another attempt follows it."""
+        return False
+
+    def withdraw_queued_jobs(self, store: StoreT) -> None:
+        """Cancels the restarts and the added nodes that still wait in a queue."""
+        return
+
+    def namespace_of(self, plan: Plan) -> str:
+        """What --namespace must be to find this cluster."""
+        return ""
+
+    def public_dashboard(self, store: StoreT) -> Endpoint | None:
+        """A way to the dashboard that the site provides. If there is none, the head relays it."""
+        return None
+
+    def shells_in_job(self, request: Request, job_id: str) -> Iterator[NodeShell]:
+        """The ways to run bash on the first node of any job of the user's, best first."""
+        return iter(())

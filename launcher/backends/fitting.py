@@ -1,9 +1,10 @@
-"""Fits a request to a batch site's partitions, or says what would fit."""
+"""Fits a request to a site's partitions, or says what would fit."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -13,31 +14,43 @@ from launcher.config.request import Request
 from launcher.errors import ConfigError, RequestError, as_listed, suggest
 from launcher.sites import Partition, Site
 from launcher.sites.model import PLAIN_WORD, Size
-from launcher.util.units import MIB, counted, parse_size, parse_time, show_size, show_time
+from launcher.util.units import MIB, ceil_div, counted, show_size, show_time
 
+# New values for some of the options.
 Changes = dict[str, int | str]
+# A limit in words, and the changes that would keep to it.
+Problem = tuple[str, Changes]
 
 
-def fit(request: Request) -> Resources:
-    site, options = request.site, request.options
+def fit(request: Request, cpus_follow_gpus: bool = False) -> Resources:
+    """Takes the first partition that fits. Raises RequestError with the nearest fix if none does.
+
+    With `cpus_follow_gpus`, a node's CPUs must divide evenly among its GPUs.
+    """
+    site = request.site
+    options = request.options
+    problems_of = partial(_problems, site, cpus_follow_gpus)
     named = as_listed(options.partition or site.defaults.partition, site.partitions)
     if named and site.partitions and named not in site.partitions:
         raise RequestError(
             f"the profile of {site.name} has no partition {named!r}",
             hint=f"{suggest(named, site.partitions)}; or add it to a profile of your own",
         )
-    suitable = [n for n, part in site.partitions.items() if bool(part.gpus) == bool(options.gpus)]
+    wants_gpus = bool(options.gpus)
+    suitable = [name for name, each in site.partitions.items() if bool(each.gpus) == wants_gpus]
     choices = [name for name in suitable if site.partitions[name].automatic]
-    choices = [named] if named or not site.partitions else choices
+    if named or not site.partitions:
+        choices = [named]
     causes = []
     for name in choices:
-        problems = list(_problems(site, options, name))
+        problems = list(problems_of(options, name))
         if not problems:
             return _resources(site, options, name)
         causes += [f"{name or site.name} {cause}" for cause, _ in problems]
 
-    fixes = [f"--partition {name}" for name in suitable if not any(_problems(site, options, name))]
-    nearest = min(filter(None, (_changes(site, options, n) for n in choices)), key=len, default={})
+    fixes = [f"--partition {name}" for name in suitable if not any(problems_of(options, name))]
+    changes = [_changes(problems_of, options, name) for name in choices]
+    nearest = min(filter(None, changes), key=len, default={})
     if nearest:
         fixes.insert(0, " ".join(f"--{option} {value}" for option, value in nearest.items()))
     raise RequestError(
@@ -49,20 +62,20 @@ def fit(request: Request) -> Resources:
 
 
 def _resources(site: Site, options: Options, name: str) -> Resources:
-    partition, defaults = site.partitions.get(name, Partition()), site.defaults
-    gpus = partition.gpus if partition.whole and options.gpus is None else options.gpus or 0
-    usual = gpus * defaults.cpus_per_gpu if gpus else defaults.cpus
+    """What the options come to in one partition, whether or not that fits."""
+    partition = site.partitions.get(name, Partition())
+    defaults = site.defaults
     size = site.sizes.get(options.size or "", Size())
-    usual = (partition.whole and partition.cpus) or size.cpus or usual
-    cpus = options.cpus or min(usual, partition.cpus or usual)
-    per_cpu = parse_size(str(partition.memory_per_cpu or defaults.memory_per_cpu))
-    memory = size.memory_bytes or cpus * per_cpu
+    gpus = partition.gpus if partition.whole and options.gpus is None else options.gpus or 0
+    usual_cpus = gpus * defaults.cpus_per_gpu if gpus else defaults.cpus
+    usual_cpus = (partition.whole and partition.cpus) or size.cpus or usual_cpus
+    cpus = options.cpus or min(usual_cpus, partition.cpus or usual_cpus)
+    memory = size.memory_bytes or cpus * (partition.bytes_per_cpu or defaults.bytes_per_cpu)
     if options.size:
-        each = partition.max_memory_per_cpu and cpus * parse_size(str(partition.max_memory_per_cpu))
-        whole = partition.memory and parse_size(str(partition.memory))
-        memory = min(int(limit) for limit in (memory, each, whole) if limit)
-    if partition.whole and partition.memory:
-        memory = parse_size(str(partition.memory))
+        limits = (memory, cpus * partition.max_bytes_per_cpu, partition.memory_bytes)
+        memory = min(limit for limit in limits if limit)
+    if partition.whole and partition.memory_bytes:
+        memory = partition.memory_bytes
     account = options.account or defaults.account
     for what, word in (("account", account), ("partition", name)):
         if not re.fullmatch(PLAIN_WORD, word):
@@ -72,7 +85,7 @@ def _resources(site: Site, options: Options, name: str) -> Resources:
         cpus=cpus,
         gpus=gpus,
         memory=options.memory_bytes or memory,
-        time=options.seconds or parse_time(str(defaults.time)),
+        time=options.seconds or defaults.seconds,
         partition=name,
         account=account,
         gpu_model=partition.gpu_model if gpus else "",
@@ -80,20 +93,23 @@ def _resources(site: Site, options: Options, name: str) -> Resources:
     )
 
 
-def _changes(site: Site, options: Options, name: str) -> Changes:
-    """Options that would fit the partition. One fix can call for another, so they are tried."""
+def _changes(
+    problems_of: Callable[[Options, str], Iterator[Problem]], options: Options, name: str
+) -> Changes:
+    """The options that would fit a partition. One fix can call for another, so each is tried."""
     changes: Changes = {}
     for _ in range(12):
-        problem = next(_problems(site, replace(options, **changes), name), None)
+        problem = next(problems_of(replace(options, **changes), name), None)
         if not problem:
             return changes
         changes |= problem[1]
     return {}
 
 
-def _problems(site: Site, options: Options, name: str) -> Iterator[tuple[str, Changes]]:
-    """Each limit that the request breaks, with the options that would keep to it."""
-    asked, partition = _resources(site, options, name), site.partitions.get(name, Partition())
+def _problems(site: Site, cpus_follow_gpus: bool, options: Options, name: str) -> Iterator[Problem]:
+    """Each limit of a partition that the request breaks."""
+    asked = _resources(site, options, name)
+    partition = site.partitions.get(name, Partition())
     if partition.gpus and not asked.gpus and not partition.whole:
         yield "is for jobs with GPUs", {"gpus": 1}
     for option, noun, count, most in (
@@ -101,23 +117,25 @@ def _problems(site: Site, options: Options, name: str) -> Iterator[tuple[str, Ch
         ("cpus", "CPU", asked.cpus, partition.cpus),
     ):
         if most is not None and count > most:
-            more = {"nodes": min(10_000, -(-count * asked.nodes // most))} if most else {}
+            more = {"nodes": min(10_000, ceil_div(count * asked.nodes, most))} if most else {}
             yield f"has {counted(most, noun)} a node", {option: most, **more}
     if partition.max_nodes and asked.nodes > partition.max_nodes:
         yield f"allows {counted(partition.max_nodes, 'node')}", {"nodes": partition.max_nodes}
 
-    share = (asked.gpus if site.slurm.gpus == "one-per-task" else 1) or 1
-    if asked.cpus % share:
-        cause = f"gives each GPU an equal share of CPUs, which {asked.cpus} cannot give {share}"
-        yield cause, {"cpus": asked.cpus // share * share or share}
-    if partition.memory and asked.memory > (size := parse_size(str(partition.memory))):
-        yield f"has {show_size(size)} a node", {"memory": f"{size // MIB}M"}
-    if partition.max_memory_per_cpu:
-        cap = parse_size(str(partition.max_memory_per_cpu))
-        enough = -(-asked.memory // (cap * share)) * share
-        if asked.memory > cap * asked.cpus:
-            fits = options.memory and enough <= (partition.cpus or 10_000)
-            fix: Changes = {"cpus": enough} if fits else {"memory": f"{cap * asked.cpus // MIB}M"}
-            yield f"allows {cap // MIB}M for each CPU", fix
-    if partition.max_time and (asked.time or 0) > (time := parse_time(str(partition.max_time))):
-        yield f"allows {show_time(time)}", {"time": show_time(time)}
+    tasks = asked.gpus if cpus_follow_gpus and asked.gpus else 1
+    if asked.cpus % tasks:
+        cause = f"gives each GPU an equal share of CPUs, which {asked.cpus} cannot give {tasks}"
+        yield cause, {"cpus": asked.cpus // tasks * tasks or tasks}
+    memory = partition.memory_bytes
+    if memory and asked.memory > memory:
+        yield f"has {show_size(memory)} a node", {"memory": f"{memory // MIB}M"}
+    per_cpu = partition.max_bytes_per_cpu
+    if per_cpu and asked.memory > per_cpu * asked.cpus:
+        enough_cpus = ceil_div(asked.memory, per_cpu * tasks) * tasks
+        fix: Changes = {"memory": f"{per_cpu * asked.cpus // MIB}M"}
+        if options.memory and enough_cpus <= (partition.cpus or 10_000):
+            fix = {"cpus": enough_cpus}
+        yield f"allows {per_cpu // MIB}M for each CPU", fix
+    seconds = partition.max_seconds
+    if seconds and (asked.time or 0) > seconds:
+        yield f"allows {show_time(seconds)}", {"time": show_time(seconds)}

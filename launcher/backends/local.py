@@ -1,4 +1,4 @@
-"""Every node is a set of processes on this machine."""
+"""A cluster whose nodes are all processes on this machine."""
 
 from __future__ import annotations
 
@@ -8,68 +8,85 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.backends.base import JobState, job_script, refuse_options
+from launcher.backends.base import JobState
 from launcher.backends.batch import process
-from launcher.config.plan import Plan, Resources
+from launcher.backends.batch.backend import FolderBackend
+from launcher.backends.batch.scheduler import BatchJob
+from launcher.config.capabilities import Capabilities
+from launcher.config.plan import Resources
+from launcher.config.platform import ACCELERATORS, DEFAULT_GPU_VENDOR, TARGET
 from launcher.config.request import Request
 from launcher.errors import RequestError, SchedulerError
 from launcher.sites import Site
-from launcher.state.folder_store import Allocation, FolderStore
+from launcher.state.folder_store import FolderStore
+from launcher.state.model import Allocation
 from launcher.util.progress import log
 from launcher.util.units import MIB, counted, show_size
 
-QUEUED = False
+_ACCELERATOR = ACCELERATORS[DEFAULT_GPU_VENDOR]
 
 
-def size(request: Request, dry_run: bool) -> Resources:
-    if platform.system() != "Linux":
-        raise RequestError(f"a local cluster needs Linux, and this is {platform.system()}")
-    refuse_options(request, "on this machine", "account", "partition")
-    options = request.options
-    nodes, gpus = options.nodes or 1, options.gpus or 0
-    cores, limit, devices = len(os.sched_getaffinity(0)), _memory_limit(), _gpus()
-    # A fifth is left for whatever else the machine is doing.
-    cpus, memory = max(1, cores // nodes), limit * 4 // 5 // nodes // MIB * MIB
-    cpus = options.cpus or min(cpus, request.size.cpus or cpus)
-    memory = options.memory_bytes or min(memory, request.size.memory_bytes or memory)
-    if nodes * memory > limit:
-        raise RequestError(
-            f"this machine has {show_size(limit)} of memory, not {show_size(nodes * memory)}",
-            hint=f"--memory {limit // nodes // MIB}M or less",
+class LocalBackend(FolderBackend):
+    name = "local"
+    caps = Capabilities(one_host=True)
+
+    def resolve_resources(self, request: Request, dry_run: bool) -> Resources:
+        system = platform.system()
+        if system != TARGET.system:
+            raise RequestError(f"a local cluster needs {TARGET.system}, and this is {system}")
+        request.refuse_options("on this machine", "account", "partition")
+        options = request.options
+        nodes = options.nodes or 1
+        gpus = options.gpus or 0
+
+        cores = len(os.sched_getaffinity(0))
+        cpus = max(1, cores // nodes)
+        cpus = options.cpus or min(cpus, request.size.cpus or cpus)
+
+        limit = _memory_limit()
+        # A fifth is left for whatever else the machine is doing.
+        memory = limit * 4 // 5 // nodes // MIB * MIB
+        memory = options.memory_bytes or min(memory, request.size.memory_bytes or memory)
+        if nodes * memory > limit:
+            raise RequestError(
+                f"this machine has {show_size(limit)} of memory, not {show_size(nodes * memory)}",
+                hint=f"--memory {limit // nodes // MIB}M or less",
+            )
+
+        devices = _gpu_devices()
+        if nodes * gpus > len(devices):
+            present = counted(len(devices), f"{_ACCELERATOR.title} GPU")
+            raise RequestError(
+                f"this machine has {present}, not {nodes * gpus}",
+                hint=f"--gpus {len(devices) // nodes}, or a --site that has more",
+            )
+        if nodes * cpus > cores:
+            present = counted(cores, "core")
+            log.warning("%d CPUs will share this machine's %s", nodes * cpus, present)
+        return Resources(
+            nodes=nodes, cpus=cpus, gpus=gpus, memory=memory, time=options.seconds, devices=devices
         )
-    if nodes * gpus > len(devices):
-        raise RequestError(
-            f"this machine has {counted(len(devices), 'NVIDIA GPU')}, not {nodes * gpus}",
-            hint=f"--gpus {len(devices) // nodes}, or a --site that has more",
-        )
-    if nodes * cpus > cores:
-        log.warning("%d CPUs will share this machine's %s", nodes * cpus, counted(cores, "core"))
-    return Resources(
-        nodes=nodes, cpus=cpus, gpus=gpus, memory=memory, time=options.seconds, devices=devices
-    )
 
+    def header(self, job: BatchJob, site: Site) -> list[str]:
+        return [f"exec >>{shlex.quote(str(job.log))} 2>&1"]
 
-def render(plan: Plan, site: Site, record: FolderStore) -> str:
-    words = [record.runtime / "local-nodes.sh", record.attempt.folder, plan.resources.nodes]
-    logging = f"exec >>{shlex.quote(str(record.attempt.job_log))} 2>&1"
-    return job_script(site, record, [logging], ["bash", *map(str, words), str(record.first_slot)])
+    def fan_out(self, job: BatchJob, script: Path, first_slot: int = 0) -> list[str]:
+        nodes = job.plan.resources.nodes
+        words = [job.runtime / "local-nodes.sh", job.folder, nodes, first_slot, script]
+        return ["bash", *map(str, words)]
 
+    def start_job(self, store: FolderStore) -> Allocation:
+        return process.start(store, os.environ)
 
-def submit(record: FolderStore) -> Allocation:
-    return process.start(record, os.environ)
+    def poll(self, store: FolderStore) -> JobState:
+        is_running = process.is_running(store)
+        if is_running is None:
+            allocation = store.allocation() or Allocation()
+            raise SchedulerError(f"{store.plan.name} is a local cluster of {allocation.host}")
+        return JobState("running" if is_running else "ended")
 
-
-def ask(record: FolderStore) -> JobState:
-    allocation = record.allocation()
-    if record.read_state().finished or not allocation:
-        return JobState("ended")
-    if record.host.ssh or not process.is_here(allocation):
-        raise SchedulerError(f"{record.plan.name} is a local cluster of {allocation.host}")
-    return JobState("running" if process.is_alive(allocation) else "ended")
-
-
-def cancel(record: FolderStore, force: bool = False) -> None:
-    process.terminate(record.allocation())
+    def cancel(self, store: FolderStore, force: bool = False) -> None:
+        process.terminate(store.allocation())
 
 
 def _memory_limit() -> int:
@@ -84,8 +101,10 @@ def _memory_limit() -> int:
     return min(limits)
 
 
-def _gpus() -> tuple[str, ...]:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+def _gpu_devices() -> tuple[str, ...]:
+    """The GPUs that this process may use, by the names that select them."""
+    visible = os.environ.get(_ACCELERATOR.devices_variable)
     if visible is None:
-        return tuple(str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*")))
+        count = len(list(Path("/dev").glob(_ACCELERATOR.device_files)))
+        return tuple(map(str, range(count)))
     return tuple(name for name in visible.split(",") if name not in ("", "-1", "NoDevFiles"))

@@ -82,8 +82,8 @@ def push(artifact: str | None, image: str | None, as_json: bool, **place: Any) -
     from launcher.publish import registry
     from launcher.publish.reference import Reference
     from launcher.staging.artifacts import copy_to_site
-    from launcher.staging.environment import IN_PLACE, open_given
-    from launcher.staging.site_folder import SiteFolder
+    from launcher.staging.environment import open_given
+    from launcher.staging.site_folder import IN_PLACE, SiteFolder
 
     if bool(image) == bool(place["site"]) or not (image or artifact):
         raise click.UsageError("give [ARTIFACT] --image REF, or ARTIFACT --site SITE")

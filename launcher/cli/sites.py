@@ -2,97 +2,76 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import click
 
+import launcher
 from launcher.cli.common import json_option, print_json, print_table
-from launcher.errors import ConfigError, RequestError
 
 if TYPE_CHECKING:
-    from launcher.sites import Site
+    from launcher.sites import Partition
 
 
 @click.command()
 @click.argument("site", required=False)
 @json_option
 def sites(site: str | None, as_json: bool) -> None:
-    """List the site profiles, or show one with its partitions."""
-    from launcher.sites import load_site, site_names
-    from launcher.util.progress import log
-
-    if site:
-        (print_json if as_json else _describe)(load_site(site))
-        return
-    profiles = []
-    for name in site_names():
-        try:
-            profiles.append(load_site(name))
-        except ConfigError as error:
-            log.warning("%s", error)
-    if as_json:
-        print_json(profiles)
+    """List the site profiles, or show one with its sizes and partitions."""
+    if site and as_json:
+        print_json(launcher.describe_site(site).profile)
+    elif site:
+        _print_site(launcher.describe_site(site))
+    elif as_json:
+        print_json(launcher.list_sites())
     else:
-        rows = [(profile.name, profile.backend, profile.description) for profile in profiles]
+        rows = [(each.name, each.backend, each.description) for each in launcher.list_sites()]
         print_table(rows, ("SITE", "BACKEND", "DESCRIPTION"))
 
 
-def _describe(site: Site) -> None:
-    usual, in_pods = site.defaults, site.backend == "kuberay"
-    facts = {
-        "site": f"{site.name}: {site.description}",
-        "backend": site.backend,
-        "format": "oci" if in_pods else site.format,
-        "login": site.login,
-        "folder": f"in the workspace {site.workspace.name}"
-        if site.uses_workspace(os.environ)
-        else site.root(),
-        "nodes": site.offline and "have no internet",
-        "ramdisk": ", ".join(site.ramdisk),
-        "disk": ", ".join(site.disk),
-        "interface": site.interface,
-        "modules": " ".join(site.modules),
-        "defaults": site.backend != "local"
-        and f"{usual.cpus} CPUs ({usual.cpus_per_gpu} a GPU), "
-        f"{usual.memory_per_cpu} a CPU, {usual.time}",
-    }
-    hidden = ("folder", "ramdisk", "disk") if in_pods else ()
-    print_table([fact for fact in facts.items() if fact[1] and fact[0] not in hidden])
-    if rows := list(_sizes(site)):
-        click.echo()
-        print_table(rows, ("SIZE", "CPUS", "GPUS", "MEMORY", "PARTITION"))
-    if site.partitions:
-        click.echo()
-        rows = [
-            (
-                name,
-                part.cpus or "-",
-                f"{part.max_memory_per_cpu} a CPU"
-                if part.max_memory_per_cpu
-                else part.memory or "-",
-                f"{part.gpus} x {part.gpu_model or 'GPU'}" if part.gpus else "-",
-                part.max_time or "-",
-                "automatically" if part.automatic else "by name",
-            )
-            for name, part in site.partitions.items()
-        ]
-        print_table(rows, ("PARTITION", "CPUS", "MEMORY", "GPUS", "TIME", "CHOSEN"))
-
-
-def _sizes(site: Site) -> Iterator[tuple[object, ...]]:
-    """What each comes to for one node. One that this site cannot give is left out."""
-    from contextlib import suppress
-
-    from launcher.backends import get_backend
-    from launcher.lifecycle.request import of_size
+def _print_site(site: launcher.SiteDescription) -> None:
     from launcher.util.units import show_size
 
-    for name in site.sizes:
-        with suppress(RequestError):
-            got = get_backend(str(site.backend)).size(of_size(site, name), True)
-            yield name, got.cpus, got.gpus or "-", show_size(got.memory), got.partition or "-"
+    profile = site.profile
+    usual = profile.defaults
+    defaults = f"{usual.cpus} CPUs ({usual.cpus_per_gpu} a GPU), {usual.memory_per_cpu} a CPU"
+    facts = {
+        "site": f"{profile.name}: {profile.description}",
+        "backend": profile.backend,
+        "format": site.format,
+        "login": profile.login,
+        "folder": site.folder,
+        "nodes": "have no internet" if profile.offline else "",
+        "ramdisk": ", ".join(profile.ramdisk) if site.folder else "",
+        "disk": ", ".join(profile.disk) if site.folder else "",
+        "interface": profile.interface,
+        "modules": " ".join(profile.modules),
+        "defaults": f"{defaults}, {usual.time}" if site.uses_defaults else "",
+    }
+    print_table([(label, value) for label, value in facts.items() if value])
+    if site.sizes:
+        sizes = [
+            (name, size.cpus, size.gpus or "-", show_size(size.memory), size.partition or "-")
+            for name, size in site.sizes.items()
+        ]
+        click.echo()
+        print_table(sizes, ("SIZE", "CPUS", "GPUS", "MEMORY", "PARTITION"))
+    if profile.partitions:
+        partitions = [_partition_row(name, each) for name, each in profile.partitions.items()]
+        click.echo()
+        print_table(partitions, ("PARTITION", "CPUS", "MEMORY", "GPUS", "TIME", "CHOSEN"))
+
+
+def _partition_row(name: str, partition: Partition) -> list[object]:
+    per_cpu = partition.max_memory_per_cpu
+    return [
+        name,
+        partition.cpus or "-",
+        f"{per_cpu} a CPU" if per_cpu else partition.memory or "-",
+        f"{partition.gpus} x {partition.gpu_model or 'GPU'}" if partition.gpus else "-",
+        partition.max_time or "-",
+        "automatically" if partition.automatic else "by name",
+    ]
 
 
 COMMANDS = (sites,)

@@ -84,7 +84,7 @@ def up(
     """
     from launcher.api import start
     from launcher.lifecycle.request import resolve_request
-    from launcher.lifecycle.submit import plan_cluster
+    from launcher.lifecycle.submit import plan_cluster, render
     from launcher.util.progress import log
 
     options["secrets"] = options["secrets"] or None
@@ -99,7 +99,7 @@ def up(
     }
     if dry_run:
         draft = plan_cluster(resolve_request(site, **options), dry_run=True, **run)
-        sys.stdout.buffer.write(os.fsencode(draft.script()))
+        sys.stdout.buffer.write(os.fsencode(render(draft)))
         return 0
 
     started = start.up(site=site, detach=True, **run, **options)

@@ -15,7 +15,7 @@ COUNTS = {"nodes": (1, 10_000), "cpus": (1, 10_000), "gpus": (0, 64)}
 COUNTS |= {"head_cpus": COUNTS["cpus"], "head_gpus": COUNTS["gpus"], "max_restarts": (0, 50)}
 # Each of these says what to run from, so a stronger one replaces a weaker one of any kind.
 SOURCES = ("env", "artifact", "image")
-KUBERNETES_ONLY = (
+BACKEND_OPTIONS = (
     *("image", "registry", "namespace", "context", "secrets", "service_account", "pod_patch"),
     *("head_cpus", "head_gpus", "head_memory", "route"),
 )
@@ -87,6 +87,18 @@ class Options(msgspec.Struct, frozen=True):
     @property
     def memory_bytes(self) -> int | None:
         return None if self.memory is None else parse_size(str(self.memory))
+
+    @property
+    def head_memory_bytes(self) -> int | None:
+        return None if self.head_memory is None else parse_size(str(self.head_memory))
+
+    @property
+    def warn_before_seconds(self) -> int | None:
+        return None if self.warn_before is None else parse_time(str(self.warn_before))
+
+    @property
+    def idle_timeout_seconds(self) -> int | None:
+        return None if self.idle_timeout is None else parse_timeout(str(self.idle_timeout))
 
     @property
     def seconds(self) -> int | None:

@@ -1,23 +1,66 @@
-"""A plan: everything about a cluster that was settled before it was submitted."""
+"""A plan: everything about a cluster that was settled before it was submitted.
+
+It is stored as plan.json, and docs/formats.md says how that may change.
+"""
 
 from __future__ import annotations
 
+import re
+import time
+from datetime import datetime, timezone
+from typing import Any
+
 import msgspec
 
-from launcher.sites.model import WorkspaceRules
+from launcher.config.platform import ACCELERATORS, DEFAULT_GPU_VENDOR, Accelerator
+from launcher.errors import ConfigError
+from launcher.sites.model import GpuVendor, WorkspaceRules
 from launcher.util.units import counted, show_size, show_time
 
 VERSION = 1
 
 
-class Share(msgspec.Struct, frozen=True):
+class NodeShape(msgspec.Struct, frozen=True):
+    """The CPUs, the GPUs and the bytes of memory of one node."""
+
     cpus: int
     gpus: int
     memory: int
 
+    def describe(self, nodes: int = 1) -> str:
+        """What that many nodes of this shape have in all."""
+        amounts = [counted(nodes * self.cpus, "CPU")]
+        if self.gpus:
+            amounts.append(counted(nodes * self.gpus, "GPU"))
+        amounts.append(show_size(nodes * self.memory))
+        return ", ".join(amounts)
+
+
+class NodeGroup(msgspec.Struct, frozen=True):
+    """Nodes that have one shape and one role."""
+
+    name: str
+    count: int
+    shape: NodeShape
+
 
 class Resources(msgspec.Struct, frozen=True, kw_only=True):
-    """CPUs, GPUs and memory (bytes) are for each node. The time is in seconds."""
+    """What a cluster asked its site for.
+
+    Attributes:
+        nodes: The number of nodes, counting the head.
+        cpus: The CPUs of each node.
+        gpus: The GPUs of each node.
+        memory: The memory of each node, in bytes.
+        time: The walltime in seconds, or None if there is no limit.
+        partition: The partition or queue.
+        account: The account that is charged.
+        gpu_model: The model of GPU, if the site's profile names it.
+        gpu_vendor: `nvidia` or `amd`.
+        devices: This machine's GPUs, where no scheduler hands them out.
+        within: The job whose allocation the cluster is a part of, if there is one.
+        head: The head's `cpus`, `gpus` and `memory`, if they differ from the workers'.
+    """
 
     nodes: int
     cpus: int
@@ -27,25 +70,49 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     partition: str = ""
     account: str = ""
     gpu_model: str = ""
-    gpu_vendor: str = "nvidia"
-    devices: tuple[str, ...] = ()  # this machine's GPUs, where no scheduler hands them out
-    within: str = ""  # the job whose allocation this is a part of
-    head: Share | None = None  # if it differs from the workers
+    gpu_vendor: GpuVendor = DEFAULT_GPU_VENDOR
+    devices: tuple[str, ...] = ()
+    within: str = ""
+    head: NodeShape | None = None
+
+    @property
+    def shape(self) -> NodeShape:
+        """The shape of a worker."""
+        return NodeShape(self.cpus, self.gpus, self.memory)
+
+    @property
+    def head_group(self) -> NodeGroup:
+        """The head, as a group of one node."""
+        return NodeGroup("head", 1, self.head or self.shape)
+
+    @property
+    def worker_groups(self) -> tuple[NodeGroup, ...]:
+        """The workers, by shape. A group can be empty."""
+        return (NodeGroup("workers", self.nodes - 1, self.shape),)
+
+    @property
+    def accelerator(self) -> Accelerator:
+        """What launcher knows of the GPUs' vendor."""
+        return ACCELERATORS[self.gpu_vendor]
 
     def __str__(self) -> str:
-        def amounts(nodes: int, each: Share | Resources = self) -> str:
-            gpus = f"{counted(nodes * each.gpus, 'GPU')}, " if each.gpus else ""
-            return f"{counted(nodes * each.cpus, 'CPU')}, {gpus}{show_size(nodes * each.memory)}"
-
-        text = f"{counted(self.nodes, 'node')} with {amounts(1)}"
         if self.head:
-            workers = f" and {counted(self.nodes - 1, 'worker')} with {amounts(1)} each"
-            text = f"a head with {amounts(1, self.head)}{workers * (self.nodes > 1)}"
-        elif self.nodes > 1:
-            text += f" each ({amounts(self.nodes)} in all)"
+            parts = [f"a head with {self.head.describe()}"]
+            for group in self.worker_groups:
+                if group.count:
+                    workers = counted(group.count, "worker")
+                    parts.append(f"{workers} with {group.shape.describe()} each")
+            text = " and ".join(parts)
+        else:
+            text = f"{counted(self.nodes, 'node')} with {self.shape.describe()}"
+            if self.nodes > 1:
+                text += f" each ({self.shape.describe(self.nodes)} in all)"
         if self.partition:
-            text += f" on {self.partition}" + (f" ({self.gpu_model})" if self.gpu_model else "")
-        return text + (f" for {show_time(self.time)}" if self.time else "")
+            text += f" on {self.partition}"
+            text += f" ({self.gpu_model})" if self.gpu_model else ""
+        if self.time:
+            text += f" for {show_time(self.time)}"
+        return text
 
 
 class Mount(msgspec.Struct, frozen=True):
@@ -54,29 +121,16 @@ class Mount(msgspec.Struct, frozen=True):
     read_only: bool
 
 
-class KubePlan(msgspec.Struct, frozen=True, kw_only=True):
-    """Where on Kubernetes a cluster is, and what only Kubernetes needs to know of it."""
-
-    server: str
-    context: str
-    context_was_named: bool = False  # if not, any later login to the server will do
-    owner: str = ""
-    namespace: str
-    stem: str  # unique; the names of all its objects but the RayCluster begin with it
-    image: str
-    lasting: str = ""  # a folder on a mounted claim, for results and Ray's logs
-    open_dashboard: bool = False  # whether a Route or Gateway may lead to it
-    route: str = ""
-
-
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    """Times are in seconds, and 0 means that there is no such limit."""
+
     version: int = VERSION
     name: str
     job_name: str  # unique, so that the job can be found even if the scheduler's answer is lost
     created: str
     site: str
     backend: str
-    queued: bool  # if not, no scheduler keeps the time limit, so the head does
+    queued: bool  # if not, no scheduler enforces the walltime, so the head does
     resources: Resources
     command: tuple[str, ...]
     workdir: str
@@ -87,18 +141,40 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     interface: str
     start_timeout: int
     lost_timeout: int
-    snapshot: bool = False  # whether the working folder is a copy, in the cluster's own
-    variables: dict[str, str] = {}  # the site's, which give way to the user's
+    snapshot: bool = False  # whether the working folder is a copy, inside the cluster's folder
+    variables: dict[str, str] = {}  # the site's environment variables; the user's override them
     workspace: WorkspaceRules | None = None
     node_ssh: bool = False
     node_domain: str = ""
     offline: bool = False
     storage: str = ""
-    kube: KubePlan | None = None
+    # What only its backend reads. Version 1 of the format gave the key its name.
+    backend_data: dict[str, Any] | None = msgspec.field(default=None, name="kube")
     ray: str = ""  # the artifact's versions, where they are known before it runs
     python: str = ""
-    # In seconds; 0 is none.
     idle_timeout: int = 0
     lease: int = 0
     warn_before: int = 0
     max_restarts: int = 0
+    # For the agent, which knows no backend and no GPU vendor.
+    one_host: bool = False
+    end_time_variable: str = ""
+    devices_variable: str = ""
+
+    def age(self) -> float:
+        """The seconds since the plan was made."""
+        return time.time() - datetime.fromisoformat(self.created).timestamp()
+
+
+def now() -> str:
+    """The present moment, in the form of `Plan.created`."""
+    return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+
+
+def check_name(name: str) -> None:
+    """Raises ConfigError unless `name` can be a cluster's."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}", name):
+        raise ConfigError(
+            f"{name!r} cannot name a cluster",
+            hint="at most 40 letters, digits, dots, dashes and underscores",
+        )

@@ -1,4 +1,4 @@
-"""What the user asked for, and where."""
+"""A request: the site and the options that the user chose, before anything is checked there."""
 
 from __future__ import annotations
 
@@ -6,19 +6,23 @@ import shutil
 from dataclasses import dataclass
 from functools import cached_property
 
-from launcher.config.options import Options
-from launcher.errors import ConfigError
+from launcher.config.capabilities import Capabilities
+from launcher.config.options import BACKEND_OPTIONS, Options
+from launcher.errors import ConfigError, RequestError
 from launcher.hosts import Host, host_at
-from launcher.sites import Site
-from launcher.sites.model import Size
+from launcher.sites.model import Site, Size
 
 
 @dataclass(frozen=True)
 class Request:
     site: Site
     options: Options
-    # A backend refuses these if it cannot honour them. A standing setting it passes over.
-    explicit_options: frozenset[str]
+    caps: Capabilities  # of the site's backend
+    # The options that were given as arguments. A backend refuses one of these that it cannot
+    # honour, whereas it ignores such an option in a settings file.
+    explicit_options: frozenset[str] = frozenset()
+    # The job of the site's scheduler that this process runs in, if there is one.
+    enclosing_job_id: str = ""
 
     @property
     def size(self) -> Size:
@@ -26,26 +30,45 @@ class Request:
 
     @cached_property
     def host(self) -> Host:
-        """Where the scheduler is called. Nothing is contacted yet."""
-        site, ssh = self.site, self.options.ssh
-        if not site.submitter or ssh is False:
+        """The host on which the scheduler is called. Nothing is contacted yet."""
+        site = self.site
+        ssh = self.options.ssh
+        if not self.caps.submit_program or ssh is False:
             return host_at("")
-        if site.job_around_us() and "ssh" not in self.explicit_options:
+        if self.enclosing_job_id and "ssh" not in self.explicit_options:
             return host_at("")
         if ssh is True and not site.login:
             raise ConfigError(f"the profile of {site.name} names no `login`", hint="--ssh HOST")
-        if ssh is None and shutil.which(site.submitter):
+        if ssh is None and shutil.which(self.caps.submit_program):
             return host_at("")
         return host_at(ssh if isinstance(ssh, str) else site.login)
 
+    @property
+    def is_in_allocation(self) -> bool:
+        """Whether a cluster would run inside the job that this process is in."""
+        return bool(self.enclosing_job_id) and not self.host.ssh
+
     def require_login_node(self) -> Host:
-        if self.site.backend == "kuberay":
+        """Returns `host`. Raises ConfigError if the site has no login node."""
+        if not self.caps.shared_files:
             hint = "`launcher exec` runs a command in a cluster, and `push --image` sends an image"
             raise ConfigError(f"{self.site.name} has no login node or folder", hint=hint)
         return self.require_host()
 
     def require_host(self) -> Host:
-        """As `host`, for work that cannot quietly be done here instead."""
-        if not self.site.submitter and self.options.ssh and "ssh" in self.explicit_options:
+        """Returns `host`. Raises ConfigError for --ssh at a site that has no login host."""
+        if not self.caps.submit_program and self.options.ssh and "ssh" in self.explicit_options:
             raise ConfigError(f"the site {self.site.name} has no login host", hint="add --site")
         return self.host
+
+    def refuse_options(self, where: str, *options: str) -> None:
+        """Raises RequestError if one of `options` was given as an argument."""
+        for option in options:
+            if option in self.explicit_options:
+                flag = option.replace("_", "-").replace("secrets", "secret")
+                raise RequestError(f"--{flag} has no meaning {where}", hint="leave it out")
+
+    def refuse_foreign_options(self) -> None:
+        """Raises RequestError for an argument that only another backend takes."""
+        foreign = [option for option in BACKEND_OPTIONS if option not in self.caps.options]
+        self.refuse_options(f"on {self.site.name}", *foreign)

@@ -1,0 +1,1 @@
+"""What the checks of `doctor` share. Each backend says which checks its sites get."""

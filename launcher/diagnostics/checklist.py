@@ -1,66 +1,87 @@
-"""Runs checks in turn, and passes over those that an earlier failure has made pointless."""
+"""Runs checks in order, and skips those that an earlier failure has made pointless."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from launcher.errors import LauncherError
 
-State = Literal["ok", "warning", "failed", "skipped"]
+CheckState = Literal["ok", "warning", "failed", "skipped"]
 
 
 class Check(msgspec.Struct, frozen=True):
+    """The result of one check of `doctor`.
+
+    Attributes:
+        name: What was checked.
+        state: `ok`, `warning`, `failed` or `skipped`.
+        seen: What was found, or why the check was skipped.
+        fix: What to try. Every warning and failure has one.
+    """
+
     name: str
-    state: State
-    seen: str  # or why it was skipped
-    fix: str = ""
-
-
-class Finding(NamedTuple):
-    state: State
+    state: CheckState
     seen: str
     fix: str = ""
 
 
-class Checklist:
-    def __init__(self, on_check: Callable[[Check], None] | None = None) -> None:
-        self.checks: list[Check] = []
-        self._on_check = on_check
-        self._causes: dict[str, str] = {}  # for each check that did not pass, the one that failed
+class Finding(NamedTuple):
+    """What a check returns: a Check without its name."""
 
-    def run(
-        self,
-        name: str,
-        check: Callable[[], Finding],
-        after: Iterable[str] = (),
-        fix: str = "run it again; if this stays, show it to the site's support",
-    ) -> None:
-        """`fix` is for an error that comes with none of its own."""
-        if cause := next(filter(None, map(self._causes.get, after)), ""):
-            finding = Finding("skipped", f"the {cause} check failed")
-        else:
-            try:
-                finding = check()
-            except LauncherError as error:
-                seen = ": ".join(filter(None, (error.message, error.detail.strip())))
-                finding = Finding("failed", seen, error.hint or fix)
-            except OSError as error:
-                finding = Finding("failed", str(error), fix)
+    state: CheckState
+    seen: str
+    fix: str = ""
+
+
+@dataclass(frozen=True)
+class NamedCheck:
+    name: str
+    run: Callable[[], Finding]
+    after: Sequence[str] = ()  # it is skipped if one of these failed
+    # For an error that it raises and that has no hint of its own.
+    fix: str = "run it again; if this stays, show it to the site's support"
+
+
+def run_checks(
+    checks: Iterable[NamedCheck], on_check: Callable[[Check], None] | None = None
+) -> list[Check]:
+    """Runs each check, and passes its result to `on_check` before it takes the next."""
+    results = []
+    # For each check that failed or was skipped for a failure, the name of the one that failed.
+    causes: dict[str, str] = {}
+    for check in checks:
+        cause = next((causes[name] for name in check.after if name in causes), "")
+        finding = Finding("skipped", f"the {cause} check failed") if cause else _finding_of(check)
         if cause or finding.state == "failed":
-            self._causes[name] = cause or name
-        self.checks.append(Check(name, finding.state, _one_line(finding.seen), finding.fix))
-        if self._on_check:
-            self._on_check(self.checks[-1])
+            causes[check.name] = cause or check.name
+        result = Check(check.name, finding.state, _one_line(finding.seen), finding.fix)
+        results.append(result)
+        if on_check:
+            on_check(result)
+    return results
 
 
-def fix_for(said: str, fixes: Mapping[str, str], table: str) -> str:
-    """For a scheduler's refusal: the fix whose pattern it matches first."""
-    usual = f"`launcher up --dry-run` shows the header; [{table}] in the site profile changes it"
-    return next((fix for sign, fix in fixes.items() if re.search(sign, said, re.I)), usual)
+def fix_for(complaint: str, fixes: Mapping[str, str], table: str) -> str:
+    """The fix for a scheduler's refusal: that of the first pattern in `fixes` that matches."""
+    for pattern, fix in fixes.items():
+        if re.search(pattern, complaint, re.IGNORECASE):
+            return fix
+    return f"`launcher up --dry-run` shows the header; [{table}] in the site profile changes it"
+
+
+def _finding_of(check: NamedCheck) -> Finding:
+    try:
+        return check.run()
+    except LauncherError as error:
+        seen = ": ".join(filter(None, (error.message, error.detail.strip())))
+        return Finding("failed", seen, error.hint or check.fix)
+    except OSError as error:
+        return Finding("failed", str(error), check.fix)
 
 
 def _one_line(text: str) -> str:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from launcher.build.target import OLDEST_GLIBC
 from launcher.config.plan import Resources
+from launcher.config.platform import TARGET
 from launcher.diagnostics.checklist import Finding
-from launcher.diagnostics.context import Environment
+from launcher.diagnostics.environment import Environment
 from launcher.node.constants import RAY_NEEDS, SMALLEST_STORE, limits_needed, release_of
 from launcher.sites import Site
 from launcher.util.units import counted, show_size
@@ -50,9 +51,13 @@ class Report:
 
 @dataclass(frozen=True)
 class Wanted:
+    """What `up` would need of a node."""
+
     site: Site
     resources: Resources
     environment: Environment
+    one_host: bool = False
+    other_nodes: str = "another --partition"  # how a user gets nodes of another kind
 
 
 @dataclass(frozen=True)
@@ -87,8 +92,8 @@ def judge_all(
 
 def system(report: Report, wanted: Wanted) -> Finding:
     machine, libc = report.value("machine"), report.value("libc")
-    if machine != "x86_64":
-        return Finding("failed", f"it is {machine}, and not x86-64", "another --partition")
+    if machine != TARGET.machine:
+        return Finding("failed", f"it is {machine}, and not {TARGET.shown}", "another --partition")
     if missing := report.value("missing").split():
         fix = "ask the site for them, or load them through `modules` in the site profile"
         return Finding("failed", f"it has no {', '.join(missing)}", fix)
@@ -147,7 +152,7 @@ def room_to_spill(base: Base, wanted: Wanted, fix: str) -> Finding:
 
 
 def network(report: Report, wanted: Wanted) -> Finding:
-    if not wanted.site.submitter:
+    if wanted.one_host:
         return Finding("skipped", "a local cluster listens on loopback alone")
     interface, own = wanted.site.interface, [name for name, _ in report.rows("address")]
     if interface and interface not in own:
@@ -202,10 +207,9 @@ def gpu(report: Report, wanted: Wanted) -> Finding:
     asked, name, cuda = wanted.resources, wanted.environment.name, wanted.environment.cuda
     if not asked.gpus:
         return Finding("skipped", "no GPU was asked for", "--gpus 1")
-    if asked.gpu_vendor != "nvidia":
+    if not asked.accelerator.runs_cuda:
         return Finding("skipped", "only NVIDIA's driver is checked")
-    in_pods = wanted.site.backend == "kuberay"
-    elsewhere = "a pod patch that selects other nodes" if in_pods else "another --partition"
+    elsewhere = wanted.other_nodes
     other = f"{elsewhere}, or tell the site's support"
     if report.has("smi-error"):
         return Finding("failed", report.value("smi-error"), other)

@@ -38,7 +38,7 @@ class FileSystem:
     mount: str
 
 
-class Storage:
+class StorageChecks:
     def __init__(self, context: CheckContext) -> None:
         self._context, self._host = context, context.host
         self._folder = SiteFolder.of(context.request)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cache
 
-from launcher.hosts.base import CommandResult, Dial, Host
+from launcher.hosts.base import CommandResult, Dial, Host, Shell
 from launcher.hosts.local import Here
 
-__all__ = ["HERE", "CommandResult", "Dial", "Host", "host_at"]
+__all__ = ["HERE", "CommandResult", "Dial", "Host", "Shell", "host_at", "node_behind"]
 
 HERE = Here()
 
@@ -21,3 +22,12 @@ def host_at(destination: str) -> Host:
     from launcher.hosts.remote import Remote
 
     return Remote(Connection(destination))
+
+
+def node_behind(login_node: Host, node: str, variables: Mapping[str, str]) -> Host:
+    """A compute node that is reached with ssh from `login_node`, sending these variables."""
+    from launcher.hosts.openssh import Connection
+    from launcher.hosts.remote import Remote
+
+    via = login_node.connection if isinstance(login_node, Remote) else None
+    return Remote(Connection(node, via, dict(variables)))

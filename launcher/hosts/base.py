@@ -15,7 +15,9 @@ from launcher.errors import last_lines
 
 T = TypeVar("T")
 Word = str | int | Path
+# Opens a TCP connection to an address and a port.
 Dial = Callable[[str, int], socket.socket]
+# Yields a command's stdout in chunks, and returns its exit code and its stderr.
 Output = Generator[bytes, None, tuple[int, str]]
 _TIMED_OUT = 124
 
@@ -32,44 +34,84 @@ class CommandResult:
 
     @property
     def complaint(self) -> str:
+        """The end of what the command printed, for an error's detail."""
         return last_lines(self.text + self.stderr, 20) or f"it exited {self.code}"
 
 
-class Gap(Exception):
-    """A file is kept only from `offset` on."""
+class Shell(ABC):
+    """A place where bash code can be run."""
 
-    def __init__(self, offset: int) -> None:
-        self.offset = offset
-
-
-class Host(ABC):
-    """A file that cannot be used is an OSError here as anywhere; a lost connection is not."""
-
-    ssh = ""
-    pace = 1.0  # how much more slowly than a local file its files are polled
-
-    @property
-    @abstractmethod
-    def environ(self) -> Mapping[str, str]: ...
+    ssh = ""  # the destination for ssh, or empty if ssh is not the way there
 
     @abstractmethod
     def output(self, script: str, *arguments: Word, data: bytes = b"") -> Output:
-        """Runs bash code once. Yields its stdout, and returns its code and stderr."""
+        """Runs bash code once, with `data` as its stdin."""
+
+    def retry(self, action: Callable[[], T]) -> T:
+        """Calls `action`, and calls it again each time that the connection breaks."""
+        return action()
+
+    def shell(self, script: str, *arguments: Word, data: bytes = b"") -> CommandResult:
+        """Runs bash code. It must be safe to repeat, as a broken connection is retried."""
+
+        def collect() -> CommandResult:
+            output = self.output(script, *arguments, data=data)
+            chunks = []
+            try:
+                while True:
+                    chunks.append(next(output))
+            except StopIteration as end:
+                code, stderr = end.value
+                return CommandResult(code, b"".join(chunks), stderr)
+
+        return self.retry(collect)
+
+    def check_output(self, script: str, *arguments: Word, data: bytes = b"") -> bytes:
+        """Like `shell`, but stops at the first command that fails and raises OSError."""
+        result = self.shell(f"set -e -o pipefail\n{script}", *arguments, data=data)
+        if result.code:
+            raise self.failure(result.code, result.stderr)
+        return result.stdout
+
+    def stream(self, script: str, *arguments: Word, data: bytes = b"") -> Iterator[bytes]:
+        """Like `check_output`, for output that is too large to hold. It is not retried."""
+        code, stderr = yield from self.output(script, *arguments, data=data)
+        if code:
+            raise self.failure(code, stderr)
+
+    def failure(self, code: int, stderr: str) -> OSError:
+        where = f"on {self.ssh}: " if self.ssh else ""
+        return OSError(where + (last_lines(stderr, 3) or f"bash exited {code}"))
+
+
+class Host(Shell):
+    """This machine, or a login node behind ssh.
+
+    A file that cannot be used raises OSError, as it would here. A lost connection raises SshError.
+    """
+
+    pace = 1.0  # how many times more slowly than a local file its files are polled
+
+    @property
+    @abstractmethod
+    def environ(self) -> Mapping[str, str]:
+        """The environment variables of a login shell there."""
 
     @abstractmethod
     def read(self, *paths: Path) -> list[bytes | None]:
-        """Small files, in the order given and in one trip. A missing one is None."""
+        """Reads small files, in the order given and in one round trip. A missing one is None."""
 
     @abstractmethod
     def read_from(self, path: Path, offset: int, limit: int) -> bytes:
-        """A negative offset counts from the end. A missing file is an empty one."""
+        """Reads part of a file. A negative offset counts from the end; a missing file is empty."""
 
     @abstractmethod
     def write(self, path: Path, data: bytes) -> None:
         """Replaces a small file in one step."""
 
     @abstractmethod
-    def glob(self, folder: Path, pattern: str) -> list[Path]: ...
+    def glob(self, folder: Path, pattern: str) -> list[Path]:
+        """The paths under `folder` that match `pattern`."""
 
     @abstractmethod
     def dials(self) -> list[Dial]:
@@ -77,63 +119,34 @@ class Host(ABC):
 
     @abstractmethod
     def bash(self, script: str, *arguments: Word) -> socket.socket:
-        """Starts bash code whose stdin and stdout are the socket returned."""
+        """Starts bash code, and returns a socket that is its stdin and stdout."""
 
     @abstractmethod
     def attach(self, script: Path) -> int:
-        """Runs a file of bash code on our own streams and terminal."""
-
-    def retry(self, action: Callable[[], T]) -> T:
-        """Calls `action`, and anew after each break in the connection."""
-        return action()
+        """Runs a file of bash code on this process's streams, and returns its exit code."""
 
     def patiently(self) -> AbstractContextManager[None]:
-        """In this block, a lost connection is waited for without end."""
+        """Inside this block, a lost connection is retried without a time limit."""
         return nullcontext()
 
-    def shell(self, script: str, *arguments: Word, data: bytes = b"") -> CommandResult:
-        """Runs bash code, which must do no harm if a break in the connection makes it run twice."""
-
-        def collect() -> CommandResult:
-            output, chunks = self.output(script, *arguments, data=data), []
-            try:
-                while True:
-                    chunks.append(next(output))
-            except StopIteration as end:
-                return CommandResult(end.value[0], b"".join(chunks), end.value[1])
-
-        return self.retry(collect)
-
-    def check_output(self, script: str, *arguments: Word, data: bytes = b"") -> bytes:
-        """As `shell`, for work on files: it stops at the first failure, which is an OSError."""
-        done = self.shell(f"set -e -o pipefail\n{script}", *arguments, data=data)
-        if done.code:
-            raise self.failure(done.code, done.stderr)
-        return done.stdout
-
-    def stream(self, script: str, *arguments: Word, data: bytes = b"") -> Iterator[bytes]:
-        """As `must`, for output too large to hold. It runs once."""
-        code, said = yield from self.output(script, *arguments, data=data)
-        if code:
-            raise self.failure(code, said)
-
-    def failure(self, code: int, said: str) -> OSError:
-        where = f"on {self.ssh}: " if self.ssh else ""
-        return OSError(where + (last_lines(said, 3) or f"bash exited {code}"))
-
     def run(self, argv: Sequence[Word], *, without: str = "", timeout: int = 120) -> CommandResult:
-        """Runs a program, less the variables whose whole names match `without`."""
+        """Runs a program, without the environment variables whose whole names match `without`."""
         hidden = [name for name in self.environ if without and re.fullmatch(without, name)]
         unset = [f"--unset={name}" for name in hidden]
-        done = self.shell('exec env "$@"', *unset, "timeout", "--foreground", timeout, *argv)
-        if done.code == _TIMED_OUT:
-            return CommandResult(done.code, done.stdout, f"{argv[0]} timed out after {timeout} s")
-        return done
+        result = self.shell('exec env "$@"', *unset, "timeout", "--foreground", timeout, *argv)
+        if result.code == _TIMED_OUT:
+            stderr = f"{argv[0]} timed out after {timeout} s"
+            return CommandResult(result.code, result.stdout, stderr)
+        return result
 
     def has_program(self, *names: str) -> bool:
-        """Whether any of them is on the PATH."""
+        """Whether any of these programs is on the PATH."""
         return not self.shell('for name; do type -P "$name" && exit; done', *names).code
 
+    def user_name(self) -> str:
+        return self.check_output("id -un").decode().strip()
+
     def tail(self, path: Path, lines: int) -> str:
+        """The last lines of a file, with long ones cut short."""
         text = self.read_from(path, -16384, 16384).decode(errors="replace")
         return "\n".join(line[:400] for line in last_lines(text, lines).splitlines())

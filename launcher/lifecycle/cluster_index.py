@@ -1,4 +1,4 @@
-"""This machine's notes of where its clusters are, so that a name alone finds one."""
+"""This machine's index of where its clusters are, so that a name alone finds one."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from pathlib import Path
 
 import msgspec
 
+from launcher.backends.registry import get_backend
 from launcher.config.plan import Plan
 from launcher.errors import ConfigError
-from launcher.hosts import HERE, host_at
 from launcher.node.attempt import load
-from launcher.state.folder_store import FolderStore
 from launcher.state.model import Status
+from launcher.state.store import ClusterStore
 from launcher.util import paths
 from launcher.util.files import read_versioned, write_json
 from launcher.util.progress import log
@@ -22,7 +22,10 @@ VERSION = 1
 
 
 class IndexEntry(msgspec.Struct, frozen=True):
-    """A cluster elsewhere. With its plan and its last status here, listing it needs no login."""
+    """A cluster that is not on this machine's file systems. It is stored under bookmarks/.
+
+    The entry has its plan and its final status, so listing an ended cluster needs no login.
+    """
 
     ssh: str
     folder: str
@@ -30,40 +33,42 @@ class IndexEntry(msgspec.Struct, frozen=True):
     final: Status | None = None
     version: int = VERSION
 
-    def record(self) -> FolderStore:
-        if self.plan.kube:
-            from launcher.backends.kuberay.store import ConfigMapStore
-
-            return ConfigMapStore(self.plan)
-        return FolderStore(Path(self.folder), host_at(self.ssh), self.plan)
+    def open(self) -> ClusterStore:
+        store: ClusterStore = get_backend(self.plan.backend).open(self.plan, self.ssh, self.folder)
+        return store
 
 
-def remember(record: FolderStore) -> None:
+def remember(store: ClusterStore) -> None:
+    """Notes a new cluster, or the site's folder if this machine can read that directly."""
     with suppress(OSError):  # with a full home, --site still finds it
-        if record.host is not HERE:
-            bookmark = IndexEntry(record.host.ssh, str(record.folder), record.plan)
-            write_json(file_of(record), bookmark)
-        elif not (note := _note("roots", root := str(record.folder.parents[2]))).exists():
-            write_json(note, {"version": 1, "root": root})
+        root = store.site_root
+        if not root or root.host.ssh:
+            write_json(file_of(store), IndexEntry(store.ssh, str(store.folder), store.plan))
+            return
+        file = _file("roots", str(root.path))
+        if not file.exists():
+            write_json(file, {"version": 1, "root": str(root.path)})
 
 
-def note_end(record: FolderStore, final: Status) -> None:
+def note_end(store: ClusterStore, final: Status) -> None:
+    file = file_of(store)
     with suppress(OSError):
-        if (file := file_of(record)).exists():
-            write_json(file, IndexEntry(record.host.ssh, str(record.folder), record.plan, final))
+        if file.exists():
+            write_json(file, IndexEntry(store.ssh, str(store.folder), store.plan, final))
 
 
-def forget(record: FolderStore) -> None:
-    file_of(record).unlink(missing_ok=True)
+def forget(store: ClusterStore) -> None:
+    file_of(store).unlink(missing_ok=True)
 
 
-def known_roots() -> list[Path]:
+def local_roots() -> list[Path]:
     """The sites' folders on this machine's own file systems."""
     notes = map(load, sorted(paths.state_dir().glob("roots/*.json")))
     return [Path(note["root"]) for note in notes if note]
 
 
-def bookmarks() -> list[IndexEntry]:
+def entries() -> list[IndexEntry]:
+    """Every entry that can be used. The others get a warning."""
     found = []
     for file in sorted(paths.state_dir().glob("bookmarks/*.json")):
         try:
@@ -73,10 +78,10 @@ def bookmarks() -> list[IndexEntry]:
     return found
 
 
-def file_of(record: FolderStore) -> Path:
-    return _note("bookmarks", record.plan.job_name)
+def file_of(store: ClusterStore) -> Path:
+    return _file("bookmarks", store.plan.job_name)
 
 
-def _note(kind: str, identity: str) -> Path:
+def _file(folder: str, identity: str) -> Path:
     digest = hashlib.sha256(identity.encode(errors="surrogateescape")).hexdigest()
-    return paths.state_dir() / kind / f"{digest[:16]}.json"
+    return paths.state_dir() / folder / f"{digest[:16]}.json"

@@ -1,63 +1,80 @@
-"""Words how a cluster ended, from its outcome and its scheduler's verdict."""
+"""Turns a cluster's outcome, and its scheduler's reason, into the ending that the user sees."""
 
 from __future__ import annotations
 
-from launcher.backends import JobState
+from launcher.backends.base import JobState
 from launcher.errors import FAILURE_CODE
 from launcher.node.attempt import Outcome
-from launcher.state.folder_store import FolderStore
-from launcher.state.model import Ending
+from launcher.state.model import Ending, EndReason
+from launcher.state.store import ClusterStore
 from launcher.util.units import show_size, show_time
 
+_FIRST_SIGNAL_CODE = 128
 
-def ending_of(record: FolderStore, outcome: Outcome, job: JobState) -> Ending:
-    asked = record.plan.resources
-    # Every node is signalled at once, so the one that says so first is not the one at fault.
-    blamed = outcome.rank if outcome.kind in ("failed", "lost") or not job.end_reason else None
-    node = "" if blamed is None else record.node_names()[blamed]
-    phase = outcome.phase.strip("-")
-    end_reason = "walltime" if outcome.kind == "walltime" else job.end_reason
+
+def ending_of(store: ClusterStore, outcome: Outcome, job: JobState) -> Ending:
+    plan = store.plan
     if outcome.kind == "exited" and not outcome.code:
         return Ending("succeeded", "command", 0, "the command exited 0", note=outcome.message)
     if outcome.kind == "idle":
-        message = f"was idle for {show_time(record.plan.idle_timeout)}"
-        return Ending("stopped", "idle", 0, message)
+        return Ending("stopped", "idle", 0, f"was idle for {show_time(plan.idle_timeout)}")
     if outcome.kind == "abandoned":
-        message = f"lost its owner, whose lease of {show_time(record.plan.lease)} ran out"
-        return Ending("stopped", "lease", FAILURE_CODE if record.plan.command else 0, message)
-    # A cluster can outlive a task that was killed for memory, and then end for another cause.
-    survived = outcome.kind == "stopped" or (outcome.kind == "exited" and outcome.code < 128)
-    note = ""
-    if end_reason == "memory" and survived:
-        end_reason, note = "", "a process of this job was killed for using too much memory"
+        message = f"lost its owner, whose lease of {show_time(plan.lease)} ran out"
+        return Ending("stopped", "lease", FAILURE_CODE if plan.command else 0, message)
     if outcome.kind == "refused":
         return Ending("failed", "request", FAILURE_CODE, outcome.message)
-    if outcome.kind == "stopped" and end_reason in ("", "cancelled"):
-        if record.plan.command:
+
+    end_reason = "walltime" if outcome.kind == "walltime" else job.end_reason
+    note = ""
+    # A cluster can outlive a task that was killed for memory, and then end for another cause.
+    exited_by_itself = outcome.kind == "exited" and outcome.code < _FIRST_SIGNAL_CODE
+    if end_reason == "memory" and (exited_by_itself or outcome.kind == "stopped"):
+        end_reason = None
+        note = "a process of this job was killed for using too much memory"
+    if outcome.kind == "stopped" and end_reason in (None, "cancelled"):
+        if plan.command:
             return Ending("stopped", "down", FAILURE_CODE, "was stopped before its command ended")
         return Ending("stopped", "down", 0, "was stopped")
+
+    node = _node_at_fault(store, outcome, job)
+    phase = outcome.phase.strip("-")
     if end_reason:
-        limit = f" of {show_time(asked.time)}" if asked.time else ""
-        restarts = ", or more --max-restarts" * bool(record.plan.command)
-        message = {
-            "walltime": f"reached its walltime{limit}\ntry: a longer --time{restarts}",
-            "memory": f"was killed for using more than its {show_size(asked.memory)} of memory "
-            "a node\ntry: more --memory",
-            "cancelled": "was cancelled through the scheduler",
-            "preempted": "was preempted by another job",
-            "node-failure": f"lost {node or 'a node'}\n{_job_log(record, 5)}",
-        }[end_reason]
+        message = _explain(store, end_reason, node)
         return Ending("failed", end_reason, FAILURE_CODE, message, phase, node)
     if outcome.kind == "exited":
         message = f"the command exited {outcome.code}"
         return Ending("failed", "command", outcome.code, message, note=note or outcome.message)
     if outcome.kind == "signalled":
-        message = "was ended by a signal" + (f" on {node}" if node else "")
+        message = f"was ended by a signal on {node}" if node else "was ended by a signal"
         return Ending("failed", "signal", FAILURE_CODE, message, phase, node)
-    evidence = "" if node and phase else _job_log(record, 10)
+    evidence = "" if node and phase else store.job_log_tail(10)
     message = f"{outcome.message}\n{evidence}".strip()
     return Ending("failed", "failure", FAILURE_CODE, message, phase, node)
 
 
-def _job_log(record: FolderStore, lines: int) -> str:
-    return record.host.tail(record.attempt.job_log, lines)
+def _node_at_fault(store: ClusterStore, outcome: Outcome, job: JobState) -> str:
+    # A scheduler signals every node at once, so the one that says so first is not to blame.
+    is_first_witness = job.end_reason and outcome.kind not in ("failed", "lost")
+    if outcome.rank is None or is_first_witness:
+        return ""
+    return store.node_names()[outcome.rank]
+
+
+def _explain(store: ClusterStore, end_reason: EndReason, node: str) -> str:
+    asked = store.plan.resources
+    match end_reason:
+        case "walltime":
+            limit = f" of {show_time(asked.time)}" if asked.time else ""
+            restarts = ", or more --max-restarts" if store.plan.command else ""
+            return f"reached its walltime{limit}\ntry: a longer --time{restarts}"
+        case "memory":
+            memory = show_size(asked.memory)
+            return (
+                f"was killed for using more than its {memory} of memory a node\ntry: more --memory"
+            )
+        case "cancelled":
+            return "was cancelled through the scheduler"
+        case "preempted":
+            return "was preempted by another job"
+        case "node-failure":
+            return f"lost {node or 'a node'}\n{store.job_log_tail(5)}"

@@ -1,27 +1,20 @@
-"""What state a cluster is in, from its own files and its scheduler's word."""
+"""Works out a cluster's status from its own state and its scheduler's answer."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import datetime
 
-import msgspec
-
-from launcher.backends import JobState, get_backend
-from launcher.backends.batch import growth
-from launcher.backends.batch.worker_job import worker_jobs_of
+from launcher.backends.base import JobState, ScalingProgress
+from launcher.backends.registry import get_backend
 from launcher.errors import FAILURE_CODE, SchedulerError
 from launcher.lifecycle.ending import ending_of
 from launcher.node.attempt import Outcome
-from launcher.state.folder_store import AttemptState, FolderStore
-from launcher.state.model import Ending, Node, Status
+from launcher.state.model import AttemptState, Ending, Ready, State, Status
+from launcher.state.store import ClusterStore
 
-# A record is written just before its job is submitted, and sbatch can be slow.
+# The plan is saved just before its job is submitted, and a scheduler can be slow to answer.
 _SUBMIT_SECONDS = 150
-# After any other verdict there is no restart.
-_VERDICT_CAUSES = {"": "", "walltime": "walltime", "preempted": "preempted", "node-failure": "lost"}
 _RESTART_CAUSES = {
     "walltime": "reached its walltime",
     "preempted": "was preempted",
@@ -30,136 +23,159 @@ _RESTART_CAUSES = {
 
 
 def reconcile(
-    record: FolderStore, job: JobState | None = None, signs: AttemptState | None = None
+    store: ClusterStore, job: JobState | None = None, attempt: AttemptState | None = None
 ) -> Status:
-    """Asks the scheduler, unless the end is known or `job` is its answer from before `signs`."""
-    signs = signs or (record.read_state() if job else record.advance_to_latest_attempt())
-    if signs.ended:
-        return describe(record, signs, ending=msgspec.convert(signs.ended, Ending))
-    if is_own_answer := not job:
+    """Returns the cluster's status, and finalizes the cluster if it turns out to have ended.
+
+    Finalizing saves the ending and cancels the cluster's jobs that are still queued. The
+    scheduler is polled unless `job` is given, which must then be older than `attempt`.
+    """
+    if not attempt:
+        attempt = store.read_state() if job else store.advance_to_latest_attempt()
+    if attempt.ending:
+        return describe(store, attempt, ending=attempt.ending)
+    polls_here = job is None
+    if job is None:
         try:
-            job, signs = ask(record), record.read_state()
+            job = poll(store)
+            attempt = store.read_state()
         except SchedulerError as error:
-            return describe(record, signs, reason=f"{error.message}: {error.detail}".strip(": "))
-    assert job
-    ending = None if signs.again else _settle(record, job, signs)
-    if is_own_answer and not ending and record.plan.max_restarts and record.read_state().again:
-        return reconcile(record)
-    state = _phase(signs)
-    reason = job.reason if state == job.state == "queued" else ""
-    reason = reason or (job.pending_reason if state in ("queued", "staging", "starting") else "")
-    if is_own_answer and state == "running" and not ending:
-        waits = growth.ask_after(record, signs.members or signs.ready or {})
-        reason = waits and f"added nodes wait: {waits}"
-    return describe(record, signs, state, reason, ending)
+            return describe(store, attempt, reason=f"{error.message}: {error.detail}".strip(": "))
+
+    ending = None if attempt.restart_cause else _finalize(store, job, attempt)
+    if polls_here and not ending and store.plan.max_restarts and store.read_state().restart_cause:
+        return reconcile(store)
+    state = _state_of(attempt)
+    reason = _waiting_reason(state, job)
+    if polls_here and state == "running" and not ending:
+        scaler = get_backend(store.plan.backend).scaler(store)
+        waiting = scaler.poll_worker_jobs(attempt.members)
+        reason = f"added nodes wait: {waiting}" if waiting else ""
+    return describe(store, attempt, state, reason, ending)
 
 
 def describe(
-    record: FolderStore,
-    signs: AttemptState | None,
-    state: str = "unknown",
+    store: ClusterStore,
+    attempt: AttemptState | None,
+    state: State = "unknown",
     reason: str = "",
     ending: Ending | None = None,
 ) -> Status:
-    plan, ready = record.plan, (signs and signs.ready) or {}
-    members = (signs and signs.members) or ready
-    pending, events = growth.news(record, members, over=bool(ending)) if ready else (0, [])
+    """Puts a status together, and changes nothing. With no `attempt`, it reads nothing either."""
+    plan = store.plan
+    known = attempt or AttemptState()
+    ready = known.ready or Ready()
+    restarts = tuple(_restart_events(store)) if attempt else ()
+    departures = tuple(f"{node.name} {node.why}" for node in known.members.left)
+    scaling = ScalingProgress()
+    if known.ready:
+        scaling = get_backend(plan.backend).scaler(store).progress(known.members)
     return Status(
         name=plan.name,
         site=plan.site,
         state=ending.state if ending else state,
         reason=reason,
         ending=ending,
-        job=signs.allocation.job if signs and signs.allocation else "",
+        job=known.allocation.job if known.allocation else "",
         created=plan.created,
         environment=plan.environment,
         resources=plan.resources,
         command=plan.command,
-        address=ready.get("address", ""),
-        dashboard=ready.get("dashboard", ""),
-        nodes=msgspec.convert(members.get("nodes", []), tuple[Node, ...]),
-        folder=record.shown_folder,
-        output=str(record.attempt.output),
-        ssh=record.host.ssh,
-        attempt=record.number,
+        address=ready.address,
+        dashboard=ready.dashboard,
+        nodes=known.members.nodes,
+        folder=store.location,
+        output=str(store.attempt.output),
+        ssh=store.ssh,
+        attempt=store.attempt_number,
         max_restarts=plan.max_restarts,
         idle_timeout=plan.idle_timeout,
-        deadline=ready.get("deadline"),
-        warned=bool(signs and signs.warned),
-        pending=pending,
-        events=(*(_restarts(record) if signs else ()), *events),
+        deadline=ready.deadline,
+        warned=known.warned,
+        pending=0 if ending else scaling.pending,
+        events=restarts + departures + scaling.failures,
     )
 
 
-def _restarts(record: FolderStore) -> Iterator[str]:
-    for number in range(1, record.number):
-        what = _RESTART_CAUSES.get(record.at(number).restart_cause(), "ended")
-        yield f"attempt {number} of {record.plan.max_restarts + 1} {what}, so it starts again"
-
-
-def ask(record: FolderStore) -> JobState:
+def poll(store: ClusterStore) -> JobState:
+    """The scheduler's answer, allowing for a job that is still being submitted."""
     try:
-        job = get_backend(record.plan.backend).ask(record)
+        job = get_backend(store.plan.backend).poll(store)
     except SchedulerError:
-        if not record.read_state().finished:
+        if not store.read_state().finished:
             raise
         return JobState("ended")
-    if job.state == "ended" and not record.allocation() and not record.read_state().outcome:
-        age = time.time() - datetime.fromisoformat(record.plan.created).timestamp()
-        return JobState("queued", "being submitted") if age < _SUBMIT_SECONDS else job
+    is_unknown = job.state == "ended" and not store.allocation() and not store.read_state().outcome
+    if is_unknown and store.plan.age() < _SUBMIT_SECONDS:
+        return JobState("queued", "being submitted")
     return job
 
 
-def _phase(signs: AttemptState) -> str:
-    phases = {
-        "queued": signs.again,
-        "stopping": signs.outcome,
-        "running": signs.ready,
-        "starting": signs.head,
-        "staging": signs.started,
-    }
-    return next((phase for phase, sign in phases.items() if sign), "queued")
+def _state_of(attempt: AttemptState) -> State:
+    if attempt.restart_cause:
+        return "queued"
+    if attempt.outcome:
+        return "stopping"
+    if attempt.ready:
+        return "running"
+    if attempt.head:
+        return "starting"
+    return "staging" if attempt.started else "queued"
 
 
-def _settle(record: FolderStore, job: JobState, signs: AttemptState) -> Ending | None:
-    """The ending, if there is one yet. It is saved, because schedulers forget."""
-    if job.state != "ended" and not signs.finished:
+def _waiting_reason(state: State, job: JobState) -> str:
+    if state == "queued" and job.state == "queued" and job.reason:
+        return job.reason
+    return job.pending_reason if state in ("queued", "staging", "starting") else ""
+
+
+def _restart_events(store: ClusterStore) -> Iterator[str]:
+    for number in range(1, store.attempt_number):
+        what = _RESTART_CAUSES.get(store.at_attempt(number).restart_cause(), "ended")
+        yield f"attempt {number} of {store.plan.max_restarts + 1} {what}, so it starts again"
+
+
+def _finalize(store: ClusterStore, job: JobState, attempt: AttemptState) -> Ending | None:
+    """The cluster's ending, if it has one yet. It is saved, because schedulers forget."""
+    if job.state != "ended" and not attempt.finished:
         return None
-    outcome = signs.outcome
-    if outcome and outcome.kind == "signalled" and job.state != "ended" and not job.end_reason:
-        return None  # the scheduler is about to say why
+    outcome = attempt.outcome
     if not outcome:
-        said = f" ({job.reason})" if job.reason else ""
-        what = "was killed" if signs.started else "ended before any node started"
-        if not record.exists():
-            what = f"has ended, and {record.shown_folder} is gone"
-        elif not signs.allocation and not signs.started:
-            what = "was never submitted"
-        # The job script, which would have said more, runs on the head's host.
-        kind, rank = ("lost", 0) if signs.started else ("failed", None)
-        outcome = Outcome(kind, FAILURE_CODE, rank=rank, message=f"the job {what}{said}")
-        with suppress(OSError):  # any node that is still there will see this and stop
-            record.claim(outcome)
-        # NFS remembers for a while that a file was missing, until this host writes beside it.
-        outcome = record.read_state().outcome or outcome
-    elif outcome.kind == "signalled" and outcome.rank and not (signs.finished or job.end_reason):
-        # The scheduler ends the workers once the job script has died with the head's host.
-        outcome = outcome._replace(kind="lost", rank=0, message="the node was lost")
-    cause = _VERDICT_CAUSES.get(job.end_reason)
-    if cause is not None and record.decide_restart(cause):
+        outcome = _record_silent_end(store, job, attempt)
+    elif outcome.kind == "signalled" and not job.end_reason:
+        if job.state != "ended":
+            return None  # the scheduler is about to say why
+        if outcome.rank and not attempt.finished:
+            # The scheduler ends the workers once the job script has died with the head's host.
+            outcome = outcome._replace(kind="lost", rank=0, message="the node was lost")
+    backend = get_backend(store.plan.backend)
+    if backend.schedule_restart(store, job.end_reason):
         return None
-    ending = ending_of(record, outcome, job)
-    with suppress(SchedulerError, OSError):  # they would find that it is over, and leave
-        withdraw_other_jobs(record)
+    ending = ending_of(store, outcome, job)
+    with suppress(SchedulerError, OSError):  # if they do start, they find that it is over and leave
+        backend.withdraw_queued_jobs(store)
     with suppress(OSError):
-        record.save_ending(ending)
+        store.save_ending(ending)
     return ending
 
 
-def withdraw_other_jobs(record: FolderStore) -> None:
-    """Cancels the restarts and the added nodes that still wait in the queue."""
-    if record.plan.queued:
-        # The last restart goes first, or it would be free to start.
-        for other in [*reversed(record.later_attempts()), *worker_jobs_of(record)]:
-            if not (signs := other.read_state()).started and not signs.finished:
-                get_backend(record.plan.backend).cancel(other)
+def _record_silent_end(store: ClusterStore, job: JobState, attempt: AttemptState) -> Outcome:
+    """Sets the outcome of a job that has ended without leaving one."""
+    if not store.exists():
+        what = f"has ended, and {store.location} is gone"
+    elif attempt.started:
+        what = "was killed"
+    elif attempt.allocation:
+        what = "ended before any node started"
+    else:
+        what = "was never submitted"
+    message = f"the job {what} ({job.reason})" if job.reason else f"the job {what}"
+    if attempt.started:
+        # The job script would have said more, and it runs on the head's host.
+        outcome = Outcome("lost", FAILURE_CODE, rank=0, message=message)
+    else:
+        outcome = Outcome("failed", FAILURE_CODE, message=message)
+    with suppress(OSError):  # any node that is still there will see this and stop
+        store.set_outcome_if_unset(outcome)
+    # NFS remembers for a while that a file was missing, until this host writes beside it.
+    return store.read_state().outcome or outcome

@@ -9,10 +9,11 @@ from typing import Any
 
 import msgspec
 
-from launcher.config.options import COUNTS, KUBERNETES_ONLY, SOURCES, Options, SettingsFile
+from launcher.backends.registry import default_site, get_backend, load_site, site_names
+from launcher.config.options import BACKEND_OPTIONS, COUNTS, SOURCES, Options, SettingsFile
 from launcher.config.request import Request
 from launcher.errors import ConfigError, as_listed, in_plain_words, suggest
-from launcher.sites import Site, load_site, site_names
+from launcher.sites import Site
 from launcher.util import paths
 from launcher.util.paths import shipped_names
 from launcher.util.progress import log
@@ -27,6 +28,7 @@ _FILES = ("env", "artifact", "pod_patch", "storage_ca")
 def resolve_request(site: str | Path | None, **arguments: object) -> Request:
     files = _files()
     profile = load_site(site or chosen_site(files))
+    backend = get_backend(profile.backend)
     given = {key: value for key, value in arguments.items() if value not in (None, (), [])}
     given |= {key: [given[key]] for key in _LISTS if isinstance(given.get(key), str)}
     layers = []
@@ -39,8 +41,8 @@ def resolve_request(site: str | Path | None, **arguments: object) -> Request:
             elif as_listed(name, known) not in known:
                 log.warning("%s: [sites.%s] is for no site that is known by name", path, name)
     layers.append(_from_environment())
-    if profile.backend != "kuberay":
-        layers = [{k: v for k, v in layer.items() if k not in KUBERNETES_ONLY} for layer in layers]
+    foreign = set(BACKEND_OPTIONS) - backend.caps.options
+    layers = [{k: v for k, v in layer.items() if k not in foreign} for layer in layers]
     merged: dict[str, Any] = {}
     for layer in [*layers, given]:
         if any(key in layer for key in SOURCES):
@@ -52,14 +54,16 @@ def resolve_request(site: str | Path | None, **arguments: object) -> Request:
         merged["size"] = as_listed(merged["size"], profile.sizes)
     merged = _implied_by_size(profile, merged.get("size")) | merged
     try:
-        return Request(profile, msgspec.convert(merged, Options), frozenset(given))
+        options = msgspec.convert(merged, Options)
     except msgspec.ValidationError as error:
         raise ConfigError(in_plain_words(error)) from None
+    return Request(profile, options, backend.caps, frozenset(given), backend.enclosing_job_id())
 
 
 def of_size(site: Site, name: str) -> Request:
     """One node of that size, with no settings."""
-    return Request(site, Options(size=name, **_implied_by_size(site, name)), frozenset())
+    options = Options(size=name, **_implied_by_size(site, name))
+    return Request(site, options, get_backend(site.backend).caps)
 
 
 def _implied_by_size(site: Site, name: object) -> dict[str, Any]:
@@ -88,7 +92,7 @@ def chosen_site(files: list[tuple[Path, dict[str, Any]]] | None = None) -> str |
         if chosen := document.get("site"):
             is_path = "/" in chosen or chosen.endswith(".toml")
             return path.parent / paths.expand_user(chosen) if is_path else str(chosen)
-    return "slurm" if os.environ.get("SLURM_JOB_ID") else "local"
+    return default_site()
 
 
 def _anchored(document: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -2,142 +2,126 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from launcher.backends.batch import growth
-from launcher.backends.batch.growth import Members
+from launcher.backends.base import Scaler
+from launcher.backends.registry import get_backend
 from launcher.errors import ClusterError
+from launcher.lifecycle.head import route_to_head
 from launcher.lifecycle.reconcile import describe
-from launcher.lifecycle.watch import ProgressReporter, watch
-from launcher.state.folder_store import FolderStore
-from launcher.state.head_client import Route
-from launcher.state.model import Status
+from launcher.lifecycle.reporter import ProgressReporter
+from launcher.lifecycle.watch import watch
+from launcher.state.model import Members, Status
+from launcher.state.store import ClusterStore
 from launcher.util.progress import log
+from launcher.util.retry import backoff, polling
 from launcher.util.units import counted
 
-if TYPE_CHECKING:
-    pass
-
 _RELEASE_SECONDS = 90
+_RECORD_SECONDS = 10
 
 
-class Supply(Protocol):
-    """Where a cluster's further nodes come from."""
-
-    def pending(self, members: Members) -> int: ...
-
-    def add(self, count: int, members: Members) -> None: ...
-
-    def withdraw(self, count: int, members: Members) -> list[str]:
-        """Gives up `count` pending nodes. Returns the ids that the head must turn away."""
-
-    def pending_reason(self, members: Members) -> str:
-        """Asks the platform why the pending nodes are not there yet."""
-
-    def has_released(self, ids: list[str], members: Members) -> bool: ...
-
-
-def scale(record: FolderStore, nodes: int, wait: bool, drain_seconds: int | None) -> None:
-    supply, members = _supply(record), _members(record)
-    growth.ask_after(record, members)
-    staying = [node for node in members["nodes"][1:] if not node["draining"]]
-    pending, leaving = supply.pending(members), []
+def scale(store: ClusterStore, nodes: int, wait: bool, drain_seconds: int | None) -> None:
+    """Brings the cluster to `nodes`, counting the head. `Cluster.scale` has the contract."""
+    scaler = get_backend(store.plan.backend).scaler(store)
+    members = _members(store)
+    scaler.poll_worker_jobs(members)
+    staying = [node for node in members.workers if not node.draining]
+    pending = scaler.pending(members)
     surplus = 1 + len(staying) + pending - nodes
     if surplus < 0:
-        log.info("Adding %s to %s", counted(-surplus, "node"), record.plan.name)
-        supply.add(-surplus, members)
-    unwanted = supply.withdraw(min(surplus, pending), members) if surplus > 0 and pending else []
-    if surplus > pending:
-        leaving = staying[pending - surplus :]
-        log.info("Draining %s", ", ".join(node["name"] for node in leaving))
-    # A deadline is also for those that an earlier call left draining.
-    ids = [node["id"] for node in members["nodes"] if node in leaving or node["draining"]]
-    if ids or unwanted:
-        _ask_head(record, ids + unwanted, drain_seconds)
+        log.info("Adding %s to %s", counted(-surplus, "node"), store.plan.name)
+        scaler.add(-surplus, members)
+
+    # Nodes that have not joined yet are given up before any that have.
+    unwanted = scaler.withdraw(min(surplus, pending), members) if surplus > 0 and pending else []
+    leaving = staying[pending - surplus :] if surplus > pending else []
+    if leaving:
+        log.info("Draining %s", ", ".join(node.name for node in leaving))
+    # A drain timeout also applies to the nodes that an earlier call left draining.
+    draining = [node.id for node in members.nodes if node in leaving or node.draining]
+    if draining or unwanted:
+        _drain(store, draining + unwanted, drain_seconds)
     if wait:
-        _await(record, supply, nodes, ids, patient=drain_seconds is not None)
+        _await_change(store, scaler, nodes, draining, has_timeout=drain_seconds is not None)
 
 
-def _await(
-    record: FolderStore, supply: Supply, nodes: int, leaving: list[str], patient: bool
+def _await_change(
+    store: ClusterStore, scaler: Scaler, nodes: int, leaving: list[str], has_timeout: bool
 ) -> None:
-    before = describe(record, record.read_state())
-    reporter, number, said = ProgressReporter(before), record.number, set[str]()
-    due, pause, give_up = time.monotonic() + 2, 2.0, 0.0
-    for status in watch(record):
+    """Without a drain timeout, it does not wait for a node that holds actors or objects."""
+    before = describe(store, store.read_state())
+    reporter = ProgressReporter(before)
+    reasons: set[str] = set()
+    pauses = backoff(2, 1.6, 30)
+    next_poll = time.monotonic() + next(pauses)
+    release_deadline = 0.0
+    for status in watch(store):
         reporter.report(status)
-        if status.state != "running" or record.number != number:
-            if status.state == "unknown":
-                continue
-            raise ClusterError(
-                f"{status.name} ended meanwhile", hint=f"launcher status {status.name}"
-            )
-        members = _members(record)
-        draining = [node for node in members["nodes"] if node["id"] in leaving]
-        if coming := supply.pending(members):
-            if time.monotonic() > due:
-                pause = min(pause * 1.6, 30)
-                due, reason = time.monotonic() + pause, supply.pending_reason(members)
-                if reason and reason not in said:
-                    said.add(reason)
-                    log.info("Waiting for %s: %s", counted(coming, "node"), reason)
-        elif any(patient or node["holds"] in ("", "tasks") for node in draining):
+        if status.state == "unknown":
             continue
-        else:
-            give_up = give_up or time.monotonic() + _RELEASE_SECONDS
-            gone = [id for id in leaving if id not in [node["id"] for node in draining]]
-            if supply.has_released(gone, members) or time.monotonic() > give_up:
-                reporter.report(status := describe(record, record.read_state(), "running"))
-                _conclude(status, nodes, [e for e in status.events if e not in before.events])
-                return
+        if status.state != "running" or status.attempt != before.attempt:
+            hint = f"launcher status {status.name}"
+            raise ClusterError(f"{status.name} ended meanwhile", hint=hint)
+        members = _members(store)
+        pending = scaler.pending(members)
+        if pending:
+            if time.monotonic() > next_poll:
+                next_poll = time.monotonic() + next(pauses)
+                reason = scaler.pending_reason(members)
+                if reason and reason not in reasons:
+                    reasons.add(reason)
+                    log.info("Waiting for %s: %s", counted(pending, "node"), reason)
+            continue
+
+        draining = {node.id: node for node in members.nodes if node.id in leaving}
+        if any(has_timeout or node.holds in ("", "tasks") for node in draining.values()):
+            continue
+        release_deadline = release_deadline or time.monotonic() + _RELEASE_SECONDS
+        gone = [node_id for node_id in leaving if node_id not in draining]
+        if scaler.has_released(gone, members) or time.monotonic() > release_deadline:
+            after = describe(store, store.read_state(), "running")
+            reporter.report(after)
+            _conclude(after, nodes, [event for event in after.events if event not in before.events])
+            return
 
 
-def _conclude(status: Status, nodes: int, events: list[str]) -> None:
+def _conclude(status: Status, nodes: int, new_events: list[str]) -> None:
     for node in status.nodes:
         if node.draining:
             log.warning(
                 "%s takes no new work, and leaves once the %s on it are gone\n"
                 "  try: --drain-timeout, to end it regardless",
-                *(node.name, node.holds or "tasks"),
+                node.name,
+                node.holds or "tasks",
             )
-    if (count := sum(not node.draining for node in status.nodes)) < nodes:
+    count = sum(not node.draining for node in status.nodes)
+    if count < nodes:
         raise ClusterError(
             f"{status.name} goes on with {counted(count, 'node')}, not {nodes}",
-            detail="\n".join(events or status.events[-3:]),
+            detail="\n".join(new_events or status.events[-3:]),
         )
     log.info("%s has %s", status.name, counted(count, "node"))
 
 
-def _members(record: FolderStore) -> Members:
-    signs = record.read_state()
-    members = signs.members or signs.ready or {}
-    if "left" not in members:
+def _members(store: ClusterStore) -> Members:
+    members = store.read_state().members
+    if members.unwanted is None:
         hint = "start it again with this release"
-        raise ClusterError(f"an earlier release started {record.plan.name}", hint=hint)
-    members["nodes"][0].setdefault("draining", False)
+        raise ClusterError(f"an earlier release started {store.plan.name}", hint=hint)
     return members
 
 
-def _ask_head(record: FolderStore, ids: list[str], seconds: int | None) -> None:
-    """Returns once the record shows it too, so that the next call starts from the truth."""
-    with closing(Route.to_head(record).open()) as link:
+def _drain(store: ClusterStore, ids: list[str], seconds: int | None) -> None:
+    """Tells the head to send nodes away, and waits until its state shows that for the next call."""
+    with closing(route_to_head(store).open()) as link:
         try:
             link.send_message(do="drain", ids=ids, seconds=seconds)
             link.receive_message()
         except OSError:
-            raise ClusterError(f"{record.plan.name} is stopping") from None
-    deadline = time.monotonic() + 10
-    while not set(ids) <= set(_members(record)["unwanted"]) and time.monotonic() < deadline:
-        time.sleep(0.05 * record.host.pace)
-
-
-def _supply(record: FolderStore) -> Supply:
-    if record.plan.kube:
-        from launcher.backends.kuberay.scaler import Pods
-
-        return Pods(cast("Any", record))
-    from launcher.backends.batch.scaler import Jobs
-
-    return Jobs(record)
+            raise ClusterError(f"{store.plan.name} is stopping") from None
+    for _ in polling(itertools.repeat(0.05 * store.pace), _RECORD_SECONDS):
+        if set(ids).issubset(_members(store).unwanted or ()):
+            return

@@ -1,78 +1,70 @@
-"""Ends a cluster: by asking its head, and then ever more firmly through its scheduler."""
+"""Stops a cluster: first by asking its head, and then ever more firmly through its scheduler."""
 
 from __future__ import annotations
 
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
-from launcher.backends import get_backend
-from launcher.backends.batch.worker_job import worker_jobs_of
-from launcher.errors import ClusterError, SchedulerError
-from launcher.lifecycle.reconcile import reconcile, withdraw_other_jobs
+from launcher.backends.registry import get_backend
+from launcher.errors import AccessError, ClusterError, SchedulerError
+from launcher.lifecycle.head import route_to_head
+from launcher.lifecycle.reconcile import reconcile
 from launcher.lifecycle.watch import watch
-from launcher.node.attempt import Outcome
-from launcher.state import head_client
-from launcher.state.folder_store import FolderStore
 from launcher.state.model import Status
+from launcher.state.store import ClusterStore
 
-# How long a cluster has to stop by itself, then to obey a cancel, and then to go.
+# How long a cluster has to stop by itself, then to obey a cancel, and then a forced one.
 _GENTLE_SECONDS = 75
-_OBEY_SECONDS = 25
-_CANCEL_SECONDS = 120
+_CANCEL_SECONDS = 25
+_FORCE_SECONDS = 120
 
 
-def stop(record: FolderStore, force: bool) -> Status:
-    if not (status := reconcile(record)).ending:
-        status = _stop_first_job(record, force)
-    _await_added_nodes(record)
+def stop(store: ClusterStore, force: bool) -> Status:
+    """Returns once the nodes are released. With `force`, the head is not asked first."""
+    status = reconcile(store)
+    if not status.ending:
+        status = _stop_main_job(store, force)
+    get_backend(store.plan.backend).scaler(store).await_stopped()
     return status
 
 
-def _stop_first_job(record: FolderStore, force: bool) -> Status:
-    backend, in_pods = get_backend(record.plan.backend), bool(record.plan.kube)
+def _stop_main_job(store: ClusterStore, force: bool) -> Status:
+    backend = get_backend(store.plan.backend)
     with suppress(OSError):  # a full disk must not keep a cluster alive
-        # The attempt may be ending by itself just now, and then the next must not start.
-        for later in [] if in_pods else record.later_attempts()[:1]:
-            later.claim(Outcome("stopped", 0))
-        if not record.read_state().finished:
-            record.claim(Outcome("stopped", 0))
+        store.request_stop()
     with suppress(SchedulerError):
-        withdraw_other_jobs(record)
-    if (signs := record.read_state()).finished and not in_pods:
-        return _await_ending(record, _CANCEL_SECONDS)
-    # A head with a shared folder also finds the outcome there.
-    if not force and signs.head and (head_client.ask_to_stop(record) or not in_pods):
+        backend.withdraw_queued_jobs(store)
+    attempt = store.read_state()
+    # With shared files, the nodes see the request there, and the job ends when they have finished.
+    shares_files = backend.caps.shared_files
+    if attempt.finished and shares_files:
+        return _await_ending(store, _FORCE_SECONDS)
+    if not force and attempt.head and (_ask_head_to_stop(store) or shares_files):
         with suppress(ClusterError):
-            return _await_ending(record, _GENTLE_SECONDS)
-    backend.cancel(record)
+            return _await_ending(store, _GENTLE_SECONDS)
+    backend.cancel(store)
     with suppress(ClusterError):
-        return _await_ending(record, _OBEY_SECONDS)
-    backend.cancel(record, force=True)
-    return _await_ending(record, _CANCEL_SECONDS)
+        return _await_ending(store, _CANCEL_SECONDS)
+    backend.cancel(store, force=True)
+    return _await_ending(store, _FORCE_SECONDS)
 
 
-def _await_ending(record: FolderStore, seconds: float) -> Status:
-    deadline, name = time.monotonic() + seconds, record.plan.name
-    for status in watch(record):
+def _ask_head_to_stop(store: ClusterStore) -> bool:
+    """Returns whether the head could be reached."""
+    try:
+        with closing(route_to_head(store).open()) as link:
+            link.send_message(do="stop")
+    except (AccessError, ClusterError, OSError):
+        return False
+    return True
+
+
+def _await_ending(store: ClusterStore, seconds: float) -> Status:
+    deadline = time.monotonic() + seconds
+    for status in watch(store):
         if not status.ending and time.monotonic() > deadline:
             raise ClusterError(
-                f"{name} has not stopped after {seconds:g} s",
-                hint=f"launcher status {name}, or launcher down {name} --force",
+                f"{status.name} has not stopped after {seconds:g} s",
+                hint=f"launcher status {status.name}, or launcher down {status.name} --force",
             )
     return status
-
-
-def _await_added_nodes(record: FolderStore) -> None:
-    """They see the head's end by themselves, and may still be clearing up."""
-    backend, deadline = get_backend(record.plan.backend), time.monotonic() + _OBEY_SECONDS
-    for addition in worker_jobs_of(record):
-        if not (signs := addition.read_state()).started or signs.finished:
-            continue
-        with suppress(SchedulerError):  # one that was killed never says that it has finished
-            if backend.ask(addition).state == "ended":
-                continue
-        while not addition.read_state().finished:
-            if time.monotonic() > deadline:
-                backend.cancel(addition, force=True)
-                break
-            time.sleep(0.1 * record.host.pace)

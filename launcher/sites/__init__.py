@@ -1,6 +1,5 @@
-"""A site is data: the profile model, and the profiles that ship with launcher."""
+"""A site is data: the model of a profile, and the profiles that ship with launcher."""
 
-from launcher.sites.loading import load_site, site_names
 from launcher.sites.model import Partition, Site
 
-__all__ = ["Partition", "Site", "load_site", "site_names"]
+__all__ = ["Partition", "Site"]

@@ -1,7 +1,9 @@
-"""Finds a profile by name or path, and folds in what it extends."""
+"""Finds a site profile by its name or path, and merges in the profiles that it extends."""
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,51 +12,69 @@ import msgspec
 from launcher.errors import ConfigError, as_listed, suggest
 from launcher.sites.model import Site
 from launcher.util import paths
-from launcher.util.toml import read_toml
+from launcher.util.toml import TomlFile, read_toml
 
 
-def _folders() -> list[Path]:
-    return [paths.config_dir() / "sites", Path(__file__).parent]
+@dataclass(frozen=True)
+class Profiles:
+    """The user's own profiles, the shipped ones, and those that plugins bring."""
 
+    model: type[Site]
+    backends: Collection[str]
+    from_plugins: Sequence[Path] = ()
 
-def site_names() -> list[str]:
-    return sorted({path.stem for folder in _folders() for path in folder.glob("[!.]*.toml")})
+    def names(self) -> list[str]:
+        return sorted({path.stem for path in self._files()})
 
+    def load(self, reference: str | Path) -> Site:
+        path = self._find(str(reference), Path.cwd(), [])
+        site = msgspec.convert({**self._merged(path, []), "name": path.stem}, self.model)
+        if not site.backend:
+            hint = f'add the line: extends = "NAME", with one of {", ".join(self.names())}'
+            raise ConfigError(f"{path} names no backend", hint=hint)
+        return site
 
-def load_site(reference: str | Path) -> Site:
-    path = _find(str(reference), Path.cwd(), [])
-    site = msgspec.convert({**_merged(path, []), "name": path.stem}, Site)
-    if not site.backend:
-        raise ConfigError(f"{path} names no backend", hint='add the line: extends = "slurm"')
-    return site
+    def _files(self) -> list[Path]:
+        """Where two have the same name, the first wins."""
+        folders = [paths.config_dir() / "sites", Path(__file__).parent]
+        found = [path for folder in folders for path in folder.glob("[!.]*.toml")]
+        return [*found, *self.from_plugins]
 
+    def _find(self, reference: str, base: Path, seen: list[Path]) -> Path:
+        """Skips the files in `seen`, so that a user's `delftblue` can extend the shipped one."""
+        if "/" in reference or reference.endswith(".toml"):
+            found = [base / paths.expand_user(reference)]
+            if not found[0].exists():
+                raise ConfigError(f"there is no site profile at {found[0]}")
+        else:
+            name = as_listed(reference, self.names())
+            found = [path for path in self._files() if path.stem == name]
+        if not found:
+            raise ConfigError(
+                f"unknown site {reference!r}" + (f", which {seen[-1]} extends" if seen else ""),
+                hint=f"{suggest(reference, self.names())}, or the path to a profile",
+            )
+        for path in found:
+            if path.resolve() not in seen:
+                return path
+        raise ConfigError(f"{seen[-1]} extends {reference!r}, and so in the end itself")
 
-def _find(reference: str, base: Path, taken: list[Path]) -> Path:
-    """The user's own `delftblue` can extend ours, because a file already `taken` is passed over."""
-    if "/" in reference or reference.endswith(".toml"):
-        found = [base / paths.expand_user(reference)]
-        if not found[0].exists():
-            raise ConfigError(f"there is no site profile at {found[0]}")
-    else:
-        name = as_listed(reference, site_names())
-        found = [path for f in _folders() if (path := f / f"{name}.toml").exists()]
-    if not found:
-        raise ConfigError(
-            f"unknown site {reference!r}" + (f", which {taken[-1]} extends" if taken else ""),
-            hint=f"{suggest(reference, site_names())}, or the path to a profile",
-        )
-    for path in found:
-        if path.resolve() not in taken:
-            return path
-    raise ConfigError(f"{taken[-1]} extends {reference!r}, and so in the end itself")
+    def _merged(self, path: Path, seen: list[Path]) -> dict[str, Any]:
+        document = read_toml(path, self.model)
+        if "backend" in document:
+            document["backend"] = self._known_backend(document["backend"], path)
+        if not document.get("extends"):
+            return document
+        seen = [*seen, path.resolve()]
+        parent = self._find(document["extends"], path.parent, seen)
+        return _overlay(self._merged(parent, seen), document)
 
-
-def _merged(path: Path, taken: list[Path]) -> dict[str, Any]:
-    document = read_toml(path, Site)
-    if not document.get("extends"):
-        return document
-    taken = [*taken, path.resolve()]
-    return _overlay(_merged(_find(document["extends"], path.parent, taken), taken), document)
+    def _known_backend(self, typed: str, path: Path) -> str:
+        name = as_listed(typed, self.backends)
+        if name not in self.backends:
+            message = f"{TomlFile.read(path).where('backend')}: unknown backend {typed!r}"
+            raise ConfigError(message, hint=suggest(typed, self.backends))
+        return name
 
 
 def _overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:

@@ -1,36 +1,49 @@
-"""What a site profile can say. docs/sites.md describes each key."""
+"""What a site profile can say. docs/sites.md describes each key.
+
+A profile keeps sizes and times as they were typed, since `launcher sites` shows them so. The rest
+of launcher reads them through properties, as bytes and seconds.
+"""
 
 from __future__ import annotations
 
 import os
 import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from string import Template
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 
-from launcher.errors import ConfigError, suggest
+from launcher.errors import ConfigError
 from launcher.util import paths
 from launcher.util.units import parse_size, parse_time
 
+RulesT = TypeVar("RulesT", bound=msgspec.Struct)
 Count = Annotated[int, msgspec.Meta(ge=1)]
 # A number is let through so that parse_size and parse_time can say which unit it lacks.
 Quantity = str | int
+GpuVendor = Literal["nvidia", "amd"]
 # These enter a directive, whose quoting differs from a shell's and from one release to the next.
 PLAIN_WORD = r"^[A-Za-z0-9_.+@,:/=-]*\Z"
 Plain = Annotated[str, msgspec.Meta(pattern=PLAIN_WORD)]
 Directive = Annotated[str, msgspec.Meta(pattern=r"^-[^\r\n]*\Z")]
 Command = Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
-_DROPPABLE = (
-    *("--partition", "--account", "--time", "--nodes", "--ntasks", "--ntasks-per-node"),
-    *("--cpus-per-task", "--mem-per-cpu", "--mem", "--gpus-per-task", "--gres", "--no-requeue"),
-)
+
+
+def in_bytes(size: Quantity | None) -> int:
+    """A size as it was typed, in bytes. It is 0 if the size was left out."""
+    return 0 if size is None else parse_size(str(size))
+
+
+def in_seconds(time: Quantity | None) -> int:
+    """A time as it was typed, in seconds. It is 0 if the time was left out."""
+    return 0 if time is None else parse_time(str(time))
 
 
 class Partition(msgspec.Struct, frozen=True):
-    """One node's worth of limits. What is left out is left to the scheduler."""
+    """The limits of one partition or queue. What is left out is left to the scheduler."""
 
     cpus: Count | None = None
     memory: Quantity | None = None
@@ -41,20 +54,36 @@ class Partition(msgspec.Struct, frozen=True):
     max_nodes: Count | None = None
     max_time: Quantity | None = None
     automatic: bool = True
-    gpu_vendor: Literal["nvidia", "amd"] = "nvidia"
+    gpu_vendor: GpuVendor = "nvidia"
     whole: bool = False
     queue: Plain | None = None
     select: Plain = ""
 
     def __post_init__(self) -> None:
         for size in (self.memory, self.max_memory_per_cpu, self.memory_per_cpu):
-            if size is not None:
-                parse_size(str(size))
-        if self.max_time is not None:
-            parse_time(str(self.max_time))
+            in_bytes(size)
+        in_seconds(self.max_time)
+
+    @property
+    def memory_bytes(self) -> int:
+        return in_bytes(self.memory)
+
+    @property
+    def max_bytes_per_cpu(self) -> int:
+        return in_bytes(self.max_memory_per_cpu)
+
+    @property
+    def bytes_per_cpu(self) -> int:
+        return in_bytes(self.memory_per_cpu)
+
+    @property
+    def max_seconds(self) -> int:
+        return in_seconds(self.max_time)
 
 
 class Defaults(msgspec.Struct, frozen=True):
+    """What a cluster gets at this site unless its options say otherwise."""
+
     cpus: Count = 2
     cpus_per_gpu: Count = 4
     memory_per_cpu: Quantity = "2G"
@@ -63,12 +92,23 @@ class Defaults(msgspec.Struct, frozen=True):
     partition: str = ""
 
     def __post_init__(self) -> None:
-        parse_size(str(self.memory_per_cpu))
-        parse_time(str(self.time))
+        in_bytes(self.memory_per_cpu)
+        in_seconds(self.time)
+
+    @property
+    def bytes_per_cpu(self) -> int:
+        return in_bytes(self.memory_per_cpu)
+
+    @property
+    def seconds(self) -> int:
+        return in_seconds(self.time)
 
 
 class Size(msgspec.Struct, frozen=True):
-    """One node's share. It shrinks to what a node has, and memory follows the CPUs if left out."""
+    """A named size for one node, as in `--size small`.
+
+    It shrinks to what a node has. If its memory is left out, that follows from its CPUs.
+    """
 
     cpus: Count | None = None
     gpus: Annotated[int, msgspec.Meta(ge=0)] = 0
@@ -76,54 +116,17 @@ class Size(msgspec.Struct, frozen=True):
     partition: str = ""
 
     def __post_init__(self) -> None:
-        if self.memory is not None:
-            parse_size(str(self.memory))
+        in_bytes(self.memory)
 
     @property
-    def memory_bytes(self) -> int | None:
-        return None if self.memory is None else parse_size(str(self.memory))
-
-
-class SlurmRules(msgspec.Struct, frozen=True):
-    memory: Literal["per-node", "per-cpu"] = "per-node"
-    gpus: Literal["gres", "one-per-task"] = "gres"
-    directives: tuple[Directive, ...] = ()
-    drop: tuple[str, ...] = ()
-    sbcast_nodes: Count | None = None  # from this many nodes on, Slurm hands out the artifact
-
-    def __post_init__(self) -> None:
-        for name in self.drop:
-            if name not in _DROPPABLE:
-                raise ConfigError(
-                    f"{name!r} is no directive of ours", hint=suggest(name, _DROPPABLE)
-                )
-
-
-class PbsRules(msgspec.Struct, frozen=True):
-    place: Plain = "scatter"
-    gpus: Plain = "ngpus"
-    directives: tuple[Directive, ...] = ()
-
-    def __post_init__(self) -> None:
-        if {"pack", "free"} & set(self.place.split(":")):
-            raise ConfigError(
-                f"place = {self.place!r} would put several nodes on one host", hint="scatter"
-            )
-
-
-class KubernetesRules(msgspec.Struct, frozen=True):
-    gpus: str = "nvidia.com/gpu"
-    routes: bool = False
-    pull_registry: str = ""
-    queue_timeout: Quantity = "7d"
-    patch: dict[str, Any] = {}
-
-    def __post_init__(self) -> None:
-        parse_time(str(self.queue_timeout))
+    def memory_bytes(self) -> int:
+        return in_bytes(self.memory)
 
 
 class WorkspaceRules(msgspec.Struct, frozen=True):
-    name: str = ""  # none: the site has no workspaces
+    """How to find and allocate a workspace. An empty name means that the site has none."""
+
+    name: str = ""
     days: Count = 30
     filesystem: str = ""
     find: Command = ("ws_find",)
@@ -139,10 +142,12 @@ class WorkspaceRules(msgspec.Struct, frozen=True):
 
 
 class Site(msgspec.Struct, frozen=True):
+    """A site profile. `with_rules` adds the tables that belong to backends."""
+
     name: str = ""
     extends: str = ""
     description: str = ""
-    backend: Literal["local", "slurm", "pbs", "kuberay"] | None = None
+    backend: str = ""
     login: str = ""
     node_ssh: bool = False
     node_domain: str = ""
@@ -161,35 +166,40 @@ class Site(msgspec.Struct, frozen=True):
     start_timeout: Quantity = "10m"
     lost_timeout: Quantity = "60s"
     defaults: Defaults = Defaults()
-    slurm: SlurmRules = SlurmRules()
-    pbs: PbsRules = PbsRules()
-    kubernetes: KubernetesRules = KubernetesRules()
     workspace: WorkspaceRules = WorkspaceRules()
     partitions: dict[str, Partition] = {}
     sizes: dict[str, Size] = {}
 
     def __post_init__(self) -> None:
-        parse_time(str(self.start_timeout))
-        parse_time(str(self.lost_timeout))
-        parse_size(str(self.snapshot_limit))
+        in_seconds(self.start_timeout)
+        in_seconds(self.lost_timeout)
+        in_bytes(self.snapshot_limit)
         if not re.fullmatch(r"(2\.\d\d)?", self.glibc):
             hint = "what `getconf GNU_LIBC_VERSION` prints on a node, such as 2.34"
             raise ConfigError(f"{self.glibc!r} is not a version of glibc", hint=hint)
 
     @property
-    def submitter(self) -> str:
-        """The program whose presence says that this machine belongs to the site."""
-        return {"slurm": "sbatch", "pbs": "qsub"}.get(str(self.backend), "")
+    def start_seconds(self) -> int:
+        return in_seconds(self.start_timeout)
 
-    def job_around_us(self) -> str:
-        """The id of the job of this site's scheduler that we run in, if any."""
-        if self.backend == "pbs":
-            # PBS_JOBID alone proves nothing: HLRS has its users export it on their laptops.
-            return os.environ.get("PBS_JOBID", "") if "PBS_ENVIRONMENT" in os.environ else ""
-        return os.environ.get("SLURM_JOB_ID", "") if self.backend == "slurm" else ""
+    @property
+    def lost_seconds(self) -> int:
+        return in_seconds(self.lost_timeout)
+
+    @property
+    def snapshot_bytes(self) -> int:
+        return in_bytes(self.snapshot_limit)
+
+    def rules(self, kind: type[RulesT]) -> RulesT:
+        """The profile's table for one backend, found by the class that describes it."""
+        return next(table for table in msgspec.structs.astuple(self) if type(table) is kind)
+
+    def load_modules_command(self) -> str:
+        """The line of bash that loads the profile's modules. It is empty if there are none."""
+        return f"module load {shlex.join(self.modules)} || exit 125" if self.modules else ""
 
     def scratch_dir(self, environ: Mapping[str, str] = os.environ) -> Path | None:
-        """The first candidate whose variables are all set."""
+        """The first entry of `scratch` whose variables are all set."""
         variables = {name: value for name, value in environ.items() if value}
         variables.setdefault("USER", environ.get("LOGNAME") or paths.home(environ).name)
         for candidate in self.scratch:
@@ -207,9 +217,18 @@ class Site(msgspec.Struct, frozen=True):
 
     def root(self, environ: Mapping[str, str] = os.environ) -> Path:
         """Where the site's artifacts and cluster folders live, unless that is a workspace."""
-        return self.scratch_dir(environ) or paths.state_dir(environ) / str(self.backend)
+        return self.scratch_dir(environ) or paths.state_dir(environ) / self.backend
 
     def cache(self) -> Path:
+        """Where this machine keeps downloads and builds for the site."""
         # A laptop may build for a site whose scratch space it does not have.
         scratch = self.scratch_dir()
         return paths.cache_dir(scratch if scratch and scratch.parent.is_dir() else None)
+
+
+def with_rules(tables: Mapping[str, type[msgspec.Struct]]) -> type[Site]:
+    """A subclass of Site that also has these tables, each with its defaults."""
+    fields = [(name, rules, rules()) for name, rules in tables.items()]
+    model = msgspec.defstruct("Site", fields, bases=(Site,), frozen=True)
+    assert issubclass(model, Site)
+    return model

@@ -6,7 +6,6 @@ import os
 import re
 from pathlib import Path
 
-from launcher.backends.base import loading_modules
 from launcher.build.artifact import (
     CONTENTS_NAME,
     MANIFEST_VERSION,
@@ -68,12 +67,12 @@ def open_at_site(host: Host, path: Path, cache: Path) -> Artifact:
 
 
 def has_apptainer(host: Host, site: Site) -> bool:
-    return not host.shell(f"{loading_modules(site)}\n{_FIND_APPTAINER}").code
+    return not host.shell(f"{site.load_modules_command()}\n{_FIND_APPTAINER}").code
 
 
 def look_inside(artifact: Artifact, name: str, host: Host, site: Site) -> Contents:
     """For a user's own SIF, when only the site has an Apptainer to run it with."""
-    script = f"""{loading_modules(site)}\n{_FIND_APPTAINER}
+    script = f"""{site.load_modules_command()}\n{_FIND_APPTAINER}
 work=$(mktemp -d) || exit; trap 'rm -rf "$work"' EXIT
 APPTAINER_CONFIGDIR=$work "$program" exec --cleanenv --contain --pwd / "$@" """
     done = host.shell(script, artifact.path, *inspect.LIST_PACKAGES)

@@ -24,11 +24,10 @@ from launcher.config.request import Request
 from launcher.errors import ArtifactError, BuildError, ConfigError, RequestError
 from launcher.hosts import HERE, Host
 from launcher.staging.artifacts import copy_to_site, has_apptainer, look_inside, open_at_site
-from launcher.staging.site_folder import cache_for
+from launcher.staging.site_folder import IN_PLACE, cache_for
 from launcher.util import paths
 from launcher.util.progress import log
 
-IN_PLACE = "site:"
 SELECTING = ("python", "extras", "groups", "default_groups")
 
 
@@ -61,11 +60,12 @@ class Needs:
         if ray:
             warn_if_unsupported(ray)
         asked = self.resources
-        if cuda and asked and asked.gpus and asked.gpu_vendor == "amd":
+        if cuda and asked and asked.gpus and not asked.accelerator.runs_cuda:
             raise RequestError(
-                f"{name} is built for CUDA {cuda}, which cannot use the AMD GPUs of "
-                + asked.partition,
-                hint="an --env with ROCm builds of your packages; or --gpus 0, for the CPUs alone",
+                f"{name} is built for CUDA {cuda}, which cannot use the "
+                f"{asked.accelerator.title} GPUs of {asked.partition}",
+                hint=f"an --env with {asked.accelerator.toolkit} builds of your packages; "
+                "or --gpus 0, for the CPUs alone",
             )
 
 
@@ -94,7 +94,7 @@ class Source:
         script = site_path(str(workdir or ".")) / script_of(command) if is_here else None
         found = find_environment(request, "ray-cuda" if gpus else "ray-cpu", script=script)
         spec = found.spec
-        if needs.resources and needs.resources.gpu_vendor == "amd":
+        if needs.resources and not needs.resources.accelerator.runs_cuda:
             with suppress(BuildError):  # a lock that is not made yet is checked once it is
                 needs.check_versions(spec.name, None, checked_lock(spec).cuda)
         return cls(request, needs, found)

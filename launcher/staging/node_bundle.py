@@ -1,6 +1,6 @@
-"""What travels with a job: the node scripts, their settings, and the agent.
+"""The files that travel with a job: the node scripts, their settings, and the agent.
 
-It is a copy, so that upgrading launcher never changes a job that is waiting or running.
+They are copies, so that upgrading launcher never changes a job that is waiting or running.
 """
 
 from __future__ import annotations
@@ -13,56 +13,44 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.build.artifact import Artifact
-from launcher.config.plan import Plan
-from launcher.node.constants import RAY_NEEDS, SMALLEST_STORE
-from launcher.sites import Site
-from launcher.state.folder_store import FolderStore
+from launcher.config.capabilities import Capabilities
+from launcher.config.request import Request
 from launcher.util import paths
 
-Value = str | int | Path | Sequence[str]
+ShellValue = str | int | Path | Sequence[str]
 
 
-def for_cluster(
-    record: FolderStore, plan: Plan, site: Site, artifact: Artifact
-) -> dict[str, bytes]:
-    asked = plan.resources
-    return runtime_files(
-        site,
-        artifact,
-        gpus=asked.gpus,
-        gpu_flag="--rocm" if asked.gpu_vendor == "amd" else "--nv",
-        shared=(str(record.folder), plan.workdir, plan.variables["LAUNCHER_DATA_DIR"]),
-        mounts=[word for m in plan.mounts for word in (m.source, m.target, "ro" * m.read_only)],
-        memory_kb=asked.memory // 1024,
-        ray_needs_kb=RAY_NEEDS // 1024,
-        store_needs_kb=2 * SMALLEST_STORE // 1024,
-        sbcast_nodes=site.slurm.sbcast_nodes or 0,
-        scheduler=plan.backend if plan.queued else "",
-        shared_folder="" if plan.backend == "local" else record.folder,
-    )
-
-
-def runtime_files(site: Site, artifact: Artifact, **settings: Value) -> dict[str, bytes]:
+def runtime_files(request: Request, artifact: Artifact, **settings: ShellValue) -> dict[str, bytes]:
+    """The contents of a `runtime` folder. Each of `settings` becomes a variable in node.env."""
+    site = request.site
     manifest = artifact.manifest
+    staged_size = manifest.size if manifest.format == "sif" else manifest.unpacked_size
     text = shell_settings(
         artifact=artifact.path,
         sha256=manifest.sha256,
         compression=manifest.compression,
         format=manifest.format,
         glibc=manifest.glibc,
-        needs_kb=(manifest.size if manifest.format == "sif" else manifest.unpacked_size) // 1024,
+        needs_kb=staged_size // 1024,
         binds=site.binds,
         ramdisk=site.ramdisk,
         disk=site.disk,
         **settings,
     )
-    scripts = sorted(paths.shipped("scripts").glob("*.sh"))
-    files = {script.name: script.read_bytes() for script in scripts}
-    files |= {"agent.pyz": agent(), "node.env": os.fsencode(text)}
+    files = {**scripts(request.caps), "agent.pyz": agent(), "node.env": os.fsencode(text)}
     return {f"runtime/{name}": data for name, data in files.items()}
 
 
+def scripts(caps: Capabilities) -> dict[str, bytes]:
+    """The shell scripts, by name. The backend's hooks get the name that hooks.sh looks for."""
+    files = {file.name: file.read_bytes() for file in sorted(paths.shipped("scripts").glob("*.sh"))}
+    if caps.hooks:
+        files["scheduler.sh"] = caps.hooks.read_bytes()
+    return files
+
+
 def agent() -> bytes:
+    """The package `launcher.node`, as a zip file that any Python can run."""
     modules = {"__main__.py": b"from launcher_node.main import main\n\nmain()\n"}
     for module in sorted((paths.PACKAGE / "node").glob("*.py")):
         modules[f"launcher_node/{module.name}"] = module.read_bytes()
@@ -73,10 +61,12 @@ def agent() -> bytes:
     return buffer.getvalue()
 
 
-def shell_settings(**values: Value) -> str:
+def shell_settings(**values: ShellValue) -> str:
+    """Bash code that assigns these values. A sequence becomes an array."""
     lines = []
     for name, value in values.items():
-        plain = isinstance(value, str | int | Path)
-        text = shlex.quote(str(value)) if plain else f"({shlex.join(value)})"  # type: ignore[arg-type]
-        lines.append(f"{name}={text}\n")
+        if isinstance(value, str | int | Path):
+            lines.append(f"{name}={shlex.quote(str(value))}\n")
+        else:
+            lines.append(f"{name}=({shlex.join(value)})\n")
     return "".join(lines)

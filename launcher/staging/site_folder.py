@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +14,11 @@ from launcher.hosts import HERE, Host
 from launcher.sites import Site
 from launcher.sites.model import WorkspaceRules
 from launcher.staging import workspaces
+from launcher.state.store import SiteRoot
 from launcher.util import paths
 
+# The prefix of a path that is at the site already, as in --artifact site:PATH.
+IN_PLACE = "site:"
 _INSIDE_WORKSPACE = "launcher"
 
 
@@ -76,3 +80,19 @@ class SiteFolder:
 
 def cache_for(request: Request) -> Path:
     return SiteFolder.of(request).cache()
+
+
+def remote_roots(request: Request, used_before: Sequence[SiteRoot]) -> list[SiteRoot]:
+    """The site's folders that are behind ssh.
+
+    Those that this machine has `used_before` replace the profile's, unless ssh is asked for.
+    """
+    ssh = request.options.ssh
+    roots = []
+    if request.host.ssh and (ssh or not used_before):
+        path = SiteFolder.of(request).find()
+        if path:
+            roots.append(SiteRoot(request.host, path))
+    if not request.caps.one_host:
+        roots += [root for root in used_before if ssh in (None, root.host.ssh)]
+    return list(dict.fromkeys(roots))

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from launcher.config.command import require_script, script_of
 from launcher.errors import ConfigError
 from launcher.hosts import Host
-from launcher.staging.environment import IN_PLACE, Source, site_path
-from launcher.util.units import parse_size
+from launcher.staging.environment import Source, site_path
+from launcher.staging.site_folder import IN_PLACE
 
 if TYPE_CHECKING:
     from launcher.staging.snapshot import Snapshot
@@ -31,7 +31,7 @@ class Workdir:
     ) -> Workdir:
         """Refuses what can be refused without asking the site."""
         text, request = str(given or "."), source.request
-        elsewhere = request.host.ssh or request.site.backend == "kuberay"
+        elsewhere = request.host.ssh or not request.caps.shared_files
         if elsewhere and text.startswith(IN_PLACE):
             return cls(text, request.host, None, script_of(command))
         if not (folder := site_path(text)).is_dir():
@@ -41,7 +41,7 @@ class Workdir:
             return cls(str(folder), request.host, None)
         from launcher.staging.snapshot import Snapshot
 
-        limit = parse_size(str(request.site.snapshot_limit))
+        limit = request.site.snapshot_bytes
         snapshot = Snapshot(folder, limit, source.own_files)
         _require_sent(script_of(command), folder, snapshot.names())
         return cls(text, request.host, snapshot)

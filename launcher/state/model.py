@@ -1,16 +1,39 @@
-"""The values that describe a cluster's state."""
+"""The values that describe the state of a cluster."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import msgspec
 
 from launcher.config.plan import Resources
 from launcher.errors import ClusterError
+from launcher.node.attempt import Outcome
+
+# Why a scheduler ended a job.
+EndReason = Literal["walltime", "memory", "cancelled", "preempted", "node-failure"]
+EndCause = Literal["command", "down", "idle", "lease", "failure", "request", "signal", EndReason]
+EndState = Literal["succeeded", "failed", "stopped"]
+State = Literal["queued", "staging", "starting", "running", "stopping", "unknown", EndState]
 
 
 class Ending(msgspec.Struct, frozen=True):
-    state: str  # succeeded, failed or stopped
-    cause: str  # command, down, idle, lease, failure, request, signal, or a scheduler's verdict
+    """How a cluster ended.
+
+    Attributes:
+        state: `succeeded`, `failed` or `stopped`.
+        cause: `command`, `down`, `idle`, `lease`, `failure`, `request` or `signal`; or the
+            scheduler's reason: `walltime`, `memory`, `cancelled`, `preempted` or `node-failure`.
+        exit_code: The command's exit code, or 125 if something else ended the command.
+        message: What happened, in words.
+        phase: What the cluster was doing when it failed: `staging`, `starting` or `running`.
+        node: The node that was at fault, if one was.
+        note: A warning about something that did not end the cluster.
+    """
+
+    state: EndState
+    cause: EndCause
     exit_code: int
     message: str
     phase: str = ""
@@ -19,7 +42,22 @@ class Ending(msgspec.Struct, frozen=True):
 
 
 class Node(msgspec.Struct, frozen=True):
-    """What Ray may hand out on one node. Sizes are in bytes."""
+    """One node, and what Ray may hand out on it.
+
+    Attributes:
+        name: The host's or the pod's name.
+        address: The IP address on which Ray listens.
+        cpus: The CPUs for tasks and actors.
+        gpus: The GPUs for tasks and actors.
+        heap: The memory for tasks and actors, in bytes.
+        object_store: The size of its object store, in bytes.
+        prefix: Where the environment is staged.
+        notices: Warnings from the node's start.
+        id: Its rank. For a node that `scale` added, the number of that call, a dot and its rank.
+        draining: Whether it takes no new work, and will leave.
+        holds: What keeps a draining node from leaving: `tasks`, `actors` or `objects`.
+        temp_dir: Ray's temporary folder on it.
+    """
 
     name: str
     address: str
@@ -29,17 +67,45 @@ class Node(msgspec.Struct, frozen=True):
     object_store: int
     prefix: str
     notices: tuple[str, ...]
-    id: str = ""  # its rank; for a node that `scale` added, ADDITION.RANK
+    id: str = ""
     draining: bool = False
-    holds: str = ""  # what keeps a draining node: tasks, actors or objects
+    holds: str = ""
     temp_dir: str = ""
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):
+    """A cluster at one moment. `launcher status --json` prints the same fields.
+
+    Attributes:
+        name: The cluster's name.
+        site: The name of its site.
+        state: `queued`, `staging`, `starting`, `running` or `stopping`; `succeeded`, `failed` or
+            `stopped` once it has ended; or `unknown` if the site does not answer.
+        reason: Why it is waiting, or why its state is unknown.
+        ending: How it ended, or None if it has not.
+        job: The scheduler's id for its job.
+        created: When it was submitted, in ISO 8601.
+        environment: The name of its environment, artifact or image.
+        resources: What it asked for.
+        command: The command that it runs. It is empty for an interactive cluster.
+        address: The address of Ray's head, for a driver on one of its nodes.
+        dashboard: The URL of Ray's dashboard, on the head.
+        nodes: The head, and then the workers that have joined.
+        folder: Where its state and logs are kept.
+        output: The folder for its results.
+        ssh: The host that those folders are on, if it is not this machine.
+        attempt: The number of the present attempt, from 1.
+        max_restarts: How often it may start again.
+        idle_timeout: The seconds of idleness after which it ends. 0 means never.
+        deadline: When its walltime ends, in seconds since 1970.
+        warned: Whether its command has been warned of the walltime.
+        pending: The nodes that `scale` has asked for and that have not joined yet.
+        events: One line for each restart, and for each node that left or failed to come.
+    """
+
     name: str
     site: str
-    # queued, staging, starting, running, stopping, an ending's state, or unknown
-    state: str
+    state: State
     reason: str = ""
     ending: Ending | None = None
     job: str = ""
@@ -52,17 +118,22 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     nodes: tuple[Node, ...] = ()
     folder: str
     output: str
-    ssh: str = ""  # the host that those folders are on, if not this one
+    ssh: str = ""
     attempt: int = 1
     max_restarts: int = 0
-    idle_timeout: int = 0  # in seconds; 0 is never
-    deadline: float | None = None  # when its walltime ends, in seconds since 1970
+    idle_timeout: int = 0
+    deadline: float | None = None
     warned: bool = False
-    pending: int = 0  # nodes that `scale` has asked for, and that have not joined yet
-    events: tuple[str, ...] = ()  # restarts, and the nodes that have left
+    pending: int = 0
+    events: tuple[str, ...] = ()
 
     def error(self) -> ClusterError | None:
-        """Why the cluster ended, unless its command decided that or it had none to finish."""
+        """The error that `Cluster.wait` raises for this status.
+
+        Returns:
+            None if the cluster is live, if its command ended it, or if it had no command and was
+            stopped.
+        """
         ending = self.ending
         if not ending or ending.cause == "command" or not ending.exit_code:
             return None
@@ -74,3 +145,66 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
         where = f" on {ending.node}" if ending.node else ""
         log += f" --node {ending.node}" if ending.node else " --job"
         return ClusterError(f"{self.name} failed{phase}{where}", detail=ending.message, log=log)
+
+
+class Allocation(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How to find a job again: by a scheduler's id, by a process, or by both."""
+
+    job: str = ""
+    host: str = ""
+    pid: int = 0
+    birth: str = ""  # tells the process from a later one that has the same pid
+
+
+class Departure(msgspec.Struct, frozen=True):
+    """A worker that has left the cluster."""
+
+    id: str
+    name: str
+    why: str
+
+
+class Members(msgspec.Struct, frozen=True, kw_only=True):
+    """The head's list of its nodes. The head itself comes first."""
+
+    nodes: tuple[Node, ...] = ()
+    left: tuple[Departure, ...] = ()
+    # The ids that `scale` has sent away. It is None if the head is too old to be scaled.
+    unwanted: tuple[str, ...] | None = None
+
+    @property
+    def workers(self) -> tuple[Node, ...]:
+        return self.nodes[1:]
+
+
+class Ready(Members, frozen=True, kw_only=True):
+    """What the head publishes once every node has joined."""
+
+    address: str = ""
+    dashboard: str = ""
+    ray: str = ""
+    python: str = ""
+    deadline: float | None = None
+
+
+class Secrets(msgspec.Struct, frozen=True):
+    token: str  # Ray's
+    key: str  # opens the port of the head's agent
+    environment: dict[str, str] = {}
+    storage_ca: str = ""
+
+
+@dataclass(frozen=True)
+class AttemptState:
+    """What the small files of one attempt said at one moment."""
+
+    allocation: Allocation | None = None
+    started: bool = False  # the job has begun to run
+    head: dict[str, Any] | None = None  # where the head's agent listens, for node.wire
+    ready: Ready | None = None
+    members: Members = field(default_factory=Members)
+    warned: bool = False  # the command has been warned of the walltime
+    outcome: Outcome | None = None  # why the attempt is ending, from the first who knew
+    restart_cause: str = ""  # why another attempt follows this one, if one does
+    finished: bool = False  # the nodes have cleaned up
+    ending: Ending | None = None  # a client's final account, once one has saved it

@@ -92,3 +92,8 @@ def show_time(seconds: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def ceil_div(amount: int, unit: int) -> int:
+    """How many whole units it takes to hold `amount`."""
+    return -(-amount // unit)

@@ -5,11 +5,11 @@ import shutil
 from pathlib import Path
 
 import launcher
+from launcher.backends.registry import load_site
 from launcher.build.artifact import MANIFEST_VERSION, Manifest
 from launcher.build.lock.locking import checked_lock
 from launcher.build.spec.environment import Selection
 from launcher.build.spec.reading import read_spec
-from launcher.sites import load_site
 from launcher.util import paths
 from launcher.util.files import read_versioned
 

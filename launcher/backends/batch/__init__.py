@@ -1,0 +1,1 @@
+"""What the backends share that run a job script and keep their state in a folder."""

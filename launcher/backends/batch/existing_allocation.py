@@ -1,28 +1,72 @@
-"""Sizes a cluster that runs inside an allocation which the user already holds."""
+"""A cluster inside a job that the user already holds. The job stays theirs."""
 
 from __future__ import annotations
 
-from launcher.backends.base import refuse_options
-from launcher.config.plan import Resources
+from collections.abc import Sequence
+from pathlib import Path
+
+from launcher.backends.base import JobState
+from launcher.backends.batch import process
+from launcher.backends.batch.backend import FolderBackend
+from launcher.backends.batch.scheduler import BatchJob, InAllocation, Scheduler, capabilities_of
+from launcher.config.plan import NodeShape, Resources
 from launcher.config.request import Request
 from launcher.errors import RequestError
+from launcher.sites import Site
+from launcher.state.folder_store import FolderStore
+from launcher.state.model import Allocation
 from launcher.util.progress import log
 from launcher.util.units import show_size
 
-Shape = tuple[int, int, int]  # a node's CPUs, GPUs and memory
+# A plan names this backend by its scheduler's name and this suffix.
+STEP_SUFFIX = "_step"
+
+
+class ExistingAllocationBackend(FolderBackend):
+    scheduler: Scheduler
+
+    def __init__(self, scheduler: Scheduler, in_allocation: InAllocation) -> None:
+        self.scheduler = scheduler
+        self.name = scheduler.name + STEP_SUFFIX
+        self.caps = capabilities_of(scheduler, queued=False)
+        self._in_allocation = in_allocation
+
+    def resolve_resources(self, request: Request, dry_run: bool) -> Resources:
+        return self._in_allocation.resolve_resources(request, dry_run)
+
+    def header(self, job: BatchJob, site: Site) -> list[str]:
+        return []
+
+    def fan_out(self, job: BatchJob, script: Path, first_slot: int = 0) -> list[str]:
+        return self.scheduler.fan_out(job, script)
+
+    def start_job(self, store: FolderStore) -> Allocation:
+        environment = self._in_allocation.environment()
+        return process.start(store, environment, store.plan.resources.within)
+
+    def poll(self, store: FolderStore) -> JobState:
+        return self._in_allocation.poll(store, process.is_running(store))
+
+    def cancel(self, store: FolderStore, force: bool = False) -> None:
+        self._in_allocation.cancel(store)
 
 
 def fit_within(
-    request: Request, job: str, variable: str, nodes: int, shapes: list[Shape], dry_run: bool
+    request: Request, job_variable: str, nodes: int, shapes: Sequence[NodeShape], dry_run: bool
 ) -> Resources:
-    """`variable` is what says that this shell is in the job."""
-    refuse_options(
-        request, f"inside the allocation of job {job}", "account", "partition", "max_restarts"
-    )
+    """The part of the enclosing job that the request asks for, which is all of it by default.
+
+    `job_variable` is the environment variable that puts this shell in the job.
+    """
+    job = request.enclosing_job_id
+    where = f"inside the allocation of job {job}"
+    request.refuse_options(where, "account", "partition", "max_restarts")
     if len(set(shapes)) > 1:
         log.warning("the nodes of job %s differ; each gives Ray what the smallest has", job)
     options = request.options
-    cpus, gpus, memory = (min(values) for values in zip(*shapes, strict=True))
+    cpus = min(shape.cpus for shape in shapes)
+    gpus = min(shape.gpus for shape in shapes)
+    memory = min(shape.memory for shape in shapes)
     asked = Resources(
         nodes=options.nodes or nodes,
         cpus=options.cpus or min(cpus, request.size.cpus or cpus),
@@ -40,6 +84,14 @@ def fit_within(
         if wanted > held and not dry_run:
             raise RequestError(
                 f"job {job}, which this shell is in, has less than --{option} asks for",
-                hint=f"--{option} {shown} or less; or unset {variable} to queue a new job",
+                hint=f"--{option} {shown} or less; or unset {job_variable} to queue a new job",
             )
     return asked
+
+
+def not_running(job_variable: str, job: str) -> RequestError:
+    """The error for a shell whose variable still names a job that has ended."""
+    return RequestError(
+        f"{job_variable} names job {job}, which is not running",
+        hint=f"leave this shell, or unset {job_variable} to queue a new job",
+    )

@@ -1,97 +1,79 @@
-"""The short job of --deep: gets it to the nodes, collects their reports, and clears up."""
+"""The short job of `doctor --deep`. It is submitted and fanned out just as a cluster's job is."""
 
 from __future__ import annotations
 
 import os
-import re
 import secrets
 import shlex
 import signal
 import subprocess
 import time
-from collections.abc import Iterator
 from contextlib import suppress
-from typing import Protocol
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from launcher.backends import JobState
-from launcher.backends.base import loading_modules
-from launcher.backends.slurm.scheduler import outside_any_job
+from launcher.backends.base import JobState
+from launcher.backends.batch.scheduler import BatchJob, Scheduler
+from launcher.backends.batch.submission import find_job_id
 from launcher.config.plan import Plan
 from launcher.diagnostics.checklist import Finding
 from launcher.diagnostics.context import CheckContext
 from launcher.diagnostics.node_checks import Report
-from launcher.diagnostics.storage import Storage
+from launcher.diagnostics.storage import StorageChecks
 from launcher.errors import LauncherError, RequestError, SchedulerError
-from launcher.hosts import CommandResult, Host, transfer
-from launcher.sites import Partition, Site
+from launcher.hosts import transfer
+from launcher.sites import Partition
 from launcher.staging import node_bundle
 from launcher.util import paths
 from launcher.util.progress import log
+from launcher.util.retry import backoff, polling
 from launcher.util.units import counted
 
 _WALLTIME = 60
 _CANCEL_SECONDS = 40
-_SILENT_SECONDS = 120
-_SCRIPTS = (
-    *("probe.sh", "probe-job.sh", "probe-notes.sh"),
-    *("folders.sh", "stage.sh", "once.sh", "variables.sh"),
-)
-_SMALLER = "--nodes 1, less of each, or another --partition"
+_SILENCE_SECONDS = 120
 
 
-class Scheduler(Protocol):
-    @property
-    def SUBMIT(self) -> tuple[str, ...]: ...
-    def check_scheduler(self, context: CheckContext) -> Finding: ...
-    def check_account(self, context: CheckContext) -> Finding: ...
-    def check_header(self, context: CheckContext) -> Finding: ...
-    def header(self, plan: Plan, site: Site) -> list[str]: ...
-    def refusal(self, done: CommandResult) -> RequestError: ...
-    def ask(self, host: Host, job: str) -> JobState: ...
-    def withdraw(self, host: Host, job_name: str) -> None: ...
-    def hidden(self, plan: Plan) -> str:
-        """The variables that must not reach the submit command."""
-
-
-class Probe:
+class ProbeJob:
     def __init__(
-        self, context: CheckContext, storage: Storage, scheduler: Scheduler | None
+        self, context: CheckContext, storage: StorageChecks, scheduler: Scheduler | None
     ) -> None:
-        self._context, self._storage, self._scheduler = context, storage, scheduler
-        self._host, self._site = context.host, context.site
-        self.reports: list[Report] = []
-        self._given: list[str] = []  # the job's nodes, as the first of them saw it
+        self._context = context
+        self._storage = storage
+        self._scheduler = scheduler
+        self._host = context.host
+        self._hosts: list[str] = []  # the job's nodes, as the first of them listed them
         self._started = False
+        self.reports: list[Report] = []  # those that are complete
 
     def run(self) -> Finding:
-        plan = self._plan()
+        """Runs scripts/probe.sh on each node, collects the reports, and removes its files."""
         # Without a workspace there is no site folder, and allocating one would leave it behind.
         self._base = self._storage.nearest or paths.home(self._host.environ)
-        # One level down, so that an installation that is cut short is removed too.
-        self._folder = folder = self._base / f".launcher-doctor-{secrets.token_hex(4)}/job"
-        ranks = range(plan.resources.nodes)
+        job = self._job(self._base / f".launcher-doctor-{secrets.token_hex(4)}")
+        nodes = job.plan.resources.nodes
         try:
-            transfer.install(self._host, folder, self._files(plan))
-            if plan.queued and self._scheduler:
-                name, job = self._queue(self._scheduler, plan)
+            transfer.install(self._host, job.folder, self._files(job))
+            if self._scheduler and job.plan.queued:
+                name, state = _run_in_queue(self._scheduler, job)
             else:
-                name, job = "the probe", self._run_here()
-            wanted = ["started", "given", *(f"report.{rank}" for rank in ranks)]
-            started, given, *reports = self._host.read(*(folder / file for file in wanted))
-            said = self._host.tail(folder / "log", 4)
+                name, state = "the probe", self._run_here(job)
+            files = ["started", "hosts", *(f"report.{rank}" for rank in range(nodes))]
+            started, hosts, *texts = self._host.read(*(job.folder / file for file in files))
+            output = self._host.tail(job.folder / "log", 4)
         finally:
-            self._remove_folder()
-        self._started, self._given = bool(started), os.fsdecode(given or b"").split()
-        found = [Report.parse(text.decode(errors="replace")) for text in reports if text]
-        self.reports = [report for report in found if report.has("end")]
-        return self._outcome(name, job, len(ranks), found, said)
+            self._remove(job.folder.parent)
+        self._started = bool(started)
+        self._hosts = os.fsdecode(hosts or b"").split()
+        reports = [Report.parse(text.decode(errors="replace")) for text in texts if text]
+        self.reports = [report for report in reports if report.has("end")]
+        return self._finding(name, state, nodes, reports, output)
 
     def check_shared(self) -> Finding:
-        heard = {report.node.partition(".")[0] for report in self.reports}
-        silent = [node for node in self._given if node.partition(".")[0] not in heard]
-        if not self._started or len(self.reports) < len(self._given):
+        reported = {report.node.partition(".")[0] for report in self.reports}
+        silent = [host for host in self._hosts if host.partition(".")[0] not in reported]
+        if not self._started or len(self.reports) < len(self._hosts):
             who = ", ".join(silent) or "the job's first node"
             fix = "name a folder that all nodes share as `scratch` in a profile of your own"
             return Finding("failed", f"{who} wrote nothing to {self._base}", fix)
@@ -99,148 +81,176 @@ class Probe:
             return Finding("skipped", "there is no workspace yet, so the job ran from your home")
         return Finding("ok", f"each node reads and writes {self._base}")
 
+    def _job(self, parent: Path) -> BatchJob:
+        folder = parent / "job"  # one level down, so that a half-made folder is removed with it
+        return BatchJob(
+            host=self._host,
+            plan=self._plan(),
+            script=folder / "job.sh",
+            log=Path(os.devnull),  # its nodes may not see the folder, and it must start even so
+            folder=folder,
+            runtime=folder / "runtime",
+            submission=folder / "submission",
+            variables=folder / "submission.variables",
+        )
+
     def _plan(self) -> Plan:
+        """The user's plan for a minute, and on two nodes unless they named a number."""
         plan = self._context.plan
-        asked, nodes = plan.resources, plan.resources.nodes
-        if not self._scheduler:
+        nodes = plan.resources.nodes
+        if plan.one_host:
             nodes = 1
         elif "nodes" not in self._context.request.explicit_options:
-            most = self._site.partitions.get(asked.partition, Partition()).max_nodes
-            nodes = min(2, (most or 2) if plan.queued else nodes)
-        resources = replace(asked, nodes=nodes, time=_WALLTIME)
+            partition = self._context.site.partitions.get(plan.resources.partition, Partition())
+            available = (partition.max_nodes or 2) if plan.queued else nodes
+            nodes = min(2, available)
+        resources = replace(plan.resources, nodes=nodes, time=_WALLTIME)
         return replace(plan, job_name=f"doctor.{secrets.token_hex(4)}", resources=resources)
 
-    def _files(self, plan: Plan) -> dict[str, bytes]:
-        site, asked, folder = self._site, plan.resources, shlex.quote(str(self._folder))
-        lines = [
-            "#!/bin/bash",
-            *(self._scheduler.header(plan, site) if self._scheduler and plan.queued else []),
-            f"echo yes >{folder}/started && exec >>{folder}/log 2>&1 || exit 125",
-            f"[ ! -e {folder}/saved.sh ] || source {folder}/saved.sh",
-            loading_modules(site),
-            site.prologue,
-            f"exec bash {folder}/probe-job.sh\n",
-        ]
+    def _files(self, job: BatchJob) -> dict[str, bytes]:
+        site = self._context.site
+        asked = job.plan.resources
         settings = node_bundle.shell_settings(
-            backend=str(site.backend),
             within=asked.within,
             count=asked.nodes,
-            cpus=asked.cpus,
             gpus=asked.gpus,
             ramdisk=site.ramdisk,
             disk=site.disk,
             interface=site.interface,
-            shared_folder=self._folder if self._scheduler else "",
+            shared_folder="" if job.plan.one_host else job.folder,
         )
-        # They are there from the start, since NFS would remember for a while that they were not.
-        written = [f"{kind}.{rank}" for kind in ("report", "door") for rank in range(asked.nodes)]
-        return {
-            **{name: (paths.shipped("scripts") / name).read_bytes() for name in _SCRIPTS},
-            **dict.fromkeys(["started", "given", "log", *written], b""),
-            "job.sh": os.fsencode("\n".join(lines)),
-            "probe.env": os.fsencode(settings),
-        }
+        runtime = node_bundle.scripts(self._context.request.caps)
+        runtime["probe.env"] = os.fsencode(settings)
+        files = {f"runtime/{name}": data for name, data in runtime.items()}
+        # These exist from the start, since NFS would remember for a while that they did not.
+        files |= dict.fromkeys(["started", "hosts", "log"], b"")
+        for rank in range(asked.nodes):
+            files |= dict.fromkeys([f"report.{rank}", f"listener.{rank}"], b"")
+        files[job.script.name] = os.fsencode(self._script(job))
+        return files
 
-    def _queue(self, scheduler: Scheduler, plan: Plan) -> tuple[str, JobState]:
-        host, folder = self._host, self._folder
-        once = ["bash", "-c", 'cd "$0" && exec bash once.sh "$0/submission" "$@"', str(folder)]
-        if self._site.backend == "pbs":  # which passes on no variables
-            host.check_output('bash "$1/variables.sh" "$1/saved.sh"', folder)
-        try:
-            argv = [*once, *scheduler.SUBMIT, str(folder / "job.sh")]
-            done = host.run(argv, without=scheduler.hidden(plan), timeout=140)
-            if done.code or not (number := _job_id(done)):
-                error = scheduler.refusal(done)
-                error.message += f" for {plan.resources}"
-                raise error
-            log.info("Submitted job %s: %s. Ctrl-C cancels it", number, plan.resources)
-            return f"job {number}", self._await_end(scheduler, number)
-        except BaseException:
-            try:
-                # This waits for a submission that is under way, and forestalls a later one.
-                number = _job_id(host.run([*once, "false"], timeout=140))
-                scheduler.withdraw(host, plan.job_name)
-                for _ in _backing_off(_CANCEL_SECONDS if number else 0):
-                    if scheduler.ask(host, number).state == "ended":
-                        break
-            except LauncherError as error:
-                log.warning("the job %s may be left: %s", plan.job_name, error)
-            raise
+    def _script(self, job: BatchJob) -> str:
+        site = self._context.site
+        scheduler = self._scheduler
+        header = scheduler.header(job, site) if scheduler and job.plan.queued else []
+        fan_out = scheduler.fan_out(job, job.runtime / "probe.sh") if scheduler else []
+        start = ["exec", "bash", str(job.runtime / "probe-job.sh"), str(job.folder), *fan_out]
+        folder = shlex.quote(str(job.folder))
+        lines = [
+            "#!/bin/bash",
+            *header,
+            f"echo yes >{folder}/started && exec >>{folder}/log 2>&1 || exit 125",
+            site.load_modules_command(),
+            site.prologue,
+            shlex.join(start),
+        ]
+        return "\n".join(lines) + "\n"
 
-    def _await_end(self, scheduler: Scheduler, number: str) -> JobState:
-        told, answered = {""}, time.monotonic()
-        for _ in _backing_off(float("inf")):
-            try:
-                job, answered = scheduler.ask(self._host, number), time.monotonic()
-            except SchedulerError:
-                if time.monotonic() > answered + _SILENT_SECONDS:
-                    raise
-                continue
-            if job.state == "ended":
-                break
-            if job.unschedulable:
-                raise RequestError(f"job {number} can never run", detail=job.reason, hint=_SMALLER)
-            if job.state == "queued" and job.reason not in told:
-                log.info("Waiting in the queue: %s", job.reason)
-                told.add(job.reason)
-        return job
-
-    def _run_here(self) -> JobState:
-        """On this machine, or in the allocation that this shell holds."""
-        env = outside_any_job() if self._site.backend == "slurm" else None
-        argv = ["bash", str(self._folder / "job.sh")]
+    def _run_here(self, job: BatchJob) -> JobState:
+        """Runs the job on this machine, or in the allocation that this shell holds."""
+        in_allocation = self._scheduler.in_allocation if self._scheduler else None
         with subprocess.Popen(
-            argv, env=env, stdin=subprocess.DEVNULL, start_new_session=True
-        ) as job:
+            ["bash", str(job.script)],
+            env=in_allocation.environment() if in_allocation else None,
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+        ) as process:
             try:
-                return JobState("ended", f"exit status {job.wait(_WALLTIME)}")
+                return JobState("ended", f"exit status {process.wait(_WALLTIME)}")
             except subprocess.TimeoutExpired:
                 return JobState("ended", "it took over a minute", "walltime")
             finally:
-                if job.poll() is None:
-                    os.killpg(job.pid, signal.SIGTERM)
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGTERM)
                     with suppress(subprocess.TimeoutExpired):
-                        job.wait(_CANCEL_SECONDS)
-                    job.kill()
+                        process.wait(_CANCEL_SECONDS)
+                    process.kill()
 
-    def _remove_folder(self) -> None:
+    def _remove(self, folder: Path) -> None:
         try:
-            self._host.check_output('rm -rf "$1"', self._folder.parent)
+            self._host.check_output('rm -rf "$1"', folder)
         except (OSError, LauncherError) as error:
-            log.warning("%s is left: %s", self._folder.parent, error)
+            log.warning("%s is left: %s", folder, error)
 
-    def _outcome(
-        self, name: str, job: JobState, count: int, found: list[Report], said: str
+    def _finding(
+        self, name: str, state: JobState, nodes: int, reports: list[Report], output: str
     ) -> Finding:
-        ran = f"{name} ran on {', '.join(self._given)}"
-        if len(self.reports) == count:
+        ran = f"{name} ran on {', '.join(self._hosts)}"
+        if len(self.reports) == nodes:
             return Finding("ok", ran)
-        ended = f"{name} ended ({job.reason})" if job.reason else f"{name} ended"
-        if job.end_reason or len(found) > len(self.reports):
-            stuck = ", ".join(report.node for report in found if not report.has("end"))
-            seen = f"{ended} before {stuck or 'the nodes'} had reported\n{said}"
+        ended = f"{name} ended ({state.reason})" if state.reason else f"{name} ended"
+        if state.end_reason or len(reports) > len(self.reports):
+            stuck = ", ".join(report.node for report in reports if not report.has("end"))
+            seen = f"{ended} before {stuck or 'the nodes'} had reported\n{output}"
             return Finding("failed", seen, "run it again; if this stays, tell the site's support")
         if not self._started:
             return Finding("warning", f"{ended} without a word", "see the next check")
-        if len(self._given) < count and found:
-            seen = f"{ran}, and {counted(count, 'node')} were asked for"
-            return Finding(
-                "failed", seen, "place under [pbs], or drop under [slurm], in the profile"
-            )
-        if not found:
+        if 0 < len(self._hosts) < nodes:
+            seen = f"{ran}, and {counted(nodes, 'node')} were asked for"
+            table = self._context.site.backend
+            return Finding("failed", seen, f"correct the table [{table}] in the site profile")
+        if not reports:
             fix = "correct `modules`, `prologue` or `directives` in the site profile"
-            return Finding("failed", f"{ended} before it reached the nodes\n{said}", fix)
-        return Finding("warning", f"{ran}, and not all reported\n{said}", "see the next check")
+            return Finding("failed", f"{ended} before it reached the nodes\n{output}", fix)
+        return Finding("warning", f"{ran}, and not all reported\n{output}", "see the next check")
 
 
-def _job_id(done: CommandResult) -> str:
-    found = re.findall(r"^(\d+(?:\.[^\s;]+)?)(?:;.*)?$", done.text, re.M)
-    return str(found[-1]) if found else ""
+def _run_in_queue(scheduler: Scheduler, job: BatchJob) -> tuple[str, JobState]:
+    """Returns what to call the job, and its last state. Any failure or Ctrl-C cancels it."""
+    try:
+        job_id = _submit(scheduler, job)
+        log.info("Submitted job %s: %s. Ctrl-C cancels it", job_id, job.plan.resources)
+        return f"job {job_id}", _await_end(scheduler, job, job_id)
+    except BaseException:
+        try:
+            _withdraw(scheduler, job)
+        except LauncherError as error:
+            log.warning("the job %s may be left: %s", job.plan.job_name, error)
+        raise
 
 
-def _backing_off(seconds: float) -> Iterator[None]:
-    deadline, pause = time.monotonic() + seconds, 0.3
-    while time.monotonic() < deadline:
-        yield
-        time.sleep(pause)
-        pause = min(pause * 1.4, 15)
+def _submit(scheduler: Scheduler, job: BatchJob) -> str:
+    try:
+        scheduler.submit(job)
+    except RequestError as error:
+        message = f"{scheduler.title} refuses it for {job.plan.resources}"
+        hint = scheduler.fix_for_refusal(error.detail)
+        raise RequestError(message, detail=error.detail, hint=hint) from None
+    job_id = find_job_id(scheduler, job)
+    if not job_id:
+        raise SchedulerError(f"{scheduler.title} did not say whether it took the job")
+    return job_id
+
+
+def _await_end(scheduler: Scheduler, job: BatchJob, job_id: str) -> JobState:
+    reported = {""}
+    last_answer = time.monotonic()
+    for _ in polling(backoff(0.3, 1.4, 15)):
+        try:
+            state = scheduler.poll(job, job_id)
+        except SchedulerError:
+            if time.monotonic() > last_answer + _SILENCE_SECONDS:
+                raise
+            continue
+        last_answer = time.monotonic()
+        if state.state == "ended":
+            break
+        if state.unschedulable or state.blocked:
+            hint = "--nodes 1, less of each, or another --partition"
+            raise RequestError(f"job {job_id} can never run", detail=state.reason, hint=hint)
+        if state.state == "queued" and state.reason not in reported:
+            log.info("Waiting in the queue: %s", state.reason)
+            reported.add(state.reason)
+    return state
+
+
+def _withdraw(scheduler: Scheduler, job: BatchJob) -> None:
+    # This waits for a submission that is under way, and keeps a later one from happening.
+    job.submit_once(["false"])
+    job_id = find_job_id(scheduler, job)
+    if not job_id:
+        return
+    scheduler.cancel(job, job_id, force=False)
+    for _ in polling(backoff(0.3, 1.4, 15), _CANCEL_SECONDS):
+        if scheduler.poll(job, job_id).state == "ended":
+            return

@@ -1,64 +1,141 @@
-"""What Slurm and PBS have in common: submitting a job exactly once, and finding it again."""
+"""A cluster as a job in a batch scheduler's queue."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
+from launcher.backends.base import JobState, NodeShell
+from launcher.backends.batch.backend import FolderBackend
+from launcher.backends.batch.scheduler import BatchJob, Scheduler, capabilities_of
+from launcher.backends.batch.submission import await_answer, find_job_id, require_submit_program
+from launcher.backends.batch.worker_job import worker_jobs_of
+from launcher.config.plan import Resources
 from launcher.config.request import Request
 from launcher.errors import RequestError, SchedulerError
-from launcher.hosts import CommandResult
-from launcher.state.folder_store import Allocation, FolderStore
+from launcher.sites import Site
+from launcher.state.folder_store import FolderStore
+from launcher.state.model import Allocation, EndReason
+from launcher.util.progress import log
+from launcher.util.units import counted
+
+# The word that scripts/restart.sh takes for each reason that allows a restart.
+_RESTART_CAUSES: dict[EndReason | None, str] = {
+    None: "",
+    "walltime": "walltime",
+    "preempted": "preempted",
+    "node-failure": "lost",
+}
 
 
-def require_scheduler(request: Request) -> None:
-    site, host = request.site, request.host
-    if not host.has_program(site.submitter):
-        scheduler = "Slurm" if site.backend == "slurm" else "PBS"
-        raise RequestError(
-            f"{site.name} runs {scheduler}, and {host.ssh or 'this machine'} "
-            f"has no {site.submitter}",
-            hint="another --ssh or --site"
-            if host.ssh
-            else "--ssh USER@HOST, or run launcher on the site's login node",
-        )
+class QueuedBackend(FolderBackend):
+    scheduler: Scheduler
 
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.name = scheduler.name
+        self.caps = capabilities_of(scheduler, queued=True)
 
-def submit_once(record: FolderStore, argv: Sequence[str], without: str) -> CommandResult:
-    """If the connection breaks, the call is made again, and gives the first one's answer."""
-    once = ["bash", str(record.runtime / "once.sh"), str(record.submission)]
-    return record.host.run([*once, *argv, record.script], without=without, timeout=140)
+    def enclosing_job_id(self) -> str:
+        in_allocation = self.scheduler.in_allocation
+        return in_allocation.enclosing_job_id() if in_allocation else ""
 
+    def resolve_resources(self, request: Request, dry_run: bool) -> Resources:
+        return self.scheduler.resolve_resources(request)
 
-def await_answer(record: FolderStore) -> None:
-    """A submission that is under way would otherwise make its job after we have looked."""
-    script = "while [[ -d $1 && ! -e $1/code ]] && ((++tries < 650)); do sleep 0.2; done"
-    if not record.allocation():
-        record.host.shell(script, record.submission)
+    def require_scheduler(self, request: Request) -> None:
+        require_submit_program(self.scheduler, request)
 
+    def header(self, job: BatchJob, site: Site) -> list[str]:
+        return self.scheduler.header(job, site)
 
-def refusal(scheduler: str, done: CommandResult) -> RequestError:
-    hint = "--dry-run shows the header that was sent"
-    return RequestError(f"{scheduler} refused the job", detail=done.complaint, hint=hint)
+    def fan_out(self, job: BatchJob, script: Path, first_slot: int = 0) -> list[str]:
+        return self.scheduler.fan_out(job, script)
 
+    def submit(self, store: FolderStore) -> None:
+        allocation = self.start_job(store)
+        if not store.allocation():
+            store.save_allocation(allocation)
+        log.info("Submitted %s as job %s", store.plan.name, allocation.job)
+        self._queue_restarts(store)
 
-def submitted(record: FolderStore, scheduler: str, job: str) -> Allocation:
-    if not job:
-        raise SchedulerError(
-            f"{scheduler} did not say whether it took the job",
-            hint=f"launcher status {record.plan.name}, in a minute",
-        )
-    return Allocation(job)
+    def start_job(self, store: FolderStore) -> Allocation:
+        title = self.scheduler.title
+        earlier = (store.at_attempt(n).allocation() for n in range(1, store.attempt_number))
+        after = [allocation.job for allocation in earlier if allocation]
+        job = dataclasses.replace(BatchJob.of(store), after=after)
+        self.scheduler.submit(job)
+        job_id = self._job_id(store)
+        if not job_id:
+            raise SchedulerError(
+                f"{title} did not say whether it took the job",
+                hint=f"launcher status {store.plan.name}, in a minute",
+            )
+        first_word = None if after else self.scheduler.confirm(job, job_id)
+        if first_word and first_word.unschedulable:
+            self.cancel(store)
+            raise RequestError(
+                f"{title} can never run this job",
+                detail=first_word.reason,
+                hint="fewer --nodes or less of each, another --queue, or a change to the profile",
+            )
+        return Allocation(job_id)
 
+    def poll(self, store: FolderStore) -> JobState:
+        return self.scheduler.poll(BatchJob.of(store), self._job_id(store))
 
-def job_id(record: FolderStore, pattern: str, by_name: Callable[[], str]) -> str:
-    """Without a clear answer the job may exist all the same. Its name is unique, so look."""
-    if allocation := record.allocation():
-        return allocation.job
-    answer = (record.host.read(record.submission / "stdout")[0] or b"").decode(errors="replace")
-    if not (ids := re.findall(pattern, answer, re.M) or by_name().split()):
-        return ""
-    with suppress(OSError):
-        record.save_allocation(Allocation(ids[-1]))
-    return str(ids[-1])
+    def cancel(self, store: FolderStore, force: bool = False) -> None:
+        job = BatchJob.of(store)
+        if not store.allocation():
+            await_answer(job)
+        job_id = self._job_id(store)
+        if job_id:
+            self.scheduler.cancel(job, job_id, force)
+
+    def schedule_restart(self, store: FolderStore, end_reason: EndReason | None) -> bool:
+        if end_reason not in _RESTART_CAUSES or store.attempt_number > store.plan.max_restarts:
+            return False
+        next_submission = store.later_attempts()[0].submission
+        if not store.host.glob(next_submission.parent, next_submission.name):
+            return False
+        # The job may have been killed before it could decide this, so the same code is run here.
+        script = 'source "$1/restart.sh" && goes_again "$2" "$3"'
+        cause = _RESTART_CAUSES[end_reason]
+        return not store.host.shell(script, store.runtime, store.attempt.folder, cause).code
+
+    def withdraw_queued_jobs(self, store: FolderStore) -> None:
+        # The last restart goes first, or it would be free to start.
+        for other in [*reversed(store.later_attempts()), *worker_jobs_of(store)]:
+            state = other.read_state()
+            if not state.started and not state.finished:
+                self.cancel(other)
+
+    def shells_in_job(self, request: Request, job_id: str) -> Iterator[NodeShell]:
+        return self.scheduler.shells_in_job(request.host, request.site, job_id)
+
+    def _queue_restarts(self, store: FolderStore) -> None:
+        """Queues each restart behind the one before, as nobody may be there to do it later."""
+        for later in store.later_attempts():
+            try:
+                later.save_allocation(self.start_job(later))
+            except RequestError as error:
+                leftovers = (later.submission, later.variables, later.attempt.folder)
+                store.host.shell('rm -rf "$@"', *leftovers)
+                if not store.read_state().outcome:
+                    queued = counted(later.attempt_number - 2, "restart")
+                    cause = error.detail or error.message
+                    log.warning("only %s could be queued: %s", queued, cause)
+                return
+
+    def _job_id(self, store: FolderStore) -> str:
+        """The id of the store's job, or an empty string if there is no such job."""
+        allocation = store.allocation()
+        if allocation:
+            return allocation.job
+        job_id = find_job_id(self.scheduler, BatchJob.of(store))
+        if job_id:
+            with suppress(OSError):
+                store.save_allocation(Allocation(job_id))
+        return job_id

@@ -1,122 +1,200 @@
-"""Further nodes as further jobs, or on this machine as further processes."""
+"""Adds nodes to a cluster as further jobs, or on this machine as further processes."""
 
 from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
+from typing import Protocol
 
-from launcher.backends import get_backend
-from launcher.backends.batch import growth
-from launcher.backends.batch.growth import Members
-from launcher.backends.batch.worker_job import WorkerJob, worker_jobs_of
+from launcher.backends.base import JobState, Scaler, ScalingProgress
+from launcher.backends.batch.worker_job import (
+    WorkerJob,
+    WorkerRequest,
+    pending_jobs,
+    scaling_progress,
+    worker_jobs_of,
+)
+from launcher.config.capabilities import Capabilities
 from launcher.config.options import Options
+from launcher.config.plan import Resources
 from launcher.config.request import Request
-from launcher.errors import ClusterError, RequestError
+from launcher.errors import FAILURE_CODE, ClusterError, RequestError, SchedulerError
 from launcher.hosts import transfer
 from launcher.node.attempt import Outcome
 from launcher.sites import Site
 from launcher.state.folder_store import FolderStore
+from launcher.state.model import Allocation, Members
 from launcher.util.files import encode_json
 from launcher.util.progress import log
 from launcher.util.units import MIB
 
+_CLEAN_UP_SECONDS = 25
 
-class Jobs:
-    def __init__(self, record: FolderStore) -> None:
-        self._record, self._backend = record, get_backend(record.plan.backend)
-        self._warned: set[str] = set()
+
+class JobRunner(Protocol):
+    """The part of FolderBackend that the scaler uses."""
+
+    caps: Capabilities
+
+    def resolve_resources(self, request: Request, dry_run: bool) -> Resources: ...
+    def saved_profile(self, store: FolderStore) -> Site | None: ...
+    def job_script(self, store: FolderStore, site: Site) -> str: ...
+    def start_job(self, store: FolderStore) -> Allocation: ...
+    def poll(self, store: FolderStore) -> JobState: ...
+    def cancel(self, store: FolderStore, force: bool = False) -> None: ...
+
+
+class BatchScaler(Scaler):
+    def __init__(self, store: FolderStore, runner: JobRunner) -> None:
+        self._store = store
+        self._runner = runner
+        self._warned_of: set[str] = set()
+
+    def progress(self, members: Members) -> ScalingProgress:
+        return scaling_progress(self._store, members)
 
     def pending(self, members: Members) -> int:
-        return sum(len(ids) for _, ids in growth.coming(self._record, members))
+        return self.progress(members).pending
 
     def add(self, count: int, members: Members) -> None:
-        record, plan = self._record, self._record.plan
+        store = self._store
+        plan = store.plan
         if plan.resources.within:
             raise RequestError(
                 f"{plan.name} is a part of job {plan.resources.within}, and cannot outgrow that",
                 hint="start the cluster outside the allocation",
             )
-        site, others = record.profile(), worker_jobs_of(record)
+        site = self._runner.saved_profile(store)
         assert site
-        first = self._first_free_slot(members, others)
-        self._require_fit(site, count if plan.queued else first + count)
-        deadline = (record.read_state().ready or {}).get("deadline")
-        seconds = max(60, int(deadline - time.time())) if deadline and plan.queued else 0
-        about = {"attempt": record.number, "nodes": count, "first": first, "time": seconds}
-        addition = WorkerJob(record, len(others) + 1, about)
-        addition.avoid = tuple({node["name"].partition("+")[0]: 0 for node in members["nodes"]})
-        script = self._backend.render(addition.job_plan, site, addition)
-        files = {"addition.json": encode_json(about), "job.sh": os.fsencode(script)}
-        if not transfer.install(record.host, addition.attempt.folder, files):
+        others = worker_jobs_of(store)
+        first_slot = self._first_free_slot(members, others)
+        self._require_fit(site, count if plan.queued else first_slot + count)
+        request = WorkerRequest(store.attempt_number, count, first_slot, self._seconds_left())
+        job = WorkerJob(store, len(others) + 1, request)
+        job.avoid = tuple(dict.fromkeys(node.name.partition("+")[0] for node in members.nodes))
+        files = {
+            job.attempt.addition.name: encode_json(request),
+            job.script.name: os.fsencode(self._runner.job_script(job, site)),
+            "joins": f"{request.attempt}\n".encode(),  # for the job script, which reads no JSON
+        }
+        if not transfer.install(store.host, job.attempt.folder, files):
             raise ClusterError(f"another `scale` is changing {plan.name}", hint="call it again")
         try:
-            allocation = self._backend.submit(addition)
+            allocation = self._runner.start_job(job)
         except RequestError:
-            addition.discard()
+            job.discard()
             raise
-        addition.save_allocation(allocation)
+        job.save_allocation(allocation)
         if plan.queued:
             log.info("Submitted job %s", allocation.job)
-        if record.read_state().outcome:  # the head may have looked for such jobs a moment ago
-            self._backend.cancel(addition)
+        if store.read_state().outcome:  # the head may have looked for such jobs a moment ago
+            self._runner.cancel(job)
 
     def withdraw(self, count: int, members: Members) -> list[str]:
         unwanted: list[str] = []
-        for addition, ids in reversed(growth.coming(self._record, members)):
+        for job, ids in reversed(pending_jobs(self._store, members)):
             going = ids[len(ids) - min(count, len(ids)) :]
             count -= len(going)
-            if going and not addition.read_state().started:
-                # A job cannot be made smaller while it waits.
-                addition.claim(Outcome("stopped", 0))
-                self._backend.cancel(addition)
-                addition.discard()
-                if rest := len(ids) - len(going):
-                    self.add(rest, members)
-            else:
+            if not going or job.read_state().started:
                 unwanted += going
+                continue
+            # A job cannot be made smaller while it waits, so a smaller one replaces it.
+            job.set_outcome_if_unset(Outcome("stopped", 0))
+            self._runner.cancel(job)
+            job.discard()
+            if len(ids) > len(going):
+                self.add(len(ids) - len(going), members)
         return unwanted
 
     def pending_reason(self, members: Members) -> str:
-        return growth.ask_after(self._record, members)
+        return self.poll_worker_jobs(members)
+
+    def poll_worker_jobs(self, members: Members) -> str:
+        reason = ""
+        for job, _ in pending_jobs(self._store, members):
+            with suppress(SchedulerError, OSError):
+                polled = self._runner.poll(job)
+                if polled.state == "queued":
+                    reason = reason or polled.reason
+                if polled.unschedulable or (polled.state == "ended" and job.allocation()):
+                    message = f"their job: {polled.end_reason or polled.reason or 'it has ended'}"
+                    job.set_outcome_if_unset(Outcome("failed", FAILURE_CODE, message=message))
+                    self._runner.cancel(job)
+        return reason
 
     def has_released(self, ids: list[str], members: Members) -> bool:
-        record, live = self._record, {node["id"] for node in members["nodes"]}
-        whole = [each for each in worker_jobs_of(record) if not live & set(each.ids)]
-        ending = [each for each in whole if set(each.ids) & set(ids)]
-        if not all(each.read_state().finished for each in ending):
+        store = self._store
+        live = {node.id for node in members.nodes}
+        emptied = [job for job in worker_jobs_of(store) if live.isdisjoint(job.ids)]
+        ending = [job for job in emptied if set(job.ids) & set(ids)]
+        if not all(job.read_state().finished for job in ending):
             return False
-        # A job's first host runs its script, and so stays while the job has other nodes.
-        single = [id for id in ids if not any(id in each.ids for each in ending)]
-        single = [id for id in single if not id.endswith(".0")]
-        answers = record.host.read(*(record.node_folder(id) / "released" for id in single))
-        for answer in filter(
-            None, (text.decode(errors="replace").strip() for text in answers if text)
-        ):
-            if answer not in self._warned:
-                self._warned.add(answer)
-                log.warning("the scheduler keeps a drained node until its job ends: %s", answer)
+        # The other nodes are given back one by one. A job's first host runs its script, and so
+        # stays for as long as the job has other nodes.
+        in_ending_job = {node_id for job in ending for node_id in job.ids}
+        single = [each for each in ids if each not in in_ending_job and not each.endswith(".0")]
+        answers = store.read_files(*(store.node_folder(each) / "released" for each in single))
+        for answer in answers:
+            refusal = (answer or b"").decode(errors="replace").strip()
+            if refusal and refusal not in self._warned_of:
+                self._warned_of.add(refusal)
+                log.warning("the scheduler keeps a drained node until its job ends: %s", refusal)
         return None not in answers
 
-    def _first_free_slot(self, members: Members, others: list[WorkerJob]) -> int:
-        """On this machine a node's slot gives it its name and its GPUs."""
-        ids = [node["id"] for node in members["nodes"]]
-        ids += [id for _, coming in growth.coming(self._record, members) for id in coming]
-        parts = (id.rpartition(".") for id in ids)
-        return 1 + max(
-            int(rank) + (others[int(n) - 1].first_slot if n else 0) for n, _, rank in parts
-        )
+    def node_ids(self) -> dict[str, str]:
+        ids: dict[str, str] = {}
+        for job in worker_jobs_of(self._store):
+            ids.update(zip(job.node_names(), job.ids, strict=True))
+        return ids
+
+    def await_stopped(self) -> None:
+        # They notice the head's end by themselves, and may still be cleaning up.
+        deadline = time.monotonic() + _CLEAN_UP_SECONDS
+        for job in worker_jobs_of(self._store):
+            state = job.read_state()
+            if not state.started or state.finished:
+                continue
+            with suppress(SchedulerError):  # one that was killed never says that it has finished
+                if self._runner.poll(job).state == "ended":
+                    continue
+            while not job.read_state().finished:
+                if time.monotonic() > deadline:
+                    self._runner.cancel(job, force=True)
+                    break
+                time.sleep(0.1 * job.pace)
+
+    def _seconds_left(self) -> int:
+        """The walltime for an added job, so that it ends with the cluster. 0 means no limit."""
+        ready = self._store.read_state().ready
+        if not (ready and ready.deadline and self._store.plan.queued):
+            return 0
+        return max(60, int(ready.deadline - time.time()))
+
+    def _first_free_slot(self, members: Members, jobs: list[WorkerJob]) -> int:
+        """On this machine, a node's slot gives it its name and its GPUs."""
+        ids = [node.id for node in members.nodes]
+        for _, coming in pending_jobs(self._store, members):
+            ids += coming
+        slots = []
+        for node_id in ids:
+            number, _, rank = node_id.rpartition(".")
+            first_slot = jobs[int(number) - 1].first_slot if number else 0
+            slots.append(first_slot + int(rank))
+        return max(slots) + 1
 
     def _require_fit(self, site: Site, nodes: int) -> None:
-        each = self._record.plan.resources
+        plan = self._store.plan
+        shape = plan.resources.shape
         options = Options(
             nodes=nodes,
-            cpus=each.cpus,
-            gpus=each.gpus,
+            cpus=shape.cpus,
+            gpus=shape.gpus,
             # The first nodes of this machine have most of its memory, and nothing enforces shares.
-            memory=f"{each.memory // MIB}M" if self._record.plan.queued else None,
-            partition=each.partition or None,
+            memory=f"{shape.memory // MIB}M" if plan.queued else None,
+            partition=plan.resources.partition or None,
         )
         try:
-            self._backend.size(Request(site, options, frozenset()), False)
+            self._runner.resolve_resources(Request(site, options, self._runner.caps), False)
         except RequestError as error:
             raise RequestError(error.message, detail=error.detail, hint="fewer --nodes") from None

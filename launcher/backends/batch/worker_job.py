@@ -1,44 +1,131 @@
-"""The jobs that `scale` has added to a cluster, as records of their own."""
+"""The jobs that `scale` adds to a cluster, and what has become of their nodes."""
 
 from __future__ import annotations
 
+from pathlib import Path
+
+import msgspec
 from msgspec.structs import replace
 
-from launcher.config import plan
+from launcher.backends.base import ScalingProgress
+from launcher.config.plan import Plan
 from launcher.node.attempt import Attempt, Outcome
 from launcher.state.folder_store import FolderStore
+from launcher.state.model import Members
+from launcher.state.store import parse_json
+
+
+class WorkerRequest(msgspec.Struct, frozen=True):
+    """What one call of `scale` asked for. It is stored as addition.json."""
+
+    attempt: int  # the attempt whose head its nodes join
+    nodes: int
+    first_slot: int = msgspec.field(name="first")
+    time: int  # in seconds; 0 if there is no limit
 
 
 class WorkerJob(FolderStore):
-    """added/N in a cluster's folder: the job of one `scale`, which is submitted like any other."""
+    """The folder added/N in a cluster's folder. Its job is submitted like any other."""
 
-    def __init__(self, cluster: FolderStore, index: int, about: dict[str, int]) -> None:
+    def __init__(self, cluster: FolderStore, number: int, request: WorkerRequest) -> None:
         super().__init__(cluster.folder, cluster.host, cluster.plan)
-        self._seen = cluster._seen
-        self.index, self.about, self.first_slot = index, about, about["first"]
-        self.attempt = Attempt(own := cluster.folder / "added" / str(index))
-        self.script, self.submission = own / "job.sh", own / "submit"
-        self.variables, self._allocation = own / "submit.variables", own / "allocation.json"
+        self._cache = cluster._cache
+        self.number = number
+        self.request = request
+        self.first_slot = request.first_slot
+        folder = _folder_of(cluster, number)
+        self.attempt = Attempt(folder)
+        self.script = folder / "job.sh"
+        self.submission = folder / "submit"
+        self.variables = folder / "submit.variables"
+        self._allocation_file = folder / "allocation.json"
 
     @property
-    def job_plan(self) -> plan.Plan:
-        about = self.about
-        asked = replace(self.plan.resources, nodes=about["nodes"], time=about["time"] or None)
-        return replace(self.plan, job_name=f"{self.plan.job_name}.a{self.index}", resources=asked)
+    def job_plan(self) -> Plan:
+        plan = self.plan
+        resources = replace(
+            plan.resources, nodes=self.request.nodes, time=self.request.time or None
+        )
+        return replace(plan, job_name=f"{plan.job_name}.a{self.number}", resources=resources)
 
     @property
     def ids(self) -> list[str]:
-        return [f"{self.index}.{rank}" for rank in range(self.about["nodes"])]
+        """The `Node.id` of each of its nodes."""
+        return [f"{self.number}.{rank}" for rank in range(self.request.nodes)]
 
     def discard(self) -> None:
-        """Its number stays taken, so that later ones are found."""
-        self.claim(Outcome("stopped", 0))
-        self.host.write(self.attempt.finished, b"")
+        # The folder stays, since later jobs are found by counting up.
+        self.set_outcome_if_unset(Outcome("stopped", 0))
+        self.write_file(self.attempt.finished, b"")
+
+    def missing_ids(self, members: Members) -> list[str]:
+        """Its nodes that the head has never heard of."""
+        known = {node.id for node in members.nodes}
+        known.update(departure.id for departure in members.left)
+        known.update(members.unwanted or ())
+        return [node_id for node_id in self.ids if node_id not in known]
+
+    def classify_missing(self, members: Members) -> tuple[list[str], list[str]]:
+        """The ids of its nodes that may still come, and a message for those that will not."""
+        missing = self.missing_ids(members)
+        if not missing:
+            return [], []
+        state = self.read_state()
+        was_withdrawn = state.outcome is not None and state.outcome.kind == "stopped"
+        if not state.started:
+            if not state.outcome:
+                return missing, []
+            message = f"the added nodes will not come: {state.outcome.message}"
+            return [], [] if was_withdrawn else [message]
+
+        folders = [Attempt(self.node_folder(node_id)) for node_id in missing]
+        files = [file for each in folders for file in (each.outcome_file, each.folder / "name")]
+        contents = dict(zip(files, self.read_files(*files), strict=True))
+        coming = []
+        failures = []
+        for node_id, folder in zip(missing, folders, strict=True):
+            own_outcome = contents[folder.outcome_file]
+            outcome = folder.parse_outcome(own_outcome) if own_outcome else state.outcome
+            if not outcome:
+                coming.append(node_id)
+            elif not was_withdrawn:
+                name = (contents[folder.folder / "name"] or b"").decode().strip()
+                why = "\n  ".join(outcome.message.splitlines())
+                failures.append(f"{name or 'an added node'} did not join: {why}")
+        return coming, failures
 
 
-def worker_jobs_of(record: FolderStore) -> list[WorkerJob]:
-    """Those of all attempts. They are opened by number, since a listing may be stale."""
+def worker_jobs_of(store: FolderStore) -> list[WorkerJob]:
+    """Those of all attempts. They are opened by number, since a folder's listing may be stale."""
     found: list[WorkerJob] = []
-    while not record.plan.kube and (about := record.added_job(len(found) + 1)):
-        found.append(WorkerJob(record, len(found) + 1, about))
-    return found
+    while True:
+        number = len(found) + 1
+        file = Attempt(_folder_of(store, number)).addition
+        request = parse_json(store.read_cached(file)[0], WorkerRequest)
+        if not request:
+            return found
+        found.append(WorkerJob(store, number, request))
+
+
+def pending_jobs(store: FolderStore, members: Members) -> list[tuple[WorkerJob, list[str]]]:
+    """This attempt's jobs that have nodes still to come, each with the ids of those."""
+    found = ((job, job.classify_missing(members)[0]) for job in _of_this_attempt(store))
+    return [(job, ids) for job, ids in found if ids]
+
+
+def scaling_progress(store: FolderStore, members: Members) -> ScalingProgress:
+    pending = 0
+    failures: list[str] = []
+    for job in _of_this_attempt(store):
+        coming, messages = job.classify_missing(members)
+        pending += len(coming)
+        failures += messages
+    return ScalingProgress(pending, tuple(failures))
+
+
+def _of_this_attempt(store: FolderStore) -> list[WorkerJob]:
+    return [job for job in worker_jobs_of(store) if job.request.attempt == store.attempt_number]
+
+
+def _folder_of(cluster: FolderStore, number: int) -> Path:
+    return cluster.folder / "added" / str(number)

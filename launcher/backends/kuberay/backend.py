@@ -2,101 +2,175 @@
 
 from __future__ import annotations
 
-import time
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from launcher.backends.base import JobState, refuse_options
+from launcher.backends.base import Backend, JobState, NameCheck, Scaler
 from launcher.backends.fitting import fit
 from launcher.backends.kuberay import manifests, pod_status, replicas
-from launcher.backends.kuberay.api import Object
-from launcher.backends.kuberay.store import ConfigMapStore
-from launcher.config.plan import Resources, Share
+from launcher.backends.kuberay.api import Api, Object
+from launcher.backends.kuberay.login import log_in
+from launcher.backends.kuberay.placement import placement_of
+from launcher.backends.kuberay.routes import working_route
+from launcher.backends.kuberay.scaler import ReplicaScaler
+from launcher.backends.kuberay.store import ConfigMapStore, stores_in
+from launcher.config.capabilities import Capabilities
+from launcher.config.options import BACKEND_OPTIONS
+from launcher.config.plan import Mount, NodeShape, Plan, Resources
 from launcher.config.request import Request
-from launcher.errors import AccessError, RequestError, TransientError
+from launcher.errors import AccessError, ConfigError, RequestError, TransientError
+from launcher.jobs.endpoint import Endpoint
 from launcher.node.constants import RAY_NEEDS
-from launcher.state.folder_store import Allocation
-from launcher.util.units import parse_size, show_size
+from launcher.state.model import Allocation
+from launcher.state.store import SiteRoot
+from launcher.util.retry import polling
+from launcher.util.units import show_size
 
-QUEUED = False
+if TYPE_CHECKING:
+    from launcher.diagnostics.checklist import NamedCheck
+    from launcher.diagnostics.context import CheckContext
+    from launcher.staging.draft import Draft
+
 _TOKEN_SECONDS = 60
+_LAST_LOGS_SECONDS = 40
 
 
-def size(request: Request, dry_run: bool) -> Resources:
-    refuse_options(request, "on Kubernetes", "account", "format")
-    asked, options = replace(fit(request), account=""), request.options
-    each = Share(asked.cpus, asked.gpus, asked.memory)
-    head = Share(
-        cpus=options.head_cpus or asked.cpus,
-        gpus=asked.gpus if options.head_gpus is None else options.head_gpus,
-        memory=parse_size(str(options.head_memory)) if options.head_memory else asked.memory,
+class KubeRayBackend(Backend[ConfigMapStore]):
+    """`creation` and `checks` are imported late, since they load the builder."""
+
+    name = "kuberay"
+    caps = Capabilities(
+        shared_files=False,
+        formats=("oci",),
+        options=frozenset(BACKEND_OPTIONS),
+        names_start_with_letter=True,
     )
-    if options.head_memory and head.memory < RAY_NEEDS:
-        raise RequestError(
-            f"Ray's head cannot start in {show_size(head.memory)}",
-            hint=f"--head-memory {show_size(RAY_NEEDS)} or more",
+
+    def resolve_resources(self, request: Request, dry_run: bool) -> Resources:
+        request.refuse_options("on Kubernetes", "account", "format")
+        options = request.options
+        asked = replace(fit(request), account="")
+        head = NodeShape(
+            cpus=options.head_cpus or asked.cpus,
+            gpus=asked.gpus if options.head_gpus is None else options.head_gpus,
+            memory=options.head_memory_bytes or asked.memory,
         )
-    return asked if head == each else replace(asked, head=head)
+        if options.head_memory and head.memory < RAY_NEEDS:
+            raise RequestError(
+                f"Ray's head cannot start in {show_size(head.memory)}",
+                hint=f"--head-memory {show_size(RAY_NEEDS)} or more",
+            )
+        return asked if head == asked.shape else replace(asked, head=head)
+
+    def parse_mount(self, request: Request, text: str) -> Mount:
+        source = rf"(?:pvc|secret|configmap):{manifests.OBJECT_NAME}"
+        match = re.fullmatch(rf"({source}):(/[^:\0\n]+)(?::(ro|rw))?", text)
+        if not match:
+            hint = (
+                "--mount pvc:NAME:/PATH, also with :ro; or secret: or configmap: in place of pvc:"
+            )
+            raise ConfigError(f"{text!r} is not a mount for a pod", hint=hint)
+        return Mount(match[1], match[2].rstrip("/"), read_only=match[3] == "ro")
+
+    def validate(self, draft: Draft) -> None:
+        from launcher.backends.kuberay import creation
+
+        creation.validate(draft)
+
+    def render(self, draft: Draft) -> str:
+        from launcher.backends.kuberay import creation
+
+        return manifests.as_yaml(creation.preview(draft))
+
+    def create(self, draft: Draft, require_free_name: NameCheck) -> ConfigMapStore:
+        from launcher.backends.kuberay import creation
+
+        return creation.create_store(draft, require_free_name)
+
+    def submit(self, store: ConfigMapStore) -> None:
+        timer, *supports, cluster = store.unsent
+        try:
+            owner = _create_once(store, timer)
+            for body in supports:
+                _create_once(store, manifests.owned_by(owner, body))
+            _await_token(store)
+            _create_once(store, manifests.owned_by(owner, cluster))
+        except TransientError:
+            raise
+        except AccessError as error:  # a clear refusal, so there is no cluster
+            raise RequestError(error.message, detail=error.detail, hint=error.hint) from None
+        if not store.allocation():
+            store.save_allocation(Allocation(f"{store.placement.namespace}/{store.plan.name}"))
+
+    def poll(self, store: ConfigMapStore) -> JobState:
+        state = store.read_state()
+        cluster = store.ray_cluster()
+        if cluster:
+            if state.started and not state.finished and pod_status.head_is_stranded(store):
+                store.delete_timer()  # as the head would have
+                return JobState("ended", "the head's node does not answer")
+            if not state.outcome:
+                replicas.remove_drained(store, cluster, state.members)
+            return JobState("running") if state.ready else pod_status.job_state(store, cluster)
+        if state.finished:
+            return JobState("ended")
+        if not state.outcome and store.pods():
+            return JobState("running")  # the head is still saving its outcome
+        reason = "its RayCluster was deleted, or its time ran out"
+        return JobState("ended", reason if state.allocation else "")
+
+    def cancel(self, store: ConfigMapStore, force: bool = False) -> None:
+        store.delete_ray_cluster()
+        # The timer owns the head's right to save its logs, so it goes last.
+        for _ in polling(itertools.repeat(0.3), _LAST_LOGS_SECONDS):
+            if store.read_state().finished or not store.pods():
+                break
+        store.delete_timer()
+
+    def find(
+        self, request: Request, name: str | None, used_before: Sequence[SiteRoot]
+    ) -> list[ConfigMapStore]:
+        login = log_in(request.options.context)
+        api = Api(login, request.options.namespace or login.namespace)
+        # A namespace is often a team's, so somebody else's cluster is found only by its name.
+        return [each for each in stores_in(api, name) if name or each.placement.owner == api.user]
+
+    def open(self, plan: Plan, ssh: str, folder: str) -> ConfigMapStore:
+        return ConfigMapStore(plan)
+
+    def namespace_of(self, plan: Plan) -> str:
+        return placement_of(plan).namespace
+
+    def scaler(self, store: ConfigMapStore) -> Scaler:
+        return ReplicaScaler(store)
+
+    def public_dashboard(self, store: ConfigMapStore) -> Endpoint | None:
+        return working_route(store)
+
+    def checks(self, context: CheckContext) -> Iterator[NamedCheck]:
+        from launcher.backends.kuberay.checks.namespace import namespace_checks
+
+        return namespace_checks(context)
 
 
-def submit(record: ConfigMapStore) -> Allocation:
-    timer, *supports, cluster = record.unsent
-    try:
-        owner = _create(record, timer)
-        for body in supports:
-            _create(record, manifests.owned_by(owner, body))
-        _await_token(record)
-        _create(record, manifests.owned_by(owner, cluster))
-    except TransientError:
-        raise
-    except AccessError as error:  # a plain no, so there is no cluster
-        raise RequestError(error.message, detail=error.detail, hint=error.hint) from None
-    return Allocation(f"{record.kube.namespace}/{record.plan.name}")
-
-
-def ask(record: ConfigMapStore) -> JobState:
-    signs = record.read_state()
-    if cluster := record.ray_cluster():
-        if signs.started and not signs.finished and pod_status.head_is_stranded(record):
-            record.api.delete("jobs", record.kube.stem)  # as the head would have
-            return JobState("ended", "the head's node does not answer")
-        if signs.members and not signs.outcome:
-            replicas.remove_drained(record, cluster, signs.members)
-        return JobState("running") if signs.ready else pod_status.job_of(record, cluster)
-    if signs.finished:
-        return JobState("ended")
-    if not signs.outcome and record.pods():
-        return JobState("running")  # the head is still writing its last word
-    why = "its RayCluster was deleted, or its time ran out"
-    return JobState("ended", why if signs.allocation else "")
-
-
-def cancel(record: ConfigMapStore, force: bool = False) -> None:
-    """The timer stays for now, or the head would lose the right to save its logs."""
-    if record.ray_cluster():
-        record.api.delete("rayclusters", record.plan.name)
-    deadline = time.monotonic() + 40
-    while not record.read_state().finished and record.pods() and time.monotonic() < deadline:
-        time.sleep(0.3)
-    record.api.delete("jobs", record.kube.stem)
-
-
-def _create(record: ConfigMapStore, body: Object) -> Object:
-    """An object with our id that is there already is from a call whose answer was lost."""
-    kind, name = f"{body['kind'].lower()}s", body["metadata"]["name"]
-    made = record.api.create(body) or record.api.get(kind, name)
-    if not made or made["metadata"].get("labels", {}).get(manifests.STEM_LABEL) != record.kube.stem:
-        hint = "another --name"
-        raise RequestError(
-            f"{record.kube.namespace} has a {body['kind']} {name} already", hint=hint
-        )
+def _create_once(store: ConfigMapStore, body: Object) -> Object:
+    """Creates an object. One that is there with our id comes from a call whose answer was lost."""
+    name = body["metadata"]["name"]
+    made = store.api.create(body) or store.api.get(f"{body['kind'].lower()}s", name)
+    if not made or made["metadata"].get("labels", {}).get(manifests.ID_LABEL) != store.prefix:
+        message = f"{store.placement.namespace} has a {body['kind']} {name} already"
+        raise RequestError(message, hint="another --name")
     return made
 
 
-def _await_token(record: ConfigMapStore) -> None:
-    """A pod that started before the token is there would not see it for a minute."""
-    deadline = time.monotonic() + _TOKEN_SECONDS
-    while not (record.api.get("secrets", f"{record.kube.stem}-api") or {}).get("data"):
-        if time.monotonic() > deadline:
-            raise RequestError(f"{record.kube.server} issues no token for a service account")
-        time.sleep(0.1)
+def _await_token(store: ConfigMapStore) -> None:
+    """A pod that started before its token was issued would not see it for a minute."""
+    for _ in polling(itertools.repeat(0.1), _TOKEN_SECONDS):
+        secret = store.api.get("secrets", f"{store.prefix}-api") or {}
+        if secret.get("data"):
+            return
+    raise RequestError(f"{store.placement.server} issues no token for a service account")

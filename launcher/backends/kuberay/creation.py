@@ -1,191 +1,184 @@
-"""From a request to the objects of a cluster on Kubernetes."""
+"""Turns a draft into the objects of a cluster on Kubernetes."""
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import tempfile
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import yaml
-from msgspec import structs
+from msgspec.structs import replace
 
+from launcher.backends.base import NameCheck
 from launcher.backends.kuberay import image, login, manifests, patching, preflight
 from launcher.backends.kuberay.api import Api, Object
-from launcher.backends.kuberay.manifests import PIECE, Extras
+from launcher.backends.kuberay.manifests import SECRET_CAPACITY, PodInputs
+from launcher.backends.kuberay.placement import Placement, placed
+from launcher.backends.kuberay.rules import KubernetesRules
 from launcher.backends.kuberay.store import ConfigMapStore
-from launcher.config.plan import KubePlan, Mount, Plan
+from launcher.config.plan import Plan, now
 from launcher.errors import ConfigError, RequestError
-from launcher.lifecycle import cluster_index
-from launcher.lifecycle.submit import Submission, now
 from launcher.node.pod_layout import WORKDIR
 from launcher.staging import env_defaults, node_bundle
-from launcher.staging.environment import IN_PLACE
+from launcher.staging.draft import Draft
 from launcher.staging.s3 import Storage
-from launcher.state.folder_store import FolderStore
+from launcher.staging.site_folder import IN_PLACE
 from launcher.util import paths
-from launcher.util.units import MIB, parse_time, show_size
+from launcher.util.units import MIB, show_size
 
-_MOST_PACKED = 16 * MIB
-_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
-
-
-@dataclass(frozen=True)
-class KubeSubmission(Submission):
-    def __post_init__(self) -> None:
-        options, name = self.request.options, self.plan.name
-        if not re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", name):
-            fixed = re.sub(r"^(?=\d)", "ray-", re.sub("[^a-z0-9]+", "-", name.lower()).strip("-"))
-            raise ConfigError(f"Kubernetes does not allow the name {name}", hint=f"--name {fixed}")
-        named = (options.namespace, options.service_account, *(options.secrets or ()))
-        for word in (*named, self.plan.resources.partition or None):
-            if word is not None and not re.fullmatch(_NAME, word):
-                raise ConfigError(f"{word!r} cannot name anything on Kubernetes")
-        if options.route and not re.fullmatch(r"https://[^\s@]+", options.route):
-            raise ConfigError("--route is not an address", hint="--route https://HOST/PATH")
-        image.planned_image(self.source)
-
-    def script(self, record: FolderStore | None = None) -> str:
-        """The manifests, with each Secret's values left out."""
-        options = self.request.options
-        namespace = options.namespace or login.current_namespace(options.context)
-        place = KubePlan(
-            server="",
-            context="",
-            namespace=namespace,
-            stem="",
-            image=image.planned_image(self.source),
-        )
-        plan = self._planned(place, self.plan.resources.partition)
-        objects = [*manifests.record(plan), *_live(plan, self._extras(plan, [b""]))]
-        for each in objects:
-            if each["kind"] == "Secret" and "data" in each:
-                each["data"] = dict.fromkeys(each["data"], "")
-        return yaml.dump_all(objects, Dumper=_Plain, sort_keys=False, width=100)
-
-    def prepare(self) -> FolderStore:
-        options = self.request.options
-        who = login.log_in(options.context)
-        api = Api(who, options.namespace or who.namespace)
-        place = KubePlan(
-            server=who.server,
-            context=who.context,
-            context_was_named=bool(options.context),
-            owner=api.user,
-            namespace=api.namespace,
-            stem="",
-            image="unknown",
-        )
-        queue = self.plan.resources.partition or preflight.default_queue(api)
-        draft = self._planned(place, queue)
-        preflight.require_fit(api, draft, self._extras(draft, []))
-        chosen = self
-        if self.storage.url and preflight.holds_storage_keys(api, options.secrets or ()):
-            # The Secret was asked for, and the caller's own keys merely lie around.
-            chosen = replace(self, storage=Storage.of(self.request, self.variables, ambient={}))
-        chosen.storage.check()
-        workdir = self._packed_workdir()
-        plan = self._planned(structs.replace(place, image=image.pushed_image(self.source)), queue)
-        preflight.take_name(api, plan.name)
-        record = ConfigMapStore(plan, api)
-        record.unsent = _live(plan, chosen._extras(plan, workdir))
-        first, *others = manifests.record(plan)
-        made = api.create(first) or api.get("configmaps", record.kube.stem)
-        assert made
-        cluster_index.remember(record)
-        try:
-            for body in others:
-                api.create(manifests.owned_by(made, body))
-        except BaseException:
-            record.discard()
-            cluster_index.forget(record)
-            raise
-        return record
-
-    def _planned(self, place: KubePlan, queue: str) -> Plan:
-        plan, site = self.plan, self.request.site
-        stem = plan.job_name.replace(".", "-")
-        claims = [m.target for m in plan.mounts if m.source.startswith("pvc:") and not m.read_only]
-        variables = env_defaults.offline(self.variables) if site.offline else {}
-        variables |= {"LAUNCHER_DATA_DIR": f"{claims[0]}/launcher/data"} if claims else {}
-        kube = structs.replace(
-            place,
-            stem=stem,
-            lasting=f"{claims[0]}/launcher/{stem}" if claims else "",
-            open_dashboard=plan.auth
-            and (site.kubernetes.routes or bool(self.request.options.route)),
-            route=(self.request.options.route or "").rstrip("/"),
-        )
-        in_place = self.workdir.given.removeprefix(IN_PLACE)
-        if not self.workdir.snapshot and not in_place.startswith("/"):
-            raise ConfigError("on Kubernetes, --workdir site:PATH needs a whole path in the pod")
-        return structs.replace(
-            plan,
-            created=now(),
-            resources=structs.replace(plan.resources, partition=queue),
-            workdir=str(WORKDIR) if self.workdir.snapshot else in_place,
-            snapshot=bool(self.workdir.snapshot),
-            variables=variables,
-            kube=kube,
-        )
-
-    def _extras(self, plan: Plan, workdir: list[bytes]) -> Extras:
-        options, rules = self.request.options, self.request.site.kubernetes
-        patches = [patching.checked(rules.patch, f"`patch` of the site {plan.site}")]
-        patches += (
-            [patching.read_patch(paths.expand_user(options.pod_patch))] if options.pod_patch else []
-        )
-        # Kueue admits all pods or none. Without it, some may hold GPUs while others wait.
-        wait = parse_time(str(rules.queue_timeout)) if plan.resources.partition else 0
-        extras = Extras(
-            agent=node_bundle.agent(),
-            secrets=self.secrets(),
-            deadline=wait + plan.start_timeout,
-            gpu_resource=rules.gpus,
-            user_secrets=options.secrets or (),
-            service_account=options.service_account or "",
-            patches=patches,
-        )
-        return replace(extras, workdir=workdir) if plan.snapshot else extras
-
-    def _packed_workdir(self) -> list[bytes]:
-        if not (snapshot := self.workdir.snapshot):
-            return []
-        with tempfile.TemporaryDirectory(prefix="launcher-snapshot-") as work:
-            snapshot.write(archive := Path(work, "workdir.tar.gz"))
-            if (size := archive.stat().st_size) > _MOST_PACKED:
-                raise RequestError(
-                    f"{snapshot.folder} packs to {show_size(size)}, and on Kubernetes the limit "
-                    f"is {show_size(_MOST_PACKED)}",
-                    hint="list what the job does not need in .launcherignore, and keep data on "
-                    "a claim or in --storage",
-                )
-            packed = archive.read_bytes()
-        return [packed[start : start + PIECE] for start in range(0, len(packed), PIECE)]
+_WORKDIR_LIMIT = 16 * MIB
 
 
-def parse_mount(text: str) -> Mount:
-    match = re.fullmatch(rf"((?:pvc|secret|configmap):{_NAME}):(/[^:\0\n]+)(?::(ro|rw))?", text)
-    if not match:
-        hint = "--mount pvc:NAME:/PATH, also with :ro; or secret: or configmap: in place of pvc:"
-        raise ConfigError(f"{text!r} is not a mount for a pod", hint=hint)
-    return Mount(match[1], match[3].rstrip("/"), match[4] == "ro")
+def validate(draft: Draft) -> None:
+    """Refuses names and options that Kubernetes would, without contacting it."""
+    options = draft.request.options
+    name = draft.plan.name
+    if not re.fullmatch(r"[a-z]([a-z0-9-]*[a-z0-9])?", name):
+        allowed = re.sub("[^a-z0-9]+", "-", name.lower()).strip("-")
+        allowed = re.sub(r"^(?=\d)", "ray-", allowed)
+        raise ConfigError(f"Kubernetes does not allow the name {name}", hint=f"--name {allowed}")
+    queue = draft.plan.resources.partition or None
+    for word in (options.namespace, options.service_account, *(options.secrets or ()), queue):
+        if word is not None and not re.fullmatch(manifests.OBJECT_NAME, word):
+            raise ConfigError(f"{word!r} cannot name anything on Kubernetes")
+    if options.route and not re.fullmatch(r"https://[^\s@]+", options.route):
+        raise ConfigError("--route is not an address", hint="--route https://HOST/PATH")
+    image.planned_image(draft.source)
 
 
-def _live(plan: Plan, extras: Extras) -> list[Object]:
-    supports = manifests.supports(plan, extras)
-    return [manifests.timer(plan, extras), *supports, manifests.ray_cluster(plan, extras)]
+def preview(draft: Draft, namespace: str = "") -> list[Object]:
+    """The objects that `up` would make, with the values of each Secret left out."""
+    options = draft.request.options
+    placement = Placement(
+        server="",
+        context="",
+        namespace=namespace or options.namespace or login.current_namespace(options.context),
+        resource_prefix="",
+        image=image.planned_image(draft.source),
+    )
+    plan = _complete_plan(draft, placement, draft.plan.resources.partition)
+    inputs = _pod_inputs(draft, plan, workdir=[b""])
+    objects = [*manifests.config_maps(plan), *_running_objects(plan, inputs)]
+    for each in objects:
+        if each["kind"] == "Secret" and "data" in each:
+            each["data"] = dict.fromkeys(each["data"], "")
+    return objects
 
 
-class _Plain(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
+def create_store(draft: Draft, require_free_name: NameCheck) -> ConfigMapStore:
+    """Checks the namespace, builds and pushes the image, and creates the ConfigMaps."""
+    options = draft.request.options
+    user = login.log_in(options.context)
+    api = Api(user, options.namespace or user.namespace)
+    placement = Placement(
+        server=user.server,
+        context=user.context,
+        context_was_named=bool(options.context),
+        owner=api.user,
+        namespace=api.namespace,
+        resource_prefix="",
+        image="unknown",
+    )
+    queue = draft.plan.resources.partition or preflight.default_queue(api)
+    plan = _complete_plan(draft, placement, queue)
+    preflight.require_fit(api, plan, _pod_inputs(draft, plan, workdir=[]), require_free_name)
+    if draft.storage.url and preflight.holds_storage_keys(api, options.secrets or ()):
+        # The user named that Secret, whereas the keys in their shell may be for anything.
+        storage = Storage.of(draft.request, draft.variables, ambient={})
+        draft = dataclasses.replace(draft, storage=storage)
+    draft.storage.check()
+
+    workdir = _packed_workdir(draft)
+    plan = _complete_plan(draft, replace(placement, image=image.pushed_image(draft.source)), queue)
+    preflight.take_name(api, plan.name, require_free_name)
+    store = ConfigMapStore(plan, api)
+    store.unsent = _running_objects(plan, _pod_inputs(draft, plan, workdir))
+    first, *others = manifests.config_maps(plan)
+    owner = api.create(first) or api.get("configmaps", store.prefix)
+    assert owner
+    try:
+        for body in others:
+            api.create(manifests.owned_by(owner, body))
+    except BaseException:
+        store.discard()
+        raise
+    return store
 
 
-_Plain.add_representer(
-    str,
-    lambda dumper, text: dumper.represent_scalar(
-        "tag:yaml.org,2002:str", text, style="|" if "\n" in text else None
-    ),
-)
+def _complete_plan(draft: Draft, placement: Placement, queue: str) -> Plan:
+    plan = draft.plan
+    site = draft.request.site
+    route = draft.request.options.route or ""
+    prefix = plan.job_name.replace(".", "-")
+    variables = env_defaults.offline(draft.variables) if site.offline else {}
+    persistent_dir = ""
+    pvcs = [each for each in plan.mounts if each.source.startswith("pvc:") and not each.read_only]
+    if pvcs:
+        variables["LAUNCHER_DATA_DIR"] = f"{pvcs[0].target}/launcher/data"
+        persistent_dir = f"{pvcs[0].target}/launcher/{prefix}"
+    workdir = str(WORKDIR) if draft.workdir.snapshot else draft.workdir.given.removeprefix(IN_PLACE)
+    if not workdir.startswith("/"):
+        raise ConfigError("on Kubernetes, --workdir site:PATH needs a whole path in the pod")
+    placement = replace(
+        placement,
+        resource_prefix=prefix,
+        persistent_dir=persistent_dir,
+        open_dashboard=plan.auth and (site.rules(KubernetesRules).routes or bool(route)),
+        route=route.rstrip("/"),
+    )
+    plan = replace(
+        plan,
+        created=now(),
+        resources=replace(plan.resources, partition=queue),
+        workdir=workdir,
+        snapshot=bool(draft.workdir.snapshot),
+        variables=variables,
+    )
+    return placed(plan, placement)
+
+
+def _pod_inputs(draft: Draft, plan: Plan, workdir: Sequence[bytes]) -> PodInputs:
+    options = draft.request.options
+    rules = draft.request.site.rules(KubernetesRules)
+    patches = [patching.checked(rules.patch, f"`patch` of the site {plan.site}")]
+    if options.pod_patch:
+        patches.append(patching.read_patch(paths.expand_user(options.pod_patch)))
+    # Kueue admits all pods or none. Without it, some may hold GPUs while others wait.
+    queue_seconds = rules.queue_seconds if plan.resources.partition else 0
+    return PodInputs(
+        agent=node_bundle.agent(),
+        secrets=draft.new_secrets(),
+        deadline=queue_seconds + plan.start_timeout,
+        gpu_resource=rules.gpus,
+        workdir=workdir if plan.snapshot else (),
+        user_secrets=options.secrets or (),
+        service_account=options.service_account or "",
+        patches=patches,
+    )
+
+
+def _packed_workdir(draft: Draft) -> list[bytes]:
+    """The working folder as a .tar.gz, in pieces that each fit a Secret."""
+    snapshot = draft.workdir.snapshot
+    if not snapshot:
+        return []
+    with tempfile.TemporaryDirectory(prefix="launcher-snapshot-") as work:
+        archive = Path(work, "workdir.tar.gz")
+        snapshot.write(archive)
+        size = archive.stat().st_size
+        if size > _WORKDIR_LIMIT:
+            raise RequestError(
+                f"{snapshot.folder} packs to {show_size(size)}, and on Kubernetes the limit "
+                f"is {show_size(_WORKDIR_LIMIT)}",
+                hint="list what the job does not need in .launcherignore, and keep data on "
+                "a PVC or in --storage",
+            )
+        packed = archive.read_bytes()
+    return [packed[start : start + SECRET_CAPACITY] for start in range(0, size, SECRET_CAPACITY)]
+
+
+def _running_objects(plan: Plan, inputs: PodInputs) -> list[Object]:
+    """All that exists only while the cluster runs, in the order in which it is created."""
+    supports = manifests.supports(plan, inputs)
+    return [manifests.timer(plan, inputs), *supports, manifests.ray_cluster(plan, inputs)]

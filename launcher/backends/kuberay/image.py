@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 
+from launcher.backends.kuberay.rules import KubernetesRules
 from launcher.build import builder
 from launcher.build.artifact import Artifact
 from launcher.build.lock.locking import ensure_lock
@@ -55,7 +56,7 @@ def _tag(digest: str) -> str:
 
 
 def _for_pods(source: Source, target: Reference, pinned: str) -> str:
-    inside = source.request.site.kubernetes.pull_registry
+    inside = source.request.site.rules(KubernetesRules).pull_registry
     return pinned.replace(target.registry, inside, 1) if inside else pinned
 
 

@@ -1,26 +1,37 @@
 """Renders a plan as Kubernetes objects. Every function here is pure.
 
 The timer, a Job with no pods, owns all that the cluster needs. When the head deletes it, or its
-deadline passes, Kubernetes removes the rest. The record has no owner, and stays until `down`.
+deadline passes, Kubernetes removes the rest. The ConfigMaps have no owner, and stay until `down`.
 """
 
 from __future__ import annotations
 
 import base64
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+import yaml
+
 from launcher.backends.kuberay.patching import patched
-from launcher.config.plan import KubePlan, Mount, Plan, Share
+from launcher.backends.kuberay.placement import placement_of
+from launcher.config.plan import Mount, NodeGroup, NodeShape, Plan
+from launcher.config.platform import ACCELERATORS
 from launcher.node.pod_layout import HOME, INPUTS, PORTS
+from launcher.state.model import Secrets
 from launcher.util.files import encode_json
+from launcher.util.units import MIB, ceil_div
 
 Object = dict[str, Any]
-CLUSTER_LABEL, STEM_LABEL, PART_LABEL = "launcher/cluster", "launcher/id", "launcher/part"
+OBJECT_NAME = r"[a-z0-9](?:[a-z0-9.-]{0,251}[a-z0-9])?"
+CLUSTER_LABEL = "launcher/cluster"
+ID_LABEL = "launcher/id"
+PART_LABEL = "launcher/part"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+ROLE_LABEL = "ray.io/node-type"
 RECORD_SUFFIXES = ("", "-logs", "-results")
-PIECE = 900_000  # a Secret holds 1 MiB
+SECRET_CAPACITY = 900_000  # a Secret holds 1 MiB
+_RBAC = "rbac.authorization.k8s.io"
 _RESTRICTED = {
     "allowPrivilegeEscalation": False,
     "capabilities": {"drop": ["ALL"]},
@@ -31,162 +42,186 @@ _RESTRICTED = {
 
 
 @dataclass(frozen=True)
-class Extras:
-    """What goes into the objects, and need not be kept with the plan."""
+class PodInputs:
+    """What goes into the objects besides the plan."""
 
     agent: bytes
-    secrets: Mapping[str, Any]
-    deadline: int
+    secrets: Secrets
+    deadline: int  # the seconds after which a cluster whose head never started is removed
     gpu_resource: str
     workdir: Sequence[bytes] = ()
     user_secrets: Sequence[str] = ()
     service_account: str = ""
-    patches: Sequence[Object] = field(default_factory=list)
+    patches: Sequence[Object] = ()
 
 
-def record(plan: Plan) -> list[Object]:
+def config_maps(plan: Plan) -> list[Object]:
+    """The ConfigMaps for the cluster's state, its logs and its results."""
     first, *others = (_object(plan, "v1", "ConfigMap", suffix) for suffix in RECORD_SUFFIXES)
     first["metadata"]["labels"][PART_LABEL] = "record"
-    return [first | {"data": {"plan.json": encode_json(plan).decode()}}, *others]
+    first["data"] = {"plan.json": encode_json(plan).decode()}
+    return [first, *others]
 
 
-def timer(plan: Plan, extras: Extras) -> Object:
-    unused = {"name": "unused", "image": _kube(plan).image, "securityContext": _RESTRICTED}
-    return _object(plan, "batch/v1", "Job") | {
-        "spec": {
-            "parallelism": 0,
-            "activeDeadlineSeconds": extras.deadline,
-            "ttlSecondsAfterFinished": 0,
-            "template": {"spec": {"restartPolicy": "Never", "containers": [unused]}},
-        }
+def timer(plan: Plan, inputs: PodInputs) -> Object:
+    unused = {"name": "unused", "image": placement_of(plan).image, "securityContext": _RESTRICTED}
+    job = _object(plan, "batch/v1", "Job")
+    job["spec"] = {
+        "parallelism": 0,
+        "activeDeadlineSeconds": inputs.deadline,
+        "ttlSecondsAfterFinished": 0,
+        "template": {"spec": {"restartPolicy": "Never", "containers": [unused]}},
     }
+    return job
 
 
-def supports(plan: Plan, extras: Extras) -> list[Object]:
-    """The pods' inputs, and the account with which the head writes the record and ends itself."""
-    stem, rbac = _kube(plan).stem, "rbac.authorization.k8s.io"
-    inputs = {
-        "agent.pyz": extras.agent,
+def supports(plan: Plan, inputs: PodInputs) -> list[Object]:
+    """The head's service account with its rights, and the Secrets that carry the pods' inputs."""
+    prefix = placement_of(plan).resource_prefix
+    # The head's token is a Secret, since the user or OpenShift AI may choose the pod's own account.
+    token = _object(plan, "v1", "Secret", "-api")
+    token["type"] = "kubernetes.io/service-account-token"
+    token["metadata"]["annotations"] = {"kubernetes.io/service-account.name": prefix}
+
+    # The head may write the cluster's state, and end the cluster by deleting the timer.
+    role = _object(plan, f"{_RBAC}/v1", "Role")
+    role["rules"] = [
+        _rule("", "configmaps", [prefix + suffix for suffix in RECORD_SUFFIXES], ["get", "patch"]),
+        _rule("batch", "jobs", [prefix], ["get", "patch", "delete"]),
+    ]
+    binding = _object(plan, f"{_RBAC}/v1", "RoleBinding")
+    binding["roleRef"] = {"apiGroup": _RBAC, "kind": "Role", "name": prefix}
+    binding["subjects"] = [{"kind": "ServiceAccount", "name": prefix}]
+
+    files = {
+        "agent.pyz": inputs.agent,
         "plan.json": encode_json(plan),
-        "secrets.json": encode_json(extras.secrets),
-        "token": extras.secrets["token"].encode(),
+        "secrets.json": encode_json(inputs.secrets),
+        "token": inputs.secrets.token.encode(),
     }
-    rules = [
-        ("", "configmaps", [stem + suffix for suffix in RECORD_SUFFIXES], ["get", "patch"]),
-        ("batch", "jobs", [stem], ["get", "patch", "delete"]),
-    ]
-    keys = ("apiGroups", "resources", "resourceNames", "verbs")
-    # A Secret, and not the pod's own account, which the user or OpenShift AI may have chosen.
-    token: Object = _object(plan, "v1", "Secret", "-api") | {
-        "type": "kubernetes.io/service-account-token"
-    }
-    token["metadata"]["annotations"] = {"kubernetes.io/service-account.name": stem}
-    return [
-        _object(plan, "v1", "ServiceAccount"),
-        token,
-        _object(plan, f"{rbac}/v1", "Role")
-        | {"rules": [dict(zip(keys, ([g], [r], n, v), strict=True)) for g, r, n, v in rules]},
-        _object(plan, f"{rbac}/v1", "RoleBinding")
-        | {
-            "roleRef": {"apiGroup": rbac, "kind": "Role", "name": stem},
-            "subjects": [{"kind": "ServiceAccount", "name": stem}],
-        },
-        _secret(plan, "", inputs),
-        *(_secret(plan, f"-{n}", {f"workdir.{n:03}": p}) for n, p in enumerate(extras.workdir)),
-    ]
+    secrets = [_secret(plan, "", files)]
+    for number, piece in enumerate(inputs.workdir):
+        secrets.append(_secret(plan, f"-{number}", {f"workdir.{number:03}": piece}))
+    return [_object(plan, "v1", "ServiceAccount"), token, role, binding, *secrets]
 
 
-def ray_cluster(plan: Plan, extras: Extras) -> Object:
-    asked, count = plan.resources, plan.resources.nodes - 1
-    each = Share(asked.cpus, asked.gpus, asked.memory)
-    head = {"rayStartParams": {}, "template": _pod(plan, extras, "head", asked.head or each)}
-    workers = {
-        "groupName": "workers",
-        **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), count),
-        "rayStartParams": {},
-        "template": _pod(plan, extras, "worker", each),
-    }
+def ray_cluster(plan: Plan, inputs: PodInputs) -> Object:
+    asked = plan.resources
     cluster = _object(plan, "ray.io/v1", "RayCluster")
+    cluster["metadata"]["name"] = plan.name
     # The agent starts Ray, as on every site. The operator's own `ray start` would call out.
-    cluster["metadata"] |= {
-        "name": plan.name,
-        "annotations": {"ray.io/overwrite-container-cmd": "true"},
+    cluster["metadata"]["annotations"] = {"ray.io/overwrite-container-cmd": "true"}
+    if asked.partition:
+        cluster["metadata"]["labels"][QUEUE_LABEL] = asked.partition
+    head = _pod_template(plan, inputs, "head", asked.head_group.shape)
+    cluster["spec"] = {
+        "headGroupSpec": {"rayStartParams": {}, "template": head},
+        "workerGroupSpecs": [_worker_group(plan, inputs, group) for group in asked.worker_groups],
     }
-    cluster["metadata"]["labels"] |= {QUEUE_LABEL: asked.partition} if asked.partition else {}
-    return cluster | {"spec": {"headGroupSpec": head, "workerGroupSpecs": [workers]}}
+    return cluster
 
 
 def owned_by(owner: Object, body: Object) -> Object:
+    """A copy of `body` that Kubernetes deletes together with `owner`."""
     reference = {key: owner[key] for key in ("apiVersion", "kind")}
     reference |= {key: owner["metadata"][key] for key in ("name", "uid")}
     return body | {"metadata": body["metadata"] | {"ownerReferences": [reference]}}
 
 
-def _pod(plan: Plan, extras: Extras, role: str, share: Share) -> Object:
-    stem = _kube(plan).stem
-    amounts = {"cpu": str(share.cpus), "memory": f"{-(-share.memory >> 20)}Mi"}
-    amounts |= {extras.gpu_resource: str(share.gpus)} if share.gpus else {}
-    variables: list[Object] = [
-        {"name": "LAUNCHER_POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
-        # By variables and not `authOptions`, which operators before 1.5.1 do not have.
-        {"name": "RAY_AUTH_MODE", "value": "token" if plan.auth else "disabled"},
-    ]
-    if plan.auth:
-        token = {"secretKeyRef": {"name": stem, "key": "token"}}
-        variables.append({"name": "RAY_AUTH_TOKEN", "valueFrom": token})
-    if not share.gpus:  # or NVIDIA's runtime would show it every GPU of its node
-        variables.append({"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"})
+def as_yaml(objects: Sequence[Object]) -> str:
+    return yaml.dump_all(objects, Dumper=_ReadableDumper, sort_keys=False, width=100)
 
-    secrets = [stem, *(f"{stem}-{n}" for n in range(len(extras.workdir)))]
-    volumes: dict[str, tuple[Object, Object]] = {
-        "launcher": ({"mountPath": str(HOME)}, {"emptyDir": {}}),
-        "tmp": ({"mountPath": "/tmp"}, {"emptyDir": {}}),
-        "launcher-inputs": (
-            {"mountPath": str(INPUTS / "inputs"), "readOnly": True},
-            {"projected": {"sources": [{"secret": {"name": name}} for name in secrets]}},
-        ),
+
+def _worker_group(plan: Plan, inputs: PodInputs, group: NodeGroup) -> Object:
+    return {
+        "groupName": group.name,
+        "replicas": group.count,
+        "minReplicas": group.count,
+        "maxReplicas": group.count,
+        "rayStartParams": {},
+        "template": _pod_template(plan, inputs, "worker", group.shape),
     }
-    if role == "head":
-        place = {"mountPath": str(INPUTS / "api"), "readOnly": True}
-        volumes["launcher-api"] = (place, {"secret": {"secretName": f"{stem}-api"}})
-    mounts = [{"name": name, **place} for name, (place, _) in volumes.items()]
-    sources = {name: source for name, (_, source) in volumes.items()}
-    # A claim that a pod names twice can hang it, so each source is one volume.
-    own = {source: f"mount-{n}" for n, source in enumerate({m.source: 0 for m in plan.mounts})}
-    for mount in plan.mounts:
-        name = own[mount.source]
-        mounts.append({"name": name, "mountPath": mount.target, "readOnly": mount.read_only})
-        sources[name] = _volume(mount)
 
+
+def _pod_template(plan: Plan, inputs: PodInputs, role: str, shape: NodeShape) -> Object:
+    amounts = {"cpu": str(shape.cpus), "memory": f"{ceil_div(shape.memory, MIB)}Mi"}
+    if shape.gpus:
+        amounts[inputs.gpu_resource] = str(shape.gpus)
+    volumes, mounts = _volumes(plan, inputs, role)
     container: Object = {
         "name": "ray",
-        "image": _kube(plan).image,
+        "image": placement_of(plan).image,
         # Through bash, which activates the image's environment.
         "command": ["/bin/bash", "-c", f"exec python -I {INPUTS}/inputs/agent.pyz {role}-pod"],
-        "env": variables,
-        "envFrom": [{"secretRef": {"name": name}} for name in extras.user_secrets],
+        "env": _variables(plan, shape),
+        "envFrom": [{"secretRef": {"name": name}} for name in inputs.user_secrets],
         "resources": {"requests": amounts, "limits": amounts},
         "securityContext": _RESTRICTED,
         "volumeMounts": mounts,
     }
-    if role == "head":  # they become the ports of its Service
-        named = {"gcs-server": PORTS.gcs, "dashboard": PORTS.dashboard, "launcher": PORTS.agent}
-        container["ports"] = [{"name": name, "containerPort": n} for name, n in named.items()]
+    if role == "head":  # these become the ports of its Service
+        ports = {"gcs-server": PORTS.gcs, "dashboard": PORTS.dashboard, "launcher": PORTS.agent}
+        container["ports"] = [{"name": name, "containerPort": port} for name, port in ports.items()]
     spec: Object = {
         "containers": [container],
-        "volumes": [{"name": name, **source} for name, source in sources.items()],
+        "volumes": volumes,
         "enableServiceLinks": False,
         # KubeRay's init container ignores SIGTERM, and holds a worker's GPUs for this long.
         "terminationGracePeriodSeconds": 30 if role == "head" else 8,
     }
-    spec |= {"serviceAccountName": extras.service_account} if extras.service_account else {}
+    if inputs.service_account:
+        spec["serviceAccountName"] = inputs.service_account
     template = {"metadata": {"labels": _labels(plan)}, "spec": spec}
-    for patch in extras.patches:
+    for patch in inputs.patches:
         template = patched(template, patch)
     return template
 
 
-def _volume(mount: Mount) -> Object:
+def _variables(plan: Plan, shape: NodeShape) -> list[Object]:
+    variables: list[Object] = [
+        {"name": "LAUNCHER_POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+        # Variables are used since operators before 1.5.1 have no `authOptions`.
+        {"name": "RAY_AUTH_MODE", "value": "token" if plan.auth else "disabled"},
+    ]
+    if plan.auth:
+        token = {"secretKeyRef": {"name": placement_of(plan).resource_prefix, "key": "token"}}
+        variables.append({"name": "RAY_AUTH_TOKEN", "valueFrom": token})
+    if not shape.gpus:
+        for accelerator in ACCELERATORS.values():
+            variables += [{"name": n, "value": v} for n, v in accelerator.hiding_variables]
+    return variables
+
+
+def _volumes(plan: Plan, inputs: PodInputs, role: str) -> tuple[list[Object], list[Object]]:
+    """A pod's volumes, and its container's mounts of them."""
+    prefix = placement_of(plan).resource_prefix
+    secrets = [prefix, *(f"{prefix}-{number}" for number in range(len(inputs.workdir)))]
+    sources = [{"secret": {"name": name}} for name in secrets]
+    volumes: list[Object] = [
+        {"name": "launcher", "emptyDir": {}},
+        {"name": "tmp", "emptyDir": {}},
+        {"name": "launcher-inputs", "projected": {"sources": sources}},
+    ]
+    mounts: list[Object] = [
+        {"name": "launcher", "mountPath": str(HOME)},
+        {"name": "tmp", "mountPath": "/tmp"},
+        {"name": "launcher-inputs", "mountPath": str(INPUTS / "inputs"), "readOnly": True},
+    ]
+    if role == "head":
+        volumes.append({"name": "launcher-api", "secret": {"secretName": f"{prefix}-api"}})
+        mounts.append({"name": "launcher-api", "mountPath": str(INPUTS / "api"), "readOnly": True})
+    # A pod that names one PVC twice can hang, so each source is one volume.
+    names: dict[str, str] = {}
+    for mount in plan.mounts:
+        if mount.source not in names:
+            names[mount.source] = f"mount-{len(names)}"
+            volumes.append({"name": names[mount.source], **_volume_source(mount)})
+        name = names[mount.source]
+        mounts.append({"name": name, "mountPath": mount.target, "readOnly": mount.read_only})
+    return volumes, mounts
+
+
+def _volume_source(mount: Mount) -> Object:
     kind, _, name = mount.source.partition(":")
     return {
         "pvc": {"persistentVolumeClaim": {"claimName": name}},
@@ -195,22 +230,42 @@ def _volume(mount: Mount) -> Object:
     }[kind]
 
 
+def _rule(group: str, resource: str, names: list[str], verbs: list[str]) -> Object:
+    return {"apiGroups": [group], "resources": [resource], "resourceNames": names, "verbs": verbs}
+
+
 def _secret(plan: Plan, suffix: str, files: Mapping[str, bytes]) -> Object:
     data = {name: base64.b64encode(contents).decode() for name, contents in files.items()}
     return _object(plan, "v1", "Secret", suffix) | {"immutable": True, "data": data}
 
 
 def _object(plan: Plan, version: str, kind: str, suffix: str = "") -> Object:
-    kube = _kube(plan)
-    metadata = {"name": kube.stem + suffix, "namespace": kube.namespace, "labels": _labels(plan)}
+    placement = placement_of(plan)
+    metadata = {
+        "name": placement.resource_prefix + suffix,
+        "namespace": placement.namespace,
+        "labels": _labels(plan),
+    }
     return {"apiVersion": version, "kind": kind, "metadata": metadata}
 
 
 def _labels(plan: Plan) -> dict[str, str]:
-    ours = {CLUSTER_LABEL: plan.name, STEM_LABEL: _kube(plan).stem}
-    return {"app.kubernetes.io/managed-by": "launcher", **ours}
+    return {
+        "app.kubernetes.io/managed-by": "launcher",
+        CLUSTER_LABEL: plan.name,
+        ID_LABEL: placement_of(plan).resource_prefix,
+    }
 
 
-def _kube(plan: Plan) -> KubePlan:
-    assert plan.kube
-    return plan.kube
+class _ReadableDumper(yaml.SafeDumper):
+    """Writes no anchors, and writes a text of several lines as a block."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        style = "|" if "\n" in text else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=style)
+
+
+_ReadableDumper.add_representer(str, _ReadableDumper.represent_text)

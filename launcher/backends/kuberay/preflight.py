@@ -1,16 +1,16 @@
-"""What Kubernetes can be asked before anything is built or made."""
+"""The checks of a namespace that come before anything is built or created."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from launcher.backends.base import NameCheck
 from launcher.backends.kuberay import manifests
 from launcher.backends.kuberay.api import Api
-from launcher.backends.kuberay.manifests import Extras
-from launcher.backends.kuberay.store import records_in
+from launcher.backends.kuberay.manifests import PodInputs
+from launcher.backends.kuberay.store import stores_in
 from launcher.config.plan import Mount, Plan
 from launcher.errors import AccessError, ClusterError, RequestError
-from launcher.lifecycle.reconcile import reconcile
 from launcher.util.progress import log
 
 _RIGHTS = {
@@ -27,13 +27,14 @@ _RIGHTS = {
 _KINDS = {"pvc": "persistentvolumeclaims", "secret": "secrets", "configmap": "configmaps"}
 
 
-def require_fit(api: Api, plan: Plan, extras: Extras) -> None:
+def require_fit(api: Api, plan: Plan, inputs: PodInputs, require_free_name: NameCheck) -> None:
+    """Raises an error for whatever the namespace is sure to refuse."""
     require_kuberay(api)
     require_rights(api)
-    _require_free_name(api, plan.name)
-    require_named(api, extras.user_secrets, extras.service_account, plan.mounts)
-    # The server's word on a patch comes now, and not after a build.
-    for body in (manifests.timer(plan, extras), manifests.ray_cluster(plan, extras)):
+    _require_free_name(api, plan.name, require_free_name)
+    require_named(api, inputs.user_secrets, inputs.service_account, plan.mounts)
+    # A dry run has the server judge a pod patch now, and not after a build.
+    for body in (manifests.timer(plan, inputs), manifests.ray_cluster(plan, inputs)):
         api.create(body, dryRun="All")
 
 
@@ -58,8 +59,11 @@ def require_rights(api: Api) -> None:
 
 def require_named(api: Api, secrets: Sequence[str], account: str, mounts: Sequence[Mount]) -> None:
     wanted = [("secrets", name) for name in secrets]
-    wanted += [("serviceaccounts", account)] * bool(account)
-    wanted += [(_KINDS[m.source.split(":")[0]], m.source.split(":")[1]) for m in mounts]
+    if account:
+        wanted.append(("serviceaccounts", account))
+    for mount in mounts:
+        kind, _, name = mount.source.partition(":")
+        wanted.append((_KINDS[kind], name))
     for kind, name in wanted:
         if not api.get(kind, name):
             raise RequestError(f"{api.namespace} has no {kind[:-1]} {name}")
@@ -78,23 +82,18 @@ def default_queue(api: Api) -> str:
     return ""
 
 
-def take_name(api: Api, name: str) -> None:
+def take_name(api: Api, name: str, require_free_name: NameCheck) -> None:
     """Clears away our own ended cluster of this name. Its logs are kept on this machine."""
-    _require_free_name(api, name)
-    for earlier in records_in(api, name):
-        if earlier.kube.owner == api.user:
+    _require_free_name(api, name, require_free_name)
+    for earlier in stores_in(api, name):
+        if earlier.placement.owner == api.user:
             earlier.dispose()
 
 
-def _require_free_name(api: Api, name: str) -> None:
-    earlier = records_in(api, name)
-    for status in map(reconcile, earlier):
-        if not status.ending:
-            raise ClusterError(
-                f"there is a cluster named {name} already ({status.state})",
-                hint=f"another --name, or launcher down {name}",
-            )
-    if api.get("rayclusters", name) and not any(record.ray_cluster() for record in earlier):
+def _require_free_name(api: Api, name: str, require_free_name: NameCheck) -> None:
+    earlier = stores_in(api, name)
+    require_free_name(earlier)
+    if api.get("rayclusters", name) and not any(store.ray_cluster() for store in earlier):
         raise ClusterError(
             f"{api.namespace} has a RayCluster named {name} already, which launcher did not make",
             hint="another --name; `launcher submit --address` can send it a job",

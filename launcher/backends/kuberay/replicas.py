@@ -7,55 +7,74 @@ from contextlib import suppress
 from typing import Any
 
 from launcher.backends.kuberay.api import Object
+from launcher.backends.kuberay.manifests import ROLE_LABEL
 from launcher.backends.kuberay.store import ConfigMapStore
 from launcher.errors import AccessError, ClusterError, RequestError
 from launcher.node.constants import DRAINED
-
-_GROUP = "/spec/workerGroupSpecs/0"
-
-
-def count(cluster: Object) -> int:
-    return int(_group(cluster)["replicas"])
+from launcher.state.model import Members
 
 
-def worker_pods(record: ConfigMapStore, cluster: Object) -> list[str]:
-    """Those that count among its replicas."""
-    doomed = _doomed(cluster)
-    pods = [pod["metadata"] for pod in record.pods()]
-    workers = [pod for pod in pods if pod["labels"].get("ray.io/node-type") == "worker"]
-    return [p["name"] for p in workers if "deletionTimestamp" not in p and p["name"] not in doomed]
+class WorkerGroup:
+    """One of a RayCluster's `workerGroupSpecs`, as it was when the RayCluster was read."""
+
+    def __init__(self, store: ConfigMapStore, cluster: Object, name: str) -> None:
+        specs = cluster["spec"].get("workerGroupSpecs") or []
+        names = [spec["groupName"] for spec in specs]
+        if name not in names:
+            raise ClusterError("an earlier release made this RayCluster, with no group of workers")
+        self._store = store
+        self._path = f"/spec/workerGroupSpecs/{names.index(name)}"
+        spec = specs[names.index(name)]
+        self.replicas = int(spec["replicas"])
+        self._to_delete: list[str] = spec.get("scaleStrategy", {}).get("workersToDelete", [])
+
+    def pods(self) -> list[str]:
+        """The names of the pods that count among its replicas."""
+        return [
+            pod["name"]
+            for pod in (each["metadata"] for each in self._store.pods())
+            if pod["labels"].get(ROLE_LABEL) == "worker"
+            and "deletionTimestamp" not in pod
+            and pod["name"] not in self._to_delete
+        ]
+
+    def drained_pods(self, members: Members) -> list[str]:
+        """Those of its pods whose nodes have left the cluster because they were told to."""
+        drained = _drained_names(members)
+        return [pod for pod in self.pods() if pod in drained] if drained else []
+
+    def change(self, by: int, delete: Collection[str] = ()) -> None:
+        """The server refuses this if somebody else has changed the count since it was read."""
+        # KubeRay silently keeps `replicas` between the other two.
+        keys = ("replicas", "minReplicas", "maxReplicas")
+        values: dict[str, Any] = dict.fromkeys(keys, self.replicas + by)
+        if delete:
+            present = {pod["metadata"]["name"] for pod in self._store.pods()}
+            to_delete = sorted({*self._to_delete, *delete} & present)
+            values["scaleStrategy"] = {"workersToDelete": to_delete}
+        patch: list[Object] = [
+            {"op": "test", "path": f"{self._path}/replicas", "value": self.replicas}
+        ]
+        for key, value in values.items():
+            patch.append({"op": "add", "path": f"{self._path}/{key}", "value": value})
+        self._store.api.patch("rayclusters", self._store.plan.name, patch)
 
 
-def change(record: ConfigMapStore, cluster: Object, by: int, pods: Collection[str] = ()) -> None:
-    """It is refused if another has changed the count since `cluster` was read."""
-    now = count(cluster)
-    # KubeRay silently keeps the count between the other two.
-    values: dict[str, Any] = dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), now + by)
-    if pods:
-        present = {pod["metadata"]["name"] for pod in record.pods()}
-        values["scaleStrategy"] = {"workersToDelete": sorted({*_doomed(cluster), *pods} & present)}
-    steps: list[Object] = [{"op": "test", "path": f"{_GROUP}/replicas", "value": now}]
-    steps += [{"op": "add", "path": f"{_GROUP}/{key}", "value": v} for key, v in values.items()]
-    record.api.patch("rayclusters", record.plan.name, steps)
+def scaled_group(store: ConfigMapStore, cluster: Object) -> WorkerGroup:
+    """The group that `scale` changes."""
+    return WorkerGroup(store, cluster, store.plan.resources.worker_groups[0].name)
 
 
-def drained_pods(record: ConfigMapStore, cluster: Object, members: dict[str, Any]) -> list[str]:
-    names = {node["name"] for node in members["left"] if node["why"] == DRAINED}
-    return [pod for pod in worker_pods(record, cluster) if pod in names] if names else []
+def remove_drained(store: ConfigMapStore, cluster: Object, members: Members) -> None:
+    """Deletes the pods of drained nodes. The head has no right to, so a client does."""
+    if not _drained_names(members):
+        return
+    with suppress(AccessError, RequestError):  # a user who may only look, or a race with another
+        group = scaled_group(store, cluster)
+        pods = group.drained_pods(members)
+        if pods:
+            group.change(-len(pods), delete=pods)
 
 
-def remove_drained(record: ConfigMapStore, cluster: Object, members: dict[str, Any]) -> None:
-    """Any client does it, for the head has no right to change its RayCluster."""
-    with suppress(AccessError, RequestError):  # one who may only look, or a race with another
-        if pods := drained_pods(record, cluster, members):
-            change(record, cluster, -len(pods), pods)
-
-
-def _doomed(cluster: Object) -> list[str]:
-    return list(_group(cluster).get("scaleStrategy", {}).get("workersToDelete", []))
-
-
-def _group(cluster: Object) -> Object:
-    if not (groups := cluster["spec"].get("workerGroupSpecs")):
-        raise ClusterError("an earlier release made this RayCluster, with no group of workers")
-    return dict(groups[0])
+def _drained_names(members: Members) -> set[str]:
+    return {departure.name for departure in members.left if departure.why == DRAINED}

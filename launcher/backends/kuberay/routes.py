@@ -13,14 +13,14 @@ from launcher.util.progress import log
 _PLATFORM_NAMESPACES = ("redhat-ods-applications", "opendatahub")
 
 
-def working_route(record: ConfigMapStore) -> Endpoint | None:
-    """None if the port-forward is the way."""
-    if not record.kube.open_dashboard:
+def working_route(store: ConfigMapStore) -> Endpoint | None:
+    """The dashboard behind a Route or a Gateway. It is None if a port-forward must be used."""
+    if not store.placement.open_dashboard:
         return None
-    api = record.api
-    if not (url := record.kube.route or next(_found(api, record.plan.name), "")):
+    api = store.api
+    if not (url := store.placement.route or next(_found(api, store.plan.name), "")):
         return None
-    endpoint = Endpoint(url, api.login.token, record.secrets["token"], "your OpenShift login")
+    endpoint = Endpoint(url, api.login.token, store.secrets().token, "your OpenShift login")
     try:
         endpoint.connect()
     except AccessError as error:

@@ -1,58 +1,61 @@
-"""Further nodes as further replicas of a RayCluster."""
+"""Adds nodes to a cluster as further replicas of its RayCluster."""
 
 from __future__ import annotations
 
-from launcher.backends.batch.growth import Members
+from launcher.backends.base import Scaler
 from launcher.backends.kuberay import pod_status, replicas
 from launcher.backends.kuberay.api import Object
 from launcher.backends.kuberay.store import ConfigMapStore
 from launcher.errors import ClusterError
 from launcher.node.constants import DRAINED
+from launcher.state.model import Departure, Members
 
 
-class Pods:
-    def __init__(self, record: ConfigMapStore) -> None:
-        self._record = record
-        self._left_before = list((record.read_state().members or {}).get("left", ()))
+class ReplicaScaler(Scaler):
+    def __init__(self, store: ConfigMapStore) -> None:
+        self._store = store
+        self._left_before: tuple[Departure, ...] | None = None
 
     def pending(self, members: Members) -> int:
-        cluster = self._cluster()
-        drained = replicas.drained_pods(self._record, cluster, members)
-        return max(0, replicas.count(cluster) - len(drained) - len(members["nodes"][1:]))
+        if self._left_before is None:  # `scale` asks this first
+            self._left_before = members.left
+        group = self._group()
+        return max(0, group.replicas - len(group.drained_pods(members)) - len(members.workers))
 
     def add(self, count: int, members: Members) -> None:
-        replicas.change(self._record, self._cluster(), count)
+        self._group().change(count)
 
     def withdraw(self, count: int, members: Members) -> list[str]:
-        cluster = self._cluster()
-        taken = {node["name"] for node in members["nodes"]}
-        taken.update(replicas.drained_pods(self._record, cluster, members))
-        spare = [pod for pod in replicas.worker_pods(self._record, cluster) if pod not in taken]
-        unmade = self.pending(members) - len(spare)  # those need no name
-        replicas.change(self._record, cluster, -count, spare[: max(0, count - unmade)])
+        group = self._group()
+        joined = {node.name for node in members.nodes}
+        joined.update(group.drained_pods(members))
+        not_joined = [pod for pod in group.pods() if pod not in joined]
+        # A replica that has no pod yet goes first, and needs no name.
+        without_pod = self.pending(members) - len(not_joined)
+        group.change(-count, delete=not_joined[: max(0, count - without_pod)])
         return []
 
     def pending_reason(self, members: Members) -> str:
-        job = pod_status.job_of(self._record, self._cluster())
-        # Its agent would try again and again in the same pod.
-        lost = [
-            node
-            for node in members["left"]
-            if node not in self._left_before and node["why"] != DRAINED
-        ]
-        if job.unschedulable or lost:
+        job = pod_status.job_state(self._store, self._cluster())
+        # The agent of a node that has failed would try again and again in the same pod.
+        left_since = [each for each in members.left if each not in (self._left_before or ())]
+        failures = [each.why for each in left_since if each.why != DRAINED]
+        if job.unschedulable or failures:
             self.withdraw(self.pending(members), members)
-            raise ClusterError(
-                "the added pods cannot run", detail=lost[0]["why"] if lost else job.pending_reason
-            )
+            detail = failures[0] if failures else job.pending_reason
+            raise ClusterError("the added pods cannot run", detail=detail)
         return job.pending_reason or job.reason
 
     def has_released(self, ids: list[str], members: Members) -> bool:
-        replicas.remove_drained(self._record, self._cluster(), members)
-        names = {node["name"] for node in members["left"] if node["id"] in ids}
-        return not names & {pod["metadata"]["name"] for pod in self._record.pods()}
+        replicas.remove_drained(self._store, self._cluster(), members)
+        names = {departure.name for departure in members.left if departure.id in ids}
+        return names.isdisjoint(pod["metadata"]["name"] for pod in self._store.pods())
+
+    def _group(self) -> replicas.WorkerGroup:
+        return replicas.scaled_group(self._store, self._cluster())
 
     def _cluster(self) -> Object:
-        if not (cluster := self._record.ray_cluster()):
-            raise ClusterError(f"{self._record.plan.name} has ended")
+        cluster = self._store.ray_cluster()
+        if not cluster:
+            raise ClusterError(f"{self._store.plan.name} has ended")
         return cluster

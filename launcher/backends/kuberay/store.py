@@ -1,114 +1,176 @@
-"""A cluster's record on Kubernetes, and the removal of all that was made for it."""
+"""A cluster's state on Kubernetes: ConfigMaps, and its head for as long as that runs."""
 
 from __future__ import annotations
 
+import base64
+import json
 import secrets
+import socket
 import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from launcher.backends.kuberay.api import Api, Object
-from launcher.backends.kuberay.configmaps import Store
-from launcher.backends.kuberay.login import log_in
+from launcher.backends.kuberay.configmaps import ConfigMaps
+from launcher.backends.kuberay.live_logs import LiveLogs
 from launcher.backends.kuberay.manifests import (
     CLUSTER_LABEL,
+    ID_LABEL,
     PART_LABEL,
     RECORD_SUFFIXES,
-    STEM_LABEL,
+    ROLE_LABEL,
 )
-from launcher.config import plan as plans
-from launcher.config.request import Request
+from launcher.backends.kuberay.placement import placed, placement_of
+from launcher.backends.kuberay.results import refuse_results_on_pvc, unpack_results
+from launcher.config.plan import VERSION, Plan
 from launcher.errors import ClusterError, ConfigError
-from launcher.node.attempt import Outcome
+from launcher.node.attempt import Attempt, Outcome
 from launcher.node.pod_layout import CLUSTER, WORKDIR
-from launcher.node.pod_record import CLAIM
-from launcher.state.folder_store import AttemptState, FolderStore
+from launcher.node.pod_record import CLAIM, key_of
+from launcher.state.head_client import HeadShell, Route
+from launcher.state.model import AttemptState, Secrets
+from launcher.state.store import ClusterStore, LogGap
 from launcher.util.files import parse_versioned
 from launcher.util.progress import log
 
-_OWNED = ("rayclusters", "pods", "secrets", "serviceaccounts", "roles", "rolebindings")
+_OWNED_KINDS = ("rayclusters", "pods", "secrets", "serviceaccounts", "roles", "rolebindings")
 _REMOVAL_SECONDS = 180
 
 
-class ConfigMapStore(FolderStore):
-    def __init__(self, plan: plans.Plan, api: Api | None = None) -> None:
-        assert plan.kube
-        self.kube, self.store = plan.kube, Store(plan)
-        super().__init__(CLUSTER, self.store, plan)
-        if api:
-            self.store.api = api
-        self.snapshot = WORKDIR
-        self.unsent: list[Object] = []  # from `prepare`, for `submit`
+class ConfigMapStore(ClusterStore):
+    """Each small file of the head's folder is one key of a ConfigMap."""
 
-    def _turn_to(self, number: int) -> None:
-        super()._turn_to(number)
-        if self.kube.lasting:
-            self.attempt.output = Path(self.kube.lasting, "output")
+    pace = 4.0
 
-    def renew_lease(self) -> None:
-        self.store.write(self.attempt.lease, secrets.token_hex(8).encode())
+    def __init__(self, plan: Plan, api: Api | None = None) -> None:
+        self._plan = plan
+        self.placement = placement_of(plan)
+        self.prefix = self.placement.resource_prefix
+        self.unsent: list[Object] = []  # the objects that `create` has left for `submit`
+        self._maps = ConfigMaps(self.placement, api)
+        self._live_logs = LiveLogs()
+        self._files: dict[str, str] = {}  # as last read; shared with the stores of other attempts
+        self._secrets: Secrets | None = None
+        super().__init__(CLUSTER, working_copy=WORKDIR)
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
 
     @property
     def api(self) -> Api:
-        return self.store.api
+        return self._maps.api
 
     @property
-    def place(self) -> tuple[str, str]:
-        return self.kube.server, f"{self.kube.namespace}/{self.plan.name}"
+    def location(self) -> str:
+        return f"configmap/{self.prefix} in {self.placement.namespace}"
 
     @property
-    def shown_folder(self) -> str:
-        return f"configmap/{self.kube.stem} in {self.kube.namespace}"
+    def name_slot(self) -> tuple[str, str]:
+        return self.placement.server, f"{self.placement.namespace}/{self.plan.name}"
 
     @property
-    def secrets(self) -> dict[str, Any]:
-        return self.store.secrets
+    def site_root(self) -> None:
+        return None
+
+    def secrets(self) -> Secrets:
+        if not self._secrets:
+            found = self.api.get("secrets", self.prefix)
+            if not found:
+                name = self.plan.name
+                raise ClusterError(f"{name} has ended", hint=f"launcher status {name}")
+            document = json.loads(base64.b64decode(found["data"]["secrets.json"]))
+            self._secrets = msgspec.convert(document, Secrets)
+        return self._secrets
+
+    def read_files(self, *files: Path) -> list[bytes | None]:
+        found = self._maps.state()
+        if CLAIM in found:
+            found[key_of(_latest_attempt(found).outcome_file)] = found[CLAIM]
+        self._files.update(found)
+        texts = (found.get(key_of(file)) for file in files)
+        return [None if text is None else text.encode() for text in texts]
+
+    def write_file(self, file: Path, data: bytes) -> None:
+        self._files[key_of(file)] = data.decode()
+        self._maps.set_state(key_of(file), data.decode())
 
     def read_state(self) -> AttemptState:
-        if self.attempt.finished not in self._seen:  # the head may yet add a note to its outcome
-            self._seen.pop(self.attempt.outcome_file, None)
+        if self.attempt.finished not in self._cache:  # the head may yet add a note to its outcome
+            self._cache.pop(self.attempt.outcome_file, None)
         return super().read_state()
 
-    def claim(self, outcome: Outcome) -> None:
+    def read_log(self, file: Path, offset: int, limit: int) -> bytes:
+        if not self._files:
+            self.read_files()
+        latest = _latest_attempt(self._files)
+        is_over = self._has(latest.finished) or self._has(latest.folder / "ended.json")
+        if is_over or not file.is_relative_to(latest.folder) or not self._has(latest.head):
+            self._live_logs.close()
+            return self._maps.saved_log(key_of(file), offset, is_over)[:limit]
+
+        following = self.api.retrying.is_patient
+        data = self._live_logs.read(self._route_to_latest_head, file, offset, limit, following)
+        if data is not None:
+            return data
+        # More will have been saved by the end, so a follower skips nothing yet.
+        with suppress(LogGap) if following else nullcontext():
+            return self._maps.saved_log(key_of(file), offset, is_final=False)[:limit]
+        return b""
+
+    def job_log(self, attempt: Attempt) -> Path:
+        return attempt.node(0) / "log"  # there is no job script, so the head's log has it all
+
+    def job_log_tail(self, lines: int) -> str:
+        return ""
+
+    def set_outcome_if_unset(self, outcome: Outcome) -> None:
         if not self.read_state().outcome:
             text = f"{outcome.kind} {outcome.code} {outcome.phase} -\n{outcome.message}\n"
-            self.store.write(CLUSTER / CLAIM, text.encode())
+            self.write_file(CLUSTER / CLAIM, text.encode())
 
-    def kept_results(self, wanted: list[str]) -> dict[str, bytes] | None:
-        from launcher.backends.kuberay.results import kept_results
+    def renew_lease(self) -> None:
+        self.write_file(self.attempt.lease, secrets.token_hex(8).encode())
 
-        signs = self.read_state()
-        return None if signs.ready and not signs.outcome else kept_results(self, wanted)
+    def head_route(self, job_variable: str = "") -> Route:
+        name = f"the head of {self.plan.name}"
+        head = self.read_state().head
+        if not head:
+            raise ClusterError(f"cannot reach {name}", detail="it has not started")
+        return Route(name, head, self.secrets().key, [self._forward_to_head])
+
+    def shell(self) -> HeadShell:
+        return HeadShell(self._route_to_latest_head())
+
+    def patiently(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._maps.has_copy else self.api.retrying.patiently()
+
+    def saved_results(self, wanted: Sequence[str]) -> dict[str, bytes] | None:
+        state = self.read_state()
+        if state.ready and not state.outcome:
+            return None
+        refuse_results_on_pvc(self.plan, self.attempt.output)
+        return unpack_results(self.plan.name, self._maps.saved_results(), wanted)
 
     def holds_objects(self) -> bool:
-        return bool(self.api.get("configmaps", self.kube.stem))
+        return bool(self.api.get("configmaps", self.prefix))
+
+    def dispose(self) -> None:
+        self._maps.keep_copy()
+        self.discard()
 
     def discard(self) -> None:
-        self.dispose(keep_copy=False)
-
-    def ray_cluster(self) -> Object | None:
-        """Ours, and not a later one of the same name."""
-        found = self.api.get("rayclusters", self.plan.name)
-        labels = found["metadata"].get("labels", {}) if found else {}
-        return found if labels.get(STEM_LABEL) == self.kube.stem else None
-
-    def pods(self) -> list[Object]:
-        return self.api.find("pods", labelSelector=f"{STEM_LABEL}={self.kube.stem}")
-
-    def dispose(self, keep_copy: bool = True) -> None:
-        """Removes every object, and waits until they have gone. The logs stay on this machine."""
-        if keep_copy:
-            self.store.keep_copy()
-        self.api.delete("jobs", self.kube.stem)
+        self.delete_timer()
         for suffix in reversed(RECORD_SUFFIXES):
-            self.api.delete("configmaps", self.kube.stem + suffix)
-        if self.ray_cluster():
-            self.api.delete("rayclusters", self.plan.name)
-        deadline, selector = time.monotonic() + _REMOVAL_SECONDS, f"{STEM_LABEL}={self.kube.stem}"
-        for kind in _OWNED:
-            while left := self.api.peek(kind, labelSelector=selector):
+            self.api.delete("configmaps", self.prefix + suffix)
+        self.delete_ray_cluster()
+        deadline = time.monotonic() + _REMOVAL_SECONDS
+        for kind in _OWNED_KINDS:
+            while left := self.api.peek(kind, labelSelector=f"{ID_LABEL}={self.prefix}"):
                 if time.monotonic() > deadline:
                     raise ClusterError(
                         f"{kind}/{left[0]['metadata']['name']} is still being removed",
@@ -116,29 +178,63 @@ class ConfigMapStore(FolderStore):
                     )
                 time.sleep(0.3)
 
+    def ray_cluster(self) -> Object | None:
+        """This cluster's RayCluster, and not a later one of the same name."""
+        found = self.api.get("rayclusters", self.plan.name)
+        labels = found["metadata"].get("labels", {}) if found else {}
+        return found if labels.get(ID_LABEL) == self.prefix else None
 
-def records_for(request: Request, name: str | None) -> list[ConfigMapStore]:
-    """A namespace is often a team's, so another's cluster is found only by its name."""
-    login = log_in(request.options.context)
-    api = Api(login, request.options.namespace or login.namespace)
-    return [record for record in records_in(api, name) if name or record.kube.owner == api.user]
+    def pods(self) -> list[Object]:
+        return self.api.find("pods", labelSelector=f"{ID_LABEL}={self.prefix}")
+
+    def delete_ray_cluster(self) -> None:
+        if self.ray_cluster():
+            self.api.delete("rayclusters", self.plan.name)
+
+    def delete_timer(self) -> None:
+        """Kubernetes then removes all that the timer owns, which is all but the ConfigMaps."""
+        self.api.delete("jobs", self.prefix)
+
+    def _select_attempt(self, number: int) -> None:
+        super()._select_attempt(number)
+        if self.placement.persistent_dir:
+            self.attempt.output = Path(self.placement.persistent_dir, "output")
+
+    def _has(self, file: Path) -> bool:
+        return key_of(file) in self._files
+
+    def _route_to_latest_head(self) -> Route:
+        latest = _latest_attempt(self._files)
+        return self.at_attempt(int(latest.folder.name)).head_route()
+
+    def _forward_to_head(self, address: str, port: int) -> socket.socket:
+        selector = f"{ID_LABEL}={self.prefix},{ROLE_LABEL}=head"
+        for pod in self.api.find("pods", labelSelector=selector):
+            if pod["status"].get("phase") == "Running":
+                return self.api.forward(pod["metadata"]["name"], port)
+        raise ConnectionError("its pod is not running")
 
 
-def records_in(api: Api, name: str | None = None) -> list[ConfigMapStore]:
+def stores_in(api: Api, name: str | None = None) -> list[ConfigMapStore]:
+    """The clusters in a namespace, whoever made them, or those of one name."""
     selector = f"{PART_LABEL}=record" + (f",{CLUSTER_LABEL}={name}" if name else "")
     found = []
-    for each in api.find("configmaps", labelSelector=selector):
-        origin, text = (
-            f"configmap/{each['metadata']['name']}",
-            each.get("data", {}).get("plan.json"),
-        )
+    for config_map in api.find("configmaps", labelSelector=selector):
+        origin = f"configmap/{config_map['metadata']['name']}"
+        text = config_map.get("data", {}).get("plan.json", "")
         try:
-            plan = parse_versioned((text or "").encode(), origin, plans.Plan, plans.VERSION)
+            plan = parse_versioned(text.encode(), origin, Plan, VERSION)
         except ConfigError as error:
             log.warning("%s", error)
             continue
-        if plan.kube:
-            # Another machine may know this cluster by another address and context.
-            here = {"server": api.login.server, "context": api.login.context}
-            found.append(ConfigMapStore(replace(plan, kube=replace(plan.kube, **here)), api))
+        if plan.backend_data:
+            # The machine that made it may know the server by another address and context.
+            login = api.login
+            placement = replace(placement_of(plan), server=login.server, context=login.context)
+            found.append(ConfigMapStore(placed(plan, placement), api))
     return found
+
+
+def _latest_attempt(files: dict[str, str]) -> Attempt:
+    restarts = sum(key.endswith(".again") for key in files)
+    return Attempt(CLUSTER / "attempts" / str(restarts + 1))

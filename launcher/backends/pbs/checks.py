@@ -1,21 +1,17 @@
-"""What PBS can be asked before a job, and how the probe's job runs there."""
+"""The checks that `doctor` makes of PBS before any job runs."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from functools import partial
 
-from launcher.backends import JobState
-from launcher.backends.pbs import qstat
-from launcher.backends.pbs.script import header as directives
-from launcher.config.plan import Plan
-from launcher.diagnostics.checklist import Finding, fix_for
+from launcher.backends.pbs.script import HIDDEN_FROM_QSUB, directives
+from launcher.diagnostics.checklist import Finding, NamedCheck, fix_for
 from launcher.diagnostics.context import CheckContext
-from launcher.errors import RequestError, SchedulerError
-from launcher.hosts import CommandResult, Host
-from launcher.sites import Site
 
 # PBS would spend most of a minute on trying to copy the output to /dev/null.
-SUBMIT = ("qsub", "-f", "-m", "n", "-o", "pbs.out")
+_QSUB = ("qsub", "-f", "-m", "n", "-o", "pbs.out")
 _FIXES = {
     r"unknown queue|not enabled|access .*denied": "another --queue; `qstat -Q` lists them",
     r"resource limits": "a shorter --time, less of each, or another --queue; see `qstat -Qf`",
@@ -29,19 +25,28 @@ _WITHDRAW = """withdraw() {
   [ -z "$jobs" ] || qdel $jobs || [ -z "$(qselect -u "$(id -un)" -N "$1" || echo unknown)" ]
 }
 """
-# In one piece, which neither Ctrl-C nor a broken connection ends before the job is deleted.
+# Submits a held job and deletes it in one script, which Ctrl-C and a lost connection cannot cut.
 _HOLD = """trap '' INT HUP TERM PIPE
 cd / && timeout 60 "${@:3}" -h <<<"$2"; code=$?
 withdraw "$1" || [ $code != 0 ] || echo still held
 exit $code"""
 
 
+def service_checks(context: CheckContext) -> Iterator[NamedCheck]:
+    yield NamedCheck("scheduler", partial(check_scheduler, context), after=["login"])
+
+
+def request_checks(context: CheckContext) -> Iterator[NamedCheck]:
+    yield NamedCheck("account", partial(check_account, context), after=["scheduler", "request"])
+    yield NamedCheck("header", partial(check_header, context), after=["account"])
+
+
 def check_scheduler(context: CheckContext) -> Finding:
     # qstat with no job named would list everyone's.
-    done = context.host.run(["qselect", "-N", "launcher"], timeout=30)
-    if done.code:
+    result = context.host.run(["qselect", "-N", "launcher"], timeout=30)
+    if result.code:
         fix = "wait, or see the site's status page; `qstat -B` tells when it is back"
-        return Finding("failed", f"PBS does not answer: {done.complaint}", fix)
+        return Finding("failed", f"PBS does not answer: {result.complaint}", fix)
     version = re.search(r"pbs_version = (\S+)", context.host.run(["qstat", "--version"]).text)
     return Finding("ok", f"PBS {version[1]} answers" if version else "PBS answers")
 
@@ -52,36 +57,19 @@ def check_account(context: CheckContext) -> Finding:
 
 def check_header(context: CheckContext) -> Finding:
     plan = context.plan
-    script = "\n".join(["#!/bin/bash", *header(plan, context.site), "true"])
-    argv = ["bash", "-c", _WITHDRAW + _HOLD, "bash", plan.job_name, script, *SUBMIT]
-    done = context.host.run(argv, without=hidden(plan))
-    if done.code:
-        raise refusal(done)
-    job = done.text.partition("\n")[0]
-    if "still held" in done.text:
-        seen = f"PBS accepts it, but the held job was not deleted: {done.stderr}"
+    script = "\n".join(["#!/bin/bash", *directives(plan, context.site), "true"])
+    argv = ["bash", "-c", _WITHDRAW + _HOLD, "bash", plan.job_name, script, *_QSUB]
+    result = context.host.run(argv, without=HIDDEN_FROM_QSUB)
+    if result.code:
+        said = re.sub(r"(?m)^qsub: ", "", result.complaint)
+        return Finding("failed", f"PBS refuses it: {said}", fix_for_refusal(said))
+    job = result.text.partition("\n")[0]
+    if "still held" in result.text:
+        seen = f"PBS accepts it, but the held job was not deleted: {result.stderr}"
         return Finding("warning", seen, f"qdel {job}")
     seen = f"PBS accepts it (job {job}, held and deleted); only --deep tells if any node fits"
     return Finding("ok", seen)
 
 
-def header(plan: Plan, site: Site) -> list[str]:
-    return directives(plan, site)
-
-
-def hidden(plan: Plan) -> str:
-    return "PBS_DPREFIX|TMPDIR"
-
-
-def refusal(done: CommandResult) -> RequestError:
-    said = re.sub(r"(?m)^qsub: ", "", done.complaint)
-    return RequestError("PBS refuses it", detail=said, hint=fix_for(said, _FIXES, "pbs"))
-
-
-def ask(host: Host, job: str) -> JobState:
-    return qstat.job_from(qstat.look_up(host, job))
-
-
-def withdraw(host: Host, job_name: str) -> None:
-    if (done := host.shell(_WITHDRAW + 'withdraw "$1"', job_name)).code:
-        raise SchedulerError("qdel failed", detail=done.complaint)
+def fix_for_refusal(complaint: str) -> str:
+    return fix_for(complaint, _FIXES, "pbs")

@@ -1,4 +1,4 @@
-"""Reads qstat's answers. Its JSON is often not JSON, and its silence has several meanings."""
+"""Calls qstat and reads its answers, whose JSON is often malformed."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ import json
 import re
 from contextlib import suppress
 
-from launcher.backends.base import EndReason, JobState
+from launcher.backends.base import JobState
 from launcher.errors import SchedulerError
 from launcher.hosts import CommandResult, Host
+from launcher.state.model import EndReason
 
 Attributes = dict[str, str]
-FINISHED, UNKNOWN = 35, 153
+# The exit codes of qstat and qdel for a job that is over, and for one that PBS does not know.
+FINISHED = 35
+UNKNOWN = 153
 # A job's name, and then its attributes, are known by their indent: in JSON, and in plain text.
 _JOB = re.compile(r'(?:(?: {8}|\t\t)"([^"]+)":\s*\{|Job Id: (\S+))\s*')
 _ATTRIBUTE = re.compile(r'(?: {12}|\t{3})"(\w+)":\s*"?(.*?)"?,?\s*| {4}([\w.]+) = (.*)')
@@ -28,27 +31,27 @@ _NEVER = r"Can Never Run|job held, too many failed attempts"
 def look_up(host: Host, job: str) -> Attributes:
     """A job's attributes. There are none once PBS has forgotten it."""
     history: list[str] = []
-    done = host.run(["qstat", "-f", "-F", "json", job])
-    if done.code == FINISHED:
+    result = host.run(["qstat", "-f", "-F", "json", job])
+    if result.code == FINISHED:
         history = ["-x"]
-        done = host.run(["qstat", *history, "-f", "-F", "json", job])
-    if (found := attributes_in(done, job)) is None and done.code in (0, 2):
+        result = host.run(["qstat", *history, "-f", "-F", "json", job])
+    if (found := attributes_in(result, job)) is None and result.code in (0, 2):
         # Before version 14 there is no JSON.
-        done = host.run(["qstat", *history, "-f", "-w", job])
-        found = attributes_in(done, job)
+        result = host.run(["qstat", *history, "-f", "-w", job])
+        found = attributes_in(result, job)
     if found is None:
-        raise SchedulerError("qstat failed", detail=done.stderr.strip() or done.complaint)
+        raise SchedulerError("qstat failed", detail=result.stderr.strip() or result.complaint)
     return found
 
 
-def attributes_in(done: CommandResult, job: str) -> Attributes | None:
+def attributes_in(result: CommandResult, job: str) -> Attributes | None:
     """Empty if PBS says that the job is over or unknown. None if the answer does not tell."""
     number = job.partition(".")[0]
-    for name, attributes in parse(done.text).items():
+    for name, attributes in parse(result.text).items():
         if name.partition(".")[0] == number and "job_state" in attributes:
             return {**attributes, "id": name}
     gone = rf"(Unknown Job Id {re.escape(number)}\b|\b{re.escape(number)}\b\S* Job has finished)"
-    return {} if done.code in (FINISHED, UNKNOWN) and re.search(gone, done.stderr) else None
+    return {} if result.code in (FINISHED, UNKNOWN) and re.search(gone, result.stderr) else None
 
 
 def parse(text: str) -> dict[str, Attributes]:
@@ -66,8 +69,9 @@ def parse(text: str) -> dict[str, Attributes]:
 
 
 def job_from(attributes: Attributes) -> JobState:
-    state, comment = attributes.get("job_state", "F"), attributes.get("comment", "")
-    end_reason = _BY_EXIT_STATUS.get(attributes.get("Exit_status", ""), "")
+    state = attributes.get("job_state", "F")
+    comment = attributes.get("comment", "")
+    end_reason = _BY_EXIT_STATUS.get(attributes.get("Exit_status", ""))
     if not end_reason and (attributes.get("substate") == "91" or "terminated" in comment):
         end_reason = "cancelled"
     moved_and_over = state == "M" and attributes.get("substate") in ("91", "92", "93")

@@ -1,126 +1,149 @@
-"""A cluster as one batch job on PBS Professional or OpenPBS."""
+"""PBS Professional and OpenPBS."""
 
 from __future__ import annotations
 
+import dataclasses
+import json
 import re
 import shlex
-import time
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from launcher.backends.base import EndReason, JobState, job_script
-from launcher.backends.batch.queued import await_answer, job_id, refusal, submit_once, submitted
-from launcher.backends.fitting import fit
+from launcher.backends.base import JobState, NodeShell
+from launcher.backends.batch.scheduler import BatchJob, Scheduler
+from launcher.backends.batch.submission import refusal
 from launcher.backends.pbs import qstat
-from launcher.backends.pbs.script import fan_out, header
-from launcher.config.plan import Plan, Resources
-from launcher.config.request import Request
+from launcher.backends.pbs.in_allocation import JOB_VARIABLE, PbsStep
+from launcher.backends.pbs.rules import PbsRules
+from launcher.backends.pbs.script import HIDDEN_FROM_QSUB, directives
 from launcher.errors import RequestError, SchedulerError
-from launcher.hosts import Host
+from launcher.hosts import Host, node_behind
 from launcher.sites import Site
-from launcher.state.folder_store import Allocation, FolderStore
+from launcher.state.head_client import Route
+from launcher.state.model import EndReason
+from launcher.util import paths
+from launcher.util.retry import backoff, polling
 
-QUEUED = True
-_FIRST_WORD_SECONDS = 4
-_UNSURE = r"timed out|End of File|Connection reset|Communication failure"
-_EXITING = 168
-# Without job history, what PBS itself wrote to the job's stderr is all that tells the cause.
-_LOGGED: dict[str, EndReason] = {
+if TYPE_CHECKING:
+    from launcher.diagnostics.checklist import NamedCheck
+    from launcher.diagnostics.context import CheckContext
+
+_CONFIRM_SECONDS = 3
+# After these errors of qsub, the job may exist all the same.
+_UNCLEAR_ANSWER = r"timed out|End of File|Connection reset|Communication failure"
+_ALREADY_EXITING = 168
+# PBS's own copy of the job's output, in the submission's folder. It is named to qsub by a
+# relative path, since qsub would take a colon in a whole one for the end of a host's name.
+_OWN_OUTPUT = "pbs.out"
+# Without job history, what PBS itself wrote there is all that tells why it ended a job.
+_LOGGED_REASONS: dict[str, EndReason] = {
     r"job killed: walltime": "walltime",
     r"job killed: .*mem\b|Cgroup mem\w* limit exceeded": "memory",
     r"job killed: node \d+ .*requested job die": "node-failure",
 }
 
 
-def size(request: Request, dry_run: bool) -> Resources:
-    return fit(request)
+class Pbs(Scheduler):
+    name = "pbs"
+    title = "PBS"
+    submit_program = "qsub"
+    job_id_pattern = r"^(\d+(?:\.\S+)?)\s*$"
+    hooks = paths.shipped("scripts") / "pbs.sh"
+    Rules = PbsRules
+    in_allocation = PbsStep()
+    ssh_job_variable = JOB_VARIABLE
 
+    def header(self, job: BatchJob, site: Site) -> list[str]:
+        variables = shlex.quote(str(job.variables))
+        return [
+            *directives(job.plan, site),
+            "",
+            # PBS hands over a job's output only after its end.
+            f"exec >>{shlex.quote(str(job.log))} 2>&1",
+            "unset OMP_NUM_THREADS",
+            f"source {variables}; rm -f {variables}",
+            f"export PBS_O_WORKDIR={shlex.quote(job.plan.workdir)}",
+        ]
 
-def render(plan: Plan, site: Site, record: FolderStore) -> str:
-    saved = shlex.quote(str(record.variables))
-    opening = [
-        "",
-        # PBS hands over a job's output only after its end.
-        f"exec >>{shlex.quote(str(record.attempt.job_log))} 2>&1",
-        "unset OMP_NUM_THREADS",
-        f"source {saved}; rm -f {saved}",
-        f"export PBS_O_WORKDIR={shlex.quote(plan.workdir)}",
-    ]
-    lines = header(plan, site) + opening
-    return job_script(site, record, lines, fan_out(plan, record))
+    def fan_out(self, job: BatchJob, script: Path) -> list[str]:
+        words = [job.runtime / "pbs-nodes.sh", job.folder, job.plan.resources.nodes, script]
+        return ["bash", *map(str, words)]
 
+    def submit(self, job: BatchJob) -> None:
+        # Neither -v nor -V passes every value on intact, so the job script reads them from a file.
+        save_variables = 'mkdir -p "${2%/*}"; bash "$1/variables.sh" "$2"'
+        job.host.check_output(save_variables, job.runtime, job.variables)
+        argv = ["bash", "-c", 'cd "$0" && exec "$@"', str(job.submission)]
+        # Without -f, qsub leaves a daemon behind.
+        argv += ["qsub", "-f", "-o", _OWN_OUTPUT]
+        if job.after:
+            argv += ["-W", "depend=afterany:" + ":".join(job.after)]
+        result = job.submit_once(argv, without=HIDDEN_FROM_QSUB)
+        if result.code and not re.search(_UNCLEAR_ANSWER, result.complaint):
+            raise refusal(self, result)
 
-def submit(record: FolderStore) -> Allocation:
-    # Neither -v nor -V carries every value intact.
-    script = 'mkdir -p "${2%/*}"; bash "$1/variables.sh" "$2"'
-    record.host.check_output(script, record.runtime, record.variables)
-    # Without -f, qsub leaves a daemon behind. It also fails on a TMPDIR that it cannot use.
-    argv = ["bash", "-c", 'cd "$0" && exec "$@"', str(record.submission)]
-    argv += ["qsub", "-f", "-o", _own_output(record).name]
-    if earlier := record.waits_for():
-        argv += ["-W", "depend=afterany:" + ":".join(earlier)]
-    done = submit_once(record, argv, without="PBS_DPREFIX|TMPDIR")
-    if done.code and not re.search(_UNSURE, done.complaint):
-        raise refusal("PBS", done)
-    allocation = submitted(record, "PBS", _job_id(record))
-    if not earlier and (job := _first_word(record.host, allocation.job)).unschedulable:
-        cancel(record)
-        hint = "fewer --nodes or less of each, another --queue, or another `select` in the profile"
-        raise RequestError("PBS can never run this job", detail=job.reason, hint=hint)
-    return allocation
+    def confirm(self, job: BatchJob, job_id: str) -> JobState | None:
+        # PBS takes an impossible request, and says so only once its scheduler has looked at it.
+        with suppress(SchedulerError):
+            for _ in polling(backoff(0.1, 2, 2), _CONFIRM_SECONDS):
+                found = qstat.job_from(qstat.look_up(job.host, job_id))
+                if found.state != "queued" or found.reason:
+                    return found
+        return None
 
+    def find_by_name(self, host: Host, job_name: str) -> str:
+        result = host.run(["qselect", "-u", host.user_name(), "-N", job_name])
+        if result.code:
+            raise SchedulerError("qselect failed", detail=result.complaint)
+        return result.text
 
-def ask(record: FolderStore) -> JobState:
-    found = _job_id(record)
-    job = qstat.job_from(qstat.look_up(record.host, found) if found else {})
-    if job.state != "ended" or job.end_reason:
-        return job
-    said = record.host.tail(_own_output(record), 50)
-    return replace(job, end_reason=next((v for s, v in _LOGGED.items() if re.search(s, said)), ""))
+    def poll(self, job: BatchJob, job_id: str) -> JobState:
+        found = qstat.job_from(qstat.look_up(job.host, job_id) if job_id else {})
+        if found.state != "ended" or found.end_reason:
+            return found
+        output = job.host.tail(job.submission / _OWN_OUTPUT, 50)
+        reasons = (why for sign, why in _LOGGED_REASONS.items() if re.search(sign, output))
+        return dataclasses.replace(found, end_reason=next(reasons, None))
 
+    def cancel(self, job: BatchJob, job_id: str, force: bool) -> None:
+        options = ["-W", "force"] if force else []
+        result = job.host.run(["qdel", *options, job_id])
+        if result.code not in (0, qstat.FINISHED, qstat.UNKNOWN, _ALREADY_EXITING):
+            raise SchedulerError("qdel failed", detail=result.complaint)
+        job.host.shell('rm -f "$1"', job.variables)
 
-def cancel(record: FolderStore, force: bool = False) -> None:
-    await_answer(record)
-    if job := _job_id(record):
-        done = record.host.run(["qdel", *(["-W", "force"] if force else []), job])
-        if done.code not in (0, qstat.FINISHED, qstat.UNKNOWN, _EXITING):
-            raise SchedulerError("qdel failed", detail=done.complaint)
-    record.host.shell('rm -f "$1"', record.variables)
+    def shells_in_job(self, host: Host, site: Site, job_id: str) -> Iterator[NodeShell]:
+        from launcher.hosts.remote import hand_over
 
+        attributes = qstat.look_up(host, job_id)
+        if attributes.get("job_state") != "R":
+            raise RequestError(f"job {job_id} is not running", hint="qstat -anw")
+        job_id = attributes["id"]
+        # PBS cannot start a process in a running job, so `launcher stage` leaves a server there.
+        number = job_id.partition(".")[0]
+        note = host.read(paths.home(host.environ) / f".local/state/launcher/jobs/{number}.json")[0]
+        if note:
+            server = json.loads(note)
+            route = Route(f"job {job_id}", server, server["key"], host.dials())
+            yield lambda script, *words: hand_over(route.open().socket, script, words)
+        node = attributes["exec_host"].partition("/")[0] + site.node_domain
+        yield node_behind(host, node, {JOB_VARIABLE: job_id}).bash
 
-def first_node(host: Host, job: str) -> tuple[str, str]:
-    """Of a running job of any kind, with the job's whole id."""
-    attributes = qstat.look_up(host, job)
-    if attributes.get("job_state") != "R":
-        raise RequestError(f"job {job} is not running", hint="qstat -anw")
-    return attributes["exec_host"].partition("/")[0], attributes["id"]
+    # The checks are imported late, since only `doctor` needs them.
 
+    def service_checks(self, context: CheckContext) -> Iterator[NamedCheck]:
+        from launcher.backends.pbs import checks
 
-def _first_word(host: Host, job: str) -> JobState:
-    """PBS takes an impossible request, and says so only once its scheduler has had a look."""
-    deadline, pause = time.monotonic() + _FIRST_WORD_SECONDS, 0.1
-    with suppress(SchedulerError):
-        while time.monotonic() < deadline:
-            found = qstat.job_from(qstat.look_up(host, job))
-            if found.state != "queued" or found.reason:
-                return found
-            time.sleep(pause)
-            pause *= 2
-    return JobState("queued")
+        return checks.service_checks(context)
 
+    def request_checks(self, context: CheckContext) -> Iterator[NamedCheck]:
+        from launcher.backends.pbs import checks
 
-def _job_id(record: FolderStore) -> str:
-    def by_name() -> str:
-        user = record.host.check_output("id -un").decode().strip()
-        done = record.host.run(["qselect", "-u", user, "-N", record.job_plan.job_name])
-        if done.code:
-            raise SchedulerError("qselect failed", detail=done.complaint)
-        return done.text
+        return checks.request_checks(context)
 
-    return job_id(record, r"^(\d+(?:\.\S+)?)\s*$", by_name)
+    def fix_for_refusal(self, complaint: str) -> str:
+        from launcher.backends.pbs import checks
 
-
-def _own_output(record: FolderStore) -> Path:
-    """Named to qsub by a relative path, as it would take a colon in ours for a host's name."""
-    return record.submission / "pbs.out"
+        return checks.fix_for_refusal(complaint)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 
-from launcher.backends.slurm.scheduler import call
+from launcher.backends.slurm.commands import call
 from launcher.config.plan import Resources
 from launcher.hosts import Host
 from launcher.util.units import MIB

@@ -6,8 +6,13 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from launcher.backends.slurm.checks import account_of, directive, enforced, partition_of, user_of
-from launcher.backends.slurm.scheduler import call
+from launcher.backends.slurm.accounts import (
+    account_of,
+    enforced_limits,
+    partition_of,
+    profile_directive,
+)
+from launcher.backends.slurm.commands import call
 from launcher.diagnostics.checklist import Finding
 from launcher.diagnostics.context import CheckContext
 from launcher.errors import ConfigError
@@ -54,9 +59,9 @@ def _partition(host: Host, name: str) -> dict[str, str]:
 def _holders(context: CheckContext, partition: dict[str, str]) -> Iterator[tuple[str, Limits, str]]:
     """Each QOS with its flags, and then the account, in the order in which Slurm heeds them."""
     host = context.host
-    if not re.search("limits|safe", enforced(host)):
+    if not re.search("limits|safe", enforced_limits(host)):
         return
-    user = user_of(host)
+    user = host.user_name()
     default = _rows(host, "user", user, "format=DefaultAccount")
     account = account_of(context) or "".join(row[0] for row in default)
     which = (f"user={user}", f"account={account}")
@@ -65,7 +70,9 @@ def _holders(context: CheckContext, partition: dict[str, str]) -> Iterator[tuple
     if not rows:
         return
     _, usual, wall, tres = rows[0]
-    of_job = directive(context, "qos") or host.environ.get("SBATCH_QOS") or usual or "normal"
+    of_job = (
+        profile_directive(context, "qos") or host.environ.get("SBATCH_QOS") or usual or "normal"
+    )
     known = {row[0]: row[1:] for row in _rows(host, "qos", "format=Name,Flags,MaxWall,MaxTRES")}
     names = [name for name in (partition.get("QoS"), of_job) if name in known]
     if "OverPartQOS" in known.get(of_job, [""])[0]:

@@ -1,162 +1,110 @@
-"""A cluster as one batch job on Slurm."""
+"""Slurm."""
 
 from __future__ import annotations
 
-import os
 import re
-from contextlib import suppress
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from launcher.backends.base import EndReason, JobState, job_script
-from launcher.backends.batch.queued import await_answer, job_id, refusal, submit_once, submitted
+from launcher.backends.base import JobState, NodeShell
+from launcher.backends.batch.scheduler import BatchJob, Scheduler
+from launcher.backends.batch.submission import refusal
 from launcher.backends.fitting import fit
-from launcher.backends.slurm.script import fan_out, header, literal_pattern
-from launcher.config.plan import Plan, Resources
+from launcher.backends.slurm import commands
+from launcher.backends.slurm.in_allocation import SlurmStep
+from launcher.backends.slurm.rules import SlurmRules
+from launcher.backends.slurm.script import directives, literal_pattern, srun_command
+from launcher.config.plan import Resources
 from launcher.config.request import Request
-from launcher.errors import RequestError, SchedulerError
-from launcher.hosts import Host
+from launcher.hosts import Host, node_behind
 from launcher.sites import Site
-from launcher.state.folder_store import Allocation, FolderStore
+from launcher.util import paths
 
-QUEUED = True
-_WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD"}
-# The states of a job that has ended.
-VERDICTS: dict[str, EndReason] = {
-    "COMPLETED": "",
-    "FAILED": "",
-    "TIMEOUT": "walltime",
-    "DEADLINE": "walltime",
-    "OUT_OF_MEMORY": "memory",
-    "CANCELLED": "cancelled",
-    "PREEMPTED": "preempted",
-    "NODE_FAIL": "node-failure",
-    "BOOT_FAIL": "node-failure",
-}
-# The job's log keeps the cause after Slurm has forgotten the job, and also that of a single step.
-_LOGGED: dict[str, EndReason] = {
-    r"DUE TO TIME LIMIT": "walltime",
-    r"DUE TO PREEMPTION": "preempted",
-    r"DUE TO NODE FAILURE|Node failure on": "node-failure",
-    r"oom.kill event|[Ee]xceeded (job |virtual )?memory limit|Out Of Memory": "memory",
-    r"\*\*\* JOB \d+ ON \S+ CANCELLED": "cancelled",
-}
-_MEANINGS = {
-    "Priority": "other jobs are ahead",
-    "Resources": "it is next, once nodes are free",
-    "AssocMaxGRESPerJob": "often just a wait for a GPU",
-    "PartitionTimeLimit": "it will never start: --time is over the partition's limit",
-    "PartitionNodeLimit": "--nodes is outside the partition's limits",
-    "PartitionConfig": "it will never start: the partition has no such nodes",
-}
-_SQUEUE = ("squeue", "--noheader", "--states=all")
-_UNSURE = r"timed out|Zero Bytes|Unexpected message|Connection reset"
-# sbatch lets SBATCH_* variables beat the script's own directives.
-_OVERRIDES = (
-    "JOB_NAME|TIMELIMIT|MEM_PER_.*|GRES|GPUS.*|CPUS_PER_GPU|TRES_PER_TASK|REQUEUE|ARRAY_INX|WAIT"
-    "|OUTPUT|ERROR|CLUSTERS|EXPORT"
-)
-# srun and sbatch would take the variables of the caller's own job for options.
-_OF_A_JOB = r"SRUN_.*|SLURM_(?!(?:CONF|CONF_SERVER|JWT|CLUSTER_NAME)$).*"
-# A user's SQUEUE_PARTITION or SCANCEL_STATE would hide the job from us.
-_HIDING = r"(?:SQUEUE|SCANCEL|SACCT|SINFO)_.*"
+if TYPE_CHECKING:
+    from launcher.diagnostics.checklist import NamedCheck
+    from launcher.diagnostics.context import CheckContext
+
+# After these errors of sbatch, the job may exist all the same.
+_UNCLEAR_ANSWER = r"timed out|Zero Bytes|Unexpected message|Connection reset"
 
 
-def size(request: Request, dry_run: bool) -> Resources:
-    return fit(request)
+class Slurm(Scheduler):
+    name = "slurm"
+    title = "Slurm"
+    submit_program = "sbatch"
+    job_id_pattern = r"^(\d+)(?:;.*)?$"
+    hooks = paths.shipped("scripts") / "slurm.sh"
+    Rules = SlurmRules
+    in_allocation = SlurmStep()
+    end_time_variable = "SLURM_JOB_END_TIME"
 
+    def resolve_resources(self, request: Request) -> Resources:
+        return fit(request, cpus_follow_gpus=request.site.rules(SlurmRules).gpus == "one-per-task")
 
-def render(plan: Plan, site: Site, record: FolderStore) -> str:
-    lines = header(plan, site.slurm)
-    return job_script(site, record, lines, fan_out(plan, record))
+    def header(self, job: BatchJob, site: Site) -> list[str]:
+        return directives(job.plan, site.rules(SlurmRules))
 
+    def fan_out(self, job: BatchJob, script: Path) -> list[str]:
+        return srun_command(job.plan, script, job.folder)
 
-def hidden_from_sbatch(asked: Resources) -> str:
-    """A pattern of the variables that would change the header."""
-    ours = _OVERRIDES + "|ACCOUNT" * bool(asked.account) + "|PARTITION" * bool(asked.partition)
-    return f"{_OF_A_JOB}|SBATCH_(?:{ours})"
+    def shell_settings(self, site: Site) -> dict[str, int]:
+        return {"sbcast_nodes": site.rules(SlurmRules).sbcast_nodes or 0}
 
+    def submit(self, job: BatchJob) -> None:
+        argv = ["sbatch", "--parsable", f"--chdir={job.runtime.parent}"]
+        argv.append(f"--output={literal_pattern(job.log)}")
+        if job.after:
+            argv.append("--dependency=afterany:" + ":".join(job.after))
+        if job.avoid:
+            # A small partition may have no other hosts, and then a node shares one.
+            exclude = f"--exclude={','.join(job.avoid)}"
+            trial = [*argv, exclude, "--test-only", str(job.script)]
+            if not job.host.run(trial, without=commands.JOB_VARIABLES).code:
+                argv.append(exclude)
+        result = job.submit_once(argv, without=commands.hidden_from_sbatch(job.plan.resources))
+        if result.code and not re.search(_UNCLEAR_ANSWER, result.complaint):
+            raise refusal(self, result)
 
-def submit(record: FolderStore) -> Allocation:
-    output = literal_pattern(record.attempt.job_log)
-    argv = ["sbatch", "--parsable", f"--chdir={record.folder}", f"--output={output}"]
-    if earlier := record.waits_for():
-        argv.append("--dependency=afterany:" + ":".join(earlier))
-    if record.avoid and _could_run(
-        record, [*argv, avoiding := f"--exclude={','.join(record.avoid)}"]
-    ):
-        argv.append(avoiding)
-    done = submit_once(record, argv, without=hidden_from_sbatch(record.plan.resources))
-    if done.code and not re.search(_UNSURE, done.complaint):
-        raise refusal("Slurm", done)
-    return submitted(record, "Slurm", _job_id(record))
+    def find_by_name(self, host: Host, job_name: str) -> str:
+        user = host.check_output("id -u").decode().strip()
+        mine = [f"--user={user}", f"--name={job_name}"]
+        return commands.call(host, *commands.SQUEUE, *mine, "--format=%i")
 
+    def poll(self, job: BatchJob, job_id: str) -> JobState:
+        return commands.poll(job.host, job_id, job.log)
 
-def _could_run(record: FolderStore, argv: list[str]) -> bool:
-    """A small partition may have no other hosts, and then a node shares one."""
-    return not record.host.run([*argv, "--test-only", record.script], without=_OF_A_JOB).code
+    def cancel(self, job: BatchJob, job_id: str, force: bool) -> None:
+        commands.call(job.host, "scancel", "--quiet", job_id)
 
+    def shells_in_job(self, host: Host, site: Site, job_id: str) -> Iterator[NodeShell]:
+        node = commands.first_node(host, job_id)
+        step = [
+            f"--jobid={job_id}",
+            "--overlap",
+            "--unbuffered",
+            "-N1",
+            "-n1",
+            f"--nodelist={node}",
+        ]
+        srun = shlex.join(["exec", "srun", *step, "--mpi=none", "bash", "--norc", "-c"])
+        yield lambda script, *words: host.bash(f'{srun} "$1" bash "${{@:2}}"', script, *words)
+        yield node_behind(host, node + site.node_domain, {}).bash
 
-def ask(record: FolderStore) -> JobState:
-    job = _job_id(record)
-    state, reason = state_of(record.host, job) if job else ("", "")
-    if state in _WAITING:
-        meaning = _MEANINGS.get(reason)
-        return JobState("queued", f"{reason} ({meaning})" if meaning else reason)
-    end_reason = logged_verdict(record)
-    if state and state not in VERDICTS:
-        return JobState("running", state, end_reason)
-    return JobState("ended", f"{state} {reason}".strip(), end_reason or VERDICTS.get(state, ""))
+    # The checks are imported late, since only `doctor` needs them.
 
+    def service_checks(self, context: CheckContext) -> Iterator[NamedCheck]:
+        from launcher.backends.slurm import checks
 
-def cancel(record: FolderStore, force: bool = False) -> None:
-    await_answer(record)
-    if job := _job_id(record):
-        call(record.host, "scancel", "--quiet", job)
+        return checks.service_checks(context)
 
+    def request_checks(self, context: CheckContext) -> Iterator[NamedCheck]:
+        from launcher.backends.slurm import checks
 
-def outside_any_job() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not re.fullmatch(_OF_A_JOB, name)}
+        return checks.request_checks(context)
 
+    def fix_for_refusal(self, complaint: str) -> str:
+        from launcher.backends.slurm import checks
 
-def state_of(host: Host, job: str) -> tuple[str, str]:
-    """A job's state and reason. Both are empty once Slurm has forgotten it."""
-    try:
-        answer = call(host, *_SQUEUE, f"--jobs={job}", "--format=%T|%r")
-    except SchedulerError as error:
-        if "Invalid job id" not in error.detail:
-            raise
-        answer = ""
-    if not answer.strip():
-        with suppress(SchedulerError):  # not every site keeps accounts
-            words = call(host, "sacct", "-nXP", f"--jobs={job}", "--format=State").split()
-            answer = words[0] if words and words[0] in VERDICTS else ""
-    state, _, reason = answer.strip().partition("\n")[0].partition("|")
-    return state, "" if reason == "None" else reason
-
-
-def logged_verdict(record: FolderStore) -> EndReason:
-    text = record.host.tail(record.attempt.job_log, 200)
-    return next((end_reason for sign, end_reason in _LOGGED.items() if re.search(sign, text)), "")
-
-
-def call(host: Host, *argv: str) -> str:
-    done = host.run(argv, without=_HIDING)
-    if done.code:
-        raise SchedulerError(f"{argv[0]} failed", detail=done.complaint)
-    return done.text
-
-
-def first_node(host: Host, job: str) -> str:
-    """Of a running job of any kind."""
-    if state_of(host, job)[0] != "RUNNING":
-        raise RequestError(f"job {job} is not running", hint="squeue --me")
-    nodes = call(host, *_SQUEUE, f"--jobs={job}", "--format=%N").strip()
-    return call(host, "scontrol", "show", "hostnames", nodes).split()[0]
-
-
-def _job_id(record: FolderStore) -> str:
-    def by_name() -> str:
-        user = record.host.check_output("id -u").decode().strip()
-        mine = [f"--user={user}", f"--name={record.job_plan.job_name}"]
-        return call(record.host, *_SQUEUE, *mine, "--format=%i")
-
-    return job_id(record, r"^(\d+)(?:;.*)?$", by_name)
+        return checks.fix_for_refusal(complaint)

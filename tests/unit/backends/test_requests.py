@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher import LauncherError, RequestError
+from launcher.backends.registry import get_backend
 from launcher.backends.slurm.in_allocation import parse_allocation
-from launcher.backends.slurm.scheduler import size
+from launcher.config.plan import NodeShape
 from launcher.lifecycle.request import resolve_request
-from launcher.lifecycle.submit import plan_cluster
+from launcher.lifecycle.submit import plan_cluster, render
 from launcher.node.constants import HEAD_OVERHEAD, RAY_NEEDS, SMALLEST_STORE, split_memory
 from launcher.state.folder_store import FolderStore
 from launcher.util import paths
@@ -33,13 +34,13 @@ def draft(site="delftblue", **options):
 
 
 def header(site="delftblue", **options):
-    return re.findall("^#SBATCH (.*)", draft(site, **options).script(), re.M)[1:]
+    return re.findall("^#SBATCH (.*)", render(draft(site, **options)), re.M)[1:]
 
 
 def test_the_script_for_several_gpus_a_node():
-    script = draft(nodes=2, gpus=4, time="90m", account="innovation").script(
-        FolderStore(Path("/r"))
-    )
+    planned = draft(nodes=2, gpus=4, time="90m", account="innovation")
+    store = FolderStore(Path("/r"), plan=planned.plan)
+    script = get_backend("slurm").job_script(store, planned.request.site)
     assert re.sub(r"x\.[0-9a-f]{8}", "JOB", script) == (RECORDED / "delftblue-gpus.txt").read_text()
 
 
@@ -106,11 +107,15 @@ def test_a_request_that_cannot_be_met_is_refused_with_one_that_can(options, hint
 def test_the_first_suggestion_is_accepted(cpus, gpus, memory, time):
     options = {"cpus": cpus, "gpus": gpus, "memory": memory, "time": time}
     try:
-        size(resolve_request("delftblue", **options), dry_run=True)
+        get_backend("slurm").resolve_resources(
+            resolve_request("delftblue", **options), dry_run=True
+        )
     except RequestError as refusal:
         for key, value in re.findall(r"--(\w+) ([\w-]+)", refusal.hint.split(", or ")[0]):
             options[key] = int(value) if value.isdigit() else value
-    asked = size(resolve_request("delftblue", **options), dry_run=True)
+    asked = get_backend("slurm").resolve_resources(
+        resolve_request("delftblue", **options), dry_run=True
+    )
     assert asked.cpus <= 64
 
 
@@ -173,4 +178,4 @@ def test_an_uneven_allocation_is_read_from_scontrol():
         "     Nodes=n[1-2] CPU_IDs=0-3,8,10 Mem=6144 GRES=gpu:a100:2(IDX:0-1),nic:1\n"
         "     Nodes=n3 CPU_IDs=46-47 Mem=2048 GRES=\n"
     )
-    assert parse_allocation(text) == (3, [(6, 2, 6 << 30), (2, 0, 2 << 30)])
+    assert parse_allocation(text) == (3, [NodeShape(6, 2, 6 << 30), NodeShape(2, 0, 2 << 30)])

@@ -1,15 +1,14 @@
 import pytest
 
 from launcher import ConfigError, RequestError
-from launcher.backends import get_backend
+from launcher.backends.registry import get_backend, load_site
 from launcher.lifecycle.request import resolve_request
-from launcher.sites import load_site
 from launcher.util.units import GIB, MIB
 
 
 def fitted(site, **options):
     request = resolve_request(site, **options)
-    got = get_backend(request.site.backend).size(request, True)
+    got = get_backend(request.site.backend).resolve_resources(request, True)
     return got.cpus, got.gpus, got.memory, got.partition
 
 

@@ -10,10 +10,10 @@ import pytest
 from msgspec.structs import replace
 
 import launcher
+from launcher.backends.registry import load_site
 from launcher.config.plan import Resources
 from launcher.diagnostics import node_checks, quota
-from launcher.diagnostics.context import Environment
-from launcher.sites import load_site
+from launcher.diagnostics.environment import Environment
 from launcher.util.units import GIB, MIB
 
 # Laid out as the tools' own answers are. None of the three can be run here.

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 from helpers import TESTS
 
-from launcher.backends import JobState
-from launcher.backends.slurm.scheduler import logged_verdict
+from launcher.backends.base import JobState
+from launcher.backends.slurm.commands import logged_end_reason
 from launcher.lifecycle.reconcile import reconcile
 from launcher.state.folder_store import FolderStore
 
@@ -35,7 +35,9 @@ def record(tmp_path):
 def test_endings(record, outcome, log, expected):
     (record.attempt.folder / "outcome").write_text(outcome)
     record.attempt.job_log.write_text(log)
-    ending = reconcile(record, JobState("ended", end_reason=logged_verdict(record))).ending
+    ending = reconcile(
+        record, JobState("ended", end_reason=logged_end_reason(record.host, record.attempt.job_log))
+    ).ending
     assert (ending.state, ending.cause, ending.exit_code) == expected
     assert ("memory" in ending.note) == (ending.exit_code == 7)
 

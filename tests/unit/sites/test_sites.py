@@ -4,9 +4,9 @@ from unittest.mock import Mock
 import pytest
 
 from launcher import ConfigError
+from launcher.backends.registry import load_site
 from launcher.config.options import Options
 from launcher.lifecycle.request import resolve_request
-from launcher.sites import load_site
 from launcher.util import paths, toml
 
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher import ConfigError
-from launcher.sites import load_site
+from launcher.backends.registry import load_site
 from launcher.util.units import parse_size, parse_time, show_time
 
 

@@ -2,53 +2,52 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
+from collections.abc import Iterator
 from decimal import Decimal
 from functools import cached_property, partial
 
-import yaml
 from kubernetes.utils import parse_quantity
-from msgspec.structs import replace
 
-from launcher.backends.kuberay import image, login, preflight
+from launcher.backends.kuberay import creation, image, login, preflight
 from launcher.backends.kuberay.api import Api, Object
 from launcher.backends.kuberay.checks import pod_checks
 from launcher.backends.kuberay.checks.trial import Trial
-from launcher.config.request import Request
-from launcher.diagnostics.checklist import Checklist, Finding
-from launcher.diagnostics.context import ENVIRONMENT_FIX, REQUEST_FIX, CheckContext
+from launcher.diagnostics.checklist import Finding, NamedCheck
+from launcher.diagnostics.context import CheckContext
 from launcher.errors import PublishError, RequestError, suggest
 from launcher.publish import registry
 from launcher.publish.reference import Reference
 from launcher.util.units import show_size
 
 
-def examine(request: Request, deep: bool, checklist: Checklist) -> None:
-    namespace, run = Namespace(request), checklist.run
-    run("login", namespace.check_login, fix=login.LOG_IN)
-    run("kuberay", namespace.check_kuberay, ["login"])
-    run("rights", namespace.check_rights, ["login"])
-    run("request", namespace.context.check_request, fix=REQUEST_FIX)
-    run("queue", namespace.check_queue, ["rights", "request"])
-    run("quota", namespace.check_quota, ["rights", "request"])
+def namespace_checks(context: CheckContext) -> Iterator[NamedCheck]:
+    namespace = Namespace(context)
+    yield NamedCheck("login", namespace.check_login, fix=login.LOG_IN)
+    yield NamedCheck("kuberay", namespace.check_kuberay, after=["login"])
+    yield NamedCheck("rights", namespace.check_rights, after=["login"])
+    yield context.request_check()
+    yield NamedCheck("queue", namespace.check_queue, after=["rights", "request"])
+    yield NamedCheck("quota", namespace.check_quota, after=["rights", "request"])
     fix = "`launcher up --dry-run` shows them; a pod patch or other options change them"
-    run("manifests", namespace.check_manifests, ["kuberay", "rights", "request"], fix)
-    if not request.options.image:
-        run("environment", namespace.context.check_environment, fix=ENVIRONMENT_FIX)
-    run("image", namespace.check_image, ["environment"], "another --image or --registry")
-    if deep:
+    yield NamedCheck("manifests", namespace.check_manifests, ["kuberay", "rights", "request"], fix)
+    if not context.request.options.image:
+        yield context.environment_check()
+    fix = "another --image or --registry"
+    yield NamedCheck("image", namespace.check_image, ["environment"], fix)
+    if context.deep:
         fix = "`launcher up -- true` with these options fails in the same way, and keeps the logs"
-        run("job", namespace.check_job, ["queue", "quota", "manifests", "image"], fix)
+        yield NamedCheck("job", namespace.check_job, ["queue", "quota", "manifests", "image"], fix)
         for name, judge in pod_checks.JUDGES.items():
             after = [] if namespace.trial.reports else ["job"]
-            run(name, partial(namespace.trial.judge, judge), after)
+            yield NamedCheck(name, partial(namespace.trial.judge, judge), after)
 
 
 class Namespace:
-    def __init__(self, request: Request) -> None:
-        self.context, self._options = CheckContext(request), request.options
-        self.trial = Trial(self.context)
+    def __init__(self, context: CheckContext) -> None:
+        self.context = context
+        self.trial = Trial(context)
+        self._options = context.request.options
 
     @cached_property
     def _image(self) -> str:
@@ -68,11 +67,8 @@ class Namespace:
     @cached_property
     def _objects(self) -> dict[str, Object]:
         """What `up --dry-run` prints, by kind."""
-        draft = self.context.draft
-        options = replace(draft.request.options, namespace=self._api.namespace)
-        request = dataclasses.replace(draft.request, options=options)
-        text = dataclasses.replace(draft, request=request).script()
-        return {each["kind"]: each for each in yaml.safe_load_all(text)}
+        objects = creation.preview(self.context.draft, self._api.namespace)
+        return {each["kind"]: each for each in objects}
 
     @property
     def _pods(self) -> list[tuple[Object, int]]:
@@ -114,31 +110,25 @@ class Namespace:
         path = f"/api/v1/namespaces/{self._api.namespace}/resourcequotas"
         if (listed := self._api.call("GET", path, absent=(403,))) is None:
             return Finding("skipped", "you may not list the namespace's quotas")
-        needed, findings = self._demand(), []
+        needed = self._demand()
+        findings = []
         # Which pods a quota with scopes counts is for the server to say.
         for quota in listed["items"] or []:
             if quota["spec"].get("scopes") or quota["spec"].get("scopeSelector"):
                 continue
-            for resource, most in quota["spec"].get("hard", {}).items():
-                if not (
-                    amount := needed.get(re.sub(r"^(requests|limits)\.|^count/", "", resource))
-                ):
-                    continue
-                hard = parse_quantity(most)
-                left = hard - parse_quantity(quota["status"].get("used", {}).get(resource, 0))
-                shown = [_amount(resource, each) for each in (left, hard, amount)]
-                seen = "{} has {} of {} {} left, and the cluster takes {}"
-                seen = seen.format(quota["metadata"]["name"], *shown[:2], resource, shown[2])
-                if amount > hard:
-                    return Finding("failed", seen, "fewer --nodes, less of each, or a larger quota")
-                fix = "wait for other pods to end, or ask for less" * (amount > left)
-                findings.append(Finding("warning" if fix else "ok", seen, fix))
-        if tight := next((each for each in findings if each.fix), None):
-            return tight
+            for resource in quota["spec"].get("hard", {}):
+                amount = needed.get(re.sub(r"^(requests|limits)\.|^count/", "", resource))
+                if amount:
+                    findings.append(_judge_quota(quota, resource, amount))
+        for state in ("failed", "warning"):
+            for finding in findings:
+                if finding.state == state:
+                    return finding
         return Finding("ok", "; ".join(each.seen for each in findings) or "none limits its pods")
 
     def check_manifests(self) -> Finding:
-        api, options = self._api, self._options
+        api = self._api
+        options = self._options
         preflight.require_named(api, options.secrets or (), options.service_account or "", ())
         for kind in ("Job", "RayCluster"):
             api.create(self._objects[kind], dryRun="All")
@@ -186,6 +176,20 @@ class Namespace:
                 for resource, amount in container.get("resources", {}).get("limits", {}).items():
                     total[resource] = total.get(resource, 0) + count * parse_quantity(amount)
         return total
+
+
+def _judge_quota(quota: Object, resource: str, needed: Decimal) -> Finding:
+    limit = parse_quantity(quota["spec"]["hard"][resource])
+    left = limit - parse_quantity(quota["status"].get("used", {}).get(resource, 0))
+    seen = (
+        f"{quota['metadata']['name']} has {_amount(resource, left)} of {_amount(resource, limit)} "
+        f"{resource} left, and the cluster takes {_amount(resource, needed)}"
+    )
+    if needed > limit:
+        return Finding("failed", seen, "fewer --nodes, less of each, or a larger quota")
+    if needed > left:
+        return Finding("warning", seen, "wait for other pods to end, or ask for less")
+    return Finding("ok", seen)
 
 
 def _amount(resource: str, amount: Decimal) -> str:

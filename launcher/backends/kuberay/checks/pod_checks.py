@@ -1,4 +1,4 @@
-"""Judges what in_pods.py saw in each pod. Every function here is pure."""
+"""Judges what pod_probe.py saw in each pod. Every function here is pure."""
 
 from __future__ import annotations
 

@@ -1,0 +1,76 @@
+"""`list_sites` and `describe_site`: the site profiles, and what each can give."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from launcher.backends.registry import get_backend, load_site, site_names
+from launcher.config.plan import Resources
+from launcher.errors import ConfigError, RequestError
+from launcher.lifecycle.request import of_size
+from launcher.sites import Site
+from launcher.util.progress import log
+
+
+class SiteDescription(msgspec.Struct, frozen=True):
+    """A site's profile, and what follows from it.
+
+    Attributes:
+        profile: The profile, with those that it extends merged in.
+        format: The format of artifact that its nodes run by default.
+        folder: Where its artifacts and clusters are kept. It is empty if it has no such folder.
+        uses_defaults: Whether the profile's `defaults` apply. This machine goes by its own size.
+        sizes: What each named size comes to for one node, of those that the site can give.
+    """
+
+    profile: Site
+    format: str
+    folder: str
+    uses_defaults: bool
+    sizes: dict[str, Resources]
+
+
+def list_sites() -> list[Site]:
+    """The profile of every site that is known by name. One that cannot be read gets a warning."""
+    profiles = []
+    for name in site_names():
+        try:
+            profiles.append(load_site(name))
+        except ConfigError as error:
+            log.warning("%s", error)
+    return profiles
+
+
+def describe_site(site: str | Path) -> SiteDescription:
+    """Describes one site, without contacting it.
+
+    Args:
+        site: The name of a site, or the path to its profile.
+
+    Raises:
+        ConfigError: There is no such profile, or it has a mistake.
+    """
+    profile = load_site(site)
+    backend = get_backend(profile.backend)
+    caps = backend.caps
+    sizes = {}
+    for name in profile.sizes:
+        with suppress(RequestError):
+            sizes[name] = backend.resolve_resources(of_size(profile, name), dry_run=True)
+    if not caps.shared_files:
+        folder = ""
+    elif profile.uses_workspace(os.environ):
+        folder = f"in the workspace {profile.workspace.name}"
+    else:
+        folder = str(profile.root())
+    return SiteDescription(
+        profile=profile,
+        format=profile.format if profile.format in caps.formats else caps.formats[0],
+        folder=folder,
+        uses_defaults=not caps.one_host,
+        sizes=sizes,
+    )

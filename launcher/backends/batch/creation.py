@@ -1,0 +1,99 @@
+"""Writes a new cluster's folder at its site."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Callable, Mapping
+
+from msgspec.structs import replace
+
+from launcher.backends.base import NameCheck
+from launcher.build.artifact import Artifact
+from launcher.config.plan import now
+from launcher.errors import ClusterError
+from launcher.hosts import transfer
+from launcher.node.attempt import RESERVE
+from launcher.node.constants import RAY_NEEDS, SMALLEST_STORE
+from launcher.sites import Site
+from launcher.staging import env_defaults, node_bundle
+from launcher.staging.draft import Draft
+from launcher.staging.site_folder import SiteFolder
+from launcher.state.folder_store import FolderStore, next_cluster_folder, stores_in
+from launcher.state.store import SiteRoot
+from launcher.util.files import encode_json
+
+
+def create_folder(
+    draft: Draft,
+    require_free_name: NameCheck,
+    job_script: Callable[[FolderStore, Site], str],
+    hook_settings: Mapping[str, str | int],
+) -> FolderStore:
+    """Builds and sends what is missing, and then makes the folder in one step."""
+    site = draft.request.site
+    host = draft.request.host
+    name = draft.plan.name
+    site_folder = SiteFolder.of(draft.request)
+    workdir_in_place = draft.workdir.in_place()
+    root = SiteRoot(host, site_folder.make(draft.plan.resources.time))
+    require_free_name(stores_in(root, name))
+    draft.storage.check()
+    artifact = draft.source.at_site(root.path)
+    snapshot = draft.workdir.send(root.path)
+    folder = next_cluster_folder(root, name)
+    require_free_name(stores_in(root, name))  # again, as a build takes a while
+
+    plan = replace(
+        draft.plan,
+        created=now(),
+        ray=artifact.manifest.ray,
+        python=artifact.manifest.python,
+        workdir=str(workdir_in_place or FolderStore(folder).working_copy),
+        snapshot=bool(snapshot),
+        variables=env_defaults.defaults(site, host, root.path, draft.variables, on_node=True),
+        workspace=site_folder.rules if site_folder.in_workspace else None,
+    )
+    store = FolderStore(folder, host, plan)
+    files = {
+        **_runtime_files(draft, store, artifact, hook_settings),
+        "secrets.json": encode_json(draft.new_secrets()),
+        "plan.json": encode_json(plan),
+        store.profile_file.name: encode_json(site),
+        "output/": b"",
+    }
+    if plan.lease:
+        files["lease"] = b""
+    for attempt in [store, *store.later_attempts()]:
+        files[str(attempt.script.relative_to(folder))] = os.fsencode(job_script(attempt, site))
+        files[str(attempt.attempt.reserve.relative_to(folder))] = b" " * RESERVE
+
+    # Making the folder is what takes the name: of two who try at once, one fails.
+    if not transfer.install(host, folder, files, artifact.path, snapshot):
+        raise ClusterError(f"another `up` has just taken the name {name}")
+    if not host.glob(artifact.path.parent, glob.escape(artifact.path.name)):
+        draft.source.at_site(root.path)  # `gc` removed it just before the folder could protect it
+    return store
+
+
+def _runtime_files(
+    draft: Draft, store: FolderStore, artifact: Artifact, hook_settings: Mapping[str, str | int]
+) -> dict[str, bytes]:
+    plan = store.plan
+    mounts = []
+    for mount in plan.mounts:
+        mounts += [mount.source, mount.target, "ro" if mount.read_only else ""]
+    return node_bundle.runtime_files(
+        draft.request,
+        artifact,
+        gpus=plan.resources.gpus,
+        gpu_flag=plan.resources.accelerator.apptainer_flag,
+        shared=(str(store.folder), plan.workdir, plan.variables["LAUNCHER_DATA_DIR"]),
+        mounts=mounts,
+        memory_kb=plan.resources.memory // 1024,
+        ray_needs_kb=RAY_NEEDS // 1024,
+        store_needs_kb=2 * SMALLEST_STORE // 1024,
+        queued="1" if plan.queued else "",
+        shared_folder="" if plan.one_host else store.folder,
+        **hook_settings,
+    )

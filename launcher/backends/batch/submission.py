@@ -1,0 +1,44 @@
+"""Submits a job exactly once, and finds it again even if the scheduler's answer was lost."""
+
+from __future__ import annotations
+
+import re
+
+from launcher.backends.batch.scheduler import BatchJob, Scheduler
+from launcher.config.request import Request
+from launcher.errors import RequestError
+from launcher.hosts import CommandResult
+
+_AWAIT_ANSWER = "while [[ -d $1 && ! -e $1/code ]] && ((++tries < 650)); do sleep 0.2; done"
+
+
+def find_job_id(scheduler: Scheduler, job: BatchJob) -> str:
+    """The id in the submit command's answer, or else that of the job with this unique name."""
+    answer = job.host.read(job.submission / "stdout")[0] or b""
+    ids = re.findall(scheduler.job_id_pattern, answer.decode(errors="replace"), re.MULTILINE)
+    ids = ids or scheduler.find_by_name(job.host, job.plan.job_name).split()
+    return str(ids[-1]) if ids else ""
+
+
+def await_answer(job: BatchJob) -> None:
+    """Waits for a submission that is under way, so that its job does not appear after a cancel."""
+    job.host.shell(_AWAIT_ANSWER, job.submission)
+
+
+def refusal(scheduler: Scheduler, result: CommandResult) -> RequestError:
+    """The error for a submit command that said no."""
+    hint = "--dry-run shows the header that was sent"
+    return RequestError(f"{scheduler.title} refused the job", detail=result.complaint, hint=hint)
+
+
+def require_submit_program(scheduler: Scheduler, request: Request) -> None:
+    """Raises RequestError unless the request's host is a login node for this scheduler."""
+    host = request.host
+    if host.has_program(scheduler.submit_program):
+        return
+    hint = "--ssh USER@HOST, or run launcher on the site's login node"
+    raise RequestError(
+        f"{request.site.name} runs {scheduler.title}, and {host.ssh or 'this machine'} "
+        f"has no {scheduler.submit_program}",
+        hint="another --ssh or --site" if host.ssh else hint,
+    )

@@ -1,0 +1,19 @@
+"""The table [pbs] of a site profile."""
+
+from __future__ import annotations
+
+import msgspec
+
+from launcher.errors import ConfigError
+from launcher.sites.model import Directive, Plain
+
+
+class PbsRules(msgspec.Struct, frozen=True):
+    place: Plain = "scatter"
+    gpus: Plain = "ngpus"
+    directives: tuple[Directive, ...] = ()
+
+    def __post_init__(self) -> None:
+        if {"pack", "free"} & set(self.place.split(":")):
+            message = f"place = {self.place!r} would put several nodes on one host"
+            raise ConfigError(message, hint="scatter")

@@ -1,0 +1,74 @@
+"""The hardware that launcher knows: the platform that it builds for, and the GPU vendors."""
+
+from __future__ import annotations
+
+import platform
+from dataclasses import dataclass
+
+from launcher.sites.model import GpuVendor
+
+
+@dataclass(frozen=True)
+class Platform:
+    """An operating system and a CPU architecture, in the words of each tool that names one."""
+
+    system: str  # as `uname -s` prints it
+    machine: str  # as `uname -m` prints it, and as wheels name it
+    shown: str  # the architecture, for messages
+    conda_subdir: str
+    oci_architecture: str
+
+    def is_this_machine(self) -> bool:
+        return (platform.system(), platform.machine()) == (self.system, self.machine)
+
+    def __str__(self) -> str:
+        return f"{self.system} {self.shown}"
+
+
+TARGET = Platform(
+    system="Linux",
+    machine="x86_64",
+    shown="x86-64",
+    conda_subdir="linux-64",
+    oci_architecture="amd64",
+)
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    """What differs from one vendor's GPUs to another's."""
+
+    title: str
+    toolkit: str  # what packages for these GPUs are built with
+    apptainer_flag: str  # makes the driver available inside a SIF
+    devices_variable: str  # says which GPUs a process may use
+    device_files: str  # a pattern under /dev that matches one file for each GPU
+    kubernetes_resource: str
+    # What keeps a container that asked for no GPU from seeing its node's.
+    hiding_variables: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def runs_cuda(self) -> bool:
+        return self.toolkit == "CUDA"
+
+
+ACCELERATORS: dict[GpuVendor, Accelerator] = {
+    "nvidia": Accelerator(
+        title="NVIDIA",
+        toolkit="CUDA",
+        apptainer_flag="--nv",
+        devices_variable="CUDA_VISIBLE_DEVICES",
+        device_files="nvidia[0-9]*",
+        kubernetes_resource="nvidia.com/gpu",
+        hiding_variables=(("NVIDIA_VISIBLE_DEVICES", "void"),),
+    ),
+    "amd": Accelerator(
+        title="AMD",
+        toolkit="ROCm",
+        apptainer_flag="--rocm",
+        devices_variable="ROCR_VISIBLE_DEVICES",
+        device_files="dri/renderD*",
+        kubernetes_resource="amd.com/gpu",
+    ),
+}
+DEFAULT_GPU_VENDOR: GpuVendor = "nvidia"

@@ -1,0 +1,136 @@
+"""What `up` would run from, as far as that is known without building or fetching anything."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.build import builder
+from launcher.build.artifact import (
+    MANIFEST_VERSION,
+    SUFFIXES,
+    Manifest,
+    check_against,
+    manifest_path,
+)
+from launcher.build.formats import sif_format
+from launcher.build.lock.locking import checked_lock
+from launcher.build.spec.environment import Spec
+from launcher.config.request import Request
+from launcher.errors import ArtifactError, BuildError, ConfigError
+from launcher.hosts import HERE, Host
+from launcher.staging.artifacts import has_apptainer
+from launcher.staging.environment import Source, builds_on_site, site_path
+from launcher.staging.site_folder import IN_PLACE, cache_for
+from launcher.util.files import parse_versioned
+from launcher.util.units import MIB
+
+
+@dataclass(frozen=True)
+class Environment:
+    """A size of 0 and an empty string mean that the value is not known."""
+
+    name: str
+    format: str
+    standing: str  # how far it has got, such as "is built"
+    cuda: str | None = ""  # None if it has no CUDA
+    size: int = 0
+    unpacked_size: int = 0
+    sha256: str = ""
+    image_digest: str = ""
+    built_as: str = ""  # the name in its manifest
+    in_place: bool = False  # it is at the site already
+    fix: str = ""
+    glibc: str = ""  # that a tarball needs, if that is newer than usual
+
+    @property
+    def staged_size(self) -> int:
+        return self.size if self.format == "sif" else self.unpacked_size
+
+
+def describe_environment(source: Source) -> Environment:
+    """Raises the error that `up` would, if it is already clear that the site cannot run this."""
+    request = source.request
+    if source.spec:
+        return _from_spec(source, source.spec)
+    given = request.options.artifact or ""
+    if re.match("https?://", given):
+        format = "sif" if source.name.endswith(".sif") else ""
+        return Environment(source.name, format, "is fetched by `up`, and was not read")
+    in_place = given.startswith(IN_PLACE)
+    host = request.host if in_place else HERE
+    found = _from_file(source, host, site_path(given, host))
+    if found.format not in request.caps.formats:
+        suffixes = " or ".join(sorted(SUFFIXES[format] for format in request.caps.formats))
+        hint = f"the {suffixes} of the same build"
+        raise ArtifactError(f"{request.site.name} cannot run {found.name}", hint=hint)
+    if "format" in request.explicit_options and found.format != request.options.format:
+        raise ConfigError(f"{found.name} has the format {found.format}", hint="leave out --format")
+    return dataclasses.replace(found, in_place=in_place)
+
+
+def _from_spec(source: Source, spec: Spec) -> Environment:
+    request = source.request
+    builder_name = request.host.ssh if builds_on_site(request) else "this machine"
+    format = _format_to_build(request)
+    try:
+        lock = checked_lock(spec)
+    except BuildError as error:
+        standing = f"is not known in detail, as {error.message}"
+        return Environment(spec.name, format, standing, fix=error.hint)
+    source.needs.check_versions(spec.name, lock.ray, lock.cuda)
+    source.check_glibc(format, lock.glibc)
+    folder = cache_for(request) / "builds" / builder.build_key(spec, lock)
+    built = folder / (spec.name + SUFFIXES[format])
+    manifest = _read_manifest(HERE, built) if built.exists() else None
+    if manifest:
+        return _from_manifest(spec.name, manifest, "is built")
+    standing = f"is locked; {builder_name} will build it"
+    return Environment(spec.name, format, standing, lock.cuda, glibc=lock.glibc)
+
+
+def _format_to_build(request: Request) -> str:
+    formats = request.caps.formats
+    if request.options.format in formats:
+        return request.options.format
+    wants_sif = request.site.format == "sif" and "sif" in formats
+    return "sif" if wants_sif and has_apptainer(request.host, request.site) else formats[0]
+
+
+def _from_file(source: Source, host: Host, path: Path) -> Environment:
+    """The hash is left for `up` to check, as that means reading gigabytes."""
+    size = int(host.shell('[[ -f $1 && -r $1 ]] && stat -Lc %s "$1"', path).text or 0)
+    if not size:
+        raise ArtifactError(f"there is no artifact at {path}")
+    manifest = _read_manifest(host, path)
+    if manifest:
+        check_against(manifest, str(path), size, lambda: manifest.sha256)
+        source.needs.check_versions(path.name, manifest.ray, manifest.cuda)
+        source.check_glibc(manifest.format, manifest.glibc)
+        return _from_manifest(path.name, manifest, "is there")
+    is_sif = sif_format.is_sif(host.read_from(path, 0, MIB))
+    format = "sif" if is_sif else source.request.caps.formats[0]
+    return Environment(path.name, format, "has no manifest, and was not read", size=size)
+
+
+def _read_manifest(host: Host, artifact: Path) -> Manifest | None:
+    path = manifest_path(artifact)
+    data = host.read(path)[0]
+    return parse_versioned(data, str(path), Manifest, MANIFEST_VERSION) if data else None
+
+
+def _from_manifest(name: str, manifest: Manifest, standing: str) -> Environment:
+    return Environment(
+        name=name,
+        format=manifest.format,
+        standing=standing,
+        cuda=manifest.cuda,
+        size=manifest.size,
+        unpacked_size=manifest.unpacked_size,
+        sha256=manifest.sha256,
+        image_digest=manifest.image_digest or "",
+        built_as=manifest.name,
+        glibc=manifest.glibc,
+    )

@@ -1,0 +1,32 @@
+"""A cluster that has been planned and checked, and for which nothing exists yet."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from launcher.config.plan import Plan
+from launcher.config.request import Request
+from launcher.staging.environment import Source
+from launcher.staging.s3 import Storage
+from launcher.staging.workdir import Workdir
+from launcher.state.model import Secrets
+
+
+@dataclass(frozen=True)
+class Draft:
+    request: Request
+    plan: Plan  # still without what only the site can tell
+    source: Source
+    workdir: Workdir
+    variables: Mapping[str, str]  # from --setenv
+    storage: Storage
+
+    def new_secrets(self) -> Secrets:
+        return Secrets(
+            token=secrets.token_hex(32),
+            key=secrets.token_hex(32),
+            environment={**self.variables, **self.storage.variables},
+            storage_ca=self.storage.authority,
+        )

@@ -1,0 +1,59 @@
+# shellcheck shell=bash
+# The functions that a job calls to talk to its scheduler, each with its default.
+# A scheduler's own file, such as slurm.sh, travels with the job as scheduler.sh and overrides them.
+
+# Prints the id of this scheduler's job that the calling process runs in, if there is one.
+enclosing_job_id() { :; }
+
+# job_hosts JOB_ID. Prints the job's hosts, one a line. JOB_ID is empty inside the job's own script.
+job_hosts() { echo "$HOSTNAME"; }
+
+# cancel_job JOB_ID. Cancels a queued job. Where nodes may not, the next client does it.
+cancel_job() { :; }
+
+# release_hosts HOST... Gives hosts back while the job goes on. Prints why, and fails, if it cannot.
+release_hosts() { echo "this scheduler cannot shrink a job" && return 1; }
+
+# end_cause ATTEMPT. Prints why the scheduler ended the attempt's job, if its logs say:
+# walltime, preempted, lost, memory or cancelled.
+end_cause() { :; }
+
+# await_end_cause ATTEMPT. Waits until end_cause can tell, for a job that has just ended.
+await_end_cause() { :; }
+
+# Succeeds if the reason for a signal reaches the logs only after the job has ended.
+explains_signals_late() { return 1; }
+
+# Called when the job script is signalled. What it prints goes to the job's log.
+log_signal_sender() { :; }
+
+# killed_rank ATTEMPT. Prints the rank of a node whose script was killed, if the job's log says so.
+killed_rank() { :; }
+
+# Has the scheduler copy the artifact to every node. It exports the copy's path as LAUNCHER_COPY.
+broadcast_artifact() { :; }
+
+# Called on each node at its start. Removes copies that a killed job's broadcast has left there.
+clear_old_broadcasts() { :; }
+
+# is_own_variable NAME. Succeeds for a variable that belongs to one job, and must not reach another.
+is_own_variable() { return 1; }
+
+# Prints a warning if this shell is in a job but not on one of its nodes.
+warn_if_off_node() { :; }
+
+# Succeeds if the scheduler cannot start a process in a running job, so `stage` has to serve a shell.
+needs_job_shell() { return 1; }
+
+# Loads the hooks of whichever scheduler's job this shell is in. It is for shells that people open.
+load_enclosing_scheduler() {
+  local file
+  for file in "${BASH_SOURCE[0]%/*}"/*.sh; do
+    grep -q '^enclosing_job_id()' "$file" || continue
+    # shellcheck source=/dev/null
+    [ -n "$(source "$file" && enclosing_job_id)" ] && source "$file" && return
+  done
+}
+
+# shellcheck source=/dev/null
+[ ! -f "${BASH_SOURCE[0]%/*}/scheduler.sh" ] || source "${BASH_SOURCE[0]%/*}/scheduler.sh"

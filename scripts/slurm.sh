@@ -1,0 +1,60 @@
+# shellcheck shell=bash
+# The hooks for Slurm. hooks.sh says what each is for.
+# shellcheck disable=SC2154 # `artifact` and `sbcast_nodes` come from node.env
+
+enclosing_job_id() { echo "$SLURM_JOB_ID"; }
+
+job_hosts() {
+  scontrol show hostnames "${SLURM_JOB_NODELIST:-$(squeue --noheader "--jobs=$1" --format=%N)}"
+}
+
+cancel_job() { env -u SCANCEL_STATE -u SCANCEL_PARTITION timeout 20 scancel --quiet "$1"; }
+
+release_hosts() {
+  local kept
+  kept=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%N | xargs scontrol show hostnames |
+    grep -vxF "$(printf '%s\n' "$@")" | paste -sd,)
+  [ -n "$kept" ] && scontrol update "JobId=$SLURM_JOB_ID" "NodeList=$kept" >/dev/null
+}
+
+end_cause() {
+  local log
+  log=$(tail -n 200 "$1/job.log" 2>/dev/null)
+  if [[ $log =~ DUE\ TO\ TIME\ LIMIT ]]; then
+    echo walltime
+  elif [[ $log =~ DUE\ TO\ PREEMPTION ]]; then
+    echo preempted
+  elif [[ $log =~ DUE\ TO\ NODE\ FAILURE|Node\ failure\ on ]]; then
+    echo lost
+  elif [[ $log =~ oom.kill\ event|memory\ limit|Out\ Of\ Memory ]]; then
+    echo memory
+  elif [[ $log =~ \*\*\*\ JOB\ [0-9]+\ ON\ [^\ ]+\ CANCELLED ]]; then
+    echo cancelled
+  fi
+}
+
+killed_rank() {
+  local line
+  line=$(grep -m1 -E '^srun: error: .*: tasks? [0-9]+.*: Killed' "$1/job.log")
+  [[ $line =~ task.?\ ([0-9]+) ]] && echo "${BASH_REMATCH[1]}"
+}
+
+# A node that gets no copy reads the artifact from shared storage.
+broadcast_artifact() {
+  ((sbcast_nodes && SLURM_JOB_NUM_NODES >= sbcast_nodes)) || return 0
+  export LAUNCHER_COPY=/tmp/launcher-copy-$SLURM_JOB_ID-$RANDOM$RANDOM
+  sbcast "$artifact" "$LAUNCHER_COPY" &
+  wait $! || export LAUNCHER_COPY_FAILED=1
+}
+
+clear_old_broadcasts() {
+  ((sbcast_nodes)) || return 0
+  find /tmp -maxdepth 1 -name 'launcher-copy-*' -user "$UID" -mmin +60 -delete
+}
+
+is_own_variable() { [[ $1 == SRUN_* || ($1 == SLURM* && $1 != SLURM_CONF*) ]]; }
+
+warn_if_off_node() {
+  [ -n "$SLURMD_NODENAME" ] ||
+    echo "salloc has left this shell on $HOSTNAME; \`srun --pty bash\` takes you to the job's node"
+}

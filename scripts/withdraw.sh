@@ -1,0 +1,27 @@
+# shellcheck shell=bash
+# Cancels the jobs of a cluster that still wait in the queue. It needs hooks.sh.
+
+# withdraw ID_FILE FOLDER. Cancels the job whose id is in ID_FILE, unless it has started in FOLDER.
+withdraw() {
+  local job
+  read -r job 2>/dev/null <"$1"
+  [[ -z $job || -e $2/started ]] || cancel_job "$job"
+}
+
+# withdraw_worker_jobs CLUSTER. Folders are tried by number, since a listing may be stale.
+withdraw_worker_jobs() {
+  local number=0
+  while [ -d "$1/added/$((++number))" ]; do
+    withdraw "$1/added/$number/allocation.id" "$1/added/$number"
+  done
+}
+
+# withdraw_restarts CLUSTER AFTER. The last goes first, or it would be free to start.
+withdraw_restarts() {
+  local number=$2
+  while [ -d "$1/attempts/$((number + 1))" ]; do ((++number)); done
+  for (( ; number > $2; number--)); do
+    withdraw "$1/allocations/$number.id" "$1/attempts/$number"
+    rm -f "$1/allocations/$number.variables"
+  done
+}
