@@ -167,8 +167,9 @@ def test_shipped_locks_are_fresh_and_name_no_host(name):
         CLEAN.replace("pip:", "pip: &all") + "      - tqdm\n" * 5000 + "  - pip: *all\n" * 5000,
         CLEAN.replace("tqdm", "&one tqdm #" + "x" * 200_000) + "      - *one\n" * 50_000,
         CLEAN.replace("tqdm", "&one 'tqdm" + " " * 200_000 + "'") + "      - *one\n" * 50_000,
+        CLEAN.replace("tqdm", "&one tqdm" + ">=1," * 4000 + "<9") + "  - pip: [*one]\n" * 5000,
     ],
-    ids=["spaces", "aliases of a list", "aliases after a comment", "aliases of a scalar"],
+    ids=["spaces", "aliases of a list", "after a comment", "of a scalar", "in many lists"],
 )
 def test_a_file_that_multiplies_is_read_within_a_small_process(cli, tmp_path, text):
     def limit():
@@ -177,3 +178,16 @@ def test_a_file_that_multiplies_is_read_within_a_small_process(cli, tmp_path, te
 
     (tmp_path / "environment.yaml").write_text(text)
     assert "Using environment.yaml" in cli("up", "--dry-run", preexec_fn=limit).stderr
+
+
+def test_an_alias_counts_in_each_kind_of_list(tmp_path):
+    (path := tmp_path / "environment.yaml").write_text("dependencies: [&a six, pip: [*a]]")
+    spec = read_spec(path)
+    assert [line.text for line in spec.conda] == spec.pip.requirements == ["six"]
+
+
+def test_aliases_cannot_make_the_variables_larger_than_a_file(tmp_path):
+    lines = ["variables:", f"  A: &a {'x' * 200_000}", *(f"  V{n}: *a" for n in range(9))]
+    (path := tmp_path / "environment.yaml").write_text(CLEAN + "\n".join(lines))
+    with pytest.raises(ConfigError, match=":10: the variables are over the limit of 1 MiB"):
+        read_spec(path)

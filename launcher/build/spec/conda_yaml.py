@@ -11,7 +11,7 @@ from launcher.build.spec.environment import Line, Selection, Spec, artifact_name
 from launcher.build.spec.requirements import PipSection, require_short
 from launcher.build.target import OLDEST_GLIBC, parse_glibc
 from launcher.errors import ConfigError, suggest
-from launcher.files import invisible_hint, read_text
+from launcher.files import TEXT_LIMIT, invisible_hint, read_text
 
 _KEYS = ("name", "channels", "dependencies", "variables", "prefix", "platforms", "category")
 _PYTHON = re.compile(r"(.*::)?python(?![\w.-])")
@@ -46,6 +46,9 @@ def read_environment(path: Path, selection: Selection | None = None) -> Spec:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise ConfigError(f"{reader.where(node)}: {name!r} cannot name a variable")
         variables[name] = reader.scalar(node)
+    if sum(map(len, variables.values())) > TEXT_LIMIT:  # only aliases can bring this about
+        where = reader.where(top["variables"])
+        raise ConfigError(f"{where}: the variables are over the limit of {TEXT_LIMIT >> 20} MiB")
     name = "" if _is_empty(top.get("name")) else reader.scalar(top["name"])
     return Spec(
         path=path,
@@ -69,7 +72,7 @@ class _Reader:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._listed: set[yaml.Node] = set()
+        self._listed: set[tuple[str, yaml.Node]] = set()
 
     def where(self, node: yaml.Node) -> str:
         return f"{self.path}:{node.start_mark.line + 1}"
@@ -113,11 +116,15 @@ class _Reader:
             return []
         if not isinstance(node, yaml.SequenceNode):
             raise ConfigError(f"{self.where(node)}: {what} must be a list of `- item` lines")
-        # An alias gives the same node again, which asks for nothing new.
-        if node in self._listed:
+        if not self._is_new(node, what):
             return []
-        self._listed.add(node)
-        return [item for item in dict.fromkeys(node.value) if not _is_empty(item)]
+        return [item for item in node.value if not _is_empty(item) and self._is_new(item, what)]
+
+    def _is_new(self, node: yaml.Node, what: str) -> bool:
+        """An alias gives the same node again, which in the same kind of list adds nothing."""
+        is_new = (what, node) not in self._listed
+        self._listed.add((what, node))
+        return is_new
 
     def scalar(self, node: yaml.Node) -> str:
         if not isinstance(node, yaml.ScalarNode):
