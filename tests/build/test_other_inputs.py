@@ -72,6 +72,11 @@ def test_the_extras_and_groups_of_a_pylock(folder, choices, names):
     ("text", "complaint"),
     [
         (pylock(("ray", "")) + "\n[[packages]]\nname = 3", ":9: not a valid pylock.toml"),
+        pytest.param(
+            pylock(("ray", "")) + "\n" * 900_000 + "#\n[[packages]]\nname = 3",
+            ":900009: not a valid pylock.toml",
+            id="far down",
+        ),
         (pylock(("ray", "")).replace("1.0", "2.0"), ":1: not a valid pylock.toml"),
         (pylock(("ray", ""), top="environments = [\"os_name == 'nt'\"]"), ":3: this lock is for"),
         (pylock(("six", "")), " does not install Ray"),

@@ -143,9 +143,10 @@ def _validated(file: TomlFile) -> pylock.Pylock:
     except pylock.PylockValidationError as error:
         where = file.where(error.context or "lock-version")
         if entry := re.match(r"packages\[(\d+)\]", error.context or ""):
-            starts = re.finditer(r"(?m)^\s*\[\[packages\]\]", file.text)
-            lines = [file.text.count("\n", 0, start.end()) + 1 for start in starts]
-            where = f"{file.path}:{lines[int(entry[1])]}" if lines else where
+            numbered = enumerate(file.text.split("\n"), 1)
+            lines = [n for n, line in numbered if line.lstrip().startswith("[[packages]]")]
+            if int(entry[1]) < len(lines):
+                where = f"{file.path}:{lines[int(entry[1])]}"
         raise ConfigError(f"{where}: not a valid pylock.toml: {error}", hint=_AGAIN) from None
 
 
