@@ -19,6 +19,15 @@ _CHOOSING = re.compile(
     r"|NO_BUILD_ISOLATION|REQUIRE_HASHES)"
 )
 _FOR_UVS_OWN_USERS = re.compile(r"`--[a-z]|`uv |tool\.uv")
+# uv is stricter than launcher about how a file is saved.
+_UNREADABLE = {
+    "did not contain valid UTF-8": "save it as UTF-8",
+    "carriage return must be followed": "save it with Unix or Windows line ends",
+    "does not contain a PEP 723": (
+        "save it as UTF-8 without a byte order mark, with no space after `# /// script`"
+    ),
+    "TOML parse error": "correct it there",
+}
 
 
 def run(
@@ -37,6 +46,10 @@ def run(
             cwd=folder,
             tidy=_without_uvs_advice,
         ).stdout
+
+
+def hint_for_unreadable(said: str) -> str:
+    return next((hint for sign, hint in _UNREADABLE.items() if sign in said), "")
 
 
 def _without_uvs_advice(said: str) -> str:

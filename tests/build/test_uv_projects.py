@@ -251,3 +251,27 @@ def test_a_locked_package_with_wheels_for_a_mac_alone(folder, index):
     run_uv(index, "lock")
     with pytest.raises(BuildError, match=f"uv.lock: metal 1.0 has no file for Python {MINOR} on"):
         locked()
+
+
+@either_way
+@pytest.mark.parametrize(
+    ("name", "encoding", "line", "hint"),
+    [("my project", "utf-8", ":3", "correct it there"), ("mine", "utf-16", "", "save it as UTF-8")],
+)
+def test_a_project_that_only_uv_refuses(folder, index, with_lock, name, encoding, line, hint):
+    file = write_project(folder, package=False) / "pyproject.toml"
+    if with_lock:
+        run_uv(index, "lock")
+    file.write_text(file.read_text().replace("mine", name), encoding)
+    with pytest.raises(LauncherError) as error:
+        locked()
+    assert f"{file}{line if with_lock else ''}" in error.value.message
+    assert error.value.hint == hint
+
+
+def test_a_locked_script_that_only_uv_refuses(folder, index):
+    (file := folder / "job.py").write_text(script('dependencies = ["ray"]'))
+    run_uv(index, "lock", "--script", file.name)
+    file.write_text(file.read_text().partition("\n")[2], "utf-8-sig")
+    with pytest.raises(ConfigError, match=r"(?s)job\.py: uv cannot read.*byte order mark"):
+        locked(file.name)

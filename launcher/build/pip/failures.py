@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from launcher.build import uv_command
 from launcher.build.lock.provided import Distribution
 from launcher.build.pip import source_builds
 from launcher.build.spec import advice
@@ -51,4 +52,4 @@ def _hint_for_the_cause(spec: Spec, error: BuildError, blames_an_index: bool) ->
         return "--python with a version that it supports"
     if "Failed to fetch" in said and not blames_an_index:
         return "check the network; index-url in pip.conf, or PIP_INDEX_URL, names a mirror"
-    return source_builds.hint_for(spec, error)
+    return source_builds.hint_for(spec, error) or uv_command.hint_for_unreadable(said)

@@ -20,6 +20,12 @@ from launcher.errors import BuildError, ConfigError
 from launcher.files import read_text
 from launcher.tools import plain_url
 
+_BLAMING = (
+    re.compile(r"(?:Failed to parse:?|failed to read from file) `([^`]+)`"),
+    re.compile(r"(?m)Failed to parse: (.+\.toml)$"),
+    re.compile(r"`([^`]+)` does not contain a PEP 723"),
+)
+
 
 class _File(msgspec.Struct):
     url: str = ""
@@ -64,12 +70,12 @@ def read(
     An export as pylock.toml would have both, but it downloads every file that has no hash.
     """
     read_text(path, limit=LOCK_LIMIT)  # for its errors, which uv does not give as clearly
+    again = f"{command}; or restore {path.name} from version control"
     try:
-        described = _ask(["workspace", "metadata", "--frozen", *flags], folder, path)
+        described = _ask(["workspace", "metadata", "--frozen", *flags], folder, path, again)
         export = ["export", "--frozen", "--no-header", "--no-annotate", *flags, *selection.flags]
-        exported = _ask(export, folder, path)
+        exported = _ask(export, folder, path, again)
     except ConfigError as error:
-        error.hint = f"{command}; or restore {path.name} from version control"
         if "incompatible with the declared conflicts" in error.detail:
             error.message = f"{path} does not allow this choice of extras and groups"
             error.hint = "leave out one of them"
@@ -99,7 +105,8 @@ def workspace_members(root: UvSettings) -> list[Path]:
     return [Path(line) for line in listed.splitlines()]
 
 
-def _ask(arguments: list[str], folder: Path, file: Path) -> str:
+def _ask(arguments: list[str], folder: Path, file: Path, hint: str = "") -> str:
+    """`file` and `hint` are for an error in which uv blames no other file."""
     # Without its settings, uv also does not insist on the release that a project requires.
     arguments = [*arguments, "--offline", "--no-cache", "--no-config"]
     arguments += ["--preview-features", "workspace-metadata"]
@@ -107,12 +114,14 @@ def _ask(arguments: list[str], folder: Path, file: Path) -> str:
     try:
         return uv_command.run(arguments, "", folder, variables)
     except BuildError as error:
-        named = re.search(r"Failed to parse:? `([^`]+)`", error.detail)
+        named = next(filter(None, (each.search(error.detail) for each in _BLAMING)), None)
+        blamed = Path(os.path.normpath(folder / named[1])) if named else file
+        if not hint or blamed.name != file.name:
+            hint = uv_command.hint_for_unreadable(error.detail) or "correct it there"
         line = re.search(r"at line (\d+)", error.detail)
-        where = os.path.normpath(folder / named[1]) if named else str(file)
-        where += f":{line[1]}" if line else ""
+        where = f"{blamed}:{line[1]}" if line else blamed
         message = f"{where}: uv cannot read this"
-        raise ConfigError(message, detail=error.detail, hint="correct it there") from None
+        raise ConfigError(message, detail=error.detail, hint=hint) from None
 
 
 def _pin(line: str, packages: list[_Node], lock: Path, folder: Path) -> Pin:
