@@ -100,6 +100,16 @@ def test_bare_ray_from_conda_gets_its_default_extra_at_the_same_version(locked, 
     assert "Added the `default` extra of Ray 2.52.1" in caplog.text
 
 
+def test_pip_never_stands_in_for_condas_ray_default(locked, channel, caplog):
+    default = f"ray-default 2.52.1 ray ray-core==2.52.1 {' '.join(EXTRA)}"
+    channel("conda-forge", *FORGE[:-1], default, "ray-core 2.53.0 python")
+    _, lock = locked("ray-core")
+    assert (lock.version_of("ray-core"), lock.version_of("ray-default")) == ("2.52.1", "2.52.1")
+    assert "Ray is 2.52.1 and not 2.53.0" in caplog.text
+    with pytest.raises(BuildError, match=r"yaml:3: conda's ray-core 2\.53\.0 starts only with"):
+        locked("ray-core=2.53")
+
+
 def test_a_full_export_locks(locked, channel):
     channel("main", *FORGE, "_libgcc_mutex 0.1")
     _, lock = locked("_libgcc_mutex=0.1=0", "ray-default=2.52.1=0", channels=["defaults"])

@@ -70,6 +70,16 @@ def test_the_check_finds_a_library_that_raylet_lacks(unpacked):
         raylet.write_bytes(whole)
 
 
+def test_the_check_finds_a_dashboard_without_its_pages(unpacked):
+    pages = unpacked / "lib/python3.12/site-packages/ray/dashboard/client/build"
+    aside = pages.rename(pages.with_name("aside"))
+    try:
+        with pytest.raises(BuildError, match=r"(?s)dashboard has no pages.*ray-default"):
+            check.check_tree(unpacked)
+    finally:
+        aside.rename(pages)
+
+
 @pytest.mark.extended
 def test_a_dependency_that_breaks_rays_cli_fails_the_build(cli, project, wheel, tmp_path):
     wheel("click", "99", {"click/__init__.py": "raise ValueError('not a valid Sentinel')"})

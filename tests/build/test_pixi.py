@@ -38,7 +38,7 @@ big = ["big"]
 def manifest(folder, server, channel, tmp_path):
     """Writes a pixi.toml, with `old` replaced by `new`."""
     shutil.rmtree(tmp_path / "www/conda-forge")
-    channel("conda-forge", f"python {PYTHON}", "tool 1", "tool 2", "other 1")
+    channel("conda-forge", f"python {PYTHON}", "tool 1", "tool 2", "other 1", "ray-core 2.60")
 
     def write(old="", new="", more=""):
         text = MANIFEST.format(url=server.url, minor=MINOR) + more
@@ -67,6 +67,13 @@ def test_pixis_lock_is_obeyed_followed_and_never_written(
     with pytest.raises(BuildError, match="is stale"):
         checked_lock(found().spec)
     assert locked()[1].version_of("tool") == "2"
+
+
+def test_condas_bare_ray_is_refused_with_the_package_to_add(manifest, pixi, folder):
+    manifest('[pypi-dependencies]\nray = "*"', 'ray-core = "*"')
+    pixi(folder, "lock")
+    with pytest.raises(BuildError, match="try: pixi add ray-default"):
+        locked()
 
 
 def test_a_stale_lock_names_the_command(manifest, pixi, folder):

@@ -68,6 +68,24 @@ def say_added(ray: str) -> None:
     log.info("Added the `default` extra of Ray %s, which the dashboard and jobs need", ray)
 
 
+def warn_of_other_conda_ray(wanted: str, locked: str) -> None:
+    log.warning(
+        "Ray is %s and not %s, for which conda has no ray-default that fits; other packages may "
+        "have moved with it\n  try: ray[default] from pip, in place of conda's Ray",
+        *(locked, wanted),
+    )
+
+
+def without_condas_default(spec: Spec, ray: str) -> BuildError:
+    lines = advice.conda_ray_lines(spec)
+    where = lines[0].where if lines else spec.path
+    hint = f"another version of it; or remove it, and {advice.add_pip(spec, 'ray[default]')}"
+    return BuildError(
+        f"{where}: conda's ray-core {ray} starts only with ray-default, which cannot be added",
+        hint=advice.add_conda(spec, ["ray-default"]) if spec.project_lock else hint,
+    )
+
+
 def _version(text: str) -> Version | None:
     try:
         return Version(text)

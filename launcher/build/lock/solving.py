@@ -65,6 +65,8 @@ def _follow(lock: ProjectLock, half: CondaHalf, keep: Packages, work: Path) -> P
     _allow_environment(resolver, half, lambda: following.ready_made(resolver, pins, keep))
     staleness.require_fresh(lock, resolver, half.provided)
     names = {each.name for each in half.provided} | {pin.name for pin in pins}
+    if (ray := _bare_conda_ray(half)) and all(pin.name != "ray" for pin in pins):
+        raise ray_needs.without_condas_default(half.spec, ray)
     ray_needs.require_ray(half.spec, names)
     packages = following.ready_made(resolver, pins, keep)
     packages += following.from_sources(resolver, pins, keep)
@@ -108,11 +110,21 @@ def _settle(half: CondaHalf, solver: PipSolver) -> tuple[CondaHalf, Packages]:
 
 
 def _with_condas_default_extra(half: CondaHalf) -> CondaHalf:
-    ray = half.version_of("ray-core")
-    if ray and not half.version_of("ray-default") and (more := half.adding(f"ray-default=={ray}")):
-        ray_needs.say_added(ray)
-        return more
-    return half
+    if not (ray := _bare_conda_ray(half)):
+        return half
+    # A channel may lack it for the newest Ray, or for one Python.
+    more = half.adding(f"ray-default=={ray}") or half.adding("ray-default")
+    if not more:
+        raise ray_needs.without_condas_default(half.spec, ray)
+    ray_needs.say_added(more.version_of("ray-core"))
+    if more.version_of("ray-core") != ray:
+        ray_needs.warn_of_other_conda_ray(ray, more.version_of("ray-core"))
+    return more
+
+
+def _bare_conda_ray(half: CondaHalf) -> str:
+    """Its version. pip cannot complete it, as the dashboard's pages are in conda's ray-default."""
+    return "" if half.version_of("ray-default") else half.version_of("ray-core")
 
 
 def _resolver(half: CondaHalf, work: Path) -> Resolver:

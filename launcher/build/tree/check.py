@@ -23,6 +23,11 @@ def check_tree(root: Path) -> None:
     run("Python does not run", python, "-IB", "-c", "import ctypes, ssl", hint="")
     run("Ray's command line does not run", python, "-IB", root / "bin/ray", "start", "--help")
     run("Ray's dashboard does not load", python, "-IB", "-c", "import ray.dashboard.optional_deps")
+    if not any(root.glob("lib/python*/site-packages/ray/dashboard/client/build")):
+        raise BuildError(
+            "the build failed its check: Ray's dashboard has no pages, and does not start so",
+            hint="conda's ray-default beside its ray-core, or else ray[default] from pip",
+        )
     for name in ("raylet/raylet", "gcs/gcs_server"):
         program = next(root.glob(f"lib/python*/site-packages/ray/core/src/ray/{name}"), None)
         if not program:
