@@ -35,6 +35,7 @@ def test_a_warning_names_the_owners_of_a_file_and_the_one_that_is_kept(
 ):
     module = f"{SITE_PACKAGES}/shared.py"
     files = {"one": {"bin/tool": "1", module: "1"}, "two": {"bin/tool": "2"}}
+    files["one"]["alike.py"], files["two"]["alike.py"] = "pass\n", "pass\r\n"
     channel("mine", "one 1", "two 1", files=files)
     (folder / "environment.yaml").write_text("channels: [mine]\ndependencies: [one, two]")
     spec, root = read_spec(folder / "environment.yaml"), tmp_path / "root"
@@ -43,7 +44,7 @@ def test_a_warning_names_the_owners_of_a_file_and_the_one_that_is_kept(
     output_of(uv.find_uv_bin(), "pip", "install", "--target", root / SITE_PACKAGES, theirs)
 
     contested = overlaps.contested(root)
-    overlaps.warn(contested, overlaps.winners(contested, ["theirs"]))
+    overlaps.warn(root, contested, overlaps.winners(contested, ["theirs"]))
     kept = {"1": "one", "2": "two"}[(root / "bin/tool").read_text()]
     assert [message.splitlines()[0] for message in caplog.messages] == [
         f"conda's one and conda's two own the same file, such as bin/tool; that of conda's {kept} "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import csv
+import hashlib
 import json
 import os
 from collections import defaultdict
@@ -25,11 +26,11 @@ class Owner(NamedTuple):
         return f"conda's {self.name}" if self.manager == "conda" else self.name
 
 
-Contested = dict[str, list[Owner]]
+Contested = dict[str, dict[Owner, str]]
 
 
 def contested(root: Path) -> Contested:
-    """Each such file, by its path from `root`, with the packages that list it."""
+    """Each such file, by its path from `root`, with each owner's hash of it."""
     claims: dict[str, dict[Owner, str]] = defaultdict(dict)
     for file, owner, sha256 in _conda_files(root):
         claims[file][owner] = sha256
@@ -41,7 +42,7 @@ def contested(root: Path) -> Contested:
             for file, owner, sha256 in _pip_files(record, inside.parents[1]):
                 claims[file][owner] = sha256
     return {
-        file: list(hashes)
+        file: hashes
         for file, hashes in sorted(claims.items())
         if len(hashes) > 1 and not file.endswith(".pyc") and _differ(set(hashes.values()))
     }
@@ -57,10 +58,11 @@ def winners(files: Contested, pip_order: Sequence[str]) -> dict[str, Owner]:
     return {file: max(owners, key=turn) for file, owners in files.items()}
 
 
-def warn(files: Contested, winning: Mapping[str, Owner]) -> None:
+def warn(root: Path, files: Contested, winning: Mapping[str, Owner]) -> None:
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for file, owners in files.items():
-        groups[" and ".join(map(str, owners)), str(winning[file])].append(file)
+        if not _only_line_ends_differ(root / file, set(owners.values())):
+            groups[" and ".join(map(str, owners)), str(winning[file])].append(file)
     for (owners_text, winner), shared in groups.items():
         log.warning(
             "%s own %s, such as %s; that of %s is kept\n  try: list only one of them",
@@ -73,6 +75,15 @@ def warn(files: Contested, winning: Mapping[str, Owner]) -> None:
 
 def _differ(hashes: set[str]) -> bool:
     return len(hashes) > 1 or hashes == {""}
+
+
+def _only_line_ends_differ(kept: Path, hashes: set[str]) -> bool:
+    """So it is with two of conda's opencensus packages, which Ray needs."""
+    if kept.suffix != ".py" or not kept.is_file():
+        return False
+    unix = kept.read_bytes().replace(b"\r\n", b"\n")
+    forms = (unix, unix.replace(b"\n", b"\r\n"))
+    return hashes <= {hashlib.sha256(form).hexdigest() for form in forms}
 
 
 def _conda_files(root: Path) -> Iterator[tuple[str, Owner, str]]:

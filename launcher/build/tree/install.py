@@ -64,7 +64,7 @@ def install_tree(spec: Spec, lock: Lock, root: Path, cache: Path) -> Tree:
         contested = overlaps.contested(root)
         _fix_entry_points(root)
     winners = overlaps.winners(contested, order)
-    overlaps.warn(contested, winners)
+    overlaps.warn(root, contested, winners)
     relocatable = {
         file.target: file
         for file in sorted(packed.files, key=lambda file: file.source)
