@@ -103,6 +103,17 @@ def test_drivers_and_optional_plug_ins_raise_no_alarm(root, caplog):
     assert not caplog.text
 
 
+@pytest.mark.parametrize("is_optional", [True, False])
+def test_a_package_that_serves_another_is_judged_by_that_one(root, caplog, is_optional):
+    compile_library(write_package(root, "backends", "") / "tensor.so", "libtensor.so.2")
+    handling = "pass" if is_optional else "raise"
+    write_package(root, "arrays", f"try: import backends.tensor\nexcept ImportError: {handling}")
+    (info := root / SITE_PACKAGES / "arrays-1.dist-info").mkdir()
+    (info / "top_level.txt").write_text("arrays\nbackends\n")
+    warn_of_libraries(root)
+    assert ("backends needs libtensor.so.2" in caplog.text) != is_optional
+
+
 def test_a_wheel_with_a_runpath_finds_the_library_that_conda_brings(root):
     module = write_package(root, "cv2", "") / "native.so"
     compile_library(module, "libextra.so.1", flags=["-Wl,--enable-new-dtags,-rpath,$ORIGIN"])

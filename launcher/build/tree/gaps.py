@@ -127,16 +127,29 @@ def _import_name(package: Path) -> str:
 def _without_optional(root: Path, package: Path, modules: list[str]) -> list[str]:
     """A module is optional if its package does without it, as numba does without its TBB pool."""
     paths = {str((root / module).resolve()): module for module in modules}
+    for name in dict.fromkeys([_import_name(package), *_shipped_with(package)]):
+        works, tried = _import_without(root, name, paths)
+        if own := [path for path in tried if Path(path).is_relative_to(package.resolve())]:
+            return [] if works else [paths[path] for path in dict.fromkeys(own) if path in paths]
+    return modules  # it loads its compiled modules one by one, as PyQt does
+
+
+def _shipped_with(package: Path) -> list[str]:
+    """The packages of its distribution, as it may only serve one: cupy_backends serves cupy."""
+    files = sorted(package.parent.glob("*-info/top_level.txt"))
+    lists = (file.read_text("utf-8", "replace").split() for file in files)
+    return next((names for names in lists if package.name in names), [])
+
+
+def _import_without(root: Path, name: str, broken: Collection[str]) -> tuple[bool, list[str]]:
+    """Whether the import works, and the compiled modules that it asks for."""
     with tempfile.TemporaryDirectory(dir=root.parent) as home:
         report = Path(home, "report.json")
-        argv = [f"{root}/bin/python", "-IB", "-c", _IMPORT_WITHOUT, _import_name(package)]
+        argv = [f"{root}/bin/python", "-IB", "-c", _IMPORT_WITHOUT, name, str(report), *broken]
         env = {"PATH": f"{root}/bin:/usr/bin:/bin", "HOME": home, "LC_ALL": "C.UTF-8"}
         try:
-            tools.run([*argv, report, *paths], error=BuildError, failure="", env=env, timeout=300)
+            tools.run(argv, error=BuildError, failure="", env=env, timeout=300)
             works, tried = json.loads(report.read_text())
         except (BuildError, OSError):
-            return modules
-    own = [path for path in tried if Path(path).is_relative_to(package.resolve())]
-    if not own:  # it loads its compiled modules one by one, as PyQt does
-        return modules
-    return [] if works else [paths[path] for path in dict.fromkeys(own) if path in paths]
+            return False, []
+    return works, tried
