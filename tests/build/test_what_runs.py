@@ -19,15 +19,17 @@ from launcher.build.tree.libraries import Libraries, prefer_own_libstdcxx
 SITE_PACKAGES = f"lib/python{MINOR}/site-packages"
 
 
-def test_wheels_that_share_files_always_give_one_result(folder, index, installed_files):
+def test_wheels_that_share_files_always_give_one_result(folder, index, server, installed_files):
     """The first by name is far larger, so it would finish last and win."""
     for name, count in (("vision", 400), ("vision-headless", 20)):
         index.add(name, "1.0", {f"cv/{number}.py": name for number in range(count)})
     (folder / "requirements.txt").write_text("vision-headless\nvision\nray")
     spec, lock = locked()
+    server.asked.clear()
     for attempt in range(3):
         files = installed_files(spec, lock.pip, f"env-{attempt}", cache="shared")
         assert {files[f"cv/{number}.py"] for number in range(20)} == {"vision-headless"}
+    assert sum(path.endswith(".whl") and "headless" in path for path in server.asked) == 1
 
 
 def test_a_warning_names_the_owners_of_a_file_and_the_one_that_is_kept(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import shutil
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
+from packaging.utils import canonicalize_name
 
 from launcher.build.lock.lockfile import FROM_PROJECT, Lock, PipPackage
 from launcher.build.pip import git, overlaps, source_builds, sources
@@ -62,7 +64,8 @@ class _Installer:
         shared = overlaps.contested(self.prefix).values() if len(wheels) > 1 else []
         racing = {o.name for owners in shared for o in owners if o.manager == "pip"}
         for package in (package for package in wheels if package.name in racing):
-            self._from_index([package], "--reinstall")
+            self._forget(package)
+            self._from_index([package])
 
     def add_one_by_one(self, packages: Sequence[PipPackage]) -> list[PipPackage]:
         """A build that needs the environment waits until all that do not are in it."""
@@ -87,6 +90,12 @@ class _Installer:
         for package in waiting:
             self._add(package, against_environment=True)
         return [*done, *waiting]
+
+    def _forget(self, package: PipPackage) -> None:
+        """So that uv installs it again from its cache. With --reinstall it may download it anew."""
+        for info in list(self.prefix.glob("lib/*/site-packages/*.dist-info")):
+            if canonicalize_name(info.name.partition("-")[0]) == package.name and info.exists():
+                shutil.rmtree(info)
 
     def _add(self, package: PipPackage, against_environment: bool) -> None:
         variables = source_builds.build_variables(self.prefix)
