@@ -19,15 +19,17 @@ from launcher.build.tree.libraries import Libraries, prefer_own_libstdcxx
 SITE_PACKAGES = f"lib/python{MINOR}/site-packages"
 
 
-def test_wheels_that_share_files_always_give_one_result(folder, index, installed_files):
+def test_wheels_that_share_files_always_give_one_result(folder, index, server, installed_files):
     """The first by name is far larger, so it would finish last and win."""
     for name, count in (("vision", 400), ("vision-headless", 20)):
         index.add(name, "1.0", {f"cv/{number}.py": name for number in range(count)})
     (folder / "requirements.txt").write_text("vision-headless\nvision\nray")
     spec, lock = locked()
+    server.asked.clear()
     for attempt in range(3):
         files = installed_files(spec, lock.pip, f"env-{attempt}", cache="shared")
         assert {files[f"cv/{number}.py"] for number in range(20)} == {"vision-headless"}
+    assert sum(path.endswith(".whl") and "headless" in path for path in server.asked) == 1
 
 
 def test_a_warning_names_the_owners_of_a_file_and_the_one_that_is_kept(
@@ -35,6 +37,7 @@ def test_a_warning_names_the_owners_of_a_file_and_the_one_that_is_kept(
 ):
     module = f"{SITE_PACKAGES}/shared.py"
     files = {"one": {"bin/tool": "1", module: "1"}, "two": {"bin/tool": "2"}}
+    files["one"]["alike.py"], files["two"]["alike.py"] = "pass\n", "pass\r\n"
     channel("mine", "one 1", "two 1", files=files)
     (folder / "environment.yaml").write_text("channels: [mine]\ndependencies: [one, two]")
     spec, root = read_spec(folder / "environment.yaml"), tmp_path / "root"
@@ -43,7 +46,7 @@ def test_a_warning_names_the_owners_of_a_file_and_the_one_that_is_kept(
     output_of(uv.find_uv_bin(), "pip", "install", "--target", root / SITE_PACKAGES, theirs)
 
     contested = overlaps.contested(root)
-    overlaps.warn(contested, overlaps.winners(contested, ["theirs"]))
+    overlaps.warn(root, contested, overlaps.winners(contested, ["theirs"]))
     kept = {"1": "one", "2": "two"}[(root / "bin/tool").read_text()]
     assert [message.splitlines()[0] for message in caplog.messages] == [
         f"conda's one and conda's two own the same file, such as bin/tool; that of conda's {kept} "
@@ -100,6 +103,17 @@ def test_drivers_and_optional_plug_ins_raise_no_alarm(root, caplog):
     compile_library(threads / "tbb.so", "libtbb.so.12")
     warn_of_libraries(root)
     assert not caplog.text
+
+
+@pytest.mark.parametrize("is_optional", [True, False])
+def test_a_package_that_serves_another_is_judged_by_that_one(root, caplog, is_optional):
+    compile_library(write_package(root, "backends", "") / "tensor.so", "libtensor.so.2")
+    handling = "pass" if is_optional else "raise"
+    write_package(root, "arrays", f"try: import backends.tensor\nexcept ImportError: {handling}")
+    (info := root / SITE_PACKAGES / "arrays-1.dist-info").mkdir()
+    (info / "top_level.txt").write_text("arrays\nbackends\n")
+    warn_of_libraries(root)
+    assert ("backends needs libtensor.so.2" in caplog.text) != is_optional
 
 
 def test_a_wheel_with_a_runpath_finds_the_library_that_conda_brings(root):

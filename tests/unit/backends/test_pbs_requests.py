@@ -8,6 +8,7 @@ import pytest
 from helpers import TESTS
 
 from launcher.backends.pbs.in_allocation import parse_vnodes
+from launcher.config.plan import NodeShape
 from launcher.staging.workspaces import parse_remaining
 from launcher.util import paths
 
@@ -67,7 +68,7 @@ def test_a_laptop_with_pbs_jobid_exported_is_not_in_a_job(cli, monkeypatch):
 
 def test_each_hosts_share_of_an_allocation():
     text = "(a:ncpus=2:mem=1gb)+(b[0]:ncpus=1:ngpus=1+b[1]:ncpus=3:mem=2048kb)+(a:ncpus=2:mem=1gb)"
-    assert parse_vnodes(text, "ngpus") == [(4, 0, 2 << 30), (4, 1, 2 << 20)]
+    assert parse_vnodes(text, "ngpus") == [NodeShape(4, 0, 2 << 30), NodeShape(4, 1, 2 << 20)]
 
 
 def test_the_time_left_of_each_workspace():

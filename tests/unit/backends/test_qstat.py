@@ -14,15 +14,15 @@ from launcher.hosts import CommandResult
 
 # What was done to the job, as the recording's name tells it: its state, and PBS's verdict.
 SITUATIONS = {
-    "running": ("running", ""),
-    "queued": ("queued", ""),
-    "held": ("queued", ""),
+    "running": ("running", None),
+    "queued": ("queued", None),
+    "held": ("queued", None),
     "terminating": ("running", "cancelled"),
-    "exiting": ("running", ""),
-    "exit0": ("ended", ""),
-    "exit7": ("ended", ""),
-    "unknown": ("ended", ""),
-    "purged": ("ended", ""),
+    "exiting": ("running", None),
+    "exit0": ("ended", None),
+    "exit7": ("ended", None),
+    "unknown": ("ended", None),
+    "purged": ("ended", None),
     "walltime": ("ended", "walltime"),
     **{f"deleted-{how}": ("ended", "cancelled") for how in ("queued", "running", "killed")},
     "deleted-force": ("running", "cancelled"),  # caught in state E, or still in R
@@ -60,7 +60,7 @@ def test_a_job_in_each_situation(recorded, history):
             continue
         job = qstat.job_from(qstat.look_up(Replay(entries), entries[0]["argv"][-1]))
         forgotten = history == "nohistory" and state == "ended"
-        assert (job.state, job.end_reason) == (state, "" if forgotten else end_reason), situation
+        assert (job.state, job.end_reason) == (state, None if forgotten else end_reason), situation
         assert not job.unschedulable
         assert bool(job.reason) or state != "queued"
 
