@@ -79,6 +79,10 @@ class Laptop(Place):
         sshd = shutil.which("sshd", path=SYSTEM_PATH)
         self.rack.as_root(host, sshd, "-f", "/dev/null", "-h", self.host_key, *words)
 
+    @property
+    def stub(self):
+        return self.rack.stub
+
     def enter(self, host):
         return self.rack.enter(host)
 

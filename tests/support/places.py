@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import uuid
+from functools import cached_property
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from helpers import (
     needs_user_namespaces,
     output_of,
 )
+from stubbed import stub_artifact
 
 also_local = pytest.mark.parametrize("place", ["local", "slurm", "pbs"], indirect=True)
 
@@ -27,6 +29,7 @@ class Place:
     login = "login"
     node_tmp = "/tmp"
     outside = None  # a method, where the test itself can see the site's files
+    on_stub = False  # set for the length of a test that is marked `stub_ray`
 
     def __init__(self, folder, installed, artifact):
         self.folder, self.installed = folder, installed
@@ -42,6 +45,15 @@ class Place:
             give_to_user(owned)
         folder.chmod(0o755)
 
+    @cached_property
+    def stub(self):
+        """The value of --artifact for a cluster whose Ray is the stub."""
+        return stub_artifact(self)
+
+    @property
+    def stub_file(self):
+        return Path(self.stub.removeprefix("site:"))
+
     def argv(self, words, host=None, env=None):
         variables = {
             "PATH": f"{self.installed}/venv/bin:{self.folder}/state/bin:{SYSTEM_PATH}",
@@ -51,6 +63,7 @@ class Place:
                 f"XDG_{x.upper()}_HOME": self.folder / "xdg" / x
                 for x in ("cache", "state", "config")
             },
+            **({"LAUNCHER_ARTIFACT": self.stub} if self.on_stub else {}),
             **(env or {}),
         }
         # A test run that was started in the background ignores SIGINT, and would pass that on.
@@ -303,7 +316,7 @@ class Pbs(Rack):
         return sum(len(job.get("exec_host", "queued").split("+")) for job in ours)
 
     def in_job(self, script, select="select=1:node_type=rome"):
-        ours = self.run("bash", "-c", "declare -p PATH ${!XDG_@}").stdout
+        ours = self.run("bash", "-c", "declare -p PATH ${!XDG_@} ${!LAUNCHER_@}").stdout
         text = f"#!/bin/bash\n{ours}cd {self.work}; exec >job.out 2>&1\n{script}"
         words = ["-f", "-l", select, "-l", "place=scatter", "-j", "oe", "-o", self.work / "pbs.out"]
         return self.run("qsub", *words, stdin=text).stdout.strip()

@@ -1,4 +1,4 @@
-"""Clusters whose Ray is a stub, so that one machine can hold hundreds of nodes."""
+"""Clusters whose Ray is a stub, so that a start takes seconds and hundreds of nodes fit here."""
 
 import hashlib
 import json
@@ -6,22 +6,27 @@ import os
 import shutil
 import subprocess
 from collections import Counter
+from pathlib import Path
 
 from helpers import TESTS, give_to_user
 
 SCHEDULER = ("sbatch", "srun", "squeue", "scontrol", "scancel", "sacct", "sbcast")
+ACTIVATE = "export CONDA_PREFIX=${BASH_SOURCE[0]%/bin/*}; export PATH=$CONDA_PREFIX/bin:$PATH\n"
 
 
 def stub_artifact(place, padding=0):
     """A tarball whose Python is a link to the place's own. `padding` adds that many bytes."""
     tree, file = place.folder / "stub", place.work / f"stub-{padding}.tar"
+    if file.exists():
+        return f"site:{file}"
     packages = tree / "lib/python3.10/site-packages"
     shutil.copytree(TESTS / "support/bed/ray_stub", packages)
     (packages / "ray-99.0.dist-info").mkdir()
     (tree / "bin").mkdir()
     (tree / "bin/python").symlink_to(place.installed / "python/bin/python")
     (tree / "pyvenv.cfg").write_text(f"home = {place.installed}/python/bin\n")
-    for name in ("bin/activate", "bin/conda-unpack", "padding"):
+    (tree / "bin/activate").write_text(ACTIVATE)
+    for name in ("bin/conda-unpack", "padding"):
         (tree / name).touch()
     os.truncate(tree / "padding", padding)
     subprocess.run(["tar", "-cf", file, "-C", tree, "."], check=True)
@@ -35,6 +40,14 @@ def stub_artifact(place, padding=0):
     manifest |= {"sha256": digest.hexdigest(), "size": size, "unpacked_size": size}
     file.with_name(f"{file.name}.json").write_text(json.dumps(manifest))
     return f"site:{file}"
+
+
+def stub_claiming(place, name, **facts):
+    """A copy of the stub whose manifest states `facts`, such as a size that it does not have."""
+    copy = shutil.copy(place.stub_file, place.work / f"{name}.tar")
+    manifest = json.loads(Path(f"{place.stub_file}.json").read_text())
+    place.write(f"{name}.tar.json", json.dumps(manifest | facts))
+    return f"site:{copy}"
 
 
 def counted_start(slurm, name, artifact, nodes, site=None):

@@ -2,7 +2,22 @@ import uuid
 
 import pytest
 from laptop import Laptop
-from places import Local, Pbs, Slurm
+from places import Local, Pbs, Place, Slurm
+
+
+def pytest_configure(config):
+    meaning = "clusters run the stub of Ray; with values, only for those parameters"
+    config.addinivalue_line("markers", f"stub_ray(*values): {meaning}")
+
+
+@pytest.fixture(autouse=True)
+def _stub_where_marked(request, monkeypatch):
+    """The stub becomes the default artifact, so a test's own --env or --artifact still wins."""
+    mark = request.node.get_closest_marker("stub_ray")
+    if mark and (
+        not mark.args or any(v in mark.args for v in request.node.callspec.params.values())
+    ):
+        monkeypatch.setattr(Place, "on_stub", True)
 
 
 def _opened(kind, workspace, installed, built):

@@ -2,14 +2,13 @@
 
 import pytest
 from places import Slurm
-from stubbed import counted_start, stub_artifact
+from stubbed import counted_start
 
 
 @pytest.fixture(scope="module")
 def rack(workspace, installed, ray_cpu):
     place = Slurm(workspace / "many", installed, ray_cpu)
     place.open(nodes=8)
-    place.stub = stub_artifact(place)
     yield place
     place.close()
 
@@ -25,7 +24,6 @@ def test_more_nodes_mean_no_more_calls_and_no_node_touches_anothers_files(rack):
             assert all(f"/nodes/{rank}" in line for line in own)
 
 
-@pytest.mark.extended
 def test_sbcast_spares_the_shared_storage_and_leaves_no_copy(rack):
     site = rack.profile("[slurm]\nsbcast_nodes = 3")
     assert "sbcast" not in counted_start(rack, "few", rack.stub, 2, site)[0]

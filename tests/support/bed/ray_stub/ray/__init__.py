@@ -1,1 +1,1 @@
-"""A stub of Ray, for counting what launcher itself does on many nodes. Its daemons only sleep."""
+"""A stub of Ray, for tests of what launcher itself does. Its daemons only sleep: no task runs."""

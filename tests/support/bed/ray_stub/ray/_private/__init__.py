@@ -2,10 +2,12 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 flags = {}
+PROGRAMS = Path(__file__).parents[1] / "core/src/ray"  # where Ray has its own
 
 
 class Node:
@@ -22,13 +24,18 @@ class Node:
         for name in ["raylet", *["gcs_server"] * ("--head" in flags)]:
             program = Path(flags["--temp-dir"], name)
             program.symlink_to(shutil.which("sleep"))
-            subprocess.Popen([program, "3600"])
+            daemon = subprocess.Popen([PROGRAMS / name / name, "3600"], executable=program)
+            program.with_suffix(".pid").write_text(str(daemon.pid))
             (self.get_logs_dir_path() / f"{name}.out").write_text("Raylet of id 00 started\n")
 
 
 def start(words, *_, **__):
     flags.update(word.partition("=")[::2] for word in words)
     os.environ.pop("RAY_START_HOOK")
+    int(os.environ.get("RAY_ROTATION_MAX_BYTES", 0))  # Ray, too, fails if this is no number
+    # A test holds the cluster in its start by naming a file that is not there yet.
+    while not os.path.exists(os.environ.get("RAY_STUB_GATE", "/")):
+        time.sleep(0.1)
     Node.gcs_address = flags["--node-ip-address"] + ":1"
     Node().start_ray_processes()
     sys.stdout.flush()
