@@ -1,8 +1,13 @@
-"""However a cluster ends, it says why and leaves nothing."""
+"""However a cluster ends, it says why and leaves nothing.
+
+Ray is the stub, but on Slurm in the two tests where Ray's own processes are what fails.
+"""
 
 import pytest
 from helpers import eventually
 from places import also_local
+
+pytestmark = pytest.mark.stub_ray
 
 IDLE = ["--", "sh", "-c", "echo begun; sleep 600"]
 
@@ -12,7 +17,6 @@ def attached(place, name, *words, **options):
     return client, place.await_output(name, "begun")
 
 
-@pytest.mark.extended
 def test_ctrl_c_stops_the_cluster(place, name):
     client, _ = attached(place, name)
     client.signal("INT")
@@ -24,9 +28,9 @@ def test_ctrl_c_stops_the_cluster(place, name):
 
 
 @also_local
-@pytest.mark.extended("local")
 def test_sigterm_while_staging_stops_the_cluster(place, name):
-    client = place.start(*place.up_words(name, *IDLE, nodes=2))
+    stalled = place.on_node("*", "tee() { sleep 600; }")  # or the stub would be staged at once
+    client = place.start(*place.up_words(name, *IDLE, nodes=2), env=stalled)
     eventually(lambda: any(found["files"] for found in place.leftovers().values()))
     client.signal("TERM")
     assert client.finish().returncode == 143
@@ -34,7 +38,6 @@ def test_sigterm_while_staging_stops_the_cluster(place, name):
     assert place.status(name)["state"] == "stopped"
 
 
-@pytest.mark.extended
 def test_a_hang_up_leaves_the_job_running_and_wait_picks_it_up(place, name):
     script = f"echo begun; until [ -e {name}.go ]; do sleep .1; done; echo ended; exit 3"
     client = place.start(*place.up_words(name, "--", "sh", "-c", script))
@@ -47,10 +50,9 @@ def test_a_hang_up_leaves_the_job_running_and_wait_picks_it_up(place, name):
 
 
 @also_local
-@pytest.mark.extended
 def test_walltime(place, name):
     if place.site == "local":
-        done = place.up(name, "--time", "20s", *IDLE, code=125)
+        done = place.up(name, "--time", "5s", *IDLE, code=125)
     else:
         client, status = attached(place, name, nodes=2)
         place.end_walltime(status["job"])
@@ -60,7 +62,6 @@ def test_walltime(place, name):
     place.assert_clean()
 
 
-@pytest.mark.extended
 def test_scancel(slurm, name):
     client, status = attached(slurm, name, nodes=2)
     slurm.run("scancel", status["job"])
@@ -71,16 +72,15 @@ def test_scancel(slurm, name):
     assert (slurm.outside(status["folder"]) / "attempts/1/nodes/1/ray/raylet.out").exists()
 
 
-@pytest.mark.extended
 def test_a_kill_for_memory_is_named(slurm, name):
-    hog = "import time; data = b'x' * (3 << 30); time.sleep(600)"
-    done = slurm.up(name, "--", "python", "-c", hog, code=125)
-    assert "more than its 4G of memory" in done.stderr
+    hog = "import time; data = b'x' * (2 << 30); time.sleep(600)"
+    done = slurm.up(name, "--memory", "2G", "--", "python", "-c", hog, code=125)
+    assert "more than its 2G of memory" in done.stderr
     slurm.up(name, "--", "true")  # Slurm used SIGKILL, so it may fall to this job to clear up
     slurm.assert_clean()
 
 
-@pytest.mark.extended("pbs")
+@pytest.mark.stub_ray("pbs")
 def test_a_node_that_cannot_start_fails_the_job_and_shows_its_log(place, name):
     broken = place.on_node(1, "export RAY_ROTATION_MAX_BYTES=plenty")
     done = place.up(name, "--", "touch", f"{name}.ran", nodes=2, env=broken, code=125)
@@ -93,18 +93,17 @@ def test_a_node_that_cannot_start_fails_the_job_and_shows_its_log(place, name):
 
 
 @pytest.mark.parametrize(("flag", "limit"), [("-n", 200), ("-u", 300)])
-@pytest.mark.extended
 def test_a_hard_limit_that_is_too_low_is_named(local, name, flag, limit):
     done = local.up(name, env=local.on_node(0, f"ulimit {flag} {limit}"), code=125)
     assert f"`ulimit {flag}` allows {limit}" in done.stderr
     local.assert_clean()
 
 
-@pytest.mark.extended("pbs")
+@pytest.mark.stub_ray("pbs")
 def test_a_lost_node_fails_the_command_and_is_named(place, name):
     client, status = attached(place, name, nodes=2)
     worker = status["nodes"][1]
-    place.kill(worker, f"{worker['prefix']}/lib/python3.12/site-packages/ray/core/src/ray/raylet")
+    place.kill(worker, "/ray/core/src/ray/raylet")
     done = client.finish()
     assert done.returncode == 125
     assert f"failed while running on {worker['name']}" in done.stderr
@@ -112,7 +111,6 @@ def test_a_lost_node_fails_the_command_and_is_named(place, name):
     place.assert_clean()
 
 
-@pytest.mark.extended
 def test_a_node_cut_off_from_the_network_is_named(slurm, name):
     client, _ = attached(slurm, name, nodes=2, site=slurm.profile('lost_timeout = "10s"'))
     slurm.as_root("n2", "ip", "link", "set", "eth0", "down")
@@ -126,7 +124,6 @@ def test_a_node_cut_off_from_the_network_is_named(slurm, name):
     slurm.assert_clean()
 
 
-@pytest.mark.extended
 def test_what_sigkill_leaves_the_next_job_clears(place, name):
     client, status = attached(place, name)
     place.kill(status["nodes"][0], "/runtime/node.sh", "agent.pyz")
@@ -136,7 +133,6 @@ def test_what_sigkill_leaves_the_next_job_clears(place, name):
     place.assert_clean()
 
 
-@pytest.mark.extended
 def test_a_slow_read_of_the_artifact_is_given_up_when_another_node_fails(local, name):
     """The worker's `tee` is a stand-in for storage that does not answer."""
     stalled = local.write(

@@ -1,6 +1,7 @@
 """Each fault in each phase ends in a true status, with logs, and nothing left for long.
 
-By default a few of the pairs run. `--all-faults` runs them all, and thirty starts.
+By default a few of the pairs run, on the stub. `--all-faults` runs them all on a real Ray, and
+thirty starts.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +25,8 @@ def pytest_generate_tests(metafunc):
     if "fault" in metafunc.fixturenames:
         pairs = [(phase, fault) for phase in PHASES for fault in (*HARMLESS, "disk", *OF_A_NODE)]
         pairs = [pair for pair in pairs if pair[0] != "queued" or pair[1] not in OF_A_NODE]
-        metafunc.parametrize(("phase", "fault"), [p for p in pairs if everything or p in QUICK])
+        quick = [pytest.param(*pair, marks=pytest.mark.stub_ray) for pair in pairs if pair in QUICK]
+        metafunc.parametrize(("phase", "fault"), pairs if everything else quick)
 
 
 def inject(slurm, fault, client, undo):
@@ -50,7 +52,6 @@ def inject(slurm, fault, client, undo):
         slurm.bed("restart")
 
 
-@pytest.mark.extended("starting", "running")
 def test_fault(slurm, name, phase, fault):
     site = slurm.profile(
         'scratch = ["/scratch/small/launcher"]\nlost_timeout = "10s"\nstart_timeout = "60s"\n'
@@ -58,10 +59,10 @@ def test_fault(slurm, name, phase, fault):
     )
     gate = f"{slurm.work}/{name}.gate"
     held = f'tee() {{ : >{gate}.$rank; until [ -e {gate} ]; do sleep .1; done; command tee "$@"; }}'
-    words = ["--artifact", f"site:{slurm.artifact}", "--", "sh", "-c", COMMAND, name]
-    client = slurm.start(
-        *slurm.up_words(name, *words, site=site, nodes=2), env=slurm.on_node("*", held)
-    )
+    env = {**slurm.on_node("*", held), "RAY_STUB_GATE": f"{gate}.ray"}
+    artifact = slurm.stub if slurm.on_stub else f"site:{slurm.artifact}"
+    words = ["--artifact", artifact, "--", "sh", "-c", COMMAND, name]
+    client = slurm.start(*slurm.up_words(name, *words, site=site, nodes=2), env=env)
     job = eventually(lambda: slurm.status(name).get("job"))
     attempt = slurm.status(name)["folder"] + "/attempts/1"
 
@@ -77,7 +78,7 @@ def test_fault(slurm, name, phase, fault):
             lambda: slurm.write(gate, ""),
             f"[ -e {attempt}/head.json ] && grep -qs 'staged to' {attempt}/nodes/1/log",
         ),
-        "running": (lambda: None, f"grep -qs begun {attempt}/stdout"),
+        "running": (lambda: slurm.write(f"{gate}.ray", ""), f"grep -qs begun {attempt}/stdout"),
         "stopping": (lambda: slurm.write(f"{name}.go", ""), f"[ -e {attempt}/outcome ]"),
     }
     before = PHASES[1 : PHASES.index(phase) + 1]

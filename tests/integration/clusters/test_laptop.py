@@ -106,6 +106,7 @@ def test_a_client_that_cannot_build_has_the_login_node_do_it(laptop, name, downl
     assert (laptop.home / "dist/ray-cpu.tar.zst").read_bytes() == laptop.artifact.read_bytes()
 
 
+@pytest.mark.stub_ray
 def test_a_password_is_asked_once_and_without_a_terminal_the_job_goes_on(laptop, name):
     held = laptop.profile('[slurm]\ndirectives = ["--hold"]')
     up = f"launcher up --site {held} --ssh strict --name {name} --detach"
@@ -130,6 +131,7 @@ def test_a_password_is_asked_once_and_without_a_terminal_the_job_goes_on(laptop,
     assert re.search(rf"^{name} .* stopped ", laptop.launcher("ls").stdout, re.M)
 
 
+@pytest.mark.stub_ray
 def test_ctrl_c_during_a_slow_submission_leaves_no_job(laptop, name):
     held = laptop.profile('[slurm]\ndirectives = ["--hold"]')
     with laptop.wrapping("sbatch", 'sleep 2; exec $real "$@"'):
@@ -222,7 +224,7 @@ def test_hawk_snapshot_exec_dashboard_and_pull(hawk_laptop, name):
     assert "no files at 'nosuch'" in laptop.launcher("pull", "--path", "nosuch", code=125).stderr
 
 
-@pytest.mark.extended
+@pytest.mark.stub_ray
 def test_run_on_the_login_node(hawk_laptop):
     run = ["run", "--site", "hawk", "--ssh", "site"]
     script = 'hostname; cat; python -c "import ray"; echo $HF_HUB_OFFLINE$HF_HOME; : >made; exit 4'
@@ -237,5 +239,6 @@ def test_run_on_the_login_node(hawk_laptop):
     eventually(lambda: not hawk_laptop.rack.survey("login")["files"])
     assert "sleep 603" not in hawk_laptop.rack.survey("login")["processes"].values()
 
-    said = hawk_laptop.launcher(*run, "--build-on", "site", "--", "true", code=125).stderr
+    there = ["--env", "ray-cpu", "--build-on", "site"]
+    said = hawk_laptop.launcher(*run, *there, "--", "true", code=125).stderr
     assert "reaches no package index" in said

@@ -72,12 +72,14 @@ def test_a_host_name_on_the_wrong_network_does_no_harm(slurm, name):
     assert addresses == {"n1": "10.77.0.11", "n2": "10.77.0.12"}
 
 
+@pytest.mark.stub_ray
 def test_an_interface_that_is_not_there_is_named(slurm, name):
     done = slurm.up(name, site=slurm.profile('interface = "ib0"'), code=125)
     assert "ib0 has no IPv4 address" in done.stderr
     assert "eth0" in done.stderr
 
 
+@pytest.mark.stub_ray
 @pytest.mark.extended
 def test_workers_wait_for_a_head_that_is_40_seconds_late(slurm, name):
     site = slurm.profile('interface = "eth0"')
@@ -85,7 +87,7 @@ def test_workers_wait_for_a_head_that_is_40_seconds_late(slurm, name):
     assert [node["address"] for node in slurm.status(name)["nodes"]] == ["10.77.0.11", "10.77.0.12"]
 
 
-@pytest.mark.extended
+@pytest.mark.stub_ray
 def test_the_wait_for_the_head_has_a_deadline(local, name):
     attempt = '"$1/outcome"'
     late = local.on_node(0, f"until [ -e {attempt} ]; do sleep .1; done")

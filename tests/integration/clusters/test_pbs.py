@@ -6,6 +6,8 @@ import re
 import pytest
 from helpers import eventually
 
+pytestmark = pytest.mark.stub_ray
+
 IDLE = ["--", "sh", "-c", "echo begun; sleep 600"]
 
 
@@ -21,7 +23,6 @@ def gone(pbs, job):
     return pbs.run("qstat", "-f", job, code=None).returncode == 153
 
 
-@pytest.mark.extended
 def test_without_history_the_code_is_kept_and_a_server_that_is_down_ends_nothing(forgetful, name):
     pbs = forgetful
     script = f"env; echo begun; until [ -e {name}.go ]; do sleep .1; done; exit 7"
@@ -43,7 +44,6 @@ def test_without_history_the_code_is_kept_and_a_server_that_is_down_ends_nothing
     assert not list(pbs.outside(pbs.status(name)["folder"]).rglob("[!r]*/variables.sh"))
 
 
-@pytest.mark.extended
 def test_without_history_a_walltime_that_nobody_watched_is_still_named(forgetful, name):
     pbs = forgetful
     pbs.up(name, "--detach", *IDLE, env=pbs.on_node(0, "sleep 600"))
@@ -53,7 +53,6 @@ def test_without_history_a_walltime_that_nobody_watched_is_still_named(forgetful
     assert "reached its walltime" in pbs.launcher("wait", name, code=125).stderr
 
 
-@pytest.mark.extended
 def test_qdel_gives_every_node_time_to_clear_up(pbs, name):
     client = pbs.start(*pbs.up_words(name, *IDLE, nodes=2))
     status = pbs.await_output(name, "begun")
@@ -86,7 +85,6 @@ def test_a_queued_job_in_an_awkward_folder_is_withdrawn_by_down(pbs, name):
     assert pbs.accounting(status["job"])["substate"] == 91
 
 
-@pytest.mark.extended
 def test_down_force_ends_a_job_that_ignores_term(pbs, name):
     pbs.up(name, "--detach", site=pbs.profile("prologue = \"trap '' TERM; echo stuck; sleep 600\""))
     eventually(lambda: pbs.launcher("logs", name, "--job").stdout == "stuck\n")
@@ -103,7 +101,7 @@ def test_a_node_whose_script_dies_early_fails_the_job_at_once(pbs, name):
 
 @pytest.mark.extended
 def test_in_the_users_own_job_a_node_file_that_repeats_hosts_gives_one_node_each(pbs, name):
-    up = f"launcher up --site pbs --name {name}"
+    up = f"launcher up --site pbs --name {name} --env ray-cpu"  # a real Ray, for its tasks
     script = f"{up} --nodes 3 2>&1; {up} -- python jobs/report.py"
     job = pbs.in_job(script, "select=2:ncpus=3:mpiprocs=3:mem=4gb")
     assert pbs.recorded_code(job) == 0

@@ -18,7 +18,7 @@ def test_a_checkpointing_job_that_needs_two_walltimes(slurm, name):
     slurm.assert_clean()
 
 
-@pytest.mark.extended
+@pytest.mark.stub_ray
 def test_with_no_client_it_outlasts_the_scheduler_and_a_lost_head_but_not_its_own_failure(
     place, name
 ):
@@ -41,7 +41,7 @@ def test_with_no_client_it_outlasts_the_scheduler_and_a_lost_head_but_not_its_ow
     place.assert_clean()
 
 
-@pytest.mark.extended
+@pytest.mark.stub_ray
 def test_preemption_restarts_it_and_a_cancel_does_not(slurm, name):
     site = slurm.profile("[partitions.scavenge]\nautomatic = false")
     words = ["--partition", "scavenge", "--max-restarts", 2, "--", "sh", "-c", UNTIL.format(9, 0)]
@@ -57,6 +57,7 @@ def test_preemption_restarts_it_and_a_cancel_does_not(slurm, name):
     eventually(lambda: not slurm.nodes_held(name))
 
 
+@pytest.mark.stub_ray
 def test_down_while_queued_withdraws_the_restarts_too(place, name):
     held = {"slurm": "--hold", "pbs": "-h"}[kind := "pbs" if place.site == "hawk" else "slurm"]
     site = place.profile(f'[{kind}]\ndirectives = ["{held}"]')
@@ -66,7 +67,7 @@ def test_down_while_queued_withdraws_the_restarts_too(place, name):
     assert (place.status(name)["state"], place.nodes_held(name)) == ("stopped", 0)
 
 
-@pytest.mark.extended
+@pytest.mark.stub_ray
 def test_a_warned_command_may_ask_for_its_next_walltime_until_they_run_out(local, name):
     waits = 'until [ -e "$LAUNCHER_WARNING_FILE" ]; do sleep .1; done; exit 75'
     words = ["--time", "10m", "--warn-before", "599s", "--max-restarts", 1]

@@ -76,7 +76,7 @@ def test_what_the_command_and_its_tasks_see(place, name):
         assert saved.stat().st_size
 
 
-@pytest.mark.extended
+@pytest.mark.stub_ray
 def test_the_commands_code_is_kept_though_its_child_ignores_term(place, name):
     script = "(trap '' TERM; sleep 600) & setsid sleep 601 & echo out; echo err >&2; exit 7"
     done = place.up(name, "--", "sh", "-c", script, code=7)
@@ -121,7 +121,7 @@ def test_three_clusters_share_the_nodes_and_stop_one_by_one(place, name):
         assert place.recorded_code(statuses[0]["job"]) == 0
 
 
-@pytest.mark.extended
+@pytest.mark.stub_ray
 def test_a_python_programs_cluster_ends_with_it_and_the_name_can_be_used_again(local, name):
     program = f"""
 import launcher

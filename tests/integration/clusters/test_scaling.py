@@ -7,19 +7,15 @@ from api_suite import Session
 from helpers import eventually
 
 
-@pytest.mark.extended
+@pytest.mark.stub_ray
 def test_first_nodes_are_given_back_and_added_ones_fail_nothing(place, name):
     site = place.profile('[pbs]\nplace = "scatter:excl"')
-    place.up(name, "--setenv", "GIVEN=yes", site=site, nodes=2, env={"INHERITED": "yes"})
+    place.up(name, site=site, nodes=2)
     assert "Draining n2" in place.launcher("scale", name, "--nodes", 1).stderr
     assert place.nodes_held(name) == 1
 
     place.launcher("scale", name, "--nodes", 2)
     added = place.status(name)["nodes"][1]
-    seen = json.loads(place.launcher("exec", name, "--", "python", "jobs/report.py").stdout)
-    assert (
-        seen["nodes"][added["name"]]["env"].items() >= {"GIVEN": "yes", "INHERITED": "yes"}.items()
-    )
     assert "ray start --" in place.launcher("logs", name, "--node", added["name"]).stdout
     place.kill(added, "/ray/core/src/ray/raylet")
     status = eventually(lambda: len((found := place.status(name))["events"]) == 2 and found)
@@ -33,6 +29,17 @@ def test_first_nodes_are_given_back_and_added_ones_fail_nothing(place, name):
     place.launcher("down", name)
     eventually(lambda: not place.nodes_held(name))
     place.assert_clean()
+
+
+@pytest.mark.extended
+def test_a_task_on_an_added_node_has_the_clusters_variables(place, name):
+    place.up(name, "--setenv", "GIVEN=yes", env={"INHERITED": "yes"})
+    place.launcher("scale", name, "--nodes", 2)
+    added = place.status(name)["nodes"][1]
+    seen = json.loads(place.launcher("exec", name, "--", "python", "jobs/report.py").stdout)
+    assert (
+        seen["nodes"][added["name"]]["env"].items() >= {"GIVEN": "yes", "INHERITED": "yes"}.items()
+    )
 
 
 def test_idle_timeout_spares_busy_clusters_and_ends_queued_additions(slurm, driver_python, name):

@@ -30,6 +30,7 @@ def test_the_filter_accepts_the_header(slurm, request_):
     assert "to start at" in slurm.run("sbatch", "--test-only", stdin=script).stderr
 
 
+@pytest.mark.stub_ray
 def test_a_refusal_by_the_filter_is_passed_on_and_leaves_no_cluster(slurm, name):
     done = slurm.up(name, site="slurm", code=125)
     assert "Slurm refused the job" in done.stderr
@@ -37,6 +38,7 @@ def test_a_refusal_by_the_filter_is_passed_on_and_leaves_no_cluster(slurm, name)
     assert name not in slurm.launcher("ls", "--all").stdout
 
 
+@pytest.mark.stub_ray
 def test_a_queued_job_shows_the_reason_and_ctrl_c_withdraws_it(slurm, name):
     held = slurm.profile('[slurm]\ndirectives = ["--hold"]')
     client = slurm.start(*slurm.up_words(name, "--", "true", site=held))
@@ -49,6 +51,7 @@ def test_a_queued_job_shows_the_reason_and_ctrl_c_withdraws_it(slurm, name):
     assert slurm.accounting(status["job"])["JobState"] == "CANCELLED"
 
 
+@pytest.mark.stub_ray
 def test_a_lost_answer_from_sbatch_makes_no_second_job(slurm, name):
     """A stand-in for a timeout: the real sbatch runs, and its answer is thrown away."""
     shim = slurm.work / name
@@ -61,6 +64,7 @@ def test_a_lost_answer_from_sbatch_makes_no_second_job(slurm, name):
     assert slurm.run("squeue", "-ho", "%i").stdout.split() == [slurm.status(name)["job"]]
 
 
+@pytest.mark.stub_ray
 def test_a_silent_scheduler_is_not_an_ended_job(slurm, name):
     slurm.up(name, "--detach", site=slurm.profile('[slurm]\ndirectives = ["--hold"]'))
     settings = (slurm.folder / "state/etc/slurm.conf").read_text()
@@ -70,13 +74,14 @@ def test_a_silent_scheduler_is_not_an_ended_job(slurm, name):
     assert slurm.status(name)["state"] == "queued"
 
 
+@pytest.mark.stub_ray
 def test_a_prologue_that_fails_is_shown(slurm, name):
     done = slurm.up(name, site=slurm.profile('modules = ["2026", "a b"]'), code=125)
     assert "ended before any node started" in done.stderr
     assert "module: command not found" in done.stderr
 
 
-@pytest.mark.extended
+@pytest.mark.stub_ray
 def test_awkward_folders_and_stray_variables_do_no_harm(slurm, name):
     odd = "/scratch/alice/it's 100%j #$$(x)"
     site = slurm.profile(f"scratch = [{json.dumps(odd)}]")
@@ -108,7 +113,7 @@ def test_inside_salloc_up_uses_the_allocation(slurm, name):
     slurm.assert_clean()
 
 
-@pytest.mark.extended
+@pytest.mark.stub_ray
 def test_in_the_users_own_batch_script_down_leaves_the_job_running(slurm, name):
     steps = [
         f"launcher up --site delftblue --name {name}",

@@ -2,11 +2,11 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import conda_pack
 import pytest
 from helpers import TESTS, give_to_user
+from stubbed import stub_claiming
 
 from launcher.build.conda import solve as conda
 from launcher.build.lock.locking import checked_lock
@@ -61,11 +61,13 @@ def test_the_compute_nodes_have_no_zstd_or_python(slurm):
     ["openssl() { false; }; truncate -s -1000", "shred -n1 -x -s 64 "],
     ids=["cut, with no openssl", "altered"],
 )
-@pytest.mark.extended("pbs")
+@pytest.mark.stub_ray("pbs")
 def test_each_node_verifies_the_artifact(place, name, damage):
-    copy = place.work / f"{name}.tar.zst"
-    shutil.copy(place.artifact, copy)
-    shutil.copy(f"{place.artifact}.json", f"{copy}.json")
+    """On Slurm it is the real tarball, where the damage also meets zstd."""
+    original = place.stub_file if place.on_stub else place.artifact
+    copy = place.work / f"{name}-{original.name}"
+    shutil.copy(original, copy)
+    shutil.copy(f"{original}.json", f"{copy}.json")
     give_to_user(copy)
     after_submitting = place.on_node(0, f"{damage} {copy}")
     done = place.up(name, "--artifact", f"site:{copy}", env=after_submitting, code=125)
@@ -82,19 +84,17 @@ def test_a_node_refuses_a_tarball_that_needs_a_newer_glibc(slurm, name):
     folder.mkdir()
     (folder / "getconf").write_text(OLD_GETCONF)
     (folder / "getconf").chmod(0o755)
-    artifact = shutil.copy(slurm.artifact, folder)
-    manifest = json.loads(Path(f"{slurm.artifact}.json").read_text())
-    Path(f"{artifact}.json").write_text(json.dumps({**manifest, "glibc": "2.31"}))
+    artifact = stub_claiming(slurm, name, glibc="2.31")
     give_to_user(folder)
     site = slurm.profile(f"prologue = 'PATH={folder}:$PATH'")
-    done = slurm.up(name, "--artifact", f"site:{artifact}", site=site, code=125)
+    done = slurm.up(name, "--artifact", artifact, site=site, code=125)
     assert "this node has glibc 2.28, and the tarball needs 2.31" in done.stderr
     assert "--format sif" in done.stderr
     slurm.assert_clean()
     shutil.rmtree(folder)
 
 
-@pytest.mark.extended
+@pytest.mark.stub_ray
 def test_a_small_ramdisk_and_a_long_shared_tmpdir_give_way_to_local_disk(slurm, name):
     long = "/scratch/alice/" + "t" * 55
     slurm.run("mkdir", "-p", long)
@@ -105,9 +105,9 @@ def test_a_small_ramdisk_and_a_long_shared_tmpdir_give_way_to_local_disk(slurm, 
     slurm.assert_clean()
 
 
-@pytest.mark.extended
 def test_a_job_with_little_memory_stages_to_disk(local, name):
-    done = local.up(name, "--memory", "2G", *WHERE, env={"TMPDIR": "/proc"})
+    large = stub_claiming(local, name, unpacked_size=600 << 20)
+    done = local.up(name, "--artifact", large, "--memory", "2G", *WHERE, env={"TMPDIR": "/proc"})
     assert all(path.startswith("/tmp/launcher-") for path in done.stdout.split())
     assert "would leave Ray too little of the job's 2048M" in done.stderr
 
@@ -123,6 +123,7 @@ clear_own_folders; rm "$marks$$_$UID"
     local.assert_clean()
 
 
+@pytest.mark.stub_ray
 def test_no_room_anywhere(place, name):
     site = place.profile('ramdisk = ["/run/small"]\ndisk = ["/run/noexec"]')
     done = place.up(name, site=site, code=125)

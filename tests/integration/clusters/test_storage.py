@@ -80,6 +80,7 @@ def test_a_new_cluster_resumes_from_the_checkpoints_of_two_nodes(slurm, name, mi
         ("training", {"MINIO_SECRET_ACCESS_KEY": ""}, "there are no keys"),
     ],
 )
+@pytest.mark.stub_ray
 def test_what_the_storage_refuses_is_named_before_the_queue(
     slurm, name, minio, bucket, change, complaint
 ):
@@ -88,6 +89,7 @@ def test_what_the_storage_refuses_is_named_before_the_queue(
     assert "Submitted" not in done.stderr
 
 
+@pytest.mark.stub_ray
 def test_a_node_with_no_route_is_named_and_the_command_does_not_start(slurm, name, minio):
     rule = ["to", "10.77.0.10", "ipproto", "tcp", "dport", "9000", "unreachable"]
     slurm.as_root("n2", "ip", "rule", "add", *rule)
@@ -104,7 +106,7 @@ def test_a_node_with_no_route_is_named_and_the_command_does_not_start(slurm, nam
     ("url", "complaint"),
     [(URL, "not trusted\n  try: --storage-ca"), ("nosuch", "name is not known")],
 )
-@pytest.mark.extended
+@pytest.mark.stub_ray
 def test_a_wrong_endpoint_is_named_by_the_node(slurm, name, minio, url, complaint):
     env = MINIO | {"MINIO_URL": url}
     assert complaint in slurm.up(name, *storage(minio)[:2], env=env, code=125).stderr
