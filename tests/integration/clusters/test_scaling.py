@@ -33,7 +33,8 @@ def test_first_nodes_are_given_back_and_added_ones_fail_nothing(place, name):
 
 @pytest.mark.extended
 def test_a_task_on_an_added_node_has_the_clusters_variables(place, name):
-    place.up(name, "--setenv", "GIVEN=yes", env={"INHERITED": "yes"})
+    site = place.profile('[pbs]\nplace = "scatter:excl"')
+    place.up(name, "--setenv", "GIVEN=yes", site=site, env={"INHERITED": "yes"})
     place.launcher("scale", name, "--nodes", 2)
     added = place.status(name)["nodes"][1]
     seen = json.loads(place.launcher("exec", name, "--", "python", "jobs/report.py").stdout)

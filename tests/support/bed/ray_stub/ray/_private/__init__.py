@@ -41,7 +41,10 @@ def start(words, *_, **__):
     sys.stdout.flush()
 
 
-node, ray_constants = SimpleNamespace(Node=Node), SimpleNamespace()
+node = SimpleNamespace(Node=Node)
+ray_constants = SimpleNamespace(ENABLE_RAY_CLUSTER=False, RAY_START_HOOK="RAY_START_HOOK")
 services = SimpleNamespace(
-    start_api_server=None, get_webui_url_from_internal_kv=lambda: "127.0.0.1:1"
+    get_node_ip_address=None,
+    start_api_server=None,
+    get_webui_url_from_internal_kv=lambda: "127.0.0.1:1",
 )
