@@ -1,0 +1,82 @@
+"""Who can reach a real Ray that is up. The tests of this file share one for each backend."""
+
+import json
+import re
+import stat
+
+import pytest
+from helpers import eventually
+
+pytestmark = pytest.mark.extended("local_host", "pbs_host")
+
+NAME, SECRET = "live", "hunter2-not-in-any-log"
+HTTP_STATUS = """
+import sys, urllib.request, urllib.error
+headers = {"Authorization": "Bearer " + sys.argv[2]} if sys.argv[2:] else {}
+try:
+    print(urllib.request.urlopen(urllib.request.Request(sys.argv[1], headers=headers)).status)
+except urllib.error.HTTPError as error:
+    print(error.code)
+"""
+ASK_GCS = """
+import os, grpc, sys
+from ray.core.generated import gcs_service_pb2 as messages, gcs_service_pb2_grpc as services
+stub = services.NodeInfoGcsServiceStub(grpc.insecure_channel(os.environ["RAY_ADDRESS"]))
+for token in (None, "0" * 64, open(os.environ["RAY_AUTH_TOKEN_PATH"]).read()):
+    try:
+        metadata = [("authorization", "Bearer " + token)] if token else []
+        stub.GetClusterId(messages.GetClusterIdRequest(), metadata=metadata, timeout=60)
+        print("OK")
+    except grpc.RpcError as error:
+        print(error.code().name)
+"""
+
+
+@pytest.fixture(scope="module", params=["local_host", "slurm_host", "pbs_host"])
+def live(request):
+    place = request.getfixturevalue(request.param)
+    place.up(NAME, "--setenv", f"API_KEY={SECRET}", nodes=2)
+    yield place
+    place.launcher("down", NAME)
+    place.assert_clean()
+
+
+def secrets_of(place):
+    return json.loads((place.outside(place.status(NAME)["folder"]) / "secrets.json").read_text())
+
+
+def test_the_jobs_api_needs_the_token(live):
+    url = live.status(NAME)["dashboard"] + "/api/jobs/"
+    assert url.startswith("http://127.0.0.1:")
+    ask = ["exec", "--", "python", "-c", HTTP_STATUS, url]
+    tokens = ([], ["0" * 64], [secrets_of(live)["token"]])
+    assert [live.launcher(*ask, *token).stdout for token in tokens] == ["401\n", "403\n", "200\n"]
+
+
+def test_a_submitted_job_has_the_real_home(live):
+    done = live.launcher("exec", "--", "ray", "job", "submit", "--", "printenv", "HOME")
+    assert f"\n{live.home}\n" in done.stdout
+
+
+def test_the_gcs_needs_the_token(live):
+    answers = live.launcher("exec", "--", "python", "-c", ASK_GCS).stdout.split()
+    assert answers == ["UNAUTHENTICATED", "UNAUTHENTICATED", "OK"]
+
+
+def test_secrets_are_in_one_private_file_and_no_argument_or_log(live):
+    folder = live.outside(live.status(NAME)["folder"])
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    assert stat.S_IMODE((folder / "secrets.json").stat().st_mode) == 0o600
+    eventually((folder / "attempts/1/nodes/1/ray/raylet.out").exists)  # copied while it runs
+    texts = [p.read_bytes() for p in folder.rglob("*") if p.is_file() and p.name != "secrets.json"]
+    texts += [json.dumps(live.survey(host)).encode() for host in live.hosts]
+    for secret in (SECRET, secrets_of(live)["token"], secrets_of(live)["key"]):
+        assert not any(secret.encode() in text for text in texts)
+
+
+@pytest.mark.parametrize("live", ["local_host"], indirect=True)
+def test_a_local_cluster_listens_on_loopback_alone(live):
+    table = live.run("cat", "/proc/net/tcp", "/proc/net/tcp6").stdout
+    listening = set(re.findall(r": (\w+):\w+ \w+:\w+ 0A ", table))
+    assert listening
+    assert listening <= {"0100007F", "0000000000000000FFFF00000100007F", "0" * 24 + "01000000"}
