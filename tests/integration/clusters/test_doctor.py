@@ -4,7 +4,6 @@ import json
 import re
 from contextlib import contextmanager
 
-import pytest
 from helpers import eventually
 
 # Stand-ins, for there is no GPU here, and the bed's Slurm keeps no accounts.
@@ -67,7 +66,6 @@ def at_first(script):
     return f"if [[ $0 == */probe.sh ]]; then\n{script}\nfi\n"
 
 
-@pytest.mark.extended("pbs")
 def test_a_sound_site_passes_and_nothing_is_left(place):
     site = place.profile('interface = "eth0"')
     with leaving_nothing(place):
@@ -77,7 +75,8 @@ def test_a_sound_site_passes_and_nothing_is_left(place):
     assert [line for line in found.values() if not line.startswith(("ok", "skipped"))] == []
     assert found["login"] == "ok: alice on login"
     assert "accepts it" in found["header"]
-    assert re.fullmatch(r"ok: ray-cpu \(a tarball, \d+M\) is built", found["environment"])
+    built = r"ok: ray-cpu \(a tarball, \d+M\) is built; it is the shipped ray-cpu"
+    assert re.fullmatch(built, found["environment"])
     assert re.fullmatch(r"ok: job \S+ ran on n1, n2", found["job"])
     assert "/dev/shm has 4G free" in found["ramdisk"]
     assert place.node_tmp in found["disk"]
@@ -116,7 +115,6 @@ def test_a_time_that_slurm_accepts_and_would_never_start(slurm):
     assert "the partition compute allows a job 120h, not 200h -> --time 120h" in found["policy"]
 
 
-@pytest.mark.extended
 def test_each_fault_of_a_node_is_named(slurm, conda_tools):
     site = slurm.profile('ramdisk = ["/run/small"]\ninterface = "ib0"')
     hook = slurm.write("few-files.sh", at_first('[ "$SLURMD_NODENAME" = n1 ] || ulimit -n 200'))
@@ -131,7 +129,6 @@ def test_each_fault_of_a_node_is_named(slurm, conda_tools):
     assert re.match("failed: n2: .* CUDA 11.8, but ray-cuda has CUDA 12.9 -> ", found["gpu"])
 
 
-@pytest.mark.extended
 def test_nodes_that_cannot_reach_each_other(slurm):
     def addresses(verb):
         for host in ("n1", "n2"):
@@ -167,7 +164,6 @@ def test_a_job_that_pbs_can_never_run_is_withdrawn(pbs):
     assert re.match("failed: job .* can never run: Can Never Run", found["job"])
 
 
-@pytest.mark.extended
 def test_ctrl_c_cancels_the_job(place):
     mark = place.work / "doctor-is-waiting"
     hook = place.write("wait.sh", at_first(f"uname() {{ : >{mark}; sleep 600; }}"))

@@ -49,13 +49,12 @@ def test_stage_and_the_dashboard_of_a_plain_ray_where_the_nodes_have_no_sshd(req
     place.empty_home()  # of Ray's token, and of our way in
 
 
-@pytest.mark.extended
 def test_deploy_env_needs_no_launcher_and_the_shells_end_clears_it(slurm):
     shutil.copytree(TESTS.parent / "scripts", slurm.work / "scripts")
     bare = {"PATH": "/usr/bin:/bin"}
     use = 'python -c "import ray, sys; print(sys.prefix)"'
-    for opening in ("", "trap 'echo mine >&2' EXIT;"):
-        script = f"{opening} source scripts/deploy-env.sh {slurm.artifact} && {use}"
+    for opening, tarball in (("", slurm.artifact), ("trap 'echo mine >&2' EXIT;", slurm.stub_file)):
+        script = f"{opening} source scripts/deploy-env.sh {tarball} && {use}"
         done = slurm.run("bash", "-c", script, host="n1", env=bare)
         assert done.stdout.startswith("/dev/shm/launcher-")
         assert ("mine" in done.stderr) == bool(opening)

@@ -109,7 +109,6 @@ def test_a_sif_that_is_altered_on_the_way_to_a_node(slurm, name, apptainer):
     slurm.assert_clean()
 
 
-@pytest.mark.extended
 def test_without_apptainer(slurm, name):
     assert "n1\n  this node has no Apptainer" in slurm.up(name, "--format", "sif", code=125).stderr
     said = slurm.up(name, "--mount", "/a:/b", code=125).stderr
