@@ -102,3 +102,6 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     lease: int = 0
     warn_before: int = 0
     max_restarts: int = 0
+    one_host: bool = False  # whether all the nodes run on one machine
+    end_time_variable: str = ""  # the scheduler's variable that holds the job's end time
+    devices_variable: str = ""  # the variable that selects a node's GPUs

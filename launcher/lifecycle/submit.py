@@ -182,6 +182,9 @@ def plan_cluster(
         lease=parse_timeout(lease),
         warn_before=_warn_before(request, resources.time),
         max_restarts=_max_restarts(request, command, resources),
+        one_host=kind == "local",
+        end_time_variable="SLURM_JOB_END_TIME" if site.backend == "slurm" else "",
+        devices_variable="CUDA_VISIBLE_DEVICES",
     )
     draft = kind_of_draft(request, plan, source, folder, dict(setenv), storage)
     source.announce()

@@ -106,7 +106,7 @@ class NodeContext:
         self.id = f"{self.attempt.folder.name}.{self.rank}" if self.addition else str(self.rank)
         self.is_head = not self.rank and not self.addition
         self.may_restart = int(self.joins.folder.name) <= self.plan["max_restarts"]
-        self.one_host: bool = self.plan["backend"] == "local"
+        self.one_host: bool = self.plan["one_host"]
         self.ports, self.dashboard_host = Ports(), "127.0.0.1"
         self.address = ""  # found by trying, unless the platform says
         self.ray_logs: Path | None = self.folder / "ray"
@@ -172,10 +172,11 @@ class NodeContext:
         if self.one_host:
             # Despite the name, this is what keeps Ray on the loopback address on Linux too.
             env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        if self.one_host and self.plan["devices_variable"]:
             slot = self.rank + (self.addition["first"] if self.addition else 0)
             first = slot * self.resources["gpus"]
             devices = self.resources["devices"][first : first + self.resources["gpus"]]
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
+            env[self.plan["devices_variable"]] = ",".join(devices)
         return env
 
     def notice(self, text: str) -> None:

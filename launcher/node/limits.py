@@ -27,8 +27,10 @@ class Walltime:
         self._signalled: set[int] = set()
         if limit:
             began = load(context.attempt.started) or time.time()
-            by_slurm = float(os.environ.get("SLURM_JOB_END_TIME") or "inf")
-            self.end = min(began + limit, by_slurm if plan["queued"] else float("inf"))
+            self.end = began + limit
+            scheduled_end = os.environ.get(plan["end_time_variable"])
+            if plan["queued"] and scheduled_end:
+                self.end = min(self.end, float(scheduled_end))
             if not plan["queued"]:
                 self._own_end = self.end
             elif context.may_restart:  # ahead of the scheduler, which says less about why
