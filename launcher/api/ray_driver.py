@@ -17,6 +17,7 @@ from typing import Any
 
 from launcher.errors import ClusterError, LauncherError, VersionError
 from launcher.jobs.dashboard_proxy import Tunnel
+from launcher.node import ray_internals
 from launcher.node.network import LOOPBACK
 from launcher.node.wire import pipe, serve_forever
 from launcher.state import head_client
@@ -125,15 +126,22 @@ def job_client(tunnel: Tunnel) -> Any:
 
 
 def _use_token(record: FolderStore) -> None:
-    """Ray takes these from the environment alone, and remembers them."""
-    import ray
-
+    """Gives Ray the cluster's token. Ray reads it from the environment only, and caches it."""
     os.environ["RAY_AUTH_MODE"] = "token" if record.plan.auth else "disabled"
     if record.plan.auth:
         os.environ["RAY_AUTH_TOKEN"] = record.secrets["token"]
-    if loader := getattr(ray._raylet, "AuthenticationTokenLoader", None):
-        ray._raylet.Config.initialize("")
-        loader.instance().reset_cache()
+    loader = "ray._raylet.AuthenticationTokenLoader"
+    reload_config = "ray._raylet.Config.initialize"
+    if ray_internals.require(
+        f"{loader}.instance",
+        f"{loader}.reset_cache",
+        reload_config,
+        otherwise="it may keep the token of an earlier connection",
+        # A Ray from before tokens lacks these too, and has no token to forget.
+        log=log.warning if record.plan.auth else log.debug,
+    ):
+        ray_internals.get(reload_config)("")
+        ray_internals.get(loader).instance().reset_cache()
 
 
 def _forward_to_client_server(record: FolderStore) -> tuple[str, Callable[[], None]]:
@@ -157,16 +165,15 @@ def _forward_to_client_server(record: FolderStore) -> tuple[str, Callable[[], No
 
 @contextmanager
 def _as_given(here: list[Node]) -> Iterator[None]:
-    """Left alone, Ray swaps a loopback address for the one on its route to the internet."""
-    from ray._private import services
-
-    usual = services.get_node_ip_address
-    if here:
-        services.get_node_ip_address = lambda address=None: here[0].address
+    """Makes Ray keep the address of the node that this process runs on, if it runs on one."""
+    if not here:
+        yield
+        return
+    restore = ray_internals.pin_address(here[0].address, log.warning)
     try:
         yield
     finally:
-        services.get_node_ip_address = usual
+        restore()
 
 
 @contextmanager

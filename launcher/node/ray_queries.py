@@ -1,140 +1,193 @@
-"""What is asked of a Ray that is up. Each function runs in a child of the agent."""
+"""Queries and services that need a running Ray. Each public function is a child of the agent."""
 
 from __future__ import annotations
 
 import json
 import os
-import socket
+import signal
 import sys
 import time
 import urllib.request
 from pathlib import Path
 from typing import Any
 
+from . import ray_internals
 from .attempt import publish
+from .context import say
 from .network import LOOPBACK, free_port
 
-_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 _NOT_WORK = ("memory", "object_store_memory")
 # Ray Data's own actors, which go on calling themselves after the user's work has ended.
 _HOUSEKEEPING = ("_StatsActor.", "AutoscalingRequester.", "_AutoscalingCoordinatorActor.")
 
+_GCS_CLIENT = "ray._raylet.GcsClient"
+_AUTOSCALER = "ray.core.generated.autoscaler_pb2"
+_STATE_REPLY = f"{_AUTOSCALER}.GetClusterResourceStateReply"
+_NODE_STATUS = f"{_AUTOSCALER}.NodeStatus"
+# This is the only reason for a drain that a busy node accepts.
+_PREEMPTION = f"{_AUTOSCALER}.DRAIN_NODE_REASON_PREEMPTION"
+_ACTOR_ALIVE = "ray.core.generated.gcs_pb2.ActorTableData.ALIVE"
+_CLIENT_SERVER = "ray.util.client.server.server.main"
+_CLIENT_PORT = "ray.util.client.server.proxier.ProxyManager._get_unused_port"
+_FOR_RESOURCE_STATE = (f"{_GCS_CLIENT}.get_cluster_resource_state", _STATE_REPLY)
+
 
 def save_timeline() -> None:
+    """Writes Ray's timeline to the file that the argument names."""
     import ray
 
     ray.init(log_to_driver=False)
     # Workers report their events in batches, so read until two readings agree.
-    events, previous = ray.timeline(), None
+    events = ray.timeline()
+    previous_count = None
     deadline = time.monotonic() + 10
-    while len(events) != previous and time.monotonic() < deadline:
+    while len(events) != previous_count and time.monotonic() < deadline:
         time.sleep(0.3)
-        events, previous = ray.timeline(), len(events)
+        previous_count = len(events)
+        events = ray.timeline()
     publish(Path(sys.argv[1]), events)
 
 
 def report_activity() -> None:
-    """Publishes for how many seconds nothing has run."""
+    """Publishes for how many seconds nothing has run.
+
+    The arguments are the dashboard's URL and the file to write.
+    """
+    otherwise = "the cluster never counts as idle"
+    if not ray_internals.require(*_FOR_RESOURCE_STATE, _NODE_STATUS, otherwise=otherwise):
+        sys.exit(1)
     publish(Path(sys.argv[2]), _quiet_seconds(sys.argv[1]))
 
 
 def drain() -> None:
-    """Has this node's raylet take no new work and end once it is idle. Reports what it holds."""
-    from ray.core.generated import autoscaler_pb2, gcs_pb2
+    """Tells this node's raylet to take no new work, and to exit once it is idle.
 
-    gcs, own = _gcs(), bytes.fromhex(sys.argv[1])
-    reason = autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION  # the only one that a busy node accepts
-    accepted, why = gcs.drain_node(own.hex(), reason, "launcher scale", 0)
+    The arguments are the node's ID and a file, to which it keeps publishing what the node holds.
+    """
+    node_id = bytes.fromhex(sys.argv[1])
+    otherwise = "this node takes work until the drain's time is up"
+    if not node_id:
+        say(f"this Ray did not tell the node's ID, so {otherwise}")
+    if not node_id or not ray_internals.require(
+        f"{_GCS_CLIENT}.drain_node", _PREEMPTION, otherwise=otherwise
+    ):
+        _wait_to_be_ended()
+    gcs = _gcs()
+    reason = ray_internals.get(_PREEMPTION)
+    accepted, refusal = gcs.drain_node(node_id.hex(), reason, "launcher scale", 0)
     if not accepted:
-        sys.exit(why)
+        sys.exit(refusal)
+    if not ray_internals.require(
+        *_FOR_RESOURCE_STATE,
+        f"{_GCS_CLIENT}.async_get_all_actor_info",
+        _ACTOR_ALIVE,
+        otherwise="this node drains without saying what it holds",
+    ):
+        _wait_to_be_ended()
     while True:
         time.sleep(1)
-        nodes = [node for node in _state(gcs).node_states if node.node_id == own]
-        activity = " ".join(text for node in nodes for text in node.node_activity)
-        actors = gcs_pb2.ActorTableData.ALIVE, own
-        if any((actor.state, actor.node_id) == actors for actor in _actors(gcs)):
-            holds = "actors"
-        elif "object_store_memory" in activity and "orkers" not in activity:
-            holds = "objects"
-        else:
-            holds = "tasks"
-        publish(Path(sys.argv[2]), holds)
+        publish(Path(sys.argv[2]), _held_by(gcs, node_id))
 
 
 def serve_clients() -> None:
-    from ray._private import services
-    from ray.util.client.server import proxier, server
-
-    gcs, port = _gcs(), sys.argv[1]
-    head = next(
-        node for node in gcs.get_all_node_info(timeout=_SECONDS).values() if node.is_head_node
-    )
-    services.get_node_ip_address = lambda address=None: head.node_manager_address
+    """Runs the Ray Client server on the loopback address, at the port that the argument gives."""
+    if not ray_internals.require(
+        _CLIENT_SERVER,
+        f"{_GCS_CLIENT}.get_all_node_info",
+        otherwise="Ray Client cannot connect",
+    ):
+        sys.exit(1)
+    nodes = _gcs().get_all_node_info(timeout=_TIMEOUT_SECONDS).values()
+    head = next(node for node in nodes if node.is_head_node)
+    ray_internals.pin_address(head.node_manager_address)
     # Ray counts up from 23000 for each client's own server, as does every cluster on this host.
-    proxier.ProxyManager._get_unused_port = lambda self, family=socket.AF_INET: free_port()
+    if ray_internals.require(_CLIENT_PORT, otherwise="it picks the clients' ports itself"):
+        ray_internals.replace(_CLIENT_PORT, lambda *_, **__: free_port())
+    runtime_env_agent = f"http://{head.node_manager_address}:{head.runtime_env_agent_port}"
     sys.argv[1:] = [
-        *(f"--address={os.environ['RAY_ADDRESS']}", f"--host={LOOPBACK}", f"--port={port}"),
-        f"--runtime-env-agent-address=http://{head.node_manager_address}:{head.runtime_env_agent_port}",
+        f"--address={os.environ['RAY_ADDRESS']}",
+        f"--host={LOOPBACK}",
+        f"--port={sys.argv[1]}",
+        f"--runtime-env-agent-address={runtime_env_agent}",
         f"--node-id={head.node_id.hex()}",
     ]
-    server.main()
+    ray_internals.get(_CLIENT_SERVER)()
+
+
+def _wait_to_be_ended() -> None:
+    """Never returns, because the agent would start this program again if it exited."""
+    while True:
+        signal.pause()
+
+
+def _held_by(gcs: Any, node_id: bytes) -> str:
+    """Returns what keeps a draining node from exiting: "actors", "objects" or "tasks"."""
+    nodes = [node for node in _resource_state(gcs).node_states if node.node_id == node_id]
+    activity = " ".join(text for node in nodes for text in node.node_activity)
+    alive = ray_internals.get(_ACTOR_ALIVE)
+    if any(actor.state == alive and actor.node_id == node_id for actor in _live_actors(gcs)):
+        return "actors"
+    if "object_store_memory" in activity and "orkers" not in activity:  # "Workers" or "workers"
+        return "objects"
+    return "tasks"
 
 
 def _quiet_seconds(dashboard: str) -> float:
-    from ray.core.generated.autoscaler_pb2 import NodeStatus
-
-    jobs = _get(f"{dashboard}/api/jobs/")
+    node_status = ray_internals.get(_NODE_STATUS)
+    jobs = _get_json(f"{dashboard}/api/jobs/")
     # A driver that is merely connected is a job to Ray too, and may be a forgotten notebook.
     if any(job["submission_id"] and job["status"] in ("PENDING", "RUNNING") for job in jobs):
         return 0
-    state = _state(_gcs())
-    nodes = [node for node in state.node_states if node.status != NodeStatus.DEAD]
-    if state.pending_resource_requests or any(map(_lends_resources, nodes)):
+    state = _resource_state(_gcs())
+    nodes = [node for node in state.node_states if node.status != node_status.DEAD]
+    if state.pending_resource_requests or any(map(_has_resources_in_use, nodes)):
         return 0
-    if all(node.status == NodeStatus.IDLE for node in nodes):
+    if all(node.status == node_status.IDLE for node in nodes):
         return float(min(node.idle_duration_ms for node in nodes) / 1000)
 
     # Objects, or actors that hold no resources, keep a node from being idle in Ray's sense.
-    query = f"{dashboard}/api/v0/tasks?limit=10000&detail=1&timeout={_SECONDS}"
-    tasks = _get(query)["data"]["result"]["result"]
+    query = f"{dashboard}/api/v0/tasks?limit=10000&detail=1&timeout={_TIMEOUT_SECONDS}"
+    tasks = _get_json(query)["data"]["result"]["result"]
     work = [task for task in tasks if not (task["name"] or "").startswith(_HOUSEKEEPING)]
     if any(task["state"] not in ("FINISHED", "FAILED", "NIL") for task in work):
         return 0
     last = max((task["end_time_ms"] or 0 for task in work), default=0) / 1000
-    idle = [node.idle_duration_ms / 1000 for node in nodes if node.status == NodeStatus.IDLE]
+    idle = [node.idle_duration_ms / 1000 for node in nodes if node.status == node_status.IDLE]
     return float(max(0, min([time.time() - last, *idle])))
 
 
-def _lends_resources(node: Any) -> bool:
-    total, free = node.total_resources, node.available_resources
+def _has_resources_in_use(node: Any) -> bool:
+    total = node.total_resources
+    free = node.available_resources
     return any(free.get(name, 0) < total[name] for name in total if name not in _NOT_WORK)
 
 
 def _gcs() -> Any:
-    from ray._raylet import GcsClient
-
-    return GcsClient(address=os.environ["RAY_ADDRESS"])
+    return ray_internals.get(_GCS_CLIENT)(address=os.environ["RAY_ADDRESS"])
 
 
-def _state(gcs: Any) -> Any:
-    from ray.core.generated.autoscaler_pb2 import GetClusterResourceStateReply
-
-    reply = GetClusterResourceStateReply.FromString(gcs.get_cluster_resource_state(_SECONDS))
-    return reply.cluster_resource_state
+def _resource_state(gcs: Any) -> Any:
+    reply = gcs.get_cluster_resource_state(_TIMEOUT_SECONDS)
+    return ray_internals.get(_STATE_REPLY).FromString(reply).cluster_resource_state
 
 
-def _actors(gcs: Any) -> Any:
+def _live_actors(gcs: Any) -> Any:
     import asyncio
 
     async def ask() -> Any:
-        return await gcs.async_get_all_actor_info(actor_state_name="ALIVE", timeout=_SECONDS)
+        return await gcs.async_get_all_actor_info(
+            actor_state_name="ALIVE", timeout=_TIMEOUT_SECONDS
+        )
 
     return asyncio.run(ask()).values()
 
 
-def _get(url: str) -> Any:
+def _get_json(url: str) -> Any:
     path = os.environ.get("RAY_AUTH_TOKEN_PATH") if os.environ["RAY_AUTH_MODE"] == "token" else ""
     headers = {"Authorization": f"Bearer {Path(path).read_text()}"} if path else {}
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(urllib.request.Request(url, headers=headers), timeout=2 * _SECONDS) as answer:
+    with direct.open(
+        urllib.request.Request(url, headers=headers), timeout=2 * _TIMEOUT_SECONDS
+    ) as answer:
         return json.load(answer)

@@ -1,4 +1,7 @@
-"""Starts Ray, in a short-lived child of the agent. Only this and ray_queries.py import it."""
+"""Runs `ray start` in a short-lived child of the agent, with patches for what no flag can say.
+
+Each patch is left out, with a line in the node's log, if this Ray lacks what it would replace.
+"""
 
 from __future__ import annotations
 
@@ -6,135 +9,271 @@ import gc
 import json
 import logging
 import os
+import re
+import subprocess
 import sys
 import time
-from importlib.util import find_spec
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-from . import prefork
+from . import prefork, ray_internals
 from .attempt import publish
-from .context import ray_release
+from .context import ray_release, say
+from .network import free_port
 from .prefork import Spare
 
-# A later Ray starts its daemons in its own way, until forking them has been tried with it.
+# Later releases start their daemons themselves, until forking has been tested with them.
 _NEWEST_FORKED = [2, 61]
-_order: dict[str, Any] = {}
+
+_CLI = "ray.scripts.scripts.cli"
+_NODE = "ray._private.node.Node"
+_POPEN = "ray._private.services.ConsolePopen"
+_START_DASHBOARD = "ray._private.services.start_api_server"
+_DASHBOARD_ADDRESS = "ray._private.services.get_webui_url_from_internal_kv"
+_MULTI_NODE = "ray._private.ray_constants.ENABLE_RAY_CLUSTER"
+_START_HOOK = "ray._private.ray_constants.RAY_START_HOOK"
+_AUTHENTICATION = "ray._private.authentication"
+_IMPORT_MODULES = "ray.dashboard.utils.get_all_modules"
+_AGENT_MODULE = "ray.dashboard.utils.DashboardAgentModule"
+_NODE_MEMBERS = (
+    "start_api_server",
+    "start_ray_processes",
+    "get_logs_dir_path",
+    "gcs_address",
+    "node_id",
+)
+
+
+class StartRequest(TypedDict):
+    """What the agent writes to this process's stdin, once it knows the addresses."""
+
+    flags: list[str]
+    address: str
+    temp_dir: str
+    dashboard_home: str
+    report: str  # the file for the dashboard's address and the node's ID
+    gcs_report: str  # the file for the GCS's address
+
+
+# Ray imports `start_hook` by its name, so the hook cannot be a closure.
+_hook_settings: dict[str, str] = {}
 
 
 def start() -> None:
-    """`ray start`, with what its flags cannot say. Ray loads while the agent waits for the head."""
-    gc.disable()  # importing makes much that lasts, and no garbage to speak of
-    from ray._private import node, ray_constants, services
+    """Imports Ray while the agent waits for the head, then reads the request and starts Ray.
 
-    is_head, folder = sys.argv[1] == "head", Path(sys.argv[2])
-    if ray_release() <= _NEWEST_FORKED and not os.environ.get("LAUNCHER_PLAIN_START"):
-        _start_daemons_from(_spares(is_head, folder), services)
-    from ray.scripts.scripts import cli
-
-    _collect_again()
-    _order.update(json.load(sys.stdin))
-    # The client cannot look into every image, and an old Ray would ignore the token in silence.
-    if os.environ["RAY_AUTH_MODE"] == "token" and not find_spec("ray._private.authentication"):
+    The arguments are "head" or "worker", and the node's folder for sockets.
+    """
+    gc.disable()  # importing creates many lasting objects and almost no garbage
+    spares = _fork_spares(is_head=sys.argv[1] == "head", folder=Path(sys.argv[2]))
+    has_cli = ray_internals.require(_CLI, otherwise="the `ray` program starts it, unpatched")
+    _resume_collection()
+    request: StartRequest = json.load(sys.stdin)
+    # The client cannot inspect every image, and an old Ray would silently ignore the token.
+    if os.environ["RAY_AUTH_MODE"] == "token" and not ray_internals.exists(_AUTHENTICATION):
         sys.exit("this Ray has no token authentication: use 2.52 or newer, or --no-auth")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    # Left alone, Ray swaps a loopback address for the one on its route to 8.8.8.8.
-    services.get_node_ip_address = lambda address=None: _order["address"]
-    ray_constants.ENABLE_RAY_CLUSTER = True
-    services.start_api_server = _without_metadata_probes(services.start_api_server)
-    started = _with_dashboard_last(node.Node)
-    os.environ["RAY_START_HOOK"] = f"{__name__}.adjust"
-    cli.main(["start", *_order["flags"]], "ray", standalone_mode=False)
-    dashboard = services.get_webui_url_from_internal_kv()
-    publish(Path(_order["report"]), {"dashboard": dashboard, "node_id": started[0].node_id})
+    if has_cli:
+        _start_patched(request)
+    else:
+        _start_unpatched(request)
+    if spares:
+        say(f"this Ray did not use the forked {', '.join(spares)}")
 
 
-def _collect_again() -> None:
+def _start_patched(request: StartRequest) -> None:
+    flags = request["flags"]
+    ray_internals.pin_address(request["address"])
+    if ray_internals.require(_MULTI_NODE, otherwise="it may refuse a second node on one host"):
+        ray_internals.replace(_MULTI_NODE, True)
+    _prevent_metadata_probes(Path(request["dashboard_home"]))
+    _install_start_hook(request)
+
+    started: list[Any] = []
+    members = [f"{_NODE}.{member}" for member in _NODE_MEMBERS]
+    if ray_internals.require(*members, otherwise="it starts its daemons in its own order"):
+        started = _start_dashboard_last(Path(request["gcs_report"]))
+    else:
+        _choose_port(flags, "--port")
+    tells_dashboard = ray_internals.require(
+        _DASHBOARD_ADDRESS, otherwise="launcher chooses the dashboard's port"
+    )
+    if not tells_dashboard:
+        _choose_port(flags, "--dashboard-port")
+
+    ray_internals.get(_CLI).main(["start", *flags], "ray", standalone_mode=False)
+
+    dashboard = ray_internals.get(_DASHBOARD_ADDRESS)() if tells_dashboard else None
+    _report(request, started[0].node_id if started else None, dashboard)
+
+
+def _start_unpatched(request: StartRequest) -> None:
+    flags = request["flags"]
+    _choose_port(flags, "--port")
+    _choose_port(flags, "--dashboard-port")
+    _move_client_server(flags)
+    program = Path(sys.executable).with_name("ray")
+    code = subprocess.call([str(program) if program.exists() else "ray", "start", *flags])
+    if code:
+        sys.exit(code)
+    _report(request, node_id=None, dashboard=None)
+
+
+def _report(request: StartRequest, node_id: str | None, dashboard: str | None) -> None:
+    """Publishes what the agent waits for. The flags and the log give what Ray did not tell."""
+    flags = dict(flag.partition("=")[::2] for flag in request["flags"])
+    if node_id is None:
+        node_id = _await_raylet(Path(request["temp_dir"], "session_latest/logs"))
+        if "--head" in flags:
+            if flags["--port"] == "0":
+                sys.exit(f"this Ray did not call {_NODE}.start_ray_processes: try an older one")
+            publish(Path(request["gcs_report"]), f"{request['address']}:{flags['--port']}")
+    if dashboard is None and "--head" in flags:
+        dashboard = f"127.0.0.1:{flags['--dashboard-port']}"
+    publish(Path(request["report"]), {"dashboard": dashboard, "node_id": node_id})
+
+
+def _choose_port(flags: list[str], name: str) -> None:
+    """Replaces port 0 with a free port, for a Ray that cannot be asked which one it got."""
+    if f"{name}=0" in flags:
+        flags[flags.index(f"{name}=0")] = f"{name}={free_port()}"
+
+
+def _move_client_server(flags: list[str]) -> None:
+    """Keeps the head's Ray Client server off port 10001, which another cluster may have."""
+    if "--head" in flags:
+        flags.append(f"--ray-client-server-port={free_port()}")
+
+
+def _resume_collection() -> None:
     gc.freeze()  # a collection in a fork would copy every page that it shares
     gc.enable()
 
 
-def _spares(is_head: bool, folder: Path) -> dict[str, Spare]:
-    """By the program that each will be. The small ones come first, before more is imported."""
-    small = ["log_monitor.py", *["monitor.py"] * is_head]
-    spares = {name: Spare(prefork.run_script, _collect_again) for name in small}
-    from ray.dashboard import utils
+def _fork_spares(is_head: bool, folder: Path) -> dict[str, Spare]:
+    """Forks a spare for each Python daemon, and makes Ray use them.
 
-    logging.disable(logging.INFO)
-    utils.get_all_modules(utils.DashboardAgentModule)
-    logging.disable(logging.NOTSET)
-    _collect_again()
+    Returns the spares by program name; each is removed as Ray uses it. There are none if this Ray
+    is not to be forked.
+    """
+    if ray_release() > _NEWEST_FORKED or os.environ.get("LAUNCHER_PLAIN_START"):
+        return {}
+    if not ray_internals.require(_POPEN, otherwise="its daemons are not forked"):
+        return {}
+    ray_internals.exists(_NODE)  # imports what every daemon needs
+    # The small daemons are forked first, before more is imported.
+    small = ["log_monitor.py", "monitor.py"] if is_head else ["log_monitor.py"]
+    spares = {name: Spare(prefork.run_script, _resume_collection) for name in small}
+    otherwise = "its agents import their own modules"
+    if ray_internals.require(_IMPORT_MODULES, _AGENT_MODULE, otherwise=otherwise):
+        logging.disable(logging.INFO)
+        ray_internals.get(_IMPORT_MODULES)(ray_internals.get(_AGENT_MODULE))
+        logging.disable(logging.NOTSET)
+    _resume_collection()
     spares["raylet"] = prefork.raylet_with_agents(folder)
     if is_head:
         spares["dashboard.py"] = Spare(prefork.run_dashboard)
+    _start_daemons_from(spares)
     return spares
 
 
-def _start_daemons_from(spares: dict[str, Spare], services: Any) -> None:
-    popen = services.ConsolePopen
+def _start_daemons_from(spares: dict[str, Spare]) -> None:
+    popen = ray_internals.get(_POPEN)
 
-    def start(argv: list[str], **options: Any) -> Any:
+    def start_daemon(argv: list[str], **options: Any) -> Any:
         program = next(word for word in argv if word != sys.executable and word[0] != "-")
         spare = spares.pop(os.path.basename(program), None)
         return spare.start(argv, options) if spare else popen(argv, **options)
 
-    services.ConsolePopen = start
+    ray_internals.replace(_POPEN, start_daemon)
 
 
-def adjust(parameters: Any, head: bool) -> None:
-    del os.environ["RAY_START_HOOK"]  # a task's own `ray start` could not import it
-    # No flag turns the Ray Client server off or lets it pick a port, and 10001 would clash.
-    parameters.ray_client_server_port = None
-    # Older Rays drop --temp-dir on a worker and make the head's path there, which nobody clears.
-    parameters.temp_dir = _order["temp_dir"]
+def _install_start_hook(request: StartRequest) -> None:
+    _hook_settings["temp_dir"] = request["temp_dir"]
+    os.environ["RAY_START_HOOK"] = f"{__name__}.{start_hook.__name__}"
+    if not ray_internals.require(_START_HOOK, otherwise="the head runs a Ray Client server"):
+        _move_client_server(request["flags"])
 
 
-def _with_dashboard_last(node: Any) -> list[Any]:
-    """Ray waits for its dashboard before anything else begins, and nothing else needs that.
+def start_hook(parameters: Any, head: bool) -> None:
+    """Changes the parameters of `ray start` after Ray has parsed its flags."""
+    del os.environ["RAY_START_HOOK"]  # a task's own `ray start` could not import this module
+    changes = {
+        # No flag turns the Ray Client server off or lets it pick a port, and 10001 would clash.
+        "ray_client_server_port": None,
+        # Older Rays ignore --temp-dir on a worker and create the head's path, which nobody clears.
+        "temp_dir": _hook_settings["temp_dir"],
+    }
+    for name, value in changes.items():
+        if hasattr(parameters, name):
+            setattr(parameters, name, value)
+        else:
+            say(f"this Ray lacks the start parameter {name}, so it is left as it is")
 
-    The list returned comes to hold the node.
+
+def _start_dashboard_last(gcs_report: Path) -> list[Any]:
+    """Makes Ray start the raylet and publish the GCS's address before it starts the dashboard.
+
+    Ray would wait for the dashboard first, although nothing else needs it. Returns a list that
+    holds Ray's Node once it has started.
     """
-    start_dashboard, start_raylet = node.start_api_server, node.start_ray_processes
+    node_class = ray_internals.get(_NODE)
+    start_dashboard = node_class.start_api_server
+    start_raylet = node_class.start_ray_processes
     started: list[Any] = []
-    put_off: list[dict[str, Any]] = []
+    postponed: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
 
-    def start_both(self: Any) -> None:
-        start_raylet(self)
-        _await_raylet(Path(self.get_logs_dir_path(), "raylet.out"))
-        publish(Path(_order["gcs_report"]), self.gcs_address)
-        for options in put_off:
-            start_dashboard(self, **options)
-        started.append(self)
+    def postpone_dashboard(node: Any, *arguments: Any, **options: Any) -> None:
+        postponed.append((arguments, options))
 
-    node.start_api_server = lambda self, **options: put_off.append(options)
-    node.start_ray_processes = start_both
+    def start_both(node: Any, *arguments: Any, **options: Any) -> None:
+        start_raylet(node, *arguments, **options)
+        _await_raylet(Path(node.get_logs_dir_path()))
+        publish(gcs_report, node.gcs_address)
+        for its_arguments, its_options in postponed:
+            start_dashboard(node, *its_arguments, **its_options)
+        started.append(node)
+
+    node_class.start_api_server = postpone_dashboard
+    node_class.start_ray_processes = start_both
     return started
 
 
-def _await_raylet(log: Path) -> None:
-    """Whoever asks for a node a moment before it has registered sleeps for a second or two."""
-    deadline = time.monotonic() + 3  # only a saving of time, so the words need not last
-    while time.monotonic() < deadline:
-        if log.exists() and b"Raylet of id" in log.read_bytes():
-            return
-        time.sleep(0.02)
+def _await_raylet(logs: Path) -> str:
+    """Waits until the raylet has logged its ID, and returns that, or "" after three seconds.
 
-
-def _without_metadata_probes(start_dashboard: Any) -> Any:
-    """The dashboard asks the clouds' metadata services unless ~/ray_bootstrap_config.yaml exists.
-
-    It alone gets a home that has one. The raylet, and so every task, keeps the user's.
+    Ray sleeps for a second or two whenever it asks for a node that has not registered yet. The wait
+    is short because a release may reword the line.
     """
+    deadline = time.monotonic() + 3
+    while time.monotonic() < deadline:
+        with suppress(FileNotFoundError):
+            found = re.search(rb"Raylet of id\W*(\w+)\s", (logs / "raylet.out").read_bytes())
+            if found:
+                return found[1].decode()
+        time.sleep(0.02)
+    return ""
 
-    def start_at_home(*arguments: Any, **options: Any) -> Any:
-        home = Path(_order["dashboard_home"])
+
+def _prevent_metadata_probes(home: Path) -> None:
+    """Starts the dashboard with `home` as its home folder. Tasks keep the user's.
+
+    The dashboard calls the clouds' metadata services unless ~/ray_bootstrap_config.yaml exists.
+    """
+    otherwise = "its dashboard may call the clouds' metadata services"
+    if not ray_internals.require(_START_DASHBOARD, otherwise=otherwise):
+        return
+    start_dashboard = ray_internals.get(_START_DASHBOARD)
+
+    def start_in_own_home(*arguments: Any, **options: Any) -> Any:
         home.mkdir(exist_ok=True)
         (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-        real = os.path.expanduser("~")
+        users_home = os.path.expanduser("~")
         os.environ["HOME"] = str(home)
         try:
             return start_dashboard(*arguments, **options)
         finally:
-            os.environ["HOME"] = real
+            os.environ["HOME"] = users_home
 
-    return start_at_home
+    ray_internals.replace(_START_DASHBOARD, start_in_own_home)

@@ -94,9 +94,7 @@ def test_logs_are_copied_as_they_grow_and_rotate(tmp_path):
 
 def test_the_agent_needs_only_the_standard_library_of_python_3_8():
     for path in (paths.PACKAGE / "node").glob("*.py"):
-        allowed = sys.stdlib_module_names | (
-            {"ray"} if path.stem in ("ray_start", "ray_queries") else set()
-        )
+        allowed = sys.stdlib_module_names | ({"ray"} if path.stem == "ray_queries" else set())
         for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 8))):
             if isinstance(node, ast.Import):
                 assert {alias.name.split(".")[0] for alias in node.names} <= allowed
