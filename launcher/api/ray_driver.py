@@ -138,7 +138,7 @@ def _use_token(record: FolderStore) -> None:
         reload_config,
         otherwise="it may keep the token of an earlier connection",
         # A Ray from before tokens lacks these too, and has no token to forget.
-        log=log.warning if record.plan.auth else log.debug,
+        report=log.warning if record.plan.auth else log.debug,
     ):
         ray_internals.get(reload_config)("")
         ray_internals.get(loader).instance().reset_cache()

@@ -14,7 +14,7 @@ from launcher.backends.batch import growth
 from launcher.backends.batch.worker_job import worker_jobs_of
 from launcher.errors import FAILURE_CODE, SchedulerError
 from launcher.lifecycle.ending import ending_of
-from launcher.node.attempt import Outcome
+from launcher.node.attempt import Outcome, OutcomeKind
 from launcher.state.folder_store import AttemptState, FolderStore
 from launcher.state.model import Ending, Node, Status
 
@@ -136,7 +136,8 @@ def _settle(record: FolderStore, job: JobState, signs: AttemptState) -> Ending |
         elif not signs.allocation and not signs.started:
             what = "was never submitted"
         # The job script, which would have said more, runs on the head's host.
-        kind, rank = ("lost", 0) if signs.started else ("failed", None)
+        kind: OutcomeKind = "lost" if signs.started else "failed"
+        rank = 0 if signs.started else None
         outcome = Outcome(kind, FAILURE_CODE, rank=rank, message=f"the job {what}{said}")
         with suppress(OSError):  # any node that is still there will see this and stop
             record.claim(outcome)

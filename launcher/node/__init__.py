@@ -1,4 +1,5 @@
-"""What runs on a compute node, on the artifact's own Python: 3.8 or newer, standard library only.
+"""The agent that runs on each compute node.
 
-It travels as a zip file under another name, so its modules import each other relatively.
+It runs on the Python of the user's environment, so it may use only the standard library of
+Python 3.8. It is shipped as agent.pyz under another package name, so its imports are relative.
 """

@@ -1,4 +1,4 @@
-"""What the head's agent and a worker's have in common: waiting watchfully, and ending cleanly."""
+"""The base class of the head's and the workers' agents: waiting, health checks and shutdown."""
 
 from __future__ import annotations
 
@@ -7,66 +7,72 @@ import signal
 import time
 import traceback
 from contextlib import suppress
-from typing import Any, Callable
+from typing import Callable
 
-from .attempt import FAILURE_CODE, Outcome
+from .attempt import FAILURE_CODE, Outcome, OutcomeKind
 from .children import TICK, Children, is_alive
-from .context import Failure, Lost, NodeContext, say
+from .context import NodeContext, NodeError, NodeLostError, log
 from .ray_node import RayNode
+from .schema import NodeFacts
 from .storage import StorageCheck
 
 
 class AttemptEnded(Exception):
-    """The attempt has ended, with this outcome or with one that is on file already."""
+    """The attempt has ended. `outcome` is None if this node has none to record."""
 
     def __init__(self, outcome: Outcome | None = None) -> None:
         self.outcome = outcome
 
 
 class Agent:
+    """Runs Ray on one node until the attempt ends, and leaves no process behind."""
+
     def __init__(self, context: NodeContext) -> None:
         self.context = context
         self.attempt = context.attempt
         self.children = Children()
         self.ray = RayNode(context, self.children)
-        self.storage = StorageCheck(context)
+        self.storage_check = StorageCheck(context)
         self.env: dict[str, str] = {}
         self.phase = "starting"
         self.signalled = False
         self._start_deadline = time.monotonic() + context.plan["start_timeout"]
-        self._next_look = 0.0
+        self._next_poll = 0.0
 
     def run(self) -> None:
+        """Starts Ray and does this node's work. Returns or raises when the node is to end."""
         raise NotImplementedError
 
-    def wind_down(self) -> None:
-        """What must happen while Ray is still up."""
+    def before_ray_stops(self) -> None:
+        """Does the part of the shutdown that needs Ray to be running."""
 
-    def watch(self) -> None:
+    def check_health(self) -> None:
         """Raises if anything that the cluster depends on has ended."""
         if self.signalled:
             raise AttemptEnded(self.outcome("signalled", "the node was told to end"))
-        if not is_alive(self.context.shell):
-            raise Lost("the node was lost: its script was killed")
+        if not is_alive(self.context.script_pid):
+            raise NodeLostError("the node was lost: its script was killed")
         self.ray.check()
-        self.storage.check()
+        self.storage_check.check()
 
     def report(self, outcome: Outcome) -> None:
-        self.attempt.claim(outcome)
+        """Makes the outcome known to the other nodes and to clients."""
+        self.attempt.set_outcome_if_unset(outcome)
 
-    def live(self) -> None:
+    def main(self) -> None:
+        """Runs the node to its end, reports the outcome, and ends every child process."""
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
             signal.signal(number, self._on_signal)
         outcome = self._run_to_end()
         try:
             if outcome:
-                say(f"{outcome.kind}: {outcome.message or outcome.code}")
+                log(f"{outcome.kind}: {outcome.message or outcome.code}")
                 with suppress(OSError):
                     self.report(outcome)
-            self.wind_down()
+            self.before_ray_stops()
         finally:
             self.children.end_all(grace=1.5)
-            self.ray.log_copy.catch_up()
+            self.ray.log_copy.copy_new()
 
     def _run_to_end(self) -> Outcome | None:
         try:
@@ -75,55 +81,60 @@ class Agent:
             try:
                 os.chdir(workdir)
             except OSError as error:
-                raise Failure(
+                raise NodeError(
                     f"cannot enter the working folder {workdir}: {error.strerror}\n"
                     "try: --workdir with a folder that the nodes share"
                 ) from None
             self.context.raise_limits()
             self.env = {**self.context.environment(), "PWD": workdir}
-            self.storage.begin(self.env)
+            self.storage_check.start(self.env)
             self.run()
-        except AttemptEnded as over:
-            return over.outcome
-        except (Failure, OSError) as error:
-            return self.outcome("lost" if isinstance(error, Lost) else "failed", str(error))
+        except AttemptEnded as ended:
+            return ended.outcome
+        except (NodeError, OSError) as error:
+            return self.outcome(
+                "lost" if isinstance(error, NodeLostError) else "failed", str(error)
+            )
         except Exception:
             return self.outcome("failed", f"a bug in launcher's agent\n{traceback.format_exc()}")
         return None
 
-    def outcome(self, kind: str, message: str, rank: int | None = None) -> Outcome:
+    def outcome(self, kind: OutcomeKind, message: str, rank: int | None = None) -> Outcome:
+        """Returns an outcome with the failure code. It blames this node unless `rank` is given."""
         rank = self.context.rank if rank is None else rank
         return Outcome(kind, FAILURE_CODE, self.phase, rank, message)
 
     def wait_for(self, condition: Callable[[], object], late: Callable[[], str] | str = "") -> None:
-        """With `late`, the wait counts against the start's deadline, and that is the complaint."""
+        """Polls until `condition` is true, checking the cluster's health meanwhile.
+
+        If `late` is given, the start timeout applies, and `late` is the message when it passes.
+        """
         while True:
             self.children.reap()
-            self.watch()
+            self.check_health()
             if condition():
                 return
             if late and time.monotonic() > self._start_deadline:
-                raise Failure(
+                raise NodeError(
                     f"after {self.context.plan['start_timeout']} s, "
                     f"{late if isinstance(late, str) else late()}\n"
                     "try: a longer `start_timeout` in the site profile"
                 )
             time.sleep(TICK)
 
-    def look_for_outcome(self) -> None:
-        """Sees an end that nobody could tell us of, sparing the shared file system."""
-        if time.monotonic() >= self._next_look:
-            self._next_look = time.monotonic() + (2 if self.phase == "running" else 0.5)
-            with suppress(OSError):  # a hiccup of the storage is no reason to end
+    def poll_outcome(self) -> None:
+        """Raises AttemptEnded if an outcome is on file. Polls slowly, to spare shared storage."""
+        if time.monotonic() >= self._next_poll:
+            self._next_poll = time.monotonic() + (2 if self.phase == "running" else 0.5)
+            with suppress(OSError):  # a transient storage error is no reason to end
                 if self.attempt.outcome() or (
-                    self.context.addition and self.context.joins.outcome()
+                    self.context.worker_job and self.context.head_attempt.outcome()
                 ):
                     raise AttemptEnded
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> NodeFacts:
         notices = self.context.folder / "notices"
-        lines = notices.read_text().splitlines() if notices.exists() else []
-        return {**self.ray.facts, "notices": lines}
+        return self.ray.facts(notices.read_text().splitlines() if notices.exists() else [])
 
     def _on_signal(self, *_: object) -> None:
         self.signalled = True

@@ -5,17 +5,29 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 FAILURE_CODE = 125
-RESERVE = 4096
-AGAIN_CODE = 75  # EX_TEMPFAIL: a command that was warned asks for its next walltime
+RESERVE = 4096  # bytes that `up` sets aside, so that an outcome can be written on a full disk
+AGAIN_CODE = 75  # EX_TEMPFAIL: a command that was warned of the walltime asks for a restart
+
+OutcomeKind = Literal[
+    "exited",  # the command exited
+    "stopped",  # the user stopped the cluster
+    "idle",  # the idle timeout passed
+    "abandoned",  # the owner stopped renewing the lease
+    "walltime",  # the time limit was reached
+    "signalled",  # a signal came from outside
+    "lost",  # a node was lost
+    "failed",  # a node could not go on
+    "refused",  # the job will never be started
+]
 
 
 class Outcome(NamedTuple):
-    # exited (the command), stopped (by request), idle, abandoned (by its owner), walltime,
-    # signalled (from outside), lost (a node), failed, or refused (it will never be started)
-    kind: str
+    """How an attempt ended: why, with which exit code, in which phase and on which node."""
+
+    kind: OutcomeKind
     code: int
     phase: str = "-"
     rank: int | None = None
@@ -23,9 +35,9 @@ class Outcome(NamedTuple):
 
 
 class Attempt:
-    """One run of a plan, or of the nodes that one `scale` adds to it.
+    """The files of one run of a plan, or of one job that `scale` has added to it.
 
-    Each file has one writer, apart from `outcome`, where the first wins.
+    Each file has one writer, except for `outcome`, where the first writer wins.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -50,6 +62,7 @@ class Attempt:
         self.outcome_file = folder / "outcome"
 
     def numbered(self, number: int) -> Attempt:
+        """Returns the attempt of the same cluster that has this number."""
         return Attempt(self.cluster / "attempts" / str(number))
 
     def node(self, rank: int) -> Path:
@@ -68,43 +81,52 @@ class Attempt:
             return None
 
     def parse_outcome(self, text: bytes) -> Outcome:
-        head, _, message = text.decode(errors="replace").partition("\n")
+        """Parses an outcome file. A damaged one counts as a failure; an unknown kind is kept."""
+        first_line, _, message = text.decode(errors="replace").partition("\n")
         try:
-            kind, code, phase, rank = head.split()
+            kind, code, phase, rank = first_line.split()
             return Outcome(
-                kind, int(code), phase, None if rank == "-" else int(rank), message.strip()
+                kind=cast(OutcomeKind, kind),
+                code=int(code),
+                phase=phase,
+                rank=None if rank == "-" else int(rank),
+                message=message.strip(),
             )
-        except ValueError:  # as a crash of the storage can leave it
+        except ValueError:  # a crash of the storage can truncate the file
             return Outcome("failed", FAILURE_CODE, message=f"{self.outcome_file} is damaged")
 
-    def claim(self, outcome: Outcome) -> None:
-        """Records how the attempt ended, unless someone has. scripts/outcome.sh does the same."""
+    def set_outcome_if_unset(self, outcome: Outcome) -> None:
+        """Records how the attempt ended, unless that is recorded already.
+
+        scripts/outcome.sh does the same for the shell.
+        """
         rank = "-" if outcome.rank is None else outcome.rank
         text = f"{outcome.kind} {outcome.code} {outcome.phase} {rank}\n{outcome.message}\n"
         try:
-            draft = _draft(self.outcome_file, text)
-        except OSError:  # on a full disk, it goes into the room that `up` has set aside
-            draft = self.reserve.replace(self.folder / f".outcome.{os.urandom(4).hex()}")
-            with draft.open("r+b") as file:
+            temporary = _write_temporary(self.outcome_file, text)
+        except OSError:  # the disk is full, so overwrite the reserved file
+            temporary = self.reserve.replace(self.folder / f".outcome.{os.urandom(4).hex()}")
+            with temporary.open("r+b") as file:
                 full = f"{self.folder} is on a disk that is full\n"
                 file.write(os.fsencode(text)[: RESERVE // 2] + os.fsencode(full))
         try:
-            os.link(draft, self.outcome_file)
+            os.link(temporary, self.outcome_file)
         except FileExistsError:
             pass
         except OSError:  # this file system has no hard links
             if not self.outcome_file.exists():
-                draft.replace(self.outcome_file)
+                temporary.replace(self.outcome_file)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 def publish(path: Path, value: object) -> None:
-    _draft(path, json.dumps(value, indent=2)).replace(path)
+    """Writes `value` as JSON, atomically."""
+    _write_temporary(path, json.dumps(value, indent=2)).replace(path)
 
 
 def load(path: Path) -> Any:
-    """None until the file is published, and if a crash of the storage has emptied it."""
+    """Reads a JSON file. Returns None if it is missing or damaged."""
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
@@ -112,6 +134,7 @@ def load(path: Path) -> Any:
 
 
 def tail(path: Path, lines: int = 15) -> str:
+    """Returns the last lines of a log that are not blank, or "" if it cannot be read."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - 16384))
@@ -121,11 +144,11 @@ def tail(path: Path, lines: int = 15) -> str:
     return "\n".join([line[:400] for line in text.splitlines() if line.strip()][-lines:])
 
 
-def _draft(path: Path, text: str) -> Path:
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+def _write_temporary(path: Path, text: str) -> Path:
+    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        draft.write_text(text, "utf-8", "replace")
+        temporary.write_text(text, "utf-8", "replace")
     except OSError:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
         raise
-    return draft
+    return temporary

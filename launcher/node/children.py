@@ -1,4 +1,4 @@
-"""The agent's processes. It adopts every orphan below it, so that none can slip away."""
+"""The agent's child processes. It adopts every orphaned descendant, so that it can end them all."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from typing import Any, Callable
 
-TICK = 0.05
+TICK = 0.05  # seconds between two polls
 _SET_CHILD_SUBREAPER = 36
 
 
@@ -22,7 +22,7 @@ class Child:
         self.code: int | None = None  # as a shell gives it: 128 + N after signal N
 
     def signal_group(self, number: int) -> bool:
-        """Whether any process of its group was still there."""
+        """Signals the child's process group. Returns whether it still had any process."""
         try:
             os.killpg(self.pid, number)
         except OSError:
@@ -45,7 +45,7 @@ class Children:
             return self._watched[popen.pid]
 
     def adopted(self, name: str) -> Child | None:
-        """Starts watching the child of this name that a finished process left to us."""
+        """Starts watching the adopted orphan with this program name. Returns None if it is gone."""
         with self._lock:
             for pid, (parent, program) in _process_table().items():
                 if parent == os.getpid() and program == name:
@@ -53,6 +53,7 @@ class Children:
         return None
 
     def reap(self) -> None:
+        """Collects the children that have exited, and sets the `code` of those being watched."""
         with self._lock, suppress(ChildProcessError):
             while True:
                 pid, status = os.waitpid(-1, os.WNOHANG)
@@ -66,6 +67,7 @@ class Children:
                         child.popen.returncode = child.code
 
     def wait(self, condition: Callable[[], object], seconds: float) -> bool:
+        """Reaps children until `condition` is true. Returns False if `seconds` pass first."""
         deadline = time.monotonic() + seconds
         while True:
             self.reap()
@@ -76,17 +78,22 @@ class Children:
             time.sleep(TICK)
 
     def end_group(self, child: Child, grace: float) -> None:
+        """Sends SIGTERM to the child's process group, and SIGKILL after `grace` seconds."""
         child.signal_group(signal.SIGTERM)
         if not self.wait(lambda: not child.signal_group(0), grace):
             child.signal_group(signal.SIGKILL)
 
-    def note_daemons(self) -> None:
-        """What runs now is Ray's own. It has nothing to save, and is slow to leave when asked."""
+    def mark_daemons(self) -> None:
+        """Marks all current descendants as Ray's daemons, which `end_all` does not wait for.
+
+        They have nothing to save, and are slow to exit.
+        """
         self._daemons = set(_descendants(os.getpid()))
 
     def end_all(self, grace: float) -> None:
+        """Sends SIGTERM to every descendant, and SIGKILL after at most `grace` seconds."""
         if _signal_descendants(signal.SIGTERM):
-            time.sleep(TICK)  # in which a raylet tells the GCS that it is going
+            time.sleep(TICK)  # lets the raylet tell the GCS that it is leaving
         self.wait(lambda: self._daemons.issuperset(_descendants(os.getpid())), grace)
         self.wait(lambda: not _signal_descendants(signal.SIGKILL), 5)
 
@@ -99,10 +106,11 @@ def is_alive(pid: int) -> bool:
         return False
 
 
-def catchers_of(number: int, root: int) -> list[int]:
-    """`root` and its descendants that have a handler for this very signal.
+def processes_handling(number: int, root: int) -> list[int]:
+    """Returns those of `root` and its descendants that have a handler for this signal.
 
-    One that also catches SIGVTALRM catches them all, as bash does only to run its exit trap.
+    A process that also handles SIGVTALRM is left out: bash handles every signal, but only to run
+    its exit trap.
     """
     found = []
     for pid in [root, *_descendants(root)]:
@@ -132,7 +140,7 @@ def _signal_descendants(number: int) -> int:
 
 
 def _process_table() -> dict[int, tuple[int, str]]:
-    """Each process's parent and name."""
+    """Returns the parent's ID and the program name of every process, by its ID."""
     table = {}
     for entry in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError, IndexError), open(f"/proc/{entry}/stat", errors="replace") as file:

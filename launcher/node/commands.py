@@ -1,4 +1,4 @@
-"""Runs a client's command on the head, carrying its three streams over a link."""
+"""Runs a client's command on the head, and carries its three streams over the connection."""
 
 from __future__ import annotations
 
@@ -14,35 +14,36 @@ from .wire import CHUNK, STDERR, STDIN, STDOUT, Link
 
 
 def launch_error(argv: list[str], error: OSError) -> tuple[int, bytes]:
-    """The code and the complaint that a shell would give for a program that cannot start."""
-    missing = isinstance(error, FileNotFoundError)
-    cause = "command not found" if missing else error.strerror
-    return 127 if missing else 126, os.fsencode(f"{argv[0]}: {cause}\n")
+    """Returns the exit code and the message that a shell gives for a program that cannot start."""
+    if isinstance(error, FileNotFoundError):
+        return 127, os.fsencode(f"{argv[0]}: command not found\n")
+    return 126, os.fsencode(f"{argv[0]}: {error.strerror}\n")
 
 
 def serve_exec(link: Link, argv: list[str], env: dict[str, str], children: Children) -> None:
+    """Runs the command for the client, and then sends its exit code."""
     pipe = subprocess.PIPE
     try:
         child = children.spawn(argv, env=env, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0)
     except OSError as error:
-        code, complaint = launch_error(argv, error)
-        link.send(STDERR, complaint)
+        code, message = launch_error(argv, error)
+        link.send(STDERR, message)
         link.send_message(code=code)
         return
     assert child.popen and child.popen.stdin and child.popen.stdout and child.popen.stderr
-    feeder = threading.Thread(target=_feed, args=(link, child.popen.stdin), daemon=True)
+    feeder = threading.Thread(target=_feed_stdin, args=(link, child.popen.stdin), daemon=True)
     feeder.start()
     with child.popen.stdout as out, child.popen.stderr as err:
         try:
-            _relay(link, child, {out.fileno(): STDOUT, err.fileno(): STDERR})
-        except OSError:  # the client has gone, and its command goes with it
+            _relay_output(link, child, {out.fileno(): STDOUT, err.fileno(): STDERR})
+        except OSError:  # the client has disconnected, so its command ends too
             children.end_group(child, grace=4)
             return
     link.send_message(code=child.code)
-    feeder.join(5)  # closing on unread input would reset the link, and lose the code
+    feeder.join(5)  # closing on unread input would reset the connection and lose the code
 
 
-def _feed(link: Link, stdin: IO[bytes]) -> None:
+def _feed_stdin(link: Link, stdin: IO[bytes]) -> None:
     with suppress(OSError), stdin:
         while True:
             kind, data = link.receive()
@@ -53,12 +54,13 @@ def _feed(link: Link, stdin: IO[bytes]) -> None:
                     data = data[stdin.write(data) :]
 
 
-def _relay(link: Link, child: Child, kinds: dict[int, int]) -> None:
+def _relay_output(link: Link, child: Child, kinds: dict[int, int]) -> None:
+    """Sends the child's output until it exits. `kinds` gives each descriptor's frame kind."""
     poller = select.poll()
     for descriptor in kinds:
         poller.register(descriptor, select.POLLIN)
     poller.register(link.socket, select.POLLRDHUP)
-    # After the command, only what its pipes already hold: a background child may write for ever.
+    # Reads after the command has exited are limited, as a background child may write for ever.
     last_reads = 32
     while last_reads:
         ended = child.code is not None

@@ -1,4 +1,4 @@
-"""The figures and words that the agent and the client must agree on."""
+"""The sizes and strings that the agent and the client must agree on."""
 
 from __future__ import annotations
 
@@ -13,24 +13,24 @@ RAY_NEEDS = HEAD_OVERHEAD + 512 * MIB
 # With statistics off, Ray still reports that they are off, so the URL has no host.
 # Images carry these too: a change means raising RECIPE in build/builder.py.
 NO_USAGE_REPORT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "nowhere:"}
-# Why a node left, if `scale` sent it away.
+# The reason that a node gives for leaving when `scale` has removed it.
 DRAINED = "was drained"
-# What the lease file holds once its owner has let the cluster go.
+# What the lease file holds once the cluster no longer depends on its owner.
 RELEASED = "released"
 
 
 def split_memory(memory: int, staged: int, overhead: int, store_room: int) -> tuple[int, int]:
-    """The object store and the heap that fit in `memory` beside the staged files and Ray."""
+    """Returns the sizes of the object store and the heap, after staged files and Ray's overhead."""
     spare = max(memory - staged - overhead, 2 * SMALLEST_STORE)
     store = max(SMALLEST_STORE, min(spare * 3 // 10, store_room * 9 // 10))
     return store, spare - store
 
 
 def limits_needed(cpus: int) -> dict[str, int]:
-    """About what Ray needs of open files, and of processes and threads, by `ulimit`'s flag."""
+    """Estimates the open files and the processes that Ray needs, keyed by `ulimit`'s flag."""
     return {"-n": 256 + 8 * cpus, "-u": 400 + 24 * cpus}
 
 
 def release_of(version: str) -> list[int]:
-    """The first two numbers in the text, for comparing."""
+    """Returns a version's major and minor numbers, for comparisons."""
     return [int(part) for part in re.findall(r"\d+", version)[:2]]

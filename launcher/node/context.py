@@ -10,7 +10,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .attempt import Attempt, load
 from .constants import (
@@ -21,18 +21,19 @@ from .constants import (
     release_of,
     split_memory,
 )
+from .schema import Plan, RayShare, Secrets, WorkerJob
 
 
-class Failure(Exception):
+class NodeError(Exception):
     """This node cannot go on. The text is for the user."""
 
 
-class Lost(Failure):
-    """A node that was working has gone, which a restart may mend."""
+class NodeLostError(NodeError):
+    """A node that was working has been lost. A restart of the cluster may help."""
 
 
 class Ports(NamedTuple):
-    """0 lets the kernel pick."""
+    """The ports of a node's servers. With 0, the kernel picks one."""
 
     agent: int = 0
     gcs: int = 0
@@ -41,13 +42,17 @@ class Ports(NamedTuple):
     metrics: int = 0
 
 
-def say(text: str) -> None:
-    with suppress(OSError):  # a full disk costs the log, and no more
+def log(text: str) -> None:
+    """Writes a line to the node's log."""
+    with suppress(OSError):  # a full disk must not end the node
         os.write(1, f"{time.strftime('%H:%M:%S')} {text}\n".encode(errors="replace"))
 
 
 def drop_foreign_packages(env: dict[str, str]) -> str:
-    """`module load` adds folders that would shadow the locked packages. Returns the first."""
+    """Removes package folders from PYTHONPATH. Returns the first of them, or "" if there is none.
+
+    `module load` adds such folders, and they would shadow the locked packages.
+    """
     folders = env.get("PYTHONPATH", "").split(":")
     foreign = [f for f in folders if f.rstrip("/").endswith(("site-packages", "dist-packages"))]
     if foreign:
@@ -56,7 +61,10 @@ def drop_foreign_packages(env: dict[str, str]) -> str:
 
 
 def hide_launchers_venv(env: dict[str, str], links: Path) -> None:
-    """Its pip and its tools belong to another Python. `launcher` itself stays, through `links`."""
+    """Takes launcher's virtual environment off PATH, since its tools belong to another Python.
+
+    The folder `links` takes its place, with a symbolic link to `launcher` alone.
+    """
     folders = env.get("PATH", "").split(":")
     for position, folder in enumerate(folders):
         program = os.path.join(folder, "launcher")
@@ -70,6 +78,7 @@ def hide_launchers_venv(env: dict[str, str], links: Path) -> None:
 
 
 def ray_version() -> str:
+    """Returns the installed Ray's version without importing it, or "" if it is not found."""
     found = (path.stem for folder in sys.path for path in Path(folder).glob("ray-*.dist-info"))
     return next(found, "").partition("-")[2]
 
@@ -79,6 +88,8 @@ def ray_release() -> list[int]:
 
 
 class NodeContext:
+    """One node's settings, from the arguments that scripts/node.sh passes and from the plan."""
+
     def __init__(self, argv: list[str]) -> None:
         parser = argparse.ArgumentParser()
         options = "attempt rank name shell staged-at staged-kb short temp spill store"
@@ -88,51 +99,56 @@ class NodeContext:
         self.attempt = Attempt(Path(given.attempt))
         self.rank = int(given.rank)
         self.name: str = given.name
-        self.shell = int(given.shell)
+        self.script_pid = int(given.shell)
         self.staged_at: str = given.staged_at
-        self.staged = int(given.staged_kb) * 1024
-        self.short, self.temp = Path(given.short), Path(given.temp)
-        self.spill, self.store = Path(given.spill), Path(given.store)
+        self.staged_bytes = int(given.staged_kb) * 1024
+        self.socket_dir = Path(given.short)  # its path is short enough for Unix sockets
+        self.temp_dir = Path(given.temp)
+        self.spill_dir = Path(given.spill)
+        self.store_dir = Path(given.store)
         self.folder = self.attempt.node(self.rank)
-        self.plan: dict[str, Any] = load(self.attempt.plan)
-        self.resources: dict[str, Any] = self.plan["resources"]
-        self.secrets: dict[str, Any] = load(self.attempt.secrets)
+        self.plan: Plan = load(self.attempt.plan)
+        self.resources = self.plan["resources"]
+        self.secrets: Secrets = load(self.attempt.secrets)
         self.python = ".".join(map(str, sys.version_info[:3]))
-        # An added node has a folder of its own, and finds its head in the attempt's.
-        self.addition: dict[str, int] | None = load(self.attempt.addition)
-        self.joins = (
-            self.attempt.numbered(self.addition["attempt"]) if self.addition else self.attempt
-        )
-        self.id = f"{self.attempt.folder.name}.{self.rank}" if self.addition else str(self.rank)
-        self.is_head = not self.rank and not self.addition
-        self.may_restart = int(self.joins.folder.name) <= self.plan["max_restarts"]
-        self.one_host: bool = self.plan["one_host"]
-        self.ports, self.dashboard_host = Ports(), "127.0.0.1"
-        self.address = ""  # found by trying, unless the platform says
+        # A job that `scale` added has a folder of its own, and finds its head in the attempt's.
+        self.worker_job: WorkerJob | None = load(self.attempt.addition)
+        if self.worker_job:
+            self.head_attempt = self.attempt.numbered(self.worker_job["attempt"])
+            self.id = f"{self.attempt.folder.name}.{self.rank}"
+        else:
+            self.head_attempt = self.attempt
+            self.id = str(self.rank)
+        self.is_head = not self.rank and not self.worker_job
+        self.may_restart = int(self.head_attempt.folder.name) <= self.plan["max_restarts"]
+        self.one_host = self.plan["one_host"]
+        self.ports = Ports()
+        self.dashboard_host = "127.0.0.1"
+        self.address = ""  # if empty, the nodes find out which address works
         self.ray_logs: Path | None = self.folder / "ray"
         if ray_release() < [2, 55]:
-            # Its workers spill to the head's path, whatever they are told, so all must share it.
-            self.spill = self.folder / "spill"
+            # Older workers always spill to the head's path, so it must be on shared storage.
+            self.spill_dir = self.folder / "spill"
 
     def prepare(self) -> None:
-        """What a node has to do that its scripts have not done."""
+        """Does any setup that no node script has done. By default there is none."""
 
-    def share(self) -> dict[str, int]:
-        """What Ray may hand out on this node."""
+    def ray_share(self) -> RayShare:
+        """Returns what Ray may hand out on this node."""
         cpus = self.resources["cpus"]
         if self.is_head and self.plan["command"] and cpus > 1:
             cpus -= 1
-        room = shutil.disk_usage(self.store).free
+        room = shutil.disk_usage(self.store_dir).free
         store, heap = split_memory(
             self.resources["memory"],
-            self.staged,
+            self.staged_bytes,
             HEAD_OVERHEAD if self.is_head else WORKER_OVERHEAD,
             room // self.resources["nodes"] if self.one_host else room,
         )
         return {"cpus": cpus, "gpus": self.resources["gpus"], "heap": heap, "object_store": store}
 
     def environment(self) -> dict[str, str]:
-        """The variables for Ray, its tasks and the command."""
+        """Returns the environment variables for Ray, its tasks and the command."""
         env = {**self.plan["variables"], **self._inherited(), **self.secrets["environment"]}
         for stray in (
             "RAY_ADDRESS",
@@ -141,13 +157,13 @@ class NodeContext:
             "RAY_REDIS_ADDRESS",
         ):
             env.pop(stray, None)
-        (self.temp / "tmp").mkdir(exist_ok=True)
+        (self.temp_dir / "tmp").mkdir(exist_ok=True)
         env.update(
             LAUNCHER_CLUSTER=self.plan["name"],
             LAUNCHER_NODE_NAME=self.name,
             LAUNCHER_OUTPUT_DIR=str(self.attempt.output),
-            TMPDIR=self.secrets["environment"].get("TMPDIR", str(self.temp / "tmp")),
-            RAY_TMPDIR=str(self.short),
+            TMPDIR=self.secrets["environment"].get("TMPDIR", str(self.temp_dir / "tmp")),
+            RAY_TMPDIR=str(self.socket_dir),
             DASHBOARD_METRIC_PORT="0",
             AUTOSCALER_METRIC_PORT="0",
             **NO_USAGE_REPORT,
@@ -155,7 +171,7 @@ class NodeContext:
         )
         env.setdefault("PYTHONUNBUFFERED", "1")
         if sys.version_info < (3, 10):
-            # Its subprocess really forks, and gRPC's fork handlers then crash Ray's agent at times.
+            # There, subprocess uses fork(), and gRPC's fork handlers sometimes crash Ray's agent.
             env.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         # Ray sizes these pools by the host's cores, of which the job may have few.
         for pool in (
@@ -173,43 +189,47 @@ class NodeContext:
             # Despite the name, this is what keeps Ray on the loopback address on Linux too.
             env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         if self.one_host and self.plan["devices_variable"]:
-            slot = self.rank + (self.addition["first"] if self.addition else 0)
+            slot = self.rank + (self.worker_job["first"] if self.worker_job else 0)
             first = slot * self.resources["gpus"]
             devices = self.resources["devices"][first : first + self.resources["gpus"]]
             env[self.plan["devices_variable"]] = ",".join(devices)
         return env
 
     def notice(self, text: str) -> None:
+        """Saves a remark that clients show to the user."""
         with suppress(OSError), (self.folder / "notices").open("a") as file:
             print(text, file=file)
 
     def _inherited(self) -> dict[str, str]:
         env = dict(os.environ)
-        hide_launchers_venv(env, self.temp / "bin")
-        foreign = "PYTHONPATH" not in self.secrets["environment"] and drop_foreign_packages(env)
-        if foreign:
-            self.notice(f"left {foreign} out of PYTHONPATH; --setenv PYTHONPATH keeps it")
+        hide_launchers_venv(env, self.temp_dir / "bin")
+        if "PYTHONPATH" not in self.secrets["environment"]:
+            foreign = drop_foreign_packages(env)
+            if foreign:
+                self.notice(f"left {foreign} out of PYTHONPATH; --setenv PYTHONPATH keeps it")
         return env
 
     def _authentication(self) -> dict[str, str]:
         if not self.plan["auth"]:
             return {"RAY_AUTH_MODE": "disabled"}
-        # Every Ray process reads it, so it gets a copy off the shared file system.
-        path = self.short / "token"
+        # Every Ray process reads it, so a local copy spares the shared file system.
+        path = self.socket_dir / "token"
         path.touch(0o600)
         path.write_text(self.secrets["token"])
         return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(path)}
 
     def raise_limits(self) -> None:
+        """Raises the soft limits to the hard ones. Raises NodeError if those are too low."""
         needs = limits_needed(self.resources["cpus"])
         for limit, flag, what in (
             (resource.RLIMIT_NOFILE, "-n", "open files"),
             (resource.RLIMIT_NPROC, "-u", "processes and threads"),
         ):
-            hard, needed = resource.getrlimit(limit)[1], needs[flag]
+            hard = resource.getrlimit(limit)[1]
+            needed = needs[flag]
             resource.setrlimit(limit, (hard, hard))
             if hard != resource.RLIM_INFINITY and hard < needed:
-                raise Failure(
+                raise NodeError(
                     f"`ulimit {flag}` allows {hard} {what}, and Ray needs about {needed} here\n"
                     "try: fewer --cpus, or ask the site to raise the hard limit"
                 )

@@ -1,4 +1,4 @@
-"""Copies Ray's logs to lasting storage while they grow."""
+"""Copies Ray's logs to persistent storage while they grow."""
 
 from __future__ import annotations
 
@@ -8,25 +8,31 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-_INTERVAL = 20
+_INTERVAL_SECONDS = 20
 
 
 class LogCopy:
+    """Mirrors the folder `source` in `target`. With no target, it does nothing."""
+
     def __init__(self, source: Path, target: Path | None) -> None:
-        self._source, self._target = source, target
+        self._source = source
+        self._target = target
         self._copied: dict[Path, tuple[int, int]] = {}  # inode and length
         self._lock = threading.Lock()
 
     def start(self) -> None:
-        def keep_up() -> None:
-            while not threading.Event().wait(_INTERVAL):
-                self.catch_up()
+        def copy_periodically() -> None:
+            while not threading.Event().wait(_INTERVAL_SECONDS):
+                self.copy_new()
 
-        threading.Thread(target=keep_up, daemon=True).start()
+        threading.Thread(target=copy_periodically, daemon=True).start()
 
-    def catch_up(self) -> None:
+    def copy_new(self) -> None:
+        """Copies what has been written since the last call."""
+        if not self._target:
+            return
         with self._lock:
-            for folder, _, names in os.walk(self._source) if self._target else ():
+            for folder, _, names in os.walk(self._source):
                 for name in names:
                     # A log may be rotated away, and a full disk must not end the job.
                     with suppress(OSError):
@@ -37,7 +43,7 @@ class LogCopy:
         inode, length = self._copied.get(path, (status.st_ino, 0))
         if inode != status.st_ino or status.st_size < length:
             length = 0
-        if status.st_size == length:  # most are empty, and cost a shared file system dearly
+        if status.st_size == length:  # most logs are empty, and shared storage is slow
             return
         assert self._target
         target = self._target / path.relative_to(self._source)

@@ -6,6 +6,7 @@ import sys
 
 
 def main() -> None:
+    """Runs the role that the first argument names, and imports only what that role needs."""
     role = sys.argv.pop(1)
     if role == "agent":
         from .context import NodeContext
@@ -13,25 +14,31 @@ def main() -> None:
         from .worker import Worker
 
         context = NodeContext(sys.argv[1:])
-        (Head if context.is_head else Worker)(context).live()
+        agent = Head(context) if context.is_head else Worker(context)
+        agent.main()
     elif role in ("head-pod", "worker-pod"):
         from . import pod
 
-        pod.live(role.partition("-")[0])
-    elif role in ("run", "door"):
+        pod.main(role.partition("-")[0])
+    elif role == "run":
         from . import standalone
 
-        {"run": standalone.run, "door": standalone.serve_job_shell}[role]()
+        standalone.run()
+    elif role == "door":
+        from . import standalone
+
+        standalone.serve_job_shell()
     elif role == "ray-start":
         from . import ray_start
 
         ray_start.start()
     else:
-        from . import ray_queries as running
+        from . import ray_queries
 
-        {
-            "activity": running.report_activity,
-            "client-server": running.serve_clients,
-            "drain": running.drain,
-            "timeline": running.save_timeline,
-        }[role]()
+        queries = {
+            "activity": ray_queries.report_activity,
+            "client-server": ray_queries.serve_clients,
+            "drain": ray_queries.drain,
+            "timeline": ray_queries.save_timeline,
+        }
+        queries[role]()

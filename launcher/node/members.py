@@ -1,4 +1,4 @@
-"""The head's list of its workers: those that it began with, and those that came and went."""
+"""The head's list of its workers: the original ones, those added later, and those that left."""
 
 from __future__ import annotations
 
@@ -7,43 +7,50 @@ import threading
 from contextlib import suppress
 from typing import Any
 
+from .schema import DepartedNode, ListedNode, ListedWorker, MemberList, NodeFacts
 from .wire import Link
 
 
 class Member:
-    """A worker, as the head sees it. `id` is its rank; for an added one, ADDITION.RANK."""
+    """A worker, as the head sees it. `id` is its rank, or JOB.RANK if `scale` added it."""
 
     def __init__(self, link: Link, id: str, name: str, via: str) -> None:
-        self.link, self.id, self.name = link, id, name
+        self.link = link
+        self.id = id
+        self.name = name
         self.via = via  # which of the head's addresses it reached
-        self.facts: dict[str, Any] | None = None
-        self.gone = ""
-        self.last_words = ""
+        self.facts: NodeFacts | None = None  # None until its Ray is up
+        self.gone = ""  # how its connection ended, if it has
+        self.leaving_reason = ""  # what it said before it left
         self.draining = False
-        self.holds = ""  # what keeps it from going, while it drains
-        self.answered = False
+        self.holds = ""  # what keeps it from leaving, while it drains
+        self.answered = False  # whether it has answered the last ping
 
     @property
-    def is_vital(self) -> bool:
+    def is_required(self) -> bool:
         """Whether the cluster fails without it."""
         return self.id.isdigit() and not self.draining
 
-    def send_message(self, **news: object) -> None:
+    def send_message(self, **message: object) -> None:
+        """Ignores a broken connection, which the thread that receives from it will report."""
         with suppress(OSError):
-            self.link.send_message(**news)
+            self.link.send_message(**message)
 
-    def receive_message(self, message: dict[str, Any]) -> None:
+    def update(self, message: dict[str, Any]) -> None:
+        """Takes note of a message from the worker."""
         self.facts = message.get("facts", self.facts)
         self.holds = message.get("holds", self.holds)
-        self.last_words = message.get("leaving", self.last_words)
+        self.leaving_reason = message.get("leaving", self.leaving_reason)
         self.answered = self.answered or "present" in message
 
 
 class Members:
+    """Every worker that has joined. Several threads may use it at once."""
+
     def __init__(self, head_name: str) -> None:
         self._head_name = head_name
         self._by_id: dict[str, Member] = {}
-        self._news: dict[str, object] = {}  # all that the workers were told, for latecomers
+        self._broadcasts: dict[str, object] = {}  # repeated to workers that join later
         self._unwanted: set[str] = set()
         self._lock = threading.Lock()
         self.changed = threading.Event()
@@ -55,6 +62,7 @@ class Members:
         return list(self._by_id.values())
 
     def admit(self, member: Member) -> None:
+        """Adds a worker under a name that is not in use, and sends it the earlier broadcasts."""
         with self._lock:
             # A scheduler may put an added node on a host that has one already.
             taken = {self._head_name, *(other.name for other in self.all() if not other.gone)}
@@ -63,16 +71,20 @@ class Members:
                 member.name = next(name for name in names if name not in taken)
             self._by_id[member.id] = member
             member.draining = member.id in self._unwanted
-            member.link.send_message(**self._news, **({"drain": 0} if member.draining else {}))
+            welcome = dict(self._broadcasts)
+            if member.draining:
+                welcome["drain"] = 0
+            member.link.send_message(**welcome)
 
-    def send_message(self, **news: object) -> None:
+    def broadcast(self, **message: object) -> None:
+        """Sends a message to every worker, including those that join later."""
         with self._lock:
-            self._news.update(news)
+            self._broadcasts.update(message)
             for member in self._by_id.values():
-                member.send_message(**news)
+                member.send_message(**message)
 
     def drain(self, ids: list[str], seconds: float | None) -> None:
-        """One that has not joined yet is sent away when it does."""
+        """Tells these workers to drain. One that has not joined yet is told when it does."""
         with self._lock:
             self._unwanted.update(ids)
             for member in filter(None, map(self._by_id.get, ids)):
@@ -80,22 +92,35 @@ class Members:
                 member.send_message(drain=seconds)
         self.changed.set()
 
-    def call_roll(self) -> None:
+    def ping_all(self) -> None:
         for member in self.all():
             member.answered = False
             member.send_message(roll_call=True)
 
     def all_answered(self) -> bool:
-        return all(member.answered or not member.is_vital for member in self.all())
+        return all(member.answered or not member.is_required for member in self.all())
 
-    def listing(self, head: dict[str, Any]) -> dict[str, Any]:
-        nodes, left = [head], []
+    def listing(self, head: ListedNode) -> MemberList:
+        """Returns the contents of members.json, with the original nodes before the added ones."""
+        nodes = [head]
+        left: list[DepartedNode] = []
         for member in self.all():
             if member.gone:
-                why = member.last_words or f"was lost: {member.gone}"
+                why = member.leaving_reason or f"was lost: {member.gone}"
                 left.append({"id": member.id, "name": member.name, "why": why})
             elif member.facts:
-                state = {"id": member.id, "draining": member.draining, "holds": member.holds}
-                nodes.append({**member.facts, "name": member.name, **state})
-        nodes.sort(key=lambda node: [len(node["id"].split(".")), *map(int, node["id"].split("."))])
+                node: ListedWorker = {
+                    **member.facts,
+                    "name": member.name,
+                    "id": member.id,
+                    "draining": member.draining,
+                    "holds": member.holds,
+                }
+                nodes.append(node)
+        nodes.sort(key=_position)
         return {"nodes": nodes, "left": left, "unwanted": sorted(self._unwanted)}
+
+
+def _position(node: ListedNode) -> tuple[int, list[int]]:
+    numbers = [int(part) for part in node["id"].split(".")]
+    return len(numbers), numbers

@@ -1,4 +1,4 @@
-"""This node's addresses, found without asking anything outside it."""
+"""This node's addresses, found without contacting another host."""
 
 from __future__ import annotations
 
@@ -7,18 +7,20 @@ import socket
 import struct
 from contextlib import suppress
 
-from .context import Failure
+from .context import NodeError
 
 LOOPBACK = "127.0.0.1"
-_GET_FLAGS, _GET_ADDRESS, _UP = 0x8913, 0x8915, 1
+_GET_FLAGS = 0x8913  # SIOCGIFFLAGS
+_GET_ADDRESS = 0x8915  # SIOCGIFADDR
+_UP = 1  # IFF_UP
 
 
 def candidates(interface: str) -> list[str]:
-    """Addresses that other nodes might reach, likeliest first. The workers find out which."""
+    """Returns the addresses that other nodes might reach, likeliest first, or `interface`'s own."""
     by_interface = _interfaces()
     if interface:
         if interface not in by_interface:
-            raise Failure(
+            raise NodeError(
                 f"the interface {interface} has no IPv4 address here\n"
                 f"try: one of {', '.join(by_interface)} for `interface` in the site profile"
             )
@@ -31,20 +33,21 @@ def candidates(interface: str) -> list[str]:
     return own or [LOOPBACK]
 
 
-def facing(address: str) -> str:
-    """Our address on the route to `address`. Connecting a UDP socket sends nothing."""
+def address_towards(address: str) -> str:
+    """Returns our address on the route to `address`. Connecting a UDP socket sends nothing."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((address, 9))
         return str(probe.getsockname()[0])
 
 
 def free_port() -> int:
-    """For a server that cannot say which port the kernel gave it."""
+    """Returns a port that is free now, for a server that cannot report the one it was given."""
     with socket.create_server(("", 0)) as probe:
         return int(probe.getsockname()[1])
 
 
 def _interfaces() -> dict[str, str]:
+    """Returns the IPv4 address of each interface that is up."""
     found = {}
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():

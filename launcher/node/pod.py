@@ -13,57 +13,68 @@ from contextlib import suppress
 from pathlib import Path
 
 from .attempt import Attempt, load
-from .context import Failure, NodeContext
+from .context import NodeContext, NodeError
 from .pod_common import FileTail, every
 from .pod_head import PodHead
-from .pod_layout import CLUSTER, INPUTS, PORTS, WORKDIR
+from .pod_layout import CLUSTER, INPUTS, PORTS, WORKDIR, kube_settings
 from .pod_record import PodRecord, retry_api
 from .pod_worker import PodWorker
-from .ray_node import own_program
+from .ray_node import agent_command
+from .schema import Plan
 
 
-def live(role: str) -> None:
-    terminated, terminal = threading.Event(), os.dup(1)
+def main(role: str) -> None:
+    """Runs the agent for the role "head" or "worker", and again for each further attempt."""
+    terminated = threading.Event()
+    container_log = os.dup(1)
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
-    restarted, is_head = CLUSTER.exists(), role == "head"
-    context = PodSetting(int(not is_head), _next_attempt() if is_head else 1)
-    keeping = os.O_APPEND if is_head else os.O_APPEND | os.O_TRUNC
-    log = os.open(context.folder / "log", os.O_WRONLY | os.O_CREAT | keeping)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    shown = [
-        FileTail(f)
-        for f in (context.folder / "log", context.attempt.stdout, context.attempt.stderr)
-    ]
-    every(1, lambda: [os.write(terminal, file.more()) for file in shown])
+    restarted = CLUSTER.exists()
+    is_head = role == "head"
+    context = PodContext(rank=0 if is_head else 1, number=_next_attempt() if is_head else 1)
+    mode = os.O_APPEND if is_head else os.O_APPEND | os.O_TRUNC
+    node_log = os.open(context.folder / "log", os.O_WRONLY | os.O_CREAT | mode)
+    os.dup2(node_log, 1)
+    os.dup2(node_log, 2)
+    files = (context.folder / "log", context.attempt.stdout, context.attempt.stderr)
+    tails = [FileTail(file) for file in files]
+
+    def copy_to_container_log() -> None:
+        for tail in tails:
+            os.write(container_log, tail.read_new())
+
+    every(1, copy_to_container_log)
     agent = PodHead(context, restarted) if is_head else PodWorker(context)
-    agent.live()
+    agent.main()
     if agent.signalled:
         terminated.set()
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     # KubeRay would start a pod that exits again, so it stays until it is removed.
-    while not terminated.wait(0.2 if is_head else 2) and not agent.goes_again:
+    while not terminated.wait(0.2 if is_head else 2) and not agent.runs_again:
         pass
-    for file in shown:
-        os.write(terminal, file.more())
+    copy_to_container_log()
     if not terminated.is_set():
-        os.dup2(terminal, 1)
-        os.dup2(terminal, 2)
-        os.execv(sys.executable, own_program(f"{role}-pod"))
+        os.dup2(container_log, 1)
+        os.dup2(container_log, 2)
+        os.execv(sys.executable, agent_command(f"{role}-pod"))
 
 
 def _next_attempt() -> int:
-    plan, number = load(INPUTS / "inputs/plan.json"), 1
+    """Returns the number of the attempt to run, from the restarts in the cluster's record."""
+    plan: Plan = load(INPUTS / "inputs/plan.json")
+    number = 1
     if plan["max_restarts"]:
-        with suppress(Failure):  # the head will meet it again, and report it
+        with suppress(NodeError):  # the head will get the same error, and report it
             saved = retry_api(PodRecord(Attempt(CLUSTER / "attempts/1"), plan).saved)
             number += sum(key.endswith(".again") for key in saved)
     return number
 
 
-class PodSetting(NodeContext):
+class PodContext(NodeContext):
+    """The context of a pod. No node script runs there, so it creates the folders itself."""
+
     def __init__(self, rank: int, number: int) -> None:
-        attempt, temp = CLUSTER / "attempts" / str(number), Path("/tmp/launcher")
+        attempt = CLUSTER / "attempts" / str(number)
+        temp = Path("/tmp/launcher")
         shutil.rmtree(temp, ignore_errors=True)  # from an earlier Ray in this pod
         for folder in (attempt / "nodes" / str(rank), temp):
             folder.mkdir(parents=True, exist_ok=True)
@@ -74,21 +85,31 @@ class PodSetting(NodeContext):
             "rank": rank,
             "name": socket.gethostname(),
             "shell": os.getpid(),
+            "staged-at": sys.prefix,
+            "staged-kb": 0,
+            "store": "/dev/shm",
+            "short": temp,
+            "temp": temp,
+            "spill": temp / "spill",
         }
-        given.update({"staged-at": sys.prefix, "staged-kb": 0, "store": "/dev/shm"})
-        given.update(short=temp, temp=temp, spill=temp / "spill")
         super().__init__([f"--{option}={value}" for option, value in given.items()])
-        self.ports, self.address, self.spill = PORTS, os.environ["LAUNCHER_POD_IP"], temp / "spill"
-        if self.plan["kube"]["open_dashboard"]:
+        self.ports = PORTS
+        self.address = os.environ["LAUNCHER_POD_IP"]
+        self.spill_dir = temp / "spill"  # for an older Ray too: every pod has this path
+        settings = kube_settings(self.plan)
+        if settings["open_dashboard"]:
             self.dashboard_host = "0.0.0.0"
-        if not rank:
-            self.resources = {**self.resources, **(self.resources["head"] or {})}
-        lasting = self.plan["kube"]["lasting"]
-        self.attempt.output = Path(lasting, "output") if lasting else self.attempt.output
-        self.ray_logs = Path(lasting, "ray", self.name) if lasting else None
+        head_size = self.resources["head"]
+        if head_size and not rank:
+            self.resources = {**self.resources, **head_size}
+        persistent_dir = settings["lasting"]
+        if persistent_dir:
+            self.attempt.output = Path(persistent_dir, "output")
+        self.ray_logs = Path(persistent_dir, "ray", self.name) if persistent_dir else None
         (self.folder / "name").write_text(self.name)
 
     def prepare(self) -> None:
+        """Creates the output and data folders, and unpacks the working folder's snapshot once."""
         self.attempt.output.mkdir(parents=True, exist_ok=True)
         if "LAUNCHER_DATA_DIR" in self.plan["variables"]:
             Path(self.plan["variables"]["LAUNCHER_DATA_DIR"]).mkdir(parents=True, exist_ok=True)
@@ -99,5 +120,5 @@ class PodSetting(NodeContext):
             )
             tar = ["tar", "-xz", "--no-same-owner", "--warning=no-timestamp", "-C", str(WORKDIR)]
             if subprocess.run(tar, input=archive).returncode:
-                raise Failure("the working folder could not be unpacked")
+                raise NodeError("the working folder could not be unpacked")
             Path(f"{WORKDIR}.taken").touch()

@@ -11,12 +11,14 @@ SIGNALLED = "its pod was deleted, evicted or preempted"
 
 
 class FileTail:
-    """What has been added to a file since the last look."""
+    """Follows a growing file."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._offset = path, 0
+        self._path = path
+        self._offset = 0
 
-    def more(self) -> bytes:
+    def read_new(self) -> bytes:
+        """Returns up to 1 MiB of what has been appended since the last call."""
         with suppress(FileNotFoundError), self._path.open("rb") as file:
             file.seek(self._offset)
             data = file.read(1 << 20)
@@ -26,6 +28,8 @@ class FileTail:
 
 
 def every(seconds: float, step: Callable[[], object]) -> None:
+    """Calls `step` periodically in a thread. After an OSError, it retries in three seconds."""
+
     def repeat() -> None:
         pause = seconds
         while not threading.Event().wait(pause):

@@ -1,4 +1,4 @@
-"""The head in a pod. Its folder stands for the cluster's, and it saves that before it goes."""
+"""The head's agent in a pod. The cluster's folder is local there, so it is saved in ConfigMaps."""
 
 from __future__ import annotations
 
@@ -10,73 +10,83 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Callable
 
-from .attempt import FAILURE_CODE, Outcome
-from .context import Failure, Lost, NodeContext, say
+from .attempt import FAILURE_CODE, Outcome, OutcomeKind
+from .context import NodeContext, NodeError, NodeLostError, log
 from .head import Head
 from .limits import Lease
 from .members import Member
 from .pod_common import SIGNALLED, every
-from .pod_layout import CLUSTER
-from .pod_record import CLAIM, ROOM, PodRecord, key_of, retry_api
+from .pod_layout import CLUSTER, kube_settings
+from .pod_record import CAPACITY, CLAIM, PodRecord, key_of, retry_api
 from .wire import STDOUT, Link
 
-_CLEARING_SECONDS, _LEASE_SECONDS, _QUEUE_SECONDS = 300, 1800, 7 * 86400
+_CLEANUP_SECONDS = 300  # how long after the walltime the timer removes the cluster
+_TIMER_SECONDS = 1800  # long enough to outlast an outage of the API
+_QUEUE_SECONDS = 7 * 86400
 
 
 class PodHead(Head):
     def __init__(self, context: NodeContext, restarted: bool) -> None:
         super().__init__(context)
-        self._record, self._restarted = PodRecord(self.attempt, context.plan), restarted
-        self._saving, self._joining = threading.Lock(), threading.Lock()
+        self._record = PodRecord(self.attempt, context.plan)
+        self._restarted = restarted  # whether an earlier container ran in this pod
+        self._saving = threading.Lock()
+        self._joining = threading.Lock()
         self._ranks = itertools.count(1)
-        self._behind: dict[Link, dict[Path, int]] = {}  # how far each client has read each file
-        self._logged, self._is_first = 0, False
-        self.goes_again = False
+        self._read_offsets: dict[Link, dict[Path, int]] = {}  # for each client and file
+        self._saved_log_bytes = 0
+        self._is_first = False  # whether this is the attempt's first head
+        self.runs_again = False
 
     def run(self) -> None:
         try:
             saved = retry_api(self._record.saved)
-        except Failure as error:
+        except NodeError as error:
             # With no record to write to, the pod's own status is all that a client can see.
             with suppress(OSError):
                 Path("/dev/termination-log").write_text(f"the head {error}")
             os._exit(1)
         if key_of(self.attempt.started) in saved:
             how = "restarted, most likely for want of memory" if self._restarted else "replaced"
-            raise Lost(f"the node was lost: its pod was {how}")
+            raise NodeLostError(f"the node was lost: its pod was {how}")
         self._is_first = True
         self.attempt.started.touch()
-        retry_api(self._record.save_signs)
-        retry_api(self._wind_timer)
-        every(_LEASE_SECONDS / 6, self._wind_timer)
-        every(0.2, lambda: self._save(self._record.save_signs))
-        every(30, lambda: self._save(self._save_recent_logs))
+        retry_api(self._record.save_state)
+        retry_api(self._extend_timer)
+        every(_TIMER_SECONDS / 6, self._extend_timer)
+        every(0.2, lambda: self._save_locked(self._record.save_state))
+        every(30, lambda: self._save_locked(self._save_recent_logs))
         super().run()
 
-    def outcome(self, kind: str, message: str, rank: int | None = None) -> Outcome:
-        signalled = kind == "signalled"
-        return super().outcome(*(("lost", SIGNALLED) if signalled else (kind, message)), rank)
+    def outcome(self, kind: OutcomeKind, message: str, rank: int | None = None) -> Outcome:
+        if kind == "signalled":
+            return super().outcome("lost", SIGNALLED, rank)
+        return super().outcome(kind, message, rank)
 
-    def live(self) -> None:
+    def main(self) -> None:
         try:
-            super().live()
+            super().main()
         finally:
             self._let_clients_catch_up()
-            self._saving.acquire()  # for good: nothing may overwrite the last word
-            self._leave_record()
+            self._saving.acquire()  # never released, so that nothing overwrites the final record
+            self._save_final_record()
 
-    def lease(self) -> Lease:
+    def start_lease(self) -> Lease:
         key = key_of(self.attempt.lease)
         return Lease(self.context.plan["lease"], lambda: self._record.saved().get(key, ""))
 
-    def _wind_timer(self) -> None:
-        """If this pod's node dies, nobody winds it again. Half an hour rides out an API outage."""
+    def _extend_timer(self) -> None:
+        """Postpones the cluster's removal. If this pod's node dies, the timer runs out."""
         left = (self._walltime.end or float("inf")) - time.time()
-        self._record.set_timer(int(min(left + _CLEARING_SECONDS, _LEASE_SECONDS)))
+        self._record.set_timer(int(min(left + _CLEANUP_SECONDS, _TIMER_SECONDS)))
 
-    def _leave_record(self) -> None:
-        """A head that takes a lost one's place must keep what that one had saved."""
-        record, attempt = self._record, self.attempt
+    def _save_final_record(self) -> None:
+        """Saves the results, logs and outcome, then removes the cluster unless it restarts.
+
+        A head that replaces a lost one keeps what that one had saved.
+        """
+        record = self._record
+        attempt = self.attempt
         steps: list[Callable[[], object]] = []
         if self._is_first or self._restarted:
             steps += [self._save_results, record.save_logs]
@@ -85,63 +95,72 @@ class PodHead(Head):
             if key_of(attempt.finished) in saved:
                 steps = []
             else:
-                self.goes_again = CLAIM not in saved and self._mark_restart()
-                steps += [attempt.finished.touch, record.save_signs]
-        for step in [*steps, self._await_restart if self.goes_again else record.release]:
+                self.runs_again = CLAIM not in saved and self._mark_restart()
+                steps += [attempt.finished.touch, record.save_state]
+        steps.append(self._extend_timer_for_restart if self.runs_again else record.release)
+        for step in steps:
             try:
                 retry_api(step, 5 if self.signalled else 60)
-            except Failure as error:
-                say(str(error))
+            except NodeError as error:
+                log(str(error))
 
     def _mark_restart(self) -> bool:
+        """Records that another attempt follows, if one should. Returns whether it does."""
         outcome = self.attempt.outcome()
         if not (outcome and outcome.kind in ("walltime", "lost") and self.context.may_restart):
             return False
         self.attempt.again.write_text(outcome.kind)
         return True
 
-    def _await_restart(self) -> None:
-        """Kueue may keep a cluster that it has preempted waiting for long."""
+    def _extend_timer_for_restart(self) -> None:
+        """Allows time for the next start. Kueue may keep a preempted cluster queued for days."""
         queued = _QUEUE_SECONDS if self.context.resources["partition"] else 0
         self._record.set_timer(queued + self.context.plan["start_timeout"])
 
     def _save_results(self) -> None:
-        lost = [] if self.context.plan["kube"]["lasting"] else self._record.save_results()
+        if kube_settings(self.context.plan)["lasting"]:
+            return  # they are on a PVC already
+        lost = self._record.save_results()
         outcome = self.attempt.outcome()
         if lost and outcome and outcome.kind == "exited":
             note = f"these results were too large to keep: {', '.join(lost[:5])}"
             self.attempt.outcome_file.unlink()
-            self.attempt.claim(outcome._replace(message=f"{note}\n  try: --mount pvc:NAME:/PATH"))
+            message = f"{note}\n  try: --mount pvc:NAME:/PATH"
+            self.attempt.set_outcome_if_unset(outcome._replace(message=message))
 
     def _save_recent_logs(self) -> None:
-        """In case this pod is lost with no time to save them whole."""
+        """Saves the ends of the logs, in case this pod is lost before it can save them whole."""
         files = (self.attempt.stdout, self.attempt.stderr, self.context.folder / "log")
         size = sum(file.stat().st_size for file in files if file.exists())
-        if size != self._logged:
-            self._record.save_logs(ROOM // 16)
-            self._logged = size
+        if size != self._saved_log_bytes:
+            self._record.save_logs(CAPACITY // 16)
+            self._saved_log_bytes = size
 
-    def _save(self, step: Callable[[], None]) -> None:
+    def _save_locked(self, step: Callable[[], None]) -> None:
         with self._saving:
             step()
 
     def _let_clients_catch_up(self) -> None:
-        """The record keeps only the end of a long output, and a client should miss none of it."""
+        """Waits until clients have read all the output, since the record keeps only its end."""
 
         def caught_up() -> bool:
-            places = [place for read in list(self._behind.values()) for place in list(read.items())]
-            return all(not path.exists() or path.stat().st_size <= at for path, at in places)
+            # Other threads change these dictionaries, so iterate over copies.
+            return all(
+                not path.exists() or path.stat().st_size <= offset
+                for offsets in list(self._read_offsets.values())
+                for path, offset in list(offsets.items())
+            )
 
         self.children.wait(lambda: self.signalled or caught_up(), 60)
 
-    def lateness(self) -> str:
-        return f"{len(self.not_ready())} of {len(self._workers)} workers have not joined"
+    def describe_late_workers(self) -> str:
+        return f"{len(self.unready_ranks())} of {len(self._worker_ranks)} workers have not joined"
 
     def serve(self, link: Link, request: dict[str, Any]) -> None:
         if request["do"] == "join":
             with self._joining:
                 rank = next(self._ranks)
-            request["id"] = str(rank) if rank in self._workers else f"0.{rank}"
+            request["id"] = str(rank) if rank in self._worker_ranks else f"0.{rank}"
             self.attempt.node(rank).mkdir(exist_ok=True)
             (self.attempt.node(rank) / "name").write_text(request["name"])
         if request["do"] == "read":
@@ -149,26 +168,29 @@ class PodHead(Head):
         else:
             super().serve(link, request)
 
-    def hear_from(self, member: Member, message: dict[str, Any]) -> None:
-        super().hear_from(member, message)
+    def handle_message(self, member: Member, message: dict[str, Any]) -> None:
+        super().handle_message(member, message)
         rank = int(member.id.rpartition(".")[2])
         if "log" in message:
-            with (self.attempt.node(rank) / "log").open("ab") as log:
-                log.write(os.fsencode(message["log"]))
-        if "failure" in message and member.is_vital:
+            with (self.attempt.node(rank) / "log").open("ab") as file:
+                file.write(os.fsencode(message["log"]))
+        if "failure" in message and member.is_required:
             kind, phase, text = message["failure"]
-            self.attempt.claim(Outcome(kind, FAILURE_CODE, phase, rank, text))
+            self.attempt.set_outcome_if_unset(Outcome(kind, FAILURE_CODE, phase, rank, text))
 
     def _serve_reads(self, link: Link) -> None:
-        read = self._behind[link] = {}
+        """Answers a client's requests for parts of files, until it disconnects."""
+        offsets: dict[Path, int] = {}
+        self._read_offsets[link] = offsets
         try:
             while True:
-                asked = link.receive_message()
-                path, data = CLUSTER / asked["path"], b""
+                request = link.receive_message()
+                path = CLUSTER / request["path"]
+                data = b""
                 with suppress(FileNotFoundError), path.open("rb") as file:
-                    file.seek(asked["offset"])
-                    data = file.read(asked["limit"])
+                    file.seek(request["offset"])
+                    data = file.read(request["limit"])
                 link.send(STDOUT, data)
-                read[path] = asked["offset"] + len(data)
+                offsets[path] = request["offset"] + len(data)
         finally:
-            del self._behind[link]
+            del self._read_offsets[link]

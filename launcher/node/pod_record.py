@@ -1,4 +1,4 @@
-"""What of a head pod's folder outlives it: ConfigMaps, written through the cluster's own API."""
+"""Saves a head pod's state, logs and results in ConfigMaps, so that they outlive the pod."""
 
 from __future__ import annotations
 
@@ -18,36 +18,40 @@ from pathlib import Path
 from typing import Any, Callable
 
 from .attempt import Attempt
-from .context import Failure
-from .pod_layout import CLUSTER, INPUTS
+from .context import NodeError
+from .pod_layout import CLUSTER, INPUTS, kube_settings
+from .schema import Plan
 
-OFFSETS, RESULTS = "offsets.json", "results.tar.gz"
-# The head never writes this key, so a client's claim needs no lock to come first.
+OFFSETS = "offsets.json"
+RESULTS = "results.tar.gz"
+# The key for an outcome that a client sets. The head never writes it, so it needs no lock.
 CLAIM = "claim"
-ROOM = 950_000  # a ConfigMap holds 1 MiB
-_MOST_READ = 32 << 20
+CAPACITY = 950_000  # a ConfigMap holds 1 MiB
+_MAX_READ_BYTES = 32 << 20
 
 
 def key_of(path: Path) -> str:
+    """Returns the ConfigMap key for a file in the cluster's folder."""
     return ".".join(path.relative_to(CLUSTER).parts)
 
 
 def retry_api(step: Callable[[], Any], seconds: float = 60) -> Any:
+    """Calls `step` until it succeeds. Raises NodeError on a 404, or once `seconds` have passed."""
     deadline = time.monotonic() + seconds
     while True:
         try:
             return step()
         except OSError as error:
             if time.monotonic() > deadline or getattr(error, "code", 0) == 404:
-                raise Failure(f"cannot use the Kubernetes API: {error}") from None
+                raise NodeError(f"cannot use the Kubernetes API: {error}") from None
         time.sleep(1)
 
 
 def compressed_end(path: Path, room: int) -> tuple[int, bytes]:
-    """As much of a file's end as fits in `room` once compressed, and where that part begins."""
+    """Compresses as much of a file's end as fits in `room`. Returns its offset and the data."""
     with path.open("rb") as file:
         size = file.seek(0, os.SEEK_END)
-        file.seek(size - min(size, _MOST_READ, room * 40))
+        file.seek(size - min(size, _MAX_READ_BYTES, room * 40))
         text = file.read(size - file.tell())
     packed = gzip.compress(text, 6)
     while len(packed) > room and text:
@@ -57,67 +61,87 @@ def compressed_end(path: Path, room: int) -> tuple[int, bytes]:
 
 
 class PodRecord:
-    """Its token is good for these three ConfigMaps and for the timer, and for nothing else."""
+    """The cluster's three ConfigMaps and its timer, which are all that the pod's token may use.
 
-    def __init__(self, attempt: Attempt, plan: dict[str, Any]) -> None:
+    The timer is a Job that owns the RayCluster, so that its deadline removes the cluster.
+    """
+
+    def __init__(self, attempt: Attempt, plan: Plan) -> None:
         self._attempt = attempt
-        self._name, self._namespace = plan["kube"]["stem"], plan["kube"]["namespace"]
+        self._name = kube_settings(plan)["stem"]
+        self._namespace = kube_settings(plan)["namespace"]
         self._timer = f"/apis/batch/v1/namespaces/{self._namespace}/jobs/{self._name}"
-        self._restarts: int = plan["max_restarts"]
+        self._restarts = plan["max_restarts"]
         self._sent: dict[str, str] = {}
 
     def saved(self) -> dict[str, str]:
-        return dict(self._call("GET", self._map(""))["data"])
+        """Returns the saved state files, by key."""
+        return dict(self._call("GET", self._config_map(""))["data"])
 
-    def save_signs(self) -> None:
-        """The small files, all in one change, so that a client never sees half of an ending."""
+    def save_state(self) -> None:
+        """Saves the state files in one request, so that a client never sees half of an ending."""
         attempt = self._attempt
-        files = [attempt.finished, attempt.outcome_file, attempt.ready, attempt.head]
-        files += [attempt.started, attempt.again, attempt.members, attempt.warning]
-        files += [*attempt.folder.glob("nodes/*/name")]
+        files = [
+            attempt.finished,
+            attempt.outcome_file,
+            attempt.ready,
+            attempt.head,
+            attempt.started,
+            attempt.again,
+            attempt.members,
+            attempt.warning,
+            *attempt.folder.glob("nodes/*/name"),
+        ]
         texts = {key_of(f): f.read_text("utf-8", "replace") for f in files if f.exists()}
         if texts != self._sent:
-            self._call("PATCH", self._map(""), {"data": texts})
+            self._call("PATCH", self._config_map(""), {"data": texts})
             self._sent = texts
 
-    def save_logs(self, room: int = ROOM) -> None:
-        attempt, packed, offsets = self._attempt, {}, {}
+    def save_logs(self, room: int = CAPACITY) -> None:
+        """Saves the ends of the nodes' logs and of the command's output, in `room` bytes."""
+        attempt = self._attempt
+        packed = {}
+        offsets = {}
         if self._restarts:  # the attempts share the room: half for the last, half for the rest
             room //= 2 * (self._restarts if attempt.again.exists() else 1)
-            kept = self._call("GET", self._map("-logs")).get("data", {})
+            kept = self._call("GET", self._config_map("-logs")).get("data", {})
             offsets = json.loads(kept.get(OFFSETS, "{}"))
         nodes = sorted(attempt.folder.glob("nodes/*/log"))
-        # Each takes no more than its part of what is left, and the last takes all of it.
-        parts = [(log, 0.15 / len(nodes)) for log in nodes]
+        # Each cost no more than its part of what is left, and the last cost all of it.
+        parts = [(path, 0.15 / len(nodes)) for path in nodes]
         for path, part in [*parts, (attempt.stderr, 0.4), (attempt.stdout, 1)]:
             if path.exists():
                 key = key_of(path)
                 offsets[key], data = compressed_end(path, int(room * part))
-                packed[key], room = base64.b64encode(data).decode(), room - len(data)
+                packed[key] = base64.b64encode(data).decode()
+                room -= len(data)
         change = {"data": {OFFSETS: json.dumps(offsets)}, "binaryData": packed}
-        self._call("PATCH", self._map("-logs"), change)
+        self._call("PATCH", self._config_map("-logs"), change)
 
     def save_results(self) -> list[str]:
-        """Keeps the smallest files of LAUNCHER_OUTPUT_DIR that fit, and names the rest."""
-        folder, buffer, lost, room = self._attempt.output, io.BytesIO(), [], ROOM
+        """Saves the smallest files of LAUNCHER_OUTPUT_DIR that fit. Returns the others' names."""
+        folder = self._attempt.output
+        buffer = io.BytesIO()
+        lost = []
+        room = CAPACITY
         files = sorted((f.stat().st_size, f) for f in folder.rglob("*") if f.is_file())
         with tarfile.open(fileobj=buffer, mode="w:gz", dereference=True) as tar:
             for size, file in files:
-                takes = 200 + (
+                cost = 200 + (
                     len(gzip.compress(file.read_bytes(), 6)) if size < 20 * room else size
                 )
-                if takes > room:
+                if cost > room:
                     lost.append(str(file.relative_to(folder)))
                 else:
                     tar.add(file, str(file.relative_to(folder)))
-                    room -= takes
+                    room -= cost
         if files:
             packed = {RESULTS: base64.b64encode(buffer.getvalue()).decode()}
-            self._call("PATCH", self._map("-results"), {"binaryData": packed})
+            self._call("PATCH", self._config_map("-results"), {"binaryData": packed})
         return lost
 
     def set_timer(self, seconds: int) -> None:
-        """Kubernetes itself removes the cluster this long from now, whatever becomes of us."""
+        """Has Kubernetes remove the cluster in `seconds` from now, even if this pod is gone."""
         timer = self._call("GET", self._timer)
         began = timer["status"].get("startTime") or timer["metadata"]["creationTimestamp"]
         used = time.time() - calendar.timegm(time.strptime(began, "%Y-%m-%dT%H:%M:%SZ"))
@@ -125,14 +149,15 @@ class PodRecord:
         self._call("PATCH", self._timer, {"spec": limit})
 
     def release(self) -> None:
-        """The timer owns the RayCluster and all that it needs."""
+        """Removes the cluster, by deleting the timer that owns its objects."""
         self._call("DELETE", self._timer, {"propagationPolicy": "Background"})
 
-    def _map(self, suffix: str) -> str:
+    def _config_map(self, suffix: str) -> str:
         return f"/api/v1/namespaces/{self._namespace}/configmaps/{self._name}{suffix}"
 
     def _call(self, method: str, path: str, body: object = None) -> Any:
-        host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
+        host = os.environ["KUBERNETES_SERVICE_HOST"]
+        port = os.environ["KUBERNETES_SERVICE_PORT"]
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         token = (INPUTS / "api/token").read_text().strip()
         request = urllib.request.Request(
@@ -143,9 +168,12 @@ class PodRecord:
         )
         trust = ssl.create_default_context(cafile=INPUTS / "api/ca.crt")
         trust.verify_flags &= ~ssl.VERIFY_X509_STRICT  # older clusters' CAs would not pass
-        direct = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trust)
+        opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}),
+            urllib.request.HTTPSHandler(context=trust),
+        )
         try:
-            with urllib.request.build_opener(*direct).open(request, timeout=10) as answer:
+            with opener.open(request, timeout=10) as answer:
                 return json.load(answer)
         except (HTTPException, ValueError) as error:
             raise ConnectionError(error) from None

@@ -18,7 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Callable, NoReturn, TypedDict
 
-from .context import say
+from .context import log
 
 # The raylet starts this in place of each of Ray's agents. It passes its arguments to the forked
 # agent, and exits when that does.
@@ -145,7 +145,7 @@ def raylet_with_agents(folder: Path) -> Spare:
         argv = program["argv"]
         for flag, path in sockets.items():
             if not any(word.startswith(flag) for word in argv):
-                say(f"this Ray lacks the raylet's {flag[:-1]}, so that agent is not forked")
+                log(f"this Ray lacks the raylet's {flag[:-1]}, so that agent is not forked")
                 os.kill(agents[flag], signal.SIGKILL)
                 os.waitpid(agents[flag], 0)
             prefix = subprocess.list2cmdline([sys.executable, "-IS", str(placeholder), path])
@@ -178,7 +178,7 @@ def _fork_forkserver() -> None:
     from multiprocessing import forkserver, util
 
     if not hasattr(util, "spawnv_passfds"):
-        say("this Python lacks multiprocessing.util.spawnv_passfds, so no fork server is forked")
+        log("this Python lacks multiprocessing.util.spawnv_passfds, so no fork server is forked")
         return
     spawn: Any = util.spawnv_passfds
 

@@ -10,21 +10,22 @@ from contextlib import suppress
 from . import network
 from .attempt import tail
 from .children import TICK, Child, Children
-from .context import Failure, NodeContext
-from .ray_node import own_program
+from .context import NodeContext, NodeError
+from .ray_node import agent_command
 
 _START_SECONDS = 120
 
 
 class ClientServer:
     def __init__(self, context: NodeContext, children: Children) -> None:
-        self._context, self._children = context, children
+        self._context = context
+        self._children = children
         self._lock = threading.Lock()
         self._child: Child | None = None
         self._port = 0
 
     def port(self, env: dict[str, str]) -> int:
-        """On the loopback address."""
+        """Returns the server's port on the loopback address, after starting it if need be."""
         with self._lock:
             if not self._child or self._child.code is not None:
                 self._start(env)
@@ -32,14 +33,15 @@ class ClientServer:
 
     def _start(self, env: dict[str, str]) -> None:
         self._port = network.free_port()
-        argv = own_program("client-server", str(self._port))
+        argv = agent_command("client-server", str(self._port))
         # It forks a server for each client, and gRPC's fork handlers crash that at times.
         env = {"GRPC_ENABLE_FORK_SUPPORT": "0", **env}
-        child = self._child = self._children.spawn(argv, env=env)
+        child = self._children.spawn(argv, env=env)
+        self._child = child
         deadline = time.monotonic() + _START_SECONDS
         while child.code is None and time.monotonic() < deadline:
             with suppress(OSError), socket.create_connection((network.LOOPBACK, self._port)):
                 return
             time.sleep(TICK)
         self._children.end_group(child, grace=0)
-        raise Failure(tail(self._context.folder / "log", 8))
+        raise NodeError(tail(self._context.folder / "log", 8))

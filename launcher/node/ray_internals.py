@@ -9,9 +9,9 @@ from __future__ import annotations
 from importlib import import_module
 from typing import Any, Callable
 
-from .context import say
+from .context import log
 
-NODE_ADDRESS = "ray._private.services.get_node_ip_address"
+_NODE_ADDRESS = "ray._private.services.get_node_ip_address"
 
 
 def get(name: str) -> Any:
@@ -34,12 +34,16 @@ def exists(name: str) -> bool:
     return True
 
 
-def require(*names: str, otherwise: str, log: Callable[[str], object] = say) -> bool:
+def require(*names: str, otherwise: str, report: Callable[[str], object] = log) -> bool:
     """Returns whether Ray has all these names. If not, logs which it lacks, and `otherwise`."""
-    missing = [name for name in names if not exists(name)]
-    if missing:
-        log(f"this Ray lacks {', '.join(missing)}, so {otherwise}")
-    return not missing
+    return _report_missing([name for name in names if not exists(name)], otherwise, report)
+
+
+def require_methods(instance: object, *methods: str, otherwise: str) -> bool:
+    """Does the same as `require` for methods that only an instance has, through __getattr__."""
+    owner = type(instance).__name__
+    missing = [f"{owner}.{method}" for method in methods if not hasattr(instance, method)]
+    return _report_missing(missing, otherwise, log)
 
 
 def replace(name: str, value: object) -> None:
@@ -48,13 +52,21 @@ def replace(name: str, value: object) -> None:
     setattr(get(owner), attribute, value)
 
 
-def pin_address(address: str, log: Callable[[str], object] = say) -> Callable[[], None]:
+def pin_address(address: str, report: Callable[[str], object] = log) -> Callable[[], None]:
     """Makes Ray take `address` for this node's own. Returns a function that undoes this.
 
     Left alone, Ray replaces a loopback address with the one on its route to the internet.
     """
-    if not require(NODE_ADDRESS, otherwise="it may choose another address for this node", log=log):
+    if not require(
+        _NODE_ADDRESS, otherwise="it may choose another address for this node", report=report
+    ):
         return lambda: None
-    original = get(NODE_ADDRESS)
-    replace(NODE_ADDRESS, lambda *_, **__: address)
-    return lambda: replace(NODE_ADDRESS, original)
+    original = get(_NODE_ADDRESS)
+    replace(_NODE_ADDRESS, lambda *_, **__: address)
+    return lambda: replace(_NODE_ADDRESS, original)
+
+
+def _report_missing(missing: list[str], otherwise: str, report: Callable[[str], object]) -> bool:
+    if missing:
+        report(f"this Ray lacks {', '.join(missing)}, so {otherwise}")
+    return not missing

@@ -6,41 +6,51 @@ import json
 import subprocess
 import sys
 from contextlib import suppress
-from typing import Any
 
 from . import network
 from .attempt import load, tail
 from .children import Child, Children
-from .context import Failure, Lost, NodeContext, ray_release, say
+from .context import NodeContext, NodeError, NodeLostError, log, ray_release
 from .log_copy import LogCopy
+from .schema import NodeFacts, RayShare, StartRequest
 
 
-def own_program(*arguments: str) -> list[str]:
+def agent_command(*arguments: str) -> list[str]:
+    """Returns the command that runs agent.pyz again, with these arguments."""
     return [sys.executable, "-I", sys.argv[0], *arguments]
 
 
 class RayNode:
-    """`ray start` runs without --block: the agent adopts the daemons and sees each one end."""
+    """Starts Ray and watches its daemons.
+
+    `ray start` runs without --block, so the agent adopts the daemons and sees each one exit.
+    """
 
     def __init__(self, context: NodeContext, children: Children) -> None:
-        self._context, self._children = context, children
-        self._temp_dir = context.short / "ray"  # Ray opens it to all, but its parent is private
-        self._report = context.short / "started.json"
-        self._gcs_report = context.short / "gcs.json"
+        self._context = context
+        self._children = children
+        # Ray makes this folder writable by everyone, but its parent is private.
+        self._temp_dir = context.socket_dir / "ray"
+        self._report = context.socket_dir / "started.json"
+        self._gcs_report = context.socket_dir / "gcs.json"
         self._logs = self._temp_dir / "session_latest/logs"
         self.log_copy = LogCopy(self._logs, context.ray_logs)
         self._starter: Child | None = None
-        self._vital: dict[str, Child] = {}
-        self.facts: dict[str, Any] = {}
+        self._daemons: dict[str, Child] = {}
+        self._address = ""
+        self._share: RayShare  # set by `start`
 
     def preload(self, env: dict[str, str]) -> None:
+        """Starts the process that imports Ray and then waits for `start`."""
         role = "head" if self._context.is_head else "worker"
-        argv = own_program("ray-start", role, str(self._context.short))
+        argv = agent_command("ray-start", role, str(self._context.socket_dir))
         self._starter = self._children.spawn(argv, env=env, stdin=subprocess.PIPE)
 
     def start(self, address: str, head: str | None) -> None:
-        context, share = self._context, self._context.share()
-        context.spill.mkdir(exist_ok=True)
+        """Begins to start Ray on `address`. `head` is the GCS to join, or None on the head."""
+        context = self._context
+        share = context.ray_share()
+        context.spill_dir.mkdir(exist_ok=True)
         options = {
             "node-ip-address": address,
             "node-name": context.name,
@@ -48,15 +58,15 @@ class RayNode:
             "num-gpus": share["gpus"],
             "memory": share["heap"],
             "object-store-memory": share["object_store"],
-            "plasma-directory": context.store,
-            "object-spilling-directory": context.spill,
+            "plasma-directory": context.store_dir,
+            "object-spilling-directory": context.spill_dir,
             "temp-dir": self._temp_dir,
             "min-worker-port": 0,
             "max-worker-port": 0,
             "dashboard-agent-listen-port": context.ports.health,
         }
         if not context.ports.health and ray_release() < [2, 55]:
-            # Given 0, it listens on one port and looks for a job's logs on another.
+            # Given 0, an older Ray listens on one port and looks for a job's logs on another.
             options["dashboard-agent-listen-port"] = network.free_port()
         if context.ports.metrics:
             options["metrics-export-port"] = context.ports.metrics
@@ -68,41 +78,49 @@ class RayNode:
             options["dashboard-host"] = context.dashboard_host
             options["dashboard-port"] = context.ports.dashboard
         flags = [f"--{name}={value}" for name, value in options.items()]
-        flags += [] if head else ["--head", "--disable-usage-stats"]
-        say("ray start " + " ".join(flags))
-        order = {
+        if not head:
+            flags += ["--head", "--disable-usage-stats"]
+        log("ray start " + " ".join(flags))
+        request: StartRequest = {
             "flags": flags,
             "address": address,
             "temp_dir": str(self._temp_dir),
-            "dashboard_home": str(context.short / "dashboard-home"),
+            "dashboard_home": str(context.socket_dir / "dashboard-home"),
             "report": str(self._report),
             "gcs_report": str(self._gcs_report),
         }
         assert self._starter and self._starter.popen and self._starter.popen.stdin
         with suppress(BrokenPipeError), self._starter.popen.stdin as pipe:  # `check` says why
-            pipe.write(json.dumps(order).encode())
-        self.facts = {
-            "name": context.name,
-            "address": address,
-            "prefix": context.staged_at,
-            "temp_dir": str(self._temp_dir),
-            **share,
-        }
+            pipe.write(json.dumps(request).encode())
+        self._address = address
+        self._share = share
         self.log_copy.start()
 
+    def facts(self, notices: list[str]) -> NodeFacts:
+        """Describes this node, once `start` has been called."""
+        return {
+            "name": self._context.name,
+            "address": self._address,
+            "prefix": self._context.staged_at,
+            "temp_dir": str(self._temp_dir),
+            **self._share,
+            "notices": notices,
+        }
+
     def is_up(self) -> bool:
-        if not self._vital and self._starter and self._starter.code == 0:
+        """Returns whether `ray start` has succeeded, and from then on watches the daemons."""
+        if not self._daemons and self._starter and self._starter.code == 0:
             for name in ("gcs_server", "raylet") if self._context.is_head else ("raylet",):
                 child = self._children.adopted(name)
                 if not child:
-                    raise Failure(f"Ray's {name} ended as it started\n{self._last_words(name)}")
-                self._vital[name] = child
-            self._children.note_daemons()
-        return bool(self._vital)
+                    raise NodeError(f"Ray's {name} ended as it started\n{self._log_tail(name)}")
+                self._daemons[name] = child
+            self._children.mark_daemons()
+        return bool(self._daemons)
 
     @property
     def gcs(self) -> str:
-        """Known before the rest of the head is up, so that the workers can start meanwhile."""
+        """The GCS's address, or "". It is known early, so workers can start while the head does."""
         return load(self._gcs_report) or ""
 
     @property
@@ -110,22 +128,23 @@ class RayNode:
         return str(load(self._report)["node_id"])
 
     def has_ended(self) -> bool:
-        return any(child.code is not None for child in self._vital.values())
+        return any(child.code is not None for child in self._daemons.values())
 
     @property
     def dashboard(self) -> str:
         return f"http://{load(self._report)['dashboard']}"
 
     def check(self) -> None:
+        """Raises NodeError if `ray start` failed, and NodeLostError if a daemon has exited."""
         if self._starter and self._starter.code:
-            said = tail(self._context.folder / "log")
-            raise Failure(f"Ray did not start (code {self._starter.code})\n{said}")
-        for name, child in self._vital.items():
+            log_tail = tail(self._context.folder / "log")
+            raise NodeError(f"Ray did not start (code {self._starter.code})\n{log_tail}")
+        for name, child in self._daemons.items():
             if child.code is not None:
                 how = f"signal {child.code - 128}" if child.code > 128 else f"code {child.code}"
-                raise Lost(
-                    f"the node was lost: Ray's {name} ended with {how}\n{self._last_words(name)}"
+                raise NodeLostError(
+                    f"the node was lost: Ray's {name} ended with {how}\n{self._log_tail(name)}"
                 )
 
-    def _last_words(self, name: str) -> str:
+    def _log_tail(self, name: str) -> str:
         return tail(self._logs / f"{name}.err", 6) or tail(self._logs / f"{name}.out", 3)

@@ -9,11 +9,11 @@ import sys
 import time
 import urllib.request
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from . import ray_internals
 from .attempt import publish
-from .context import say
+from .context import log
 from .network import LOOPBACK, free_port
 
 _TIMEOUT_SECONDS = 30
@@ -30,7 +30,6 @@ _PREEMPTION = f"{_AUTOSCALER}.DRAIN_NODE_REASON_PREEMPTION"
 _ACTOR_ALIVE = "ray.core.generated.gcs_pb2.ActorTableData.ALIVE"
 _CLIENT_SERVER = "ray.util.client.server.server.main"
 _CLIENT_PORT = "ray.util.client.server.proxier.ProxyManager._get_unused_port"
-_FOR_RESOURCE_STATE = (f"{_GCS_CLIENT}.get_cluster_resource_state", _STATE_REPLY)
 
 
 def save_timeline() -> None:
@@ -55,9 +54,10 @@ def report_activity() -> None:
     The arguments are the dashboard's URL and the file to write.
     """
     otherwise = "the cluster never counts as idle"
-    if not ray_internals.require(*_FOR_RESOURCE_STATE, _NODE_STATUS, otherwise=otherwise):
+    gcs = _connect_to_gcs("get_cluster_resource_state", otherwise=otherwise)
+    if gcs is None or not ray_internals.require(_STATE_REPLY, _NODE_STATUS, otherwise=otherwise):
         sys.exit(1)
-    publish(Path(sys.argv[2]), _quiet_seconds(sys.argv[1]))
+    publish(Path(sys.argv[2]), _quiet_seconds(gcs, sys.argv[1]))
 
 
 def drain() -> None:
@@ -68,21 +68,20 @@ def drain() -> None:
     node_id = bytes.fromhex(sys.argv[1])
     otherwise = "this node takes work until the drain's time is up"
     if not node_id:
-        say(f"this Ray did not tell the node's ID, so {otherwise}")
-    if not node_id or not ray_internals.require(
-        f"{_GCS_CLIENT}.drain_node", _PREEMPTION, otherwise=otherwise
-    ):
+        log(f"this Ray did not tell the node's ID, so {otherwise}")
         _wait_to_be_ended()
-    gcs = _gcs()
+    gcs = _connect_to_gcs("drain_node", otherwise=otherwise)
+    if gcs is None or not ray_internals.require(_PREEMPTION, otherwise=otherwise):
+        _wait_to_be_ended()
     reason = ray_internals.get(_PREEMPTION)
     accepted, refusal = gcs.drain_node(node_id.hex(), reason, "launcher scale", 0)
     if not accepted:
         sys.exit(refusal)
-    if not ray_internals.require(
-        *_FOR_RESOURCE_STATE,
-        f"{_GCS_CLIENT}.async_get_all_actor_info",
-        _ACTOR_ALIVE,
-        otherwise="this node drains without saying what it holds",
+    otherwise = "this node drains without saying what it holds"
+    methods = ("get_cluster_resource_state", "async_get_all_actor_info")
+    if not (
+        ray_internals.require_methods(gcs, *methods, otherwise=otherwise)
+        and ray_internals.require(_STATE_REPLY, _ACTOR_ALIVE, otherwise=otherwise)
     ):
         _wait_to_be_ended()
     while True:
@@ -92,13 +91,11 @@ def drain() -> None:
 
 def serve_clients() -> None:
     """Runs the Ray Client server on the loopback address, at the port that the argument gives."""
-    if not ray_internals.require(
-        _CLIENT_SERVER,
-        f"{_GCS_CLIENT}.get_all_node_info",
-        otherwise="Ray Client cannot connect",
-    ):
+    otherwise = "Ray Client cannot connect"
+    gcs = _connect_to_gcs("get_all_node_info", otherwise=otherwise)
+    if gcs is None or not ray_internals.require(_CLIENT_SERVER, otherwise=otherwise):
         sys.exit(1)
-    nodes = _gcs().get_all_node_info(timeout=_TIMEOUT_SECONDS).values()
+    nodes = gcs.get_all_node_info(timeout=_TIMEOUT_SECONDS).values()
     head = next(node for node in nodes if node.is_head_node)
     ray_internals.pin_address(head.node_manager_address)
     # Ray counts up from 23000 for each client's own server, as does every cluster on this host.
@@ -115,7 +112,7 @@ def serve_clients() -> None:
     ray_internals.get(_CLIENT_SERVER)()
 
 
-def _wait_to_be_ended() -> None:
+def _wait_to_be_ended() -> NoReturn:
     """Never returns, because the agent would start this program again if it exited."""
     while True:
         signal.pause()
@@ -133,13 +130,13 @@ def _held_by(gcs: Any, node_id: bytes) -> str:
     return "tasks"
 
 
-def _quiet_seconds(dashboard: str) -> float:
+def _quiet_seconds(gcs: Any, dashboard: str) -> float:
     node_status = ray_internals.get(_NODE_STATUS)
     jobs = _get_json(f"{dashboard}/api/jobs/")
     # A driver that is merely connected is a job to Ray too, and may be a forgotten notebook.
     if any(job["submission_id"] and job["status"] in ("PENDING", "RUNNING") for job in jobs):
         return 0
-    state = _resource_state(_gcs())
+    state = _resource_state(gcs)
     nodes = [node for node in state.node_states if node.status != node_status.DEAD]
     if state.pending_resource_requests or any(map(_has_resources_in_use, nodes)):
         return 0
@@ -163,8 +160,12 @@ def _has_resources_in_use(node: Any) -> bool:
     return any(free.get(name, 0) < total[name] for name in total if name not in _NOT_WORK)
 
 
-def _gcs() -> Any:
-    return ray_internals.get(_GCS_CLIENT)(address=os.environ["RAY_ADDRESS"])
+def _connect_to_gcs(method: str, otherwise: str) -> Any:
+    """Returns a client of the GCS, or None if this Ray has no client with this method."""
+    if not ray_internals.require(_GCS_CLIENT, otherwise=otherwise):
+        return None
+    gcs = ray_internals.get(_GCS_CLIENT)(address=os.environ["RAY_ADDRESS"])
+    return gcs if ray_internals.require_methods(gcs, method, otherwise=otherwise) else None
 
 
 def _resource_state(gcs: Any) -> Any:

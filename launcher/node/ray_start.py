@@ -15,13 +15,14 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 from . import prefork, ray_internals
 from .attempt import publish
-from .context import ray_release, say
+from .context import log, ray_release
 from .network import free_port
 from .prefork import Spare
+from .schema import StartRequest
 
 # Later releases start their daemons themselves, until forking has been tested with them.
 _NEWEST_FORKED = [2, 61]
@@ -43,17 +44,6 @@ _NODE_MEMBERS = (
     "gcs_address",
     "node_id",
 )
-
-
-class StartRequest(TypedDict):
-    """What the agent writes to this process's stdin, once it knows the addresses."""
-
-    flags: list[str]
-    address: str
-    temp_dir: str
-    dashboard_home: str
-    report: str  # the file for the dashboard's address and the node's ID
-    gcs_report: str  # the file for the GCS's address
 
 
 # Ray imports `start_hook` by its name, so the hook cannot be a closure.
@@ -79,7 +69,7 @@ def start() -> None:
     else:
         _start_unpatched(request)
     if spares:
-        say(f"this Ray did not use the forked {', '.join(spares)}")
+        log(f"this Ray did not use the forked {', '.join(spares)}")
 
 
 def _start_patched(request: StartRequest) -> None:
@@ -209,7 +199,7 @@ def start_hook(parameters: Any, head: bool) -> None:
         if hasattr(parameters, name):
             setattr(parameters, name, value)
         else:
-            say(f"this Ray lacks the start parameter {name}, so it is left as it is")
+            log(f"this Ray lacks the start parameter {name}, so it is left as it is")
 
 
 def _start_dashboard_last(gcs_report: Path) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Proves that a bucket can be written to, with one signed request. A node may have no S3 client."""
+"""Checks that a bucket is writable. It signs its own requests, as a node may have no S3 client."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ import ssl
 import time
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from http.client import HTTPException
 from typing import Mapping
 from urllib.parse import quote, urlsplit
 
-_EMPTY = hashlib.sha256(b"").hexdigest()
+_EMPTY_SHA256 = hashlib.sha256(b"").hexdigest()
 _MEANINGS = {
     "InvalidAccessKeyId": "the access key is not known there",
     "SignatureDoesNotMatch": "the secret key is wrong",
@@ -29,11 +30,11 @@ _MEANINGS = {
 
 
 class Refused(Exception):
-    """The storage answered, and would answer the same to any machine."""
+    """The storage refused the request, and would refuse it from any machine."""
 
 
 class Unreachable(Exception):
-    """It did not answer this machine, or not as S3 does."""
+    """The storage did not answer this machine, or its answer was not that of S3."""
 
 
 def complete_keys(env: dict[str, str]) -> None:
@@ -46,7 +47,8 @@ def complete_keys(env: dict[str, str]) -> None:
     ):
         value = env.get(aws) or env.get(minio)
         if value:
-            env[aws], env[minio] = value, env.get(minio) or value
+            env[aws] = value
+            env[minio] = env.get(minio) or value
     if env.get("AWS_ENDPOINT_URL_S3"):
         env.setdefault("MINIO_URL", env["AWS_ENDPOINT_URL_S3"])
     if env.get("MINIO_URL"):  # with no region, pyarrow would ask AWS for the bucket's
@@ -58,11 +60,15 @@ def complete_keys(env: dict[str, str]) -> None:
 def prove_writable(
     storage: str, env: Mapping[str, str], trust: ssl.SSLContext, seconds: float
 ) -> None:
+    """Writes and deletes an empty object under the s3:// URL `storage`.
+
+    Raises Refused or Unreachable if it cannot. `seconds` is the timeout of each request.
+    """
     bucket, _, prefix = storage[len("s3://") :].partition("/")
     key = f"{prefix}/.launcher-check-{os.urandom(8).hex()}".lstrip("/")
     region = env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION") or "us-east-1"
-    for _ in range(2):
-        url = _address(env, bucket, region) + "/" + quote(key)
+    for _ in range(2):  # the first answer may name the bucket's region
+        url = _bucket_url(env, bucket, region) + "/" + quote(key)
         where = f"{storage} at {urlsplit(url).netloc}"
         try:
             _send("PUT", url, env, region, trust, seconds)
@@ -70,18 +76,19 @@ def prove_writable(
             with error:
                 body = error.read(4096).decode(errors="replace")
             named = re.search("<Region>(.+?)</Region>", body)
-            home = error.headers.get("x-amz-bucket-region") or (named[1] if named else region)
-            if home == region:
-                raise _explain(where, error.code, body) from None
-            region = home
+            bucket_region = error.headers.get("x-amz-bucket-region") or (
+                named[1] if named else region
+            )
+            if bucket_region == region:
+                raise _error_for(where, error.code, body) from None
+            region = bucket_region
         except (OSError, HTTPException, ValueError) as error:
             cause = _cause(getattr(error, "reason", None) or error)
             raise Unreachable(f"cannot reach {where}: {cause}") from None
         else:
-            try:  # noqa: SIM105
+            # A key that may only add objects can still write checkpoints.
+            with suppress(OSError, HTTPException):
                 _send("DELETE", url, env, region, trust, seconds)
-            except (OSError, HTTPException):
-                pass  # a key that may only add objects can still take checkpoints
             return
     raise Refused(f"cannot write to {storage}: it keeps naming another region")
 
@@ -89,14 +96,15 @@ def prove_writable(
 def signed_headers(
     method: str, url: str, env: Mapping[str, str], region: str, now: str
 ) -> dict[str, str]:
-    """AWS's signature version 4, for a request with no body and no query."""
+    """Returns the headers of AWS Signature Version 4, for a request with no body or query."""
     parts = urlsplit(url)
-    headers = {"host": parts.netloc, "x-amz-content-sha256": _EMPTY, "x-amz-date": now}
+    headers = {"host": parts.netloc, "x-amz-content-sha256": _EMPTY_SHA256, "x-amz-date": now}
     if env.get("AWS_SESSION_TOKEN"):
         headers["x-amz-security-token"] = env["AWS_SESSION_TOKEN"]
-    names, scope = ";".join(headers), f"{now[:8]}/{region}/s3/aws4_request"
+    names = ";".join(headers)
+    scope = f"{now[:8]}/{region}/s3/aws4_request"
     listed = "".join(f"{name}:{value}\n" for name, value in headers.items())
-    request = "\n".join([method, parts.path, "", listed, names, _EMPTY])
+    request = "\n".join([method, parts.path, "", listed, names, _EMPTY_SHA256])
     text = "\n".join(["AWS4-HMAC-SHA256", now, scope, hashlib.sha256(request.encode()).hexdigest()])
     key = os.fsencode("AWS4" + env["AWS_SECRET_ACCESS_KEY"])
     for part in [*scope.split("/"), text]:
@@ -106,7 +114,7 @@ def signed_headers(
     return {**headers, "authorization": signature}
 
 
-def _address(env: Mapping[str, str], bucket: str, region: str) -> str:
+def _bucket_url(env: Mapping[str, str], bucket: str, region: str) -> str:
     endpoint = env.get("AWS_ENDPOINT_URL_S3") or env.get("AWS_ENDPOINT_URL")
     if endpoint:
         return f"{'' if '://' in endpoint else 'https://'}{endpoint.rstrip('/')}/{bucket}"
@@ -133,7 +141,7 @@ def _send(
             raise ValueError("what answers there is not S3")
 
 
-def _explain(where: str, status: int, body: str) -> Exception:
+def _error_for(where: str, status: int, body: str) -> Exception:
     code = re.search("<Code>(.*?)</Code>", body)
     if code and code[1] in _MEANINGS:
         return Refused(f"cannot write to {where}: {_MEANINGS[code[1]]} ({code[1]})")

@@ -1,4 +1,4 @@
-"""The agent's two jobs outside a cluster: for `launcher run`, and for `launcher stage`."""
+"""The agent's two roles outside a cluster: one for `launcher run`, and one for `launcher stage`."""
 
 from __future__ import annotations
 
@@ -19,27 +19,32 @@ from .wire import Link, serve_forever
 
 
 def run() -> None:
-    """Becomes the command, with the variables that it would have in a cluster."""
+    """Executes the command in the given JSON file, with a cluster's environment variables."""
     file = Path(sys.argv[1])
-    order, env = load(file), dict(os.environ)
+    request = load(file)
+    env = dict(os.environ)
     file.unlink()  # it holds the values of --setenv
     drop_foreign_packages(env)
     hide_launchers_venv(env, Path(env["LAUNCHER_NODE_DIR"], "bin"))
-    os.chdir(order["workdir"])
-    env = {**order["defaults"], **env, **order["environment"], **NO_USAGE_REPORT}
+    os.chdir(request["workdir"])
+    env = {**request["defaults"], **env, **request["environment"], **NO_USAGE_REPORT}
     for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvpe(order["command"][0], order["command"], {**env, "PWD": order["workdir"]})
+        os.execvpe(request["command"][0], request["command"], {**env, "PWD": request["workdir"]})
     except OSError as error:
-        code, complaint = launch_error(order["command"], error)
-        os.write(2, complaint)
+        code, message = launch_error(request["command"], error)
+        os.write(2, message)
         sys.exit(code)
 
 
 def serve_job_shell() -> None:
-    """Lets the user's own `launcher dashboard --job` into a PBS job, where ssh may be barred."""
-    key, server = os.urandom(32).hex(), socket.create_server(("", 0))
+    """Serves a shell in this job to `launcher dashboard --job`, for sites that forbid ssh to nodes.
+
+    The port and its key are published in the file that the argument names, for the user alone.
+    """
+    key = os.urandom(32).hex()
+    server = socket.create_server(("", 0))
 
     def serve(caller: socket.socket) -> None:
         with suppress(OSError), closing(Link(caller)) as link:
@@ -47,8 +52,8 @@ def serve_job_shell() -> None:
             subprocess.run(["bash", "--norc"], stdin=caller.fileno(), stdout=caller.fileno())
 
     os.umask(0o077)
-    note = Path(sys.argv[1])
-    note.parent.mkdir(parents=True, exist_ok=True)
+    address_file = Path(sys.argv[1])
+    address_file.parent.mkdir(parents=True, exist_ok=True)
     port = {"addresses": network.candidates(""), "port": server.getsockname()[1]}
-    publish(note, {"version": 1, **port, "key": key})
+    publish(address_file, {"version": 1, **port, "key": key})
     serve_forever(server, serve)

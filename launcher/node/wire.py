@@ -1,4 +1,4 @@
-"""The head's one port: both ends prove that they hold the cluster's key, then trade frames."""
+"""The protocol of the head's port: both ends prove that they hold the key, then exchange frames."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ import threading
 from contextlib import suppress
 from typing import Any, Callable
 
-MESSAGE, STDIN, STDOUT, STDERR, BEAT = range(5)
+MESSAGE, STDIN, STDOUT, STDERR, HEARTBEAT = range(5)
 CHUNK = 1 << 16
 _HEADER = struct.Struct("!BI")
 _LARGEST_FRAME = 1 << 24
-_NONCE = 32
+_NONCE_BYTES = 32
 
 
 def dial(address: str, port: int) -> socket.socket:
@@ -23,7 +23,7 @@ def dial(address: str, port: int) -> socket.socket:
 
 
 def pipe(source: socket.socket, sink: socket.socket) -> None:
-    """Copies until the source ends, and passes the end on."""
+    """Copies bytes until the source ends, and then closes the sink for writing."""
     with suppress(OSError):
         while chunk := source.recv(CHUNK):
             sink.sendall(chunk)
@@ -32,7 +32,7 @@ def pipe(source: socket.socket, sink: socket.socket) -> None:
 
 
 def serve_forever(server: socket.socket, serve: Callable[[socket.socket], None]) -> None:
-    """Gives each caller a thread, until the server is closed."""
+    """Calls `serve` in a new thread for each connection, until the server is closed."""
     while server.fileno() >= 0:
         try:
             threading.Thread(target=serve, args=(server.accept()[0],), daemon=True).start()
@@ -41,21 +41,21 @@ def serve_forever(server: socket.socket, serve: Callable[[socket.socket], None])
 
 
 class Link:
-    """A connection. Every failure, a refused key included, is an OSError."""
+    """A connection that carries frames. Every failure, even a wrong key, raises OSError."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
-        if connection.family != socket.AF_UNIX:  # as it is through ssh
+        if connection.family != socket.AF_UNIX:  # forwarding over ssh gives a Unix socket
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._sending = threading.Lock()
-        self._echoes = False
+        self._answers_heartbeats = False
 
     @classmethod
     def to_head(
         cls, head: dict[str, Any], key: str, dial: Callable[[str, int], socket.socket] = dial
     ) -> Link:
-        """Tries the head's addresses in its order of preference."""
+        """Connects to the first of the head's addresses that works, and authenticates."""
         problems = []
         for address in head["addresses"]:
             link = None
@@ -70,11 +70,14 @@ class Link:
         raise ConnectionError("; ".join(problems))
 
     def authenticate(self, key: str, own_role: bytes, other_role: bytes) -> None:
-        """The key never travels, and the roles keep a proof from being echoed back."""
+        """Proves that we hold the key, and checks that the other end does.
+
+        The key is never sent. Each proof includes its sender's role, so it cannot be echoed back.
+        """
         self.socket.settimeout(20)
-        ours = os.urandom(_NONCE)
+        ours = os.urandom(_NONCE_BYTES)
         self.socket.sendall(ours)
-        theirs = self._read(_NONCE)
+        theirs = self._read(_NONCE_BYTES)
         self.socket.sendall(hmac.digest(key.encode(), own_role + theirs + ours, "sha256"))
         expected = hmac.digest(key.encode(), other_role + ours + theirs, "sha256")
         if not hmac.compare_digest(self._read(len(expected)), expected):
@@ -95,29 +98,32 @@ class Link:
         self.send(MESSAGE, json.dumps(message).encode())
 
     def receive_message(self) -> Any:
-        """The next message, passing over heartbeats."""
+        """Returns the next message, skipping heartbeats."""
         while True:
             kind, data = self.receive()
             if kind == MESSAGE:
                 return json.loads(data)
-            if self._echoes:
-                self.send(BEAT)
+            if self._answers_heartbeats:
+                self.send(HEARTBEAT)
 
-    def answer_beats(self, patience: float) -> None:
-        """As `keep_beating`, for the end that has many links: `hear` does it, with no thread."""
-        self.socket.settimeout(patience)
-        self._echoes = True
+    def answer_heartbeats(self, timeout: float) -> None:
+        """Makes `receive_message` answer each heartbeat, and fail after `timeout` silent seconds.
 
-    def keep_beating(self, patience: float) -> None:
-        """From now on, silence for `patience` seconds means that the other end is lost."""
+        It needs no thread, which suits the head with its many connections.
+        """
+        self.socket.settimeout(timeout)
+        self._answers_heartbeats = True
+
+    def send_heartbeats(self, timeout: float) -> None:
+        """Starts sending heartbeats, and makes receiving fail after `timeout` silent seconds."""
 
         def beat() -> None:
             # Its own thread, so that a stalled shared file system does not look like a lost node.
             with suppress(OSError):
-                while not threading.Event().wait(patience / 10):
-                    self.send(BEAT)
+                while not threading.Event().wait(timeout / 10):
+                    self.send(HEARTBEAT)
 
-        self.socket.settimeout(patience)
+        self.socket.settimeout(timeout)
         threading.Thread(target=beat, daemon=True).start()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""A worker's agent: finds the head, starts Ray when told where, and ends when the head says."""
+"""A worker's agent: it joins the head, starts Ray, and ends when the head tells it to."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from . import network
 from .agent import Agent, AttemptEnded
 from .attempt import Attempt, Outcome, load
 from .constants import DRAINED
-from .context import Failure, NodeContext, say
-from .ray_node import own_program
+from .context import NodeContext, NodeError, log
+from .ray_node import agent_command
 from .wire import Link
 
 
@@ -19,10 +19,11 @@ class Worker(Agent):
     def __init__(self, context: NodeContext) -> None:
         super().__init__(context)
         self.link: Link | None = None
-        self.told_to_stop = self.draining = False
+        self.told_to_stop = False
+        self.draining = False
         self._gcs = ""
-        self._silence = ""
-        self._called = False
+        self._connection_error = ""
+        self._pinged = False
         self._drain_until = float("inf")
 
     def run(self) -> None:
@@ -30,67 +31,74 @@ class Worker(Agent):
         named = network.candidates(interface) if interface else None
         self.ray.preload(self.env)
         self._await_head()
-        link = self.join(self.patience())
+        link = self.join(self.connect_timeout())
         threading.Thread(target=self._listen, args=(link,), daemon=True).start()
 
         self.wait_for(lambda: self._gcs)  # the head keeps this deadline, and knows who is late
         if not self.draining:
             address = named[0] if named else self.context.address
-            self.ray.start(address or network.facing(self._gcs.split(":")[0]), self._gcs)
+            self.ray.start(address or network.address_towards(self._gcs.split(":")[0]), self._gcs)
             self.wait_for(self.ray.is_up, "Ray has not started")
-            self.wait_for(lambda: self.storage.passed, "the storage has not answered")
+            self.wait_for(lambda: self.storage_check.passed, "the storage has not answered")
             link.send_message(facts=self.facts())
             self.phase = "running"
             self.wait_for(lambda: self.draining)
             self._drain(link)
         link.send_message(leaving=DRAINED)
 
-    def watch(self) -> None:
+    def check_health(self) -> None:
         if self.told_to_stop:
             raise AttemptEnded
         if not (self.draining and self.ray.has_ended()):
-            super().watch()
-        if self._silence:
-            raise AttemptEnded(self.outcome("lost", f"the head was lost: {self._silence}", rank=0))
+            super().check_health()
+        if self._connection_error:
+            raise AttemptEnded(
+                self.outcome("lost", f"the head was lost: {self._connection_error}", rank=0)
+            )
         if not self.link:
-            self.look_for_outcome()
-        elif self._called:
-            self._called = False
+            self.poll_outcome()
+        elif self._pinged:
+            self._pinged = False
             self.link.send_message(present=True)
 
     def report(self, outcome: Outcome) -> None:
-        if not (self.context.addition or self.draining):
+        if not (self.context.worker_job or self.draining):
             super().report(outcome)
             return
-        self.take_leave(outcome)
-        Attempt(self.context.folder).claim(outcome)
+        self.announce_leaving(outcome)
+        Attempt(self.context.folder).set_outcome_if_unset(outcome)
 
-    def take_leave(self, outcome: Outcome) -> None:
-        """For an end that is this node's alone."""
-        cause = outcome.message.partition("\n")[0].replace("the node was lost: ", "")
-        words = {"signalled": "was ended: its job ran out, or was cancelled or preempted"}
+    def announce_leaving(self, outcome: Outcome) -> None:
+        """Tells the head why this node is leaving, when the cluster goes on without it."""
+        if outcome.kind == "signalled":
+            reason = "was ended: its job ran out, or was cancelled or preempted"
+        else:
+            cause = outcome.message.partition("\n")[0].replace("the node was lost: ", "")
+            reason = f"was lost: {cause}"
         with suppress(OSError):
             if self.link:
-                self.link.send_message(leaving=words.get(outcome.kind, f"was lost: {cause}"))
+                self.link.send_message(leaving=reason)
 
-    def patience(self) -> float:
-        """How long to try a head that has published its port."""
+    def connect_timeout(self) -> float:
+        """Returns for how many seconds to retry a head that has published its port."""
         return float(self.context.plan["lost_timeout"] / 2)
 
     def join(self, seconds: float) -> Link:
+        """Connects to the head, retrying for `seconds`, and registers as a worker."""
         context = self.context
         link = self._connect(seconds)
         link.send_message(
             do="join", id=context.id, name=context.name, via=link.socket.getpeername()[0]
         )
         # Longer than the head waits, so that a worker that is cut off does not blame it first.
-        link.keep_beating(context.plan["lost_timeout"] * 1.5)
+        link.send_heartbeats(context.plan["lost_timeout"] * 1.5)
         self.link = link
         return link
 
     def _await_head(self) -> None:
-        """Looks ever more rarely, for there may be a thousand of us."""
-        began, due = time.monotonic(), 0.0
+        """Waits for the head to publish its port. Backs off, as a thousand workers may poll."""
+        began = time.monotonic()
+        due = 0.0
 
         def has_appeared() -> bool:
             nonlocal due
@@ -98,7 +106,7 @@ class Worker(Agent):
             if now < due:
                 return False
             due = now + min((now - began) / 4, 2)
-            return self.context.joins.head.exists()
+            return self.context.head_attempt.head.exists()
 
         self.wait_for(has_appeared, "the head has not appeared")
 
@@ -106,10 +114,12 @@ class Worker(Agent):
         give_up = time.monotonic() + seconds
         while True:
             try:
-                return Link.to_head(load(self.context.joins.head), self.context.secrets["key"])
+                return Link.to_head(
+                    load(self.context.head_attempt.head), self.context.secrets["key"]
+                )
             except OSError as error:
                 if time.monotonic() > give_up:
-                    raise Failure(
+                    raise NodeError(
                         f"cannot reach the head: {error}\n"
                         "try: name the nodes' common network as `interface` in the site profile"
                     ) from None
@@ -117,25 +127,28 @@ class Worker(Agent):
             self.wait_for(lambda: time.monotonic() > retry)  # noqa: B023
 
     def _drain(self, link: Link) -> None:
-        say("draining")
-        report, said = self.context.short / "holds.json", None
-        argv = own_program("drain", self.ray.node_id, str(report))
+        """Waits until Ray's work has left this node, or the drain's time is up."""
+        log("draining")
+        report = self.context.socket_dir / "holds.json"
+        reported = None
+        argv = agent_command("drain", self.ray.node_id, str(report))
         env = {**self.env, "RAY_ADDRESS": self._gcs}
         drainer = self.children.spawn(argv, env=env)
 
-        def is_over() -> bool:
-            nonlocal said, drainer
+        def is_drained() -> bool:
+            nonlocal reported, drainer
             holds = load(report)
-            if holds != said:
+            if holds != reported:
                 link.send_message(holds=holds)
-                said = holds
+                reported = holds
             if drainer.code is not None:  # a busy GCS is no reason to give up a node's work
                 drainer = self.children.spawn(argv, env=env)
             return self.ray.has_ended() or time.monotonic() > self._drain_until
 
-        self.wait_for(is_over)
+        self.wait_for(is_drained)
 
     def _listen(self, link: Link) -> None:
+        """Receives the head's messages, and notes them for the main thread to act on."""
         try:
             while not self.told_to_stop:
                 message = link.receive_message()
@@ -146,7 +159,7 @@ class Worker(Agent):
                     with suppress(OSError):
                         (self.context.folder / "draining").touch()
                 self._gcs = message.get("gcs", self._gcs)
-                self._called = self._called or "roll_call" in message
+                self._pinged = self._pinged or "roll_call" in message
                 self.told_to_stop = "stop" in message
         except OSError as error:
-            self._silence = f"{self.context.name} no longer hears from it ({error})"
+            self._connection_error = f"{self.context.name} no longer hears from it ({error})"

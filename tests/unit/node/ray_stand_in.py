@@ -71,9 +71,16 @@ def serve_clients():
 
 
 class GcsClient:
-    def __init__(self, address):
-        pass
+    """As in Ray, its methods cannot be found on the class."""
 
+    def __init__(self, address):
+        self._inner = InnerGcsClient()
+
+    def __getattr__(self, name):
+        return getattr(self._inner, name)
+
+
+class InnerGcsClient:
     def get_all_node_info(self, timeout):
         head = Names(
             is_head_node=True,

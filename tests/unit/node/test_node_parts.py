@@ -11,6 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from launcher.config import plan
+from launcher.node import pod_layout, schema
 from launcher.node.attempt import Attempt, Outcome
 from launcher.node.log_copy import LogCopy
 from launcher.node.wire import Link
@@ -57,10 +59,36 @@ def test_the_first_outcome_stands_whichever_language_wrote_it(tmp_path):
     attempt = Attempt(tmp_path)
     claim = 'source outcome.sh; claim_outcome "$1" failed staging 2 "$2"'
     bash(claim, tmp_path, "100%s\nfull")
-    attempt.claim(Outcome("stopped", 0))
+    attempt.set_outcome_if_unset(Outcome("stopped", 0))
     bash(claim, tmp_path, "later")
     assert attempt.outcome() == Outcome("failed", 125, "staging", 2, "100%s\nfull")
     assert [path.name for path in tmp_path.iterdir()] == ["outcome"]
+
+
+def test_an_unknown_kind_of_outcome_is_kept_and_a_damaged_one_is_a_failure(tmp_path):
+    attempt = Attempt(tmp_path)
+    assert attempt.parse_outcome(b"evicted 3 running 1\nwhy\n") == (
+        "evicted",
+        3,
+        "running",
+        1,
+        "why",
+    )
+    damaged = attempt.parse_outcome(b"exi")
+    assert (damaged.kind, damaged.code) == ("failed", 125)
+    assert damaged.message.endswith("is damaged")
+
+
+@pytest.mark.parametrize(
+    ("read", "written"),
+    [
+        (schema.Plan, plan.Plan),
+        (schema.Resources, plan.Resources),
+        (pod_layout.KubeSettings, plan.KubePlan),
+    ],
+)
+def test_the_client_writes_every_key_of_the_plan_that_the_agent_reads(read, written):
+    assert read.__required_keys__ <= set(written.__struct_encode_fields__)
 
 
 @pytest.mark.parametrize(("key", "role"), [("wrong", b"caller"), ("key", b"head")])
@@ -81,11 +109,11 @@ def test_logs_are_copied_as_they_grow_and_rotate(tmp_path):
     copier = LogCopy(tmp_path / "from", tmp_path / "to")
     for text in ("one", "one two"):
         log.write_text(text)
-        copier.catch_up()
+        copier.copy_new()
         assert copy.read_text() == text
     log.rename(f"{log}.1")
     log.write_text("three and more")
-    copier.catch_up()
+    copier.copy_new()
     assert (copy.read_text(), copy.with_name("a.log.1").read_text()) == (
         "three and more",
         "one two",

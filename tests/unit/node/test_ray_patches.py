@@ -218,11 +218,18 @@ def test_a_cluster_whose_activity_cannot_be_read_is_not_reported_idle(ray):
     assert not (ray.folder / "activity.json").exists()
 
 
-@pytest.mark.parametrize("node_id", ["ab12", ""])
-def test_a_node_that_cannot_be_drained_says_so(ray, node_id):
+@pytest.mark.parametrize(
+    ("node_id", "name", "cause"),
+    [
+        ("", "", "did not tell the node's ID"),
+        ("ab12", "ray._raylet.GcsClient", "lacks ray._raylet.GcsClient"),
+        ("ab12", "", "lacks GcsClient.drain_node"),
+    ],
+)
+def test_a_node_that_cannot_be_drained_says_so(ray, node_id, name, cause):
     argv = [ray.python, ray.agent, "drain", node_id, "holds.json"]
-    with ray.process(argv, "ray._raylet.GcsClient", subprocess.PIPE) as process:
-        assert "takes work until the drain's time is up" in process.stdout.readline()
+    with ray.process(argv, name, subprocess.PIPE) as process:
+        assert f"{cause}, so this node takes work until" in process.stdout.readline()
 
 
 @pytest.mark.parametrize(
