@@ -91,10 +91,10 @@ class Agent:
             self.run()
         except AttemptEnded as ended:
             return ended.outcome
+        except NodeLostError as error:
+            return self.outcome("lost", str(error))
         except (NodeError, OSError) as error:
-            return self.outcome(
-                "lost" if isinstance(error, NodeLostError) else "failed", str(error)
-            )
+            return self.outcome("failed", str(error))
         except Exception:
             return self.outcome("failed", f"a bug in launcher's agent\n{traceback.format_exc()}")
         return None

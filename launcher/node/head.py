@@ -25,6 +25,8 @@ from .wire import Link, pipe, serve_forever
 
 
 class Head(Agent):
+    """Runs the GCS and the dashboard, and serves the one port that workers and clients use."""
+
     def __init__(self, context: NodeContext) -> None:
         super().__init__(context)
         self._worker_ranks = range(1, context.resources["nodes"])
@@ -125,13 +127,13 @@ class Head(Agent):
         return max(reached, key=addresses.index, default=addresses[0])
 
     def unready_ranks(self) -> list[int]:
+        """Returns the ranks of the original workers whose Ray is not up yet."""
         found = ((rank, self._members.get(rank)) for rank in self._worker_ranks)
         return [rank for rank, member in found if not member or not member.facts]
 
     def describe_late_workers(self) -> str:
-        late = [
-            rank for rank in self._worker_ranks if not self._members.get(rank)
-        ] or self.unready_ranks()
+        absent = [rank for rank in self._worker_ranks if not self._members.get(rank)]
+        late = absent or self.unready_ranks()
         return "these have not joined: " + ", ".join(map(self.attempt.node_name, late))
 
     def _publish_ready(self) -> None:

@@ -151,7 +151,7 @@ def _fork_spares(is_head: bool, folder: Path) -> dict[str, Spare]:
         return {}
     if not ray_internals.require(_POPEN, otherwise="its daemons are not forked"):
         return {}
-    ray_internals.exists(_NODE)  # imports what every daemon needs
+    ray_internals.exists(_NODE)  # looking it up imports what every daemon needs
     # The small daemons are forked first, before more is imported.
     small = ["log_monitor.py", "monitor.py"] if is_head else ["log_monitor.py"]
     spares = {name: Spare(prefork.run_script, _resume_collection) for name in small}

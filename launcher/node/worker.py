@@ -16,6 +16,8 @@ from .wire import Link
 
 
 class Worker(Agent):
+    """Runs a raylet, and keeps a connection to the head, by which each notices the other's loss."""
+
     def __init__(self, context: NodeContext) -> None:
         super().__init__(context)
         self.link: Link | None = None
@@ -52,9 +54,8 @@ class Worker(Agent):
         if not (self.draining and self.ray.has_ended()):
             super().check_health()
         if self._connection_error:
-            raise AttemptEnded(
-                self.outcome("lost", f"the head was lost: {self._connection_error}", rank=0)
-            )
+            message = f"the head was lost: {self._connection_error}"
+            raise AttemptEnded(self.outcome("lost", message, rank=0))
         if not self.link:
             self.poll_outcome()
         elif self._pinged:
@@ -114,9 +115,8 @@ class Worker(Agent):
         give_up = time.monotonic() + seconds
         while True:
             try:
-                return Link.to_head(
-                    load(self.context.head_attempt.head), self.context.secrets["key"]
-                )
+                head = load(self.context.head_attempt.head)
+                return Link.to_head(head, self.context.secrets["key"])
             except OSError as error:
                 if time.monotonic() > give_up:
                     raise NodeError(
