@@ -7,13 +7,14 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import TypeVar
 
 from launcher.errors import TransientError
 from launcher.util.progress import log
 
 T = TypeVar("T")
-_SECONDS = 90
+_GIVE_UP_SECONDS = 90
 
 
 def backoff(first: float, factor: float, longest: float) -> Iterator[float]:
@@ -36,40 +37,56 @@ def polling(pauses: Iterable[float], seconds: float = math.inf) -> Iterator[None
 
 
 class Retrying:
+    """Retries calls to one peer while the connection to it is down.
+
+    Attributes:
+        on_break: Called before each retry. It raises if the peer is gone for good.
+    """
+
     def __init__(self, peer: str, has_worked: Callable[[], bool]) -> None:
-        self._peer, self._has_worked = peer, has_worked
-        self._waiting = threading.local()
-        self.on_break: Callable[[], None] = lambda: None  # raises if there is nothing to wait for
+        self._peer = peer
+        self._has_worked = has_worked
+        self._thread = threading.local()
+        self.on_break: Callable[[], None] = lambda: None
 
     @property
     def is_patient(self) -> bool:
-        return bool(getattr(self._waiting, "ever", False))
+        """Whether this thread is inside `patiently`."""
+        return bool(getattr(self._thread, "is_patient", False))
 
     def retry(self, action: Callable[[], T]) -> T:
-        breaks, give_up = 0, 0.0
+        """Calls `action`, and retries it with backoff while it raises TransientError.
+
+        The error is raised 90 seconds after the first failure, or at once if the connection has
+        never worked.
+        """
+        pauses = chain([0], backoff(0.5, 2, 30))
+        deadline = None
         while True:
             try:
                 result = action()
             except TransientError:
-                give_up = give_up or time.monotonic() + _SECONDS
-                late = time.monotonic() > give_up and not self.is_patient
-                if late or not self._has_worked():
+                is_late = deadline is not None and time.monotonic() > deadline
+                if (is_late and not self.is_patient) or not self._has_worked():
                     raise
+                is_first_failure = deadline is None
+                if is_first_failure:
+                    deadline = time.monotonic() + _GIVE_UP_SECONDS
                 self.on_break()
-                if not breaks:
+                if is_first_failure:
                     log.warning("lost the connection to %s; trying again", self._peer)
-                time.sleep(min(0.25 * 2 ** min(breaks, 7), 30) if breaks else 0)
-                breaks += 1
+                time.sleep(next(pauses))
             else:
-                if breaks:
+                if deadline is not None:
                     log.info("Connected again")
                 return result
 
     @contextmanager
     def patiently(self) -> Iterator[None]:
-        """In this block, it never gives up."""
-        before, self._waiting.ever = self.is_patient, True
+        """Lifts the time limit of `retry` inside the block, for this thread only."""
+        was_patient = self.is_patient
+        self._thread.is_patient = True
         try:
             yield
         finally:
-            self._waiting.ever = before
+            self._thread.is_patient = was_patient
