@@ -1,29 +1,39 @@
-"""A port on this machine's loopback address that leads to a Ray dashboard.
+"""An HTTP proxy on this machine's loopback address that forwards to a Ray dashboard.
 
-The browser never holds Ray's token, since cookies go to every port of a host. It holds a key that
-is good for this tunnel alone, and the token is added to each of its requests on the way.
+The browser never holds Ray's token, because a cookie is sent to every port of a host. It holds a
+key that is valid for this tunnel alone, and the proxy adds the token to each request that has it.
 """
 
 from __future__ import annotations
 
 import hmac
-import re
 import secrets
 import socket
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import BinaryIO
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
+from http import HTTPStatus
+from queue import SimpleQueue
+
+import h11
 
 from launcher.errors import ConfigError, LauncherError
 from launcher.node.wire import CHUNK, pipe, serve_forever
 
 _LOOPBACK = "127.0.0.1"
-_LONGEST_HEAD = 1 << 16
+_MAX_HEAD_BYTES = 1 << 16
+_LOGIN_PATH = "/launcher/"
 
 
 class Tunnel:
-    """`link` lets a browser in. A program uses `url`, with `token` as its bearer token."""
+    """A local port that leads to a Ray dashboard. Use it in a `with` block, or call `close`.
+
+    Attributes:
+        link: The address to open in a browser. It sets a cookie that admits later requests.
+        url: The address for programs, which must send `token` as their bearer token.
+        token: Ray's token, or a random one if the cluster has none.
+        port: The port on 127.0.0.1.
+    """
 
     def __init__(
         self,
@@ -33,7 +43,18 @@ class Tunnel:
         headers: Mapping[str, str] | None = None,
         prefix: str = "",
     ) -> None:
-        """`headers` and `prefix` are for a dashboard behind a proxy."""
+        """Starts listening, and serves requests in background threads.
+
+        Args:
+            dial: Opens a new connection to the dashboard.
+            token: Ray's token. It is empty if the cluster has no authentication.
+            port: The local port. With 0, a free one is chosen.
+            headers: Headers to add instead of Ray's token, for a dashboard behind a proxy.
+            prefix: The path under which that proxy serves the dashboard.
+
+        Raises:
+            ConfigError: The port cannot be opened.
+        """
         try:
             self._server = socket.create_server((_LOOPBACK, port))
         except (OSError, OverflowError) as error:
@@ -41,25 +62,35 @@ class Tunnel:
                 f"cannot listen on port {port}", detail=str(error), hint="leave out --port"
             ) from None
         self.port: int = self._server.getsockname()[1]
-        self.url, self.token = f"http://{_LOOPBACK}:{self.port}", token or secrets.token_hex(32)
+        self.url = f"http://{_LOOPBACK}:{self.port}"
+        self.token = token or secrets.token_hex(32)
+        self._dial = dial
         self._headers = headers or ({"Authorization": f"Bearer {token}"} if token else {})
         self._prefix = prefix
-        self._dial, self._key, self._single_use = dial, secrets.token_hex(16), set[str]()
-        self._callers: set[socket.socket] = set()
-        self.link = f"{self.url}/launcher/{self._key}"
+        self._key = secrets.token_hex(16)
+        self._cookie = f"launcher-{self.port}={self._key}"
+        self._single_use_keys: set[str] = set()
+        self._clients: set[socket.socket] = set()
+        self.link = f"{self.url}{_LOGIN_PATH}{self._key}"
         threading.Thread(
             target=serve_forever, args=(self._server, self._serve), daemon=True
         ).start()
 
     def single_use_link(self) -> str:
-        """For a browser's command line, which other users of this machine can read."""
-        self._single_use.add(key := secrets.token_hex(16))
-        return f"{self.url}/launcher/{key}"
+        """Makes a link that is safe on a browser's command line, which other users can read.
+
+        Returns:
+            An address like `link` that works only once.
+        """
+        key = secrets.token_hex(16)
+        self._single_use_keys.add(key)
+        return f"{self.url}{_LOGIN_PATH}{key}"
 
     def close(self) -> None:
-        for each in (self._server, *self._callers):
+        """Stops listening and drops every open connection. The cluster keeps running."""
+        for connection in (self._server, *self._clients):
             with suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
+                connection.shutdown(socket.SHUT_RDWR)
         self._server.close()
 
     def __enter__(self) -> Tunnel:
@@ -68,82 +99,197 @@ class Tunnel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _serve(self, caller: socket.socket) -> None:
-        self._callers.add(caller)
-        with suppress(OSError), caller, caller.makefile("rb") as requests:
+    def _serve(self, client: socket.socket) -> None:
+        self._clients.add(client)
+        with suppress(OSError), client:
             try:
-                self._pass_on(requests, caller)
+                self._proxy(client)
             except LauncherError as error:
-                _answer(caller, "502 Bad Gateway", str(error))
-        self._callers.discard(caller)
+                _respond(client, HTTPStatus.BAD_GATEWAY, str(error))
+            except h11.ProtocolError:
+                # h11's own message can quote a header, and so a token.
+                _respond(client, HTTPStatus.BAD_REQUEST, "The request is not valid HTTP.")
+        self._clients.discard(client)
 
-    def _pass_on(self, requests: BinaryIO, caller: socket.socket) -> None:
-        if not (head := self._admitted(_read_head(requests), caller)):
+    def _proxy(self, client: socket.socket) -> None:
+        """Forwards the requests of one connection, and checks each of them separately."""
+        reader = _RequestReader(client)
+        request = reader.next_request()
+        if not request or not self._admit(request, client):
             return
-        with self._dial() as dashboard:
-            answers = threading.Thread(target=pipe, args=(dashboard, caller), daemon=True)
-            answers.start()
-            try:
-                while head:
-                    dashboard.sendall(head)
-                    _copy_body(head, requests, dashboard)
-                    head = self._admitted(_read_head(requests), caller)
-            finally:
-                with suppress(OSError):
-                    dashboard.shutdown(socket.SHUT_RDWR)
-                answers.join()
+        with closing(_Upstream(self._dial(), client)) as upstream:
+            while True:
+                upstream.send(self._rewrite(request), reader.body())
+                if _is_upgrade(request):
+                    # Nothing more is parsed, so no token can end up inside a WebSocket's stream.
+                    upstream.finish_upgrade(reader.unparsed)
+                    return
+                request = reader.next_request()
+                if not request or not self._admit(request, client):
+                    return
 
-    def _admitted(self, head: bytes, caller: socket.socket) -> bytes:
-        """The request's head as it goes on to Ray. Nothing, if it was answered here."""
-        cookie = f"launcher-{self.port}"
-        if not head:
-            return b""
-        if asked := re.match(rb"GET /launcher/(\w+) ", head):
-            key = asked[1].decode()
-            if hmac.compare_digest(key, self._key) or key in self._single_use:
-                self._single_use.discard(key)
-                setting = f"Set-Cookie: {cookie}={self._key}; Path=/; HttpOnly; SameSite=Strict"
-                return _answer(caller, "302 Found", "", setting, "Location: /")
-        held = re.search(rf"(?im)^cookie:.*\b{cookie}=(\w+)".encode(), head)
-        if not (held and hmac.compare_digest(held[1].decode(), self._key)):
-            shown = _header(head, "authorization")
-            if not hmac.compare_digest(shown, f"Bearer {self.token}".encode()):
-                return _answer(caller, "403 Forbidden", "Open the link that launcher printed.")
-        # The page sends no such header, unless it was given a token for another cluster.
-        head = re.sub(rb"(?im)^(x-ray-)?authorization:.*\n", b"", head)
-        head = re.sub(rb"(?im)^host:.*\n", b"", head) if "Host" in self._headers else head
-        head = head.replace(b" ", f" {self._prefix}".encode(), 1)
-        added = "".join(f"{name}: {value}\r\n" for name, value in self._headers.items())
-        added += "Connection: close\r\n" if _header(head, "transfer-encoding") else ""
-        return head.replace(b"\n", b"\n" + added.encode(), 1)
+    def _admit(self, request: h11.Request, client: socket.socket) -> bool:
+        """Returns whether the request may be forwarded. If it may not, it is answered here."""
+        if self._redeem_link(request):
+            cookie = f"Set-Cookie: {self._cookie}; Path=/; HttpOnly; SameSite=Strict"
+            _respond(client, HTTPStatus.FOUND, "", cookie, "Location: /")
+            return False
+        if not self._is_authorized(request):
+            _respond(client, HTTPStatus.FORBIDDEN, "Open the link that launcher printed.")
+            return False
+        return True
 
+    def _redeem_link(self, request: h11.Request) -> bool:
+        """Returns whether the request opens a valid link, and uses up a single-use one."""
+        path = request.target.decode()
+        if request.method != b"GET" or not path.startswith(_LOGIN_PATH):
+            return False
+        key = path.removeprefix(_LOGIN_PATH)
+        is_valid = hmac.compare_digest(key, self._key) or key in self._single_use_keys
+        self._single_use_keys.discard(key)
+        return is_valid
 
-def _read_head(requests: BinaryIO) -> bytes:
-    head = b""
-    while len(head) < _LONGEST_HEAD and (line := requests.readline(_LONGEST_HEAD)):
-        head += line
-        if not line.strip():
-            return head
-    return b""
+    def _is_authorized(self, request: h11.Request) -> bool:
+        cookies = b";".join(_values(request, b"cookie")).split(b";")
+        if any(hmac.compare_digest(each.strip(), self._cookie.encode()) for each in cookies):
+            return True
+        bearer = f"Bearer {self.token}".encode()
+        return any(hmac.compare_digest(each, bearer) for each in _values(request, b"authorization"))
 
-
-def _copy_body(head: bytes, requests: BinaryIO, dashboard: socket.socket) -> None:
-    length = _header(head, "content-length")
-    left = int(length) if length.isdigit() else 0
-    if _header(head, "upgrade") or _header(head, "transfer-encoding"):
-        left = 1 << 62  # all that follows on this connection
-    while left and (chunk := requests.read1(min(left, CHUNK))):  # type: ignore[attr-defined]
-        dashboard.sendall(chunk)
-        left -= len(chunk)
+    def _rewrite(self, request: h11.Request) -> h11.Request:
+        """Returns the request as the dashboard gets it, with our credentials for the client's."""
+        added = [(name.encode(), value.encode()) for name, value in self._headers.items()]
+        # The page sends an authorization header only if it was given another cluster's token.
+        dropped = {b"authorization", b"x-ray-authorization", *(name.lower() for name, _ in added)}
+        kept = [pair for pair in request.headers.raw_items() if pair[0].lower() not in dropped]
+        if b"host" not in dropped and not _values(request, b"host"):  # optional in HTTP/1.0
+            added.append((b"Host", _LOOPBACK.encode()))
+        return h11.Request(
+            method=request.method,
+            target=self._prefix.encode() + request.target,
+            headers=[*added, *kept],
+            http_version=request.http_version,
+        )
 
 
-def _header(head: bytes, name: str) -> bytes:
-    found = re.search(rf"(?im)^{name}:(.*)".encode(), head)
-    return found[1].strip() if found else b""
+class _RequestReader:
+    """Parses the requests that a client sends on one connection."""
+
+    def __init__(self, client: socket.socket) -> None:
+        self._client = client
+        self._parser = h11.Connection(h11.SERVER)
+
+    @property
+    def unparsed(self) -> bytes:
+        """The bytes that were received after the end of the current request."""
+        return self._parser.trailing_data[0]
+
+    def next_request(self) -> h11.Request | None:
+        """Returns the head of the next request, or None once the client has disconnected."""
+        # Responses bypass the parser, which would wait for one. So each request gets a new parser.
+        unparsed = self.unparsed
+        self._parser = h11.Connection(h11.SERVER, _MAX_HEAD_BYTES)
+        if unparsed:
+            self._parser.receive_data(unparsed)
+        request = self._next_event()
+        if not isinstance(request, h11.Request):
+            return None
+        if _values(request, b"content-length") and _values(request, b"transfer-encoding"):
+            raise h11.RemoteProtocolError("servers disagree on where such a body ends")
+        if not request.target.startswith(b"/"):
+            raise h11.RemoteProtocolError("a whole URL could take the token to another host")
+        return request
+
+    def body(self) -> Iterator[h11.Data]:
+        """Yields the body of the current request as it arrives. Trailers are dropped."""
+        while isinstance(event := self._next_event(), h11.Data):
+            yield event
+
+    def _next_event(self) -> object:
+        while (event := self._parser.next_event()) is h11.NEED_DATA:
+            self._parser.receive_data(self._client.recv(CHUNK))
+        return event
 
 
-def _answer(caller: socket.socket, status: str, text: str, *headers: str) -> bytes:
-    lines = [f"HTTP/1.1 {status}", "Content-Type: text/plain; charset=utf-8", *headers]
-    lines += ["Cache-Control: no-store", "Connection: close", "", text]
-    caller.sendall("\r\n".join(lines).encode(errors="replace"))
-    return b""
+class _Upstream:
+    """A connection to the dashboard. A thread streams its responses to the client unchanged."""
+
+    def __init__(self, dashboard: socket.socket, client: socket.socket) -> None:
+        self._dashboard = dashboard
+        self._client = client
+        self._handshake: h11.Connection | None = None
+        self._upgraded: SimpleQueue[bool] = SimpleQueue()
+        self._responses = threading.Thread(target=self._copy_responses, daemon=True)
+        self._responses.start()
+
+    def send(self, request: h11.Request, body: Iterable[h11.Data]) -> None:
+        """Sends one request, and does not wait for the response."""
+        # h11 writes only HTTP/1.1, but an HTTP/1.0 client must get a response that it can read.
+        modern = h11.Request(method=request.method, target=request.target, headers=request.headers)
+        writer = h11.Connection(h11.CLIENT)
+        head = writer.send(modern)
+        head = head.replace(b" HTTP/1.1\r\n", b" HTTP/%s\r\n" % request.http_version, 1)
+        if _is_upgrade(request):
+            handshake = h11.Connection(h11.CLIENT)
+            handshake.send(modern)
+            self._handshake = handshake
+        self._dashboard.sendall(head)
+        for data in body:
+            self._dashboard.sendall(writer.send(data))
+        if end := writer.send(h11.EndOfMessage()):
+            self._dashboard.sendall(end)
+
+    def finish_upgrade(self, unparsed: bytes) -> None:
+        """Passes the client's bytes on if the dashboard switched protocols, and none otherwise."""
+        if self._upgraded.get():
+            self._dashboard.sendall(unparsed)
+            pipe(self._client, self._dashboard)
+        else:
+            self._client.recv(CHUNK)  # leaves the client time to read the refusal
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._dashboard.shutdown(socket.SHUT_RDWR)
+        self._responses.join()
+        self._dashboard.close()
+
+    def _copy_responses(self) -> None:
+        with suppress(OSError):
+            while chunk := self._dashboard.recv(CHUNK):
+                handshake = self._handshake
+                self._client.sendall(chunk)
+                if handshake:
+                    self._read_handshake(handshake, chunk)
+        self._upgraded.put(False)
+        with suppress(OSError):
+            self._client.shutdown(socket.SHUT_WR)
+
+    def _read_handshake(self, handshake: h11.Connection, chunk: bytes) -> None:
+        """Tells `finish_upgrade` the dashboard's decision, once the response's head is complete."""
+        handshake.receive_data(chunk)
+        with suppress(h11.RemoteProtocolError):
+            if handshake.next_event() is h11.NEED_DATA:
+                return
+        self._handshake = None
+        self._upgraded.put(handshake.their_state is h11.SWITCHED_PROTOCOL)
+
+
+def _values(request: h11.Request, header: bytes) -> list[bytes]:
+    return [value for name, value in request.headers if name == header]
+
+
+def _is_upgrade(request: h11.Request) -> bool:
+    return request.method == b"CONNECT" or bool(_values(request, b"upgrade"))
+
+
+def _respond(client: socket.socket, status: HTTPStatus, text: str, *headers: str) -> None:
+    lines = [
+        f"HTTP/1.1 {status.value} {status.phrase}",
+        "Content-Type: text/plain; charset=utf-8",
+        *headers,
+        "Cache-Control: no-store",
+        "Connection: close",
+        "",
+        text,
+    ]
+    client.sendall("\r\n".join(lines).encode(errors="replace"))
