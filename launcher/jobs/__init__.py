@@ -1,1 +1,1 @@
-"""Ray's Jobs API, for a cluster of ours or for any dashboard."""
+"""A client for Ray's Jobs API, and a local proxy to the dashboard."""

@@ -1,4 +1,4 @@
-"""A dashboard that launcher did not start: its address, and where its tokens come from."""
+"""Finds the URL and the tokens for a dashboard that launcher did not start."""
 
 from __future__ import annotations
 
@@ -25,15 +25,21 @@ def endpoint_at(
     ray_token_file: File,
     ca_file: File,
 ) -> Endpoint:
-    # As copied from a browser, it ends in the page that was open.
+    """Returns the endpoint for an address as a user typed it, without connecting.
+
+    Raises ConfigError if the address, a token or the CA file is invalid.
+    """
+    # An address copied from a browser ends with the page that was open.
     url = re.sub(r"/*([?#].*)?$", "", address.strip())
-    url = url if "://" in url else f"{'http' if _is_local(f'//{url}') else 'https'}://{url}"
+    if "://" not in url:
+        scheme = "http" if _is_local(f"//{url}") else "https"
+        url = f"{scheme}://{url}"
     if not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", url) or not _has_port_in_range(url):
         raise ConfigError(
             f"{re.sub('//.*@', '//', address)!r} is not a dashboard's address",
             hint="--address https://HOST/PATH, or http://127.0.0.1:8265",
         )
-    bearer, origin = _bearer(login_token, token_file)
+    bearer, origin = _bearer_token(login_token, token_file)
     ray_token = _ray_token(ray_token_file, url)
     if (bearer or ray_token) and url.startswith("http:") and not _is_local(url):
         log.warning("%s has no TLS, so your token travels in the clear", url)
@@ -41,28 +47,33 @@ def endpoint_at(
     return Endpoint(url, bearer, ray_token, origin, authority)
 
 
-def _bearer(login_token: Callable[[], str] | None, file: File) -> tuple[str, str]:
+def _bearer_token(login_token: Callable[[], str] | None, file: File) -> tuple[str, str]:
+    """Returns the token for a proxy, which may be empty, and where it came from."""
     if login_token and file:
         raise ConfigError("give --oc-token or --token-file, not both")
     if file:
-        return _cleaned(read_text(paths.expand_user(file)), str(file)), str(file)
+        return _parse_token(read_text(paths.expand_user(file)), str(file)), str(file)
     if login_token:
         return login_token(), "your `oc login`"
     text = os.environ.get(_BEARER_VARIABLE, "")
-    return text and _cleaned(text, _BEARER_VARIABLE), _BEARER_VARIABLE
+    token = _parse_token(text, _BEARER_VARIABLE) if text else ""
+    return token, _BEARER_VARIABLE
 
 
 def _ray_token(file: File, url: str) -> str:
-    if not file and (text := os.environ.get("RAY_AUTH_TOKEN")):
-        return _cleaned(text, "RAY_AUTH_TOKEN")
+    """Returns Ray's token from `file` or from where Ray looks for it, or an empty string."""
+    text = os.environ.get("RAY_AUTH_TOKEN")
+    if text and not file:
+        return _parse_token(text, "RAY_AUTH_TOKEN")
     file = file or os.environ.get("RAY_AUTH_TOKEN_PATH")
-    # That one opens the user's local clusters, so it is not offered to other hosts.
-    if not file and _is_local(url) and (usual := paths.home() / ".ray/auth_token").is_file():
-        file = usual
-    return _cleaned(read_text(paths.expand_user(file)), str(file)) if file else ""
+    # Ray's default token opens the user's local clusters, so it is never sent to another host.
+    if not file and _is_local(url):
+        default = paths.home() / ".ray/auth_token"
+        file = default if default.is_file() else None
+    return _parse_token(read_text(paths.expand_user(file)), str(file)) if file else ""
 
 
-def _cleaned(text: str, origin: str) -> str:
+def _parse_token(text: str, origin: str) -> str:
     token = re.sub(r"(?i)^bearer\s+", "", text.strip())
     if not re.fullmatch(r"[!-~]+", token):
         raise ConfigError(f"{origin} does not hold a token", hint="the token alone, on one line")

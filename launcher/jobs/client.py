@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from datetime import datetime, timezone
+from itertools import repeat
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,16 +24,29 @@ from launcher.jobs import runtime_env
 from launcher.jobs.endpoint import Endpoint
 from launcher.util import paths
 from launcher.util.progress import log, step
+from launcher.util.retry import backoff, polling
 
-_ENDED = ("succeeded", "failed", "stopped")
+_FINAL_STATES = ("succeeded", "failed", "stopped")
 _STOP_SECONDS = 120
-# Ray takes $NAME in a variable's value for another variable, and has no way to escape that.
-_EXPANDED = r"\$(\w|\{)"
+_STREAM_ERRORS = (OSError, websocket.WebSocketException)
+# Ray expands $NAME in the value of an environment variable, and has no way to escape it.
+_VARIABLE_REFERENCE = r"\$(\w|\{)"
 
 
 class RayJob(msgspec.Struct, frozen=True):
+    """A job of Ray's Jobs API, as it was when it was queried.
+
+    Attributes:
+        id: The submission id.
+        state: One of `pending`, `running`, `succeeded`, `failed` and `stopped`.
+        command: The command line, as one string for a shell.
+        started: The start time in UTC, in ISO 8601 format.
+        exit_code: The command's exit code, 128 + N if signal N killed it, or None if there is none.
+        message: Ray's explanation of the state.
+    """
+
     id: str
-    state: str  # pending, running, succeeded, failed or stopped
+    state: str
     command: str
     started: str
     exit_code: int | None
@@ -40,7 +54,13 @@ class RayJob(msgspec.Struct, frozen=True):
 
 
 class Jobs:
-    """The jobs of one Ray cluster. Leaving a `with` block closes the way there, and no job."""
+    """A client for the Jobs API of one Ray cluster.
+
+    Get one from `Cluster.jobs` or `launcher.jobs_at`. Leaving a `with` block closes the connection,
+    and the jobs keep running. A broken connection is retried for 90 seconds, and without limit by
+    `wait` and by `logs` with `follow`. Every method that calls the dashboard raises `AccessError`
+    if it is unreachable or refuses the token, and `ConfigError` for a malformed job id.
+    """
 
     def __init__(
         self,
@@ -50,7 +70,17 @@ class Jobs:
         check_alive: Callable[[], None] = lambda: None,
         on_close: Callable[[], None] = lambda: None,
     ) -> None:
-        self._endpoint, self._offline, self._on_close = endpoint, offline, on_close
+        """Wraps a dashboard's endpoint.
+
+        Args:
+            endpoint: The dashboard's address and tokens.
+            offline: Whether the nodes have no internet, in which case `pip` is refused.
+            check_alive: Called when the connection breaks. It raises if the cluster has ended.
+            on_close: Called by `close`, for example to close a tunnel.
+        """
+        self._endpoint = endpoint
+        self._offline = offline
+        self._on_close = on_close
         endpoint.retrying.on_break = check_alive
 
     def submit(
@@ -62,75 +92,141 @@ class Jobs:
         setenv: Mapping[str, str] | None = None,
         submission_id: str | None = None,
     ) -> str:
-        """Returns the job's id. If a job has `submission_id` already, none is made."""
-        check_command(command, setenv := setenv or {})
+        """Submits a job, and returns without waiting for it.
+
+        Args:
+            command: The program and its arguments, as a list of words.
+            workdir: A local folder to upload and run in, or `site:PATH` for a folder that the
+                cluster already has. The default is the current folder.
+            pip: A requirements file that Ray installs for this job.
+            setenv: Environment variables for the job.
+            submission_id: The job's id. The default is a random one. If a job with this id and the
+                same command exists, no second job is submitted.
+
+        Returns:
+            The job's id.
+
+        Raises:
+            ConfigError: An argument is invalid, or the working folder is missing or too large.
+            RequestError: `pip` was given, and the site's nodes have no internet.
+            JobError: Ray refused the job, or the id belongs to a job with another command.
+        """
+        check_command(command, setenv or {})
         if not command:
             raise ConfigError("there is no command to run")
         job = f"launcher-{secrets.token_hex(5)}" if submission_id is None else submission_id
-        entrypoint, text = shlex.join(command), str(workdir or ".")
-        wanted: dict[str, Any] = {"env_vars": _variables(setenv)} if setenv else {}
+        entrypoint = shlex.join(command)
+        environment: dict[str, Any] = {"env_vars": _checked_env_vars(setenv)} if setenv else {}
         if pip and self._offline:
             raise RequestError(
                 "--pip needs a package index, and this site's nodes have no internet",
                 hint="add the packages to environment.yaml, and start the cluster again",
             )
-        if pip and (lines := runtime_env.requirements(paths.expand_user(pip))):
-            wanted["pip"] = {"packages": lines, "pip_check": False}
-        if text.startswith("site:"):
-            entrypoint = f"cd {shlex.quote(text[5:])} && {entrypoint}"
-        elif not (folder := paths.expand_user(text).resolve()).is_dir():
-            raise ConfigError(f"there is no working folder {folder}")
-        if self._is_there(job, entrypoint):
+        packages = runtime_env.requirements(paths.expand_user(pip)) if pip else []
+        if packages:
+            environment["pip"] = {"packages": packages, "pip_check": False}
+        location = str(workdir or ".")
+        local_folder = None
+        if location.startswith("site:"):
+            entrypoint = f"cd {shlex.quote(location.removeprefix('site:'))} && {entrypoint}"
+        else:
+            local_folder = paths.expand_user(location).resolve()
+            if not local_folder.is_dir():
+                raise ConfigError(f"there is no working folder {local_folder}")
+        if self._exists(job, entrypoint):
             log.info("Job %s exists already, so this attaches to it", job)
             return job
-        if not text.startswith("site:"):
-            wanted["working_dir"] = self._upload(folder)
-        body = {"entrypoint": entrypoint, "submission_id": job, "runtime_env": wanted}
-        answer = self._endpoint.call("POST", "/api/jobs/", json=body)
-        # After a lost answer, the second try is refused because the first one worked.
-        if not answer.ok and not self._is_there(job, entrypoint):
-            raise JobError("Ray refused the job", detail=last_lines(answer.text, 3))
+        if local_folder:
+            environment["working_dir"] = self._upload(local_folder)
+        body = {"entrypoint": entrypoint, "submission_id": job, "runtime_env": environment}
+        response = self._endpoint.call("POST", "/api/jobs/", json=body)
+        # If the first response was lost, Ray refuses the retry because the job exists.
+        if not response.ok and not self._exists(job, entrypoint):
+            raise JobError("Ray refused the job", detail=last_lines(response.text, 3))
         log.info("Submitted job %s", job)
         return job
 
     def ls(self) -> list[RayJob]:
-        """Oldest first. Drivers that connected by themselves are not jobs in this sense."""
+        """Lists the submitted jobs. Drivers that connected with `ray.init` are left out.
+
+        Returns:
+            The jobs, oldest first.
+
+        Raises:
+            JobError: Ray answered with an error.
+        """
         found = [each for each in self._get("/api/jobs/") if each.get("submission_id")]
-        return sorted(map(_described, found), key=lambda job: job.started)
+        return sorted(map(_parse_job, found), key=lambda job: job.started)
 
     def status(self, job: str) -> RayJob:
-        return _described(self._get(_path(job), job))
+        """Queries the current state of a job.
+
+        Args:
+            job: The job's id.
+
+        Returns:
+            The job as it is now.
+
+        Raises:
+            JobError: There is no such job.
+        """
+        return _parse_job(self._get(_job_path(job), job))
 
     def logs(self, job: str, stdout: BinaryIO | None = None, *, follow: bool = False) -> None:
-        """Ray keeps a job's stdout and stderr as one text."""
-        output = _Output(stdout or sys.stdout.buffer)
+        """Writes a job's output, in which Ray has merged its stdout and stderr.
+
+        Args:
+            job: The job's id.
+            stdout: The binary stream to write to. The default is this process's stdout.
+            follow: Whether to keep writing new output until the job ends.
+
+        Raises:
+            JobError: There is no such job.
+        """
+        output = _LogWriter(stdout or sys.stdout.buffer)
         if not follow:
-            output.add(0, self._get(_path(job, "/logs"), job)["logs"])
+            output.add(0, self._get(_job_path(job, "/logs"), job)["logs"])
             return
         with self._endpoint.retrying.patiently():
-            pause, warned = 0.25, False
+            pauses = backoff(0.25, 1.3, 10)
+            pause = next(pauses)
+            warned = False
             while True:
-                ended = self.status(job).state in _ENDED
-                if ended or not self._stream(job, output):
-                    # Some proxies pass no WebSocket. Then all of it is fetched each time.
+                ended = self.status(job).state in _FINAL_STATES
+                if ended or not self._stream_logs(job, output):
+                    # Some proxies block WebSockets. Then the whole log is fetched at each poll.
                     try:
-                        output.add(0, self._get(_path(job, "/logs"), job)["logs"])
-                    except JobError as error:  # as for one byte that is not UTF-8
+                        output.add(0, self._get(_job_path(job, "/logs"), job)["logs"])
+                    except JobError as error:  # Ray fails on a log that is not UTF-8
                         if not warned:
                             log.warning("the rest of the output is missing: %s", error)
                         warned = True
-                    pause = min(pause * 1.3, 10)
+                    pause = next(pauses)
                 if ended:
                     return
                 time.sleep(pause)
 
     def wait(self, job: str, stdout: BinaryIO | None = None) -> int:
-        """Returns the job's exit code. Raises JobError if it was stopped or never started."""
+        """Waits until a job ends.
+
+        Args:
+            job: The job's id.
+            stdout: A binary stream that gets the job's output meanwhile. By default, no output is
+                shown.
+
+        Returns:
+            The command's exit code.
+
+        Raises:
+            JobError: The job does not exist, was stopped, or failed without an exit code.
+        """
         if stdout:
             self.logs(job, stdout, follow=True)
         with self._endpoint.retrying.patiently():
-            while (found := self.status(job)).state not in _ENDED:
-                time.sleep(1)
+            for _ in polling(repeat(1)):
+                found = self.status(job)
+                if found.state in _FINAL_STATES:
+                    break
         if found.state == "stopped":
             raise JobError(f"job {job} was stopped")
         if found.state == "failed" and not found.exit_code:
@@ -138,16 +234,26 @@ class Jobs:
         return found.exit_code or 0
 
     def stop(self, job: str) -> RayJob:
-        """Returns once it has ended."""
-        deadline = time.monotonic() + _STOP_SECONDS
-        while (found := self.status(job)).state not in _ENDED:
-            if time.monotonic() > deadline:
-                raise JobError(f"job {job} has not stopped after {_STOP_SECONDS} s")
-            self._endpoint.call("POST", _path(job, "/stop"))
-            time.sleep(0.3)
-        return found
+        """Stops a job, and waits until it has ended.
+
+        Args:
+            job: The job's id.
+
+        Returns:
+            The job in its final state.
+
+        Raises:
+            JobError: There is no such job, or it has not ended after 120 seconds.
+        """
+        for _ in polling(repeat(0.3), _STOP_SECONDS):
+            found = self.status(job)
+            if found.state in _FINAL_STATES:
+                return found
+            self._endpoint.call("POST", _job_path(job, "/stop"))
+        raise JobError(f"job {job} has not stopped after {_STOP_SECONDS} s")
 
     def close(self) -> None:
+        """Closes the connection to the cluster. The jobs keep running."""
         self._endpoint.close()
         self._on_close()
 
@@ -157,50 +263,59 @@ class Jobs:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _is_there(self, job: str, entrypoint: str) -> bool:
-        answer = self._endpoint.call("GET", _path(job))
-        if answer.ok and (other := answer.json()["entrypoint"]) != entrypoint:
+    def _exists(self, job: str, entrypoint: str) -> bool:
+        """Returns whether the job exists. Raises JobError if it has another command."""
+        response = self._endpoint.call("GET", _job_path(job))
+        if not response.ok:
+            return False
+        other = response.json()["entrypoint"]
+        if other != entrypoint:
             hint = "another --submission-id"
             raise JobError(f"job {job} exists, with another command", detail=other, hint=hint)
-        return answer.ok
+        return True
 
     def _upload(self, folder: Path) -> str:
+        """Uploads the folder unless the cluster has the same package, and returns its URI."""
         with tempfile.TemporaryDirectory(prefix="launcher-package-") as work:
-            name = runtime_env.write_package(folder, archive := Path(work, "package.zip"))
-            if not self._endpoint.call("GET", path := f"/api/packages/gcs/{name}").ok:
+            archive = Path(work, "package.zip")
+            name = runtime_env.write_package(folder, archive)
+            path = f"/api/packages/gcs/{name}"
+            if not self._endpoint.call("GET", path).ok:
                 with step(f"Uploading a copy of {folder}"):
-                    answer = self._endpoint.call("PUT", path, data=archive.read_bytes())
-                if not answer.ok:
-                    said = f"{answer.status_code} {last_lines(answer.text, 3)}"
-                    raise JobError("the working folder was refused", detail=said)
+                    response = self._endpoint.call("PUT", path, data=archive.read_bytes())
+                if not response.ok:
+                    detail = f"{response.status_code} {last_lines(response.text, 3)}"
+                    raise JobError("the working folder was refused", detail=detail)
         return f"gcs://{name}"
 
     def _get(self, path: str, job: str = "") -> Any:
-        answer = self._endpoint.call("GET", path)
-        if answer.status_code == 404 and job:
+        response = self._endpoint.call("GET", path)
+        if response.status_code == 404 and job:
             raise JobError(f"there is no job {job}", hint="launcher job ls")
-        if not answer.ok:
-            said = last_lines(answer.text, 3)
-            raise JobError(f"Ray answers {answer.status_code} for {path}", detail=said)
-        return answer.json()
+        if not response.ok:
+            detail = last_lines(response.text, 3)
+            raise JobError(f"Ray answers {response.status_code} for {path}", detail=detail)
+        return response.json()
 
-    def _stream(self, job: str, output: _Output) -> bool:
-        """Follows the log from its start until the connection ends. False if none was made."""
-        endpoint, position, broken = self._endpoint, 0, (OSError, websocket.WebSocketException)
-        url = re.sub("^http", "ws", endpoint.url) + _path(job, "/logs/tail")
+    def _stream_logs(self, job: str, output: _LogWriter) -> bool:
+        """Streams the log from its start over a WebSocket. Returns whether anything arrived."""
+        endpoint = self._endpoint
+        url = re.sub("^http", "ws", endpoint.url) + _job_path(job, "/logs/tail")
         options: dict[str, Any] = {"sslopt": {"context": endpoint.trust}, "redirect_limit": 0}
-        options |= {"http_no_proxy": ["*"]} if endpoint.is_local else {}
+        if endpoint.is_local:
+            options["http_no_proxy"] = ["*"]
         try:
             stream = websocket.create_connection(
                 url, 10, header=endpoint.headers, suppress_origin=True, **options
             )
-        except broken:
+        except _STREAM_ERRORS:
             return False
-        stream.settimeout(120)  # a connection can also die in silence
+        stream.settimeout(120)  # a dead connection may never report an error
+        position = 0
         with closing(stream):
             while True:
                 text = ""
-                with suppress(*broken):
+                with suppress(*_STREAM_ERRORS):
                     text = str(stream.recv())
                 if not text:
                     return position > 0
@@ -208,22 +323,24 @@ class Jobs:
                 position += len(text)
 
 
-class _Output:
-    """Passes each part of a text on once, however often it is read from the start."""
+class _LogWriter:
+    """Writes each part of a log once, however often the log is read from its start."""
 
     def __init__(self, sink: BinaryIO) -> None:
-        self._sink, self._shown = sink, 0
+        self._sink = sink
+        self._shown = 0
 
     def add(self, position: int, text: str) -> None:
-        if new := text[max(0, self._shown - position) :]:
+        new = text[max(0, self._shown - position) :]
+        if new:
             self._sink.write(new.encode(errors="replace"))
             self._sink.flush()
             self._shown += len(new)
 
 
-def _variables(setenv: Mapping[str, str]) -> dict[str, str]:
+def _checked_env_vars(setenv: Mapping[str, str]) -> dict[str, str]:
     for name, value in setenv.items():
-        if re.search(_EXPANDED, value):
+        if re.search(_VARIABLE_REFERENCE, value):
             raise ConfigError(
                 f"Ray would take the $ in {name} for the start of a variable, and change the value",
                 hint="--setenv on `launcher up`, which keeps it as it is",
@@ -231,23 +348,29 @@ def _variables(setenv: Mapping[str, str]) -> dict[str, str]:
     return dict(setenv)
 
 
-def _path(job: str, part: str = "") -> str:
+def _job_path(job: str, part: str = "") -> str:
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,127}", job, re.ASCII):
         hint = "at most 128 letters, digits, dots, dashes and underscores"
         raise ConfigError(f"{job!r} cannot be a job's id", hint=hint)
     return f"/api/jobs/{job}{part}"
 
 
-def _described(found: dict[str, Any]) -> RayJob:
-    code = found.get("driver_exit_code")
-    if code is None and (said := re.search(r"exit code (-?\d+)", found.get("message") or "")):
-        code = int(said[1]) if found["message"].startswith("Job entrypoint") else None
+def _exit_code(found: dict[str, Any]) -> int | None:
+    """Returns the exit code as a shell reports it, which is 128 + N for signal N."""
+    code: int | None = found.get("driver_exit_code")
+    if code is None:
+        match = re.match(r"Job entrypoint.*?exit code (-?\d+)", found.get("message") or "", re.S)
+        code = int(match[1]) if match else None
+    return 128 - code if code and code < 0 else code
+
+
+def _parse_job(found: dict[str, Any]) -> RayJob:
     started = datetime.fromtimestamp((found.get("start_time") or 0) / 1000, timezone.utc)
     return RayJob(
         id=found.get("submission_id") or found["job_id"],
         state=found["status"].lower(),
         command=found["entrypoint"],
         started=started.isoformat(timespec="milliseconds"),
-        exit_code=128 - code if code and code < 0 else code,
+        exit_code=_exit_code(found),
         message=found.get("message") or "",
     )

@@ -1,7 +1,7 @@
-"""A dashboard's address, with up to two tokens: a proxy's in front, and Ray's own behind it.
+"""HTTP calls to a Ray dashboard, with up to two tokens: one for a proxy and one for Ray.
 
-Ray's own client needs Ray installed, lets RAY_ADDRESS override its address, and takes every
-refusal for Ray's.
+Ray's own client is not used, because it needs Ray installed, lets RAY_ADDRESS override its address,
+and reports a proxy's refusal as Ray's.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 import re
 import socket
 import ssl
-import time
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,16 +16,20 @@ import requests
 
 from launcher.errors import AccessError, TransientError
 from launcher.util.http import cause_of, is_untrusted, open_session, trusting
-from launcher.util.retry import Retrying
+from launcher.util.retry import Retrying, backoff, polling
 
 _TIMEOUT = (10, 120)
-_WARMING_SECONDS = 20
+_STARTUP_SECONDS = 20
 _UNAVAILABLE = (502, 503, 504)
-_RAY_MISSES, _RAY_REFUSES = "Missing authentication token", "Invalid authentication token"
-_RAY_WANTS_NONE = "token authentication disabled"
+# These phrases tell a refusal by Ray from one by a proxy.
+_TOKEN_MISSING = "Missing authentication token"
+_TOKEN_INVALID = "Invalid authentication token"
+_AUTH_DISABLED = "token authentication disabled"
 
 
 class Endpoint:
+    """A dashboard's URL, with the credentials and the HTTP session for calling it."""
+
     def __init__(
         self,
         url: str,
@@ -36,8 +39,20 @@ class Endpoint:
         authority: str = "",
         peer: str = "",
     ) -> None:
-        """`origin` says where the bearer token is from. `authority` is a private CA, as PEM."""
-        self.url, self._bearer, self._ray_token, self._origin = url, bearer, ray_token, origin
+        """Prepares the session without connecting.
+
+        Args:
+            url: The dashboard's address, with no slash at the end.
+            bearer: The token for a proxy in front of the dashboard, or an empty string.
+            ray_token: Ray's own token, or an empty string.
+            origin: Where the bearer token came from, for error messages.
+            authority: A private CA to trust, as PEM.
+            peer: The dashboard's name in messages. The default is its host.
+        """
+        self.url = url
+        self._bearer = bearer
+        self._ray_token = ray_token
+        self._origin = origin
         self.trust: ssl.SSLContext = trusting(text=authority)
         self.is_local = urlsplit(url).hostname in ("127.0.0.1", "::1", "localhost")
         self._session = open_session(context=self.trust)
@@ -47,39 +62,42 @@ class Endpoint:
 
     @property
     def headers(self) -> dict[str, str]:
-        """Ray reads its second header only if a proxy has removed the first."""
+        """The authorization headers. Ray reads the second only if a proxy removed the first."""
         tokens = [f"Bearer {token}" for token in (self._bearer, self._ray_token) if token]
         return dict(zip(("Authorization", "X-Ray-Authorization"), tokens, strict=False))
 
     def connect(self) -> None:
-        """Returns once the API answers. A new route says 503 for a while."""
-        deadline, pause = time.monotonic() + _WARMING_SECONDS, 0.25
-        while True:
-            answer = self._send("GET", "/api/version")
-            if answer.status_code not in _UNAVAILABLE or time.monotonic() > deadline:
+        """Waits until the API answers, since a new route returns 503 for a while.
+
+        Raises AccessError if the address is unreachable, refuses the tokens or is not a dashboard.
+        """
+        for _ in polling(backoff(0.375, 1.5, 2), _STARTUP_SECONDS):
+            response = self._send("GET", "/api/version")
+            if response.status_code not in _UNAVAILABLE:
                 break
-            time.sleep(pause := min(pause * 1.5, 2))
-        if _RAY_WANTS_NONE in answer.text and self._ray_token:
-            self._ray_token = ""  # one that lay around, from another cluster
-            answer = self._send("GET", "/api/version")
-        self._check(answer)
-        if not answer.ok or "ray_version" not in answer.text:
+        if _AUTH_DISABLED in response.text and self._ray_token:
+            self._ray_token = ""  # it was left over from another cluster
+            response = self._send("GET", "/api/version")
+        self._check(response)
+        if not response.ok or "ray_version" not in response.text:
             raise AccessError(
                 f"{self.url} is not a Ray dashboard",
-                detail=f"/api/version answers {answer.status_code} {answer.reason}",
+                detail=f"/api/version answers {response.status_code} {response.reason}",
                 hint="its whole address, with any path that a gateway puts in front",
             )
         self._has_worked = True
 
     def call(self, method: str, path: str, **options: Any) -> requests.Response:
-        """It may be sent twice, if the connection breaks."""
+        """Sends a request, and sends it again if the connection breaks. It must be idempotent."""
         return self.retrying.retry(lambda: self._check(self._send(method, path, **options)))
 
     def dial(self) -> socket.socket:
-        """A bare TLS connection to its host."""
-        place = urlsplit(self.url)
-        with socket.create_connection((place.hostname, place.port or 443), _TIMEOUT[0]) as plain:
-            secure = self.trust.wrap_socket(plain, server_hostname=place.hostname)
+        """Opens a plain TLS connection to the dashboard's host."""
+        address = urlsplit(self.url)
+        with socket.create_connection(
+            (address.hostname, address.port or 443), _TIMEOUT[0]
+        ) as plain:
+            secure = self.trust.wrap_socket(plain, server_hostname=address.hostname)
         secure.settimeout(None)
         return secure
 
@@ -108,18 +126,21 @@ class Endpoint:
                 ) from None
             raise TransientError(f"cannot reach {self.url}", detail=cause_of(error)) from None
 
-    def _check(self, answer: requests.Response) -> requests.Response:
-        if answer.status_code in _UNAVAILABLE:
-            said = " ".join(re.sub("<[^>]*>", " ", answer.text).split())[:300]
-            raise TransientError(f"{self.url} answers {answer.status_code}", detail=said)
-        if answer.status_code in (401, 403) or answer.is_redirect:
-            raise self._refusal(answer)
-        return answer
+    def _check(self, response: requests.Response) -> requests.Response:
+        """Returns the response, or raises if the dashboard is unavailable or denies access."""
+        if response.status_code in _UNAVAILABLE:
+            body = " ".join(re.sub("<[^>]*>", " ", response.text).split())[:300]
+            raise TransientError(f"{self.url} answers {response.status_code}", detail=body)
+        if response.status_code in (401, 403) or response.is_redirect:
+            raise self._access_error(response)
+        return response
 
-    def _refusal(self, answer: requests.Response) -> AccessError:
-        said, status = answer.text, f"{answer.status_code} {answer.reason}"
+    def _access_error(self, response: requests.Response) -> AccessError:
+        """Works out whether the proxy or Ray refused a request, and which token is at fault."""
+        body = response.text
+        status = f"{response.status_code} {response.reason}"
         ray_hint = "--ray-token-file, or RAY_AUTH_TOKEN"
-        if not any(words in said for words in (_RAY_MISSES, _RAY_REFUSES, _RAY_WANTS_NONE)):
+        if not any(words in body for words in (_TOKEN_MISSING, _TOKEN_INVALID, _AUTH_DISABLED)):
             if not self._bearer:
                 hint = "--oc-token, --token-file, or LAUNCHER_BEARER_TOKEN"
                 return AccessError(f"the proxy at {self.url} wants a token ({status})", hint=hint)
@@ -127,9 +148,9 @@ class Endpoint:
                 f"the proxy at {self.url} refused the bearer token from {self._origin} ({status})",
                 hint="log in again, or get a token that may reach this dashboard",
             )
-        if _RAY_MISSES in said:
+        if _TOKEN_MISSING in body:
             return AccessError(f"Ray at {self.url} wants its own token ({status})", hint=ray_hint)
-        if _RAY_WANTS_NONE in said or (self._bearer and self._ray_token and self._collides()):
+        if _AUTH_DISABLED in body or (self._bearer and self._ray_token and self._tokens_collide()):
             return AccessError(
                 f"the two tokens collide at {self.url}: Ray gets an Authorization header that is "
                 f"not its own ({status})",
@@ -138,7 +159,10 @@ class Endpoint:
         which = "Ray's token" if self._ray_token else f"the bearer token from {self._origin}"
         return AccessError(f"Ray at {self.url} refused {which} ({status})", hint=ray_hint)
 
-    def _collides(self) -> bool:
-        """If the proxy removes its own header, Ray now finds no token at all."""
-        alone = {"Authorization": f"Bearer {self._bearer}"}
-        return _RAY_MISSES not in self._send("GET", "/api/version", alone).text
+    def _tokens_collide(self) -> bool:
+        """Returns whether the proxy passes its own Authorization header on to Ray.
+
+        If the proxy removes it, Ray finds no token at all in a request with the bearer token only.
+        """
+        bearer_only = {"Authorization": f"Bearer {self._bearer}"}
+        return _TOKEN_MISSING not in self._send("GET", "/api/version", bearer_only).text

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import launcher
-from launcher.jobs.client import Jobs, _Output
+from launcher.jobs.client import Jobs, _LogWriter
 from launcher.jobs.endpoint import Endpoint
 
 
@@ -91,7 +91,7 @@ def test_an_address_that_is_none(address):
     st.lists(st.tuples(st.integers(1, 9), st.integers(0, 40))),
 )
 def test_a_log_that_is_read_again_and_again_is_shown_once(text, readings):
-    output = _Output(sink := io.BytesIO())
+    output = _LogWriter(sink := io.BytesIO())
     for size, cut_at in [*readings, (5, len(text))]:
         for start in range(0, cut_at, size):
             output.add(start, text[start : start + size])
