@@ -4,12 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-# As with `env` and `docker run`, this keeps our failures apart from the command's own codes.
+# The exit code for launcher's own failures. As in `docker run`, it is one that commands avoid.
 FAILURE_CODE = 125
 
 
 class LauncherError(Exception):
-    """A failure with its cause, the evidence for it, and what to do next."""
+    """The base class of every error that launcher raises on purpose.
+
+    `str(error)` joins the attributes into the text that the command line prints.
+
+    Attributes:
+        message: What went wrong, in one line.
+        detail: The evidence, such as the end of a program's output. It may be empty.
+        hint: What to try next. It may be empty.
+        log: Where to find the full log. It may be empty.
+    """
 
     def __init__(self, message: str, *, detail: str = "", hint: str = "", log: str = "") -> None:
         super().__init__(message)
@@ -28,7 +37,7 @@ class LauncherError(Exception):
 
 
 class ConfigError(LauncherError):
-    """A file, a setting or an option cannot be understood."""
+    """A file, a setting or an option is invalid."""
 
 
 class BuildError(LauncherError):
@@ -40,11 +49,11 @@ class ArtifactError(LauncherError):
 
 
 class PublishError(LauncherError):
-    """An engine or a registry did not take an image."""
+    """A container engine or a registry did not accept an image."""
 
 
 class RequestError(LauncherError):
-    """The site cannot give what was asked for."""
+    """The site cannot provide the resources or the features that were requested."""
 
 
 class SchedulerError(LauncherError):
@@ -52,35 +61,35 @@ class SchedulerError(LauncherError):
 
 
 class AccessError(LauncherError):
-    """A site, a Kubernetes cluster or a dashboard cannot be reached, or does not let us in."""
+    """A site, a Kubernetes cluster or a dashboard is unreachable, or denies access."""
 
 
 class TransientError(AccessError):
-    """There was no answer, and trying again may help."""
+    """A connection failed in a way that a retry may fix."""
 
 
 class JobError(LauncherError):
-    """A Ray job could not be submitted or started, or is not there."""
+    """A Ray job does not exist, could not be submitted or started, or was stopped."""
 
 
 class StorageError(LauncherError):
-    """The bucket cannot be written to."""
+    """The S3 bucket cannot be written to."""
 
 
 class SshError(AccessError):
-    """The site's login host cannot be reached, or does not let us in."""
+    """The site's login host is unreachable over ssh, or refuses the login."""
 
 
 class ClusterError(LauncherError):
-    """A cluster failed, or is not there."""
+    """A cluster failed, or does not exist."""
 
 
 class VersionError(LauncherError):
-    """This process's Python or Ray cannot work with the cluster's."""
+    """The Python or Ray version of this process is incompatible with the cluster's."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A hint for a mistyped word: its nearest match, or else every choice."""
+    """Returns a hint for a mistyped word: the closest choice, or else a list of them all."""
     import difflib
 
     known = sorted(choices)
@@ -89,16 +98,17 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def as_listed(word: str, choices: Iterable[str]) -> str:
-    """The one choice that differs from `word` only in case or outer spaces, or else `word`."""
+    """Returns the one choice that equals `word` but for case or outer spaces, or else `word`."""
     known = list(choices)
-    alike = [choice for choice in known if choice.lower() == word.strip().lower()]
-    return alike[0] if word not in known and len(alike) == 1 else word
+    matches = [choice for choice in known if choice.lower() == word.strip().lower()]
+    return matches[0] if word not in known and len(matches) == 1 else word
 
 
 def in_plain_words(error: Exception) -> str:
-    """What msgspec says of a value, without the notation for one that may be left out."""
+    """Returns a msgspec validation message without its `$.` and `| null` notation."""
     return str(error).replace("$.", "").replace(" | null", "")
 
 
 def last_lines(text: str, count: int = 15) -> str:
+    """Returns the last `count` lines of `text` that are not blank."""
     return "\n".join([line for line in text.splitlines() if line.strip()][-count:])

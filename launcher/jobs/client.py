@@ -56,10 +56,11 @@ class RayJob(msgspec.Struct, frozen=True):
 class Jobs:
     """A client for the Jobs API of one Ray cluster.
 
-    Get one from `Cluster.jobs` or `launcher.jobs_at`. Leaving a `with` block closes the connection,
-    and the jobs keep running. A broken connection is retried for 90 seconds, and without limit by
-    `wait` and by `logs` with `follow`. Every method that calls the dashboard raises `AccessError`
-    if it is unreachable or refuses the token, and `ConfigError` for a malformed job id.
+    Get one from `Cluster.open_jobs` or `launcher.jobs_at`. Leaving a `with` block closes the
+    connection, and the jobs keep running. A broken connection is retried for 90 seconds, and
+    without limit by `wait` and by `logs` with `follow`. Every method that calls the dashboard
+    raises `AccessError` if it is unreachable or refuses the token, and `ConfigError` for a
+    malformed job id.
     """
 
     def __init__(

@@ -157,7 +157,7 @@ class Tunnel:
         return any(hmac.compare_digest(each, bearer) for each in _values(request, b"authorization"))
 
     def _rewrite(self, request: h11.Request) -> h11.Request:
-        """Returns the request as the dashboard gets it, with our credentials for the client's."""
+        """Returns the request as the dashboard gets it, with the credentials replaced."""
         added = [(name.encode(), value.encode()) for name, value in self._headers.items()]
         # The page sends an authorization header only if it was given another cluster's token.
         dropped = {b"authorization", b"x-ray-authorization", *(name.lower() for name, _ in added)}
@@ -236,7 +236,8 @@ class _Upstream:
         self._dashboard.sendall(head)
         for data in body:
             self._dashboard.sendall(writer.send(data))
-        if end := writer.send(h11.EndOfMessage()):
+        end = writer.send(h11.EndOfMessage())
+        if end:
             self._dashboard.sendall(end)
 
     def finish_upgrade(self, unparsed: bytes) -> None:

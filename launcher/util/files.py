@@ -1,10 +1,11 @@
-"""Reading people's files, and writing ours so that none is ever seen half done."""
+"""Reads the user's files, and writes launcher's own atomically."""
 
 from __future__ import annotations
 
 import glob
 import json
 import os
+import re
 import secrets
 import time
 from collections.abc import Iterator
@@ -18,15 +19,23 @@ from launcher.errors import ConfigError
 
 T = TypeVar("T")
 TEXT_LIMIT = 1 << 20
+_ABANDONED_AFTER_SECONDS = 3600
+
+
+def _read_start(path: Path, size: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(size)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
 
 
 def read_text(path: Path, errors: str = "strict", limit: int = TEXT_LIMIT) -> str:
-    """A hand-written file, whatever byte order mark and line ends its editor gave it."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(limit + 1)
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    """Returns a user's text file, with any byte order mark and line endings normalized.
+
+    Raises ConfigError if it is unreadable, cannot be decoded or is over `limit` bytes.
+    """
+    data = _read_start(path, limit + 1)
     if len(data) > limit:
         raise ConfigError(f"{path} is over the limit of {limit >> 20} MiB")
     try:
@@ -38,15 +47,10 @@ def read_text(path: Path, errors: str = "strict", limit: int = TEXT_LIMIT) -> st
 
 
 def read_authority(path: Path) -> str:
-    """A CA's certificates as PEM, from PEM as editors save it, or from DER."""
-    import re
+    """Returns the certificates in a CA file as clean PEM. The file may be PEM or DER."""
     import ssl
 
-    try:
-        with path.open("rb") as file:
-            start = file.read(TEXT_LIMIT)
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    start = _read_start(path, TEXT_LIMIT)
     try:
         is_der = start.startswith(b"\x30\x82")
         text = ssl.DER_cert_to_PEM_cert(start) if is_der else read_text(path, "replace")
@@ -60,7 +64,7 @@ def read_authority(path: Path) -> str:
 
 
 def invisible_hint(text: str) -> str:
-    """For a file that does not parse: text pasted from a web page may only look right."""
+    """Returns a hint if `text` has a non-breaking space, as text from a web page often does."""
     before, found, _ = text.partition("\N{NO-BREAK SPACE}")
     line = before.count("\n") + 1
     return f"retype the spaces on line {line}, which has a non-breaking one" if found else ""
@@ -68,7 +72,7 @@ def invisible_hint(text: str) -> str:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a hidden name to write to, which becomes `path` only if the block succeeds."""
+    """Yields a temporary path to write to, and renames it to `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
@@ -83,36 +87,42 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def clear_partials(path: Path) -> None:
-    """Removes what a killed writer of `path` left. A live one keeps its file's time fresh."""
+    """Removes temporary files that a killed writer of `path` left over an hour ago."""
     for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
         with suppress(OSError):
-            if time.time() - partial.stat().st_mtime > 3600:
+            if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
                 partial.unlink()
 
 
 def write_file(path: Path, data: bytes, mode: int = 0o666) -> None:
-    with (
-        replacing(path) as partial,
-        open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file,
-    ):
-        file.write(data)
+    """Creates or replaces a file atomically, and creates its folder if needed."""
+    with replacing(path) as partial:
+        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        with open(descriptor, "wb") as file:
+            file.write(data)
 
 
 def write_json(path: Path, value: object, mode: int = 0o666) -> None:
+    """Writes `value` atomically as JSON."""
     write_file(path, encode_json(value), mode)
 
 
 def encode_json(value: object) -> bytes:
+    """Returns `value`, which may hold msgspec structs, as indented JSON."""
     # The standard encoder, unlike msgspec's, carries arguments and paths that are not UTF-8.
     return json.dumps(msgspec.to_builtins(value), indent=2).encode() + b"\n"
 
 
 def read_versioned(path: Path, model: type[T], newest: int, hint: str = "") -> T:
+    """Reads a file with `parse_versioned`."""
     return parse_versioned(path.read_bytes(), str(path), model, newest, hint)
 
 
 def parse_versioned(data: bytes, origin: str, model: type[T], newest: int, hint: str = "") -> T:
-    """Opens JSON that launcher stored, refusing a format newer than this release knows."""
+    """Converts JSON that launcher stored into `model`.
+
+    Raises ConfigError if it is damaged, or if its format version is above `newest`.
+    """
     try:
         document = json.loads(data)
         version = document.get("version") if isinstance(document, dict) else None

@@ -1,4 +1,4 @@
-"""Hashing large files, and remembering the answer for as long as a file is untouched."""
+"""SHA-256 of large files, cached for as long as a file is unchanged."""
 
 from __future__ import annotations
 
@@ -12,24 +12,26 @@ CHUNK = 1 << 20
 
 
 def sha256_of(path: Path, cache: Path | None = None) -> str:
-    memo = _memo(path, cache) if cache else None
-    if memo and memo.exists():
-        return memo.read_text()
+    """Returns a file's SHA-256 in hex. With `cache`, an unchanged file is read only once."""
+    entry = _cache_entry(path, cache) if cache else None
+    if entry and entry.exists():
+        return entry.read_text()
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while chunk := file.read(CHUNK):
             digest.update(chunk)
-    if cache and memo == _memo(path, cache):
+    if cache and entry == _cache_entry(path, cache):
         remember(path, digest.hexdigest(), cache)
     return digest.hexdigest()
 
 
 def remember(path: Path, sha256: str, cache: Path) -> None:
-    with suppress(OSError):  # only a saving of time
-        write_file(_memo(path, cache), sha256.encode())
+    """Caches the hash of a file as it is now, for `sha256_of`."""
+    with suppress(OSError):  # the cache is only an optimization
+        write_file(_cache_entry(path, cache), sha256.encode())
 
 
-def _memo(path: Path, cache: Path) -> Path:
+def _cache_entry(path: Path, cache: Path) -> Path:
     # Every write moves ctime, and unlike mtime it cannot be set back.
     stat = path.stat()
     identity = (path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)

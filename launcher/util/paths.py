@@ -1,4 +1,4 @@
-"""Where launcher finds its own files and keeps the user's."""
+"""The locations of launcher's own files, and of the user's configuration, state and cache."""
 
 from __future__ import annotations
 
@@ -10,25 +10,28 @@ PACKAGE = Path(__file__).resolve().parents[1]
 
 
 def shipped(folder: str) -> Path:
-    """`envs`, `images` or `scripts`: inside an installed package, beside it in a checkout."""
+    """Returns the folder `envs`, `images` or `scripts`, in an installed package or a checkout."""
     installed = PACKAGE / "data" / folder
     return installed if installed.is_dir() else PACKAGE.parent / folder
 
 
 def shipped_names() -> list[str]:
+    """Returns the names of the environments that come with launcher."""
     return sorted(folder.name for folder in shipped("envs").iterdir() if folder.is_dir())
 
 
 def is_shipped(file: Path) -> bool:
+    """Returns whether `file` belongs to an environment that comes with launcher."""
     return file.parent.parent == shipped("envs")
 
 
 def home(environ: Mapping[str, str] = os.environ) -> Path:
+    """Returns the home folder according to `environ`, which may be that of another host."""
     return Path(environ.get("HOME") or Path.home())
 
 
 def expand_user(text: str | Path, environ: Mapping[str, str] = os.environ) -> Path:
-    """A path as a user wrote it. Path.expanduser would raise on a mistyped ~name."""
+    """Expands a leading `~`. Unlike Path.expanduser, it does not raise on an unknown `~name`."""
     if environ is os.environ:
         return Path(os.path.expanduser(text))
     parts = Path(text).parts
@@ -36,18 +39,19 @@ def expand_user(text: str | Path, environ: Mapping[str, str] = os.environ) -> Pa
 
 
 def config_dir() -> Path:
+    """Returns the folder of the user's settings and site profiles."""
     return _xdg("XDG_CONFIG_HOME") or home() / ".config/launcher"
 
 
 def state_dir(environ: Mapping[str, str] = os.environ) -> Path:
+    """Returns the folder for state that must outlive a process."""
     return _xdg("XDG_STATE_HOME", environ) or home(environ) / ".local/state/launcher"
 
 
 def cache_dir(scratch: Path | None = None, environ: Mapping[str, str] = os.environ) -> Path:
-    """Packages and builds run to gigabytes, so a site's scratch space comes before the home."""
-    return _xdg("XDG_CACHE_HOME", environ) or (
-        scratch / "cache" if scratch else home(environ) / ".cache/launcher"
-    )
+    """Returns the cache folder. It grows to gigabytes, so `scratch` is preferred to the home."""
+    default = scratch / "cache" if scratch else home(environ) / ".cache/launcher"
+    return _xdg("XDG_CACHE_HOME", environ) or default
 
 
 def _xdg(variable: str, environ: Mapping[str, str] = os.environ) -> Path | None:

@@ -1,4 +1,4 @@
-"""Progress goes to the `launcher` logger. The command line adds bars when it has a terminal."""
+"""Reports progress to the `launcher` logger, and with progress bars if they are enabled."""
 
 from __future__ import annotations
 
@@ -11,19 +11,20 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 log = logging.getLogger("launcher")
-_bars = False
-_shown: list[Progress] = []
+_bars_enabled = False
+_active_bars: list[Progress] = []
 
 
 def use_bars(enabled: bool) -> None:
-    global _bars
-    _bars = enabled
+    """Turns progress bars on or off. The command line turns them on when it has a terminal."""
+    global _bars_enabled
+    _bars_enabled = enabled
 
 
 @contextmanager
 def step(description: str, total_bytes: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Announces slow work, and yields a function that counts the bytes done."""
-    if not _bars:
+    """Reports a slow step, and yields a function that advances its bar by a number of bytes."""
+    if not _bars_enabled:
         log.info(description)
         yield lambda _: None
         return
@@ -37,21 +38,21 @@ def step(description: str, total_bytes: int | None = None) -> Iterator[Callable[
     columns.append(progress.TimeElapsedColumn())
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(description, total=total_bytes)
-        _shown.append(bar)
+        _active_bars.append(bar)
         try:
             yield lambda done: bar.advance(task, done)
         finally:
-            _shown.remove(bar)
+            _active_bars.remove(bar)
     log.info(description)
 
 
 @contextmanager
 def paused_bars() -> Iterator[None]:
-    """Leaves the terminal to a program that may ask something."""
-    for bar in _shown:
+    """Hides the progress bars inside the block, so that another program can prompt the user."""
+    for bar in _active_bars:
         bar.stop()
     try:
         yield
     finally:
-        for bar in _shown:
+        for bar in _active_bars:
             bar.start()

@@ -1,4 +1,4 @@
-"""The one way in which launcher runs another program and waits for it."""
+"""Runs a local program and turns its failure into an error that shows no credentials."""
 
 from __future__ import annotations
 
@@ -22,10 +22,14 @@ def run_program(
     timeout: float | None = None,
     tidy: Callable[[str], str] = str,
 ) -> subprocess.CompletedProcess[str]:
-    """Runs `argv`, or raises `error(failure)` with the end of what the program said."""
+    """Runs `argv` to its end, and returns its captured output.
+
+    If the program cannot start, times out or fails, this raises `error` with the message `failure`,
+    and with the end of the output, passed through `tidy`, as the detail.
+    """
     program = Path(argv[0]).name
     try:
-        done = subprocess.run(
+        result = subprocess.run(
             argv,
             env=env,
             cwd=cwd,
@@ -39,11 +43,11 @@ def run_program(
         raise error(failure, detail=f"cannot run {program}: {cause.strerror}", hint=hint) from None
     except subprocess.TimeoutExpired:
         raise error(failure, detail=f"{program} timed out after {timeout:g} s", hint=hint) from None
-    if done.returncode:
-        said = last_lines(tidy(done.stdout + done.stderr), 20)
-        said = said or f"{program} exited {done.returncode}"
-        raise error(failure, detail=without_credentials(said), hint=hint)
-    return done
+    if result.returncode:
+        output = last_lines(tidy(result.stdout + result.stderr), 20)
+        output = output or f"{program} exited {result.returncode}"
+        raise error(failure, detail=without_credentials(output), hint=hint)
+    return result
 
 
 def without_credentials(text: str) -> str:
@@ -52,6 +56,6 @@ def without_credentials(text: str) -> str:
 
 
 def plain_url(url: str) -> str:
-    """One spelling of a URL, for comparing."""
+    """Normalizes a URL for comparison, without credentials, query or default port."""
     url = without_credentials(url.partition("?")[0]).removeprefix("file://").lower()
     return re.sub(r":(80|443)(?=/|$)", "", url).rstrip("/")
