@@ -1,1 +1,1 @@
-"""Where artifacts go once they are built: an engine, a registry, a release; and back from one."""
+"""Sends built artifacts to a container engine, a registry or a release, and downloads them."""

@@ -1,4 +1,4 @@
-"""Fetches a released artifact: its manifest, then its parts, joined and checked."""
+"""Downloads a released artifact, joins its parts and verifies their hashes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,11 @@ from launcher.util.subprocess import without_credentials
 
 
 def fetch(url: str, cache: Path) -> Artifact:
-    """`#sha256=HASH` on the URL pins the file, whatever the release's manifest says."""
+    """Downloads the artifact at `url` into the cache, unless it is there already.
+
+    A URL that ends in `#sha256=HASH` pins the file, and then needs no manifest. Raises
+    ArtifactError if the download fails or does not match its hash.
+    """
     try:
         address = urlsplit(url)
     except ValueError as error:
@@ -40,12 +44,14 @@ def fetch(url: str, cache: Path) -> Artifact:
     if not pin or not re.fullmatch(r"\w[\w.+-]*", name):
         raise ArtifactError(f"{shown} does not name an artifact", hint=".../NAME.sif[#sha256=HASH]")
 
-    def beside(file: str) -> str:
+    def sibling_url(file: str) -> str:
         return urlunsplit(address._replace(path=f"{folder}/{quote(file)}", fragment=""))
 
     try:
         with open_session() as session:
-            manifest = with_retries(_manifest, session, beside(f"{name}.json"), f"{shown}.json")
+            manifest = with_retries(
+                _fetch_manifest, session, sibling_url(f"{name}.json"), f"{shown}.json"
+            )
             sha256 = pin[1] or (manifest and manifest.sha256)
             if not sha256:
                 raise ArtifactError(
@@ -61,8 +67,9 @@ def fetch(url: str, cache: Path) -> Artifact:
             if not (path.exists() and sha256_of(path, cache) == sha256):
                 size = manifest.size if manifest else 0
                 parts = (manifest and manifest.parts) or (Part(name, size, sha256),)
+                urls = {sibling_url(part.name): part for part in parts}
                 with replacing(path) as partial, step(f"Fetching {shown}", size) as advance:
-                    _join(session, {beside(p.name): p for p in parts}, partial, sha256, advance)
+                    _download_parts(session, urls, partial, sha256, advance)
                 remember(path, sha256, cache)
     except requests.RequestException as error:
         raise ArtifactError(f"cannot fetch {shown}", detail=cause_of(error)) from None
@@ -71,39 +78,43 @@ def fetch(url: str, cache: Path) -> Artifact:
     return open_artifact(path, cache)
 
 
-def _manifest(session: requests.Session, url: str, shown: str) -> Manifest | None:
-    with session.get(url, stream=True, timeout=TIMEOUT) as answer:
-        if answer.status_code in (403, 404):  # object stores say 403 for what is not there
+def _fetch_manifest(session: requests.Session, url: str, shown: str) -> Manifest | None:
+    """Returns the manifest at `url`, or None if there is none."""
+    with session.get(url, stream=True, timeout=TIMEOUT) as response:
+        if response.status_code in (403, 404):  # object stores return 403 for a missing file
             return None
-        _require_success(answer, shown)
+        _require_success(response, shown)
         text = b""
-        for chunk in answer.iter_content(CHUNK):
-            if len(text := text + chunk) > TEXT_LIMIT:
+        for chunk in response.iter_content(CHUNK):
+            text += chunk
+            if len(text) > TEXT_LIMIT:
                 raise ArtifactError(f"{shown} is over the limit of 1 MiB for a manifest")
     return parse_versioned(text, shown, Manifest, MANIFEST_VERSION)
 
 
-def _join(
+def _download_parts(
     session: requests.Session,
     parts: dict[str, Part],
     path: Path,
     sha256: str,
     advance: Callable[[int], None],
 ) -> None:
-    whole = hashlib.sha256()
+    """Writes `parts`, given by URL, to `path` in order, and verifies each and the whole."""
+    whole_hash = hashlib.sha256()
     with path.open("w+b") as file:
         for url, part in parts.items():
-            start, own = file.tell(), hashlib.sha256()
-            with_retries(_append, session, url, part, file, start, advance)
+            start = file.tell()
+            part_hash = hashlib.sha256()
+            with_retries(_download_part, session, url, part, file, start, advance)
             file.seek(start)
             while chunk := file.read(CHUNK):
-                own.update(chunk)
-                whole.update(chunk)
-            _require_hash(part.name, own.hexdigest(), part.sha256)
-    _require_hash("the joined file", whole.hexdigest(), sha256)
+                part_hash.update(chunk)
+                whole_hash.update(chunk)
+            _require_hash(part.name, part_hash.hexdigest(), part.sha256)
+    _require_hash("the joined file", whole_hash.hexdigest(), sha256)
 
 
-def _append(
+def _download_part(
     session: requests.Session,
     url: str,
     part: Part,
@@ -111,26 +122,29 @@ def _append(
     start: int,
     advance: Callable[[int], None],
 ) -> None:
-    """Goes on from where an earlier try broke off, if the server allows."""
+    """Appends one part to `file`. It resumes an earlier try if the server supports ranges."""
     done = file.tell() - start
-    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={done}-"} if done else {})
-    with session.get(url, headers=headers, stream=True, timeout=TIMEOUT) as answer:
-        _require_success(answer, part.name)
-        if answer.status_code != 206:
+    headers = {"Accept-Encoding": "identity"}
+    if done:
+        headers["Range"] = f"bytes={done}-"
+    with session.get(url, headers=headers, stream=True, timeout=TIMEOUT) as response:
+        _require_success(response, part.name)
+        if response.status_code != 206:
             advance(-done)
-            file.truncate(file.seek(start))
-        for chunk in answer.iter_content(CHUNK):
+            file.seek(start)
+            file.truncate()
+        for chunk in response.iter_content(CHUNK):
             advance(file.write(chunk))
             if part.size and file.tell() - start > part.size:
                 raise ArtifactError(f"{part.name} is larger than its manifest says")
 
 
-def _require_success(answer: requests.Response, what: str) -> None:
-    said = f"{what}: {answer.status_code} {answer.reason}"
-    if answer.status_code >= 500:
-        raise requests.HTTPError(said)  # worth another try
-    if not answer.ok:
-        raise ArtifactError(f"cannot fetch {said}")
+def _require_success(response: requests.Response, what: str) -> None:
+    status = f"{what}: {response.status_code} {response.reason}"
+    if response.status_code >= 500:
+        raise requests.HTTPError(status)  # `with_retries` retries this
+    if not response.ok:
+        raise ArtifactError(f"cannot fetch {status}")
 
 
 def _require_hash(what: str, found: str, expected: str) -> None:

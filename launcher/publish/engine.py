@@ -16,22 +16,22 @@ from launcher.errors import PublishError
 from launcher.util.hashing import CHUNK
 from launcher.util.progress import step
 
-_FAILURES = (docker.errors.DockerException, requests.RequestException)
+_ENGINE_ERRORS = (docker.errors.DockerException, requests.RequestException)
 
 
 def load_image(path: Path) -> str | None:
-    """The image's name in the engine, or None if no engine answers."""
+    """Loads an OCI archive, and returns the image's tag, or None if no engine is running."""
     archive = OciArchive(path)
     tag = str(archive.document("manifest.json")[0]["RepoTags"][0])
-    engine = _engine()
+    engine = _connect()
     if not engine:
         return None
     failure = f"the engine did not load {path}"
     with closing(engine):
-        with suppress(*_FAILURES):
+        with suppress(*_ENGINE_ERRORS):
             if engine.images.get(tag).id in (archive.blobs[0]["digest"], archive.entry["digest"]):
                 return tag
-        engine.api.timeout = None  # it is silent while it unpacks gigabytes
+        engine.api.timeout = None  # the engine sends nothing while it unpacks gigabytes
         try:
             with step(f"Loading {tag}", path.stat().st_size) as advance:
                 # The SDK's own images.load loses the cause of some failures.
@@ -39,19 +39,19 @@ def load_image(path: Path) -> str | None:
                     if "error" in line:
                         raise PublishError(failure, detail=line["error"])
             engine.images.get(tag)
-        except _FAILURES as error:
+        except _ENGINE_ERRORS as error:
             raise PublishError(failure, detail=str(error)) from None
     return tag
 
 
-def _engine() -> Any:
-    """What Docker's own settings name, or else podman's usual sockets."""
-    with suppress(*_FAILURES):
+def _connect() -> Any:
+    """Returns a client for the engine in Docker's settings, or else for podman, or None."""
+    with suppress(*_ENGINE_ERRORS):
         return docker.from_env(timeout=10)
     if os.environ.get("DOCKER_HOST"):
         return None
     for folder in filter(None, (os.environ.get("XDG_RUNTIME_DIR"), "/run")):
-        with suppress(*_FAILURES):
+        with suppress(*_ENGINE_ERRORS):
             return docker.DockerClient(f"unix://{folder}/podman/podman.sock", timeout=10)
     return None
 

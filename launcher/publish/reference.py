@@ -13,24 +13,29 @@ import docker.errors
 
 from launcher.errors import ConfigError
 
-_PART = r"[a-z0-9]+(?:(?:\.|_{1,2}|-+)[a-z0-9]+)*"
+_PATH_COMPONENT = r"[a-z0-9]+(?:(?:\.|_{1,2}|-+)[a-z0-9]+)*"
 _HOST = r"(?:[A-Za-z0-9.-]+|\[[0-9a-fA-F:]+\])(?::[0-9]{1,5})?"
 HUB: str = docker.auth.INDEX_NAME
 
 
 @dataclass(frozen=True)
 class Reference:
+    """An image name of the form REGISTRY/REPOSITORY:TAG."""
+
     registry: str
     repository: str
     tag: str
 
     @classmethod
     def parse(cls, text: str) -> Reference:
+        """Parses an image name as Docker does. Raises ConfigError if it cannot be pushed to."""
         text = text.removeprefix("docker://")
         first, _, rest = text.partition("/")
-        named = rest and (first == "localhost" or "." in first or ":" in first)
-        registry, path = (first, rest) if named else (HUB, text)
-        match = re.fullmatch(rf"({_PART}(?:/{_PART})*)(?::(\w[\w.-]{{0,127}}))?", path, re.ASCII)
+        has_registry = rest and (first == "localhost" or "." in first or ":" in first)
+        registry, path = (first, rest) if has_registry else (HUB, text)
+        match = re.fullmatch(
+            rf"({_PATH_COMPONENT}(?:/{_PATH_COMPONENT})*)(?::(\w[\w.-]{{0,127}}))?", path, re.ASCII
+        )
         if not match or not re.fullmatch(_HOST, registry) or "/" not in text:
             raise ConfigError(
                 f"{text!r} is not an image name to push to",
@@ -40,12 +45,13 @@ class Reference:
 
     @property
     def name(self) -> str:
+        """The image name without its tag."""
         return f"{self.registry}/{self.repository}"
 
     def login(self) -> dict[str, str]:
-        """What `podman login`, `oc registry login` or `docker login` saved; empty if nothing."""
+        """Returns the credentials that podman, `oc` or Docker saved. It may be empty."""
         try:
-            for path in _podman_files():
+            for path in _podman_auth_files():
                 config = json.loads(path.read_bytes())
                 # podman also keeps logins for a part of a registry, and the longest match wins.
                 keys = [
@@ -53,27 +59,29 @@ class Reference:
                 ]
                 if keys:
                     config["auths"] = {self.registry: config["auths"][max(keys, key=len)]}
-                if config and (found := self._in(docker.auth.load_config(config_dict=config))):
+                if not config:
+                    continue
+                found = self._credentials_in(docker.auth.load_config(config_dict=config))
+                if found:
                     return found
-            return self._in(docker.auth.load_config())
+            return self._credentials_in(docker.auth.load_config())
         except (docker.errors.DockerException, ValueError, AttributeError) as error:
             message = f"cannot read your login for {self.registry}"
             raise ConfigError(message, detail=str(error), hint="log in again") from None
 
-    def _in(self, config: docker.auth.AuthConfig) -> dict[str, str]:
+    def _credentials_in(self, config: docker.auth.AuthConfig) -> dict[str, str]:
         found = config.resolve_authconfig(self.registry) or {}
         login = {key.lower(): value for key, value in found.items() if value}
         return login if "password" in login or "identitytoken" in login else {}
 
 
-def _podman_files() -> list[Path]:
+def _podman_auth_files() -> list[Path]:
     runtime = os.environ.get("XDG_RUNTIME_DIR")
     config = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
+    runtime_folder = f"{runtime}/containers" if runtime else f"/run/containers/{os.getuid()}"
     candidates = [
         os.environ.get("REGISTRY_AUTH_FILE"),
-        f"{runtime}/containers/auth.json"
-        if runtime
-        else f"/run/containers/{os.getuid()}/auth.json",
+        f"{runtime_folder}/auth.json",
         f"{config}/containers/auth.json",
     ]
     return [Path(path) for path in candidates if path and os.access(path, os.R_OK)]

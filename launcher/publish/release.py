@@ -1,4 +1,4 @@
-"""Lays out a release: every format, in parts that a host will take, with what vouches for them."""
+"""Writes a release folder: every format, split into parts, with locks, SBOMs and checksums."""
 
 from __future__ import annotations
 
@@ -23,7 +23,11 @@ SUMS = "SHA256SUMS"
 
 
 def write_release(specs: Sequence[Spec], folder: Path, part_size: int, cache: Path) -> None:
-    """The folder appears whole or not at all, and replaces only an earlier release."""
+    """Builds each environment in every format, and writes the release to `folder`.
+
+    Artifacts over `part_size` bytes are split. The folder appears only once it is complete. Raises
+    ConfigError if it already holds anything but an earlier release.
+    """
     if len({spec.name for spec in specs}) < len(specs):
         raise ConfigError("two of these environments have the same name")
     _require_replaceable(folder)
@@ -36,7 +40,9 @@ def write_release(specs: Sequence[Spec], folder: Path, part_size: int, cache: Pa
         for spec, lock in zip(specs, locks, strict=True):
             artifacts = builder.build_all(spec, lock, list(SUFFIXES), cache)
             for artifact in artifacts:
-                sums |= {part.name: part.sha256 for part in _add(artifact, draft, part_size)}
+                sums |= {
+                    part.name: part.sha256 for part in _write_parts(artifact, draft, part_size)
+                }
             write_json(
                 draft / f"{spec.name}.cdx.json", bill_of_materials(spec.name, lock, artifacts)
             )
@@ -54,36 +60,41 @@ def write_release(specs: Sequence[Spec], folder: Path, part_size: int, cache: Pa
 
 
 def _require_replaceable(folder: Path) -> None:
+    """Raises ConfigError if `folder` holds a file that is not from an earlier release."""
     if not folder.exists():
         return
-    ours = set()
+    released = set()
     sboms = [path for path in folder.glob("*.cdx.json") if TOOL.encode() in path.read_bytes()]
     if sboms and (folder / SUMS).is_file():  # other folders have a SHA256SUMS too
         names = tuple(path.name.removesuffix("cdx.json") for path in sboms)
         listed = (folder / SUMS).read_text(errors="replace").split()
-        ours = {SUMS, *(name for name in listed if name.startswith(names))}
-    if others := sorted(path.name for path in folder.iterdir() if path.name not in ours):
+        released = {SUMS, *(name for name in listed if name.startswith(names))}
+    others = sorted(path.name for path in folder.iterdir() if path.name not in released)
+    if others:
         raise ConfigError(
             f"{folder} holds {others[0]}, which is no part of an earlier release",
             hint="--output with a folder of its own",
         )
 
 
-def _add(artifact: Artifact, folder: Path, part_size: int) -> list[Part]:
-    name, size = artifact.path.name, artifact.manifest.size
+def _write_parts(artifact: Artifact, folder: Path, part_size: int) -> list[Part]:
+    """Copies an artifact into `folder` in parts, writes its manifest, and returns the parts."""
+    name = artifact.path.name
+    size = artifact.manifest.size
     starts = range(0, size, part_size)
+    width = len(str(len(starts)))  # equal widths keep `cat NAME.part*` in order
     parts = []
     with artifact.path.open("rb") as source, step(f"Adding {name}", size) as advance:
         for number, start in enumerate(starts, 1):
-            # Equal widths keep `cat NAME.part*` in order.
-            piece = f"{name}.part{number:0{len(str(len(starts)))}}" if len(starts) > 1 else name
-            length, digest = min(part_size, size - start), hashlib.sha256()
-            with (folder / piece).open("wb") as file:
+            part_name = f"{name}.part{number:0{width}}" if len(starts) > 1 else name
+            length = min(part_size, size - start)
+            digest = hashlib.sha256()
+            with (folder / part_name).open("wb") as file:
                 for done in range(0, length, CHUNK):
                     chunk = source.read(min(CHUNK, length - done))
                     digest.update(chunk)
                     advance(file.write(chunk))
-            parts.append(Part(piece, length, digest.hexdigest()))
+            parts.append(Part(part_name, length, digest.hexdigest()))
     listed = tuple(parts) if len(parts) > 1 else ()
     write_json(
         manifest_path(folder / name), msgspec.structs.replace(artifact.manifest, parts=listed)

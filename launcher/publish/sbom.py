@@ -1,4 +1,4 @@
-"""A CycloneDX bill of materials, from the locks. Like the artifacts, it has no date."""
+"""Makes a CycloneDX software bill of materials. It has no date, so that it is reproducible."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ TOOL = "ray-site-launcher"
 
 
 def bill_of_materials(name: str, lock: Lock, artifacts: Iterable[Artifact]) -> Document:
+    """Returns the SBOM of an environment, with the packages that launcher adds to its artifacts."""
     system = toolbox.system_packages(lock.target.glibc)
     groups = {
         "environment": lock,
@@ -26,15 +27,15 @@ def bill_of_materials(name: str, lock: Lock, artifacts: Iterable[Artifact]) -> D
         "decompressor of the tarball": toolbox.recipe("zstd")[1],
     }
     components: dict[str, Document] = {}
-    needs: dict[str, set[str]] = {}
+    dependencies: dict[str, set[str]] = {}
     for group, locked in groups.items():
-        conda = {package.name: _conda(package) for package in locked.conda}
-        for component in [*conda.values(), *map(_pip, locked.pip)]:
+        conda = {package.name: _conda_component(package) for package in locked.conda}
+        for component in [*conda.values(), *map(_pip_component, locked.pip)]:
             known = components.setdefault(component["purl"], component)
             known["properties"].append({"name": f"{TOOL}:part-of", "value": group})
         for package in locked.conda:
             names = {dependency.split()[0] for dependency in package.depends} & conda.keys()
-            needs.setdefault(conda[package.name]["purl"], set()).update(
+            dependencies.setdefault(conda[package.name]["purl"], set()).update(
                 conda[each]["purl"] for each in names
             )
     files = [
@@ -57,27 +58,31 @@ def bill_of_materials(name: str, lock: Lock, artifacts: Iterable[Artifact]) -> D
             },
         },
         "components": list(components.values()),
-        "dependencies": [{"ref": ref, "dependsOn": sorted(refs)} for ref, refs in needs.items()],
+        "dependencies": [
+            {"ref": ref, "dependsOn": sorted(refs)} for ref, refs in dependencies.items()
+        ],
     }
 
 
-def _conda(package: CondaPackage) -> Document:
-    where = {"build": package.build, "channel": package.channel, "subdir": package.subdir}
-    component = _component(package, "conda", where)
+def _conda_component(package: CondaPackage) -> Document:
+    qualifiers = {"build": package.build, "channel": package.channel, "subdir": package.subdir}
+    component = _component(package, "conda", qualifiers)
     # Conda's licence field is free text, which CycloneDX allows as a name.
-    return component | (
-        {"licenses": [{"license": {"name": package.license}}]} if package.license else {}
-    )
+    if package.license:
+        component["licenses"] = [{"license": {"name": package.license}}]
+    return component
 
 
-def _pip(package: PipPackage) -> Document:
-    if package.source:  # as `pypi`, a scanner would take it for a stranger's package of that name
+def _pip_component(package: PipPackage) -> Document:
+    if package.source:  # a scanner would confuse it with a PyPI package of the same name
         return _component(package, "generic", {"checksum": f"sha256:{package.sha256}"})
     return _component(package, "pypi", {"file_name": package.file})
 
 
-def _component(package: CondaPackage | PipPackage, kind: str, where: dict[str, str]) -> Document:
-    purl = f"pkg:{kind}/{package.name}@{quote(package.version)}?{urlencode(where)}"
+def _component(
+    package: CondaPackage | PipPackage, kind: str, qualifiers: dict[str, str]
+) -> Document:
+    purl = f"pkg:{kind}/{package.name}@{quote(package.version)}?{urlencode(qualifiers)}"
     return {
         "type": "library",
         "bom-ref": purl,
