@@ -14,7 +14,10 @@ HERE = Here()
 
 @cache
 def host_at(destination: str) -> Host:
-    """One connection serves the whole process. No destination is this machine."""
+    """Returns the host for an ssh destination, or this machine if the destination is empty.
+
+    The result is cached, so one connection serves the whole process.
+    """
     if not destination:
         return HERE
     from launcher.hosts.openssh import Connection

@@ -17,6 +17,8 @@ from launcher.util.files import write_file
 
 
 class Here(Host):
+    """Runs commands and accesses files on this machine."""
+
     @property
     def environ(self) -> Mapping[str, str]:
         return os.environ
@@ -24,14 +26,14 @@ class Here(Host):
     def output(self, script: str, *arguments: Word, data: bytes = b"") -> Output:
         with tempfile.TemporaryFile() as errors:
             pipe = subprocess.PIPE
-            argv = _bash(script, arguments)
+            argv = _bash_argv(script, arguments)
             with subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=errors, bufsize=0) as child:
                 assert child.stdin and child.stdout
-                feeder = threading.Thread(target=_feed, args=(child, data), daemon=True)
-                feeder.start()
+                writer = threading.Thread(target=_write_stdin, args=(child, data), daemon=True)
+                writer.start()
                 while chunk := child.stdout.read(1 << 16):
                     yield chunk
-                feeder.join()
+                writer.join()
             errors.seek(0)
             return child.returncode, errors.read().decode(errors="replace")
 
@@ -45,10 +47,13 @@ class Here(Host):
         return [contents(path) for path in paths]
 
     def read_from(self, path: Path, offset: int, limit: int) -> bytes:
-        # Opening it anew each time is what makes NFS show what another host has added.
+        # NFS shows what another host has appended only after the file is opened again.
         try:
             with path.open("rb") as file:
-                file.seek(offset if offset >= 0 else max(0, file.seek(0, os.SEEK_END) + offset))
+                if offset < 0:
+                    size = file.seek(0, os.SEEK_END)
+                    offset = max(0, size + offset)
+                file.seek(offset)
                 return file.read(limit)
         except FileNotFoundError:
             return b""
@@ -63,23 +68,23 @@ class Here(Host):
         return [dial]
 
     def bash(self, script: str, *arguments: Word) -> socket.socket:
-        return on_socket(_bash(script, arguments))
+        return on_socket(_bash_argv(script, arguments))
 
     def attach(self, script: Path) -> int:
         with subprocess.Popen(["bash", script]) as child:
             while True:
                 try:
                     return child.wait()
-                except KeyboardInterrupt as signalled:
+                except KeyboardInterrupt as interrupt:
                     # The terminal has sent its Ctrl-C to the command too, which may carry on.
-                    if type(signalled) is not KeyboardInterrupt or not has_terminal():
+                    if type(interrupt) is not KeyboardInterrupt or not has_terminal():
                         child.terminate()
                         child.wait()
                         raise
 
 
 def has_terminal() -> bool:
-    """Whether we are in a terminal's foreground. Behind it, asking would stop this process."""
+    """Returns whether this process is in a terminal's foreground, and so can prompt the user."""
     with suppress(OSError), open("/dev/tty", "rb") as terminal:
         return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     return False
@@ -88,7 +93,10 @@ def has_terminal() -> bool:
 def on_socket(
     argv: Sequence[str], env: Mapping[str, str] | None = None, errors: int = subprocess.DEVNULL
 ) -> socket.socket:
-    """Starts a program that talks through the socket returned, out of Ctrl-C's reach."""
+    """Starts a program in its own session, so that Ctrl-C does not reach it.
+
+    Returns a socket that is connected to the program's stdin and stdout.
+    """
     ours, theirs = socket.socketpair()
     with theirs:
         child = subprocess.Popen(
@@ -103,17 +111,18 @@ def on_socket(
     return ours
 
 
-def _bash(script: str, arguments: Sequence[Word]) -> list[str]:
+def _bash_argv(script: str, arguments: Sequence[Word]) -> list[str]:
     # --norc, because a bash whose input is a socket believes that rshd started it.
     return ["bash", "--norc", "-c", f"set +eu\n{script}", "bash", *map(str, arguments)]
 
 
-def _feed(child: subprocess.Popen[bytes], data: bytes) -> None:
+def _write_stdin(child: subprocess.Popen[bytes], data: bytes) -> None:
     assert child.stdin
     rest = memoryview(data)
     try:
         with child.stdin:
             while rest:
-                rest = rest[child.stdin.write(rest) :]
+                written = child.stdin.write(rest)
+                rest = rest[written:]
     except (OSError, ValueError):
-        pass  # it has ended, and its code says why
+        pass  # the child has exited, and its exit code says why

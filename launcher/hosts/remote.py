@@ -1,4 +1,4 @@
-"""A host over ssh. One bash there answers call after call, so each costs one round trip."""
+"""A host over ssh. Its bash processes are reused, so each call costs one round trip."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from launcher.hosts.openssh import Connection, Dropped
 from launcher.util.retry import Retrying
 
 _SHELL_START_SECONDS = 90
-_SILENT_SECONDS = 180
+_READ_TIMEOUT_SECONDS = 180
 # Joins stdin and stdout to a TCP port, and ends when either side does.
 RELAY = """exec 3<>"/dev/tcp/$1/$2" || exit
 { cat >&3; kill $$; } <&0 >/dev/null 2>&1 &
@@ -27,6 +27,8 @@ exec cat <&3"""
 
 
 class Remote(Host):
+    """Runs commands and accesses files over ssh, and retries while the connection is down."""
+
     pace = 3.0
 
     def __init__(self, connection: Connection) -> None:
@@ -42,29 +44,25 @@ class Remote(Host):
 
     def output(self, script: str, *arguments: Word, data: bytes = b"") -> Output:
         mark = secrets.token_hex(16)
-        work = f"({call(script, arguments)}) 3>&-"
-        # Whatever the script leaves of its input must not be read as the next call.
-        fed = f"head -c {len(data)} | {{ {work}; _code=$?; cat >/dev/null; exit $_code; }}"
-        line = f"_said=$({{ {fed if data else work + ' </dev/null'}; }} 2>&1 >&3)"
-        line = f"{{ {line}; printf '{mark}%s %s{mark}' $? \"$_said\"; }} 3>&1\n"
+        line = _framed_call(script, arguments, len(data), mark)
         try:
             shell = self._idle.pop()
         except IndexError:
             shell = self._start_bash("-l")
         try:
-            shell.settimeout(_SILENT_SECONDS if self.connection.is_borrowed else None)
+            shell.settimeout(_READ_TIMEOUT_SECONDS if self.connection.is_borrowed else None)
             shell.sendall(os.fsencode(line) + data)
-            rest = yield from _until(shell, mark.encode())
-            code, _, said = b"".join(_until(shell, mark.encode(), rest)).partition(b" ")
+            rest = yield from _read_until(shell, mark.encode())
+            code, _, stderr = b"".join(_read_until(shell, mark.encode(), rest)).partition(b" ")
         except BaseException as error:
-            shell.close()  # it is in the middle of an answer
+            shell.close()  # its unread output would corrupt the next call
             if self._may_be_dead(error):
                 self.connection.move_on()
             if isinstance(error, OSError):
                 raise Dropped(f"lost the connection to {self.ssh}") from None
             raise
         self._idle.append(shell)
-        return int(code), said.decode(errors="replace")
+        return int(code), stderr.decode(errors="replace")
 
     def retry(self, action: Callable[[], T]) -> T:
         return self._retrying.retry(action)
@@ -80,23 +78,19 @@ class Remote(Host):
 
     def read_from(self, path: Path, offset: int, limit: int) -> bytes:
         start = f"+{offset + 1}" if offset >= 0 else -offset
-        return self.shell(
-            '[ -f "$1" ] && tail -c "$2" "$1" | head -c "$3"', path, start, limit
-        ).stdout
+        script = '[ -f "$1" ] && tail -c "$2" "$1" | head -c "$3"'
+        return self.shell(script, path, start, limit).stdout
 
     def write(self, path: Path, data: bytes) -> None:
-        # Part of the call itself, so that a cut connection cannot leave half of it.
+        # The data is an argument, so that a dropped connection cannot leave half a file.
         draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
         script = 'mkdir -p "${1%/*}"; printf %s "$3" >"$1"; mv -f "$1" "$2"'
         self.check_output(script, draft, path, os.fsdecode(data))
 
     def glob(self, folder: Path, pattern: str) -> list[Path]:
         script = 'IFS=; for f in "$1"/$2; do [ ! -e "$f" ] || printf "%s\\0" "$f"; done'
-        return [
-            Path(os.fsdecode(p))
-            for p in self.check_output(script, folder, pattern).split(b"\0")
-            if p
-        ]
+        names = self.check_output(script, folder, pattern).split(b"\0")
+        return [Path(os.fsdecode(name)) for name in names if name]
 
     def dials(self) -> list[Dial]:
         def forward(address: str, port: int) -> socket.socket:
@@ -116,15 +110,15 @@ class Remote(Host):
         return subprocess.run(argv, env=self.connection.env).returncode
 
     def _start_bash(self, *options: str) -> socket.socket:
-        """A bash that reads its code from the socket. The mark ends what the profiles print."""
+        """Starts a bash that reads commands from the socket, and skips its profiles' output."""
         mark = secrets.token_hex(16)
-        # Plain enough for a login shell that is tcsh or fish.
+        # This syntax also works if the login shell is tcsh or fish.
         command = shlex.join(["bash", *options, "-c", f"printf {mark}; exec bash --norc"])
         with tempfile.TemporaryFile() as errors:
             shell = self.connection.start(command=command, errors=errors.fileno())
             shell.settimeout(_SHELL_START_SECONDS)
             try:
-                for _ in _until(shell, mark.encode()):
+                for _ in _read_until(shell, mark.encode()):
                     pass
                 shell.sendall(b"set +eu\n")
             except BaseException as error:
@@ -135,15 +129,15 @@ class Remote(Host):
                 is_full = b"refused by peer" in errors.read()
                 if (is_full or self._may_be_dead(error)) and self.connection.move_on():
                     return self._start_bash(*options)
-                raise self._why_no_bash(error) from None
+                raise self._bash_start_error(error) from None
         shell.settimeout(None)
         return shell
 
     def _may_be_dead(self, error: BaseException) -> bool:
-        """The user's own login may have no keepalives, and then a dead one just stays silent."""
+        """Returns whether the user's own connection, which may lack keepalives, timed out."""
         return isinstance(error, TimeoutError) and self.connection.is_borrowed
 
-    def _why_no_bash(self, error: OSError) -> SshError:
+    def _bash_start_error(self, error: OSError) -> SshError:
         if isinstance(error, TimeoutError) or self.connection.is_open():
             return SshError(
                 f"{self.ssh} let us in, but bash did not start there",
@@ -153,26 +147,41 @@ class Remote(Host):
 
 
 def call(script: str, arguments: Sequence[Word]) -> str:
-    """Bash code with its arguments as one command, which no mistake in the code can break."""
+    """Returns one bash command that runs `script`. A syntax error in it cannot affect the shell."""
     return f"set -- {shlex.join(map(str, arguments))}; eval {shlex.quote(script)}"
 
 
+def _framed_call(script: str, arguments: Sequence[Word], input_size: int, mark: str) -> str:
+    """Returns a command whose output is stdout, `mark`, the exit code, stderr and `mark` again."""
+    work = f"({call(script, arguments)}) 3>&-"
+    if input_size:
+        # Input that the script leaves unread must not be taken for the next command.
+        work = f"head -c {input_size} | {{ {work}; _code=$?; cat >/dev/null; exit $_code; }}"
+    else:
+        work += " </dev/null"
+    capture = f"_said=$({{ {work}; }} 2>&1 >&3)"
+    return f"{{ {capture}; printf '{mark}%s %s{mark}' $? \"$_said\"; }} 3>&1\n"
+
+
 def hand_over(shell: socket.socket, script: str, arguments: Sequence[Word]) -> socket.socket:
-    """Bash reads no further than the end of the command, so the rest is the script's input."""
+    """Runs `script` as the shell's last command, and returns the socket as its stdin and stdout."""
     shell.sendall(os.fsencode(f"{call(script, arguments)}; exit\n"))
     return shell
 
 
-def _until(source: socket.socket, mark: bytes, held: bytes = b"") -> Generator[bytes, None, bytes]:
+def _read_until(
+    source: socket.socket, mark: bytes, buffer: bytes = b""
+) -> Generator[bytes, None, bytes]:
     """Yields what comes before the mark, and returns what was read after it."""
     while True:
-        before, found, after = held.partition(mark)
+        before, found, after = buffer.partition(mark)
         if found:
             yield before
             return after
-        # All but an end that may be the mark's beginning, so that progress is not held back.
-        unsure = next((n for n in range(len(mark) - 1, 0, -1) if held.endswith(mark[:n])), 0)
-        yield held[: len(held) - unsure]
-        if not (chunk := source.recv(1 << 18)):
+        # Only a suffix that may begin the mark is held back, so that output streams promptly.
+        kept = next((n for n in range(len(mark) - 1, 0, -1) if buffer.endswith(mark[:n])), 0)
+        yield buffer[: len(buffer) - kept]
+        chunk = source.recv(1 << 18)
+        if not chunk:
             raise ConnectionError
-        held = held[len(held) - unsure :] + chunk
+        buffer = buffer[len(buffer) - kept :] + chunk

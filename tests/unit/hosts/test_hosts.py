@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from launcher.hosts import HERE, transfer
 from launcher.hosts.local import on_socket
-from launcher.hosts.remote import Remote, _until
+from launcher.hosts.remote import Remote, _read_until
 
 WORDS = st.binary(max_size=30).map(lambda raw: os.fsdecode(raw.replace(b"\0", b"")))
 SHELLISH = st.text(" '\"\\$`!\n;&|()<>*?#~%-a\x01\x7f", max_size=12)
@@ -64,7 +64,7 @@ def test_the_end_of_an_answer_is_found_however_it_is_cut_up(data, size):
         sent = data + b"\xffMAR" + b"\xffMARK"
         for start in range(0, len(sent), size):
             theirs.send(sent[start : start + size])
-        assert b"".join(_until(ours, b"\xffMARK")) == data + b"\xffMAR"
+        assert b"".join(_read_until(ours, b"\xffMARK")) == data + b"\xffMAR"
 
 
 @pytest.mark.parametrize("there", [b"", b"0123", b"XXXX", b"0123456789" * 500_001])
