@@ -1,4 +1,4 @@
-"""Refuses a command that is sure to fail, before it waits in a queue."""
+"""Checks the user's command, so that one that is sure to fail never waits in a queue."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ from launcher.errors import ConfigError
 from launcher.util.progress import log
 
 _INTERPRETER = re.compile(r"python[0-9.]*|bash|sh")
-# Options that take no value, and leave the next word a script.
-_PLAIN_OPTION = re.compile(r"-[bBdeEIOPquvx]+")
+# Interpreter options that take no value, so the next word can be the script.
+_SWITCH = re.compile(r"-[bBdeEIOPquvx]+")
 
 
 def check_command(command: Sequence[str], setenv: Mapping[str, str]) -> None:
+    """Raises ConfigError if the command or its environment variables cannot be passed on."""
     if isinstance(command, str):
         raise ConfigError("the command must be a list of words, not one string")
     if any("\0" in word for word in (*command, *setenv.values())):
@@ -28,17 +29,21 @@ def check_command(command: Sequence[str], setenv: Mapping[str, str]) -> None:
 
 
 def script_of(command: Sequence[str]) -> str:
-    """The file that the command runs, as in `python -u FILE` or `./FILE`. Empty if unsure."""
+    """Returns the FILE in a command like `python -u FILE` or `./FILE`, or else an empty string."""
     if not command:
         return ""
     if not _INTERPRETER.fullmatch(os.path.basename(command[0])):
         return command[0] if "/" in command[0] else ""
-    script = next((word for word in command[1:] if not _PLAIN_OPTION.fullmatch(word)), "")
+    script = next((word for word in command[1:] if not _SWITCH.fullmatch(word)), "")
     return "" if script.startswith(("-", "+")) else script
 
 
 def require_script(command: Sequence[str], folder: Path, dry_run: bool) -> None:
-    """Looks only inside the working folder, since other paths may exist on the nodes alone."""
+    """Raises ConfigError if the command's script is missing from the working folder.
+
+    Paths outside the folder are not checked, since they may exist on the nodes alone. A dry run
+    only warns, unless the name looks like a typo.
+    """
     script = script_of(command)
     path = Path(os.path.normpath(folder / script))
     if not path.is_relative_to(folder) or _may_exist(path, folder):
@@ -58,6 +63,6 @@ def require_script(command: Sequence[str], folder: Path, dry_run: bool) -> None:
 
 
 def _may_exist(path: Path, folder: Path) -> bool:
-    """A link may lead to storage that only the nodes have."""
+    """Returns whether `path` exists, or passes a symlink that may resolve only on the nodes."""
     inside = [each for each in (path, *path.parents) if folder in each.parents]
     return os.path.exists(path) or any(map(os.path.islink, inside))

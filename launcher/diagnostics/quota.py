@@ -1,4 +1,4 @@
-"""Asks a file system's own tool for the quotas that bind a folder."""
+"""Reads the disk quotas that apply to a folder, with the file system's own tool."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from pathlib import Path
 
 from launcher.hosts import Host
 
-# Each answer comes after a line that says whose quota it is.
-_ASK = """export LC_ALL=C
+# Each tool's output follows a line `@ user`, `@ group` or `@ project`.
+_QUERY_SCRIPT = """export LC_ALL=C
 ask() { echo "@ $1"; timeout 20 "${@:2}" 2>&1; }
 group=$(id -g); [ ! -g "$1" ] || group=$(stat -Lc %g "$1")
 case $3 in
@@ -34,10 +34,19 @@ _CSV = re.compile(r"^[^,\n]*,\d+,(\d+),(\d+|unlimited),(\d+),(\d+|unlimited) *$"
 
 @dataclass(frozen=True)
 class Quota:
-    """A limit of 0 is none."""
+    """One quota on bytes or on files.
+
+    Attributes:
+        whose: `user`, `group` or `project`.
+        of_files: True if the amounts count files, and False if they count bytes.
+        used: The amount in use.
+        soft: The soft limit, or 0 if there is none.
+        hard: The hard limit, or 0 if there is none.
+        grace_is_over: Whether the soft limit has been exceeded for longer than its grace period.
+    """
 
     whose: str
-    of_files: bool  # if not, of bytes
+    of_files: bool
     used: int
     soft: int
     hard: int
@@ -45,30 +54,42 @@ class Quota:
 
     @property
     def enforced(self) -> int:
+        """The limit at which writes fail now, or 0 if there is none."""
         return self.soft if self.grace_is_over and self.soft else self.hard
 
 
 def tool_for(file_system: str) -> str:
+    """Returns the quota program for a type of file system, or an empty string if there is none."""
     return _TOOLS.get(file_system, "quota")
 
 
 def ask(host: Host, folder: Path, mount: str, tool: str) -> str:
-    return host.shell(_ASK, folder, mount, tool).text
+    """Runs `tool` on the host for a folder and its mount point, and returns the output."""
+    return host.shell(_QUERY_SCRIPT, folder, mount, tool).text
 
 
 def parse(answers: str) -> list[Quota]:
+    """Returns the quotas in the output of `ask`. Output that is not recognized is skipped."""
     quotas = []
-    for whose, answer in re.findall(r"^@ (\w+)\n(.*?)(?=^@ |\Z)", answers, re.M | re.S):
-        if row := _COLUMNS.search(answer):
-            for of_files, (*amounts, grace) in enumerate((row.groups()[:4], row.groups()[4:])):
-                used, soft, hard = (_number(text) * (1 if of_files else 1024) for text in amounts)
-                is_over = grace in ("none", "expired") or 0 < _number(grace) < time.time()
-                quotas.append(Quota(whose, bool(of_files), used, soft, hard, is_over))
-        elif row := _CSV.search(answer):
-            size, most_size, files, most_files = map(_number, row.groups())
-            quotas += [Quota(whose, False, size, 0, most_size)]
-            quotas += [Quota(whose, True, files, 0, most_files)]
+    for whose, output in re.findall(r"^@ (\w+)\n(.*?)(?=^@ |\Z)", answers, re.M | re.S):
+        columns = _COLUMNS.search(output)
+        csv = _CSV.search(output)
+        if columns:
+            quotas.append(_from_columns(whose, columns.groups()[:4], of_files=False))
+            quotas.append(_from_columns(whose, columns.groups()[4:], of_files=True))
+        elif csv:
+            size, max_size, files, max_files = map(_number, csv.groups())
+            quotas.append(Quota(whose, of_files=False, used=size, soft=0, hard=max_size))
+            quotas.append(Quota(whose, of_files=True, used=files, soft=0, hard=max_files))
     return quotas
+
+
+def _from_columns(whose: str, columns: tuple[str, ...], *, of_files: bool) -> Quota:
+    *amounts, grace = columns
+    unit = 1 if of_files else 1024
+    used, soft, hard = (_number(text) * unit for text in amounts)
+    grace_is_over = grace in ("none", "expired") or 0 < _number(grace) < time.time()
+    return Quota(whose, of_files, used, soft, hard, grace_is_over)
 
 
 def _number(text: str) -> int:

@@ -1,4 +1,4 @@
-"""Artifacts at a site: putting one there, and checking one that is there already."""
+"""Copies an artifact to a site, and inspects one that is there already."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from launcher.util.progress import log, step
 from launcher.util.units import MIB
 
 _FIND_APPTAINER = "program=$(type -P apptainer || type -P singularity) || exit"
-_LIST = """
+_LIST_TARBALL = """
 set -o pipefail; work=$(mktemp -d) || exit; trap 'rm -rf "$work"' EXIT
 decompress=("$2" -dc); [ "$2" != none ] || decompress=(cat)
 cut_unpacker "$1" "$work/tar" && [ -f "$work/tar" ] && tar -xf "$work/tar" -C "$work" &&
@@ -37,7 +37,10 @@ cut_unpacker "$1" "$work/tar" && [ -f "$work/tar" ] && tar -xf "$work/tar" -C "$
 
 
 def copy_to_site(artifact: Artifact, host: Host, root: Path, cache: Path) -> Artifact:
-    """The nodes read our own copy, so rebuilding or moving the original harms no queued job."""
+    """Copies an artifact into the site folder `root`, and returns the copy.
+
+    The nodes read this copy, so rebuilding or moving the original does not affect a queued job.
+    """
     target = root / "artifacts" / artifact.manifest.sha256
     if not host.ssh:
         return artifact.copy_to(target, cache)
@@ -47,45 +50,55 @@ def copy_to_site(artifact: Artifact, host: Host, root: Path, cache: Path) -> Art
 
 
 def open_at_site(host: Host, path: Path, cache: Path) -> Artifact:
-    """As `open_artifact`, for a file behind ssh. It is read there, not downloaded."""
+    """Verifies an artifact on an ssh host as `open_artifact` does, without downloading it."""
     shown = f"{host.ssh}:{path}"
-    if not (sha256 := transfer.sha256_at(host, path, cache)):
+    sha256 = transfer.sha256_at(host, path, cache)
+    if not sha256:
         raise ArtifactError(f"there is no artifact at {shown}")
     size = int(host.check_output('stat -Lc %s "$1"', path))
-    if text := host.read(manifest_path(path))[0]:
+    text = host.read(manifest_path(path))[0]
+    if text:
         manifest = parse_versioned(text, f"{shown}.json", Manifest, MANIFEST_VERSION)
         check_against(manifest, shown, size, lambda: sha256)
         return Artifact(path, manifest)
 
-    known = inspect.memo(sha256, cache)
-    if known.exists():
-        return Artifact(path, read_versioned(known, Manifest, MANIFEST_VERSION, f"delete {known}"))
+    cached = inspect.memo(sha256, cache)
+    if cached.exists():
+        return Artifact(
+            path, read_versioned(cached, Manifest, MANIFEST_VERSION, f"delete {cached}")
+        )
     with step(f"Reading {shown}"):
-        manifest = _survey(host, path, size).stamped(sha256, size)
+        manifest = _inspect(host, path, size).stamped(sha256, size)
     if manifest.ray:
-        write_json(known, manifest)
+        write_json(cached, manifest)
     return Artifact(path, manifest)
 
 
 def has_apptainer(host: Host, site: Site) -> bool:
+    """Returns whether the host has Apptainer or Singularity once the site's modules are loaded."""
     return not host.shell(f"{loading_modules(site)}\n{_FIND_APPTAINER}").code
 
 
 def look_inside(artifact: Artifact, name: str, host: Host, site: Site) -> Contents:
-    """For a user's own SIF, when only the site has an Apptainer to run it with."""
+    """Lists the packages in a user's own SIF by running it with the site's Apptainer.
+
+    If it cannot be run, this warns and returns what is known already. Raises ArtifactError if the
+    image has no Python.
+    """
     script = f"""{loading_modules(site)}\n{_FIND_APPTAINER}
 work=$(mktemp -d) || exit; trap 'rm -rf "$work"' EXIT
 APPTAINER_CONFIGDIR=$work "$program" exec --cleanenv --contain --pwd / "$@" """
-    done = host.shell(script, artifact.path, *inspect.LIST_PACKAGES)
-    if not done.code:
-        return inspect.from_listed_packages(Path(name), done.text)
-    if re.search(r"python: (command )?not found", done.stderr):
-        raise ArtifactError(f"{name} has no Python on its PATH", detail=done.complaint)
+    result = host.shell(script, artifact.path, *inspect.LIST_PACKAGES)
+    if not result.code:
+        return inspect.from_listed_packages(Path(name), result.text)
+    if re.search(r"python: (command )?not found", result.stderr):
+        raise ArtifactError(f"{name} has no Python on its PATH", detail=result.complaint)
     log.warning("%s was not checked for Ray: no Apptainer can run it before the job does", name)
     return artifact.manifest
 
 
-def _survey(host: Host, path: Path, size: int) -> Contents:
+def _inspect(host: Host, path: Path, size: int) -> Contents:
+    """Works out the contents of a SIF or a tarball that has no manifest."""
     start = host.read_from(path, 0, MIB)
     if sif_format.is_sif(start):
         for item in sif_format.parse_objects(path, start, size):
@@ -94,11 +107,13 @@ def _survey(host: Host, path: Path, size: int) -> Contents:
         return Contents(name=path.stem, format="sif")
     compression = inspect_pack.compression_of(path, start)
     stage = (paths.shipped("scripts") / "stage.sh").read_text()
-    done = host.shell(stage + _LIST, path, compression)
-    if done.code:
-        detail = done.stderr[-500:]
+    result = host.shell(stage + _LIST_TARBALL, path, compression)
+    if result.code:
+        detail = result.stderr[-500:]
         raise ArtifactError(f"{host.ssh} cannot read {path} through", detail=detail)
-    members = re.findall(r"^\S+ \S+ +(\d+) \S+ \S+ +(.*?)(?: -> .*| link to .*)?$", done.text, re.M)
+    members = re.findall(
+        r"^\S+ \S+ +(\d+) \S+ \S+ +(.*?)(?: -> .*| link to .*)?$", result.text, re.M
+    )
     names = [os.path.normpath(name) for _, name in members]
     unpacked_size = sum(in_pages(int(length)) for length, _ in members)
     return inspect_pack.from_names(path, compression, names, unpacked_size)

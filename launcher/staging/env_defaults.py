@@ -1,4 +1,4 @@
-"""Variables that a site sets for the user's programs, unless the user has set them."""
+"""Default environment variables for the user's programs at a site."""
 
 from __future__ import annotations
 
@@ -8,29 +8,38 @@ from pathlib import Path
 from launcher.hosts import Host
 from launcher.sites import Site
 
-_FOLLOW_THE_HUB = ("TRANSFORMERS_OFFLINE", "HF_DATASETS_OFFLINE", "HF_EVALUATE_OFFLINE")
+_HF_OFFLINE_VARIABLES = ("TRANSFORMERS_OFFLINE", "HF_DATASETS_OFFLINE", "HF_EVALUATE_OFFLINE")
 
 
 def offline(own: Mapping[str, str]) -> dict[str, str]:
+    """Returns variables that keep Hugging Face and W&B offline. `own` can opt out of the first."""
     hub = own.get("HF_HUB_OFFLINE", own.get("TRANSFORMERS_OFFLINE", "1"))
-    return {**dict.fromkeys(("HF_HUB_OFFLINE", *_FOLLOW_THE_HUB), hub), "WANDB_MODE": "offline"}
+    return {
+        **dict.fromkeys(("HF_HUB_OFFLINE", *_HF_OFFLINE_VARIABLES), hub),
+        "WANDB_MODE": "offline",
+    }
 
 
 def defaults(
     site: Site, host: Host, root: Path, given: Mapping[str, str], *, on_node: bool
 ) -> dict[str, str]:
-    """`on_node` is false for the login node, which is where downloads are made."""
+    """Returns the variables for the data folder and, at an offline site, for model caches.
+
+    `given` holds the variables from --setenv. `on_node` is False for the login node, which stays
+    online so that models can be downloaded there.
+    """
     data = root / "data"
     variables = {"LAUNCHER_DATA_DIR": str(data)}
     if not site.offline:
         return variables
     own = {**host.environ, **given}
-    variables |= offline(own) if on_node else {}
+    if on_node:
+        variables |= offline(own)
     variables["WANDB_DIR"] = str(data)
     if own.get("XDG_CACHE_HOME"):  # the user has moved every cache already
         return variables
 
-    # Models would fill the home. But nodes cannot download again what is there now, so it stays.
+    # Models would fill the home. A cache that is there already stays, as nodes cannot refill it.
     home = Path(own.get("HOME", "/")) / ".cache"
     for variable, name in (("HF_HOME", "huggingface"), ("TORCH_HOME", "torch")):
         if variable not in own and (host.glob(data, name) or not host.glob(home / name, "hub")):

@@ -1,4 +1,4 @@
-"""Has a site's login node build an artifact, for a client that cannot."""
+"""Builds an artifact on a site's login node, for a client that cannot build it itself."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from launcher.util.progress import log, step
 _UNPACK = """draft=$(mktemp -d "$2.XXXXXX"); trap 'rm -rf "$draft"' EXIT
 [ -d "$2" ] || { tar -xzf "$1" --no-same-owner -C "$draft" && mv -T "$draft" "$2"; } || [ -d "$2" ]
 rm -f "$1" """
-_CODE = (
+_BUILDER_MAIN = (
     "import sys; sys.path.insert(0, sys.argv[1]); "
     "from launcher.build.remote_main import main; main()"
 )
@@ -43,31 +43,26 @@ _CODE = (
 def build_on_site(
     request: Request, root: Path, spec: Spec, lock: Lock, format: str, cache: Path
 ) -> Artifact:
-    host, home = request.host, root / "builder"
+    """Builds an artifact under the site folder `root`, or reuses an identical earlier build.
+
+    The path of the result is on the site's host. Raises BuildError if the build fails.
+    """
+    host = request.host
+    home = root / "builder"
     receipt = home / f"{builder.build_key(spec, lock)}.{format}.json"
-    if built := _received(host, receipt, root, cache):
+    built = _built_artifact(host, receipt, root, cache)
+    if built:
         return built
-    if request.site.login_offline:
-        raise _no_index(request, "its profile says `login_offline = true`")
-    if local := next((c for c in spec.channels if c.startswith(("/", ".", "file:"))), None):
-        raise BuildError(
-            f"{host.ssh} cannot build from the channel {local}, which is a folder here"
-        )
-    for alias in {package.index for package in lock.pip} & spec.pip.indexes().keys():
-        option = spec.pip.indexes()[alias]
-        if not re.match(r"\S+ (https?://|\$)", option):
-            raise BuildError(
-                f"{spec.pip.where(option)}: {host.ssh} cannot build from an index that is a "
-                "folder here",
-                hint="--find-links with the path of a folder of wheels, which are sent along",
-            )
-    if (system := host.check_output("uname -sm").decode().strip()) != "Linux x86_64":
-        raise BuildError(f"builds need Linux x86-64, and {host.ssh} is {system}")
+    _require_buildable(request, spec, lock)
 
     python = _send_python(host, home, cache)
     in_scratch = not root.is_relative_to(paths.state_dir(host.environ))
     order = Order(
-        *(str(spec.path), spec.name, spec.channels, spec.conda, _pip_options(spec)),
+        file=str(spec.path),
+        name=spec.name,
+        channels=spec.channels,
+        conda=spec.conda,
+        pip_options=_pip_options(spec),
         kind=spec.kind,
         project_rules=spec.pip.project,
         variables=spec.variables,
@@ -81,22 +76,16 @@ def build_on_site(
     files = {**remote_bundle.own_files(), "order.json": encode_json(order), f"{WHEELS}/": b""}
     transfer.install(host, folder, files)
     try:
-        for file in (package.file for package in lock.pip if package.local):
-            wheel = next(f / file for f in spec.pip.local_folders() if (f / file).exists())
-            transfer.upload(host, wheel, folder / WHEELS / file, cache)
-        # So the login node needs no git, and no password for a repository.
-        for package in (package for package in lock.pip if package.source):
-            source = sources.locked_file(spec, package, cache)
-            target = sources.kept_at(package, Path(order.cache))
-            host.check_output('mkdir -p "$1"', target.parent)
-            transfer.upload(host, source, target, cache, what=f"the source of {package.name}")
+        _send_wheels(host, spec, lock, folder / WHEELS, cache)
+        _send_sources(host, spec, lock, Path(order.cache), cache)
         with step(f"Building {spec.name} on {host.ssh}"):
-            failure = host.retry(lambda: _follow(host, python, folder))
+            failure = host.retry(lambda: _run_builder(host, python, folder))
     finally:
         host.shell('rm -rf "$1"', folder)
     if failure.get("offline"):
-        raise _no_index(request, failure["detail"])
-    if built := _received(host, receipt, root, cache):
+        raise _offline_error(request, failure["detail"])
+    built = _built_artifact(host, receipt, root, cache)
+    if built:
         return built
     message = f"on {host.ssh}: {failure.get('error', 'the build left no artifact')}"
     raise BuildError(message, detail=failure.get("detail", ""), hint=failure.get("hint", ""))
@@ -105,7 +94,9 @@ def build_on_site(
 def build_and_fetch(
     request: Request, spec: Spec, lock: Lock, format: str, output: Path
 ) -> Artifact:
-    folder, target = SiteFolder.of(request), output / (spec.name + SUFFIXES[format])
+    """Builds an artifact on the login node, and downloads it into the folder `output`."""
+    folder = SiteFolder.of(request)
+    target = output / (spec.name + SUFFIXES[format])
     cache = folder.cache()
     built = build_on_site(request, folder.make(), spec, lock, format, cache)
     if not (target.exists() and sha256_of(target, cache) == built.manifest.sha256):
@@ -114,18 +105,63 @@ def build_and_fetch(
     return open_artifact(target, cache)
 
 
-def _received(host: Host, receipt: Path, root: Path, cache: Path) -> Artifact | None:
-    if not (text := host.read(receipt)[0]):
+def _require_buildable(request: Request, spec: Spec, lock: Lock) -> None:
+    """Raises BuildError if the login node cannot build this environment."""
+    host = request.host
+    if request.site.login_offline:
+        raise _offline_error(request, "its profile says `login_offline = true`")
+    for channel in spec.channels:
+        if channel.startswith(("/", ".", "file:")):
+            raise BuildError(
+                f"{host.ssh} cannot build from the channel {channel}, which is a folder here"
+            )
+    for alias in {package.index for package in lock.pip} & spec.pip.indexes().keys():
+        option = spec.pip.indexes()[alias]
+        if not re.match(r"\S+ (https?://|\$)", option):
+            raise BuildError(
+                f"{spec.pip.where(option)}: {host.ssh} cannot build from an index that is a "
+                "folder here",
+                hint="--find-links with the path of a folder of wheels, which are sent along",
+            )
+    system = host.check_output("uname -sm").decode().strip()
+    if system != "Linux x86_64":
+        raise BuildError(f"builds need Linux x86-64, and {host.ssh} is {system}")
+
+
+def _send_wheels(host: Host, spec: Spec, lock: Lock, target: Path, cache: Path) -> None:
+    """Uploads the locked wheels that come from local folders."""
+    for package in lock.pip:
+        if package.local:
+            candidates = (folder / package.file for folder in spec.pip.local_folders())
+            wheel = next(path for path in candidates if path.exists())
+            transfer.upload(host, wheel, target / package.file, cache)
+
+
+def _send_sources(host: Host, spec: Spec, lock: Lock, remote_cache: Path, cache: Path) -> None:
+    """Uploads the locked sources, so that the login node needs neither git nor a password."""
+    for package in lock.pip:
+        if package.source:
+            source = sources.locked_file(spec, package, cache)
+            target = sources.kept_at(package, remote_cache)
+            host.check_output('mkdir -p "$1"', target.parent)
+            transfer.upload(host, source, target, cache, what=f"the source of {package.name}")
+
+
+def _built_artifact(host: Host, receipt: Path, root: Path, cache: Path) -> Artifact | None:
+    """Returns the artifact that a build's receipt names, or None if it is missing or damaged."""
+    text = host.read(receipt)[0]
+    if not text:
         return None
     manifest = parse_versioned(text, str(receipt), Manifest, MANIFEST_VERSION)
     path = root / "artifacts" / manifest.sha256
-    whole = transfer.sha256_at(host, path, cache) == manifest.sha256
-    return Artifact(path, manifest) if whole else None
+    is_intact = transfer.sha256_at(host, path, cache) == manifest.sha256
+    return Artifact(path, manifest) if is_intact else None
 
 
 def _send_python(host: Host, home: Path, cache: Path) -> Path:
+    """Installs the builder's Python on the host unless it works there, and returns its path."""
     prefix = home / f"python-{remote_bundle.python_digest()}"
-    # A site that cleans its scratch space by age takes single files out of it.
+    # The folder's existence proves nothing: sites purge single files from scratch by age.
     if host.shell('"$1/bin/python" -Ic "import rattler, uv; uv.find_uv_bin()"', prefix).code:
         archive = prefix.with_name(f"{prefix.name}.tar.gz")
         transfer.upload(
@@ -137,19 +173,21 @@ def _send_python(host: Host, home: Path, cache: Path) -> Path:
 
 
 def _pip_options(spec: Spec) -> list[str]:
+    """Returns the pip options, with local wheel folders replaced by the uploaded one."""
+
     def is_local(option: str) -> bool:
         return option.startswith("--find-links ") and "://" not in os.path.expandvars(option)
 
     return [f"--find-links {WHEELS}" if is_local(each) else each for each in spec.pip.options]
 
 
-def _follow(host: Host, python: Path, folder: Path) -> dict[str, Any]:
-    """Passes the builder's progress on, and returns its complaint if it has one."""
+def _run_builder(host: Host, python: Path, folder: Path) -> dict[str, Any]:
+    """Runs the builder and logs its progress. Returns its error, which is empty on success."""
     failure: dict[str, Any] = {}
-    held = b""
+    partial_line = b""
     try:
-        for chunk in host.stream('TMPDIR=$3 "$1" -Ic "$2" "$3"', python, _CODE, folder):
-            *lines, held = (held + chunk).split(b"\n")
+        for chunk in host.stream('TMPDIR=$3 "$1" -Ic "$2" "$3"', python, _BUILDER_MAIN, folder):
+            *lines, partial_line = (partial_line + chunk).split(b"\n")
             for message in (json.loads(line) for line in lines if line.startswith(b'{"')):
                 if "error" in message:
                     failure = message
@@ -160,7 +198,7 @@ def _follow(host: Host, python: Path, folder: Path) -> dict[str, Any]:
     return failure
 
 
-def _no_index(request: Request, evidence: str) -> BuildError:
+def _offline_error(request: Request, evidence: str) -> BuildError:
     return BuildError(
         f"the login node of {request.site.name} reaches no package index, so it cannot build",
         detail=evidence,

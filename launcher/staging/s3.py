@@ -1,4 +1,4 @@
-"""--storage: the keys that every node gets as secrets, and a first look at the bucket."""
+"""Collects the S3 credentials for --storage, and checks that the bucket is writable."""
 
 from __future__ import annotations
 
@@ -16,15 +16,25 @@ from launcher.util import paths
 from launcher.util.files import read_authority
 from launcher.util.progress import log
 
-_MINIO = ("MINIO_ACCESS_KEY", "MINIO_SECRET_ACCESS_KEY", "MINIO_URL")
+_MINIO_PAIR = {"MINIO_ACCESS_KEY", "MINIO_SECRET_ACCESS_KEY"}
+_MINIO = {*_MINIO_PAIR, "MINIO_URL"}
 _AWS_PAIR = {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"}
-_KEYS = {*_AWS_PAIR, "AWS_SESSION_TOKEN", *_MINIO[:2]}
-# These name files and profiles of this machine.
+_AWS_ENDPOINTS = {"AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"}
+_KEYS = {*_AWS_PAIR, "AWS_SESSION_TOKEN", *_MINIO_PAIR}
+# These variables name files and profiles that exist only on this machine.
 _LOCAL = r"AWS_(CA_BUNDLE|(DEFAULT_)?PROFILE|\w+_FILE|CONTAINER_\w+|ROLE_\w+)"
 
 
 @dataclass(frozen=True)
 class Storage:
+    """The S3 storage of a cluster. All attributes are empty without --storage.
+
+    Attributes:
+        url: The location, as s3://BUCKET/PREFIX.
+        variables: The environment variables that every node gets as secrets.
+        authority: A private CA for the endpoint, as PEM.
+    """
+
     url: str
     variables: dict[str, str]
     authority: str
@@ -33,7 +43,10 @@ class Storage:
     def of(
         cls, request: Request, given: Mapping[str, str], ambient: Mapping[str, str] = os.environ
     ) -> Storage:
-        """`given` is what --setenv says, which comes before the caller's own variables."""
+        """Returns the storage for a request. `given`, from --setenv, overrides `ambient`.
+
+        Raises ConfigError for a malformed address, and StorageError if there are no keys.
+        """
         options = request.options
         if not options.storage:
             if "storage_ca" in request.explicit_options:
@@ -44,9 +57,9 @@ class Storage:
                 f"{re.sub('//.*@', '//', options.storage)!r} is not a place in a bucket",
                 hint="--storage s3://BUCKET/PREFIX, with the endpoint in AWS_ENDPOINT_URL",
             )
-        if given.keys() >= set(_MINIO[:2]) or given.keys() >= _AWS_PAIR:
+        if given.keys() >= _MINIO_PAIR or given.keys() >= _AWS_PAIR:
             ambient = {name: value for name, value in ambient.items() if name not in _KEYS}
-        variables = _callers({**ambient, **given})
+        variables = _s3_variables({**ambient, **given})
         has_keys = variables.keys() >= _AWS_PAIR
         if not (has_keys or options.secrets or options.service_account):
             raise StorageError(
@@ -60,7 +73,10 @@ class Storage:
         return cls(options.storage.rstrip("/"), variables, authority)
 
     def check(self) -> None:
-        """Spares a wait in the queue. The nodes may well reach what this machine cannot."""
+        """Raises StorageError if the bucket refuses a write, before the job is queued.
+
+        An unreachable endpoint is only logged, since the nodes may still reach it.
+        """
         if not self.variables.keys() >= _AWS_PAIR:
             return
         trust = ssl.create_default_context(cadata=self.authority or None)
@@ -73,24 +89,24 @@ class Storage:
             log.info("From here: %s; each node will try", str(error).partition("\n")[0])
 
 
-def _callers(environ: Mapping[str, str]) -> dict[str, str]:
-    """A value that was pasted, or read from a file, often ends in a space or a carriage return."""
+def _s3_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """Returns the AWS and MinIO variables for the nodes, without whitespace around values."""
     found = {
         name: value.strip()
         for name, value in environ.items()
         if value.strip() and (name in _MINIO or re.fullmatch(rf"(?!{_LOCAL}$)AWS_\w+", name))
     }
     # With keys for both, MinIO's own endpoint must not be given AWS's keys, nor the reverse.
-    if found.keys() >= set(_MINIO) and not found.keys() & {
-        "AWS_ENDPOINT_URL",
-        "AWS_ENDPOINT_URL_S3",
-    }:
-        if found.get("AWS_ACCESS_KEY_ID", found[_MINIO[0]]) != found[_MINIO[0]]:
+    if found.keys() >= _MINIO and not found.keys() & _AWS_ENDPOINTS:
+        minio_key = found["MINIO_ACCESS_KEY"]
+        if found.get("AWS_ACCESS_KEY_ID", minio_key) != minio_key:
             log.warning("both AWS's and MinIO's keys are set; --storage takes MinIO's")
-        found |= {"AWS_ACCESS_KEY_ID": found[_MINIO[0]], "AWS_SECRET_ACCESS_KEY": found[_MINIO[1]]}
+        found["AWS_ACCESS_KEY_ID"] = minio_key
+        found["AWS_SECRET_ACCESS_KEY"] = found["MINIO_SECRET_ACCESS_KEY"]
         found["AWS_SESSION_TOKEN"] = ""
-    for name in found.keys() & {"MINIO_URL", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"}:
-        found[name] = ("" if "://" in found[name] else "https://") + found[name].rstrip("/")
+    for name in found.keys() & {"MINIO_URL", *_AWS_ENDPOINTS}:
+        scheme = "" if "://" in found[name] else "https://"
+        found[name] = scheme + found[name].rstrip("/")
         if not re.fullmatch(r"https?://[^\s@]+", found[name]) or not urlsplit(found[name]).netloc:
             raise ConfigError(f"{name} is not an address", hint=f"{name}=https://HOST:PORT")
     if found:

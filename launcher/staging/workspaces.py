@@ -1,4 +1,4 @@
-"""Folders that a site lends for some days, through the hpc-workspace commands."""
+"""Finds and allocates workspaces, which are expiring scratch folders, with hpc-workspace."""
 
 from __future__ import annotations
 
@@ -18,11 +18,25 @@ _DAY = 86400
 
 
 class Workspace(msgspec.Struct, frozen=True):
+    """A scratch folder that a site deletes when it expires.
+
+    Attributes:
+        name: The workspace's name, as `ws_list` shows it.
+        path: Its folder at the site.
+        expires: Its expiry time in ISO 8601 format, accurate to an hour, or None if the site does
+            not report one.
+    """
+
     name: str
     path: str
-    expires: str | None  # to the hour, if the site says
+    expires: str | None
 
     def seconds_left(self) -> float | None:
+        """Computes the time until the workspace expires.
+
+        Returns:
+            The seconds left, which are negative after the expiry, or None if it is not known.
+        """
         if not self.expires:
             return None
         return (datetime.fromisoformat(self.expires) - datetime.now(timezone.utc)).total_seconds()
@@ -40,24 +54,26 @@ class Workspace(msgspec.Struct, frozen=True):
 
 
 def find(host: Host, rules: WorkspaceRules) -> list[Path]:
-    """The workspace on each file system that has one of this name."""
-    done = _call(host, rules, rules.find, rules.name)
-    if done.code and "no such workspace" not in done.complaint.lower():
-        raise _failed(rules.find, done)
-    return [Path(line) for line in done.text.splitlines() if line.startswith("/")]
+    """Returns the folder of the workspace on each file system that has one of this name."""
+    result = _run(host, rules, rules.find, rules.name)
+    if result.code and "no such workspace" not in result.complaint.lower():
+        raise _command_error(rules.find, result)
+    return [Path(line) for line in result.text.splitlines() if line.startswith("/")]
 
 
 def allocate(host: Host, rules: WorkspaceRules) -> Path:
-    done = _call(host, rules, rules.allocate, rules.name, str(rules.days))
-    lines = [line for line in done.text.splitlines() if line.startswith("/")]
-    if done.code or not lines:
-        raise _failed(rules.allocate, done)
+    """Allocates the workspace, and returns its folder. Raises RequestError on failure."""
+    result = _run(host, rules, rules.allocate, rules.name, str(rules.days))
+    lines = [line for line in result.text.splitlines() if line.startswith("/")]
+    if result.code or not lines:
+        raise _command_error(rules.allocate, result)
     log.info("Allocated the workspace %s", lines[-1])
     return Path(lines[-1])
 
 
 def describe(host: Host, rules: WorkspaceRules, path: Path) -> Workspace:
-    left = parse_remaining(_call(host, rules, rules.list).text).get(path)
+    """Returns the workspace at `path`, with its expiry if the site lists it."""
+    left = parse_remaining(_run(host, rules, rules.list).text).get(path)
     if left is None:
         return Workspace(rules.name, str(path), None)
     expires = datetime.now(timezone.utc) + timedelta(seconds=left)
@@ -65,21 +81,25 @@ def describe(host: Host, rules: WorkspaceRules, path: Path) -> Workspace:
 
 
 def announce(workspace: Workspace, rules: WorkspaceRules, walltime: int) -> None:
+    """Logs which workspace is used, and warns if it may expire before the job ends."""
     log.info("Using the workspace %s", workspace)
     left = workspace.seconds_left()
     if left is None or left > walltime + _DAY:  # a day in the queue is nothing unusual
         return
     when = "before" if left < walltime else "less than a day after"
-    where = ["-F", rules.filesystem] if rules.filesystem else []
-    extend = " ".join([*rules.allocate, *where, "-x", rules.name, str(rules.days)])
+    extend = " ".join(
+        [*rules.allocate, *_filesystem_option(rules), "-x", rules.name, str(rules.days)]
+    )
     log.warning(
         "the workspace expires %s a job of %s would end, if it started now\n  try: %s",
-        *(when, show_time(walltime), extend),
+        when,
+        show_time(walltime),
+        extend,
     )
 
 
 def parse_remaining(listing: str) -> dict[Path, int]:
-    """Seconds left for each workspace's folder, from `ws_list`."""
+    """Returns the seconds left for each workspace folder in the output of `ws_list`."""
     remaining = {}
     for block in re.split(r"^id: ", listing, flags=re.M | re.I):
         folder = re.search(r"^\s*workspace directory\s*: (/.*?)\s*$", block, re.M)
@@ -91,16 +111,18 @@ def parse_remaining(listing: str) -> dict[Path, int]:
     return remaining
 
 
-def _call(
-    host: Host, rules: WorkspaceRules, command: tuple[str, ...], *words: str
-) -> CommandResult:
-    return host.run([*command, *(["-F", rules.filesystem] if rules.filesystem else []), *words])
+def _run(host: Host, rules: WorkspaceRules, command: tuple[str, ...], *words: str) -> CommandResult:
+    return host.run([*command, *_filesystem_option(rules), *words])
 
 
-def _failed(command: tuple[str, ...], done: CommandResult) -> RequestError:
+def _filesystem_option(rules: WorkspaceRules) -> list[str]:
+    return ["-F", rules.filesystem] if rules.filesystem else []
+
+
+def _command_error(command: tuple[str, ...], result: CommandResult) -> RequestError:
     return RequestError(
         f"{command[0]} failed",
-        detail=done.complaint,
+        detail=result.complaint,
         hint="--workspace with one that you have; or, in a profile of your own, "
         "other `days` under [workspace], or a `scratch` folder instead",
     )
