@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from launcher.backends.kuberay.placement import Placement
 from launcher.config import plan
 from launcher.node import pod_layout, schema
 from launcher.node.attempt import Attempt, Outcome
@@ -84,7 +85,7 @@ def test_an_unknown_kind_of_outcome_is_kept_and_a_damaged_one_is_a_failure(tmp_p
     [
         (schema.Plan, plan.Plan),
         (schema.Resources, plan.Resources),
-        (pod_layout.KubeSettings, plan.KubePlan),
+        (pod_layout.KubeSettings, Placement),
     ],
 )
 def test_the_client_writes_every_key_of_the_plan_that_the_agent_reads(read, written):
