@@ -1,9 +1,14 @@
-"""The options of a cluster, which are also its settings and the keywords of the Python API."""
+"""The options of a cluster, each declared once.
 
-from __future__ import annotations
+An option is a flag of the command line, a keyword of the Python API, a key of launcher.toml and a
+LAUNCHER_* environment variable. To add one, add a field to `Options`, and name it in the TypedDict
+(config/keywords.py) of the functions that take it.
+"""
 
 import re
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 
@@ -11,56 +16,373 @@ from launcher.errors import ConfigError
 from launcher.sites.model import Quantity, WorkspaceRules
 from launcher.util.units import parse_size, parse_time
 
-COUNTS = {"nodes": (1, 10_000), "cpus": (1, 10_000), "gpus": (0, 64)}
-COUNTS |= {"head_cpus": COUNTS["cpus"], "head_gpus": COUNTS["gpus"], "max_restarts": (0, 50)}
-# Each of these says what to run from, so a stronger one replaces a weaker one of any kind.
-SOURCES = ("env", "artifact", "image")
-KUBERNETES_ONLY = (
-    *("image", "registry", "namespace", "context", "secrets", "service_account", "pod_patch"),
-    *("head_cpus", "head_gpus", "head_memory", "route"),
-)
+SITE = "Site"
+ENVIRONMENT = "Environment"
+RESOURCES = "Resources"
+LIFETIME = "Lifetime"
+DATA = "Files and variables"
+PODS = "Kubernetes only"
+# The headings of `--help`, in the order that it shows them.
+TOPICS = (SITE, ENVIRONMENT, RESOURCES, LIFETIME, DATA, PODS)
+_CPUS = (1, 10_000)
+_GPUS = (0, 64)
+
+
+def parse_timeout(text: str) -> int:
+    """Returns the seconds in a time such as `30m`, or 0 for `never`."""
+    if text.strip().lower() == "never":
+        return 0
+    try:
+        return parse_time(text)
+    except ConfigError as error:
+        raise ConfigError(error.message, hint=f"{error.hint}; or never") from None
+
+
+@dataclass(frozen=True)
+class Option:
+    """What the command line, the API's documentation and the settings know of one option."""
+
+    topic: str
+    metavar: str  # empty if its only flag is --no-NAME
+    help: str
+    default: str = ""  # in words, because most defaults depend on the site
+    flags: tuple[str, ...] = ()  # if not --NAME alone
+    negation: str = ""  # the help of --no-NAME, which sets the option to False
+    limits: tuple[int, int] | None = None  # of a whole number
+    parse: Callable[[str], int] | None = None  # of a size or a time
+    is_path: bool = False  # in a settings file, it is relative to that file
+    is_source: bool = False  # it says what to run from
+    needs_backend: bool = False  # only some backends can honour it
+    # These follow from the field's type.
+    choices: tuple[str, ...] = ()
+    is_list: bool = False
+
+    @property
+    def description(self) -> str:
+        return f"{self.help} Default: {self.default}." if self.default else self.help
 
 
 class Options(msgspec.Struct, frozen=True):
-    env: str | None = None
-    python: str | None = None
-    extras: tuple[str, ...] | None = None
-    groups: tuple[str, ...] | None = None
-    default_groups: bool | None = None
-    artifact: str | None = None
-    format: Literal["pack", "sif"] | None = None
-    nodes: int | None = None
-    cpus: int | None = None
-    gpus: int | None = None
-    memory: Quantity | None = None
-    time: Quantity | None = None
-    account: str | None = None
-    partition: str | None = None
-    ssh: str | bool | None = None  # a host; or whether to use the profile's
-    workspace: str | None = None
-    build_on: Literal["here", "site"] | None = None
-    storage: str | None = None
-    storage_ca: str | None = None
-    image: str | None = None
-    registry: str | None = None
-    namespace: str | None = None
-    context: str | None = None
-    secrets: tuple[str, ...] | None = None
-    service_account: str | None = None
-    pod_patch: str | None = None
-    head_cpus: int | None = None
-    head_gpus: int | None = None
-    head_memory: Quantity | None = None
-    route: str | None = None
-    size: str | None = None
-    idle_timeout: Quantity | None = None
-    warn_before: Quantity | None = None
-    max_restarts: int | None = None
+    """None means that an option was not given."""
+
+    ssh: Annotated[
+        str | bool | None,  # True is the profile's login host
+        Option(
+            SITE,
+            "HOST",
+            "Reach the site through this SSH host.",
+            default="the profile's login host, unless the scheduler is installed here",
+            negation="Use no SSH, because this machine belongs to the site.",
+        ),
+    ] = None
+    workspace: Annotated[
+        str | None,
+        Option(
+            SITE,
+            "NAME",
+            "The workspace (as in ws_allocate) that holds launcher's files at the site.",
+            default="the profile's",
+        ),
+    ] = None
+    account: Annotated[
+        str | None,
+        Option(SITE, "NAME", "The scheduler account to charge.", default="the profile's"),
+    ] = None
+    partition: Annotated[
+        str | None,
+        Option(
+            SITE,
+            "NAME",
+            "The partition or queue to submit to.",
+            default="the first that fits",
+            flags=("--partition", "--queue"),
+        ),
+    ] = None
+
+    env: Annotated[
+        str | None,
+        Option(
+            ENVIRONMENT,
+            "ENV",
+            "The environment: a project's folder or file, a script with inline metadata, or the "
+            "name of a shipped environment.",
+            default="the project in this folder, or else ray-cpu (ray-cuda with GPUs)",
+            is_path=True,
+            is_source=True,
+        ),
+    ] = None
+    python: Annotated[
+        str | None,
+        Option(
+            ENVIRONMENT,
+            "VERSION",
+            "The version of Python, such as 3.12.",
+            default="the one that the project asks for",
+        ),
+    ] = None
+    extras: Annotated[
+        tuple[str, ...] | None,
+        Option(ENVIRONMENT, "NAME", "Extras of the project to install.", flags=("--extra",)),
+    ] = None
+    groups: Annotated[
+        tuple[str, ...] | None,
+        Option(
+            ENVIRONMENT,
+            "NAME",
+            "Dependency groups to install. In a pixi project, this chooses the environment.",
+            flags=("--group",),
+        ),
+    ] = None
+    default_groups: Annotated[
+        bool | None,
+        Option(
+            ENVIRONMENT,
+            "",
+            "Whether to install the project's default dependency groups.",
+            default="yes",
+            negation="Leave out the default dependency groups, such as `dev`.",
+        ),
+    ] = None
+    artifact: Annotated[
+        str | None,
+        Option(
+            ENVIRONMENT,
+            "FILE",
+            "Use a tarball or SIF that is built already, given as a path or a URL. One given as "
+            "site:PATH is at the site, and is not copied.",
+            is_path=True,
+            is_source=True,
+        ),
+    ] = None
+    format: Annotated[
+        Literal["pack", "sif"] | None,
+        Option(
+            ENVIRONMENT,
+            "pack|sif",
+            "Build the environment as a tarball (pack) or an Apptainer image (sif).",
+            default="the profile's",
+        ),
+    ] = None
+    build_on: Annotated[
+        Literal["here", "site"] | None,
+        Option(
+            ENVIRONMENT,
+            "here|site",
+            "Build on this machine (here) or on the login node (site).",
+            default="here, if this machine is Linux x86-64",
+        ),
+    ] = None
+
+    nodes: Annotated[
+        int | None,
+        Option(
+            RESOURCES,
+            "N",
+            "The number of nodes, including the head.",
+            default="1, or all of the allocation that this runs in",
+            limits=(1, 10_000),
+        ),
+    ] = None
+    size: Annotated[
+        str | None,
+        Option(
+            RESOURCES,
+            "NAME",
+            "A named size for each node, such as small. `launcher sites SITE` lists the sizes.",
+        ),
+    ] = None
+    cpus: Annotated[
+        int | None,
+        Option(RESOURCES, "N", "CPUs for each node.", default="the site's", limits=_CPUS),
+    ] = None
+    gpus: Annotated[
+        int | None,
+        Option(
+            RESOURCES,
+            "N",
+            "GPUs for each node.",
+            default="0, unless whole nodes with GPUs are allocated",
+            limits=_GPUS,
+        ),
+    ] = None
+    memory: Annotated[
+        Quantity | None,
+        Option(
+            RESOURCES,
+            "SIZE",
+            "Memory for each node, such as 8G. Files staged in RAM count against it.",
+            default="the site's",
+            parse=parse_size,
+        ),
+    ] = None
+
+    time: Annotated[
+        Quantity | None,
+        Option(
+            LIFETIME,
+            "TIME",
+            "The walltime, such as 1h30m or 01:30:00.",
+            default="the site's",
+            parse=parse_time,
+        ),
+    ] = None
+    idle_timeout: Annotated[
+        Quantity | None,
+        Option(
+            LIFETIME,
+            "TIME",
+            "Stop a cluster that has no command once it has been idle for this long, or `never`.",
+            default="30m",
+            parse=parse_timeout,
+        ),
+    ] = None
+    max_restarts: Annotated[
+        int | None,
+        Option(
+            LIFETIME,
+            "N",
+            "Restart the command up to this many times after the walltime, preemption or a lost "
+            "node.",
+            default="0",
+            limits=(0, 50),
+        ),
+    ] = None
+    warn_before: Annotated[
+        Quantity | None,
+        Option(
+            LIFETIME,
+            "TIME",
+            "Warn the command this long before the walltime ends.",
+            default="2m, or a quarter of the walltime if that is less",
+            parse=parse_time,
+        ),
+    ] = None
+
+    storage: Annotated[
+        str | None,
+        Option(
+            DATA,
+            "URL",
+            "S3 or MinIO storage for every node, as s3://BUCKET/PREFIX. The credentials come from "
+            "your `AWS_*` or `MINIO_*` environment variables.",
+        ),
+    ] = None
+    storage_ca: Annotated[
+        str | None,
+        Option(DATA, "FILE", "The certificate of the storage's private CA.", is_path=True),
+    ] = None
+
+    image: Annotated[
+        str | None,
+        Option(
+            PODS,
+            "REF",
+            "Use an image that is in a registry already.",
+            is_source=True,
+            needs_backend=True,
+        ),
+    ] = None
+    registry: Annotated[
+        str | None,
+        Option(
+            PODS,
+            "HOST/PROJECT",
+            "The registry to push a newly built image to.",
+            needs_backend=True,
+        ),
+    ] = None
+    namespace: Annotated[
+        str | None,
+        Option(
+            PODS,
+            "NAME",
+            "The namespace of the cluster.",
+            default="that of your login",
+            needs_backend=True,
+        ),
+    ] = None
+    context: Annotated[
+        str | None,
+        Option(
+            PODS,
+            "NAME",
+            "The kubeconfig context to use.",
+            default="the current one",
+            needs_backend=True,
+        ),
+    ] = None
+    secrets: Annotated[
+        tuple[str, ...] | None,
+        Option(
+            PODS,
+            "NAME",
+            "Secrets whose keys become environment variables in every pod.",
+            flags=("--secret",),
+            needs_backend=True,
+        ),
+    ] = None
+    service_account: Annotated[
+        str | None,
+        Option(PODS, "NAME", "The service account that the pods run as.", needs_backend=True),
+    ] = None
+    pod_patch: Annotated[
+        str | None,
+        Option(
+            PODS,
+            "FILE",
+            "A YAML file to merge into every pod's template.",
+            is_path=True,
+            needs_backend=True,
+        ),
+    ] = None
+    head_cpus: Annotated[
+        int | None,
+        Option(
+            PODS,
+            "N",
+            "CPUs for the head node.",
+            default="the same as --cpus",
+            limits=_CPUS,
+            needs_backend=True,
+        ),
+    ] = None
+    head_gpus: Annotated[
+        int | None,
+        Option(
+            PODS,
+            "N",
+            "GPUs for the head node.",
+            default="the same as --gpus",
+            limits=_GPUS,
+            needs_backend=True,
+        ),
+    ] = None
+    head_memory: Annotated[
+        Quantity | None,
+        Option(
+            PODS,
+            "SIZE",
+            "Memory for the head node.",
+            default="the same as --memory",
+            parse=parse_size,
+            needs_backend=True,
+        ),
+    ] = None
+    route: Annotated[
+        str | None,
+        Option(
+            PODS,
+            "URL",
+            "The address of the dashboard's Route or Gateway, if launcher does not find it.",
+            needs_backend=True,
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
-        if sum(getattr(self, key) is not None for key in SOURCES) > 1:
+        sources = [getattr(self, name) for name in SOURCES]
+        if sum(source is not None for source in sources) > 1:
             raise ConfigError(f"give only one of {', '.join(SOURCES)}")
-        if "" in (self.env, self.artifact, self.image):  # as from a variable that is not set
+        if "" in sources:  # as from a variable that is not set
             raise ConfigError("the name of the environment, artifact or image is empty")
         if self.python is not None and not re.fullmatch(r"3\.\d\d?(\.\d{1,3})?", self.python):
             raise ConfigError(f"{self.python!r} is not a version of Python", hint="3.12, or 3.12.4")
@@ -72,37 +394,77 @@ class Options(msgspec.Struct, frozen=True):
             raise ConfigError("the name of the host for ssh is empty")
         if self.workspace is not None:
             WorkspaceRules(self.workspace or " ")
-        for key, (least, most) in COUNTS.items():
-            if (count := getattr(self, key)) is not None and not least <= count <= most:
-                raise ConfigError(f"{key} must be from {least} to {most:,}, not {count!s:.20}")
-        for size in (self.memory, self.head_memory):
-            if size is not None:
-                parse_size(str(size))
-        for time in (self.time, self.warn_before):
-            if time is not None:
-                parse_time(str(time))
-        if self.idle_timeout is not None:
-            parse_timeout(str(self.idle_timeout))
+        for name, (least, most) in COUNTS.items():
+            if (count := getattr(self, name)) is not None and not least <= count <= most:
+                raise ConfigError(f"{name} must be from {least} to {most:,}, not {count!s:.20}")
+        for name in _PARSERS:
+            self._parsed(name)
 
     @property
     def memory_bytes(self) -> int | None:
-        return None if self.memory is None else parse_size(str(self.memory))
+        return self._parsed("memory")
+
+    @property
+    def head_memory_bytes(self) -> int | None:
+        return self._parsed("head_memory")
 
     @property
     def seconds(self) -> int | None:
-        return None if self.time is None else parse_time(str(self.time))
+        """The walltime."""
+        return self._parsed("time")
 
+    @property
+    def warn_before_seconds(self) -> int | None:
+        return self._parsed("warn_before")
 
-def parse_timeout(text: str) -> int:
-    """Seconds, or 0 for `never`."""
-    if text.strip().lower() == "never":
-        return 0
-    try:
-        return parse_time(text)
-    except ConfigError as error:
-        raise ConfigError(error.message, hint=f"{error.hint}; or never") from None
+    @property
+    def idle_timeout_seconds(self) -> int | None:
+        """0 means never."""
+        return self._parsed("idle_timeout")
+
+    def _parsed(self, name: str) -> int | None:
+        value = getattr(self, name)
+        return None if value is None else _PARSERS[name](str(value))
 
 
 class SettingsFile(Options, frozen=True):
-    site: str | None = None
+    site: Annotated[
+        str | None,
+        Option(
+            SITE,
+            "SITE",
+            "The site: a name from `launcher sites`, or the path to a profile.",
+            default="local, or slurm inside a Slurm allocation",
+        ),
+    ] = None
     sites: dict[str, Options] = {}
+
+
+def _declaration(name: str, annotation: Any) -> Option:
+    """Completes a field's `Option` with what follows from its name and its type."""
+    union, option = get_args(annotation)
+    assert isinstance(option, Option)
+    members = {get_origin(member): get_args(member) for member in get_args(union)}
+    usual_flags = ("--" + name.replace("_", "-"),) if option.metavar else ()
+    return replace(
+        option,
+        flags=option.flags or usual_flags,
+        choices=members.get(Literal, ()),
+        is_list=tuple in members,
+    )
+
+
+_ANNOTATIONS = get_type_hints(SettingsFile, include_extras=True)
+OPTIONS = {
+    name: _declaration(name, _ANNOTATIONS[name]) for name in ("site", *Options.__struct_fields__)
+}
+COUNTS = {name: option.limits for name, option in OPTIONS.items() if option.limits}
+LISTS = tuple(name for name, option in OPTIONS.items() if option.is_list)
+PATHS = tuple(name for name, option in OPTIONS.items() if option.is_path)
+SWITCHES = tuple(name for name, option in OPTIONS.items() if option.negation)
+CHOICES = tuple(name for name, option in OPTIONS.items() if option.choices)
+# A source in a stronger setting replaces a weaker source of any kind.
+SOURCES = tuple(name for name, option in OPTIONS.items() if option.is_source)
+BACKEND_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.needs_backend)
+KUBERNETES_ONLY = BACKEND_OPTIONS
+_PARSERS = {name: option.parse for name, option in OPTIONS.items() if option.parse}

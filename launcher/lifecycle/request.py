@@ -9,7 +9,17 @@ from typing import Any
 
 import msgspec
 
-from launcher.config.options import COUNTS, KUBERNETES_ONLY, SOURCES, Options, SettingsFile
+from launcher.config.options import (
+    BACKEND_OPTIONS,
+    CHOICES,
+    COUNTS,
+    LISTS,
+    PATHS,
+    SOURCES,
+    SWITCHES,
+    Options,
+    SettingsFile,
+)
 from launcher.config.request import Request
 from launcher.errors import ConfigError, as_listed, in_plain_words, suggest
 from launcher.sites import Site, load_site, site_names
@@ -19,16 +29,14 @@ from launcher.util.progress import log
 from launcher.util.toml import read_toml
 
 _SIZED = ("cpus", "gpus", "memory")
-_LISTS = ("secrets", "extras", "groups")
-_SWITCHES = {"0": False, "no": False, "false": False, "1": True, "yes": True, "true": True}
-_FILES = ("env", "artifact", "pod_patch", "storage_ca")
+_BOOLEANS = {"0": False, "no": False, "false": False, "1": True, "yes": True, "true": True}
 
 
 def resolve_request(site: str | Path | None, **arguments: object) -> Request:
     files = _files()
     profile = load_site(site or chosen_site(files))
     given = {key: value for key, value in arguments.items() if value not in (None, (), [])}
-    given |= {key: [given[key]] for key in _LISTS if isinstance(given.get(key), str)}
+    given |= {key: [given[key]] for key in LISTS if isinstance(given.get(key), str)}
     layers = []
     for path, document in files:
         layers.append(_anchored(document, path.parent))
@@ -40,7 +48,7 @@ def resolve_request(site: str | Path | None, **arguments: object) -> Request:
                 log.warning("%s: [sites.%s] is for no site that is known by name", path, name)
     layers.append(_from_environment())
     if profile.backend != "kuberay":
-        layers = [{k: v for k, v in layer.items() if k not in KUBERNETES_ONLY} for layer in layers]
+        layers = [{k: v for k, v in layer.items() if k not in BACKEND_OPTIONS} for layer in layers]
     merged: dict[str, Any] = {}
     for layer in [*layers, given]:
         if any(key in layer for key in SOURCES):
@@ -94,7 +102,7 @@ def chosen_site(files: list[tuple[Path, dict[str, Any]]] | None = None) -> str |
 def _anchored(document: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A path in a file is relative to that file."""
     layer = {key: value for key, value in document.items() if key in Options.__struct_fields__}
-    for key in _FILES:
+    for key in PATHS:
         if key not in layer or re.match(r"\w+:", layer[key]):
             continue
         path = folder / paths.expand_user(layer[key])
@@ -110,11 +118,11 @@ def _from_environment() -> dict[str, Any]:
         if text := os.environ.get(variable, "").strip():
             try:
                 layer[key] = int(text) if key in COUNTS else text
-                if key in _LISTS:
+                if key in LISTS:
                     layer[key] = text.replace(",", " ").split()
-                if key in ("ssh", "default_groups"):
-                    layer[key] = _SWITCHES.get(text.lower(), text)
-                if key in ("format", "build_on"):
+                if key in SWITCHES:
+                    layer[key] = _BOOLEANS.get(text.lower(), text)
+                if key in CHOICES:
                     layer[key] = text.lower()
                 msgspec.convert({key: layer[key]}, Options)
             except msgspec.ValidationError as error:
