@@ -2,71 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from launcher.api.signatures import takes_options
+from launcher.config.keywords import DoctorOptions
 from launcher.diagnostics.checklist import Check, Checklist
 from launcher.lifecycle.request import resolve_request
 
-__all__ = ["Check", "doctor"]
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
+@takes_options(DoctorOptions)
 def doctor(
     *,
-    site: str | Path | None = None,
     deep: bool = False,
-    env: str | Path | None = None,
-    artifact: str | Path | None = None,
-    format: str | None = None,
-    nodes: int | None = None,
-    cpus: int | None = None,
-    gpus: int | None = None,
-    memory: str | None = None,
-    time: str | None = None,
-    account: str | None = None,
-    partition: str | None = None,
-    ssh: str | bool | None = None,
-    workspace: str | None = None,
-    image: str | None = None,
-    registry: str | None = None,
-    namespace: str | None = None,
-    context: str | None = None,
-    size: str | None = None,
-    python: str | None = None,
-    extras: Sequence[str] | None = None,
-    groups: Sequence[str] | None = None,
-    default_groups: bool | None = None,
     on_check: Callable[[Check], None] | None = None,
+    site: str | Path | None = None,
+    **options: Unpack[DoctorOptions],
 ) -> list[Check]:
-    """Checks a site for the `up` that has these options. `deep` adds a short job on its nodes.
+    """Checks a site for problems that would stop `up` with the same options.
 
-    A check that fails is a result, and only an option that cannot be understood is raised.
-    `on_check` gets each result as soon as it is known.
+    Args:
+        deep: Whether to check the compute nodes too, which submits a short job.
+        on_check: A function to call with each result as soon as it is known.
+        **options: The options of `launcher doctor`, with underscores for dashes.
+
+    Returns:
+        The result of every check, in order. A failed check is a result, and raises nothing.
+
+    Raises:
+        ConfigError: An option or a setting is not valid.
     """
-    request = resolve_request(
-        site,
-        env=env and str(env),
-        artifact=artifact and str(artifact),
-        format=format,
-        nodes=nodes,
-        cpus=cpus,
-        gpus=gpus,
-        memory=memory,
-        time=time,
-        account=account,
-        partition=partition,
-        ssh=ssh,
-        workspace=workspace,
-        image=image,
-        registry=registry,
-        namespace=namespace,
-        context=context,
-        size=size,
-        python=python,
-        extras=extras,
-        groups=groups,
-        default_groups=default_groups,
-    )
+    request = resolve_request(site, **options)
     request.require_host()
     if request.site.backend == "kuberay":
         from launcher.backends.kuberay.checks.namespace import examine

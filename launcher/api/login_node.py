@@ -8,9 +8,12 @@ import secrets
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from launcher.api.signatures import takes_options
 from launcher.backends.base import loading_modules
 from launcher.config.command import check_command
+from launcher.config.keywords import RunOptions, StageOptions
 from launcher.errors import FAILURE_CODE, ConfigError, SshError
 from launcher.hosts import Host, transfer
 from launcher.lifecycle.request import resolve_request
@@ -22,6 +25,9 @@ from launcher.util.files import encode_json
 from launcher.util.progress import log
 from launcher.util.units import counted
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 _SSH_FAILED = 255
 # Prints the command's code, and how many files it wrote in its copy of the working folder.
 _TIDY = """cd "$1" || exit 0
@@ -31,43 +37,38 @@ rm -f order.json variables.sh; echo "${written:-0}"
 [ ! -e code ] || [ "${written:-0}" != 0 ] || { cd / && rm -rf "$1"; }"""
 
 
+@takes_options(RunOptions)
 def run(
     command: Sequence[str],
     *,
-    site: str | Path | None = None,
-    env: str | Path | None = None,
-    artifact: str | Path | None = None,
-    format: str | None = None,
     workdir: str | Path | None = None,
     setenv: Mapping[str, str] | None = None,
-    ssh: str | bool | None = None,
-    workspace: str | None = None,
-    build_on: str | None = None,
-    python: str | None = None,
-    extras: Sequence[str] | None = None,
-    groups: Sequence[str] | None = None,
-    default_groups: bool | None = None,
+    site: str | Path | None = None,
+    **options: Unpack[RunOptions],
 ) -> int:
-    """Runs `command` on the site's login node, in the environment and with the caches of `up`.
+    """Runs a command on the site's login node, with the same environment and caches as `up`.
 
-    It has this process's streams, and its exit code is returned.
+    The command uses this process's standard input, output and error.
+
+    Args:
+        command: The program and its arguments, as a list.
+        workdir: The folder that the command runs in. Over SSH it is copied to the site, unless it
+            is given as site:PATH. Default: the current folder.
+        setenv: Environment variables for the command. Their values are kept secret.
+        **options: The options of `launcher run`, with underscores for dashes.
+
+    Returns:
+        The command's exit code.
+
+    Raises:
+        ConfigError: The command or an option is not valid, or the site has no login node.
+        BuildError: The environment cannot be locked or built.
+        SshError: The login node cannot be reached, or the connection was lost.
     """
     check_command(command, setenv := setenv or {})
     if not command:
         raise ConfigError("there is no command to run")
-    request = resolve_request(
-        site,
-        env=env and str(env),
-        artifact=artifact and str(artifact),
-        format=format,
-        ssh=ssh,
-        workspace=workspace,
-        build_on=build_on,
-        python=python,
-        extras=extras,
-        groups=groups,
-        default_groups=default_groups,
-    )
+    request = resolve_request(site, **options)
     host, source = request.require_login_node(), Source.of(request, Needs(), command, workdir)
     source.announce()
     working = Workdir.of(workdir, source, command)
@@ -86,32 +87,22 @@ def run(
     return _attach(host, folder)
 
 
-def stage(
-    *,
-    site: str | Path | None = None,
-    env: str | Path | None = None,
-    artifact: str | Path | None = None,
-    ssh: str | bool | None = None,
-    workspace: str | None = None,
-    build_on: str | None = None,
-    python: str | None = None,
-    extras: Sequence[str] | None = None,
-    groups: Sequence[str] | None = None,
-    default_groups: bool | None = None,
-) -> str:
-    """Gets a tarball to the site. Returns the shell line that stages and activates it there."""
-    request = resolve_request(
-        site,
-        env=env and str(env),
-        artifact=artifact and str(artifact),
-        ssh=ssh,
-        workspace=workspace,
-        build_on=build_on,
-        python=python,
-        extras=extras,
-        groups=groups,
-        default_groups=default_groups,
-    )
+@takes_options(StageOptions)
+def stage(*, site: str | Path | None = None, **options: Unpack[StageOptions]) -> str:
+    """Copies an environment's tarball to the site, for use in an interactive job.
+
+    Args:
+        **options: The options of `launcher stage`, with underscores for dashes.
+
+    Returns:
+        A line of shell code that unpacks the environment on a node's ramdisk and activates it.
+
+    Raises:
+        ConfigError: An option is not valid, or the site has no login node.
+        RequestError: The artifact is not a tarball.
+        BuildError: The environment cannot be locked or built.
+    """
+    request = resolve_request(site, **options)
     host, source = request.require_login_node(), Source.of(request, Needs(tarball=True))
     source.announce()
     root = SiteFolder.of(request).make()

@@ -1,4 +1,4 @@
-"""`ls` and `get`: the clusters that are there already."""
+"""Finds the clusters that exist already."""
 
 from __future__ import annotations
 
@@ -6,41 +6,70 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher.api.cluster import Cluster, status_if_reachable
+from launcher.api.signatures import takes_options
+from launcher.config.keywords import LookupOptions
 from launcher.errors import ClusterError, suggest
 from launcher.lifecycle.discover import find
 from launcher.state.folder_store import check_name
+from launcher.state.model import Status
 
 if TYPE_CHECKING:
-    pass
+    from typing_extensions import Unpack
 
 
-def ls(
-    site: str | Path | None = None,
-    *,
-    ssh: str | bool | None = None,
-    namespace: str | None = None,
-    workspace: str | None = None,
-) -> list[Cluster]:
-    """The clusters at `site`, or at every site used from this machine; oldest first."""
-    found = find(site, None, ssh=ssh, namespace=namespace, workspace=workspace)
+@takes_options(LookupOptions)
+def ls(site: str | Path | None = None, **options: Unpack[LookupOptions]) -> list[Cluster]:
+    """Lists the clusters, both live and ended.
+
+    Args:
+        site: The site to look at. Default: every site that was used from this machine.
+        **options: Where to look: `ssh`, `workspace` and `namespace`.
+
+    Returns:
+        The clusters, oldest first.
+    """
+    found = find(site, None, **options)
     return [Cluster(each.record, each.final) for each in found]
 
 
+@takes_options(LookupOptions)
+def list_statuses(site: str | Path | None = None, **options: Unpack[LookupOptions]) -> list[Status]:
+    """Returns the status of each cluster that `ls` lists.
+
+    If a cluster's site cannot be reached, its state is `unknown` and its `reason` says why.
+
+    Args:
+        site: The site to look at. Default: every site that was used from this machine.
+        **options: Where to look: `ssh`, `workspace` and `namespace`.
+
+    Returns:
+        The statuses, oldest cluster first.
+    """
+    return [status_if_reachable(cluster) for cluster in ls(site, **options)]
+
+
+@takes_options(LookupOptions)
 def get(
-    name: str | None = None,
-    site: str | Path | None = None,
-    *,
-    ssh: str | bool | None = None,
-    namespace: str | None = None,
-    workspace: str | None = None,
+    name: str | None = None, site: str | Path | None = None, **options: Unpack[LookupOptions]
 ) -> Cluster:
-    """The cluster called `name`. With no name: the one that is live, or else the newest."""
+    """Finds one cluster, which any process may have started.
+
+    Args:
+        name: The name of the cluster. Default: the only live cluster, or else the newest.
+        site: The site to look at. Default: every site that was used from this machine.
+        **options: Where to look: `ssh`, `workspace` and `namespace`.
+
+    Returns:
+        The cluster. It keeps running when this process exits.
+
+    Raises:
+        ClusterError: No cluster matches, or several live ones do.
+    """
     if name is not None:
         check_name(name)
-    place = {"ssh": ssh, "namespace": namespace, "workspace": workspace}
-    candidates = [Cluster(found.record, found.final) for found in find(site, name, **place)]
+    candidates = [Cluster(found.record, found.final) for found in find(site, name, **options)]
     if not candidates:
-        names = [each.record.plan.name for each in find(site, None, **place)[-8:]] if name else []
+        names = [each.record.plan.name for each in find(site, None, **options)[-8:]] if name else []
         if name and names:
             raise ClusterError(f"there is no cluster {name!r}", hint=suggest(name, names))
         raise ClusterError("there is no cluster", hint="launcher up; or --site, to look elsewhere")

@@ -1,4 +1,4 @@
-"""`up`: starts a cluster."""
+"""`up` starts a cluster, and `dry_run` shows what it would submit."""
 
 from __future__ import annotations
 
@@ -9,106 +9,65 @@ from typing import TYPE_CHECKING
 from launcher.api import notebook
 from launcher.api.cluster import Cluster, left_running
 from launcher.api.lease import Lease
+from launcher.api.signatures import takes_options
+from launcher.config.keywords import UpOptions
 from launcher.errors import AccessError
 from launcher.lifecycle.request import resolve_request
+from launcher.lifecycle.submit import plan_cluster, submit
 
 if TYPE_CHECKING:
-    pass
+    from typing_extensions import Unpack
 
 
+@takes_options(UpOptions)
 def up(
     command: Sequence[str] = (),
     *,
-    site: str | Path | None = None,
     name: str | None = None,
-    env: str | Path | None = None,
-    artifact: str | Path | None = None,
-    format: str | None = None,
-    nodes: int | None = None,
-    cpus: int | None = None,
-    gpus: int | None = None,
-    memory: str | None = None,
-    time: str | None = None,
-    account: str | None = None,
-    partition: str | None = None,
     workdir: str | Path | None = None,
     setenv: Mapping[str, str] | None = None,
     mounts: Sequence[str] = (),
     timeline: bool = False,
     auth: bool = True,
     detach: bool = False,
-    ssh: str | bool | None = None,
-    workspace: str | None = None,
-    build_on: str | None = None,
-    storage: str | None = None,
-    storage_ca: str | Path | None = None,
-    image: str | None = None,
-    registry: str | None = None,
-    namespace: str | None = None,
-    context: str | None = None,
-    secrets: Sequence[str] | None = None,
-    service_account: str | None = None,
-    pod_patch: str | Path | None = None,
-    head_cpus: int | None = None,
-    head_gpus: int | None = None,
-    head_memory: str | None = None,
-    route: str | None = None,
-    size: str | None = None,
-    idle_timeout: str | None = None,
-    max_restarts: int | None = None,
-    warn_before: str | None = None,
     lease: str = "5m",
-    python: str | None = None,
-    extras: Sequence[str] | None = None,
-    groups: Sequence[str] | None = None,
-    default_groups: bool | None = None,
+    site: str | Path | None = None,
+    **options: Unpack[UpOptions],
 ) -> Cluster:
-    """Starts a cluster, locking and building whatever is missing. The options are `launcher up`'s.
+    """Starts a Ray cluster, after locking and building whatever is missing.
 
-    It returns once the cluster is ready, and the cluster ends when this process exits or, if that
-    is killed, when its `lease` runs out. With `detach` it returns once the job is queued, and the
-    cluster is on its own.
+    Unless it is detached, the cluster ends when this process exits. An option that is left out
+    comes from the settings, or else has the default that is given here.
+
+    Args:
+        command: The program to run on the head and its arguments, as a list. The cluster ends
+            when it does. Default: none, so the cluster runs until it is stopped or idle.
+        name: The name of the cluster. Default: the script's name with a random suffix.
+        workdir: The folder that the command and its tasks run in. Over SSH it is copied to the
+            site, unless it is given as site:PATH. Default: the current folder.
+        setenv: Environment variables for every node. Their values are kept secret.
+        mounts: Folders to bind into a SIF, each as SOURCE:TARGET or SOURCE:TARGET:ro. For pods,
+            SOURCE is pvc:NAME, secret:NAME or configmap:NAME.
+        timeline: Whether to save Ray's timeline among the results.
+        auth: Whether to protect the cluster with a Ray token. Ray before 2.52 needs False.
+        detach: Whether to return as soon as the job is queued, and let the cluster outlive this
+            process.
+        lease: How long the cluster outlives this process if that is killed, or `never` for no
+            limit. A detached cluster has no lease.
+        **options: The options of `launcher up`, with underscores for dashes.
+
+    Returns:
+        The cluster, once every node has joined. With `detach`, once its job is queued.
+
+    Raises:
+        ConfigError: An option, a setting or a project file is not valid.
+        RequestError: The site cannot give what was asked for.
+        BuildError: The environment cannot be locked or built.
+        AccessError: The site cannot be reached.
+        ClusterError: The name is taken, or the cluster failed to start.
     """
-    from launcher.lifecycle.submit import plan_cluster, submit
-
     notebook.show_progress()
-    request = resolve_request(
-        site,
-        env=env and str(env),
-        artifact=artifact and str(artifact),
-        format=format,
-        nodes=nodes,
-        cpus=cpus,
-        gpus=gpus,
-        memory=memory,
-        time=time,
-        account=account,
-        partition=partition,
-        ssh=ssh,
-        workspace=workspace,
-        build_on=build_on,
-        storage=storage,
-        storage_ca=storage_ca and str(storage_ca),
-        image=image,
-        registry=registry,
-        namespace=namespace,
-        context=context,
-        secrets=secrets or None,
-        service_account=service_account,
-        pod_patch=pod_patch and str(pod_patch),
-        head_cpus=head_cpus,
-        head_gpus=head_gpus,
-        head_memory=head_memory,
-        route=route,
-        size=size,
-        idle_timeout=idle_timeout,
-        max_restarts=max_restarts,
-        warn_before=warn_before,
-        python=python,
-        extras=extras,
-        groups=groups,
-        default_groups=default_groups,
-    )
+    request = resolve_request(site, **options)
     record = plan_cluster(
         request,
         name=name,
@@ -134,3 +93,49 @@ def up(
         cluster.down()
         raise
     return cluster
+
+
+@takes_options(UpOptions)
+def dry_run(
+    command: Sequence[str] = (),
+    *,
+    name: str | None = None,
+    workdir: str | Path | None = None,
+    setenv: Mapping[str, str] | None = None,
+    mounts: Sequence[str] = (),
+    timeline: bool = False,
+    auth: bool = True,
+    site: str | Path | None = None,
+    **options: Unpack[UpOptions],
+) -> str:
+    """Returns what `up` would submit, without building or submitting anything.
+
+    Args:
+        command: The program to run on the head and its arguments, as a list.
+        name: The name of the cluster, as for `up`.
+        workdir: The folder that the command runs in, as for `up`.
+        setenv: Environment variables for every node. Their values are not in the result.
+        mounts: Folders or volumes to mount, as for `up`.
+        timeline: Whether to save Ray's timeline among the results.
+        auth: Whether to protect the cluster with a Ray token.
+        **options: The options of `launcher up`, with underscores for dashes.
+
+    Returns:
+        The job script, or the manifests as YAML.
+
+    Raises:
+        ConfigError: An option, a setting or a project file is not valid.
+        RequestError: The site cannot give what was asked for.
+    """
+    draft = plan_cluster(
+        resolve_request(site, **options),
+        name=name,
+        command=command,
+        workdir=workdir,
+        setenv=setenv or {},
+        mounts=mounts,
+        timeline=timeline,
+        auth=auth,
+        dry_run=True,
+    )
+    return draft.script()
