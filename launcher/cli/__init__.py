@@ -1,4 +1,4 @@
-"""The command line: parse, call, print. Commands import what they need only when they run."""
+"""The command line. It only parses arguments, calls the public API and prints the result."""
 
 from __future__ import annotations
 
@@ -9,29 +9,18 @@ from typing import NoReturn
 
 import click
 
-from launcher import __version__
-from launcher.cli import artifacts, build, clusters, doctor, interactive, jobs, sites, up
-from launcher.cli.common import Terminated, show_progress
+from launcher.cli.common import Terminated
+from launcher.cli.root import cli
 from launcher.errors import FAILURE_CODE, LauncherError
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(__version__, prog_name="launcher")
-def cli() -> None:
-    """Build a Ray environment once, and run it on machines you don't administer."""
-    show_progress()
-
-
-for _module in (build, artifacts, up, clusters, interactive, jobs, sites, doctor):
-    for _command in _module.COMMANDS:
-        cli.add_command(_command)
-
-
 def main() -> NoReturn:
-    words, command = sys.argv[1:], []
+    words = sys.argv[1:]
+    command = []
     if "--" in words:
         cut = words.index("--")
-        words, command = words[:cut], words[cut + 1 :]
+        command = words[cut + 1 :]
+        words = words[:cut]
     signal.signal(signal.SIGTERM, _terminate)
     try:
         if command and words[:1] not in (["up"], ["exec"], ["run"], ["submit"]):

@@ -3,30 +3,32 @@
 from __future__ import annotations
 
 import os
+import shlex
 import sys
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import Any
 
 import click
 
 import launcher
-from launcher.cli.common import cluster_options, json_option, local_time, print_json, print_table
-
-if TYPE_CHECKING:
-    from launcher.state.model import Status
+from launcher.cli.command import Command
+from launcher.cli.common import fields_of, json_option, local_time, print_json, print_table
+from launcher.cli.options import lookup_options
+from launcher.util.units import counted, show_size, show_time
 
 name_argument = click.argument("name", required=False)
 _ENDED_SHOWN = 5
 
 
-@click.command()
-@click.option("--all", "-a", "everything", is_flag=True, help="Also those that ended long ago.")
-@cluster_options
+@click.command(cls=Command, examples=["launcher ls", "launcher ls --all --site slurm"])
+@click.option(
+    "--all", "-a", "everything", is_flag=True, help="List every cluster that has ended too."
+)
 @json_option
+@lookup_options
 def ls(everything: bool, as_json: bool, **place: Any) -> None:
-    """List the live clusters, and the last few that ended."""
-    from launcher.api.cluster import status_if_reachable
-
-    statuses = [status_if_reachable(cluster) for cluster in launcher.ls(**place)]
+    """List the live clusters, and the last five that ended."""
+    statuses = launcher.list_statuses(**place)
     if not everything:
         hidden = [status.folder for status in statuses if status.ending][:-_ENDED_SHOWN]
         statuses = [status for status in statuses if status.folder not in hidden]
@@ -48,27 +50,25 @@ def ls(everything: bool, as_json: bool, **place: Any) -> None:
     print_table(rows, ("NAME", "SITE", "STATE", "NODES", "JOB", "CREATED", "NOTE"))
 
 
-@click.command()
+@click.command(cls=Command, examples=["launcher status", "launcher status dev --json"])
 @name_argument
-@cluster_options
 @json_option
+@lookup_options
 def status(name: str | None, as_json: bool, **place: Any) -> None:
-    """Show a cluster's state, its nodes and where its files are."""
-    import shlex
-    from contextlib import suppress
+    """Show a cluster's state, its nodes and where its files are.
 
-    import msgspec
-
-    from launcher.util.units import counted, show_size, show_time
-
+    NAME defaults to the only live cluster, or else the newest.
+    """
     cluster = launcher.get(name, **place)
-    found, workspace = cluster.status(), None
+    found = cluster.status()
+    workspace = None
     with suppress(launcher.AccessError):  # an ended cluster's status is known without the site
         workspace = cluster.workspace()
     if as_json:
-        print_json({**msgspec.structs.asdict(found), "workspace": workspace})
+        print_json({**fields_of(found), "workspace": workspace})
         return
-    live, at = found.state == "running", found.ssh and f"{found.ssh}:"
+    live = found.state == "running"
+    at = found.ssh and f"{found.ssh}:"
     facts = {
         "name": found.name,
         "state": f"{found.state}: {_remark(found)}".removesuffix(": "),
@@ -89,13 +89,7 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
     print_table([fact for fact in facts.items() if fact[1]])
     if found.nodes:
         click.echo()
-        rows = [
-            (
-                *(n.name, n.address, n.cpus, n.gpus, *map(show_size, (n.heap, n.object_store))),
-                n.prefix + f"  (draining: it holds {n.holds or 'tasks'})" * n.draining,
-            )
-            for n in found.nodes
-        ]
+        rows = [_node_row(node) for node in found.nodes]
         print_table(rows, ("NODE", "ADDRESS", "CPUS", "GPUS", "HEAP", "OBJECTS", "STAGED AT"))
     if found.events:
         click.echo("\n" + "\n".join(found.events))
@@ -103,68 +97,93 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
         click.echo(f"\n{error}")
 
 
-@click.command()
+@click.command(cls=Command, examples=["launcher logs -f", "launcher logs dev --node n2"])
 @name_argument
-@click.option("--follow", "-f", is_flag=True, help="Go on until the cluster ends.")
-@click.option("--node", metavar="NODE", help="That node's own log: staging and Ray's start.")
-@click.option("--job", is_flag=True, help="What the scheduler and the job script said.")
-@cluster_options
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the cluster ends.")
+@click.option(
+    "--node",
+    metavar="NODE",
+    help="Print this node's log instead, which covers staging and Ray's start.",
+)
+@click.option(
+    "--job", is_flag=True, help="Print the output of the scheduler and the job script instead."
+)
+@lookup_options
 def logs(name: str | None, follow: bool, node: str | None, job: bool, **place: Any) -> None:
-    """Print the command's output, during the run or after it."""
+    """Print the output of a cluster's command, during the run or after it.
+
+    NAME defaults to the only live cluster, or else the newest.
+    """
     if node and job:
         raise click.UsageError("give --node or --job, not both")
     launcher.get(name, **place).logs(node=node, job=job, follow=follow)
 
 
-@click.command()
+@click.command(cls=Command, examples=["launcher wait train-3f2a"])
 @name_argument
-@click.option("--quiet", "-q", is_flag=True, help="Leave out the command's output.")
-@cluster_options
+@click.option("--quiet", "-q", is_flag=True, help="Do not print the command's output.")
+@lookup_options
 def wait(name: str | None, quiet: bool, **place: Any) -> int:
-    """Stream a cluster's output until it ends, and exit with its code.
+    """Stream a cluster's output until it ends, and exit with its command's exit code.
 
-    Ctrl-C leaves the cluster running.
+    NAME defaults to the only live cluster, or else the newest. Ctrl-C leaves the cluster running.
     """
     cluster = launcher.get(name, **place)
     return cluster.wait() if quiet else cluster.wait(sys.stdout.buffer, sys.stderr.buffer)
 
 
-@click.command("exec", options_metavar="[OPTIONS]")
+@click.command("exec", cls=Command, examples=["launcher exec -- ray status"])
 @click.argument("words", nargs=-1, metavar="[NAME] -- COMMAND...")
-@cluster_options
+@lookup_options
 @click.pass_obj
 def execute(command: list[str], /, words: tuple[str, ...], **place: Any) -> int:
-    """Run COMMAND on a cluster's head, where a plain ray.init() finds it."""
+    """Run COMMAND on a cluster's head node, where a plain ray.init() connects to the cluster.
+
+    NAME defaults to the only live cluster. The command gets your input, but no terminal.
+    """
     if not command or len(words) > 1:
         raise click.UsageError("put the command after --, as in: launcher exec -- ray status")
     return launcher.get(words[0] if words else None, **place).exec(command, stdin=0)
 
 
-@click.command()
+@click.command(cls=Command, examples=["launcher scale dev --nodes 4"])
 @name_argument
-@click.option("--nodes", type=int, required=True, metavar="N", help="Nodes, counting the head.")
-@click.option("--drain-timeout", metavar="10m", help="End nodes that are still busy after this.")
-@click.option("--detach", is_flag=True, help="Return as soon as it has been asked for.")
-@cluster_options
+@click.option(
+    "--nodes",
+    type=int,
+    required=True,
+    metavar="N",
+    help="The new number of nodes, including the head.",
+)
+@click.option(
+    "--drain-timeout",
+    metavar="TIME",
+    help="Remove a node after this long, such as 10m, even if it is still busy. Default: no limit.",
+)
+@click.option("--detach", is_flag=True, help="Return as soon as the change has been requested.")
+@lookup_options
 def scale(
     name: str | None, nodes: int, drain_timeout: str | None, detach: bool, **place: Any
 ) -> None:
-    """Add nodes to a running cluster, or drain some and give them back.
+    """Add nodes to a running cluster, or drain some and release them.
 
-    Ctrl-C ends only the waiting.
+    NAME defaults to the only live cluster. Ctrl-C stops the waiting, but not the change.
     """
     launcher.get(name, **place).scale(nodes, wait=not detach, drain_timeout=drain_timeout)
 
 
-@click.command()
-@click.option("--older-than", default="14d", metavar="14d", help="For artifacts: since last used.")
-@click.option("--dry-run", is_flag=True, help="Only list what would go.")
-@cluster_options
+@click.command(cls=Command, examples=["launcher gc --older-than 30d --dry-run"])
+@click.option(
+    "--older-than",
+    default="14d",
+    metavar="TIME",
+    help="Delete the artifacts that nothing has used for this long. Default: 14d.",
+)
+@click.option("--dry-run", is_flag=True, help="List what would be deleted, and delete nothing.")
 @json_option
+@lookup_options
 def gc(older_than: str, dry_run: bool, as_json: bool, **place: Any) -> None:
-    """Clear what crashes left, and old artifacts that nothing uses. Results and logs stay."""
-    from launcher.util.units import show_size
-
+    """Delete unused artifacts, and what crashes left behind. Results and logs are kept."""
     cleared = launcher.gc(older_than=older_than, dry_run=dry_run, **place)
     if as_json:
         print_json(cleared)
@@ -175,40 +194,62 @@ def gc(older_than: str, dry_run: bool, as_json: bool, **place: Any) -> None:
     click.echo(done, err=True)
 
 
-@click.command()
+@click.command(cls=Command, examples=["launcher down dev"])
 @name_argument
-@click.option("--force", is_flag=True, help="Cancel the job at once, without asking the head.")
-@cluster_options
+@click.option(
+    "--force", is_flag=True, help="Cancel the job at once, without asking the head to stop."
+)
+@lookup_options
 def down(name: str | None, force: bool, **place: Any) -> None:
-    """Stop a cluster and release its nodes. Results and logs stay."""
+    """Stop a cluster and release its nodes. Results and logs are kept.
+
+    NAME defaults to the only live cluster, or else the newest.
+    """
     ended = launcher.get(name, **place).down(force=force)
     remark = "" if ended.state == "stopped" else f" ({_remark(ended)})"
     click.echo(f"{ended.name} {ended.state}{remark}", err=True)
 
 
-@click.command()
+@click.command(cls=Command, examples=["launcher pull train-3f2a --path checkpoints"])
 @name_argument
-@click.option("--path", "paths", multiple=True, metavar="PATH", help="Only this; may be repeated.")
-@click.option("--output", metavar="DIR", help="Where to put them. [results/NAME]")
-@click.option("--overwrite", is_flag=True, help="Replace files here that have other contents.")
-@cluster_options
+@click.option(
+    "--path",
+    "paths",
+    multiple=True,
+    metavar="PATH",
+    help="Copy only this file or folder. May be repeated.",
+)
+@click.option("--output", metavar="DIR", help="The folder to copy to. Default: results/NAME.")
+@click.option("--overwrite", is_flag=True, help="Replace local files whose contents differ.")
+@lookup_options
 def pull(
     name: str | None, paths: tuple[str, ...], output: str | None, overwrite: bool, **place: Any
 ) -> None:
-    """Copy a cluster's results here, during the run or after it, and list the files written.
+    """Copy a cluster's results to this machine, during the run or after it, and list them.
 
-    They are the files in LAUNCHER_OUTPUT_DIR, and those written to its copy of the working folder.
+    The results are the files in LAUNCHER_OUTPUT_DIR, and those that the command wrote to its copy
+    of the working folder. NAME defaults to the only live cluster, or else the newest.
     """
     for path in launcher.get(name, **place).pull(paths, output, overwrite=overwrite):
         click.echo(os.fsencode(path))
 
 
-def _remark(status: Status) -> str:
+def _node_row(node: launcher.Node) -> tuple[object, ...]:
+    draining = f"  (draining: it holds {node.holds or 'tasks'})" if node.draining else ""
+    return (
+        node.name,
+        node.address,
+        node.cpus,
+        node.gpus,
+        show_size(node.heap),
+        show_size(node.object_store),
+        node.prefix + draining,
+    )
+
+
+def _remark(status: launcher.Status) -> str:
     if not status.ending:
         return " ".join(status.reason.split())
     summary = status.ending.message.partition("\n")[0]
     on_node = status.ending.cause == "failure" and status.ending.node
     return f"{status.ending.node}: {summary}" if on_node else summary
-
-
-COMMANDS = (ls, status, logs, wait, execute, scale, down, pull, gc)

@@ -3,39 +3,46 @@
 from __future__ import annotations
 
 import os
+import socket
 import sys
-from typing import TYPE_CHECKING, Any
+import threading
+import webbrowser
+from contextlib import suppress
+from typing import Any
 
 import click
 
 import launcher
-from launcher.cli.common import (
-    TakesCommand,
-    cluster_options,
-    one_of,
-    place_options,
-    setenv_option,
-    source_options,
+from launcher.cli.command import Command, TakesCommand
+from launcher.cli.options import lookup_options, options_of, setenv_option, workdir_option
+from launcher.config.keywords import RunOptions, StageOptions
+from launcher.util.progress import log
+
+
+@click.command(
+    cls=Command, examples=["launcher dashboard", "launcher dashboard --site slurm --job 1234"]
 )
-
-if TYPE_CHECKING:
-    from launcher.jobs.dashboard_proxy import Tunnel
-
-
-@click.command()
 @click.argument("name", required=False)
-@click.option("--job", metavar="ID", help="A job of yours that has called a plain ray.init().")
-@click.option("--port", type=int, default=0, metavar="N", help="By default, a free one.")
-@click.option("--no-browser", is_flag=True, help="Only print the link.")
-@cluster_options
+@click.option(
+    "--job",
+    metavar="ID",
+    help="Open the dashboard of a Slurm or PBS job of yours that has called a plain ray.init().",
+)
+@click.option(
+    "--port",
+    type=int,
+    default=0,
+    metavar="N",
+    help="The port to listen on at 127.0.0.1. Default: a free one.",
+)
+@click.option("--no-browser", is_flag=True, help="Print the link without opening a browser.")
+@lookup_options
 def dashboard(name: str | None, job: str | None, port: int, no_browser: bool, **place: Any) -> None:
     """Open a tunnel to a cluster's dashboard, and print a link that needs no token.
 
-    It stays until Ctrl-C, which leaves the cluster running.
+    NAME defaults to the only live cluster. The tunnel stays open until Ctrl-C, which leaves the
+    cluster running.
     """
-    import threading
-    from contextlib import suppress
-
     if name and job:
         raise click.UsageError("give NAME or --job, not both")
     if job:
@@ -51,30 +58,27 @@ def dashboard(name: str | None, job: str | None, port: int, no_browser: bool, **
     click.echo(f"{cluster.name} has ended", err=True)
 
 
-@click.command(cls=TakesCommand)
-@source_options
-@click.option("--format", type=one_of("pack", "sif"), help="By default, the site's.")
-@click.option("--workdir", metavar="DIR", help="Where the command runs; site:PATH over ssh. [.]")
-@setenv_option("A variable for the command; kept secret.")
-@place_options
+@click.command(cls=TakesCommand, examples=["launcher run --site slurm -- python download.py"])
+@workdir_option
+@setenv_option("Set an environment variable for the command, and keep its value secret.")
+@options_of(RunOptions)
 @click.pass_obj
 def run(command: list[str], /, **options: Any) -> int:
-    """Run COMMAND on the login node, in the environment and with the caches of `up`.
+    """Run COMMAND on the login node, with the same environment and caches as `up`.
 
-    This is where to download models and data first, and to sync results after.
+    Use it to download models and data before a job, and to upload results after it.
     """
     if not command:
         raise click.UsageError("put the command after --, as in: launcher run -- python fetch.py")
     return launcher.run(command, **options)
 
 
-@click.command()
-@source_options
-@place_options
+@click.command(cls=Command, examples=['eval "$(launcher stage --env ray-cpu)"'])
+@options_of(StageOptions)
 def stage(**options: Any) -> None:
-    """Print the line that puts an environment on the ramdisk and activates it.
+    """Print a line of shell code that unpacks an environment on the ramdisk and activates it.
 
-    In an interactive job: eval "$(launcher stage --env ENV)"
+    Run that line in an interactive job, such as one from `salloc` or `qsub -I`.
     """
     try:
         click.echo(launcher.stage(**options))
@@ -84,13 +88,7 @@ def stage(**options: Any) -> None:
         raise
 
 
-def _offer(tunnel: Tunnel, no_browser: bool) -> None:
-    import socket
-    import threading
-    import webbrowser
-
-    from launcher.util.progress import log
-
+def _offer(tunnel: launcher.Tunnel, no_browser: bool) -> None:
     click.echo(tunnel.link)
     if "SSH_CONNECTION" in os.environ:
         forward = f"{tunnel.port}:127.0.0.1:{tunnel.port}"
@@ -101,6 +99,3 @@ def _offer(tunnel: Tunnel, no_browser: bool) -> None:
         link = tunnel.single_use_link()
         threading.Thread(target=webbrowser.open, args=(link,), daemon=True).start()
     log.info("The tunnel stays until Ctrl-C")
-
-
-COMMANDS = (dashboard, run, stage)

@@ -4,45 +4,57 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import launcher
-from launcher.cli.common import (
-    Callback,
-    cluster_options,
-    json_option,
-    local_time,
-    print_json,
-    print_table,
-    setenv_option,
-)
+from launcher.cli.command import Command
+from launcher.cli.common import json_option, local_time, print_json, print_table
+from launcher.cli.options import Callback, lookup_options, setenv_option, topic_option
+from launcher.config.keywords import LookupOptions
+from launcher.config.options import DATA
 
-if TYPE_CHECKING:
-    from launcher.jobs.client import Jobs
-
+_FOR_A_CLUSTER = ("site", *LookupOptions.__annotations__)
 _FOR_AN_ADDRESS = ("oc_token", "token_file", "ray_token_file", "ca_file")
 job_argument = click.argument("job_id")
 
 
 def reaching_jobs(callback: Callback) -> Callback:
-    """The options that say whose jobs. The command gets a function that opens them."""
+    """Adds the options that choose a cluster or a dashboard. The callback gets `open_jobs`."""
 
     @click.option(
-        "--address", metavar="URL", help="Any Ray dashboard, in place of a cluster's name."
+        "--address",
+        metavar="URL",
+        help="Use this Ray dashboard instead of a cluster that launcher started.",
     )
-    @click.option("--oc-token", is_flag=True, help="Show its proxy the token of your `oc login`.")
-    @click.option("--token-file", metavar="FILE", help="Or this one. [$LAUNCHER_BEARER_TOKEN]")
-    @click.option("--ray-token-file", metavar="FILE", help="Ray's own token. [$RAY_AUTH_TOKEN]")
-    @click.option("--ca-file", metavar="FILE", help="A private CA to trust.")
-    @cluster_options
+    @click.option(
+        "--oc-token",
+        is_flag=True,
+        help="With --address, send the token of your `oc login` to the dashboard's proxy.",
+    )
+    @click.option(
+        "--token-file",
+        metavar="FILE",
+        help="With --address, send the bearer token in this file to the dashboard's proxy. "
+        "Default: the token in LAUNCHER_BEARER_TOKEN.",
+    )
+    @click.option(
+        "--ray-token-file",
+        metavar="FILE",
+        help="With --address, read Ray's own token from this file. "
+        "Default: the token in RAY_AUTH_TOKEN.",
+    )
+    @click.option(
+        "--ca-file", metavar="FILE", help="With --address, trust the private CA in this file."
+    )
+    @lookup_options
     @functools.wraps(callback)
     def reaching(*arguments: Any, address: str | None, **options: Any) -> Any:
         access = {key: options.pop(key) for key in _FOR_AN_ADDRESS}
-        place = {key: options.pop(key) for key in ("site", "ssh", "namespace", "workspace")}
+        place = {key: options.pop(key) for key in _FOR_A_CLUSTER}
 
-        def open_jobs(name: str | None) -> Jobs:
+        def open_jobs(name: str | None) -> launcher.Jobs:
             if address is None and not any(access.values()):
                 return launcher.get(name, **place).open_jobs()
             if address is None:
@@ -57,24 +69,46 @@ def reaching_jobs(callback: Callback) -> Callback:
 
 
 def of_named_cluster(callback: Callback) -> Callback:
-    return click.option("--name", metavar="NAME", help="The cluster.")(reaching_jobs(callback))
+    name_option = click.option(
+        "--name", metavar="NAME", help="The name of the cluster. Default: the only live one."
+    )
+    return name_option(reaching_jobs(callback))
 
 
-@click.command(options_metavar="[OPTIONS]")
+@click.command(
+    cls=Command,
+    examples=[
+        "launcher submit dev -- python train.py",
+        "launcher submit --address http://127.0.0.1:8265 -- python train.py",
+    ],
+)
 @click.argument("words", nargs=-1, metavar="[NAME] -- COMMAND...")
-@click.option("--workdir", metavar="DIR", help="What to send and run in; or site:PATH. [.]")
-@click.option("--pip", metavar="FILE", help="A requirements file to install for this job.")
-@setenv_option("A variable for the job. Ray logs it: give secrets to `up`.")
-@click.option("--submission-id", metavar="ID", help="If a job has it already, attach to that.")
-@click.option("--detach", is_flag=True, help="Print the job's id and return.")
+@topic_option(
+    DATA,
+    "--workdir",
+    metavar="DIR",
+    help="The folder to upload and run the job in. One given as site:PATH is on the cluster "
+    "already. Default: the current folder.",
+)
+@topic_option(DATA, "--pip", metavar="FILE", help="Install this requirements file for the job.")
+@setenv_option(
+    "Set an environment variable for the job. Ray logs its value, so give secrets to `up` instead."
+)
+@click.option(
+    "--submission-id",
+    metavar="ID",
+    help="The ID of the job. If that job exists already, attach to it. Default: a random ID.",
+)
+@click.option("--detach", is_flag=True, help="Print the job's ID and return at once.")
 @reaching_jobs
 @click.pass_obj
 def submit(
     command: list[str], /, words: tuple[str, ...], detach: bool, open_jobs: Callback, **job: Any
 ) -> int:
-    """Run COMMAND as a Ray job, stream its output, and exit with its code.
+    """Run COMMAND as a Ray job, stream its output, and exit with its exit code.
 
-    Ctrl-C stops the job; a hang-up or a lost connection does not.
+    NAME defaults to the only live cluster. Ctrl-C stops the job, but closing the terminal or losing
+    the connection does not.
     """
     if not command or len(words) > 1:
         raise click.UsageError(
@@ -98,11 +132,11 @@ def job() -> None:
     """List, follow and stop the Ray jobs of a cluster, or of any dashboard."""
 
 
-@job.command()
-@of_named_cluster
+@job.command(cls=Command, examples=["launcher job ls --name dev"])
 @json_option
+@of_named_cluster
 def ls(name: str | None, as_json: bool, open_jobs: Callback) -> None:
-    """List the jobs."""
+    """List the jobs, oldest first."""
     with open_jobs(name) as jobs:
         found = jobs.ls()
     if as_json:
@@ -112,10 +146,10 @@ def ls(name: str | None, as_json: bool, open_jobs: Callback) -> None:
     print_table(rows, ("ID", "STATE", "CODE", "STARTED", "COMMAND"))
 
 
-@job.command()
+@job.command(cls=Command, examples=["launcher job status launcher-0a1b2c3d4e"])
 @job_argument
-@of_named_cluster
 @json_option
+@of_named_cluster
 def status(job_id: str, name: str | None, as_json: bool, open_jobs: Callback) -> None:
     """Show a job's state."""
     with open_jobs(name) as jobs:
@@ -128,9 +162,9 @@ def status(job_id: str, name: str | None, as_json: bool, open_jobs: Callback) ->
     print_table([*facts, ("Ray says", found.message.partition("\n")[0])])
 
 
-@job.command()
+@job.command(cls=Command, examples=["launcher job logs -f launcher-0a1b2c3d4e"])
 @job_argument
-@click.option("--follow", "-f", is_flag=True, help="Go on until the job ends.")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the job ends.")
 @of_named_cluster
 def logs(job_id: str, follow: bool, name: str | None, open_jobs: Callback) -> None:
     """Print a job's output."""
@@ -138,7 +172,7 @@ def logs(job_id: str, follow: bool, name: str | None, open_jobs: Callback) -> No
         jobs.logs(job_id, follow=follow)
 
 
-@job.command()
+@job.command(cls=Command, examples=["launcher job stop launcher-0a1b2c3d4e"])
 @job_argument
 @of_named_cluster
 def stop(job_id: str, name: str | None, open_jobs: Callback) -> None:
@@ -149,6 +183,3 @@ def stop(job_id: str, name: str | None, open_jobs: Callback) -> None:
 
 def _code(code: int | None) -> str:
     return "-" if code is None else str(code)
-
-
-COMMANDS = (submit, job)
