@@ -12,7 +12,7 @@ TEST_PACKAGES = apache2-utils chromium docker-registry gcc git iproute2 libc6-de
   openssh-client openssh-server openssl podman python3 skopeo slurm-client slurmctld slurmd strace umoci util-linux
 SHELL_SCRIPTS = scripts/*.sh tests/support/bed/rack.sh tests/support/bed/*-bed benchmarks/jobs/*.sh .ci/run
 
-.PHONY: help setup demo image sif pack release push test test-all test-packages lint bench clean
+.PHONY: help setup demo image sif pack release push test test-all test-packages lint reference bench clean
 
 help:
 	@echo "make setup   install launcher into $(VENV)"
@@ -26,6 +26,7 @@ help:
 	@echo "             BENCH=scale counts calls on up to 200 nodes; BENCH=build and BENCH=lock time those"
 	@echo "make test    run the core tests, and test-all the rest too; ARGS='-k word' goes to pytest"
 	@echo "make lint    ruff, mypy and shellcheck"
+	@echo "make reference  write docs/reference again, after a change to a command or the API"
 
 setup: $(VENV)/.installed
 
@@ -64,6 +65,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/shellcheck --external-sources $(SHELL_SCRIPTS)
+
+reference: setup
+	$(BIN)/python tools/generate_reference.py
 
 clean:
 	rm -rf $(VENV) dist
