@@ -188,9 +188,11 @@ def field_rows(cls: type) -> Iterator[tuple[str, str, str]]:
     lines = source.splitlines()
     for node in parse_class(source).body:
         if isinstance(node, ast.AnnAssign):
-            target, kind = node.target, node.annotation
+            target: ast.expr = node.target
+            kind = node.annotation
         elif isinstance(node, ast.Assign):
-            target, kind = node.targets[0], node.value
+            target = node.targets[0]
+            kind = node.value
         else:
             continue
         if isinstance(target, ast.Name) and not target.id.startswith("_"):

@@ -14,7 +14,6 @@ from launcher.build.formats.oci_archive import OciArchive
 from launcher.config.keywords import FolderOptions, SshOptions
 from launcher.errors import ArtifactError, ConfigError
 from launcher.lifecycle.request import resolve_request
-from launcher.publish.reference import Reference
 from launcher.staging.artifacts import copy_to_site
 from launcher.staging.environment import IN_PLACE, open_given
 from launcher.staging.site_folder import SiteFolder
@@ -99,6 +98,10 @@ def push_artifact(
         ArtifactError: The artifact is missing or damaged, or `image` was given for another format.
         PublishError: The registry cannot be reached, or refused the image.
     """
+    # These load the Docker SDK and requests, which inspecting a file does not need.
+    from launcher.publish import registry
+    from launcher.publish.reference import Reference
+
     if bool(image) == bool(site) or not (image or artifact):
         raise ConfigError("give [ARTIFACT] --image REF, or ARTIFACT --site SITE")
     notebook.show_progress()
@@ -112,8 +115,6 @@ def push_artifact(
         return f"{IN_PLACE}{copy.path}"
     if opened.manifest.format != "oci":
         raise ArtifactError(f"{artifact} is not an OCI image", hint="launcher build --format oci")
-    from launcher.publish import registry
-
     return registry.push(opened.path, reference)
 
 
