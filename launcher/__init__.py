@@ -20,66 +20,124 @@ from launcher.errors import (
     StorageError,
     VersionError,
 )
+from launcher.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from launcher.api.cleanup import gc
+    from launcher.api.artifacts import Layer, image_layers, inspect_artifact, push_artifact
+    from launcher.api.cleanup import Cleared, gc
     from launcher.api.cluster import Cluster
     from launcher.api.dashboard import job_dashboard
     from launcher.api.doctor import doctor
+    from launcher.api.environments import (
+        LockedEnvironment,
+        build_artifacts,
+        lock_environment,
+        release_artifacts,
+    )
     from launcher.api.jobs import jobs_at
     from launcher.api.login_node import run, stage
-    from launcher.api.lookup import get, ls
+    from launcher.api.lookup import get, list_statuses, ls
     from launcher.api.sites import SiteDescription, describe_site, list_sites
-    from launcher.api.start import up
-    from launcher.sites.model import Site
-    from launcher.state.model import Node, Status
+    from launcher.api.start import dry_run, up
+    from launcher.build.artifact import Artifact, Manifest, Package, Part
+    from launcher.config.plan import NodeGroup, NodeShape, Resources
+    from launcher.diagnostics.checklist import Check
+    from launcher.jobs.client import Jobs, RayJob
+    from launcher.jobs.dashboard_proxy import Tunnel
+    from launcher.staging.workspaces import Workspace
+    from launcher.state.model import Ending, Node, Status
 
-__version__ = "0.1.0"
 __all__ = [
     "AccessError",
+    "Artifact",
     "ArtifactError",
     "BuildError",
+    "Check",
+    "Cleared",
     "Cluster",
     "ClusterError",
     "ConfigError",
+    "Ending",
     "JobError",
+    "Jobs",
     "LauncherError",
+    "Layer",
+    "LockedEnvironment",
+    "Manifest",
     "Node",
+    "NodeGroup",
+    "NodeShape",
+    "Package",
+    "Part",
     "PublishError",
+    "RayJob",
     "RequestError",
+    "Resources",
     "SchedulerError",
-    "Site",
     "SiteDescription",
     "SshError",
     "Status",
     "StorageError",
+    "Tunnel",
     "VersionError",
+    "Workspace",
+    "build_artifacts",
     "describe_site",
     "doctor",
+    "dry_run",
     "gc",
     "get",
+    "image_layers",
+    "inspect_artifact",
     "job_dashboard",
     "jobs_at",
     "list_sites",
+    "list_statuses",
+    "lock_environment",
     "ls",
+    "push_artifact",
+    "release_artifacts",
     "run",
     "stage",
     "up",
 ]
 _HOMES = {
+    "Artifact": "build.artifact",
+    "Check": "diagnostics.checklist",
+    "Cleared": "api.cleanup",
     "Cluster": "api.cluster",
+    "Ending": "state.model",
+    "Jobs": "jobs.client",
+    "Layer": "api.artifacts",
+    "LockedEnvironment": "api.environments",
+    "Manifest": "build.artifact",
     "Node": "state.model",
-    "Site": "sites.model",
+    "NodeGroup": "config.plan",
+    "NodeShape": "config.plan",
+    "Package": "build.artifact",
+    "Part": "build.artifact",
+    "RayJob": "jobs.client",
+    "Resources": "config.plan",
     "SiteDescription": "api.sites",
-    "describe_site": "api.sites",
-    "list_sites": "api.sites",
     "Status": "state.model",
+    "Tunnel": "jobs.dashboard_proxy",
+    "Workspace": "staging.workspaces",
+    "build_artifacts": "api.environments",
+    "describe_site": "api.sites",
     "doctor": "api.doctor",
+    "dry_run": "api.start",
     "gc": "api.cleanup",
     "get": "api.lookup",
+    "image_layers": "api.artifacts",
+    "inspect_artifact": "api.artifacts",
     "job_dashboard": "api.dashboard",
     "jobs_at": "api.jobs",
+    "list_sites": "api.sites",
+    "list_statuses": "api.lookup",
+    "lock_environment": "api.environments",
     "ls": "api.lookup",
+    "push_artifact": "api.artifacts",
+    "release_artifacts": "api.environments",
     "run": "api.login_node",
     "stage": "api.login_node",
     "up": "api.start",
@@ -91,3 +149,7 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'launcher' has no attribute {name!r}")
     return getattr(import_module(f"launcher.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

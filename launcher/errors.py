@@ -97,14 +97,14 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return close[0] if close else "one of " + ", ".join(known)
 
 
-def as_listed(word: str, choices: Iterable[str]) -> str:
+def match_choice(word: str, choices: Iterable[str]) -> str:
     """Returns the one choice that equals `word` but for case or outer spaces, or else `word`."""
     known = list(choices)
     matches = [choice for choice in known if choice.lower() == word.strip().lower()]
     return matches[0] if word not in known and len(matches) == 1 else word
 
 
-def in_plain_words(error: Exception) -> str:
+def validation_message(error: Exception) -> str:
     """Returns a msgspec validation message without its `$.` and `| null` notation."""
     return str(error).replace("$.", "").replace(" | null", "")
 

@@ -370,7 +370,7 @@ class Cluster:
         Raises AccessError if the login needs a password and there is no terminal.
         """
         try:
-            with self._store.patiently():
+            with self._store.without_deadline():
                 yield
         except AccessError as error:
             raise left_running(error, self.name) from None

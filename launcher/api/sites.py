@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -12,7 +13,6 @@ from launcher.backends.registry import get_backend, load_site, site_names
 from launcher.config.plan import Resources
 from launcher.errors import ConfigError, RequestError
 from launcher.lifecycle.request import of_size
-from launcher.sites import Site
 from launcher.util.progress import log
 
 
@@ -20,26 +20,30 @@ class SiteDescription(msgspec.Struct, frozen=True):
     """A site's profile, and what follows from it.
 
     Attributes:
-        profile: The profile, with those that it extends merged in.
+        profile: The keys of its profile, with those of the profiles that it extends.
         format: The format of artifact that its nodes run by default.
         folder: Where its artifacts and clusters are kept. It is empty if it has no such folder.
         uses_defaults: Whether the profile's `defaults` apply. This machine goes by its own size.
         sizes: What each named size comes to for one node, of those that the site can give.
     """
 
-    profile: Site
+    profile: dict[str, Any]
     format: str
     folder: str
     uses_defaults: bool
     sizes: dict[str, Resources]
 
 
-def list_sites() -> list[Site]:
-    """The profile of every site that is known by name. One that cannot be read gets a warning."""
+def list_sites() -> list[dict[str, Any]]:
+    """Lists the sites that are known by name. A profile that cannot be read gets a warning.
+
+    Returns:
+        The keys of each site's profile, as `launcher sites --json` prints them.
+    """
     profiles = []
     for name in site_names():
         try:
-            profiles.append(load_site(name))
+            profiles.append(msgspec.to_builtins(load_site(name)))
         except ConfigError as error:
             log.warning("%s", error)
     return profiles
@@ -68,7 +72,7 @@ def describe_site(site: str | Path) -> SiteDescription:
     else:
         folder = str(profile.root())
     return SiteDescription(
-        profile=profile,
+        profile=msgspec.to_builtins(profile),
         format=profile.format if profile.format in caps.formats else caps.formats[0],
         folder=folder,
         uses_defaults=not caps.one_host,

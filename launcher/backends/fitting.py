@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from launcher.config.options import Options
 from launcher.config.plan import Resources
 from launcher.config.request import Request
-from launcher.errors import ConfigError, RequestError, as_listed, suggest
+from launcher.errors import ConfigError, RequestError, match_choice, suggest
 from launcher.sites import Partition, Site
 from launcher.sites.model import PLAIN_WORD, Size
 from launcher.util.units import MIB, ceil_div, counted, show_size, show_time
@@ -30,7 +30,7 @@ def fit(request: Request, cpus_follow_gpus: bool = False) -> Resources:
     site = request.site
     options = request.options
     problems_of = partial(_problems, site, cpus_follow_gpus)
-    named = as_listed(options.partition or site.defaults.partition, site.partitions)
+    named = match_choice(options.partition or site.defaults.partition, site.partitions)
     if named and site.partitions and named not in site.partitions:
         raise RequestError(
             f"the profile of {site.name} has no partition {named!r}",

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import glob
 import hashlib
-import shlex
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +14,7 @@ import msgspec
 from launcher.build.lock.lockfile import Sha256, Word
 from launcher.errors import ArtifactError
 from launcher.node.constants import release_of
-from launcher.util.files import clear_partials, read_versioned, replacing, write_json
+from launcher.util.files import atomic_path, clear_partials, write_json
 from launcher.util.hashing import CHUNK, remember, sha256_of
 from launcher.util.progress import step
 
@@ -78,7 +76,7 @@ class Artifact:
         """Copies the file and its manifest, unless the same bytes are there already."""
         clear_partials(target)
         if not (target.exists() and sha256_of(target, cache) == self.manifest.sha256):
-            with replacing(target) as partial:
+            with atomic_path(target) as partial:
                 self._copy_checked(partial)
                 manifest_path(target).unlink(missing_ok=True)
             remember(target, self.manifest.sha256, cache)
@@ -109,22 +107,6 @@ def manifest_path(path: Path) -> Path:
 
 def has_tokens(ray: str) -> bool:
     return release_of(ray) >= release_of(FIRST_RAY_WITH_TOKENS)
-
-
-def open_artifact(path: Path, cache: Path) -> Artifact:
-    """Checks a file against the manifest beside it, or reads it through if it has none."""
-    if not path.is_file():
-        split = any(path.parent.glob(f"{glob.escape(path.name)}.part*"))
-        hint = "cat {0}.part* > {0}".format(shlex.quote(str(path))) if split else ""
-        raise ArtifactError(f"there is no artifact at {path}", hint=hint)
-    if not manifest_path(path).exists():
-        from launcher.build.formats.inspect import survey
-
-        return Artifact(path, survey(path, cache))
-
-    manifest = read_versioned(manifest_path(path), Manifest, MANIFEST_VERSION)
-    check_against(manifest, str(path), path.stat().st_size, lambda: sha256_of(path, cache))
-    return Artifact(path, manifest)
 
 
 def check_against(manifest: Manifest, file: str, size: int, hashed: Callable[[], str]) -> None:

@@ -17,22 +17,16 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
-from launcher import __version__
 from launcher.build import toolbox
-from launcher.build.artifact import (
-    SUFFIXES,
-    Artifact,
-    Contents,
-    Package,
-    manifest_path,
-    open_artifact,
-)
+from launcher.build.artifact import SUFFIXES, Artifact, Contents, Package, manifest_path
+from launcher.build.formats.inspect import open_artifact
 from launcher.build.lock.lockfile import Lock
 from launcher.build.spec.environment import Spec
 from launcher.errors import BuildError, LauncherError
 from launcher.util.files import write_json
 from launcher.util.hashing import sha256_of
 from launcher.util.progress import log, step
+from launcher.version import __version__
 
 if TYPE_CHECKING:
     from launcher.build.tree.install import Tree

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launcher.build import toolbox
 from launcher.util import paths
-from launcher.util.files import replacing
+from launcher.util.files import atomic_path
 from launcher.util.progress import step
 
 # A build needs none of these, and ncurses has names that a Mac's disk cannot tell apart.
@@ -31,7 +31,7 @@ def python_archive(cache: Path) -> Path:
     spec, lock = toolbox.recipe("builder")
     with (
         step("Putting a builder together for the login node"),
-        replacing(archive) as partial,
+        atomic_path(archive) as partial,
         tempfile.TemporaryDirectory(dir=archive.parent) as work,
     ):
         packages = [package for package in lock.conda if package.name not in _SPARE_PACKAGES]

@@ -26,7 +26,7 @@ WHEELS = "wheels"
 _NO_NETWORK = r"(?i)dns error|lookup address|error sending request|unreachable|connection refused"
 
 
-class Order(msgspec.Struct, frozen=True):
+class BuildOrder(msgspec.Struct, frozen=True):
     """A spec with its files read already, and where the result is to go."""
 
     file: str
@@ -50,7 +50,7 @@ class Unreachable(BuildError):
 
 def main() -> None:
     folder = Path(sys.argv[1])
-    order = msgspec.convert(json.loads((folder / "order.json").read_bytes()), Order)
+    order = msgspec.convert(json.loads((folder / "order.json").read_bytes()), BuildOrder)
     log.addHandler(_Forward())
     log.setLevel(logging.INFO)
     try:
@@ -62,7 +62,7 @@ def main() -> None:
         _tell(error=str(error), detail="", hint="", offline=False)
 
 
-def _build(order: Order, folder: Path) -> None:
+def _build(order: BuildOrder, folder: Path) -> None:
     cache = Path(order.cache)
     spec = Spec(
         path=Path(order.file),

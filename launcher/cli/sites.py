@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import click
 
 import launcher
+from launcher.cli.command import Command
 from launcher.cli.common import json_option, print_json, print_table
 
-if TYPE_CHECKING:
-    from launcher.sites import Partition
 
-
-@click.command()
+@click.command(cls=Command, examples=["launcher sites", "launcher sites delftblue"])
 @click.argument("site", required=False)
 @json_option
 def sites(site: str | None, as_json: bool) -> None:
@@ -25,7 +23,9 @@ def sites(site: str | None, as_json: bool) -> None:
     elif as_json:
         print_json(launcher.list_sites())
     else:
-        rows = [(each.name, each.backend, each.description) for each in launcher.list_sites()]
+        rows = [
+            (each["name"], each["backend"], each["description"]) for each in launcher.list_sites()
+        ]
         print_table(rows, ("SITE", "BACKEND", "DESCRIPTION"))
 
 
@@ -33,20 +33,22 @@ def _print_site(site: launcher.SiteDescription) -> None:
     from launcher.util.units import show_size
 
     profile = site.profile
-    usual = profile.defaults
-    defaults = f"{usual.cpus} CPUs ({usual.cpus_per_gpu} a GPU), {usual.memory_per_cpu} a CPU"
+    usual = profile["defaults"]
+    defaults = (
+        f"{usual['cpus']} CPUs ({usual['cpus_per_gpu']} a GPU), {usual['memory_per_cpu']} a CPU"
+    )
     facts = {
-        "site": f"{profile.name}: {profile.description}",
-        "backend": profile.backend,
+        "site": f"{profile['name']}: {profile['description']}",
+        "backend": profile["backend"],
         "format": site.format,
-        "login": profile.login,
+        "login": profile["login"],
         "folder": site.folder,
-        "nodes": "have no internet" if profile.offline else "",
-        "ramdisk": ", ".join(profile.ramdisk) if site.folder else "",
-        "disk": ", ".join(profile.disk) if site.folder else "",
-        "interface": profile.interface,
-        "modules": " ".join(profile.modules),
-        "defaults": f"{defaults}, {usual.time}" if site.uses_defaults else "",
+        "nodes": "have no internet" if profile["offline"] else "",
+        "ramdisk": ", ".join(profile["ramdisk"]) if site.folder else "",
+        "disk": ", ".join(profile["disk"]) if site.folder else "",
+        "interface": profile["interface"],
+        "modules": " ".join(profile["modules"]),
+        "defaults": f"{defaults}, {usual['time']}" if site.uses_defaults else "",
     }
     print_table([(label, value) for label, value in facts.items() if value])
     if site.sizes:
@@ -56,22 +58,19 @@ def _print_site(site: launcher.SiteDescription) -> None:
         ]
         click.echo()
         print_table(sizes, ("SIZE", "CPUS", "GPUS", "MEMORY", "PARTITION"))
-    if profile.partitions:
-        partitions = [_partition_row(name, each) for name, each in profile.partitions.items()]
+    if profile["partitions"]:
+        partitions = [_partition_row(name, each) for name, each in profile["partitions"].items()]
         click.echo()
         print_table(partitions, ("PARTITION", "CPUS", "MEMORY", "GPUS", "TIME", "CHOSEN"))
 
 
-def _partition_row(name: str, partition: Partition) -> list[object]:
-    per_cpu = partition.max_memory_per_cpu
+def _partition_row(name: str, partition: dict[str, Any]) -> list[object]:
+    per_cpu = partition["max_memory_per_cpu"]
     return [
         name,
-        partition.cpus or "-",
-        f"{per_cpu} a CPU" if per_cpu else partition.memory or "-",
-        f"{partition.gpus} x {partition.gpu_model or 'GPU'}" if partition.gpus else "-",
-        partition.max_time or "-",
-        "automatically" if partition.automatic else "by name",
+        partition["cpus"] or "-",
+        f"{per_cpu} a CPU" if per_cpu else partition["memory"] or "-",
+        f"{partition['gpus']} x {partition['gpu_model'] or 'GPU'}" if partition["gpus"] else "-",
+        partition["max_time"] or "-",
+        "automatically" if partition["automatic"] else "by name",
     ]
-
-
-COMMANDS = (sites,)

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from launcher.config.platform import ACCELERATORS, DEFAULT_GPU_VENDOR, Accelerator
+from launcher.config.platform import DEFAULT_GPU_VENDOR
 from launcher.errors import ConfigError
 from launcher.sites.model import GpuVendor, WorkspaceRules
 from launcher.util.units import counted, show_size, show_time
@@ -21,14 +21,24 @@ VERSION = 1
 
 
 class NodeShape(msgspec.Struct, frozen=True):
-    """The CPUs, the GPUs and the bytes of memory of one node."""
+    """What one node has.
+
+    Attributes:
+        cpus: Its CPUs.
+        gpus: Its GPUs.
+        memory: Its memory, in bytes.
+    """
 
     cpus: int
     gpus: int
     memory: int
 
     def describe(self, nodes: int = 1) -> str:
-        """What that many nodes of this shape have in all."""
+        """Says in words what some nodes of this shape have in all.
+
+        Args:
+            nodes: How many there are.
+        """
         amounts = [counted(nodes * self.cpus, "CPU")]
         if self.gpus:
             amounts.append(counted(nodes * self.gpus, "GPU"))
@@ -37,7 +47,13 @@ class NodeShape(msgspec.Struct, frozen=True):
 
 
 class NodeGroup(msgspec.Struct, frozen=True):
-    """Nodes that have one shape and one role."""
+    """Nodes that have one shape and one role.
+
+    Attributes:
+        name: `head` or `workers`.
+        count: The number of nodes that the group starts with.
+        shape: What each of them has.
+    """
 
     name: str
     count: int
@@ -89,11 +105,6 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     def worker_groups(self) -> tuple[NodeGroup, ...]:
         """The workers, by shape. A group can be empty."""
         return (NodeGroup("workers", self.nodes - 1, self.shape),)
-
-    @property
-    def accelerator(self) -> Accelerator:
-        """What launcher knows of the GPUs' vendor."""
-        return ACCELERATORS[self.gpu_vendor]
 
     def __str__(self) -> str:
         if self.head:

@@ -66,10 +66,10 @@ def run_checks(
     return results
 
 
-def fix_for(complaint: str, fixes: Mapping[str, str], table: str) -> str:
+def fix_for(error_text: str, fixes: Mapping[str, str], table: str) -> str:
     """The fix for a scheduler's refusal: that of the first pattern in `fixes` that matches."""
     for pattern, fix in fixes.items():
-        if re.search(pattern, complaint, re.IGNORECASE):
+        if re.search(pattern, error_text, re.IGNORECASE):
             return fix
     return f"`launcher up --dry-run` shows the header; [{table}] in the site profile changes it"
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from launcher.build.target import OLDEST_GLIBC
 from launcher.config.plan import Resources
-from launcher.config.platform import TARGET
+from launcher.config.platform import ACCELERATORS, TARGET
 from launcher.diagnostics.checklist import Finding
 from launcher.diagnostics.environment import Environment
 from launcher.node.constants import RAY_NEEDS, SMALLEST_STORE, limits_needed, release_of
@@ -207,7 +207,7 @@ def gpu(report: Report, wanted: Wanted) -> Finding:
     asked, name, cuda = wanted.resources, wanted.environment.name, wanted.environment.cuda
     if not asked.gpus:
         return Finding("skipped", "no GPU was asked for", "--gpus 1")
-    if not asked.accelerator.runs_cuda:
+    if not ACCELERATORS[asked.gpu_vendor].runs_cuda:
         return Finding("skipped", "only NVIDIA's driver is checked")
     elsewhere = wanted.other_nodes
     other = f"{elsewhere}, or tell the site's support"

@@ -81,7 +81,7 @@ class StorageChecks:
             return _NO_WORKSPACE
         exists = self.nearest == self.root
         if (done := self._host.shell(_WRITE, self.nearest)).code:
-            cause = done.complaint.rpartition(": ")[2]
+            cause = done.error_text.rpartition(": ")[2]
             seen = f"cannot write to {self.nearest}" + f" to make {self.root}" * (not exists)
             is_full = re.search("space|quota", cause, re.I)
             fix = "delete files there, or " * bool(is_full) + self._elsewhere

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from functools import cache
 
 from launcher.hosts.base import CommandResult, Dial, Host, Shell
-from launcher.hosts.local import Here
+from launcher.hosts.local import LocalHost
 
 __all__ = ["HERE", "CommandResult", "Dial", "Host", "Shell", "host_at", "node_behind"]
 
-HERE = Here()
+HERE = LocalHost()
 
 
 @cache
@@ -22,15 +22,15 @@ def host_at(destination: str) -> Host:
     if not destination:
         return HERE
     from launcher.hosts.openssh import Connection
-    from launcher.hosts.remote import Remote
+    from launcher.hosts.remote import SshHost
 
-    return Remote(Connection(destination))
+    return SshHost(Connection(destination))
 
 
 def node_behind(login_node: Host, node: str, variables: Mapping[str, str]) -> Host:
     """A compute node that is reached with ssh from `login_node`, sending these variables."""
     from launcher.hosts.openssh import Connection
-    from launcher.hosts.remote import Remote
+    from launcher.hosts.remote import SshHost
 
-    via = login_node.connection if isinstance(login_node, Remote) else None
-    return Remote(Connection(node, via, dict(variables)))
+    via = login_node.connection if isinstance(login_node, SshHost) else None
+    return SshHost(Connection(node, via, dict(variables)))

@@ -33,7 +33,7 @@ class CommandResult:
         return self.stdout.decode(errors="replace")
 
     @property
-    def complaint(self) -> str:
+    def error_text(self) -> str:
         """The end of what the command printed, for an error's detail."""
         return last_lines(self.text + self.stderr, 20) or f"it exited {self.code}"
 
@@ -90,7 +90,7 @@ class Host(Shell):
     A file that cannot be used raises OSError, as it would here. A lost connection raises SshError.
     """
 
-    pace = 1.0  # how many times more slowly than a local file its files are polled
+    poll_factor = 1.0  # how many times more slowly than a local file its files are polled
 
     @property
     @abstractmethod
@@ -125,7 +125,7 @@ class Host(Shell):
     def attach(self, script: Path) -> int:
         """Runs a file of bash code on this process's streams, and returns its exit code."""
 
-    def patiently(self) -> AbstractContextManager[None]:
+    def without_deadline(self) -> AbstractContextManager[None]:
         """Inside this block, a lost connection is retried without a time limit."""
         return nullcontext()
 

@@ -16,7 +16,7 @@ from launcher.node.wire import dial
 from launcher.util.files import write_file
 
 
-class Here(Host):
+class LocalHost(Host):
     """Runs commands and accesses files on this machine."""
 
     @property

@@ -31,7 +31,7 @@ _UNTRUSTED = r"Host key verification failed|IDENTIFICATION HAS CHANGED"
 _NETWORK_ERROR = r"ssh: |kex_exchange|Connection (closed|reset|timed)|channel \d|stdio forwarding"
 
 
-class Dropped(SshError, TransientError):
+class ConnectionLost(SshError, TransientError):
     """The host did not answer, or stopped answering."""
 
 
@@ -196,7 +196,7 @@ class Connection:
             return SshError(f"the host key of {host} is not trusted", detail=detail, hint=hint)
         if not re.search(_REFUSED, stderr):
             hint = f"see that `ssh {host}` works; the site may need a VPN or a jump host"
-            return Dropped(f"cannot reach {host}", detail=detail, hint=hint)
+            return ConnectionLost(f"cannot reach {host}", detail=detail, hint=hint)
         hint = f"check the user name and the key: `ssh {host}` must work"
         if not can_prompt and re.search("password|keyboard-interactive", stderr):
             detail += "\nthere is no terminal here to ask for a password or a code"

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from launcher.errors import SshError
 from launcher.hosts.base import Dial, Host, Output, T, Word
-from launcher.hosts.openssh import Connection, Dropped
+from launcher.hosts.openssh import Connection, ConnectionLost
 from launcher.util.retry import Retrying
 
 _SHELL_START_SECONDS = 90
@@ -26,10 +26,10 @@ RELAY = """exec 3<>"/dev/tcp/$1/$2" || exit
 exec cat <&3"""
 
 
-class Remote(Host):
+class SshHost(Host):
     """Runs commands and accesses files over ssh, and retries while the connection is down."""
 
-    pace = 3.0
+    poll_factor = 3.0
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -59,7 +59,7 @@ class Remote(Host):
             if self._may_be_dead(error):
                 self.connection.move_on()
             if isinstance(error, OSError):
-                raise Dropped(f"lost the connection to {self.ssh}") from None
+                raise ConnectionLost(f"lost the connection to {self.ssh}") from None
             raise
         self._idle.append(shell)
         return int(code), stderr.decode(errors="replace")
@@ -67,8 +67,8 @@ class Remote(Host):
     def retry(self, action: Callable[[], T]) -> T:
         return self._retrying.retry(action)
 
-    def patiently(self) -> AbstractContextManager[None]:
-        return self._retrying.patiently()
+    def without_deadline(self) -> AbstractContextManager[None]:
+        return self._retrying.without_deadline()
 
     def read(self, *paths: Path) -> list[bytes | None]:
         mark = secrets.token_hex(16)
@@ -143,7 +143,7 @@ class Remote(Host):
                 f"{self.ssh} let us in, but bash did not start there",
                 hint=f"see that `ssh {self.ssh} bash -lc true` ends without asking anything",
             )
-        return Dropped(f"lost the connection to {self.ssh}")
+        return ConnectionLost(f"lost the connection to {self.ssh}")
 
 
 def call(script: str, arguments: Sequence[Word]) -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 from launcher.errors import ArtifactError
 from launcher.hosts import Host
 from launcher.util import paths
-from launcher.util.files import replacing, write_file
+from launcher.util.files import atomic_path, write_file
 from launcher.util.hashing import sha256_of
 from launcher.util.progress import log, step
 from launcher.util.units import MIB, show_size
@@ -63,7 +63,7 @@ def download(host: Host, path: Path, size: int, target: Path) -> None:
     """Copies the file at `path` on the host to `target` on this machine."""
     with (
         step(f"Downloading {target.name} from {host.ssh}", size) as advance,
-        replacing(target) as partial,
+        atomic_path(target) as partial,
         partial.open("wb") as file,
     ):
         sizer = _ChunkSizer()

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from launcher.errors import ConfigError
 from launcher.jobs.endpoint import Endpoint
 from launcher.util import paths
-from launcher.util.files import read_authority, read_text
+from launcher.util.files import read_ca_file, read_text
 from launcher.util.progress import log
 
 _BEARER_VARIABLE = "LAUNCHER_BEARER_TOKEN"
@@ -43,7 +43,7 @@ def endpoint_at(
     ray_token = _ray_token(ray_token_file, url)
     if (bearer or ray_token) and url.startswith("http:") and not _is_local(url):
         log.warning("%s has no TLS, so your token travels in the clear", url)
-    authority = read_authority(paths.expand_user(ca_file)) if ca_file else ""
+    authority = read_ca_file(paths.expand_user(ca_file)) if ca_file else ""
     return Endpoint(url, bearer, ray_token, origin, authority)
 
 

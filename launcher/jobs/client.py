@@ -188,7 +188,7 @@ class Jobs:
         if not follow:
             output.add(0, self._get(_job_path(job, "/logs"), job)["logs"])
             return
-        with self._endpoint.retrying.patiently():
+        with self._endpoint.retrying.without_deadline():
             pauses = backoff(0.25, 1.3, 10)
             pause = next(pauses)
             warned = False
@@ -223,7 +223,7 @@ class Jobs:
         """
         if stdout:
             self.logs(job, stdout, follow=True)
-        with self._endpoint.retrying.patiently():
+        with self._endpoint.retrying.without_deadline():
             for _ in polling(repeat(1)):
                 found = self.status(job)
                 if found.state in _FINAL_STATES:

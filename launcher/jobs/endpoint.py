@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import requests
 
 from launcher.errors import AccessError, TransientError
-from launcher.util.http import cause_of, is_untrusted, open_session, trusting
+from launcher.util.http import cause_of, is_untrusted, open_session, tls_context
 from launcher.util.retry import Retrying, backoff, polling
 
 _TIMEOUT = (10, 120)
@@ -53,7 +53,7 @@ class Endpoint:
         self._bearer = bearer
         self._ray_token = ray_token
         self._origin = origin
-        self.trust: ssl.SSLContext = trusting(text=authority)
+        self.trust: ssl.SSLContext = tls_context(text=authority)
         self.is_local = urlsplit(url).hostname in ("127.0.0.1", "::1", "localhost")
         self._session = open_session(context=self.trust)
         self._session.trust_env = not self.is_local  # a proxy would not reach our tunnel

@@ -14,7 +14,7 @@ from launcher.errors import ClusterError
 from launcher.hosts import Shell
 from launcher.state.store import ClusterStore
 from launcher.util import paths
-from launcher.util.files import replacing, write_file
+from launcher.util.files import atomic_path, write_file
 from launcher.util.hashing import CHUNK, sha256_of
 from launcher.util.progress import log, step
 from launcher.util.units import counted, show_size
@@ -167,7 +167,7 @@ def _fetch_pending(
                 continue
             contents = tar.extractfile(member)
             assert contents
-            with replacing(waiting[0].target) as partial:
+            with atomic_path(waiting[0].target) as partial:
                 mode = 0o666 | member.mode & 0o111
                 with open(os.open(partial, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
                     while chunk := contents.read(CHUNK):

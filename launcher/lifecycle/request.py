@@ -10,9 +10,19 @@ from typing import Any
 import msgspec
 
 from launcher.backends.registry import default_site, get_backend, load_site, site_names
-from launcher.config.options import BACKEND_OPTIONS, COUNTS, SOURCES, Options, SettingsFile
+from launcher.config.options import (
+    BACKEND_OPTIONS,
+    CHOICES,
+    COUNTS,
+    LISTS,
+    PATHS,
+    SOURCES,
+    SWITCHES,
+    Options,
+    SettingsFile,
+)
 from launcher.config.request import Request
-from launcher.errors import ConfigError, as_listed, in_plain_words, suggest
+from launcher.errors import ConfigError, match_choice, suggest, validation_message
 from launcher.sites import Site
 from launcher.util import paths
 from launcher.util.paths import shipped_names
@@ -20,9 +30,7 @@ from launcher.util.progress import log
 from launcher.util.toml import read_toml
 
 _SIZED = ("cpus", "gpus", "memory")
-_LISTS = ("secrets", "extras", "groups")
-_SWITCHES = {"0": False, "no": False, "false": False, "1": True, "yes": True, "true": True}
-_FILES = ("env", "artifact", "pod_patch", "storage_ca")
+_BOOLEANS = {"0": False, "no": False, "false": False, "1": True, "yes": True, "true": True}
 
 
 def resolve_request(site: str | Path | None, **arguments: object) -> Request:
@@ -30,15 +38,15 @@ def resolve_request(site: str | Path | None, **arguments: object) -> Request:
     profile = load_site(site or chosen_site(files))
     backend = get_backend(profile.backend)
     given = {key: value for key, value in arguments.items() if value not in (None, (), [])}
-    given |= {key: [given[key]] for key in _LISTS if isinstance(given.get(key), str)}
+    given |= {key: [given[key]] for key in LISTS if isinstance(given.get(key), str)}
     layers = []
     for path, document in files:
         layers.append(_anchored(document, path.parent))
         known = {profile.name, *site_names()}
         for name, table in document.get("sites", {}).items():
-            if as_listed(name, known) == profile.name:
+            if match_choice(name, known) == profile.name:
                 layers.append(_anchored(table, path.parent))
-            elif as_listed(name, known) not in known:
+            elif match_choice(name, known) not in known:
                 log.warning("%s: [sites.%s] is for no site that is known by name", path, name)
     layers.append(_from_environment())
     foreign = set(BACKEND_OPTIONS) - backend.caps.options
@@ -51,12 +59,12 @@ def resolve_request(site: str | Path | None, **arguments: object) -> Request:
             merged = {key: value for key, value in merged.items() if key not in _SIZED}
         merged |= layer
     if isinstance(merged.get("size"), str):
-        merged["size"] = as_listed(merged["size"], profile.sizes)
+        merged["size"] = match_choice(merged["size"], profile.sizes)
     merged = _implied_by_size(profile, merged.get("size")) | merged
     try:
         options = msgspec.convert(merged, Options)
     except msgspec.ValidationError as error:
-        raise ConfigError(in_plain_words(error)) from None
+        raise ConfigError(validation_message(error)) from None
     return Request(profile, options, backend.caps, frozenset(given), backend.enclosing_job_id())
 
 
@@ -98,11 +106,11 @@ def chosen_site(files: list[tuple[Path, dict[str, Any]]] | None = None) -> str |
 def _anchored(document: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A path in a file is relative to that file."""
     layer = {key: value for key, value in document.items() if key in Options.__struct_fields__}
-    for key in _FILES:
+    for key in PATHS:
         if key not in layer or re.match(r"\w+:", layer[key]):
             continue
         path = folder / paths.expand_user(layer[key])
-        name = layer[key] if os.path.exists(path) else as_listed(layer[key], shipped_names())
+        name = layer[key] if os.path.exists(path) else match_choice(layer[key], shipped_names())
         layer[key] = name if name in shipped_names() else str(path)
     return layer
 
@@ -114,15 +122,15 @@ def _from_environment() -> dict[str, Any]:
         if text := os.environ.get(variable, "").strip():
             try:
                 layer[key] = int(text) if key in COUNTS else text
-                if key in _LISTS:
+                if key in LISTS:
                     layer[key] = text.replace(",", " ").split()
-                if key in ("ssh", "default_groups"):
-                    layer[key] = _SWITCHES.get(text.lower(), text)
-                if key in ("format", "build_on"):
+                if key in SWITCHES:
+                    layer[key] = _BOOLEANS.get(text.lower(), text)
+                if key in CHOICES:
                     layer[key] = text.lower()
                 msgspec.convert({key: layer[key]}, Options)
             except msgspec.ValidationError as error:
-                raise ConfigError(f"{variable}: {in_plain_words(error)}") from None
+                raise ConfigError(f"{variable}: {validation_message(error)}") from None
             except ValueError:
                 raise ConfigError(f"{variable} must be a whole number, not {text!r:.20}") from None
             except ConfigError as error:

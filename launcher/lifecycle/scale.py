@@ -122,6 +122,6 @@ def _drain(store: ClusterStore, ids: list[str], seconds: int | None) -> None:
             link.receive_message()
         except OSError:
             raise ClusterError(f"{store.plan.name} is stopping") from None
-    for _ in polling(itertools.repeat(0.05 * store.pace), _RECORD_SECONDS):
+    for _ in polling(itertools.repeat(0.05 * store.poll_factor), _RECORD_SECONDS):
         if set(ids).issubset(_members(store).unwanted or ()):
             return

@@ -12,6 +12,7 @@ from launcher.backends.registry import backend_for, get_backend
 from launcher.config.command import check_command
 from launcher.config.options import parse_timeout
 from launcher.config.plan import Plan, Resources, check_name, now
+from launcher.config.platform import ACCELERATORS
 from launcher.config.request import Request
 from launcher.errors import ClusterError, RequestError
 from launcher.lifecycle import cluster_index
@@ -19,7 +20,7 @@ from launcher.lifecycle.reconcile import reconcile
 from launcher.node.constants import RAY_NEEDS
 from launcher.staging.draft import Draft
 from launcher.staging.environment import Needs, Source
-from launcher.staging.s3 import Storage
+from launcher.staging.s3 import S3Storage
 from launcher.staging.site_folder import SiteFolder
 from launcher.staging.workdir import Workdir
 from launcher.state.store import ClusterStore
@@ -52,7 +53,7 @@ def plan_cluster(
     check_name(name)
     SiteFolder.of(request)  # it refuses --workspace at a site that has none
     request.refuse_foreign_options()
-    storage = Storage.of(request, variables)
+    storage = S3Storage.of(request, variables)
     backend = backend_for(request)
     resources = backend.resolve_resources(request, dry_run)
     if resources.memory < RAY_NEEDS:
@@ -91,7 +92,7 @@ def plan_cluster(
         max_restarts=_max_restarts(request, command, resources),
         one_host=backend.caps.one_host,
         end_time_variable=backend.caps.end_time_variable,
-        devices_variable=resources.accelerator.devices_variable,
+        devices_variable=ACCELERATORS[resources.gpu_vendor].devices_variable,
     )
     draft = Draft(request, plan, source, folder, variables, storage)
     backend.validate(draft)

@@ -45,7 +45,7 @@ def watch(store: ClusterStore) -> Iterator[Status]:
         if status.ending:
             return
         is_eager = time.monotonic() - began < _EAGER_SECONDS or attempt.outcome
-        time.sleep((0.1 if is_eager else 0.5) * store.pace)
+        time.sleep((0.1 if is_eager else 0.5) * store.poll_factor)
 
 
 class _Poller:
@@ -60,7 +60,7 @@ class _Poller:
     def poll_again_in(self, seconds: float) -> None:
         """Also starts the backoff anew."""
         store = self._store
-        longest = _LONGEST_QUEUE_PAUSE if store.plan.queued else 2 * store.pace
+        longest = _LONGEST_QUEUE_PAUSE if store.plan.queued else 2 * store.poll_factor
         self._pauses = backoff(0.8, 1.6, longest)
         self._due = time.monotonic() + seconds
 

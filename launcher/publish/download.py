@@ -11,16 +11,10 @@ from urllib.parse import quote, unquote, urlsplit, urlunsplit
 
 import requests
 
-from launcher.build.artifact import (
-    MANIFEST_VERSION,
-    Artifact,
-    Manifest,
-    Part,
-    manifest_path,
-    open_artifact,
-)
+from launcher.build.artifact import MANIFEST_VERSION, Artifact, Manifest, Part, manifest_path
+from launcher.build.formats.inspect import open_artifact
 from launcher.errors import ArtifactError
-from launcher.util.files import TEXT_LIMIT, clear_partials, parse_versioned, replacing, write_json
+from launcher.util.files import TEXT_LIMIT, atomic_path, clear_partials, parse_versioned, write_json
 from launcher.util.hashing import CHUNK, remember, sha256_of
 from launcher.util.http import TIMEOUT, cause_of, open_session, with_retries
 from launcher.util.progress import step
@@ -68,7 +62,7 @@ def fetch(url: str, cache: Path) -> Artifact:
                 size = manifest.size if manifest else 0
                 parts = (manifest and manifest.parts) or (Part(name, size, sha256),)
                 urls = {sibling_url(part.name): part for part in parts}
-                with replacing(path) as partial, step(f"Fetching {shown}", size) as advance:
+                with atomic_path(path) as partial, step(f"Fetching {shown}", size) as advance:
                     _download_parts(session, urls, partial, sha256, advance)
                 remember(path, sha256, cache)
     except requests.RequestException as error:

@@ -9,10 +9,10 @@ from urllib.parse import quote, urlencode
 
 from msgspec import structs
 
-from launcher import __version__
 from launcher.build import toolbox
 from launcher.build.artifact import Artifact
 from launcher.build.lock.lockfile import CondaPackage, Lock, PipPackage
+from launcher.version import __version__
 
 Document = dict[str, Any]
 TOOL = "ray-site-launcher"

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from launcher.errors import ConfigError, as_listed, suggest
+from launcher.errors import ConfigError, match_choice, suggest
 from launcher.sites.model import Site
 from launcher.util import paths
 from launcher.util.toml import TomlFile, read_toml
@@ -47,7 +47,7 @@ class Profiles:
             if not found[0].exists():
                 raise ConfigError(f"there is no site profile at {found[0]}")
         else:
-            name = as_listed(reference, self.names())
+            name = match_choice(reference, self.names())
             found = [path for path in self._files() if path.stem == name]
         if not found:
             raise ConfigError(
@@ -70,7 +70,7 @@ class Profiles:
         return _overlay(self._merged(parent, seen), document)
 
     def _known_backend(self, typed: str, path: Path) -> str:
-        name = as_listed(typed, self.backends)
+        name = match_choice(typed, self.backends)
         if name not in self.backends:
             message = f"{TomlFile.read(path).where('backend')}: unknown backend {typed!r}"
             raise ConfigError(message, hint=suggest(typed, self.backends))

@@ -78,7 +78,7 @@ def has_apptainer(host: Host, site: Site) -> bool:
     return not host.shell(f"{site.load_modules_command()}\n{_FIND_APPTAINER}").code
 
 
-def look_inside(artifact: Artifact, name: str, host: Host, site: Site) -> Contents:
+def inspect_sif_at_site(artifact: Artifact, name: str, host: Host, site: Site) -> Contents:
     """Lists the packages in a user's own SIF by running it with the site's Apptainer.
 
     If it cannot be run, this warns and returns what is known already. Raises ArtifactError if the
@@ -91,7 +91,7 @@ APPTAINER_CONFIGDIR=$work "$program" exec --cleanenv --contain --pwd / "$@" """
     if not result.code:
         return inspect.from_listed_packages(Path(name), result.text)
     if re.search(r"python: (command )?not found", result.stderr):
-        raise ArtifactError(f"{name} has no Python on its PATH", detail=result.complaint)
+        raise ArtifactError(f"{name} has no Python on its PATH", detail=result.error_text)
     log.warning("%s was not checked for Ray: no Apptainer can run it before the job does", name)
     return artifact.manifest
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from launcher.config.plan import Plan
 from launcher.config.request import Request
 from launcher.staging.environment import Source
-from launcher.staging.s3 import Storage
+from launcher.staging.s3 import S3Storage
 from launcher.staging.workdir import Workdir
 from launcher.state.model import Secrets
 
@@ -21,7 +21,7 @@ class Draft:
     source: Source
     workdir: Workdir
     variables: Mapping[str, str]  # from --setenv
-    storage: Storage
+    storage: S3Storage
 
     def new_secrets(self) -> Secrets:
         return Secrets(

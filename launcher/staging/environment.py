@@ -12,7 +12,8 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from launcher.build import builder
-from launcher.build.artifact import FIRST_RAY_WITH_TOKENS, Artifact, has_tokens, open_artifact
+from launcher.build.artifact import FIRST_RAY_WITH_TOKENS, Artifact, has_tokens
+from launcher.build.formats.inspect import open_artifact
 from launcher.build.lock.locking import checked_lock, ensure_lock
 from launcher.build.lock.ray_needs import warn_if_unsupported
 from launcher.build.spec.environment import Selection, Spec
@@ -20,10 +21,16 @@ from launcher.build.spec.finding import Found, Search
 from launcher.build.target import glibc_minor
 from launcher.config.command import script_of
 from launcher.config.plan import Resources
+from launcher.config.platform import ACCELERATORS
 from launcher.config.request import Request
 from launcher.errors import ArtifactError, BuildError, ConfigError, RequestError
 from launcher.hosts import HERE, Host
-from launcher.staging.artifacts import copy_to_site, has_apptainer, look_inside, open_at_site
+from launcher.staging.artifacts import (
+    copy_to_site,
+    has_apptainer,
+    inspect_sif_at_site,
+    open_at_site,
+)
 from launcher.staging.site_folder import IN_PLACE, cache_for
 from launcher.util import paths
 from launcher.util.progress import log
@@ -60,11 +67,14 @@ class Needs:
         if ray:
             warn_if_unsupported(ray)
         asked = self.resources
-        if cuda and asked and asked.gpus and not asked.accelerator.runs_cuda:
+        if not (cuda and asked and asked.gpus):
+            return
+        gpus = ACCELERATORS[asked.gpu_vendor]
+        if not gpus.runs_cuda:
             raise RequestError(
                 f"{name} is built for CUDA {cuda}, which cannot use the "
-                f"{asked.accelerator.title} GPUs of {asked.partition}",
-                hint=f"an --env with {asked.accelerator.toolkit} builds of your packages; "
+                f"{gpus.title} GPUs of {asked.partition}",
+                hint=f"an --env with {gpus.toolkit} builds of your packages; "
                 "or --gpus 0, for the CPUs alone",
             )
 
@@ -94,7 +104,7 @@ class Source:
         script = site_path(str(workdir or ".")) / script_of(command) if is_here else None
         found = find_environment(request, "ray-cuda" if gpus else "ray-cpu", script=script)
         spec = found.spec
-        if needs.resources and not needs.resources.accelerator.runs_cuda:
+        if needs.resources and not ACCELERATORS[needs.resources.gpu_vendor].runs_cuda:
             with suppress(BuildError):  # a lock that is not made yet is checked once it is
                 needs.check_versions(spec.name, None, checked_lock(spec).cuda)
         return cls(request, needs, found)
@@ -143,7 +153,7 @@ class Source:
         if not in_place:
             artifact = copy_to_site(artifact, host, root, cache)
         if not found.ray:
-            inside = look_inside(artifact, self.name, host, request.site)
+            inside = inspect_sif_at_site(artifact, self.name, host, request.site)
             self.needs.check_versions(self.name, inside.ray, inside.cuda)
         return artifact
 

@@ -10,17 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from launcher.build import builder, remote_bundle
-from launcher.build.artifact import (
-    MANIFEST_VERSION,
-    SUFFIXES,
-    Artifact,
-    Manifest,
-    manifest_path,
-    open_artifact,
-)
+from launcher.build.artifact import MANIFEST_VERSION, SUFFIXES, Artifact, Manifest, manifest_path
+from launcher.build.formats.inspect import open_artifact
 from launcher.build.lock.lockfile import Lock
 from launcher.build.pip import sources
-from launcher.build.remote_main import WHEELS, Order
+from launcher.build.remote_main import WHEELS, BuildOrder
 from launcher.build.spec.environment import Spec
 from launcher.config.request import Request
 from launcher.errors import BuildError
@@ -57,7 +51,7 @@ def build_on_site(
 
     python = _send_python(host, home, cache)
     in_scratch = not root.is_relative_to(paths.state_dir(host.environ))
-    order = Order(
+    order = BuildOrder(
         file=str(spec.path),
         name=spec.name,
         channels=spec.channels,

@@ -13,7 +13,7 @@ from launcher.config.request import Request
 from launcher.errors import ConfigError, StorageError
 from launcher.node import s3
 from launcher.util import paths
-from launcher.util.files import read_authority
+from launcher.util.files import read_ca_file
 from launcher.util.progress import log
 
 _MINIO_PAIR = {"MINIO_ACCESS_KEY", "MINIO_SECRET_ACCESS_KEY"}
@@ -26,7 +26,7 @@ _LOCAL = r"AWS_(CA_BUNDLE|(DEFAULT_)?PROFILE|\w+_FILE|CONTAINER_\w+|ROLE_\w+)"
 
 
 @dataclass(frozen=True)
-class Storage:
+class S3Storage:
     """The S3 storage of a cluster. All attributes are empty without --storage.
 
     Attributes:
@@ -42,7 +42,7 @@ class Storage:
     @classmethod
     def of(
         cls, request: Request, given: Mapping[str, str], ambient: Mapping[str, str] = os.environ
-    ) -> Storage:
+    ) -> S3Storage:
         """Returns the storage for a request. `given`, from --setenv, overrides `ambient`.
 
         Raises ConfigError for a malformed address, and StorageError if there are no keys.
@@ -69,7 +69,7 @@ class Storage:
                 "prints those of a profile",
             )
         file = options.storage_ca or os.environ.get("AWS_CA_BUNDLE")
-        authority = read_authority(paths.expand_user(file)) if file else ""
+        authority = read_ca_file(paths.expand_user(file)) if file else ""
         return cls(options.storage.rstrip("/"), variables, authority)
 
     def check(self) -> None:

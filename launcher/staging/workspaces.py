@@ -56,7 +56,7 @@ class Workspace(msgspec.Struct, frozen=True):
 def find(host: Host, rules: WorkspaceRules) -> list[Path]:
     """Returns the folder of the workspace on each file system that has one of this name."""
     result = _run(host, rules, rules.find, rules.name)
-    if result.code and "no such workspace" not in result.complaint.lower():
+    if result.code and "no such workspace" not in result.error_text.lower():
         raise _command_error(rules.find, result)
     return [Path(line) for line in result.text.splitlines() if line.startswith("/")]
 
@@ -122,7 +122,7 @@ def _filesystem_option(rules: WorkspaceRules) -> list[str]:
 def _command_error(command: tuple[str, ...], result: CommandResult) -> RequestError:
     return RequestError(
         f"{command[0]} failed",
-        detail=result.complaint,
+        detail=result.error_text,
         hint="--workspace with one that you have; or, in a profile of your own, "
         "other `days` under [workspace], or a `scratch` folder instead",
     )

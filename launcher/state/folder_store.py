@@ -30,7 +30,7 @@ class FolderStore(ClusterStore):
         """The plan is read from the folder when it is first needed, unless it is given."""
         self.host = host
         self.ssh = host.ssh
-        self.pace = host.pace
+        self.poll_factor = host.poll_factor
         self.runtime = folder / "runtime"
         self._plan = plan
         super().__init__(folder, working_copy=folder / "workdir")
@@ -131,8 +131,8 @@ class FolderStore(ClusterStore):
     def shell(self) -> Host:
         return self.host
 
-    def patiently(self) -> AbstractContextManager[None]:
-        return self.host.patiently()
+    def without_deadline(self) -> AbstractContextManager[None]:
+        return self.host.without_deadline()
 
     def discard(self) -> None:
         # The folder above stays if it holds earlier uses of the name.

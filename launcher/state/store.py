@@ -46,7 +46,7 @@ class ClusterStore(ABC):
     """
 
     ssh = ""  # the host that the files are on, if ssh is the way there
-    pace = 1.0  # how many times more slowly than a local file they are polled
+    poll_factor = 1.0  # how many times more slowly than a local file they are polled
 
     def __init__(self, folder: Path, working_copy: Path) -> None:
         self.folder = folder
@@ -114,7 +114,7 @@ class ClusterStore(ABC):
         """A shell that can see the results and the working folder."""
 
     @abstractmethod
-    def patiently(self) -> AbstractContextManager[None]:
+    def without_deadline(self) -> AbstractContextManager[None]:
         """Inside this block, a lost connection is retried without a time limit."""
 
     @abstractmethod

@@ -46,7 +46,7 @@ def read_text(path: Path, errors: str = "strict", limit: int = TEXT_LIMIT) -> st
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_authority(path: Path) -> str:
+def read_ca_file(path: Path) -> str:
     """Returns the certificates in a CA file as clean PEM. The file may be PEM or DER."""
     import ssl
 
@@ -71,7 +71,7 @@ def invisible_hint(text: str) -> str:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_path(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write to, and renames it to `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
@@ -96,7 +96,7 @@ def clear_partials(path: Path) -> None:
 
 def write_file(path: Path, data: bytes, mode: int = 0o666) -> None:
     """Creates or replaces a file atomically, and creates its folder if needed."""
-    with replacing(path) as partial:
+    with atomic_path(path) as partial:
         descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         with open(descriptor, "wb") as file:
             file.write(data)

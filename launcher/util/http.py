@@ -20,7 +20,7 @@ TIMEOUT = (20, 300)
 _RETRIES = 3
 
 
-def trusting(authorities: Iterable[Path] = (), text: str = "") -> ssl.SSLContext:
+def tls_context(authorities: Iterable[Path] = (), text: str = "") -> ssl.SSLContext:
     """Returns a TLS context that trusts this machine's CAs, and those given as files or PEM."""
     context = ssl.create_default_context()
     for path in authorities:
@@ -34,7 +34,7 @@ def open_session(
     authorities: Iterable[Path] = (), context: ssl.SSLContext | None = None
 ) -> requests.Session:
     """Returns a session that trusts requests' own CAs, and `context` or else `authorities`."""
-    context = context or trusting(authorities)
+    context = context or tls_context(authorities)
 
     class ContextAdapter(HTTPAdapter):
         def init_poolmanager(self, *arguments: Any, **options: Any) -> None:

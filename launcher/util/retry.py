@@ -50,9 +50,9 @@ class Retrying:
         self.on_break: Callable[[], None] = lambda: None
 
     @property
-    def is_patient(self) -> bool:
-        """Whether this thread is inside `patiently`."""
-        return bool(getattr(self._thread, "is_patient", False))
+    def has_no_deadline(self) -> bool:
+        """Whether this thread is inside `without_deadline`."""
+        return bool(getattr(self._thread, "has_no_deadline", False))
 
     def retry(self, action: Callable[[], T]) -> T:
         """Calls `action`, and retries it with backoff while it raises TransientError.
@@ -67,7 +67,7 @@ class Retrying:
                 result = action()
             except TransientError:
                 is_late = deadline is not None and time.monotonic() > deadline
-                if (is_late and not self.is_patient) or not self._has_worked():
+                if (is_late and not self.has_no_deadline) or not self._has_worked():
                     raise
                 is_first_failure = deadline is None
                 if is_first_failure:
@@ -82,11 +82,11 @@ class Retrying:
                 return result
 
     @contextmanager
-    def patiently(self) -> Iterator[None]:
+    def without_deadline(self) -> Iterator[None]:
         """Lifts the time limit of `retry` inside the block, for this thread only."""
-        was_patient = self.is_patient
-        self._thread.is_patient = True
+        before = self.has_no_deadline
+        self._thread.has_no_deadline = True
         try:
             yield
         finally:
-            self._thread.is_patient = was_patient
+            self._thread.has_no_deadline = before

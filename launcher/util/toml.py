@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
-from launcher.errors import ConfigError, as_listed, in_plain_words, suggest
+from launcher.errors import ConfigError, match_choice, suggest, validation_message
 from launcher.util.files import TEXT_LIMIT, invisible_hint, read_text
 
 if sys.version_info >= (3, 11):
@@ -154,14 +154,14 @@ def _scalar_as_meant(value: Any, kinds: Sequence[inspect.Type]) -> Any:
     if inspect.BoolType in allowed:
         return {"true": True, "false": False}.get(value.lower(), value)
     choices = [str(v) for k in kinds if isinstance(k, inspect.LiteralType) for v in k.values]
-    return as_listed(value, choices)
+    return match_choice(value, choices)
 
 
 def _problem(document: object, model: type) -> ConfigError | None:
     try:
         msgspec.convert(document, model)
     except msgspec.ValidationError as error:
-        return ConfigError(in_plain_words(error), hint="give it a value of that kind")
+        return ConfigError(validation_message(error), hint="give it a value of that kind")
     except ConfigError as error:
         return error
     return None

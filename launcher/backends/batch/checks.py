@@ -68,7 +68,7 @@ def _check_modules(context: CheckContext) -> Finding:
     if not result.code:
         return Finding("ok", " ".join(context.site.modules))
     fix = "correct `modules` in the site profile; --deep tells if the nodes have them"
-    return Finding("warning", f"they do not load here: {result.complaint}", fix)
+    return Finding("warning", f"they do not load here: {result.error_text}", fix)
 
 
 def _check_apptainer(context: CheckContext) -> Finding:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from launcher.backends.base import NameCheck
 from launcher.build.artifact import Artifact
 from launcher.config.plan import now
+from launcher.config.platform import ACCELERATORS
 from launcher.errors import ClusterError
 from launcher.hosts import transfer
 from launcher.node.attempt import RESERVE
@@ -87,7 +88,7 @@ def _runtime_files(
         draft.request,
         artifact,
         gpus=plan.resources.gpus,
-        gpu_flag=plan.resources.accelerator.apptainer_flag,
+        gpu_flag=ACCELERATORS[plan.resources.gpu_vendor].apptainer_flag,
         shared=(str(store.folder), plan.workdir, plan.variables["LAUNCHER_DATA_DIR"]),
         mounts=mounts,
         memory_kb=plan.resources.memory // 1024,

@@ -162,7 +162,7 @@ class BatchScaler(Scaler):
                 if time.monotonic() > deadline:
                     self._runner.cancel(job, force=True)
                     break
-                time.sleep(0.1 * job.pace)
+                time.sleep(0.1 * job.poll_factor)
 
     def _seconds_left(self) -> int:
         """The walltime for an added job, so that it ends with the cluster. 0 means no limit."""

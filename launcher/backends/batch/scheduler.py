@@ -150,7 +150,7 @@ class Scheduler(Protocol):
         """For `doctor`: whether it would take the job. Name the decisive check `header`."""
         return iter(())
 
-    def fix_for_refusal(self, complaint: str) -> str:
+    def fix_for_refusal(self, error_text: str) -> str:
         """For `doctor`: what to change when the scheduler refuses a job with these words."""
         return "`launcher up --dry-run` shows the header"
 

@@ -28,7 +28,7 @@ def await_answer(job: BatchJob) -> None:
 def refusal(scheduler: Scheduler, result: CommandResult) -> RequestError:
     """The error for a submit command that said no."""
     hint = "--dry-run shows the header that was sent"
-    return RequestError(f"{scheduler.title} refused the job", detail=result.complaint, hint=hint)
+    return RequestError(f"{scheduler.title} refused the job", detail=result.error_text, hint=hint)
 
 
 def require_submit_program(scheduler: Scheduler, request: Request) -> None:

@@ -79,7 +79,9 @@ class Api:
         """Lists the objects that match `selectors`. A kind that is not installed has none."""
         return self._list(kind, namespace, (404,), selectors)
 
-    def peek(self, kind: str, namespace: str | None = None, **selectors: str) -> list[Object]:
+    def find_if_allowed(
+        self, kind: str, namespace: str | None = None, **selectors: str
+    ) -> list[Object]:
         """Lists objects as `find` does, but returns none if the user may not list them."""
         return self._list(kind, namespace, (403, 404), selectors)
 
@@ -96,7 +98,7 @@ class Api:
         """Deletes an object if it exists, without waiting for its dependents."""
         self.call("DELETE", self.path(kind, name), absent=(404,), propagationPolicy="Background")
 
-    def may(self, verb: str, resource: str) -> bool:
+    def is_allowed(self, verb: str, resource: str) -> bool:
         """Returns whether RBAC lets the user do `verb` on a resource such as `pods/log`."""
         kind, _, subresource = resource.partition("/")
         attributes = {

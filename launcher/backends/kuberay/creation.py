@@ -22,7 +22,7 @@ from launcher.errors import ConfigError, RequestError
 from launcher.node.pod_layout import WORKDIR
 from launcher.staging import env_defaults, node_bundle
 from launcher.staging.draft import Draft
-from launcher.staging.s3 import Storage
+from launcher.staging.s3 import S3Storage
 from launcher.staging.site_folder import IN_PLACE
 from launcher.util import paths
 from launcher.util.units import MIB, show_size
@@ -85,7 +85,7 @@ def create_store(draft: Draft, require_free_name: NameCheck) -> ConfigMapStore:
     preflight.require_fit(api, plan, _pod_inputs(draft, plan, workdir=[]), require_free_name)
     if draft.storage.url and preflight.holds_storage_keys(api, options.secrets or ()):
         # The user named that Secret, whereas the keys in their shell may be for anything.
-        storage = Storage.of(draft.request, draft.variables, ambient={})
+        storage = S3Storage.of(draft.request, draft.variables, ambient={})
         draft = dataclasses.replace(draft, storage=storage)
     draft.storage.check()
 
@@ -141,7 +141,7 @@ def _complete_plan(draft: Draft, placement: Placement, queue: str) -> Plan:
 def _pod_inputs(draft: Draft, plan: Plan, workdir: Sequence[bytes]) -> PodInputs:
     options = draft.request.options
     rules = draft.request.site.rules(KubernetesRules)
-    patches = [patching.checked(rules.patch, f"`patch` of the site {plan.site}")]
+    patches = [patching.validate_patch(rules.patch, f"`patch` of the site {plan.site}")]
     if options.pod_patch:
         patches.append(patching.read_patch(paths.expand_user(options.pod_patch)))
     # Kueue admits all pods or none. Without it, some may hold GPUs while others wait.

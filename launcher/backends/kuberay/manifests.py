@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from launcher.backends.kuberay.patching import patched
+from launcher.backends.kuberay.patching import apply_patch
 from launcher.backends.kuberay.placement import placement_of
 from launcher.config.plan import Mount, NodeGroup, NodeShape, Plan
 from launcher.config.platform import ACCELERATORS
@@ -173,7 +173,7 @@ def _pod_template(plan: Plan, inputs: PodInputs, role: str, shape: NodeShape) ->
         spec["serviceAccountName"] = inputs.service_account
     template = {"metadata": {"labels": _labels(plan)}, "spec": spec}
     for patch in inputs.patches:
-        template = patched(template, patch)
+        template = apply_patch(template, patch)
     return template
 
 

@@ -45,10 +45,10 @@ def read_patch(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path}: not valid YAML", detail=str(error)) from None
     if len(patch) != 1:
         raise ConfigError(f"{path} holds {len(patch)} documents, and a patch is one")
-    return checked(patch[0], str(path))
+    return validate_patch(patch[0], str(path))
 
 
-def checked(patch: Any, origin: str) -> dict[str, Any]:
+def validate_patch(patch: Any, origin: str) -> dict[str, Any]:
     """Returns `patch` if it has the shape of a pod template, and raises ConfigError otherwise."""
     if not isinstance(patch, dict) or not all(isinstance(part, dict) for part in patch.values()):
         raise ConfigError(f"{origin} is not a pod template", hint="begin it with `spec:` alone")
@@ -66,12 +66,12 @@ def checked(patch: Any, origin: str) -> dict[str, Any]:
     return patch
 
 
-def patched(base: Any, patch: Any, field: str = "") -> Any:
+def apply_patch(base: Any, patch: Any, field: str = "") -> Any:
     """Returns `base` with `patch` merged in. A null deletes a key, and `field` names the value."""
     if isinstance(patch, dict):
         merged = dict(base) if isinstance(base, dict) else {}
         for key, value in patch.items():
-            merged[key] = patched(merged.get(key), value, key)
+            merged[key] = apply_patch(merged.get(key), value, key)
         return {key: value for key, value in merged.items() if value is not None}
     key = _MERGE_KEYS.get(field)
     if not (key and isinstance(base, list) and isinstance(patch, list)):
@@ -80,7 +80,7 @@ def patched(base: Any, patch: Any, field: str = "") -> Any:
         raise ConfigError(f"in the pod patch, each item of `{field}` needs its `{key}`")
     items = {item[key]: item for item in base}
     for item in patch:
-        items[item[key]] = patched(items.get(item[key]), item)
+        items[item[key]] = apply_patch(items.get(item[key]), item)
     return list(items.values())
 
 

@@ -65,7 +65,7 @@ def _queue_reason(store: ConfigMapStore, cluster: Object) -> str:
     selector = f"kueue.x-k8s.io/job-uid={cluster['metadata']['uid']}"
     message = [
         condition.get("message", "")
-        for workload in store.api.peek("workloads", labelSelector=selector)
+        for workload in store.api.find_if_allowed("workloads", labelSelector=selector)
         for condition in workload.get("status", {}).get("conditions", [])
         if condition["status"] == "False"
     ]
@@ -96,5 +96,5 @@ def _pod_reason(store: ConfigMapStore, pod: Object) -> str:
 
 def _last_warning(store: ConfigMapStore, about: Object) -> str:
     selector = f"involvedObject.uid={about['metadata']['uid']},type=Warning"
-    events = store.api.peek("events", fieldSelector=selector)
+    events = store.api.find_if_allowed("events", fieldSelector=selector)
     return str(events[-1].get("message", "")) if events else ""

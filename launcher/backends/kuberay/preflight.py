@@ -48,7 +48,9 @@ def require_kuberay(api: Api) -> None:
 
 
 def require_rights(api: Api) -> None:
-    lacking = {kind: [v for v in verbs if not api.may(v, kind)] for kind, verbs in _RIGHTS.items()}
+    lacking = {
+        kind: [v for v in verbs if not api.is_allowed(v, kind)] for kind, verbs in _RIGHTS.items()
+    }
     if any(lacking.values()):
         raise AccessError(
             f"you lack rights in the namespace {api.namespace}, if there is one of that name",
@@ -75,7 +77,7 @@ def holds_storage_keys(api: Api, secrets: Sequence[str]) -> bool:
 
 
 def default_queue(api: Api) -> str:
-    for queue in api.peek("localqueues"):
+    for queue in api.find_if_allowed("localqueues"):
         if queue["metadata"].get("annotations", {}).get("kueue.x-k8s.io/default-queue") == "true":
             log.info("Using the namespace's default queue, %s", queue["metadata"]["name"])
             return str(queue["metadata"]["name"])

@@ -33,10 +33,10 @@ def working_route(store: ConfigMapStore) -> Endpoint | None:
 def _found(api: Api, name: str) -> Iterator[str]:
     selector = f"ray.io/cluster-name={name},ray.io/cluster-namespace={api.namespace}"
     for namespace in ("", api.namespace, *_PLATFORM_NAMESPACES):
-        for route in api.peek("httproutes", namespace, labelSelector=selector):
+        for route in api.find_if_allowed("httproutes", namespace, labelSelector=selector):
             for host in _hosts_of_gateways(api, route["spec"], route["metadata"]["namespace"]):
                 yield f"https://{host}/ray/{api.namespace}/{name}"
-    for route in api.peek("routes", fieldSelector=f"metadata.name=ray-dashboard-{name}"):
+    for route in api.find_if_allowed("routes", fieldSelector=f"metadata.name=ray-dashboard-{name}"):
         # Without TLS, both tokens would travel in the clear.
         if route["spec"].get("host") and route["spec"].get("tls"):
             yield f"https://{route['spec']['host']}"
@@ -48,9 +48,10 @@ def _hosts_of_gateways(
     hosts = [str(host) for host in route.get("hostnames", [])]
     for parent in route.get("parentRefs", []):
         namespace, named = parent.get("namespace", home), f"metadata.name={parent['name']}"
-        for gateway in api.peek("gateways", namespace, fieldSelector=named):
+        for gateway in api.find_if_allowed("gateways", namespace, fieldSelector=named):
             hosts += [each.get("hostname", "") for each in gateway["spec"].get("listeners", [])]
         hosts += [
-            r["spec"].get("host", "") for r in api.peek("routes", namespace, fieldSelector=named)
+            r["spec"].get("host", "")
+            for r in api.find_if_allowed("routes", namespace, fieldSelector=named)
         ]
     return (host for host in hosts if host and "*" not in host)

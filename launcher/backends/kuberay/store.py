@@ -44,7 +44,7 @@ _REMOVAL_SECONDS = 180
 class ConfigMapStore(ClusterStore):
     """Each small file of the head's folder is one key of a ConfigMap."""
 
-    pace = 4.0
+    poll_factor = 4.0
 
     def __init__(self, plan: Plan, api: Api | None = None) -> None:
         self._plan = plan
@@ -113,7 +113,7 @@ class ConfigMapStore(ClusterStore):
             self._live_logs.close()
             return self._maps.saved_log(key_of(file), offset, is_over)[:limit]
 
-        following = self.api.retrying.is_patient
+        following = self.api.retrying.has_no_deadline
         data = self._live_logs.read(self._route_to_latest_head, file, offset, limit, following)
         if data is not None:
             return data
@@ -146,8 +146,8 @@ class ConfigMapStore(ClusterStore):
     def shell(self) -> HeadShell:
         return HeadShell(self._route_to_latest_head())
 
-    def patiently(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._maps.has_copy else self.api.retrying.patiently()
+    def without_deadline(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._maps.has_copy else self.api.retrying.without_deadline()
 
     def saved_results(self, wanted: Sequence[str]) -> dict[str, bytes] | None:
         state = self.read_state()
@@ -170,7 +170,7 @@ class ConfigMapStore(ClusterStore):
         self.delete_ray_cluster()
         deadline = time.monotonic() + _REMOVAL_SECONDS
         for kind in _OWNED_KINDS:
-            while left := self.api.peek(kind, labelSelector=f"{ID_LABEL}={self.prefix}"):
+            while left := self.api.find_if_allowed(kind, labelSelector=f"{ID_LABEL}={self.prefix}"):
                 if time.monotonic() > deadline:
                     raise ClusterError(
                         f"{kind}/{left[0]['metadata']['name']} is still being removed",

@@ -46,7 +46,7 @@ def check_scheduler(context: CheckContext) -> Finding:
     result = context.host.run(["qselect", "-N", "launcher"], timeout=30)
     if result.code:
         fix = "wait, or see the site's status page; `qstat -B` tells when it is back"
-        return Finding("failed", f"PBS does not answer: {result.complaint}", fix)
+        return Finding("failed", f"PBS does not answer: {result.error_text}", fix)
     version = re.search(r"pbs_version = (\S+)", context.host.run(["qstat", "--version"]).text)
     return Finding("ok", f"PBS {version[1]} answers" if version else "PBS answers")
 
@@ -61,7 +61,7 @@ def check_header(context: CheckContext) -> Finding:
     argv = ["bash", "-c", _WITHDRAW + _HOLD, "bash", plan.job_name, script, *_QSUB]
     result = context.host.run(argv, without=HIDDEN_FROM_QSUB)
     if result.code:
-        said = re.sub(r"(?m)^qsub: ", "", result.complaint)
+        said = re.sub(r"(?m)^qsub: ", "", result.error_text)
         return Finding("failed", f"PBS refuses it: {said}", fix_for_refusal(said))
     job = result.text.partition("\n")[0]
     if "still held" in result.text:
@@ -71,5 +71,5 @@ def check_header(context: CheckContext) -> Finding:
     return Finding("ok", seen)
 
 
-def fix_for_refusal(complaint: str) -> str:
-    return fix_for(complaint, _FIXES, "pbs")
+def fix_for_refusal(error_text: str) -> str:
+    return fix_for(error_text, _FIXES, "pbs")

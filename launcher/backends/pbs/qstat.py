@@ -40,7 +40,7 @@ def look_up(host: Host, job: str) -> Attributes:
         result = host.run(["qstat", *history, "-f", "-w", job])
         found = attributes_in(result, job)
     if found is None:
-        raise SchedulerError("qstat failed", detail=result.stderr.strip() or result.complaint)
+        raise SchedulerError("qstat failed", detail=result.stderr.strip() or result.error_text)
     return found
 
 

@@ -81,7 +81,7 @@ class Pbs(Scheduler):
         if job.after:
             argv += ["-W", "depend=afterany:" + ":".join(job.after)]
         result = job.submit_once(argv, without=HIDDEN_FROM_QSUB)
-        if result.code and not re.search(_UNCLEAR_ANSWER, result.complaint):
+        if result.code and not re.search(_UNCLEAR_ANSWER, result.error_text):
             raise refusal(self, result)
 
     def confirm(self, job: BatchJob, job_id: str) -> JobState | None:
@@ -96,7 +96,7 @@ class Pbs(Scheduler):
     def find_by_name(self, host: Host, job_name: str) -> str:
         result = host.run(["qselect", "-u", host.user_name(), "-N", job_name])
         if result.code:
-            raise SchedulerError("qselect failed", detail=result.complaint)
+            raise SchedulerError("qselect failed", detail=result.error_text)
         return result.text
 
     def poll(self, job: BatchJob, job_id: str) -> JobState:
@@ -111,7 +111,7 @@ class Pbs(Scheduler):
         options = ["-W", "force"] if force else []
         result = job.host.run(["qdel", *options, job_id])
         if result.code not in (0, qstat.FINISHED, qstat.UNKNOWN, _ALREADY_EXITING):
-            raise SchedulerError("qdel failed", detail=result.complaint)
+            raise SchedulerError("qdel failed", detail=result.error_text)
         job.host.shell('rm -f "$1"', job.variables)
 
     def shells_in_job(self, host: Host, site: Site, job_id: str) -> Iterator[NodeShell]:
@@ -143,7 +143,7 @@ class Pbs(Scheduler):
 
         return checks.request_checks(context)
 
-    def fix_for_refusal(self, complaint: str) -> str:
+    def fix_for_refusal(self, error_text: str) -> str:
         from launcher.backends.pbs import checks
 
-        return checks.fix_for_refusal(complaint)
+        return checks.fix_for_refusal(error_text)

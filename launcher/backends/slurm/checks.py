@@ -44,7 +44,7 @@ def check_scheduler(context: CheckContext) -> Finding:
     result = host.run(["scontrol", "ping"], timeout=30)
     if not re.search(r"\bUP\b", result.text):
         fix = "wait, or see the site's status page; `scontrol ping` tells when it is back"
-        said = re.sub(r"(?m)^\*.*", "", result.complaint)
+        said = re.sub(r"(?m)^\*.*", "", result.error_text)
         return Finding("failed", f"Slurm does not answer: {said}", fix)
     return Finding("ok", f"{call(host, 'sbatch', '--version').strip()} answers")
 
@@ -57,7 +57,7 @@ def check_account(context: CheckContext) -> Finding:
     show = ("sacctmgr", "--noheader", "--parsable2", "show", "user", host.user_name(), "withassoc")
     result = host.run([*show, "format=Account,DefaultAccount"], timeout=30)
     if result.code:
-        return Finding("skipped", f"sacctmgr does not tell: {result.complaint}")
+        return Finding("skipped", f"sacctmgr does not tell: {result.error_text}")
     rows = [line.split("|") for line in result.text.splitlines() if "|" in line]
     yours = sorted({row[0] for row in rows if row[0]})
     if not yours:
@@ -78,12 +78,12 @@ def check_header(context: CheckContext) -> Finding:
     hidden = f"{hidden_from_sbatch(context.plan.resources)}|SLURM_TIME_FORMAT"
     result = context.host.run(argv, without=hidden)
     if result.code:
-        if "node configuration is not available" in result.complaint and (
+        if "node configuration is not available" in result.error_text and (
             why := outage(context.host, partition_of(context), context.plan.resources)
         ):
             fix = "fewer --nodes, another --partition, or wait; `sinfo -R` has the reasons"
             return Finding("warning", f"Slurm would keep it waiting: {why}", fix)
-        said = re.sub(r"(?m)^sbatch: (error: )?", "", result.complaint)
+        said = re.sub(r"(?m)^sbatch: (error: )?", "", result.error_text)
         return Finding("failed", f"Slurm refuses it: {said}", fix_for_refusal(said))
     start = re.search(r"to start at (\S+)T(\d+:\d+)", result.stderr)
     seen = "Slurm accepts it" + (f", and expects a start by {start[1]} {start[2]}" if start else "")
@@ -94,5 +94,5 @@ def check_header(context: CheckContext) -> Finding:
     return Finding("ok", seen)
 
 
-def fix_for_refusal(complaint: str) -> str:
-    return fix_for(complaint, _FIXES, "slurm")
+def fix_for_refusal(error_text: str) -> str:
+    return fix_for(error_text, _FIXES, "slurm")

@@ -66,7 +66,7 @@ def call(host: Host, *argv: str) -> str:
     """Runs one of Slurm's commands and returns its output. Raises SchedulerError if it fails."""
     result = host.run(argv, without=_FILTER_VARIABLES)
     if result.code:
-        raise SchedulerError(f"{argv[0]} failed", detail=result.complaint)
+        raise SchedulerError(f"{argv[0]} failed", detail=result.error_text)
     return result.text
 
 

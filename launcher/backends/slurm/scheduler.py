@@ -64,7 +64,7 @@ class Slurm(Scheduler):
             if not job.host.run(trial, without=commands.JOB_VARIABLES).code:
                 argv.append(exclude)
         result = job.submit_once(argv, without=commands.hidden_from_sbatch(job.plan.resources))
-        if result.code and not re.search(_UNCLEAR_ANSWER, result.complaint):
+        if result.code and not re.search(_UNCLEAR_ANSWER, result.error_text):
             raise refusal(self, result)
 
     def find_by_name(self, host: Host, job_name: str) -> str:
@@ -104,7 +104,7 @@ class Slurm(Scheduler):
 
         return checks.request_checks(context)
 
-    def fix_for_refusal(self, complaint: str) -> str:
+    def fix_for_refusal(self, error_text: str) -> str:
         from launcher.backends.slurm import checks
 
-        return checks.fix_for_refusal(complaint)
+        return checks.fix_for_refusal(error_text)

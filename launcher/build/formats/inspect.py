@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import re
+import shlex
 from pathlib import Path
 
 import msgspec
 
-from launcher.build.artifact import CONTENTS_NAME, MANIFEST_VERSION, Contents, Manifest, Package
+from launcher.build.artifact import (
+    CONTENTS_NAME,
+    MANIFEST_VERSION,
+    Artifact,
+    Contents,
+    Manifest,
+    Package,
+    check_against,
+    manifest_path,
+)
 from launcher.build.formats import apptainer, sif_format
 from launcher.build.formats.inspect_pack import is_oci_archive, require_default_extra, survey_pack
 from launcher.build.formats.oci_archive import OciArchive
@@ -28,6 +39,20 @@ LIST_PACKAGES = ["sh", "-c", _ANY_PYTHON, _LIST_PACKAGES]
 
 def memo(sha256: str, cache: Path) -> Path:
     return cache / "surveys" / f"{sha256}.json"
+
+
+def open_artifact(path: Path, cache: Path) -> Artifact:
+    """Checks a file against the manifest beside it, or reads it through if it has none."""
+    if not path.is_file():
+        split = any(path.parent.glob(f"{glob.escape(path.name)}.part*"))
+        hint = "cat {0}.part* > {0}".format(shlex.quote(str(path))) if split else ""
+        raise ArtifactError(f"there is no artifact at {path}", hint=hint)
+    if not manifest_path(path).exists():
+        return Artifact(path, survey(path, cache))
+
+    manifest = read_versioned(manifest_path(path), Manifest, MANIFEST_VERSION)
+    check_against(manifest, str(path), path.stat().st_size, lambda: sha256_of(path, cache))
+    return Artifact(path, manifest)
 
 
 def survey(path: Path, cache: Path) -> Manifest:

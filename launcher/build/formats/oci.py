@@ -15,7 +15,7 @@ from launcher.build.artifact import CONTENTS_NAME, Contents
 from launcher.build.formats import layers
 from launcher.build.formats.rootfs import ACTIVATION, USER_ID, Image
 from launcher.build.formats.tarball import Entries, Tarball, compressing, size_of
-from launcher.util.files import replacing, write_file
+from launcher.util.files import atomic_path, write_file
 from launcher.util.hashing import remember, sha256_of
 from launcher.util.progress import step
 
@@ -134,7 +134,7 @@ def _layer(name: str, entries: Entries, cache: Path) -> _Layer:
     if not (note.exists() and path.exists() and sha256_of(path, cache) == note.read_text()):
         # pigz's output is the same for any number of threads above one.
         command = [f"{tools}/bin/pigz", "-4", "--no-name", "--no-time", "--processes", "4"]
-        with replacing(path) as partial:
+        with atomic_path(path) as partial:
             with partial.open("wb") as file, compressing(command, path, file) as tarball:
                 tarball.add_all(entries)
             digest = sha256_of(partial)

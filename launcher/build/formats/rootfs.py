@@ -6,7 +6,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher import __version__
 from launcher.build import toolbox
 from launcher.build.artifact import Contents
 from launcher.build.conda import solve as conda
@@ -14,6 +13,7 @@ from launcher.build.formats.tarball import Entries, Folder, Link, Text
 from launcher.build.target import glibc_minor
 from launcher.build.tree.install import PREFIX, VARIABLES_SCRIPT, walk
 from launcher.node.constants import NO_USAGE_REPORT
+from launcher.version import __version__
 
 ACTIVATION = "/etc/profile.d/ray-env.sh"  # scripts/container.sh reads it too
 USER_ID = 1000

@@ -15,7 +15,7 @@ from launcher.build.spec.own_table import OwnTable, own_table_beside
 from launcher.build.spec.pins import LOCK_LIMIT
 from launcher.build.spec.pyproject import has_script_metadata
 from launcher.build.spec.reading import is_pixi_project, kind_of, project_file, read_spec
-from launcher.errors import ConfigError, as_listed, suggest
+from launcher.errors import ConfigError, match_choice, suggest
 from launcher.util import paths
 from launcher.util.files import read_text
 
@@ -54,7 +54,7 @@ class Search:
         if env is None:
             return self._in_folder(Path.cwd(), default)
         path = paths.expand_user(env).absolute()
-        name = str(env) if path.exists() else as_listed(str(env), paths.shipped_names())
+        name = str(env) if path.exists() else match_choice(str(env), paths.shipped_names())
         if name in paths.shipped_names():
             return Found(self._shipped(name))
         if path.is_file():

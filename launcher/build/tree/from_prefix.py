@@ -17,7 +17,8 @@ from conda_pack.prefixes import binary_replace
 from msgspec.structs import replace
 
 from launcher.build import builder
-from launcher.build.artifact import SUFFIXES, Artifact, open_artifact
+from launcher.build.artifact import SUFFIXES, Artifact
+from launcher.build.formats.inspect import open_artifact
 from launcher.build.formats.inspect_pack import from_names
 from launcher.build.spec.environment import file_safe
 from launcher.build.tree import bytecode

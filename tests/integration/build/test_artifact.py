@@ -8,7 +8,7 @@ import tarfile
 import pytest
 
 from launcher import ArtifactError
-from launcher.build.artifact import open_artifact
+from launcher.build.formats.inspect import open_artifact
 
 MEMBERS = [
     "bin/activate",

@@ -14,7 +14,8 @@ from helpers import AS_USER, SYSTEM_PATH, USER_ID, give_to_user, needs_user_name
 
 from launcher import ArtifactError
 from launcher.build import toolbox
-from launcher.build.artifact import Contents, open_artifact
+from launcher.build.artifact import Contents
+from launcher.build.formats.inspect import open_artifact
 from launcher.build.formats.oci import write_oci
 from launcher.build.formats.oci_archive import OciArchive
 from launcher.build.formats.rootfs import Image, install_system

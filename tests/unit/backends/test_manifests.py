@@ -7,7 +7,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.backends.kuberay.patching import patched, read_patch
+from launcher.backends.kuberay.patching import apply_patch, read_patch
 from launcher.util import paths
 
 UP = ["up", "--site", "openshift", "--dry-run"]
@@ -77,7 +77,7 @@ def test_a_patch_merges_by_name_and_null_removes(tmp_path):
     (tmp_path / "patch.yaml").write_text(text, newline="")
     base = {"spec": {"a": 1, "containers": [{"name": "ray", "env": [{"name": "A"}]}]}}
     merged = {"containers": [{"name": "ray", "env": [{"name": "A"}, {"name": "B"}]}]}
-    assert patched(base, read_patch(tmp_path / "patch.yaml")) == {"spec": merged}
+    assert apply_patch(base, read_patch(tmp_path / "patch.yaml")) == {"spec": merged}
 
 
 @pytest.mark.parametrize(
@@ -99,5 +99,5 @@ def test_a_patch_that_is_none(cli, tmp_path, text, complaint):
 
 @given(VALUES, VALUES)
 def test_a_patch_applied_twice_changes_nothing_more(base, patch):
-    once = patched(base, patch)
-    assert patched(once, patch) == once
+    once = apply_patch(base, patch)
+    assert apply_patch(once, patch) == once

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from launcher.hosts import HERE, transfer
 from launcher.hosts.local import on_socket
-from launcher.hosts.remote import Remote, _read_until
+from launcher.hosts.remote import SshHost, _read_until
 
 WORDS = st.binary(max_size=30).map(lambda raw: os.fsdecode(raw.replace(b"\0", b"")))
 SHELLISH = st.text(" '\"\\$`!\n;&|()<>*?#~%-a\x01\x7f", max_size=12)
@@ -28,7 +28,7 @@ class NoSsh:
 
 @pytest.fixture(scope="module", params=["here", "remote"])
 def host(request):
-    host = HERE if request.param == "here" else Remote(NoSsh())
+    host = HERE if request.param == "here" else SshHost(NoSsh())
     yield host
     for shell in getattr(host, "_idle", []):
         shell.close()

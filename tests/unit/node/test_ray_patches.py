@@ -22,7 +22,7 @@ from types import SimpleNamespace as Names
 from launcher.api import ray_driver
 
 logging.basicConfig()
-ray_driver._use_token(Names(plan=Names(auth=True), secrets={"token": "secret"}))
+ray_driver._use_token(Names(plan=Names(auth=True), secrets=lambda: Names(token="secret")))
 with ray_driver._as_given([Names(address="127.0.0.1")]):
     ray.record(address=ray.own_address())
 ray.record(afterwards=ray.own_address())

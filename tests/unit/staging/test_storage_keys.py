@@ -3,7 +3,7 @@
 import pytest
 
 from launcher.lifecycle.request import resolve_request
-from launcher.staging.s3 import Storage
+from launcher.staging.s3 import S3Storage
 
 MINIO = {"MINIO_ACCESS_KEY": "m", "MINIO_SECRET_ACCESS_KEY": "ms ", "MINIO_URL": "minio:9000/"}
 AWS = {"AWS_ACCESS_KEY_ID": "a", "AWS_SECRET_ACCESS_KEY": "as", "AWS_SESSION_TOKEN": "t"}
@@ -14,7 +14,7 @@ def passed(monkeypatch):
     def variables(environment):
         for name, value in environment.items():
             monkeypatch.setenv(name, value)
-        return Storage.of(resolve_request("local", storage="s3://bucket"), {}).variables
+        return S3Storage.of(resolve_request("local", storage="s3://bucket"), {}).variables
 
     return variables
 

@@ -67,10 +67,10 @@ def test_a_broken_connection_is_retried_for_90_seconds_with_one_warning(pauses, 
 
 def test_a_patient_retry_has_no_time_limit(pauses):
     retrying = Retrying("site", lambda: True)
-    with retrying.patiently():
+    with retrying.without_deadline():
         assert retrying.retry(failing(100, TransientError("down"))) == "done"
     assert len(pauses) == 100
-    assert not retrying.is_patient
+    assert not retrying.has_no_deadline
 
 
 def test_a_connection_that_never_worked_is_not_retried(pauses):

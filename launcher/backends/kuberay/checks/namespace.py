@@ -91,7 +91,7 @@ class Namespace:
 
     def check_queue(self) -> Finding:
         named = self.context.plan.resources.partition
-        known = [queue["metadata"]["name"] for queue in self._api.peek("localqueues")]
+        known = [queue["metadata"]["name"] for queue in self._api.find_if_allowed("localqueues")]
         if named and known and named not in known:
             return Finding(
                 "failed", f"Kueue has no queue {named}", f"--queue {suggest(named, known)}"
@@ -132,7 +132,7 @@ class Namespace:
         preflight.require_named(api, options.secrets or (), options.service_account or "", ())
         for kind in ("Job", "RayCluster"):
             api.create(self._objects[kind], dryRun="All")
-        if not api.may("create", "pods"):
+        if not api.is_allowed("create", "pods"):
             return Finding("ok", "the server accepts the RayCluster; you may not try its pods")
         # The operator would hear of Pod Security or a LimitRange only after `up` has begun to wait.
         for template, _ in self._pods:
