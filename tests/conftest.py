@@ -9,6 +9,7 @@ import pytest
 import uv
 from helpers import (
     DOWNLOADS,
+    TESTS,
     build_ray_cpu,
     from_conda_forge,
     give_to_user,
@@ -19,6 +20,8 @@ from helpers import (
 from hypothesis import settings
 
 from launcher.build import builder
+
+RELEASED_COMMIT = "03d07fc"
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -183,3 +186,12 @@ def driver_python(workspace, installed, ray_cpu):
 @pytest.fixture(scope="session")
 def installed(workspace):
     return install_launcher(workspace / "installed")
+
+
+@pytest.fixture(scope="session")
+def released(workspace):
+    """The `launcher` program of the last release, built from this repository's history."""
+    source = workspace / "released-source"
+    output_of("git", "-c", "safe.directory=*", "clone", "--quiet", TESTS.parent, source)
+    output_of("git", "-C", source, "checkout", "--quiet", RELEASED_COMMIT)
+    return install_launcher(workspace / "released", source) / "venv/bin/launcher"

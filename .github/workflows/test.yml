@@ -16,6 +16,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
+          fetch-depth: 0  # a test builds the last release
           persist-credentials: false
       - uses: actions/setup-python@v5
         with:

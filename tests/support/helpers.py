@@ -107,11 +107,11 @@ def unpack_with_tar(path, folder, downloads):
     return folder
 
 
-def install_launcher(folder):
+def install_launcher(folder, source=TESTS.parent):
     """From its wheel, on the oldest Python that it supports, away from the checkout."""
     python = from_conda_forge(folder / "python", "python=3.10")
     for words in (
-        ["build", "--wheel", "--out-dir", folder, TESTS.parent],
+        ["build", "--wheel", "--out-dir", folder, source],
         ["venv", "--python", python / "bin/python", folder / "venv"],
     ):
         subprocess.run([uv.find_uv_bin(), "--quiet", *words], check=True)

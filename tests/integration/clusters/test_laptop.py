@@ -90,7 +90,8 @@ def test_a_client_that_cannot_build_has_the_login_node_do_it(laptop, name, downl
     told = {**VARIABLES, "LAUNCHER_BUILD_ON": "site"}
     try:
         settings.write_text("export CONDA_CHANNEL_ALIAS=http://login:8001")
-        said = laptop.up(name, *PI, env=told, code=125).stderr
+        with mirror(rack, recipes, downloads):
+            said = laptop.up(name, *PI, env=told, code=125).stderr
         assert "reaches no package index" in said
         assert "try: --artifact" in said
 

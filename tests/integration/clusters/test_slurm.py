@@ -52,6 +52,15 @@ def test_a_queued_job_shows_the_reason_and_ctrl_c_withdraws_it(slurm, name):
 
 
 @pytest.mark.stub_ray
+def test_a_job_that_can_never_start_is_withdrawn_and_explained(slurm, name):
+    """Slurm takes a job that is over its partition's limit, and lets it wait for ever."""
+    site = slurm.profile('[slurm]\ndirectives = ["--time=9-0"]')
+    done = slurm.up(name, "--", "true", site=site, code=125)
+    assert "--time is over the partition's limit" in done.stderr
+    assert slurm.accounting(slurm.status(name)["job"])["JobState"] == "CANCELLED"
+
+
+@pytest.mark.stub_ray
 def test_a_lost_answer_from_sbatch_makes_no_second_job(slurm, name):
     """A stand-in for a timeout: the real sbatch runs, and its answer is thrown away."""
     shim = slurm.work / name

@@ -1,0 +1,52 @@
+"""Clusters that the last release started, in the hands of this code."""
+
+import json
+
+import pytest
+from helpers import eventually
+from places import also_local
+
+# They need this repository's history, which a shallow clone lacks.
+pytestmark = [pytest.mark.extended, pytest.mark.stub_ray]
+
+
+@also_local
+def test_it_is_listed_followed_scaled_and_stopped(place, released, name):
+    command = ["sh", "-c", f"echo first; until [ -e {name}.go ]; do sleep .2; done; echo second"]
+    command[-1] += "; exec sleep 600"
+    site = place.profile('[pbs]\nplace = "scatter:excl"')
+    place.run(released, *place.up_words(name, "--detach", "--", *command, site=site))
+    place.await_output(name, "first")
+    assert name in [status["name"] for status in json.loads(place.launcher("ls", "--json").stdout)]
+
+    follower = place.start("logs", name, "--follow")
+    assert follower.process.stdout.readline() == "first\n"
+    place.write(f"{name}.go", "")
+    assert follower.process.stdout.readline() == "second\n"
+
+    for nodes in (3, 2):
+        place.launcher("scale", name, "--nodes", nodes)
+        assert len(place.status(name)["nodes"]) == nodes
+    assert place.launcher("exec", name, "--", "echo", "inside").stdout == "inside\n"
+
+    place.launcher("down", name, "--force")
+    follower.finish()
+    assert place.status(name)["state"] == "stopped"
+    eventually(lambda: not place.nodes_held(name))
+    place.assert_clean()
+
+
+def test_its_queued_restarts_and_added_nodes_end_with_it(slurm, released, name):
+    """The old job script withdraws them, from what the new client has written."""
+    command = ["sh", "-c", f"echo waiting; until [ -e {name}.go ]; do sleep .2; done; exit 7"]
+    slurm.run(released, *slurm.up_words(name, "--detach", "--max-restarts", 1, "--", *command))
+    slurm.await_output(name, "waiting")
+    slurm.as_root("login", "scontrol", "update", "PartitionName=compute", "State=DOWN")
+    try:
+        slurm.launcher("scale", name, "--nodes", 2, "--detach")
+        assert slurm.nodes_held(name) == 3
+        slurm.write(f"{name}.go", "")
+        eventually(lambda: not slurm.nodes_held(name))
+    finally:
+        slurm.as_root("login", "scontrol", "update", "PartitionName=compute", "State=UP")
+    slurm.launcher("wait", name, code=7)
