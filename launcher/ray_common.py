@@ -1,7 +1,8 @@
-"""The five functions of Shakudo's `ray_common`, on any site. The site comes from the settings.
+"""The five functions of Shakudo's `ray_common`, for the site that the settings name.
 
-Workers are the nodes beside the head, which has the same size. Each function that gives a cluster
-also connects this process to it, so that Ray can be used at once.
+A worker is any node other than the head, and the head has the same size as a worker. Each function
+that returns a cluster also connects this process to it, so that Ray can be used at once. If this
+process has another version of Python or Ray than the cluster, it logs a warning instead.
 """
 
 from __future__ import annotations
@@ -29,12 +30,27 @@ __all__ = [
     "stop_ray_cluster",
 ]
 
-_started: list[Cluster] = []  # by this process
-_in_use: list[Cluster] = []
+_started: list[Cluster] = []  # the cluster that this process last started, if any
+_in_use: list[Cluster] = []  # the cluster that was last returned to the caller, if any
 
 
 def quickstart_ray(num_workers: int, size: str) -> Cluster:
-    """Starts a head and `num_workers` workers of a size that `launcher sites SITE` lists."""
+    """Starts a cluster whose nodes have a named size, and connects to it.
+
+    A cluster that this process started earlier through this module is stopped first.
+
+    Args:
+        num_workers: The number of nodes besides the head.
+        size: The size of each node, such as `small`. `launcher sites SITE` lists the sizes.
+
+    Returns:
+        The cluster, once every node has joined.
+
+    Raises:
+        ConfigError: An argument or a setting is not valid.
+        RequestError: The site cannot give what was asked for.
+        ClusterError: The cluster failed to start.
+    """
     return _start(num_workers, size=size)
 
 
@@ -45,62 +61,112 @@ def initialize_ray_cluster(
     n_gpus: int = 0,
     use_existing: bool = False,
 ) -> Cluster:
-    """Starts a cluster, in place of any that this process has started through this module.
+    """Starts a cluster with the given CPUs, memory and GPUs on each node, and connects to it.
 
-    With GPUs, the site decides the CPUs and the memory. With `use_existing` it connects to the
-    live cluster, if there is one, and grows that to `num_workers` if it has fewer.
+    A cluster that this process started earlier through this module is stopped first, unless
+    `use_existing` is set.
+
+    Args:
+        num_workers: The number of nodes besides the head.
+        cpu_core_per_worker: The CPUs of each node. It is ignored if `n_gpus` is set. Default: from
+            the settings or the site.
+        ram_gb_per_worker: The memory of each node, in GiB. It is ignored if `n_gpus` is set.
+            Default: from the settings or the site.
+        n_gpus: The GPUs of each node.
+        use_existing: Whether to connect to the live cluster, and add workers until it has
+            `num_workers`. If there is none, a new one is started, unless `num_workers` is 0.
+
+    Returns:
+        The cluster, once every node has joined.
+
+    Raises:
+        ConfigError: An argument is not valid, or the existing cluster's nodes have another size.
+        RequestError: The site cannot give what was asked for.
+        ClusterError: The cluster failed to start. With `use_existing`, it is also raised if there
+            are several live clusters, or if there is none and `num_workers` is 0.
     """
     _check_count("num_workers", num_workers)
     cpus = None if n_gpus else cpu_core_per_worker
-    memory = None if n_gpus or ram_gb_per_worker is None else round(ram_gb_per_worker * GIB / MIB)
-    # With no workers asked for, the wish is to reconnect, and a new cluster would be a surprise.
-    if not use_existing or not (cluster := _existing(required=not num_workers)):
-        return _start(
-            num_workers, cpus=cpus, memory=None if memory is None else f"{memory}M", gpus=n_gpus
-        )
-    has = cluster.status().resources
-    if cpus not in (None, has.cpus) or memory not in (None, has.memory // MIB) or n_gpus > has.gpus:
+    memory_mib = None
+    if ram_gb_per_worker is not None and not n_gpus:
+        memory_mib = round(ram_gb_per_worker * GIB / MIB)
+    # A caller who asks for no workers means to reconnect, and would not expect a new cluster.
+    cluster = _existing(required=not num_workers) if use_existing else None
+    if not cluster:
+        memory = None if memory_mib is None else f"{memory_mib}M"
+        return _start(num_workers, cpus=cpus, memory=memory, gpus=n_gpus)
+    actual = cluster.status().resources
+    if (
+        cpus not in (None, actual.cpus)
+        or memory_mib not in (None, actual.memory // MIB)
+        or n_gpus > actual.gpus
+    ):
         raise ConfigError(
-            f"each node of {cluster.name} has {has.cpus} CPUs, {has.gpus} GPUs and "
-            f"{show_size(has.memory)}, which is not what was asked for",
-            hint="the arguments that started it, or get_ray_cluster()",
+            f"each node of {cluster.name} has {actual.cpus} CPUs, {actual.gpus} GPUs and "
+            f"{show_size(actual.memory)}, which is not what was asked for",
+            hint="pass the arguments that started it, or call get_ray_cluster()",
         )
-    return _join(cluster, max(0, 1 + num_workers - _node_count(cluster)))
+    return _connect_and_grow(cluster, max(0, 1 + num_workers - _node_count(cluster)))
 
 
 def get_ray_cluster(extra_workers: int = 0) -> Cluster:
-    """Connects to the live cluster, and adds `extra_workers` of the size that it has."""
+    """Connects to the live cluster, and optionally adds workers to it.
+
+    Args:
+        extra_workers: The number of workers to add. They have the size of the existing ones.
+
+    Returns:
+        The cluster that this process last used, or else the site's only live one. A cluster that
+        runs a command is never chosen.
+
+    Raises:
+        ConfigError: `extra_workers` is not a whole number of 0 or more.
+        ClusterError: There is no live cluster, or there are several.
+    """
     _check_count("extra_workers", extra_workers)
     cluster = _existing(required=True)
     assert cluster
-    return _join(cluster, extra_workers)
+    return _connect_and_grow(cluster, extra_workers)
 
 
 def find_ray_workers() -> list[Node]:
-    """The workers that run: those of the cluster in use, or else of all the site's live ones."""
+    """Lists the running workers.
+
+    Returns:
+        The workers of the cluster that this process last used. If that has ended or there is
+        none, the workers of all the site's live clusters that run no command.
+    """
     return [node for cluster in _live() for node in cluster.nodes()[1:]]
 
 
 def stop_ray_cluster(ray_cluster: Cluster) -> None:
-    """Stops the cluster and releases its nodes."""
+    """Stops a cluster and releases its nodes.
+
+    Args:
+        ray_cluster: A cluster that another function of this module returned.
+    """
     ray_cluster.down()
 
 
 def _start(workers: int, **shape: Any) -> Cluster:
     _check_count("num_workers", workers)
     request = resolve_request(None, nodes=workers + 1, **shape)
-    # The request is checked first, so that a mistake in it does not cost the old cluster.
+    # Check the request before stopping the old cluster, so that a typo does not destroy it.
     backend_for(request).resolve_resources(request, dry_run=True)
-    connectable = _foresee_connection(request)
+    connectable = _may_be_able_to_connect(request)
     while _started:
         _started.pop().down()
-    _started.append(cluster := launcher.up(nodes=workers + 1, **shape))
+    cluster = launcher.up(nodes=workers + 1, **shape)
+    _started.append(cluster)
     _in_use[:] = [cluster]
-    return _join(cluster, 0) if connectable else cluster
+    return _connect_and_grow(cluster, 0) if connectable else cluster
 
 
-def _foresee_connection(request: Request) -> bool:
-    """Warns before the wait in a queue, if the environment's lock already tells."""
+def _may_be_able_to_connect(request: Request) -> bool:
+    """Returns False, with a warning, if the lock file shows that the versions will not match.
+
+    This tells the user before the wait in the queue.
+    """
     try:
         if spec := Source.of(request, Needs()).spec:
             lock = checked_lock(spec)
@@ -109,18 +175,18 @@ def _foresee_connection(request: Request) -> bool:
         log.warning("this process will not be able to connect: %s", error)
         return False
     except BuildError:
-        pass  # it is not locked yet
+        pass  # there is no lock file yet, so the versions are checked on connecting
     return True
 
 
-def _join(cluster: Cluster, more: int) -> Cluster:
+def _connect_and_grow(cluster: Cluster, extra_workers: int) -> Cluster:
     _in_use[:] = [cluster]
     try:
         cluster.connect()
     except VersionError as error:
         log.warning("the cluster is up, but this process cannot connect to it: %s", error)
-    if more:
-        cluster.scale(_node_count(cluster) + more)
+    if extra_workers:
+        cluster.scale(_node_count(cluster) + extra_workers)
     return cluster
 
 
@@ -137,12 +203,17 @@ def _existing(required: bool) -> Cluster | None:
 
 
 def _live() -> list[Cluster]:
-    def of(clusters: list[Cluster]) -> list[Cluster]:
-        # One that runs a command is a batch job, and no place for a notebook's work.
-        statuses = zip(clusters, map(status_if_reachable, clusters), strict=True)
-        return [c for c, s in statuses if not (s.ending or s.command or s.state == "stopping")]
+    return _usable(_in_use) or _usable(launcher.ls(chosen_site()))
 
-    return of(_in_use) or of(launcher.ls(chosen_site()))
+
+def _usable(clusters: list[Cluster]) -> list[Cluster]:
+    """Leaves out the clusters that are ending, and batch jobs, which end with their command."""
+    usable = []
+    for cluster in clusters:
+        status = status_if_reachable(cluster)
+        if not (status.ending or status.command or status.state == "stopping"):
+            usable.append(cluster)
+    return usable
 
 
 def _node_count(cluster: Cluster) -> int:

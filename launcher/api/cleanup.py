@@ -1,4 +1,4 @@
-"""Clears what crashes have left, and old artifacts. Results and logs are never touched."""
+"""`gc` removes files left by crashes, and old artifacts. It never touches results or logs."""
 
 from __future__ import annotations
 
@@ -64,13 +64,16 @@ def gc(
     Args:
         site: The site to clear, besides this machine. Default: every site used from here.
         older_than: How long an artifact must have gone unused. One that a cluster needs stays.
-        dry_run: Whether only to list what would go.
+        dry_run: Whether to list what would be removed, and remove nothing.
         ssh: The login host to go through, or False if this machine is one of the site's.
         namespace: The Kubernetes namespace. Default: that of your login.
         workspace: The workspace, at a site that has them. Default: the profile's.
 
     Returns:
-        What was removed.
+        What was removed, or with `dry_run` what would be.
+
+    Raises:
+        ConfigError: An argument or a setting is not valid.
     """
     seconds = in_seconds(older_than)
     place = {"ssh": ssh, "namespace": namespace, "workspace": workspace}
@@ -84,12 +87,12 @@ def gc(
     cleared = []
     for found in find(site, None, **place):
         store = found.store
-        if found.final and not site:  # no login for the sake of a cluster that is long over
+        if found.final and not site:  # a cluster that has ended is not worth an ssh login
             continue
         try:
             cleared += _clear_cluster(store, seconds, dry_run)
         except AccessError as error:
-            log.warning("%s was left alone: %s", store.plan.name, error.message)
+            log.warning("skipped %s: %s", store.plan.name, error.message)
             continue
         if store.site_root:
             roots.append(store.site_root)
@@ -97,8 +100,8 @@ def gc(
     script = (paths.shipped("scripts") / "gc.sh").read_text()
     for root in dict.fromkeys(roots):
         cleared += _run_script(root.host, script, root.path, seconds, dry_run=dry_run)
-    cleared += _node_folders(request.site, dry_run)
-    cleared += _old_builds(cache_for(request), seconds, dry_run)
+    cleared += _clear_node_folders(request.site, dry_run)
+    cleared += _clear_old_builds(cache_for(request), seconds, dry_run)
     return list(dict.fromkeys(cleared))
 
 
@@ -117,8 +120,8 @@ def _clear_cluster(store: ClusterStore, seconds: int, dry_run: bool) -> list[Cle
     return [Cleared("record", store.location, 0)]
 
 
-def _node_folders(site: Site, dry_run: bool) -> list[Cleared]:
-    """Clears what local clusters have left. On a compute node, the user's next job does that."""
+def _clear_node_folders(site: Site, dry_run: bool) -> list[Cleared]:
+    """Removes the folders that local clusters left. On a compute node, the next job does this."""
     if not shutil.which("flock"):
         return []
     bases = node_bundle.shell_settings(ramdisk=site.ramdisk, disk=site.disk, shared_folder="")
@@ -128,17 +131,17 @@ def _node_folders(site: Site, dry_run: bool) -> list[Cleared]:
 def _run_script(
     host: Host, script: str, *arguments: str | int | Path, dry_run: bool
 ) -> list[Cleared]:
-    """Runs bash code that prints the kind, the kilobytes and the path of each thing it clears."""
+    """Runs a cleanup script, which prints `KIND KIB PATH` and a NUL for each thing it removes."""
     result = host.shell(script, *arguments, "1" if dry_run else "")
     if result.code or result.stderr.strip():
-        log.warning("not all could be cleared: %s", host.failure(result.code, result.stderr))
+        log.warning("some files could not be removed: %s", host.failure(result.code, result.stderr))
     lines = (os.fsdecode(line).split(" ", 2) for line in result.stdout.split(b"\0") if line)
     prefix = f"{host.ssh}:" if host.ssh else ""
     return [Cleared(kind, prefix + path, int(size) * 1024) for kind, size, path in lines]
 
 
-def _old_builds(cache: Path, seconds: int, dry_run: bool) -> Iterator[Cleared]:
-    """Clears this machine's builds. Nodes never read them, and each can be built again."""
+def _clear_old_builds(cache: Path, seconds: int, dry_run: bool) -> Iterator[Cleared]:
+    """Removes this machine's old builds, which is safe because nodes read only the site's copy."""
     for folder in cache.glob("builds/*"):
         is_old = time.time() - folder.stat().st_mtime > seconds
         with suppress(Timeout, OSError), FileLock(folder / "lock", timeout=0):

@@ -1,4 +1,4 @@
-"""The ways to a Ray dashboard, which listens on the loopback address of a compute node."""
+"""Connects to a Ray dashboard, which listens only on the loopback address of a compute node."""
 
 from __future__ import annotations
 
@@ -28,19 +28,19 @@ if TYPE_CHECKING:
 
 
 def open_tunnel(store: ClusterStore, port: int) -> Tunnel:
-    """A tunnel to a cluster's dashboard, through the site's own route to it if that works."""
+    """Opens a tunnel to a cluster's dashboard, using the site's public route if one works."""
     endpoint = get_backend(store.plan.backend).public_dashboard(store)
     if endpoint:
         url = urlsplit(endpoint.url)
         headers = {**endpoint.headers, "Host": url.netloc}
-        with suppress(OSError):  # it may have answered only through HTTPS_PROXY
+        with suppress(OSError):  # the route may be reachable only through HTTPS_PROXY
             endpoint.dial().close()
             return Tunnel(endpoint.dial, store.secrets().token, port, headers, url.path)
     return _tunnel_through_head(store, port)
 
 
 def open_jobs(store: ClusterStore, check_alive: Callable[[], None]) -> Jobs:
-    """A client for a cluster's Jobs API. It calls `check_alive` when the connection breaks."""
+    """Returns a client for a cluster's Jobs API. It calls `check_alive` if the connection drops."""
     from launcher.jobs.client import Jobs
     from launcher.jobs.endpoint import Endpoint
 
@@ -69,6 +69,7 @@ def job_dashboard(
         The tunnel. Close it, or use it in a `with` block.
 
     Raises:
+        ConfigError: `job` is not a job id, or the site has no batch scheduler.
         ClusterError: The job's node cannot be reached, or runs no dashboard.
     """
     request = resolve_request(site, ssh=ssh)
@@ -89,7 +90,7 @@ def job_dashboard(
             hint = "call ray.init() there first; its dashboard needs ray[default]"
             raise ClusterError(f"job {job} runs no Ray dashboard on its first node", hint=hint)
         dial = partial(shell, RELAY, "127.0.0.1", remote_port)
-        return Tunnel(dial, "".join(token) if _wants_token(dial) else "", port)
+        return Tunnel(dial, "".join(token) if _requires_token(dial) else "", port)
     raise ClusterError(
         f"cannot get into job {job}",
         detail="\n".join(problems),
@@ -99,12 +100,15 @@ def job_dashboard(
 
 def _tunnel_through_head(store: ClusterStore, port: int) -> Tunnel:
     dial = partial(relay, route_to_head(store), "dashboard")
-    dial().close()  # so that a failure comes now, and not in the browser
+    dial().close()  # report a failure now, rather than in the browser
     return Tunnel(dial, store.secrets().token if store.plan.auth else "", port)
 
 
-def _wants_token(dial: Callable[[], socket.socket]) -> bool:
-    """Asks the dashboard, since a Ray that has no token refuses one that another Ray has left."""
+def _requires_token(dial: Callable[[], socket.socket]) -> bool:
+    """Asks the dashboard whether it uses token authentication.
+
+    A token file may be left over from another Ray, and a Ray without authentication rejects it.
+    """
     with closing(dial()) as dashboard, HTTPResponse(dashboard) as answer:
         dashboard.settimeout(60)
         dashboard.sendall(b"GET /api/authentication_mode HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n")
@@ -116,7 +120,7 @@ def _wants_token(dial: Callable[[], socket.socket]) -> bool:
 
 
 def _find_dashboard(shell: NodeShell, script: str, job: str) -> list[str]:
-    """The dashboard's port and any token, or the one word `none`."""
+    """Returns the dashboard's port and its token if it has one, or ["none"] for no dashboard."""
     with closing(shell(script, job)) as connection, connection.makefile(errors="replace") as lines:
         connection.settimeout(60)
         for line in lines:

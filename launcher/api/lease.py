@@ -1,4 +1,4 @@
-"""Ties a cluster's life to this process: by an exit hook, and by a lease in case it is killed."""
+"""Ends a cluster when the process that started it exits or is killed."""
 
 from __future__ import annotations
 
@@ -12,12 +12,16 @@ from launcher.errors import LauncherError
 from launcher.state.store import ClusterStore
 from launcher.util.progress import log
 
-_RENEWALS_PER_LEASE = 6  # so that a few may fail
+_RENEWALS_PER_LEASE = 6  # a few renewals can then fail without ending the cluster
 
 
 class Lease:
+    """Calls `stop` when this process exits, and renews the cluster's lease until then.
+
+    If this process is killed, the renewals stop, and the cluster ends when its lease expires.
+    """
+
     def __init__(self, store: ClusterStore, stop: Callable[[], object]) -> None:
-        """`stop` is called when this process exits."""
         self._store = store
         self._stop = stop
         self._pid = os.getpid()
@@ -33,13 +37,13 @@ class Lease:
         self._ended.set()
 
     def release(self) -> None:
-        """Lets the cluster go on without an owner."""
+        """Cancels the lease, so that the cluster outlives this process."""
         with self._renewing:
             self._store.release_lease()
             self.end()
 
     def _renew(self) -> None:
-        # This thread has a copy of its own, since advancing changes a store.
+        # Use a copy, because advance_to_latest_attempt() modifies the store.
         store = self._store.at_attempt(self._store.attempt_number)
         while not self._ended.wait(store.plan.lease / _RENEWALS_PER_LEASE):
             with self._renewing, suppress(LauncherError, OSError):

@@ -1,4 +1,4 @@
-"""An environment without a cluster: for one command on the login node, or for a shell in a job."""
+"""Uses an environment without a cluster: for a command on the login node, or a shell in a job."""
 
 from __future__ import annotations
 
@@ -28,8 +28,9 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _SSH_FAILED = 255
-# Prints the command's code, and how many files it wrote in its copy of the working folder.
-_TIDY = """cd "$1" || exit 0
+# Stops the command if it still runs. Prints its exit code or `none`, and then the number of files
+# that it wrote to its copy of the working folder. Removes the run's folder if it wrote none.
+_CLEAN_UP = """cd "$1" || exit 0
 [ -e code ] || kill "$(cat pid)"; cat code || echo none
 written=$([ ! -d workdir ] || find workdir -type f -cnewer workdir.taken ! -name '*.pyc' | wc -l)
 rm -f order.json variables.sh; echo "${written:-0}"
@@ -64,14 +65,17 @@ def run(
         BuildError: The environment cannot be locked or built.
         SshError: The login node cannot be reached, or the connection was lost.
     """
-    check_command(command, setenv := setenv or {})
+    setenv = setenv or {}
+    check_command(command, setenv)
     if not command:
         raise ConfigError("there is no command to run")
     request = resolve_request(site, **options)
-    host, source = request.require_login_node(), Source.of(request, Needs(), command, workdir)
+    host = request.require_login_node()
+    source = Source.of(request, Needs(), command, workdir)
     source.announce()
     working = Workdir.of(workdir, source, command)
-    in_place, root = working.in_place(), SiteFolder.of(request).make()
+    in_place = working.in_place()
+    root = SiteFolder.of(request).make()
     staged = source.at_site(root)
     folder = root / "runs" / secrets.token_hex(8)
     defaults = env_defaults.defaults(request.site, host, root, setenv, on_node=False)
@@ -102,7 +106,8 @@ def stage(*, site: str | Path | None = None, **options: Unpack[StageOptions]) ->
         BuildError: The environment cannot be locked or built.
     """
     request = resolve_request(site, **options)
-    host, source = request.require_login_node(), Source.of(request, Needs(tarball=True))
+    host = request.require_login_node()
+    source = Source.of(request, Needs(tarball=True))
     source.announce()
     root = SiteFolder.of(request).make()
     staged = source.at_site(root)
@@ -124,18 +129,21 @@ def _start_script(folder: Path, host: Host, modules: str) -> str:
 
 
 def _attach(host: Host, folder: Path) -> int:
-    if host.ssh:  # a login shell's variables, without what its profiles print
+    """Runs the command on this process's terminal, cleans up, and returns its exit code."""
+    if host.ssh:
+        # Save a login shell's variables separately, so that what its profiles print is not shown.
         host.check_output('bash "$1/runtime/variables.sh" "$1/variables.sh"', folder)
     try:
         code = host.attach(folder / "start.sh")
     finally:
-        ended, written = [*host.shell(_TIDY, folder).text.split(), "none", "0"][:2]
+        saved_code, written = [*host.shell(_CLEAN_UP, folder).text.split(), "none", "0"][:2]
     if written.isdecimal() and int(written):
         log.warning(
             "it wrote %s to its own copy of the working folder, which no job will see: %s\n"
             "  try: download to $LAUNCHER_DATA_DIR, or use --workdir site:PATH for both",
-            *(counted(int(written), "file"), folder / "workdir"),
+            counted(int(written), "file"),
+            folder / "workdir",
         )
-    if host.ssh and code == _SSH_FAILED and ended == "none":
+    if host.ssh and code == _SSH_FAILED and saved_code == "none":
         raise SshError(f"lost the connection to {host.ssh}, and so the command was stopped")
     return code if code >= 0 else FAILURE_CODE

@@ -34,28 +34,34 @@ class _Connection:
     close: Callable[[], None]
 
 
-_current: list[_Connection] = []
-_leaving = threading.Lock()
+_current: list[_Connection] = []  # this process's connection, if it has one
+_disconnect_lock = threading.Lock()
 
 
 def require_match(name: str, ray: str, python: str) -> None:
-    """Needs no import of Ray. A version that is not known passes."""
+    """Raises VersionError if this process's Python or Ray differs from the cluster's.
+
+    An empty version is unknown, and is not compared. Ray is not imported.
+    """
     try:
         own_ray = metadata.version("ray")
     except metadata.PackageNotFoundError:
         own_ray = ""
-    own_python, install = platform.python_version(), f'pip install "ray[default]=={ray}"'
+    own_python = platform.python_version()
+    install = f'pip install "ray[default]=={ray}"'
     ours = f"Python {own_python} and " + (f"Ray {own_ray}" if own_ray else "no Ray")
-    theirs = f"{name} runs Python {python} and Ray {ray}, and this process has {ours}"
+    mismatch = f"{name} runs Python {python} and Ray {ray}, and this process has {ours}"
     if python and _minor(python) != _minor(own_python):
         raise VersionError(
-            theirs,
+            mismatch,
             hint=f"a Python {_minor(python)} here, with {install}; or a cluster whose "
             f"environment.yaml has python={_minor(own_python)}",
         )
     if ray and ray != own_ray:
-        other = f"; or a cluster whose environment.yaml has ray[default]=={own_ray}"
-        raise VersionError(theirs, hint=install + other * bool(own_ray))
+        hint = install
+        if own_ray:
+            hint += f"; or a cluster whose environment.yaml has ray[default]=={own_ray}"
+        raise VersionError(mismatch, hint=hint)
     if ray and not find_spec("grpc"):
         raise VersionError("the Ray of this process lacks its `default` extra", hint=install)
 
@@ -63,6 +69,11 @@ def require_match(name: str, ray: str, python: str) -> None:
 def connect(
     store: ClusterStore, address: str, nodes: tuple[Node, ...], options: Mapping[str, Any]
 ) -> Any:
+    """Calls `ray.init` with `options`, and returns its context.
+
+    On one of the cluster's nodes this process becomes an ordinary driver. Anywhere else it uses
+    Ray Client through a local port.
+    """
     import ray
 
     if "address" in options:
@@ -73,31 +84,40 @@ def connect(
     if ray.is_initialized():
         raise ClusterError("this process is connected to another Ray", hint="ray.shutdown() first")
     _use_token(store)
-    # Each node's folder has a name of its own, so whoever sees its sockets is on that node.
-    here = [
-        n for n in nodes if n.temp_dir and os.path.isdir(f"{n.temp_dir}/session_latest/sockets")
-    ]
+    here = _own_node(nodes)
     close: Callable[[], None] = lambda: None  # noqa: E731
     if here:
-        options = {"_node_ip_address": here[0].address, **options}
+        options = {"_node_ip_address": here.address, **options}
     else:
         address, close = _forward_to_client_server(store)
     try:
-        # Ray would insist on Python's patch version, which changes neither pickles nor bytecode.
-        with _variables(RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL="minor"), _as_given(here):
+        # Ray would also compare Python's patch version, which affects neither pickles nor bytecode.
+        with (
+            _environment_variables(RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL="minor"),
+            _pinned_address(here),
+        ):
             context = ray.init(address, **options)
     except BaseException:
         close()
         raise
-    _current.append(connection := _Connection(store.plan.job_name, context, close))
+    connection = _Connection(store.plan.job_name, context, close)
+    _current.append(connection)
     if here:
         watch = (store.at_attempt(store.attempt_number), connection)
-        threading.Thread(target=_leave_when_over, args=watch, daemon=True).start()
+        threading.Thread(target=_disconnect_when_ended, args=watch, daemon=True).start()
     return context
 
 
-def _leave_when_over(store: ClusterStore, connection: _Connection) -> None:
-    """A minute after its cluster has gone, Ray would end this whole process."""
+def _own_node(nodes: tuple[Node, ...]) -> Node | None:
+    """Returns the node that this process runs on, recognized by its uniquely named folder."""
+    for node in nodes:
+        if node.temp_dir and os.path.isdir(f"{node.temp_dir}/session_latest/sockets"):
+            return node
+    return None
+
+
+def _disconnect_when_ended(store: ClusterStore, connection: _Connection) -> None:
+    """Disconnects when the cluster ends. Otherwise Ray would kill this process a minute later."""
     while _current == [connection]:
         if store.read_state().outcome:
             log.warning("%s has ended, and this process is no longer connected", store.plan.name)
@@ -106,8 +126,8 @@ def _leave_when_over(store: ClusterStore, connection: _Connection) -> None:
 
 
 def disconnect(store: ClusterStore | None = None) -> None:
-    """Ends our own connection, if it is to this cluster."""
-    with _leaving:
+    """Closes the connection that `connect` made. With `store`, only if it is to that cluster."""
+    with _disconnect_lock:
         if _current and (not store or _current[0].cluster == store.plan.job_name):
             connection = _current.pop()
             try:
@@ -117,13 +137,14 @@ def disconnect(store: ClusterStore | None = None) -> None:
 
 
 def job_client(tunnel: Tunnel) -> Any:
+    """Returns Ray's own JobSubmissionClient, connected through `tunnel`."""
     try:
         from ray.job_submission import JobSubmissionClient
     except ImportError:
         hint = 'pip install "ray[default]"; or open_jobs(), which needs no Ray'
         raise VersionError("Ray's JobSubmissionClient needs Ray here", hint=hint) from None
-    # Either variable would beat the address given.
-    with _variables(RAY_ADDRESS=None, RAY_API_SERVER_ADDRESS=None):
+    # Either of these variables would override the address that is passed.
+    with _environment_variables(RAY_ADDRESS=None, RAY_API_SERVER_ADDRESS=None):
         return JobSubmissionClient(tunnel.url, headers={"Authorization": f"Bearer {tunnel.token}"})
 
 
@@ -139,7 +160,7 @@ def _use_token(store: ClusterStore) -> None:
         f"{loader}.reset_cache",
         reload_config,
         otherwise="it may keep the token of an earlier connection",
-        # A Ray from before tokens lacks these too, and has no token to forget.
+        # A Ray without token authentication lacks these names too, and has nothing cached.
         report=log.warning if store.plan.auth else log.debug,
     ):
         ray_internals.get(reload_config)("")
@@ -147,8 +168,9 @@ def _use_token(store: ClusterStore) -> None:
 
 
 def _forward_to_client_server(store: ClusterStore) -> tuple[str, Callable[[], None]]:
+    """Forwards a local port to the Ray Client server. Returns its address and a close function."""
     route = route_to_head(store)
-    head_client.relay(route, "client").close()  # starts it, or says why it cannot
+    head_client.relay(route, "client").close()  # starts the server, or raises the reason it cannot
     server = socket.create_server((LOOPBACK, 0))
 
     def serve(caller: socket.socket) -> None:
@@ -166,12 +188,12 @@ def _forward_to_client_server(store: ClusterStore) -> tuple[str, Callable[[], No
 
 
 @contextmanager
-def _as_given(here: list[Node]) -> Iterator[None]:
+def _pinned_address(here: Node | None) -> Iterator[None]:
     """Makes Ray keep the address of the node that this process runs on, if it runs on one."""
     if not here:
         yield
         return
-    restore = ray_internals.pin_address(here[0].address, log.warning)
+    restore = ray_internals.pin_address(here.address, log.warning)
     try:
         yield
     finally:
@@ -179,7 +201,9 @@ def _as_given(here: list[Node]) -> Iterator[None]:
 
 
 @contextmanager
-def _variables(**values: str | None) -> Iterator[None]:
+def _environment_variables(**values: str | None) -> Iterator[None]:
+    """Sets environment variables for the length of a `with` block. None unsets a variable."""
+
     def put(wanted: Mapping[str, str | None]) -> None:
         for name, value in wanted.items():
             os.environ.pop(name, None)
