@@ -1,4 +1,4 @@
-"""Fits a request to a site's partitions, or says what would fit."""
+"""Chooses a partition for a request, or suggests the options that would make it fit one."""
 
 from __future__ import annotations
 
@@ -18,14 +18,16 @@ from launcher.util.units import MIB, ceil_div, counted, show_size, show_time
 
 # New values for some of the options.
 Changes = dict[str, int | str]
-# A limit in words, and the changes that would keep to it.
+# A description of a limit that is exceeded, and the changes that would satisfy it.
 Problem = tuple[str, Changes]
+_MAX_FIX_ROUNDS = 12
 
 
 def fit(request: Request, cpus_follow_gpus: bool = False) -> Resources:
-    """Takes the first partition that fits. Raises RequestError with the nearest fix if none does.
+    """Returns the resources that the request gets in the first partition that it fits.
 
-    With `cpus_follow_gpus`, a node's CPUs must divide evenly among its GPUs.
+    If it fits none, this raises RequestError and suggests the fewest changes that would help. With
+    `cpus_follow_gpus`, a node's CPUs must divide evenly among its GPUs.
     """
     site = request.site
     options = request.options
@@ -49,7 +51,7 @@ def fit(request: Request, cpus_follow_gpus: bool = False) -> Resources:
         causes += [f"{name or site.name} {cause}" for cause, _ in problems]
 
     fixes = [f"--partition {name}" for name in suitable if not any(problems_of(options, name))]
-    changes = [_changes(problems_of, options, name) for name in choices]
+    changes = [_changes_to_fit(problems_of, options, name) for name in choices]
     nearest = min(filter(None, changes), key=len, default={})
     if nearest:
         fixes.insert(0, " ".join(f"--{option} {value}" for option, value in nearest.items()))
@@ -62,14 +64,14 @@ def fit(request: Request, cpus_follow_gpus: bool = False) -> Resources:
 
 
 def _resources(site: Site, options: Options, name: str) -> Resources:
-    """What the options come to in one partition, whether or not that fits."""
+    """Fills in the partition's defaults for the options left out, without checking its limits."""
     partition = site.partitions.get(name, Partition())
     defaults = site.defaults
     size = site.sizes.get(options.size or "", Size())
     gpus = partition.gpus if partition.whole and options.gpus is None else options.gpus or 0
-    usual_cpus = gpus * defaults.cpus_per_gpu if gpus else defaults.cpus
-    usual_cpus = (partition.whole and partition.cpus) or size.cpus or usual_cpus
-    cpus = options.cpus or min(usual_cpus, partition.cpus or usual_cpus)
+    default_cpus = gpus * defaults.cpus_per_gpu if gpus else defaults.cpus
+    default_cpus = (partition.whole and partition.cpus) or size.cpus or default_cpus
+    cpus = options.cpus or min(default_cpus, partition.cpus or default_cpus)
     memory = size.memory_bytes or cpus * (partition.bytes_per_cpu or defaults.bytes_per_cpu)
     if options.size:
         limits = (memory, cpus * partition.max_bytes_per_cpu, partition.memory_bytes)
@@ -93,32 +95,36 @@ def _resources(site: Site, options: Options, name: str) -> Resources:
     )
 
 
-def _changes(
+def _changes_to_fit(
     problems_of: Callable[[Options, str], Iterator[Problem]], options: Options, name: str
 ) -> Changes:
-    """The options that would fit a partition. One fix can call for another, so each is tried."""
+    """Returns the changes that make the options fit a partition, or none if it finds no way.
+
+    One change can break another limit, so the options are checked again after each.
+    """
     changes: Changes = {}
-    for _ in range(12):
+    for _ in range(_MAX_FIX_ROUNDS):
         problem = next(problems_of(replace(options, **changes), name), None)
         if not problem:
             return changes
-        changes |= problem[1]
+        _, fix = problem
+        changes |= fix
     return {}
 
 
 def _problems(site: Site, cpus_follow_gpus: bool, options: Options, name: str) -> Iterator[Problem]:
-    """Each limit of a partition that the request breaks."""
+    """Yields each limit of the partition `name` that the request exceeds."""
     asked = _resources(site, options, name)
     partition = site.partitions.get(name, Partition())
     if partition.gpus and not asked.gpus and not partition.whole:
         yield "is for jobs with GPUs", {"gpus": 1}
-    for option, noun, count, most in (
+    for option, noun, count, limit in (
         ("gpus", "GPU", asked.gpus, partition.gpus if site.partitions else None),
         ("cpus", "CPU", asked.cpus, partition.cpus),
     ):
-        if most is not None and count > most:
-            more = {"nodes": min(10_000, ceil_div(count * asked.nodes, most))} if most else {}
-            yield f"has {counted(most, noun)} a node", {option: most, **more}
+        if limit is not None and count > limit:
+            more = {"nodes": min(10_000, ceil_div(count * asked.nodes, limit))} if limit else {}
+            yield f"has {counted(limit, noun)} a node", {option: limit, **more}
     if partition.max_nodes and asked.nodes > partition.max_nodes:
         yield f"allows {counted(partition.max_nodes, 'node')}", {"nodes": partition.max_nodes}
 

@@ -1,4 +1,8 @@
-"""What the user asked for. Weakest first: config.toml, launcher.toml, LAUNCHER_*, arguments."""
+"""Merges settings and arguments into a Request.
+
+Each of these overrides those before it: config.toml, launcher.toml, LAUNCHER_* environment
+variables, and arguments.
+"""
 
 from __future__ import annotations
 
@@ -29,34 +33,39 @@ from launcher.util.paths import shipped_names
 from launcher.util.progress import log
 from launcher.util.toml import read_toml
 
-_SIZED = ("cpus", "gpus", "memory")
+_SET_BY_SIZE = ("cpus", "gpus", "memory")
 _BOOLEANS = {"0": False, "no": False, "false": False, "1": True, "yes": True, "true": True}
 
 
 def resolve_request(site: str | Path | None, **arguments: object) -> Request:
-    files = _files()
+    """Loads the site's profile, and merges `arguments` over the settings.
+
+    An argument that is None or an empty list counts as not given. Raises ConfigError if the site
+    is unknown or a value is not valid.
+    """
+    files = _settings_files()
     profile = load_site(site or chosen_site(files))
     backend = get_backend(profile.backend)
     given = {key: value for key, value in arguments.items() if value not in (None, (), [])}
     given |= {key: [given[key]] for key in LISTS if isinstance(given.get(key), str)}
     layers = []
     for path, document in files:
-        layers.append(_anchored(document, path.parent))
+        layers.append(_options_in(document, path.parent))
         known = {profile.name, *site_names()}
         for name, table in document.get("sites", {}).items():
             if match_choice(name, known) == profile.name:
-                layers.append(_anchored(table, path.parent))
+                layers.append(_options_in(table, path.parent))
             elif match_choice(name, known) not in known:
-                log.warning("%s: [sites.%s] is for no site that is known by name", path, name)
+                log.warning("%s: [sites.%s] does not name a known site", path, name)
     layers.append(_from_environment())
-    foreign = set(BACKEND_OPTIONS) - backend.caps.options
-    layers = [{k: v for k, v in layer.items() if k not in foreign} for layer in layers]
+    unsupported = set(BACKEND_OPTIONS) - backend.caps.options
+    layers = [{k: v for k, v in layer.items() if k not in unsupported} for layer in layers]
     merged: dict[str, Any] = {}
     for layer in [*layers, given]:
         if any(key in layer for key in SOURCES):
             merged = {key: value for key, value in merged.items() if key not in SOURCES}
-        if "size" in layer:  # a stronger size beats weaker amounts
-            merged = {key: value for key, value in merged.items() if key not in _SIZED}
+        if "size" in layer:  # a size overrides the CPUs, GPUs and memory of earlier layers
+            merged = {key: value for key, value in merged.items() if key not in _SET_BY_SIZE}
         merged |= layer
     if isinstance(merged.get("size"), str):
         merged["size"] = match_choice(merged["size"], profile.sizes)
@@ -69,42 +78,42 @@ def resolve_request(site: str | Path | None, **arguments: object) -> Request:
 
 
 def of_size(site: Site, name: str) -> Request:
-    """One node of that size, with no settings."""
+    """Returns a request for one node of the named size, ignoring the user's settings."""
     options = Options(size=name, **_implied_by_size(site, name))
     return Request(site, options, get_backend(site.backend).caps)
 
 
 def _implied_by_size(site: Site, name: object) -> dict[str, Any]:
-    """What decides the partition. CPUs and memory are fitted once that is known."""
+    """Returns a size's GPUs and partition. Its CPUs and memory depend on the partition chosen."""
     if not isinstance(name, str):
         return {}
     if name not in site.sizes:
         hint = suggest(name, site.sizes) if site.sizes else "--cpus and --memory"
         raise ConfigError(f"{site.name} has no size {name!r}", hint=hint)
     size = site.sizes[name]
-    most = max((part.gpus for part in site.partitions.values() if part.automatic), default=0)
-    implied = {"gpus": min(size.gpus, most or size.gpus), "partition": size.partition}
+    most_gpus = max((part.gpus for part in site.partitions.values() if part.automatic), default=0)
+    implied = {"gpus": min(size.gpus, most_gpus or size.gpus), "partition": size.partition}
     return {key: value for key, value in implied.items() if value}
 
 
-def _files() -> list[tuple[Path, dict[str, Any]]]:
+def _settings_files() -> list[tuple[Path, dict[str, Any]]]:
     candidates = [paths.config_dir() / "config.toml", Path.cwd() / "launcher.toml"]
     return [(path, read_toml(path, SettingsFile)) for path in candidates if path.exists()]
 
 
 def chosen_site(files: list[tuple[Path, dict[str, Any]]] | None = None) -> str | Path:
-    """The name or the path of the site that the settings give."""
+    """Returns the name or path of the site in LAUNCHER_SITE or the settings, or the default."""
     if chosen := os.environ.get("LAUNCHER_SITE"):
         return chosen
-    for path, document in reversed(_files() if files is None else files):
+    for path, document in reversed(_settings_files() if files is None else files):
         if chosen := document.get("site"):
             is_path = "/" in chosen or chosen.endswith(".toml")
             return path.parent / paths.expand_user(chosen) if is_path else str(chosen)
     return default_site()
 
 
-def _anchored(document: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """A path in a file is relative to that file."""
+def _options_in(document: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Returns the options in a settings table, with relative paths resolved against `folder`."""
     layer = {key: value for key, value in document.items() if key in Options.__struct_fields__}
     for key in PATHS:
         if key not in layer or re.match(r"\w+:", layer[key]):
