@@ -109,7 +109,7 @@ def _inspect(host: Host, path: Path, size: int) -> Contents:
     result = host.shell(stage + _LIST_TARBALL, path, compression)
     if result.code:
         detail = result.stderr[-500:]
-        raise ArtifactError(f"{host.ssh} cannot read {path} through", detail=detail)
+        raise ArtifactError(f"{host.ssh} cannot read {path} to its end", detail=detail)
     members = re.findall(
         r"^\S+ \S+ +(\d+) \S+ \S+ +(.*?)(?: -> .*| link to .*)?$", result.text, re.M
     )

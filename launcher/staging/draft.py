@@ -1,4 +1,4 @@
-"""A cluster that has been planned and checked, and for which nothing exists yet."""
+"""A cluster that has been planned and checked, but not yet built or submitted."""
 
 from __future__ import annotations
 
@@ -16,14 +16,17 @@ from launcher.state.model import Secrets
 
 @dataclass(frozen=True)
 class Draft:
+    """Everything that a backend needs to create a cluster."""
+
     request: Request
-    plan: Plan  # still without what only the site can tell
+    plan: Plan  # lacks the values that come from the site, such as its folder
     source: Source
     workdir: Workdir
     variables: Mapping[str, str]  # from --setenv
     storage: S3Storage
 
     def new_secrets(self) -> Secrets:
+        """Generates a token and a key, and bundles them with the user's secret variables."""
         return Secrets(
             token=secrets.token_hex(32),
             key=secrets.token_hex(32),

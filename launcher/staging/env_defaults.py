@@ -12,7 +12,10 @@ _HF_OFFLINE_VARIABLES = ("TRANSFORMERS_OFFLINE", "HF_DATASETS_OFFLINE", "HF_EVAL
 
 
 def offline(own: Mapping[str, str]) -> dict[str, str]:
-    """Returns variables that keep Hugging Face and W&B offline. `own` can opt out of the first."""
+    """Returns the variables that keep Hugging Face and W&B offline.
+
+    If the user's variables, `own`, set Hugging Face's offline mode, that value is kept.
+    """
     hub = own.get("HF_HUB_OFFLINE", own.get("TRANSFORMERS_OFFLINE", "1"))
     return {
         **dict.fromkeys(("HF_HUB_OFFLINE", *_HF_OFFLINE_VARIABLES), hub),
@@ -39,7 +42,8 @@ def defaults(
     if own.get("XDG_CACHE_HOME"):  # the user has moved every cache already
         return variables
 
-    # Models would fill the home. A cache that is there already stays, as nodes cannot refill it.
+    # Move model caches out of the home folder, whose quota is small. Keep one that exists there
+    # already, because offline nodes cannot download its models again.
     home = Path(own.get("HOME", "/")) / ".cache"
     for variable, name in (("HF_HOME", "huggingface"), ("TORCH_HOME", "torch")):
         if variable not in own and (host.glob(data, name) or not host.glob(home / name, "hub")):

@@ -1,4 +1,4 @@
-"""What a cluster runs from: choosing the format, and getting the artifact to the site."""
+"""Chooses a cluster's environment and its format, and gets the artifact to the site."""
 
 from __future__ import annotations
 
@@ -35,12 +35,20 @@ from launcher.staging.site_folder import IN_PLACE, cache_for
 from launcher.util import paths
 from launcher.util.progress import log
 
+# The options that choose which parts of a project are built.
 SELECTING = ("python", "extras", "groups", "default_groups")
 
 
 @dataclass(frozen=True)
 class Needs:
-    """What the artifact has to be good for."""
+    """What the caller requires of an artifact.
+
+    Attributes:
+        tokens: Whether its Ray must support token authentication.
+        mounts: Whether it must support --mount, which only a SIF does.
+        tarball: Whether it must be a tarball, to be activated in a shell.
+        resources: The resources that it will run on, whose GPUs it must be able to use.
+    """
 
     tokens: bool = False
     mounts: bool = False
@@ -48,6 +56,7 @@ class Needs:
     resources: Resources | None = None
 
     def check_format(self, format: str) -> None:
+        """Raises RequestError if an artifact of this format cannot meet the needs."""
         if self.mounts and format != "sif":
             raise RequestError(
                 "--mount needs a SIF: a tarball runs on the node's own file system",
@@ -58,6 +67,7 @@ class Needs:
             raise RequestError("only a tarball can be activated in a shell", hint=hint)
 
     def check_versions(self, name: str, ray: str | None, cuda: str | None) -> None:
+        """Raises an error if this Ray lacks tokens that are needed, or the GPUs cannot run CUDA."""
         if self.tokens and ray and not has_tokens(ray):
             raise ArtifactError(
                 f"Ray {ray} has no token authentication",
@@ -81,9 +91,11 @@ class Needs:
 
 @dataclass(frozen=True)
 class Source:
+    """Where an environment comes from: project files to build, an artifact, or an image."""
+
     request: Request
     needs: Needs
-    found: Found | None  # if not, the request names an artifact or an image
+    found: Found | None  # None if the request names an artifact or an image
 
     @classmethod
     def of(
@@ -93,10 +105,15 @@ class Source:
         command: Sequence[str] = (),
         workdir: str | Path | None = None,
     ) -> Source:
-        """The script that `command` runs in `workdir` may say itself what it needs."""
+        """Finds the environment that a request names, or the default one.
+
+        `command` and `workdir` locate the script, which may declare its own dependencies.
+        """
         if request.options.artifact or request.options.image:
             if any(option in request.explicit_options for option in SELECTING):
-                message = "--python, --extra and --group choose what to build, and this is built"
+                message = (
+                    "--python, --extra and --group choose what to build, and this is built already"
+                )
                 raise ConfigError(message, hint="leave them out, or give --env")
             return cls(request, needs, None)
         gpus = needs.resources.gpus if needs.resources else request.options.gpus
@@ -105,7 +122,7 @@ class Source:
         found = find_environment(request, "ray-cuda" if gpus else "ray-cpu", script=script)
         spec = found.spec
         if needs.resources and not ACCELERATORS[needs.resources.gpu_vendor].runs_cuda:
-            with suppress(BuildError):  # a lock that is not made yet is checked once it is
+            with suppress(BuildError):  # without a lock file, this is checked after locking
                 needs.check_versions(spec.name, None, checked_lock(spec).cuda)
         return cls(request, needs, found)
 
@@ -125,7 +142,7 @@ class Source:
 
     @property
     def own_files(self) -> list[Path]:
-        """An artifact in the working folder goes to the site once, and not again with that."""
+        """The local artifact, if any. The workdir's copy omits it, as it is uploaded separately."""
         is_here = self._given and not re.match(f"{IN_PLACE}|https?://", self._given)
         return [site_path(self._given)] if is_here else []
 
@@ -134,10 +151,12 @@ class Source:
         return self.request.options.artifact or ""
 
     def at_site(self, root: Path) -> Artifact:
-        """Locks, builds, fetches and copies whatever is missing."""
-        request, host, cache = self.request, self.request.host, cache_for(self.request)
+        """Returns the artifact at the site, after any locking, building and copying it needs."""
+        request = self.request
+        host = request.host
+        cache = cache_for(request)
         if self.spec:
-            return self._built(self.spec, root, cache)
+            return self._build_for_site(self.spec, root, cache)
         in_place = self._given.startswith(IN_PLACE)
         artifact = open_given(self._given, request)
         found = artifact.manifest
@@ -158,7 +177,10 @@ class Source:
         return artifact
 
     def check_glibc(self, format: str, needed: str) -> None:
-        """Where the profile does not say what the nodes have, each of them checks."""
+        """Raises RequestError if a tarball needs a newer glibc than the profile declares.
+
+        If the profile declares none, each node checks its own when the job starts.
+        """
         site = self.request.site
         if format == "pack" and site.glibc and needed > site.glibc:
             raise RequestError(
@@ -167,7 +189,7 @@ class Source:
                 f"`launcher lock --upgrade --site {site.name}`",
             )
 
-    def _built(self, spec: Spec, root: Path, cache: Path) -> Artifact:
+    def _build_for_site(self, spec: Spec, root: Path, cache: Path) -> Artifact:
         on_site = builds_on_site(self.request)
         format = self._format()
         self.needs.check_format(format)
@@ -184,8 +206,12 @@ class Source:
         return copy_to_site(artifact, self.request.host, root, cache)
 
     def _format(self) -> str:
-        """A format that the user names is taken on trust: Apptainer may be on the nodes only."""
-        site, host = self.request.site, self.request.host
+        """Chooses the format to build.
+
+        --format sif is not checked, because Apptainer may be installed only on the nodes.
+        """
+        site = self.request.site
+        host = self.request.host
         if self.needs.tarball:
             return "pack"
         if self.request.options.format:
@@ -200,7 +226,11 @@ class Source:
 def find_environment(
     request: Request, default: str | None, env: str | None = None, script: Path | None = None
 ) -> Found:
-    """What `env` or the request names. Else the project here, or else the shipped `default`."""
+    """Finds the environment that `env` or the request names.
+
+    If they name none, it is that of the script or the current project, or else the shipped
+    environment `default`.
+    """
     options = request.options
     selection = Selection(
         python=options.python or "",
@@ -213,16 +243,17 @@ def find_environment(
 
 
 def builds_on_site(request: Request) -> bool:
-    """Whether the login node is to build. If not, this machine must be able to."""
-    wish = request.options.build_on
-    if (wish == "site" or (not wish and not builder.can_build())) and request.host.ssh:
+    """Returns whether to build on the login node. If not, checks that this machine can build."""
+    build_on = request.options.build_on
+    prefers_site = build_on == "site" if build_on else not builder.can_build()
+    if prefers_site and request.host.ssh:
         return True
     builder.require_build_host()
     return False
 
 
 def open_given(text: str, request: Request) -> Artifact:
-    """A path, `site:PATH` or a URL."""
+    """Opens the artifact that --artifact names: a local path, `site:PATH` or a URL."""
     cache = cache_for(request)
     if text.startswith(IN_PLACE) and (host := request.host).ssh:
         return open_at_site(host, site_path(text, host), cache)
@@ -234,7 +265,7 @@ def open_given(text: str, request: Request) -> Artifact:
 
 
 def site_path(text: str, host: Host = HERE) -> Path:
-    """Over ssh, a relative path starts at the home there, as it does for scp."""
+    """Makes a path absolute on `host`. Over ssh it is relative to the home folder, as in scp."""
     if not host.ssh:
         return paths.expand_user(text.removeprefix(IN_PLACE)).resolve()
     return paths.home(host.environ) / paths.expand_user(text.removeprefix(IN_PLACE), host.environ)

@@ -21,7 +21,7 @@ ShellValue = str | int | Path | Sequence[str]
 
 
 def runtime_files(request: Request, artifact: Artifact, **settings: ShellValue) -> dict[str, bytes]:
-    """The contents of a `runtime` folder. Each of `settings` becomes a variable in node.env."""
+    """Returns the files of a `runtime` folder. Each of `settings` is a variable in node.env."""
     site = request.site
     manifest = artifact.manifest
     staged_size = manifest.size if manifest.format == "sif" else manifest.unpacked_size
@@ -42,7 +42,7 @@ def runtime_files(request: Request, artifact: Artifact, **settings: ShellValue) 
 
 
 def scripts(caps: Capabilities) -> dict[str, bytes]:
-    """The shell scripts, by name. The backend's hooks get the name that hooks.sh looks for."""
+    """Returns the shell scripts by name. The backend's hooks become scheduler.sh, for hooks.sh."""
     files = {file.name: file.read_bytes() for file in sorted(paths.shipped("scripts").glob("*.sh"))}
     if caps.hooks:
         files["scheduler.sh"] = caps.hooks.read_bytes()
@@ -50,7 +50,7 @@ def scripts(caps: Capabilities) -> dict[str, bytes]:
 
 
 def agent() -> bytes:
-    """The package `launcher.node`, as a zip file that any Python can run."""
+    """Returns the package `launcher.node` as a zip file that Python can run."""
     modules = {"__main__.py": b"from launcher_node.main import main\n\nmain()\n"}
     for module in sorted((paths.PACKAGE / "node").glob("*.py")):
         modules[f"launcher_node/{module.name}"] = module.read_bytes()
@@ -62,7 +62,7 @@ def agent() -> bytes:
 
 
 def shell_settings(**values: ShellValue) -> str:
-    """Bash code that assigns these values. A sequence becomes an array."""
+    """Returns bash code that assigns these values. A sequence becomes an array."""
     lines = []
     for name, value in values.items():
         if isinstance(value, str | int | Path):

@@ -54,7 +54,7 @@ class S3Storage:
             return cls("", {}, "")
         if not re.fullmatch(r"s3://[A-Za-z0-9][\w.-]{1,62}(/[^?#\0-\x1f]*)?", options.storage):
             raise ConfigError(
-                f"{re.sub('//.*@', '//', options.storage)!r} is not a place in a bucket",
+                f"{re.sub('//.*@', '//', options.storage)!r} is not a valid S3 location",
                 hint="--storage s3://BUCKET/PREFIX, with the endpoint in AWS_ENDPOINT_URL",
             )
         if given.keys() >= _MINIO_PAIR or given.keys() >= _AWS_PAIR:

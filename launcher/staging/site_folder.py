@@ -24,6 +24,8 @@ _INSIDE_WORKSPACE = "launcher"
 
 @dataclass(frozen=True)
 class SiteFolder:
+    """Finds or creates the site's folder on `host`."""
+
     site: Site
     host: Host
     rules: WorkspaceRules
@@ -42,15 +44,22 @@ class SiteFolder:
         return self.site.uses_workspace(self.host.environ)
 
     def find(self) -> Path | None:
-        """Where it is or would be. None if that takes a workspace which is not there yet."""
+        """Returns the folder's path, even if it is not made yet. None means no workspace exists."""
         if not self.in_workspace:
             return self.site.root(self.host.environ)
         roots = [path / _INSIDE_WORKSPACE for path in workspaces.find(self.host, self.rules)]
-        # The name can exist on several file systems: stay with the one that we have used.
-        used = (root for root in roots if self.host.glob(root.parent, root.name))
-        return next(used, roots[0]) if len(roots) > 1 else next(iter(roots), None)
+        if len(roots) > 1:
+            # Several file systems have a workspace of this name, so prefer one used before.
+            for root in roots:
+                if self.host.glob(root.parent, root.name):
+                    return root
+        return roots[0] if roots else None
 
     def make(self, walltime: int | None = None) -> Path:
+        """Creates the folder, and its workspace if needed, and returns its path.
+
+        It warns if the workspace may expire before a job of `walltime` seconds ends.
+        """
         root = self.find() or workspaces.allocate(self.host, self.rules) / _INSIDE_WORKSPACE
         try:
             self.host.check_output('mkdir -p -m 700 "$1"; mkdir -p "$1/data"', root)
@@ -66,26 +75,30 @@ class SiteFolder:
         return root
 
     def dry_run_path(self) -> Path:
-        """For --dry-run, which asks nobody: what only the site knows stays a name."""
+        """Returns the path without contacting the site, with placeholders such as $HOME in it."""
         environ = {"HOME": "/$HOME", "USER": "$USER"} if self.host.ssh else HERE.environ
         if self.site.uses_workspace(environ):
             return Path(f"/$WORKSPACE/{_INSIDE_WORKSPACE}")
         return self.site.root(environ)
 
     def cache(self) -> Path:
-        """For what this machine downloads and builds."""
-        here = not self.host.ssh and self.in_workspace and HERE.has_program(self.rules.find[0])
-        return paths.cache_dir(root) if here and (root := self.find()) else self.site.cache()
+        """Returns the folder for this machine's downloads and builds."""
+        if not self.host.ssh and self.in_workspace and HERE.has_program(self.rules.find[0]):
+            root = self.find()
+            if root:
+                return paths.cache_dir(root)
+        return self.site.cache()
 
 
 def cache_for(request: Request) -> Path:
+    """Returns the folder for this machine's downloads and builds for the request's site."""
     return SiteFolder.of(request).cache()
 
 
 def remote_roots(request: Request, used_before: Sequence[SiteRoot]) -> list[SiteRoot]:
-    """The site's folders that are behind ssh.
+    """Returns the site's folders that are reached over ssh.
 
-    Those that this machine has `used_before` replace the profile's, unless ssh is asked for.
+    If this machine has used some before, the profile's login host is contacted only with --ssh.
     """
     ssh = request.options.ssh
     roots = []

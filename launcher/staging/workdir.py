@@ -1,4 +1,4 @@
-"""Where a command runs: in a folder that the site can see, or in a copy of one that it cannot."""
+"""The folder that a command runs in. It is copied to the site if the nodes cannot see it."""
 
 from __future__ import annotations
 
@@ -20,24 +20,34 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Workdir:
+    """A command's working folder.
+
+    Attributes:
+        given: Its path, which may be site:PATH.
+        host: The host that runs the site's commands.
+        snapshot: The files to copy to the site, or None if the folder is used in place.
+        script: For site:PATH, the command's script, which `in_place` checks for.
+    """
+
     given: str
     host: Host
     snapshot: Snapshot | None
-    script: str = ""  # to look for at the site, once it is asked
+    script: str = ""
 
     @classmethod
     def of(
         cls, given: str | Path | None, source: Source, command: Sequence[str], dry_run: bool = False
     ) -> Workdir:
-        """Refuses what can be refused without asking the site."""
-        text, request = str(given or "."), source.request
-        elsewhere = request.host.ssh or not request.caps.shared_files
-        if elsewhere and text.startswith(IN_PLACE):
+        """Validates the folder without contacting the site, or raises ConfigError."""
+        text = str(given or ".")
+        request = source.request
+        is_remote = request.host.ssh or not request.caps.shared_files
+        if is_remote and text.startswith(IN_PLACE):
             return cls(text, request.host, None, script_of(command))
         if not (folder := site_path(text)).is_dir():
             raise ConfigError(f"there is no working folder {folder}")
         require_script(command, folder, dry_run)
-        if not elsewhere:
+        if not is_remote:
             return cls(str(folder), request.host, None)
         from launcher.staging.snapshot import Snapshot
 
@@ -47,22 +57,29 @@ class Workdir:
         return cls(text, request.host, snapshot)
 
     def in_place(self) -> Path | None:
-        """The folder at the site, unless a snapshot will be taken."""
+        """Returns the folder's path at the site, or None if a copy is sent instead.
+
+        Raises ConfigError if the folder or the script is missing on the ssh host.
+        """
         if self.snapshot:
             return None
         folder = site_path(self.given, self.host)
         if self.host.ssh and self.host.shell('[ -d "$1" ]', folder).code:
             raise ConfigError(f"there is no working folder {folder} on {self.host.ssh}")
-        is_inside = self.host.ssh and self.script.endswith(".py") and not os.path.isabs(self.script)
-        if is_inside and self.host.shell("[[ -e $1 || -L $1 ]]", folder / self.script).code:
+        check_script = (
+            self.host.ssh and self.script.endswith(".py") and not os.path.isabs(self.script)
+        )
+        if check_script and self.host.shell("[[ -e $1 || -L $1 ]]", folder / self.script).code:
             raise ConfigError(f"there is no {self.script} in {folder} on {self.host.ssh}")
         return folder
 
     def send(self, root: Path) -> Path | None:
+        """Uploads the copy, if one is needed, and returns the archive's path at the site."""
         return self.snapshot.send(self.host, root) if self.snapshot else None
 
 
 def _require_sent(script: str, folder: Path, sent: Sequence[Path]) -> None:
+    """Raises ConfigError if an ignore file keeps the command's script out of the copy."""
     if os.path.isabs(script) or not os.path.isfile(folder / script):
         return
     path = (folder / script).resolve()

@@ -207,7 +207,7 @@ def _relay(stream: Any, local: socket.socket) -> None:
     receiver.start()
     with local, stream.sock as connection:
         _copy_to_pod(stream, local)
-        # TLS holds on to the descriptor's number, so it is closed only once nothing reads it.
+        # TLS keeps using the descriptor's number, so close it only after the receiver has stopped.
         for each in (connection, local):
             with suppress(OSError):
                 socket.socket.shutdown(each, socket.SHUT_RDWR)
@@ -237,7 +237,7 @@ def _copy_from_pod(stream: Any, local: socket.socket) -> None:
 def _copy_to_pod(stream: Any, local: socket.socket) -> None:
     with suppress(OSError, websocket.WebSocketException):
         while True:
-            # A load balancer before the API cuts a connection that is silent for a minute.
+            # A load balancer in front of the API drops a connection that is idle for a minute.
             if not select.select([local], [], [], _PING_SECONDS)[0]:
                 stream.ping()
                 continue

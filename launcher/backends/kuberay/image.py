@@ -1,4 +1,4 @@
-"""The image that pods run: one that is named, or one that is built and pushed first."""
+"""Chooses the image that pods run: the one from --image, or one that is built and pushed first."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ _DIGEST = r"@sha256:[0-9a-f]{64}"
 
 
 def planned_image(source: Source) -> str:
-    """What can be said of it without building or asking. Refuses what is sure to fail."""
+    """Returns the image's name without building it or contacting a registry.
+
+    The digest is a placeholder if the image has yet to be built. Raises ConfigError or
+    RequestError if the options name no valid image or registry.
+    """
     options = source.request.options
     if options.image:
         Reference.parse(re.sub(f"{_DIGEST}$", "", options.image))
@@ -34,7 +38,10 @@ def planned_image(source: Source) -> str:
 
 
 def pushed_image(source: Source) -> str:
-    """Always by digest where that can be had, so that every pod runs the same bytes."""
+    """Returns the image for the pods, after building and pushing it if --image is not given.
+
+    It is pinned by digest where possible, so that every pod runs the same image.
+    """
     if source.request.options.image:
         return _pinned(planned_image(source))
     artifact = _artifact(source)
@@ -43,7 +50,7 @@ def pushed_image(source: Source) -> str:
 
 
 def pushed_before(source: Source, name: str, digest: str) -> str:
-    """What `pushed_image` would give, if the registry is known to have that. Else empty."""
+    """Returns what `pushed_image` would if the registry has that digest, and otherwise ""."""
     target = _target(source, name, _tag(digest))
     with suppress(PublishError):
         if registry.digest_of(target) == digest:
@@ -56,8 +63,9 @@ def _tag(digest: str) -> str:
 
 
 def _for_pods(source: Source, target: Reference, pinned: str) -> str:
-    inside = source.request.site.rules(KubernetesRules).pull_registry
-    return pinned.replace(target.registry, inside, 1) if inside else pinned
+    """Swaps in the profile's `pull_registry`, if pods reach the registry under another name."""
+    pull_registry = source.request.site.rules(KubernetesRules).pull_registry
+    return pinned.replace(target.registry, pull_registry, 1) if pull_registry else pinned
 
 
 def _artifact(source: Source) -> Artifact:
@@ -70,20 +78,19 @@ def _artifact(source: Source) -> Artifact:
     artifact = open_given(source.request.options.artifact or "", source.request)
     if artifact.manifest.format != "oci":
         hint = "the .oci.tar of the same build, or --image"
-        raise ArtifactError(f"pods cannot run {source.name}, which is no OCI image", hint=hint)
+        raise ArtifactError(f"pods cannot run {source.name}, which is not an OCI image", hint=hint)
     source.needs.check_versions(source.name, artifact.manifest.ray, artifact.manifest.cuda)
     return artifact
 
 
 def _target(source: Source, name: str, tag: str) -> Reference:
     place = (source.request.options.registry or "").rstrip("/")
+    repository = re.sub("[^a-z0-9]+", "-", name.lower()).strip("-")
     try:
-        return Reference.parse(
-            f"{place}/{re.sub('[^a-z0-9]+', '-', name.lower()).strip('-')}:{tag}"
-        )
+        return Reference.parse(f"{place}/{repository}:{tag}")
     except ConfigError:
         hint = "--registry HOST/PROJECT, in lower case and with no https://"
-        raise ConfigError(f"{place!r} is not a place in a registry", hint=hint) from None
+        raise ConfigError(f"{place!r} is not a valid registry path", hint=hint) from None
 
 
 def _pinned(image: str) -> str:
@@ -93,5 +100,5 @@ def _pinned(image: str) -> str:
     try:
         return f"{reference.name}@{registry.digest_of(reference)}"
     except PublishError as error:
-        log.warning("%s, so the pods get it by its tag, which may move", error.message)
+        log.warning("%s, so the pods pull it by its tag, which may change", error.message)
         return image

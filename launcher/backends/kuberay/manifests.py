@@ -1,7 +1,8 @@
 """Renders a plan as Kubernetes objects. Every function here is pure.
 
-The timer, a Job with no pods, owns all that the cluster needs. When the head deletes it, or its
-deadline passes, Kubernetes removes the rest. The ConfigMaps have no owner, and stay until `down`.
+The "timer" is a Kubernetes Job with no pods, and it owns every object that the cluster needs. When
+the head deletes it or its deadline passes, Kubernetes garbage-collects those objects. The
+ConfigMaps have no owner, so they stay until `down`.
 """
 
 from __future__ import annotations
@@ -56,7 +57,7 @@ class PodInputs:
 
 
 def config_maps(plan: Plan) -> list[Object]:
-    """The ConfigMaps for the cluster's state, its logs and its results."""
+    """Returns the ConfigMaps for the cluster's state, its logs and its results."""
     first, *others = (_object(plan, "v1", "ConfigMap", suffix) for suffix in RECORD_SUFFIXES)
     first["metadata"]["labels"][PART_LABEL] = "record"
     first["data"] = {"plan.json": encode_json(plan).decode()}
@@ -64,6 +65,7 @@ def config_maps(plan: Plan) -> list[Object]:
 
 
 def timer(plan: Plan, inputs: PodInputs) -> Object:
+    """Returns the Job that owns the cluster's objects, and deletes itself at the deadline."""
     unused = {"name": "unused", "image": placement_of(plan).image, "securityContext": _RESTRICTED}
     job = _object(plan, "batch/v1", "Job")
     job["spec"] = {
@@ -76,7 +78,7 @@ def timer(plan: Plan, inputs: PodInputs) -> Object:
 
 
 def supports(plan: Plan, inputs: PodInputs) -> list[Object]:
-    """The head's service account with its rights, and the Secrets that carry the pods' inputs."""
+    """Returns the head's service account and role, and the Secrets that hold the pods' inputs."""
     prefix = placement_of(plan).resource_prefix
     # The head's token is a Secret, since the user or OpenShift AI may choose the pod's own account.
     token = _object(plan, "v1", "Secret", "-api")
@@ -106,10 +108,11 @@ def supports(plan: Plan, inputs: PodInputs) -> list[Object]:
 
 
 def ray_cluster(plan: Plan, inputs: PodInputs) -> Object:
+    """Returns the RayCluster, whose pods run launcher's agent."""
     asked = plan.resources
     cluster = _object(plan, "ray.io/v1", "RayCluster")
     cluster["metadata"]["name"] = plan.name
-    # The agent starts Ray, as on every site. The operator's own `ray start` would call out.
+    # The agent starts Ray. The operator's own `ray start` would contact outside addresses.
     cluster["metadata"]["annotations"] = {"ray.io/overwrite-container-cmd": "true"}
     if asked.partition:
         cluster["metadata"]["labels"][QUEUE_LABEL] = asked.partition
@@ -122,7 +125,7 @@ def ray_cluster(plan: Plan, inputs: PodInputs) -> Object:
 
 
 def owned_by(owner: Object, body: Object) -> Object:
-    """A copy of `body` that Kubernetes deletes together with `owner`."""
+    """Returns a copy of `body` that Kubernetes deletes together with `owner`."""
     reference = {key: owner[key] for key in ("apiVersion", "kind")}
     reference |= {key: owner["metadata"][key] for key in ("name", "uid")}
     return body | {"metadata": body["metadata"] | {"ownerReferences": [reference]}}
@@ -151,7 +154,7 @@ def _pod_template(plan: Plan, inputs: PodInputs, role: str, shape: NodeShape) ->
     container: Object = {
         "name": "ray",
         "image": placement_of(plan).image,
-        # Through bash, which activates the image's environment.
+        # Starting through bash activates the image's environment.
         "command": ["/bin/bash", "-c", f"exec python -I {INPUTS}/inputs/agent.pyz {role}-pod"],
         "env": _variables(plan, shape),
         "envFrom": [{"secretRef": {"name": name}} for name in inputs.user_secrets],
@@ -180,7 +183,7 @@ def _pod_template(plan: Plan, inputs: PodInputs, role: str, shape: NodeShape) ->
 def _variables(plan: Plan, shape: NodeShape) -> list[Object]:
     variables: list[Object] = [
         {"name": "LAUNCHER_POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
-        # Variables are used since operators before 1.5.1 have no `authOptions`.
+        # Use environment variables, because KubeRay before 1.5.1 has no `authOptions`.
         {"name": "RAY_AUTH_MODE", "value": "token" if plan.auth else "disabled"},
     ]
     if plan.auth:
@@ -188,12 +191,13 @@ def _variables(plan: Plan, shape: NodeShape) -> list[Object]:
         variables.append({"name": "RAY_AUTH_TOKEN", "valueFrom": token})
     if not shape.gpus:
         for accelerator in ACCELERATORS.values():
-            variables += [{"name": n, "value": v} for n, v in accelerator.hiding_variables]
+            for name, value in accelerator.hiding_variables:
+                variables.append({"name": name, "value": value})
     return variables
 
 
 def _volumes(plan: Plan, inputs: PodInputs, role: str) -> tuple[list[Object], list[Object]]:
-    """A pod's volumes, and its container's mounts of them."""
+    """Returns a pod's volumes, and its container's volume mounts."""
     prefix = placement_of(plan).resource_prefix
     secrets = [prefix, *(f"{prefix}-{number}" for number in range(len(inputs.workdir)))]
     sources = [{"secret": {"name": name}} for name in secrets]

@@ -31,7 +31,7 @@ def read_patch(path: Path) -> dict[str, Any]:
     """Reads and validates a YAML file with one patch. Raises ConfigError if it is invalid."""
     text = read_text(path)
     if re.search(r"(?m)(^|[:-]) *\N{NO-BREAK SPACE}", text):  # YAML would read it as more text
-        raise ConfigError(f"{path} has spaces that are not spaces", hint=invisible_hint(text))
+        raise ConfigError(f"{path} has non-breaking spaces", hint=invisible_hint(text))
     try:
         documents = [each for each in yaml.safe_load_all(text) if each is not None]
         # JSON turns dates into text, as kubectl does. The limit stops runaway YAML aliases.
@@ -44,7 +44,7 @@ def read_patch(path: Path) -> dict[str, Any]:
     except (yaml.YAMLError, RecursionError, ValueError, TypeError) as error:
         raise ConfigError(f"{path}: not valid YAML", detail=str(error)) from None
     if len(patch) != 1:
-        raise ConfigError(f"{path} holds {len(patch)} documents, and a patch is one")
+        raise ConfigError(f"{path} holds {len(patch)} documents, but a patch must be exactly one")
     return validate_patch(patch[0], str(path))
 
 
@@ -89,5 +89,5 @@ def _join_within_limit(pieces: Iterable[str], path: Path) -> str:
     for piece in pieces:
         text += piece
         if len(text) > 1 << 18:
-            raise ConfigError(f"{path} comes to more than the limit of 256K for a patch")
+            raise ConfigError(f"{path} expands to more than the limit of 256K for a patch")
     return text

@@ -1,4 +1,4 @@
-"""Why a RayCluster's pods are not all running, in the words of whatever holds them up."""
+"""Explains why a RayCluster's pods are not all running, from Kubernetes' conditions and events."""
 
 from __future__ import annotations
 
@@ -11,14 +11,18 @@ from launcher.backends.kuberay.api import Object
 from launcher.backends.kuberay.manifests import QUEUE_LABEL, ROLE_LABEL
 from launcher.backends.kuberay.store import ConfigMapStore
 
-_OPERATOR_SECONDS = 15
-_ON_ITS_WAY = ("", "ContainerCreating", "PodInitializing")
-_PULLING = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName")
-_UNSCHEDULABLE = r"violates PodSecurity|security context constraint|is invalid|InvalidImageName"
-_UNSCHEDULABLE += "|cannot use the Kubernetes API"
+_OPERATOR_SECONDS = 15  # how long KubeRay may take to create pods before that is reported
+_NORMAL_WAITING_REASONS = ("", "ContainerCreating", "PodInitializing")
+_PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName")
+# Pending reasons that waiting will not resolve.
+_UNSCHEDULABLE = (
+    "violates PodSecurity|security context constraint|is invalid|InvalidImageName"
+    "|cannot use the Kubernetes API"
+)
 
 
 def job_state(store: ConfigMapStore, cluster: Object) -> JobState:
+    """Returns the state of a RayCluster. It counts as queued only while it is suspended."""
     if cluster["spec"].get("suspend"):
         return JobState("queued", _queue_reason(store, cluster))
     for condition in cluster.get("status", {}).get("conditions", []):
@@ -29,7 +33,7 @@ def job_state(store: ConfigMapStore, cluster: Object) -> JobState:
             return _pending(f"a pod was refused: {message}")
     if pods := store.pods():
         reason = next(filter(None, (_pod_reason(store, pod) for pod in pods)), "")
-        # Kueue's long deadline still runs, though some pods may hold their GPUs by now.
+        # The timer's deadline allows for a long wait in Kueue, but admitted pods may hold GPUs.
         late = _age(pods[0]["metadata"]["creationTimestamp"]) > store.plan.start_timeout
         return _pending(reason, unschedulable=late and not store.read_state().started)
     if _age(cluster["metadata"]["creationTimestamp"]) < _OPERATOR_SECONDS:
@@ -40,15 +44,20 @@ def job_state(store: ConfigMapStore, cluster: Object) -> JobState:
 
 
 def head_is_stranded(store: ConfigMapStore) -> bool:
-    """Whether the head's pod is stuck terminating on a dead node, where KubeRay makes no other."""
-    heads = [p["metadata"] for p in store.pods() if p["metadata"]["labels"][ROLE_LABEL] == "head"]
-    return any(
-        _age(each["deletionTimestamp"]) > 60 for each in heads if "deletionTimestamp" in each
-    )
+    """Returns whether the head's pod is stuck terminating, as on a dead node.
+
+    KubeRay does not replace such a pod.
+    """
+    for pod in store.pods():
+        metadata = pod["metadata"]
+        is_head = metadata["labels"][ROLE_LABEL] == "head"
+        if is_head and "deletionTimestamp" in metadata and _age(metadata["deletionTimestamp"]) > 60:
+            return True
+    return False
 
 
-def _age(moment: str) -> float:
-    return time.time() - datetime.fromisoformat(moment.replace("Z", "+00:00")).timestamp()
+def _age(timestamp: str) -> float:
+    return time.time() - datetime.fromisoformat(timestamp.replace("Z", "+00:00")).timestamp()
 
 
 def _pending(reason: str, unschedulable: bool = False) -> JobState:
@@ -79,15 +88,16 @@ def _pod_reason(store: ConfigMapStore, pod: Object) -> str:
             return f"no node: {condition.get('message', '').partition(' preemption:')[0]}"
     for each in [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]:
         waiting = each.get("state", {}).get("waiting", {})
-        reason, message = waiting.get("reason", ""), waiting.get("message", "")
-        if reason in _PULLING:
+        reason = waiting.get("reason", "")
+        message = waiting.get("message", "")
+        if reason in _PULL_ERRORS:
             return f"image pull: {reason}: {message}"
         if last := each.get("lastState", {}).get("terminated"):
             return last.get("message") or (
                 f"the container {each['name']} keeps ending, with code {last['exitCode']}; "
                 f"see `kubectl logs {pod['metadata']['name']}`"
             )
-        if reason not in _ON_ITS_WAY:
+        if reason not in _NORMAL_WAITING_REASONS:
             return f"{reason}: {message}"
         if reason == "ContainerCreating":
             return _last_warning(store, pod) or "a node is fetching the image and starting the pod"

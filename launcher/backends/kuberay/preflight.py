@@ -1,4 +1,4 @@
-"""The checks of a namespace that come before anything is built or created."""
+"""Checks a namespace before anything is built or created in it."""
 
 from __future__ import annotations
 
@@ -28,17 +28,18 @@ _KINDS = {"pvc": "persistentvolumeclaims", "secret": "secrets", "configmap": "co
 
 
 def require_fit(api: Api, plan: Plan, inputs: PodInputs, require_free_name: NameCheck) -> None:
-    """Raises an error for whatever the namespace is sure to refuse."""
+    """Raises an error if the namespace is certain to reject the cluster."""
     require_kuberay(api)
     require_rights(api)
     _require_free_name(api, plan.name, require_free_name)
-    require_named(api, inputs.user_secrets, inputs.service_account, plan.mounts)
-    # A dry run has the server judge a pod patch now, and not after a build.
+    require_referenced_objects(api, inputs.user_secrets, inputs.service_account, plan.mounts)
+    # A server-side dry run finds a bad pod patch now, rather than after a long build.
     for body in (manifests.timer(plan, inputs), manifests.ray_cluster(plan, inputs)):
         api.create(body, dryRun="All")
 
 
 def require_kuberay(api: Api) -> None:
+    """Raises RequestError if the server does not have KubeRay's CRD."""
     served = api.call("GET", "/apis/ray.io/v1", absent=(404,)) or {}
     if not any(each["name"] == "rayclusters" for each in served.get("resources", [])):
         raise RequestError(
@@ -48,18 +49,24 @@ def require_kuberay(api: Api) -> None:
 
 
 def require_rights(api: Api) -> None:
-    lacking = {
-        kind: [v for v in verbs if not api.is_allowed(v, kind)] for kind, verbs in _RIGHTS.items()
-    }
-    if any(lacking.values()):
+    """Raises AccessError, listing the missing verbs, if RBAC forbids anything that `up` does."""
+    missing = []
+    for kind, verbs in _RIGHTS.items():
+        denied = [verb for verb in verbs if not api.is_allowed(verb, kind)]
+        if denied:
+            missing.append(f"{kind}: {', '.join(denied)}")
+    if missing:
         raise AccessError(
-            f"you lack rights in the namespace {api.namespace}, if there is one of that name",
-            detail="\n".join(f"{kind}: {', '.join(v)}" for kind, v in lacking.items() if v),
+            f"you lack rights in the namespace {api.namespace}, or it does not exist",
+            detail="\n".join(missing),
             hint="another --namespace; or ask for the `admin` role there, and for RayClusters",
         )
 
 
-def require_named(api: Api, secrets: Sequence[str], account: str, mounts: Sequence[Mount]) -> None:
+def require_referenced_objects(
+    api: Api, secrets: Sequence[str], account: str, mounts: Sequence[Mount]
+) -> None:
+    """Raises RequestError if a Secret, service account or volume that the user named is missing."""
     wanted = [("secrets", name) for name in secrets]
     if account:
         wanted.append(("serviceaccounts", account))
@@ -72,11 +79,13 @@ def require_named(api: Api, secrets: Sequence[str], account: str, mounts: Sequen
 
 
 def holds_storage_keys(api: Api, secrets: Sequence[str]) -> bool:
+    """Returns whether one of the named Secrets has an S3 access key."""
     held = {key for name in secrets for key in (api.get("secrets", name) or {}).get("data", {})}
     return bool(held & {"AWS_ACCESS_KEY_ID", "MINIO_ACCESS_KEY"})
 
 
 def default_queue(api: Api) -> str:
+    """Returns the name of the namespace's default Kueue queue, or "" if it has none."""
     for queue in api.find_if_allowed("localqueues"):
         if queue["metadata"].get("annotations", {}).get("kueue.x-k8s.io/default-queue") == "true":
             log.info("Using the namespace's default queue, %s", queue["metadata"]["name"])
@@ -85,7 +94,10 @@ def default_queue(api: Api) -> str:
 
 
 def take_name(api: Api, name: str, require_free_name: NameCheck) -> None:
-    """Clears away our own ended cluster of this name. Its logs are kept on this machine."""
+    """Frees `name` by removing the user's own ended cluster of that name, if there is one.
+
+    That cluster's logs are kept on this machine. Raises ClusterError if the name is in use.
+    """
     _require_free_name(api, name, require_free_name)
     for earlier in stores_in(api, name):
         if earlier.placement.owner == api.user:

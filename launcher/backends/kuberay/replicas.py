@@ -1,4 +1,4 @@
-"""Changes the number of a RayCluster's workers, naming each pod that is to go."""
+"""Changes the number of a RayCluster's workers, and tells KubeRay which pods to remove."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class WorkerGroup:
         self._to_delete: list[str] = spec.get("scaleStrategy", {}).get("workersToDelete", [])
 
     def pods(self) -> list[str]:
-        """The names of the pods that count among its replicas."""
+        """Returns the names of the worker pods, except those that are being deleted."""
         return [
             pod["name"]
             for pod in (each["metadata"] for each in self._store.pods())
@@ -39,13 +39,16 @@ class WorkerGroup:
         ]
 
     def drained_pods(self, members: Members) -> list[str]:
-        """Those of its pods whose nodes have left the cluster because they were told to."""
+        """Returns the names of the pods whose nodes were drained and have left the cluster."""
         drained = _drained_names(members)
         return [pod for pod in self.pods() if pod in drained] if drained else []
 
     def change(self, by: int, delete: Collection[str] = ()) -> None:
-        """The server refuses this if somebody else has changed the count since it was read."""
-        # KubeRay silently keeps `replicas` between the other two.
+        """Adds `by` to the replica count, and marks the pods in `delete` for removal.
+
+        The server rejects the patch if someone else has changed the count since it was read.
+        """
+        # Set all three, because KubeRay silently clamps `replicas` to the minimum and maximum.
         keys = ("replicas", "minReplicas", "maxReplicas")
         values: dict[str, Any] = dict.fromkeys(keys, self.replicas + by)
         if delete:
@@ -61,15 +64,16 @@ class WorkerGroup:
 
 
 def scaled_group(store: ConfigMapStore, cluster: Object) -> WorkerGroup:
-    """The group that `scale` changes."""
+    """Returns the worker group that `scale` changes."""
     return WorkerGroup(store, cluster, store.plan.resources.worker_groups[0].name)
 
 
 def remove_drained(store: ConfigMapStore, cluster: Object, members: Members) -> None:
-    """Deletes the pods of drained nodes. The head has no right to, so a client does."""
+    """Deletes the pods of drained nodes. A client does this because the head lacks permission."""
     if not _drained_names(members):
         return
-    with suppress(AccessError, RequestError):  # a user who may only look, or a race with another
+    # The user may have read-only access, or another client may be doing the same.
+    with suppress(AccessError, RequestError):
         group = scaled_group(store, cluster)
         pods = group.drained_pods(members)
         if pods:

@@ -1,4 +1,4 @@
-"""OpenShift AI's own way to a cluster's dashboard: a Route in 2.x, a Gateway in 3.x."""
+"""Finds the dashboard URL that OpenShift AI provides: a Route in 2.x, or a Gateway in 3.x."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ _PLATFORM_NAMESPACES = ("redhat-ods-applications", "opendatahub")
 
 
 def working_route(store: ConfigMapStore) -> Endpoint | None:
-    """The dashboard behind a Route or a Gateway. It is None if a port-forward must be used."""
+    """Returns the dashboard behind a Route or a Gateway, or None if a port-forward is needed."""
     if not store.placement.open_dashboard:
         return None
     api = store.api
-    if not (url := store.placement.route or next(_found(api, store.plan.name), "")):
+    if not (url := store.placement.route or next(_dashboard_urls(api, store.plan.name), "")):
         return None
     endpoint = Endpoint(url, api.login.token, store.secrets().token, "your OpenShift login")
     try:
@@ -30,7 +30,7 @@ def working_route(store: ConfigMapStore) -> Endpoint | None:
     return endpoint
 
 
-def _found(api: Api, name: str) -> Iterator[str]:
+def _dashboard_urls(api: Api, name: str) -> Iterator[str]:
     selector = f"ray.io/cluster-name={name},ray.io/cluster-namespace={api.namespace}"
     for namespace in ("", api.namespace, *_PLATFORM_NAMESPACES):
         for route in api.find_if_allowed("httproutes", namespace, labelSelector=selector):
@@ -43,15 +43,14 @@ def _found(api: Api, name: str) -> Iterator[str]:
 
 
 def _hosts_of_gateways(
-    api: Api, route: dict[str, list[dict[str, str]]], home: str
+    api: Api, route: dict[str, list[dict[str, str]]], route_namespace: str
 ) -> Iterator[str]:
     hosts = [str(host) for host in route.get("hostnames", [])]
     for parent in route.get("parentRefs", []):
-        namespace, named = parent.get("namespace", home), f"metadata.name={parent['name']}"
-        for gateway in api.find_if_allowed("gateways", namespace, fieldSelector=named):
+        namespace = parent.get("namespace", route_namespace)
+        selector = f"metadata.name={parent['name']}"
+        for gateway in api.find_if_allowed("gateways", namespace, fieldSelector=selector):
             hosts += [each.get("hostname", "") for each in gateway["spec"].get("listeners", [])]
-        hosts += [
-            r["spec"].get("host", "")
-            for r in api.find_if_allowed("routes", namespace, fieldSelector=named)
-        ]
+        for openshift_route in api.find_if_allowed("routes", namespace, fieldSelector=selector):
+            hosts.append(openshift_route["spec"].get("host", ""))
     return (host for host in hosts if host and "*" not in host)

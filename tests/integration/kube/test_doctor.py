@@ -30,7 +30,7 @@ def test_a_sound_namespace_passes_and_nothing_is_made(openshift):
     assert [line for line in found.values() if not line.startswith(("ok", "skipped"))] == []
     assert found["login"].startswith("ok: alice on https://")
     assert found["manifests"].startswith("ok: the server accepts the RayCluster and its pods")
-    assert found["job"].startswith("skipped: no registry has the image")
+    assert found["job"].startswith("skipped: the image is not in a registry")
     assert openshift.objects() <= before
 
 
@@ -68,7 +68,7 @@ def test_missing_rights_are_listed(openshift):
     assert found["kuberay"].startswith("ok")
     assert "rayclusters: create, get, delete" in found["rights"]
     assert found["manifests"].startswith("skipped: the rights check failed")
-    assert found["image"].startswith("warning: none is named")
+    assert found["image"].startswith("warning: no image or registry is named")
 
 
 def test_a_quota_and_pod_security_are_heard_before_any_wait(openshift):

@@ -49,14 +49,17 @@ def test_a_dry_run_shows_no_secret_and_keeps_text_as_text(cli, monkeypatch):
     ("words", "complaint"),
     [
         ([], "--registry HOST/PROJECT"),
-        (["--registry", "https://registry.example"], "is not a place in a registry"),
+        (["--registry", "https://registry.example"], "is not a valid registry path"),
         ([*IMAGE, "--name", "1_Big.Run"], "try: --name ray-1-big-run"),
         ([*IMAGE, "--mount", "/data:/data"], "--mount pvc:NAME:/PATH"),
         ([*IMAGE, "--account", "a"], "--account has no meaning on Kubernetes"),
         ([*IMAGE, "--namespace", "a/b"], "cannot name anything"),
         ([*IMAGE, "--head-memory", "1G"], "--head-memory 1.5G or more"),
         ([*IMAGE, "--ssh", "host"], "has no login host"),
-        ([*IMAGE, "--storage", "s3://key:secret@bucket"], "'s3://bucket' is not a place"),
+        (
+            [*IMAGE, "--storage", "s3://key:secret@bucket"],
+            "'s3://bucket' is not a valid S3 location",
+        ),
         ([*IMAGE, "--site", "slurm"], "--image has no meaning on slurm"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The checks of a Kubernetes namespace. Without --deep, whatever is sent is a dry run."""
+"""The checks that `doctor` makes of a Kubernetes namespace. Only --deep creates anything."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from launcher.util.units import show_size
 
 
 def namespace_checks(context: CheckContext) -> Iterator[NamedCheck]:
+    """Yields the checks in order. Each must be run before the next is requested."""
     namespace = Namespace(context)
     yield NamedCheck("login", namespace.check_login, fix=login.LOG_IN)
     yield NamedCheck("kuberay", namespace.check_kuberay, after=["login"])
@@ -44,6 +45,8 @@ def namespace_checks(context: CheckContext) -> Iterator[NamedCheck]:
 
 
 class Namespace:
+    """The checks of one namespace, which share a login and the rendered manifests."""
+
     def __init__(self, context: CheckContext) -> None:
         self.context = context
         self.trial = Trial(context)
@@ -51,7 +54,7 @@ class Namespace:
 
     @cached_property
     def _image(self) -> str:
-        """One that pods can pull as things stand. Empty if `up` has yet to build or push it."""
+        """An image that pods can pull now, or "" if `up` has yet to build or push one."""
         if self._options.image or not self._options.registry:
             return self._options.image or ""
         found = self.context.environment
@@ -61,8 +64,8 @@ class Namespace:
 
     @cached_property
     def _api(self) -> Api:
-        who = login.log_in(self._options.context)
-        return Api(who, self._options.namespace or who.namespace)
+        credentials = login.log_in(self._options.context)
+        return Api(credentials, self._options.namespace or credentials.namespace)
 
     @cached_property
     def _objects(self) -> dict[str, Object]:
@@ -72,22 +75,25 @@ class Namespace:
 
     @property
     def _pods(self) -> list[tuple[Object, int]]:
-        """Each template, and how many pods it makes."""
+        """Each pod template, with the number of pods that are made from it."""
         spec = self._objects["RayCluster"]["spec"]
         groups = [spec["headGroupSpec"], *spec["workerGroupSpecs"]]
         return [(group["template"], group.get("replicas", 1)) for group in groups]
 
     def check_login(self) -> Finding:
-        self._api.call("GET", "/apis")  # a server may not say who we are, but it must let us in
+        # Some servers do not report the user's name, so test the login with a request of its own.
+        self._api.call("GET", "/apis")
         return Finding("ok", f"{self._api.user or 'logged in'} on {self._api.login.server}")
 
     def check_kuberay(self) -> Finding:
         preflight.require_kuberay(self._api)
-        return Finding("ok", "the CRD of ray.io/v1 RayClusters is there")
+        return Finding("ok", "the CRD for ray.io/v1 RayClusters is installed")
 
     def check_rights(self) -> Finding:
         preflight.require_rights(self._api)
-        return Finding("ok", f"you have all that a cluster needs in {self._api.namespace}")
+        return Finding(
+            "ok", f"you have the permissions that a cluster needs in {self._api.namespace}"
+        )
 
     def check_queue(self) -> Finding:
         named = self.context.plan.resources.partition
@@ -97,22 +103,22 @@ class Namespace:
                 "failed", f"Kueue has no queue {named}", f"--queue {suggest(named, known)}"
             )
         if named and not known:
-            seen = f"you see no Kueue queue in {self._api.namespace}, so not {named} either"
+            seen = f"cannot confirm {named}: no Kueue queue is visible in {self._api.namespace}"
             return Finding("warning", seen, "leave out --queue, unless the site gave you this one")
         if chosen := named or preflight.default_queue(self._api):
             return Finding("ok", f"Kueue's {chosen}")
         if known:
             fix = f"--queue {' or '.join(known)}"
             return Finding("warning", "Kueue has queues here, and none is the default", fix)
-        return Finding("skipped", "you see no Kueue queue, and named none")
+        return Finding("skipped", "no Kueue queue is visible, and --queue was not given")
 
     def check_quota(self) -> Finding:
         path = f"/api/v1/namespaces/{self._api.namespace}/resourcequotas"
         if (listed := self._api.call("GET", path, absent=(403,))) is None:
             return Finding("skipped", "you may not list the namespace's quotas")
-        needed = self._demand()
+        needed = self._total_resources()
         findings = []
-        # Which pods a quota with scopes counts is for the server to say.
+        # Skip quotas with scopes, as only the server knows which pods they count.
         for quota in listed["items"] or []:
             if quota["spec"].get("scopes") or quota["spec"].get("scopeSelector"):
                 continue
@@ -124,31 +130,38 @@ class Namespace:
             for finding in findings:
                 if finding.state == state:
                     return finding
-        return Finding("ok", "; ".join(each.seen for each in findings) or "none limits its pods")
+        return Finding(
+            "ok", "; ".join(each.seen for each in findings) or "no quota limits its pods"
+        )
 
     def check_manifests(self) -> Finding:
         api = self._api
         options = self._options
-        preflight.require_named(api, options.secrets or (), options.service_account or "", ())
+        preflight.require_referenced_objects(
+            api, options.secrets or (), options.service_account or "", ()
+        )
         for kind in ("Job", "RayCluster"):
             api.create(self._objects[kind], dryRun="All")
         if not api.is_allowed("create", "pods"):
-            return Finding("ok", "the server accepts the RayCluster; you may not try its pods")
-        # The operator would hear of Pod Security or a LimitRange only after `up` has begun to wait.
+            return Finding(
+                "ok", "the server accepts the RayCluster; you lack permission to test its pods"
+            )
+        # Try the pods too. In `up`, Pod Security or a LimitRange rejects them only during the wait.
         for template, _ in self._pods:
             metadata = template["metadata"] | {"name": self.context.plan.name}
             pod = {"apiVersion": "v1", "kind": "Pod", **template, "metadata": metadata}
             try:
                 api.create(pod, dryRun="All")
             except RequestError as error:
-                if "exceeded quota" not in error.detail:  # which comes last, and has its own check
+                # The server tests quotas last, and check_quota reports them.
+                if "exceeded quota" not in error.detail:
                     raise
         return Finding("ok", "the server accepts the RayCluster and its pods")
 
     def check_image(self) -> Finding:
         if not self._options.image and not self._options.registry:
             fix = "--registry HOST/PROJECT to build and push one, or --image"
-            return Finding("warning", "none is named, and `up` needs one", fix)
+            return Finding("warning", "no image or registry is named, and `up` needs one", fix)
         planned = image.planned_image(self.context.source)
         if not self._options.image and self._image:
             return Finding("ok", f"{self._image} has been pushed")
@@ -160,16 +173,19 @@ class Namespace:
         try:
             return Finding("ok", f"{planned} is {registry.digest_of(Reference.parse(planned))}")
         except PublishError as error:
-            fix = "check its name; the pods may still have a way to it that this machine lacks"
+            fix = "check its name; the nodes may be able to pull it even if this machine cannot"
             return Finding("warning", error.message, fix)
 
     def check_job(self) -> Finding:
         if not self._image:
-            fix = "--image REF; or again after an `up` with this --registry"
-            return Finding("skipped", "no registry has the image, and doctor pushes none", fix)
+            fix = "--image REF; or run this again after an `up` with this --registry"
+            return Finding(
+                "skipped", "the image is not in a registry, and doctor does not push", fix
+            )
         return self.trial.run(self._image)
 
-    def _demand(self) -> dict[str, Decimal]:
+    def _total_resources(self) -> dict[str, Decimal]:
+        """Returns the cluster's total of each resource that a quota can limit."""
         total = {"pods": Decimal(sum(count for _, count in self._pods))}
         for template, count in self._pods:
             for container in template["spec"]["containers"]:
@@ -181,16 +197,17 @@ class Namespace:
 def _judge_quota(quota: Object, resource: str, needed: Decimal) -> Finding:
     limit = parse_quantity(quota["spec"]["hard"][resource])
     left = limit - parse_quantity(quota["status"].get("used", {}).get(resource, 0))
+    show = partial(_show_amount, resource)
     seen = (
-        f"{quota['metadata']['name']} has {_amount(resource, left)} of {_amount(resource, limit)} "
-        f"{resource} left, and the cluster takes {_amount(resource, needed)}"
+        f"{quota['metadata']['name']} has {show(left)} of {show(limit)} {resource} left, "
+        f"and the cluster takes {show(needed)}"
     )
     if needed > limit:
-        return Finding("failed", seen, "fewer --nodes, less of each, or a larger quota")
+        return Finding("failed", seen, "fewer --nodes, smaller nodes, or a larger quota")
     if needed > left:
         return Finding("warning", seen, "wait for other pods to end, or ask for less")
     return Finding("ok", seen)
 
 
-def _amount(resource: str, amount: Decimal) -> str:
+def _show_amount(resource: str, amount: Decimal) -> str:
     return show_size(int(amount)) if resource.endswith("memory") else f"{float(amount):g}"

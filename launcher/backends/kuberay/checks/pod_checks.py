@@ -1,4 +1,4 @@
-"""Judges what pod_probe.py saw in each pod. Every function here is pure."""
+"""Turns each pod's report from pod_probe.py into findings. Every function here is pure."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ NETWORK_FIX = "a NetworkPolicy that lets a cluster's pods reach each other on ev
 
 
 def ramdisk(report: Report, wanted: Wanted) -> Finding:
-    base, memory = report.bases("ramdisk")[0], wanted.resources.memory
-    store, usual = (
-        split_memory(memory, 0, WORKER_OVERHEAD, room)[0] for room in (base.free, memory)
-    )
+    """Warns if /dev/shm is too small for an object store of the usual size."""
+    base = report.bases("ramdisk")[0]
+    memory = wanted.resources.memory
+    store = split_memory(memory, 0, WORKER_OVERHEAD, base.free)[0]
+    usual = split_memory(memory, 0, WORKER_OVERHEAD, memory)[0]
     if store < usual:
         seen = f"{base}, so the object store gets {show_size(store)} in place of {show_size(usual)}"
         return Finding("warning", seen, "a pod patch that mounts a larger emptyDir in memory there")
@@ -23,11 +24,13 @@ def ramdisk(report: Report, wanted: Wanted) -> Finding:
 
 
 def disk(report: Report, wanted: Wanted) -> Finding:
+    """Warns if /tmp has little room for spilled objects."""
     fix = "a pod patch that makes the volume `tmp` a larger one"
     return node_checks.room_to_spill(report.bases("disk")[0], wanted, fix)
 
 
 def network(report: Report, wanted: Wanted) -> Finding:
+    """Checks that the pod could fetch a Ray object from another pod."""
     if not (peer := report.value("peer")):
         return Finding("skipped", "there is no other pod to reach")
     if not report.has("fetched"):

@@ -1,4 +1,4 @@
-"""The short cluster of --deep on Kubernetes. Only a real one shows that the operator works."""
+"""Runs a short-lived cluster for `doctor --deep`, the only way to test that the operator works."""
 
 from __future__ import annotations
 
@@ -28,23 +28,27 @@ from launcher.util import paths
 from launcher.util.progress import log
 
 _JOIN_SECONDS = 120
-_OTHER_IMAGE = "an --image that launcher built or one on top of that, and no patch of its command"
-_OTHER_NODES = "a pod patch that selects other nodes"
-# `up` waits for somebody to mend these. A queue, a quota or a busy node is waited for here too.
+_IMAGE_FIX = "use an --image that launcher built or one based on it, and do not patch its command"
+_NODES_FIX = "a pod patch that selects other nodes"
+# Pending reasons that fail the check at once, with their fixes; `up` would keep waiting on them.
+# For any other reason, such as a queue, a quota or a busy node, the check waits too.
 _FAULTS = {
     r"operator running": "ask the administrators whether KubeRay's operator watches this namespace",
     r"^image pull": "check the image's name; a private one needs `imagePullSecrets` in a pod patch",
     r"unsatisfied condition: cuda": "an older cuda-version, or nodes with a newer driver",
-    r"keeps ending|Container\w*Error|OCI runtime": _OTHER_IMAGE,
+    r"keeps ending|Container\w*Error|OCI runtime": _IMAGE_FIX,
 }
 
 
 class Trial:
+    """A trial cluster, and the reports that its pods return."""
+
     def __init__(self, context: CheckContext) -> None:
         self._context = context
         self.reports: list[Report] = []
 
     def run(self, image: str) -> Finding:
+        """Starts the cluster from `image`, waits for its reports, and removes it."""
         with self._context.trial_cluster(self._draft(image)) as (store, statuses):
             assert isinstance(store, ConfigMapStore)
             self._plan = store.plan
@@ -52,6 +56,7 @@ class Trial:
             return self._follow(store, statuses)
 
     def judge(self, judge: Judge) -> Finding:
+        """Applies one node check to every pod's report."""
         if not self.reports:
             return Finding("skipped", "no pod was started")
         return node_checks.judge_all(judge, self.reports, self._wanted)
@@ -60,13 +65,12 @@ class Trial:
         context = self._context
         program = Path(__file__).with_name("pod_probe.py").read_text()
         notes = (paths.shipped("scripts") / "probe-notes.sh").read_text()
+        nodes_given = "nodes" in context.request.explicit_options
         return context.draft_with(
             name=f"doctor-{secrets.token_hex(2)}",
             command=["python", "-c", program, notes, *CUDA_PACKAGES],
             image=image,
-            nodes=context.plan.resources.nodes
-            if "nodes" in context.request.explicit_options
-            else 2,
+            nodes=context.plan.resources.nodes if nodes_given else 2,
             # The time counts from the head's start, when a worker may still be fetching the image.
             time=f"{context.plan.start_timeout + _JOIN_SECONDS}s",
             storage=None,
@@ -77,9 +81,9 @@ class Trial:
     def _follow(self, store: ConfigMapStore, statuses: Iterator[Status]) -> Finding:
         deadline = float("inf")
         for status in statuses:
-            for sign, fix in _FAULTS.items():
-                if re.search(sign, status.reason):
-                    # The pod that it would send the user to is about to go.
+            for pattern, fix in _FAULTS.items():
+                if re.search(pattern, status.reason):
+                    # Drop the advice to read the pod's logs, as the pod is about to be deleted.
                     return Finding("failed", status.reason.partition("; see `kubectl")[0], fix)
             if status.state != "starting" or status.reason:
                 deadline = float("inf")
@@ -95,11 +99,13 @@ class Trial:
             raise error
         found = []
         with suppress(ValueError):
-            last = _saved(store, store.attempt.stdout).strip().rpartition("\n")[2]
+            last = _read_log(store, store.attempt.stdout).strip().rpartition("\n")[2]
             found = [Report.parse(text) for text in json.loads(last)]
         if not found:
-            said = _saved(store, store.attempt.stderr).strip().rpartition("\n")[2]
-            return Finding("failed", f"Ray started, and its driver failed: {said}", _OTHER_IMAGE)
+            last_error = _read_log(store, store.attempt.stderr).strip().rpartition("\n")[2]
+            return Finding(
+                "failed", f"Ray started, and its driver failed: {last_error}", _IMAGE_FIX
+            )
         self._head = found[0].node
         self.reports = [report for report in found if report.has("end")]
         if silent := [report.node for report in found if not report.has("end")]:
@@ -112,11 +118,14 @@ class Trial:
             head = asked.head_group.shape
             asked = replace(asked, cpus=head.cpus, gpus=head.gpus, memory=head.memory)
         environment = Environment("the image", "oci", "", report.value("cuda") or None)
-        return Wanted(self._context.site, asked, environment, other_nodes=_OTHER_NODES)
+        return Wanted(self._context.site, asked, environment, other_nodes=_NODES_FIX)
 
 
 def _all_pods_run(store: ConfigMapStore) -> bool:
-    """A worker waits for its head in an init container, which has then fetched the image."""
+    """Returns whether every pod has a running container, and so has pulled the image.
+
+    Init containers count, because a worker waits for the head in one.
+    """
 
     def runs(status: dict[str, list[dict[str, dict[str, object]]]]) -> bool:
         found = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
@@ -125,7 +134,7 @@ def _all_pods_run(store: ConfigMapStore) -> bool:
     return sum(runs(pod["status"]) for pod in store.pods()) >= store.plan.resources.nodes
 
 
-def _saved(store: ConfigMapStore, file: Path) -> str:
+def _read_log(store: ConfigMapStore, file: Path) -> str:
     text = io.BytesIO()
     LogTail(store, file, text).copy_new_output()
     return text.getvalue().decode(errors="replace")
