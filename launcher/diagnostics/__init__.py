@@ -1,1 +1,1 @@
-"""What the checks of `doctor` share. Each backend says which checks its sites get."""
+"""The parts of `doctor` that all backends share. Each backend chooses the checks for its sites."""

@@ -1,4 +1,4 @@
-"""Runs checks in order, and skips those that an earlier failure has made pointless."""
+"""Runs checks in order, and skips those that depend on a check that failed."""
 
 from __future__ import annotations
 
@@ -40,19 +40,27 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class NamedCheck:
+    """A check that has not been run yet.
+
+    Attributes:
+        name: The name under which its result is shown.
+        run: The function that performs it.
+        after: The checks that it depends on. It is skipped if one of them failed.
+        fix: What to suggest if `run` raises an error that has no hint of its own.
+    """
+
     name: str
     run: Callable[[], Finding]
-    after: Sequence[str] = ()  # it is skipped if one of these failed
-    # For an error that it raises and that has no hint of its own.
-    fix: str = "run it again; if this stays, show it to the site's support"
+    after: Sequence[str] = ()
+    fix: str = "run it again; if it keeps failing, show it to the site's support"
 
 
 def run_checks(
     checks: Iterable[NamedCheck], on_check: Callable[[Check], None] | None = None
 ) -> list[Check]:
-    """Runs each check, and passes its result to `on_check` before it takes the next."""
+    """Runs each check, and passes its result to `on_check` before starting the next."""
     results = []
-    # For each check that failed or was skipped for a failure, the name of the one that failed.
+    # Maps each check that failed, or was skipped because of a failure, to the check that failed.
     causes: dict[str, str] = {}
     for check in checks:
         cause = next((causes[name] for name in check.after if name in causes), "")
@@ -67,7 +75,10 @@ def run_checks(
 
 
 def fix_for(error_text: str, fixes: Mapping[str, str], table: str) -> str:
-    """The fix for a scheduler's refusal: that of the first pattern in `fixes` that matches."""
+    """Returns the fix for the first pattern in `fixes` that matches a scheduler's error.
+
+    If none matches, it points the user to `table` in the site profile.
+    """
     for pattern, fix in fixes.items():
         if re.search(pattern, error_text, re.IGNORECASE):
             return fix

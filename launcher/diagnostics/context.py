@@ -1,4 +1,4 @@
-"""What every check can ask: the request, the plan that `up` would make, and its environment."""
+"""The inputs that checks share: the request, the plan that `up` would make, and the environment."""
 
 from __future__ import annotations
 
@@ -24,9 +24,10 @@ from launcher.state.store import ClusterStore
 from launcher.util.progress import log
 from launcher.util.units import show_size
 
-_PLACEHOLDER = "unused.invalid/any:0"  # passes for a file and for an image
+_PLACEHOLDER = "unused.invalid/any:0"  # valid both as a file name and as an image name
 _FORMAT_NAMES = {"pack": "a tarball", "sif": "a SIF", "oci": "an image"}
-# Starts a cluster, gives its store and its statuses up to its end, and removes it afterwards.
+# A context manager that starts a cluster, yields its store and a stream of its statuses, and
+# removes the cluster on exit.
 TrialCluster = Callable[[Draft], AbstractContextManager[tuple[ClusterStore, Iterator[Status]]]]
 
 
@@ -37,10 +38,12 @@ class Planner(Protocol):
 
 
 class CheckContext:
+    """Computes each input of the checks on first use, so that an error fails only its own check."""
+
     def __init__(
         self, request: Request, deep: bool, plan_cluster: Planner, trial_cluster: TrialCluster
     ) -> None:
-        """The two functions come from `lifecycle`, which this package may not import."""
+        """The two functions are passed in because this package may not import `lifecycle`."""
         self.request = request
         self.site = request.site
         self.host = request.host
@@ -54,7 +57,7 @@ class CheckContext:
 
     @cached_property
     def draft(self) -> Draft:
-        # The environment has its own check, and a fault in it must not hide one in the request.
+        # Plan with a placeholder, so that an error in the environment hides none in the request.
         option = "image" if "image" in self.request.caps.options else "artifact"
         return self.draft_with(None, (), **{option: _PLACEHOLDER})
 
@@ -74,17 +77,19 @@ class CheckContext:
         options = replace(self.request.options, **{"env": None, "artifact": None, **changes})
         explicit = self.request.explicit_options - set(SELECTING)
         request = dataclasses.replace(self.request, options=options, explicit_options=explicit)
-        log.addFilter(_is_warning)  # or it would say that it is asking the site for nodes
+        log.addFilter(_is_warning)  # hides the progress message about requesting nodes
         try:
             return self._plan_cluster(request, name=name, command=command, workdir=f"{IN_PLACE}/")
         finally:
             log.removeFilter(_is_warning)
 
     def request_check(self) -> NamedCheck:
+        """Returns the check that the options fit the site's profile."""
         fix = "other options; `launcher sites SITE` shows the profile"
         return NamedCheck("request", self._check_request, fix=fix)
 
     def environment_check(self, after: Sequence[str] = ()) -> NamedCheck:
+        """Returns the check that the site can run the environment."""
         fix = "another --env or --artifact"
         return NamedCheck("environment", self._check_environment, after, fix)
 
@@ -101,7 +106,7 @@ class CheckContext:
         ]
         known = ", ".join(filter(None, facts))
         seen = f"{found.name} ({known})" if known else found.name
-        seen += f" {found.standing}"
+        seen += f" {found.status}"
         if self.source.found:
             seen += f"; it is {self.source.found.description}"
         return Finding("warning" if found.fix else "ok", seen, found.fix)

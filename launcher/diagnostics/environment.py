@@ -1,4 +1,4 @@
-"""What `up` would run from, as far as that is known without building or fetching anything."""
+"""Describes the environment that `up` would use, without building or downloading anything."""
 
 from __future__ import annotations
 
@@ -30,28 +30,44 @@ from launcher.util.units import MIB
 
 @dataclass(frozen=True)
 class Environment:
-    """A size of 0 and an empty string mean that the value is not known."""
+    """What is known of an environment. A size of 0 or an empty string means unknown.
+
+    Attributes:
+        name: The name of the environment or of its file.
+        format: `pack`, `sif` or `oci`.
+        status: The rest of a sentence about it, such as "is built".
+        cuda: Its version of CUDA, or None if it has no CUDA.
+        size: The bytes of the artifact.
+        unpacked_size: The bytes of a tarball's contents.
+        sha256: The artifact's hash.
+        image_digest: The digest of an OCI image.
+        built_as: The name in its manifest.
+        in_place: Whether it was given as site:PATH, and so needs no copying.
+        fix: What to suggest if its lock file is missing or cannot be used.
+        glibc: The glibc that a tarball needs, if that is newer than the default.
+    """
 
     name: str
     format: str
-    standing: str  # how far it has got, such as "is built"
-    cuda: str | None = ""  # None if it has no CUDA
+    status: str
+    cuda: str | None = ""
     size: int = 0
     unpacked_size: int = 0
     sha256: str = ""
     image_digest: str = ""
-    built_as: str = ""  # the name in its manifest
-    in_place: bool = False  # it is at the site already
+    built_as: str = ""
+    in_place: bool = False
     fix: str = ""
-    glibc: str = ""  # that a tarball needs, if that is newer than usual
+    glibc: str = ""
 
     @property
     def staged_size(self) -> int:
+        """The bytes that it takes on a node. A SIF is not unpacked."""
         return self.size if self.format == "sif" else self.unpacked_size
 
 
 def describe_environment(source: Source) -> Environment:
-    """Raises the error that `up` would, if it is already clear that the site cannot run this."""
+    """Describes `source`. If the site clearly cannot run it, raises the error that `up` would."""
     request = source.request
     if source.spec:
         return _from_spec(source, source.spec)
@@ -78,8 +94,8 @@ def _from_spec(source: Source, spec: Spec) -> Environment:
     try:
         lock = checked_lock(spec)
     except BuildError as error:
-        standing = f"is not known in detail, as {error.message}"
-        return Environment(spec.name, format, standing, fix=error.hint)
+        status = f"is not known in detail, as {error.message}"
+        return Environment(spec.name, format, status, fix=error.hint)
     source.needs.check_versions(spec.name, lock.ray, lock.cuda)
     source.check_glibc(format, lock.glibc)
     folder = cache_for(request) / "builds" / builder.build_key(spec, lock)
@@ -87,8 +103,8 @@ def _from_spec(source: Source, spec: Spec) -> Environment:
     manifest = _read_manifest(HERE, built) if built.exists() else None
     if manifest:
         return _from_manifest(spec.name, manifest, "is built")
-    standing = f"is locked; {builder_name} will build it"
-    return Environment(spec.name, format, standing, lock.cuda, glibc=lock.glibc)
+    status = f"is locked; {builder_name} will build it"
+    return Environment(spec.name, format, status, lock.cuda, glibc=lock.glibc)
 
 
 def _format_to_build(request: Request) -> str:
@@ -100,7 +116,7 @@ def _format_to_build(request: Request) -> str:
 
 
 def _from_file(source: Source, host: Host, path: Path) -> Environment:
-    """The hash is left for `up` to check, as that means reading gigabytes."""
+    """Describes an artifact file. Its hash is not verified, as that would read gigabytes."""
     size = int(host.shell('[[ -f $1 && -r $1 ]] && stat -Lc %s "$1"', path).text or 0)
     if not size:
         raise ArtifactError(f"there is no artifact at {path}")
@@ -121,11 +137,11 @@ def _read_manifest(host: Host, artifact: Path) -> Manifest | None:
     return parse_versioned(data, str(path), Manifest, MANIFEST_VERSION) if data else None
 
 
-def _from_manifest(name: str, manifest: Manifest, standing: str) -> Environment:
+def _from_manifest(name: str, manifest: Manifest, status: str) -> Environment:
     return Environment(
         name=name,
         format=manifest.format,
-        standing=standing,
+        status=status,
         cuda=manifest.cuda,
         size=manifest.size,
         unpacked_size=manifest.unpacked_size,

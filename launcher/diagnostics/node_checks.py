@@ -1,4 +1,4 @@
-"""Judges what scripts/probe.sh saw on each node. Every function here is pure."""
+"""Turns each node's report from scripts/probe.sh into findings. Every function here is pure."""
 
 from __future__ import annotations
 
@@ -13,15 +13,16 @@ from launcher.diagnostics.checklist import Finding
 from launcher.diagnostics.environment import Environment
 from launcher.node.constants import RAY_NEEDS, SMALLEST_STORE, limits_needed, release_of
 from launcher.sites import Site
-from launcher.util.units import counted, show_size
+from launcher.util.units import GIB, ceil_div, counted, show_size
 
-_LONGEST_BASE = 16  # Ray's sockets go under it
-_OLDEST_GPU_FOR_CUDA_13 = [7, 5]
+_LONGEST_BASE = 16  # Ray's sockets go under this folder, and a socket's path must be short
+_OLDEST_GPU_FOR_CUDA_13 = [7, 5]  # as a compute capability
+_MAX_FINDINGS_SHOWN = 3
 
 
 @dataclass(frozen=True)
 class Report:
-    """Lines of a key and its values, with tabs between them."""
+    """One node's report. Each line has a key and its values, separated by tabs."""
 
     lines: list[list[str]]
 
@@ -43,6 +44,7 @@ class Report:
         return bool(self.rows(key))
 
     def bases(self, kind: str) -> list[Base]:
+        """Returns the node's usable folders of one kind, `ramdisk` or `disk`, best first."""
         return [
             Base(path, int(free) * 1024, in_ram == "1", runs == "1")
             for path, free, in_ram, runs in self.rows(kind)
@@ -57,11 +59,13 @@ class Wanted:
     resources: Resources
     environment: Environment
     one_host: bool = False
-    other_nodes: str = "another --partition"  # how a user gets nodes of another kind
+    other_nodes: str = "another --partition"  # the fix that selects nodes of another kind
 
 
 @dataclass(frozen=True)
 class Base:
+    """A folder on a node, such as /dev/shm, in which a job can make its private folder."""
+
     path: str
     free: int
     in_ram: bool
@@ -77,7 +81,7 @@ Judge = Callable[[Report, Wanted], Finding]
 def judge_all(
     judge: Judge, reports: Sequence[Report], wanted_of: Callable[[Report], Wanted]
 ) -> Finding:
-    """The worst that any node has to say, with the nodes that say it."""
+    """Applies `judge` to every report, and returns the worst finding with the nodes it is for."""
     nodes: dict[Finding, list[str]] = {}
     for report in reports:
         nodes.setdefault(judge(report, wanted_of(report)), []).append(report.node)
@@ -85,13 +89,21 @@ def judge_all(
     worst = min(nodes, key=lambda finding: order.index(finding.state))
     if worst.state == "skipped":
         return worst
-    alike = [f"{', '.join(at)}: {f.seen}" for f, at in nodes.items() if f.state == worst.state]
-    more = [f"and {len(alike) - 3} more"] * (len(alike) > 3)
-    return worst._replace(seen="; ".join(alike[:3] + more))
+    lines = [
+        f"{', '.join(names)}: {finding.seen}"
+        for finding, names in nodes.items()
+        if finding.state == worst.state
+    ]
+    shown = lines[:_MAX_FINDINGS_SHOWN]
+    if len(lines) > len(shown):
+        shown.append(f"and {len(lines) - len(shown)} more")
+    return worst._replace(seen="; ".join(shown))
 
 
 def system(report: Report, wanted: Wanted) -> Finding:
-    machine, libc = report.value("machine"), report.value("libc")
+    """Checks the node's architecture, its glibc, and the programs that staging needs."""
+    machine = report.value("machine")
+    libc = report.value("libc")
     if machine != TARGET.machine:
         return Finding("failed", f"it is {machine}, and not {TARGET.shown}", "another --partition")
     if missing := report.value("missing").split():
@@ -105,33 +117,39 @@ def system(report: Report, wanted: Wanted) -> Finding:
 
 
 def ramdisk(report: Report, wanted: Wanted) -> Finding:
-    found, memory = wanted.environment, wanted.resources.memory
-    size, rams = found.staged_size, report.bases("ramdisk")
-    needs = f"{found.name} takes {show_size(size) if size else 'room that is not known yet'}"
+    """Checks that the environment fits in RAM, or else on a local disk, as stage.sh would."""
+    environment = wanted.environment
+    memory = wanted.resources.memory
+    size = environment.staged_size
+    needs = f"{environment.name} takes {show_size(size) if size else 'room that is not known yet'}"
 
     def obstacle(base: Base, room: int) -> str:
-        if found.format != "sif" and not base.runs_programs:
+        if environment.format != "sif" and not base.runs_programs:
             return f"programs cannot be run from {base.path}"
         return f"{base}, and {show_size(room)} are needed" if base.free < room else ""
 
-    fix = "name another folder under `ramdisk` in the site profile"
-    if too_little_memory := size + RAY_NEEDS > memory:
+    too_little_memory = size + RAY_NEEDS > memory
+    if too_little_memory:
         why = f"{needs}, which would leave Ray too little of the job's {show_size(memory)}"
-        fix = f"--memory {-(-(size + RAY_NEEDS) // 2**30)}G or more"
+        fix = f"--memory {ceil_div(size + RAY_NEEDS, GIB)}G or more"
     else:
-        obstacles = [obstacle(base, size + 2 * SMALLEST_STORE) for base in rams]
-        if "" in obstacles:
-            return Finding("ok", f"{rams[obstacles.index('')]}; {needs}")
-        why = (
-            ", ".join(obstacles) or f"there is no usable one among {', '.join(wanted.site.ramdisk)}"
-        )
+        obstacles = []
+        for base in report.bases("ramdisk"):
+            problem = obstacle(base, size + 2 * SMALLEST_STORE)
+            if not problem:
+                return Finding("ok", f"{base}; {needs}")
+            obstacles.append(problem)
+        candidates = ", ".join(wanted.site.ramdisk)
+        why = ", ".join(obstacles) or f"there is no usable ramdisk among {candidates}"
+        fix = "name another folder under `ramdisk` in the site profile"
     for base in report.bases("disk"):
         if not obstacle(base, size) and not (base.in_ram and too_little_memory):
             return Finding("warning", f"{why}, so `up` stages to {base.path}", fix)
-    return Finding("failed", f"{why}, and no local disk will do either", fix)
+    return Finding("failed", f"{why}, and no local disk can hold it either", fix)
 
 
 def disk(report: Report, wanted: Wanted) -> Finding:
+    """Checks that the node has a local folder for Ray's sockets and spilled objects."""
     bases = report.bases("disk") + report.bases("ramdisk")
     fix = "name a local disk under `disk` in the site profile"
     if all(len(base.path) > _LONGEST_BASE for base in bases):
@@ -141,37 +159,45 @@ def disk(report: Report, wanted: Wanted) -> Finding:
         )
         return Finding("failed", seen, fix)
     if bases[0].in_ram:
-        return Finding("warning", "there is none, so objects spill to the site's folder", fix)
+        return Finding(
+            "warning", "there is no local disk, so objects spill to the site's folder", fix
+        )
     return room_to_spill(bases[0], wanted, fix)
 
 
 def room_to_spill(base: Base, wanted: Wanted, fix: str) -> Finding:
+    """Warns if `base` has less free space than a quarter of the node's memory."""
     if base.free < wanted.resources.memory // 4:
         return Finding("warning", f"{base}, which is little for spilled objects", fix)
     return Finding("ok", str(base))
 
 
 def network(report: Report, wanted: Wanted) -> Finding:
+    """Checks that the node has the profile's interface, and could connect to the next node."""
     if wanted.one_host:
-        return Finding("skipped", "a local cluster listens on loopback alone")
-    interface, own = wanted.site.interface, [name for name, _ in report.rows("address")]
+        return Finding("skipped", "a local cluster listens only on loopback")
+    interface = wanted.site.interface
+    own = [name for name, _ in report.rows("address")]
     if interface and interface not in own:
         fix = f"{' or '.join(dict.fromkeys(own)) or 'nothing'} for `interface` in the site profile"
         return Finding("failed", f"the interface {interface} has no IPv4 address", fix)
     if not report.has("peer"):
         return Finding("skipped", "there is no other node to reach")
-    peer, answers = report.value("peer"), report.rows("answer")
-    if reached := next((address for address, said in answers if said == "reached"), ""):
-        return Finding("ok", f"reaches {peer} at {reached}" + (interface and f" on {interface}"))
-    if knocked := next((address for address, said in answers if said == "present"), ""):
-        seen = f"{peer} answers at {knocked}, but has no perl to listen with, so no port was tried"
-        return Finding("warning", seen, "`launcher up --nodes 2 -- true` tells")
-    tried = ", ".join(f"{address} ({said})" for address, said in answers)
+    peer = report.value("peer")
+    answers = report.rows("answer")
+    if reached := next((address for address, answer in answers if answer == "reached"), ""):
+        on_interface = f" on {interface}" if interface else ""
+        return Finding("ok", f"reaches {peer} at {reached}{on_interface}")
+    if refusing := next((address for address, answer in answers if answer == "present"), ""):
+        seen = f"{peer} answers at {refusing}, but has no perl to listen with, so no port was tried"
+        return Finding("warning", seen, "`launcher up --nodes 2 -- true` tests the connection")
+    tried = ", ".join(f"{address} ({answer})" for address, answer in answers)
     fix = "another `interface` in the site profile, or ask the site about a firewall between nodes"
     return Finding("failed", f"cannot reach {peer}: {tried or 'it has no IPv4 address'}", fix)
 
 
 def container(report: Report, wanted: Wanted) -> Finding:
+    """Checks that the node's Apptainer can run a SIF."""
     if wanted.environment.format != "sif":
         return Finding("skipped", "only a SIF needs Apptainer")
     version = report.value("apptainer")
@@ -190,9 +216,12 @@ def container(report: Report, wanted: Wanted) -> Finding:
 
 
 def limits(report: Report, wanted: Wanted) -> Finding:
-    needs, seen = limits_needed(wanted.resources.cpus), []
+    """Checks the node's hard limits on open files and processes."""
+    needs = limits_needed(wanted.resources.cpus)
+    seen = []
     for flag, what in (("-n", "open files"), ("-u", "processes")):
-        hard, needed = report.value(f"ulimit{flag}"), needs[flag]
+        hard = report.value(f"ulimit{flag}")
+        needed = needs[flag]
         if hard.isdecimal() and int(hard) < needed:
             return Finding(
                 "failed",
@@ -204,7 +233,10 @@ def limits(report: Report, wanted: Wanted) -> Finding:
 
 
 def gpu(report: Report, wanted: Wanted) -> Finding:
-    asked, name, cuda = wanted.resources, wanted.environment.name, wanted.environment.cuda
+    """Checks that the node has its GPUs, and that they and the driver support this CUDA."""
+    asked = wanted.resources
+    name = wanted.environment.name
+    cuda = wanted.environment.cuda
     if not asked.gpus:
         return Finding("skipped", "no GPU was asked for", "--gpus 1")
     if not ACCELERATORS[asked.gpu_vendor].runs_cuda:
@@ -225,17 +257,20 @@ def gpu(report: Report, wanted: Wanted) -> Finding:
     if not cuda:
         fix = "`launcher lock`, or an artifact with its manifest"
         return Finding("warning", f"{seen}, and the CUDA of {name} is not known", fix)
-    major, has = release_of(cuda)[0], f"{name} has CUDA {cuda}"
+    major = release_of(cuda)[0]
+    has = f"{name} has CUDA {cuda}"
     # Any driver of a major version runs all of that version's libraries, and older ones.
     if major > release_of(match[1])[0]:
         fix = f"cuda-version={match[1]} and packages built for it, or {elsewhere}"
         return Finding("failed", f"{seen}, but {has}", fix)
-    if major >= 13 and any([] < release_of(each[2]) < _OLDEST_GPU_FOR_CUDA_13 for each in gpus):
+    capabilities = [release_of(capability) for _, _, capability in gpus]
+    if major >= 13 and any(each and each < _OLDEST_GPU_FOR_CUDA_13 for each in capabilities):
         fix = f"cuda-version=12.9 and packages built for it, or {elsewhere}"
         return Finding("failed", f"{seen}, but {has}, which has dropped this GPU", fix)
     return Finding("ok", f"{seen}; {has}")
 
 
+# Each function's name is the name of its check in the output of `doctor`.
 JUDGES: dict[str, Judge] = {
     judge.__name__: judge for judge in (system, ramdisk, disk, network, container, limits, gpu)
 }

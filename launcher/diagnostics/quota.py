@@ -25,7 +25,8 @@ beegfs-ctl)
 quota) ask user quota --verbose --no-wrap --raw-grace --filesystem-list "$2" ;;
 esac"""
 _TOOLS = {"lustre": "lfs", "beegfs": "beegfs-ctl", "gpfs": ""}
-# Used, soft, hard and grace: for KiB, then for files. A star marks an excess, brackets a guess.
+# The columns are used, soft, hard and grace, first for KiB and then for files. A star marks an
+# exceeded limit, and brackets mark an estimate.
 _AMOUNTS = r"\[?(\d+)\]?\*?\s+(\d+|-)\s+(\d+|-)\s+(\S+)"
 _COLUMNS = re.compile(rf"(?<!\S){_AMOUNTS}\s+{_AMOUNTS} *$", re.M)
 # BeeGFS counts bytes. The first row is that of the default storage pool.

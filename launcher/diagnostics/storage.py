@@ -1,4 +1,4 @@
-"""The checks of the site's folder. They make nothing that stays, and allocate no workspace."""
+"""Checks the site's folder, without leaving files behind or allocating a workspace."""
 
 from __future__ import annotations
 
@@ -18,16 +18,19 @@ from launcher.staging.site_folder import SiteFolder
 from launcher.util.units import GIB, MIB, show_size
 
 _DAY = 86400
-# For an environment that is not built yet: the SIFs of ray-cpu and ray-cuda, rounded up.
-_USUAL_SIZE, _USUAL_CUDA_SIZE = 256 * MIB, 3 * GIB
-# For a cluster's folder, with Ray's logs.
-_RECORD_SIZE, _RECORD_FILES = 10 * MIB, 500
-_NEAREST = """folder=$1
+# Estimates for an environment that is not built yet: the SIFs of ray-cpu and ray-cuda, rounded up.
+_USUAL_SIZE = 256 * MIB
+_USUAL_CUDA_SIZE = 3 * GIB
+# Estimates for a cluster's folder, including Ray's logs.
+_CLUSTER_SIZE = 10 * MIB
+_CLUSTER_FILES = 500
+_FIND_EXISTING_PARENT = """folder=$1
 until [[ -e $folder || -L $folder ]]; do folder=$(dirname "$folder"); done
 printf %s "$folder" """
-_WRITE = """file=$(mktemp "$1/.launcher-doctor-XXXXXX") || exit
+_TEST_WRITE = """file=$(mktemp "$1/.launcher-doctor-XXXXXX") || exit
 trap 'rm -f "$file"' EXIT
 dd if=/dev/zero of="$file" bs=4k count=1 conv=fsync status=none"""
+_USE_ANOTHER_FOLDER = "name another folder as `scratch` in a profile of your own"
 _NO_WORKSPACE = Finding("skipped", "there is no workspace yet")
 
 
@@ -39,11 +42,13 @@ class FileSystem:
 
 
 class StorageChecks:
+    """The checks of the workspace, write access, free space and quotas of the site's folder."""
+
     def __init__(self, context: CheckContext) -> None:
-        self._context, self._host = context, context.host
+        self._context = context
+        self._host = context.host
         self._folder = SiteFolder.of(context.request)
         self.has_workspaces = bool(self._folder.rules.name)
-        self._elsewhere = "name another folder as `scratch` in a profile of your own"
 
     @cached_property
     def root(self) -> Path | None:
@@ -51,10 +56,14 @@ class StorageChecks:
 
     @cached_property
     def nearest(self) -> Path | None:
-        """The site's folder, or else the one in which `up` would begin to make it."""
+        """The site's folder if it exists, and otherwise its nearest parent that does."""
         if not self.root:
             return None
-        return Path(self._host.check_output(_NEAREST, self.root).decode(errors="surrogateescape"))
+        return Path(
+            self._host.check_output(_FIND_EXISTING_PARENT, self.root).decode(
+                errors="surrogateescape"
+            )
+        )
 
     def check_workspace(self) -> Finding:
         rules = self._folder.rules
@@ -63,10 +72,11 @@ class StorageChecks:
         if not self.root:
             if not self._host.has_program(rules.allocate[0]):
                 seen = f"there is no workspace {rules.name}, and no {rules.allocate[0]}"
-                return Finding("failed", seen, f"--workspace NAME, or {self._elsewhere}")
+                return Finding("failed", seen, f"--workspace NAME, or {_USE_ANOTHER_FOLDER}")
             return Finding("ok", f"`up` will allocate {rules.name} for {rules.days} days")
         workspace = workspaces.describe(self._host, rules, self.root.parent)
-        left, walltime = workspace.seconds_left(), 0
+        left = workspace.seconds_left()
+        walltime = 0
         with suppress(LauncherError):  # the request's own check reports it
             walltime = self._context.plan.resources.time or 0
         if left is None or left > walltime + _DAY:
@@ -80,11 +90,16 @@ class StorageChecks:
         if not self.nearest:
             return _NO_WORKSPACE
         exists = self.nearest == self.root
-        if (done := self._host.shell(_WRITE, self.nearest)).code:
-            cause = done.error_text.rpartition(": ")[2]
-            seen = f"cannot write to {self.nearest}" + f" to make {self.root}" * (not exists)
+        result = self._host.shell(_TEST_WRITE, self.nearest)
+        if result.code:
+            cause = result.error_text.rpartition(": ")[2]
+            seen = f"cannot write to {self.nearest}"
+            if not exists:
+                seen += f" to make {self.root}"
             is_full = re.search("space|quota", cause, re.I)
-            fix = "delete files there, or " * bool(is_full) + self._elsewhere
+            fix = (
+                f"delete files there, or {_USE_ANOTHER_FOLDER}" if is_full else _USE_ANOTHER_FOLDER
+            )
             return Finding("failed", f"{seen}: {cause}", fix)
         return Finding("ok", f"{self.root} {'is writable' if exists else 'can be made'}")
 
@@ -95,49 +110,54 @@ class StorageChecks:
         seen = f"{found.mount} ({found.kind}) has {show_size(found.free)} free"
         if short := self._shortage(seen, found.free):
             return short
-        return Finding("ok", f"{seen}; {self._needs}")
+        return Finding("ok", f"{seen}; {self._needs_text}")
 
     def check_quota(self) -> Finding:
         if not self.nearest:
             return _NO_WORKSPACE
-        kind, mount = self._file_system.kind, self._file_system.mount
+        kind = self._file_system.kind
+        mount = self._file_system.mount
         if not (tool := quota.tool_for(kind)):
             return Finding("skipped", f"launcher cannot read the quotas of {kind}")
         if not self._host.has_program(tool):
-            return Finding("skipped", f"there is no `{tool}` to ask")
+            return Finding("skipped", f"`{tool}` is not installed")
         answers = quota.ask(self._host, self.nearest, mount, tool)
         quotas = quota.parse(answers)
         if not quotas and not re.search(r"no quota enabled|: none$", answers, re.M):
-            said = re.sub(r"(?m)^@ .*", "", answers).split("\n\n")[0].strip()[:200]
-            return Finding("skipped", f"`{tool}` does not tell: {said or 'it says nothing'}")
-        findings = [self._judge(each) for each in quotas if each.soft or each.hard]
+            output = re.sub(r"(?m)^@ .*", "", answers).split("\n\n")[0].strip()[:200]
+            return Finding(
+                "skipped", f"`{tool}` reports no quota: {output or 'it printed nothing'}"
+            )
+        findings = [self._judge_quota(each) for each in quotas if each.soft or each.hard]
         for state in ("failed", "warning"):
             if worst := next((each for each in findings if each.state == state), None):
                 return worst
         return Finding("ok", "; ".join(each.seen for each in findings) or f"none on {mount}")
 
-    def _judge(self, found: quota.Quota) -> Finding:
+    def _judge_quota(self, found: quota.Quota) -> Finding:
         show = "{:,}".format if found.of_files else show_size
         limit = found.enforced or found.soft
         seen = f"the {found.whose} has used {show(found.used)} of {show(limit)}"
-        seen += " files" * found.of_files
+        if found.of_files:
+            seen += " files"
         fix = "delete or archive files there, or ask the site for a larger quota"
         left = found.enforced - found.used
-        if found.enforced and found.of_files and left < _RECORD_FILES:
+        if found.enforced and found.of_files and left < _CLUSTER_FILES:
             return Finding("failed" if left <= 0 else "warning", seen, fix)
         if found.enforced and not found.of_files and (short := self._shortage(seen, left)):
             return short._replace(fix=fix)
-        more = _RECORD_FILES if found.of_files else self._needed
+        more = _CLUSTER_FILES if found.of_files else self._bytes_needed
         if found.soft and found.used + more > found.soft:
             return Finding("warning", f"{seen}, and the soft limit is {show(found.soft)}", fix)
         return Finding("ok", seen)
 
     def _shortage(self, seen: str, room: int) -> Finding | None:
-        if room >= self._needed:
+        """Returns a finding if `room` is too small. It is a warning if the size is an estimate."""
+        if room >= self._bytes_needed:
             return None
-        is_sure = self._context.environment.size or room < _RECORD_SIZE
-        fix = f"delete files there, or {self._elsewhere}"
-        return Finding("failed" if is_sure else "warning", f"{seen}; {self._needs}", fix)
+        is_sure = self._context.environment.size or room < _CLUSTER_SIZE
+        fix = f"delete files there, or {_USE_ANOTHER_FOLDER}"
+        return Finding("failed" if is_sure else "warning", f"{seen}; {self._needs_text}", fix)
 
     @cached_property
     def _is_at_site(self) -> bool:
@@ -147,19 +167,18 @@ class StorageChecks:
         return found.in_place or bool(copies)
 
     @property
-    def _needed(self) -> int:
+    def _bytes_needed(self) -> int:
         found = self._context.environment
         size = found.size or (_USUAL_CUDA_SIZE if found.cuda else _USUAL_SIZE)
-        return _RECORD_SIZE + (0 if self._is_at_site else size)
+        return _CLUSTER_SIZE + (0 if self._is_at_site else size)
 
     @property
-    def _needs(self) -> str:
+    def _needs_text(self) -> str:
         found = self._context.environment
+        size = show_size(self._bytes_needed)
         if self._is_at_site:
-            return (
-                f"{found.name} is at the site, and a cluster's logs need {show_size(self._needed)}"
-            )
-        return f"{found.name} {'needs' if found.size else 'may need'} {show_size(self._needed)}"
+            return f"{found.name} is at the site, and a cluster's logs need {size}"
+        return f"{found.name} {'needs' if found.size else 'may need'} {size}"
 
     @cached_property
     def _file_system(self) -> FileSystem:

@@ -1,4 +1,4 @@
-"""Calls qstat and reads its answers, whose JSON is often malformed."""
+"""Runs qstat and parses its output, whose JSON is often malformed."""
 
 from __future__ import annotations
 
@@ -15,28 +15,28 @@ Attributes = dict[str, str]
 # The exit codes of qstat and qdel for a job that is over, and for one that PBS does not know.
 FINISHED = 35
 UNKNOWN = 153
-# A job's name, and then its attributes, are known by their indent: in JSON, and in plain text.
+# These match a job's id and its attributes by their indentation, in JSON and in plain text.
 _JOB = re.compile(r'(?:(?: {8}|\t\t)"([^"]+)":\s*\{|Job Id: (\S+))\s*')
 _ATTRIBUTE = re.compile(r'(?: {12}|\t{3})"(\w+)":\s*"?(.*?)"?,?\s*| {4}([\w.]+) = (.*)')
-_BY_EXIT_STATUS: dict[str, EndReason] = {
+_END_REASONS: dict[str, EndReason] = {
     "-29": "walltime",
     "-27": "memory",
     "-26": "memory",
     "-14": "node-failure",
     "-20": "node-failure",
 }
-_NEVER = r"Can Never Run|job held, too many failed attempts"
+_UNSCHEDULABLE = r"Can Never Run|job held, too many failed attempts"
 
 
 def look_up(host: Host, job: str) -> Attributes:
-    """A job's attributes. There are none once PBS has forgotten it."""
+    """Returns a job's attributes, or {} if PBS has forgotten it. May raise SchedulerError."""
     history: list[str] = []
     result = host.run(["qstat", "-f", "-F", "json", job])
     if result.code == FINISHED:
         history = ["-x"]
         result = host.run(["qstat", *history, "-f", "-F", "json", job])
     if (found := attributes_in(result, job)) is None and result.code in (0, 2):
-        # Before version 14 there is no JSON.
+        # PBS before version 14 has no JSON output.
         result = host.run(["qstat", *history, "-f", "-w", job])
         found = attributes_in(result, job)
     if found is None:
@@ -45,7 +45,11 @@ def look_up(host: Host, job: str) -> Attributes:
 
 
 def attributes_in(result: CommandResult, job: str) -> Attributes | None:
-    """Empty if PBS says that the job is over or unknown. None if the answer does not tell."""
+    """Returns a job's attributes from qstat's output.
+
+    The result is empty if PBS says that the job is finished or unknown, and None if the output
+    says nothing about the job.
+    """
     number = job.partition(".")[0]
     for name, attributes in parse(result.text).items():
         if name.partition(".")[0] == number and "job_state" in attributes:
@@ -55,6 +59,7 @@ def attributes_in(result: CommandResult, job: str) -> Attributes | None:
 
 
 def parse(text: str) -> dict[str, Attributes]:
+    """Returns each job's attributes by its id. What is not valid JSON is read line by line."""
     with suppress(ValueError, AttributeError):
         jobs = json.loads(text, strict=False).get("Jobs", {})
         return {name: {key: str(value) for key, value in job.items()} for name, job in jobs.items()}
@@ -69,9 +74,10 @@ def parse(text: str) -> dict[str, Attributes]:
 
 
 def job_from(attributes: Attributes) -> JobState:
+    """Converts a job's attributes to its state. A job with no attributes has ended."""
     state = attributes.get("job_state", "F")
     comment = attributes.get("comment", "")
-    end_reason = _BY_EXIT_STATUS.get(attributes.get("Exit_status", ""))
+    end_reason = _END_REASONS.get(attributes.get("Exit_status", ""))
     if not end_reason and (attributes.get("substate") == "91" or "terminated" in comment):
         end_reason = "cancelled"
     moved_and_over = state == "M" and attributes.get("substate") in ("91", "92", "93")
@@ -80,5 +86,5 @@ def job_from(attributes: Attributes) -> JobState:
         return JobState("ended", f"exit status {status}" if status else "", end_reason)
     if state in ("Q", "H", "W", "T", "M"):
         reason = comment.removeprefix("Not Running: ") or ("held" if state == "H" else "")
-        return JobState("queued", reason, unschedulable=bool(re.match(_NEVER, comment)))
+        return JobState("queued", reason, unschedulable=bool(re.match(_UNSCHEDULABLE, comment)))
     return JobState("running", state, end_reason)

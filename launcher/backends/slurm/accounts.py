@@ -10,26 +10,26 @@ from launcher.hosts import Host
 
 
 def enforced_limits(host: Host) -> str:
-    """Slurm's setting AccountingStorageEnforce. It is empty if Slurm does not show it."""
+    """Returns Slurm's AccountingStorageEnforce setting, or "" if Slurm does not show it."""
     settings = host.run(["scontrol", "show", "config"]).text
     found = re.search(r"^AccountingStorageEnforce *= *(\S*)", settings, re.MULTILINE)
     return found[1] if found else ""
 
 
 def account_of(context: CheckContext) -> str:
-    """The account that the job names. It is empty for the user's default."""
+    """Returns the account that the job asks for, or "" if it uses the user's default."""
     named = context.plan.resources.account or context.host.environ.get("SBATCH_ACCOUNT")
     return named or profile_directive(context, "account")
 
 
 def partition_of(context: CheckContext) -> str:
-    """The partition that the job names. It is empty for Slurm's default."""
+    """Returns the partition that the job asks for, or "" if it uses Slurm's default."""
     named = profile_directive(context, "partition") or context.plan.resources.partition
     return named or context.host.environ.get("SBATCH_PARTITION", "")
 
 
 def profile_directive(context: CheckContext, option: str) -> str:
-    """The value that the profile's own directives give to an option of sbatch."""
+    """Returns the value of an sbatch option in the profile's `directives`, or "" if it is unset."""
     directives = " ".join(context.site.rules(SlurmRules).directives)
     found = re.findall(rf"--{option}[= ](\S+)", directives)
     return str(found[-1]) if found else ""

@@ -1,6 +1,6 @@
-"""Tells a request that no node fits from one whose nodes are out of service for now.
+"""Distinguishes a request that no node can satisfy from one whose nodes are temporarily down.
 
-`sbatch --test-only` refuses both in the same words, and Slurm would queue the second.
+`sbatch --test-only` rejects both with the same message, though Slurm would queue the second.
 """
 
 from __future__ import annotations
@@ -17,9 +17,10 @@ _IN_SERVICE = r"(idle|allocated|mixed|completing|planned)[^*$]*"
 
 
 def outage(host: Host, partition: str, asked: Resources) -> str:
-    """Empty unless the request would fit with all of the partition's nodes in service."""
+    """Describes the outage if the request would fit but for nodes that are down, or returns ""."""
     listed = call(host, "sinfo", "--all", "--noheader", "--exact", "-o%P|%D|%c|%m|%G|%T")
-    fitting, states = 0, dict[str, int]()
+    fitting = 0
+    states: dict[str, int] = {}  # how many of the fitting nodes are in each unusable state
     for name, count, cpus, memory, gres, state in re.findall(
         r"^(.*)\|(\d+)\|(\d+)\|(\d+)\|(.*)\|(.*)$", listed, re.M
     ):

@@ -144,7 +144,7 @@ def test_the_answers_of_lustre_and_beegfs():
         ("600000* 524288 1048576 99999999999 5 0 0 0", "warning", "the soft limit is 512M"),
         ("600000* 524288 1048576 1000 5 0 0 0", "failed", "586M of 512M"),
         ("1024 0 0 0 9000* 0 9000 0", "failed", "9,000 of 9,000 files"),
-        ("is not to be had", "skipped", "does not tell"),
+        ("is not to be had", "skipped", "reports no quota"),
     ],
 )
 def test_a_quota_is_held_against_the_artifact(tmp_path, monkeypatch, row, state, said):
