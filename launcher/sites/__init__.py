@@ -1,4 +1,4 @@
-"""A site is data: the model of a profile, and the profiles that ship with launcher."""
+"""The model of a site profile, and the profiles that ship with launcher."""
 
 from launcher.sites.model import Partition, Site
 

@@ -24,9 +24,11 @@ class Profiles:
     from_plugins: Sequence[Path] = ()
 
     def names(self) -> list[str]:
+        """Returns the name of every known site, sorted."""
         return sorted({path.stem for path in self._files()})
 
     def load(self, reference: str | Path) -> Site:
+        """Loads a profile by name or path. Raises ConfigError if it is unknown or not valid."""
         path = self._find(str(reference), Path.cwd(), [])
         site = msgspec.convert({**self._merged(path, []), "name": path.stem}, self.model)
         if not site.backend:
@@ -35,7 +37,7 @@ class Profiles:
         return site
 
     def _files(self) -> list[Path]:
-        """Where two have the same name, the first wins."""
+        """Returns every profile's path. Of two with the same name, the earlier takes precedence."""
         folders = [paths.config_dir() / "sites", Path(__file__).parent]
         found = [path for folder in folders for path in folder.glob("[!.]*.toml")]
         return [*found, *self.from_plugins]
@@ -57,7 +59,7 @@ class Profiles:
         for path in found:
             if path.resolve() not in seen:
                 return path
-        raise ConfigError(f"{seen[-1]} extends {reference!r}, and so in the end itself")
+        raise ConfigError(f"{seen[-1]} extends {reference!r}, which makes a cycle")
 
     def _merged(self, path: Path, seen: list[Path]) -> dict[str, Any]:
         document = read_toml(path, self.model)

@@ -1,7 +1,7 @@
-"""What a site profile can say. docs/sites.md describes each key.
+"""The keys of a site profile. docs/sites.md describes each of them.
 
-A profile keeps sizes and times as they were typed, since `launcher sites` shows them so. The rest
-of launcher reads them through properties, as bytes and seconds.
+Sizes and times are stored as they were typed, because `launcher sites` shows them that way. Other
+code reads them through properties, as bytes and seconds.
 """
 
 from __future__ import annotations
@@ -22,10 +22,10 @@ from launcher.util.units import parse_size, parse_time
 
 RulesT = TypeVar("RulesT", bound=msgspec.Struct)
 Count = Annotated[int, msgspec.Meta(ge=1)]
-# A number is let through so that parse_size and parse_time can say which unit it lacks.
+# A bare number is accepted here so that parse_size and parse_time can report the missing unit.
 Quantity = str | int
 GpuVendor = Literal["nvidia", "amd"]
-# These enter a directive, whose quoting differs from a shell's and from one release to the next.
+# Values that go into a scheduler directive must need no quoting, as its rules vary by release.
 PLAIN_WORD = r"^[A-Za-z0-9_.+@,:/=-]*\Z"
 Plain = Annotated[str, msgspec.Meta(pattern=PLAIN_WORD)]
 Directive = Annotated[str, msgspec.Meta(pattern=r"^-[^\r\n]*\Z")]
@@ -33,17 +33,17 @@ Command = Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
 
 
 def in_bytes(size: Quantity | None) -> int:
-    """A size as it was typed, in bytes. It is 0 if the size was left out."""
+    """Converts a size such as `8G` to bytes, and None to 0."""
     return 0 if size is None else parse_size(str(size))
 
 
 def in_seconds(time: Quantity | None) -> int:
-    """A time as it was typed, in seconds. It is 0 if the time was left out."""
+    """Converts a time such as `1h30m` to seconds, and None to 0."""
     return 0 if time is None else parse_time(str(time))
 
 
 class Partition(msgspec.Struct, frozen=True):
-    """The limits of one partition or queue. What is left out is left to the scheduler."""
+    """The limits of one partition or queue. Only the scheduler checks a limit that is left out."""
 
     cpus: Count | None = None
     memory: Quantity | None = None
@@ -107,7 +107,7 @@ class Defaults(msgspec.Struct, frozen=True):
 class Size(msgspec.Struct, frozen=True):
     """A named size for one node, as in `--size small`.
 
-    It shrinks to what a node has. If its memory is left out, that follows from its CPUs.
+    It is reduced if the site's nodes are smaller. The default memory is proportional to the CPUs.
     """
 
     cpus: Count | None = None
@@ -191,15 +191,15 @@ class Site(msgspec.Struct, frozen=True):
         return in_bytes(self.snapshot_limit)
 
     def rules(self, kind: type[RulesT]) -> RulesT:
-        """The profile's table for one backend, found by the class that describes it."""
+        """Returns the profile's table for one backend, given the class that describes the table."""
         return next(table for table in msgspec.structs.astuple(self) if type(table) is kind)
 
     def load_modules_command(self) -> str:
-        """The line of bash that loads the profile's modules. It is empty if there are none."""
+        """Returns the line of bash that loads the profile's modules, or "" if there are none."""
         return f"module load {shlex.join(self.modules)} || exit 125" if self.modules else ""
 
     def scratch_dir(self, environ: Mapping[str, str] = os.environ) -> Path | None:
-        """The first entry of `scratch` whose variables are all set."""
+        """Returns the first entry of `scratch` whose environment variables are all set, or None."""
         variables = {name: value for name, value in environ.items() if value}
         variables.setdefault("USER", environ.get("LOGNAME") or paths.home(environ).name)
         for candidate in self.scratch:
@@ -213,21 +213,22 @@ class Site(msgspec.Struct, frozen=True):
         return None
 
     def uses_workspace(self, environ: Mapping[str, str]) -> bool:
+        """Returns whether the site's folder is in a workspace. `scratch` takes precedence."""
         return bool(self.workspace.name) and not self.scratch_dir(environ)
 
     def root(self, environ: Mapping[str, str] = os.environ) -> Path:
-        """Where the site's artifacts and cluster folders live, unless that is a workspace."""
+        """Returns the folder for artifacts and clusters, at a site that uses no workspace."""
         return self.scratch_dir(environ) or paths.state_dir(environ) / self.backend
 
     def cache(self) -> Path:
-        """Where this machine keeps downloads and builds for the site."""
+        """Returns the folder where this machine keeps downloads and builds for the site."""
         # A laptop may build for a site whose scratch space it does not have.
         scratch = self.scratch_dir()
         return paths.cache_dir(scratch if scratch and scratch.parent.is_dir() else None)
 
 
 def with_rules(tables: Mapping[str, type[msgspec.Struct]]) -> type[Site]:
-    """A subclass of Site that also has these tables, each with its defaults."""
+    """Returns a subclass of Site with a field for each of the backends' `tables`."""
     fields = [(name, rules, rules()) for name, rules in tables.items()]
     model = msgspec.defstruct("Site", fields, bases=(Site,), frozen=True)
     assert issubclass(model, Site)

@@ -1,4 +1,4 @@
-"""Reads the TOML that users write into a model, naming the line and the key of any mistake."""
+"""Reads a user's TOML file into a model, and reports the line and key of any mistake."""
 
 from __future__ import annotations
 
@@ -24,14 +24,15 @@ else:
 
 T = TypeVar("T")
 VERSION = 1
+# These keys take a list, or a single string that stands for a list of one.
 _ONE_OR_MORE = ("extras", "groups", "secrets", "conda", "channels")
 Keys = tuple[str, ...]
-# The parser takes time with the square of a dotted key's length.
+# Very long dotted keys are rejected first, because the parser takes quadratic time on them.
 _DEEP_KEY = re.compile(r"""^[ \t\[]*(?:(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.[ \t]*){50}""", re.M)
 
 
 class _WrittenFloat(float):
-    """Remembers its text, because `python = 3.10` does not mean 3.1."""
+    """A float that keeps its source text, because `python = 3.10` does not mean 3.1."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -39,6 +40,8 @@ class _WrittenFloat(float):
 
 @dataclass(frozen=True)
 class TomlFile:
+    """A parsed TOML file. It keeps its text, so that errors can give a line number."""
+
     path: Path
     text: str
     document: dict[str, Any]
@@ -50,7 +53,9 @@ class TomlFile:
     @classmethod
     def parse(cls, path: Path, text: str) -> TomlFile:
         if deep := _DEEP_KEY.search(text):
-            raise ConfigError(f"{_place(path, text, deep.start())}: a key has over 50 parts")
+            raise ConfigError(
+                f"{_file_and_line(path, text, deep.start())}: a key has over 50 parts"
+            )
         try:
             return cls(path, text, tomllib.loads(text, parse_float=_WrittenFloat))
         except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -58,34 +63,39 @@ class TomlFile:
             where = f"{path}:{line[1]}" if line else str(path)
             hint = invisible_hint(text) or "correct it there; text and versions go in quotes"
             raise ConfigError(f"{where}: not valid TOML: {error}", hint=hint) from None
-        except ValueError:  # Python converts no number of thousands of digits
+        except ValueError:  # Python refuses to parse an integer with thousands of digits
             digits = re.search(r"[0-9_]{100}", text)
-            where = _place(path, text, digits.start() if digits else 0)
+            where = _file_and_line(path, text, digits.start() if digits else 0)
             raise ConfigError(f"{where}: this number is far too large") from None
 
     def where(self, *words: str) -> str:
-        """The `file:line` of a value, found by the keys that lead to it, and any word of it."""
+        """Returns the `file:line` of a value. `words` are its keys, and optionally a word in it."""
         position = None
         for word in words:
             line_start = self.text.rfind("\n", 0, position or 0) + 1
-            position = self._after(word, line_start) or position
-        return str(self.path) if position is None else _place(self.path, self.text, position)
+            position = self._end_of_word(word, line_start) or position
+        return (
+            str(self.path) if position is None else _file_and_line(self.path, self.text, position)
+        )
 
     def converted(self, table: object, model: type[T], keys: Keys = ()) -> T:
-        """The table that lies at `keys`, as `model`. Keys that the model lacks are passed over."""
-        if problem := _problem(table, model):
-            where = self.where(*keys, *_culprit(table, model, problem))
+        """Converts `table`, which is at `keys` in the file, to `model`. Ignores unknown keys."""
+        if problem := _validation_error(table, model):
+            where = self.where(*keys, *_offending_keys(table, model, problem))
             raise ConfigError(f"{where}: {problem.message}", hint=problem.hint)
         return msgspec.convert(table, model)
 
     def checked(self, table: object, model: type, keys: Keys = ()) -> dict[str, Any]:
-        """For a table of launcher's own: its values as they are meant, if they fit `model`."""
-        meant: dict[str, Any] = self._as_meant(table, inspect.type_info(model), keys)
-        self.converted(meant, model, keys)
-        return meant
+        """Validates `table` against `model`, and returns it with its values coerced to fit.
 
-    def _after(self, word: str, start: int) -> int:
-        """Where the first use of a whole word ends, comments aside; 0 if there is none."""
+        Unlike `converted`, it rejects unknown keys, so it is for launcher's own tables.
+        """
+        coerced: dict[str, Any] = self._coerce(table, inspect.type_info(model), keys)
+        self.converted(coerced, model, keys)
+        return coerced
+
+    def _end_of_word(self, word: str, start: int) -> int:
+        """Returns the end of the next whole `word` that is outside a comment, or 0 for none."""
         text = self.text
         while word and (found := text.find(word, start)) >= 0:
             start = found + len(word)
@@ -94,11 +104,11 @@ class TomlFile:
                 return start
         return 0
 
-    def _as_meant(self, value: Any, kind: inspect.Type, keys: Keys) -> Any:
-        """Takes `nodes = "2"` for 2 and `account = 123` for "123". Refuses an unknown key."""
+    def _coerce(self, value: Any, kind: inspect.Type, keys: Keys) -> Any:
+        """Coerces `nodes = "2"` to 2 and `account = 123` to "123". Rejects unknown keys."""
         if isinstance(value, dict):
             return {
-                key: self._as_meant(item, self._kind_of(kind, (*keys, key)), (*keys, key))
+                key: self._coerce(item, self._kind_of(kind, (*keys, key)), (*keys, key))
                 for key, item in value.items()
             }
         if isinstance(value, int) and value.bit_length() > 64:
@@ -107,10 +117,10 @@ class TomlFile:
         listed = next((each for each in kinds if isinstance(each, inspect.VarTupleType)), None)
         if isinstance(value, list):
             item_kind = listed.item_type if listed else inspect.AnyType()
-            return [self._as_meant(item, item_kind, keys) for item in value]
+            return [self._coerce(item, item_kind, keys) for item in value]
         if listed and isinstance(value, str) and keys[-1] in _ONE_OR_MORE:
             return [value]
-        return _scalar_as_meant(value, kinds)
+        return _coerce_scalar(value, kinds)
 
     def _kind_of(self, table: inspect.Type, keys: Keys) -> inspect.Type:
         if isinstance(table, inspect.DictType):
@@ -125,7 +135,7 @@ class TomlFile:
 
 
 def read_toml(path: Path, model: type) -> dict[str, Any]:
-    """The keys of one of launcher's own files, once they are known to fit `model`."""
+    """Reads a settings file or a site profile, and validates its version and its keys."""
     file = TomlFile.read(path)
     document = dict(file.document)
     version = file.checked({"version": document.pop("version", VERSION)}, dict)["version"]
@@ -137,7 +147,7 @@ def read_toml(path: Path, model: type) -> dict[str, Any]:
     return file.checked(document, model)
 
 
-def _scalar_as_meant(value: Any, kinds: Sequence[inspect.Type]) -> Any:
+def _coerce_scalar(value: Any, kinds: Sequence[inspect.Type]) -> Any:
     allowed = {type(kind) for kind in kinds}
     if isinstance(value, datetime.time):  # to TOML, `time = 01:30:00` is a time of day
         return value.isoformat()
@@ -153,11 +163,12 @@ def _scalar_as_meant(value: Any, kinds: Sequence[inspect.Type]) -> Any:
         return int(value)
     if inspect.BoolType in allowed:
         return {"true": True, "false": False}.get(value.lower(), value)
-    choices = [str(v) for k in kinds if isinstance(k, inspect.LiteralType) for v in k.values]
+    literals = [kind for kind in kinds if isinstance(kind, inspect.LiteralType)]
+    choices = [str(choice) for literal in literals for choice in literal.values]
     return match_choice(value, choices)
 
 
-def _problem(document: object, model: type) -> ConfigError | None:
+def _validation_error(document: object, model: type) -> ConfigError | None:
     try:
         msgspec.convert(document, model)
     except msgspec.ValidationError as error:
@@ -167,9 +178,12 @@ def _problem(document: object, model: type) -> ConfigError | None:
     return None
 
 
-def _culprit(document: object, model: type, problem: ConfigError) -> Keys:
-    """The first value by which the document has this problem; a model's checks know no keys."""
-    values = list(_values(document))
+def _offending_keys(document: object, model: type, problem: ConfigError) -> Keys:
+    """Returns the keys of the value that causes `problem`.
+
+    A model's own checks do not say which key they failed on, so this bisects the document.
+    """
+    values = list(_leaf_values(document))
 
     def has_problem(last: int) -> bool:
         start: dict[str, Any] = {}
@@ -178,21 +192,21 @@ def _culprit(document: object, model: type, problem: ConfigError) -> Keys:
             for key in keys[:-1]:
                 table = table.setdefault(key, {})
             table[keys[-1]] = value
-        return str(_problem(start, model)) == str(problem)
+        return str(_validation_error(start, model)) == str(problem)
 
     if not values or not values[0][0]:
         return ()
     return values[bisect.bisect_left(range(len(values) - 1), True, key=has_problem)][0]
 
 
-def _values(value: object, keys: Keys = ()) -> Iterator[tuple[Keys, object]]:
+def _leaf_values(value: object, keys: Keys = ()) -> Iterator[tuple[Keys, object]]:
     if not isinstance(value, dict) or not value:
         yield keys, value
         return
     for key, item in value.items():
-        yield from _values(item, (*keys, key))
+        yield from _leaf_values(item, (*keys, key))
 
 
-def _place(path: Path, text: str, position: int) -> str:
+def _file_and_line(path: Path, text: str, position: int) -> str:
     line = text.count("\n", 0, position) + 1
     return f"{path}:{line}"

@@ -1,4 +1,4 @@
-"""Sizes and times as people type them."""
+"""Parses and formats sizes and times, such as `8G` and `1h30m`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from launcher.errors import ConfigError
 MIB = 1 << 20
 GIB = 1 << 30
 _NUMBER = r"(?:[0-9]{1,15}(?:\.[0-9]{1,12})?|\.[0-9]{1,12})"
-_WORD = 8  # PBS also counts in words
+_BYTES_PER_WORD = 8  # PBS also counts in words
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _TIME_PART = rf"({_NUMBER}) ?(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?) ?"
 # Days, hours, minutes and seconds. Both schedulers take 00:90:00, and PBS drops milliseconds.
@@ -21,11 +21,11 @@ _CLOCKS = (
 
 
 def parse_size(text: str) -> int:
-    """Bytes. As in Slurm and PBS, G, GB and GiB all mean 1024**3."""
+    """Converts a size to bytes, or raises ConfigError. As in Slurm, G, GB and GiB mean 1024**3."""
     plain = " ".join(text.lower().split())
     if match := re.fullmatch(rf"({_NUMBER}) ?(?:([kmgtp])i?|(?=[bw]))([bw]?)", plain):
         scale = 1024 ** ("kmgtp".index(match[2]) + 1) if match[2] else 1
-        if size := int(Fraction(match[1]) * scale * (_WORD if match[3] == "w" else 1)):
+        if size := int(Fraction(match[1]) * scale * (_BYTES_PER_WORD if match[3] == "w" else 1)):
             return size
     elif re.fullmatch(r"0+", plain):
         hint = "the amount, such as 8G; to Slurm, 0 is all of a node's memory"
@@ -40,17 +40,21 @@ def parse_size(text: str) -> int:
 
 
 def parse_time(text: str) -> int:
-    """Seconds, from `1h30m`, `01:30:00`, or Slurm's `2-12`, `2-12:30` and `2-12:30:00`."""
+    """Converts a time to seconds, or raises ConfigError.
+
+    It accepts `1h30m`, `01:30:00`, and Slurm's `2-12`, `2-12:30` and `2-12:30:00`.
+    """
     plain = " ".join(text.lower().split())
     seconds = 0
     if match := next(filter(None, (re.fullmatch(clock, plain) for clock in _CLOCKS)), None):
         parts = zip(match.groups("0"), _SECONDS.values(), strict=True)
         seconds = sum(int(count) * unit for count, unit in parts)
     elif re.fullmatch(f"(?:{_TIME_PART})+", plain):
-        seconds = int(sum(Fraction(n) * _SECONDS[u[0]] for n, u in re.findall(_TIME_PART, plain)))
+        amounts = re.findall(_TIME_PART, plain)
+        seconds = int(sum(Fraction(number) * _SECONDS[unit[0]] for number, unit in amounts))
     elif plain in ("0", "unlimited", "infinite"):
         hint = "a limit that the partition allows, such as 24h"
-        raise ConfigError(f"{text!r} is not a time above zero that ends", hint=hint)
+        raise ConfigError(f"{text!r} is not a finite time above zero", hint=hint)
     elif re.fullmatch(_NUMBER, plain):
         raise ConfigError(
             f"the time {text} has no unit: Slurm would read minutes, PBS seconds",
@@ -77,23 +81,25 @@ def _refuse_comma(what: str, text: str, units: str) -> None:
 
 
 def show_size(size: int) -> str:
-    """Rounded for reading, in the units that `parse_size` takes."""
+    """Formats bytes as a rounded size that `parse_size` accepts, such as `1.5G`."""
     if 0 < size < MIB:
-        return f"{-(-size // 1024)}K"
+        return f"{ceil_div(size, 1024)}K"
     if size < GIB:
         return f"{round(size / MIB)}M"
     return f"{size / GIB:.1f}".removesuffix(".0") + "G"
 
 
 def show_time(seconds: int) -> str:
+    """Formats seconds as a time such as `1h30m`."""
     parts = zip((seconds // 3600, seconds // 60 % 60, seconds % 60), "hms", strict=True)
     return "".join(f"{count}{unit}" for count, unit in parts if count) or "0s"
 
 
 def counted(count: int, noun: str) -> str:
+    """Formats a count with its noun, such as `1 node` or `2 nodes`."""
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def ceil_div(amount: int, unit: int) -> int:
-    """How many whole units it takes to hold `amount`."""
+    """Divides `amount` by `unit`, rounding up."""
     return -(-amount // unit)

@@ -64,7 +64,7 @@ def test_a_profile_can_adjust_the_shipped_one_of_its_name(encoding):
 def test_profiles_that_extend_each_other():
     own("sites/a.toml", 'extends = "b"')
     own("sites/b.toml", 'extends = "a"')
-    with pytest.raises(ConfigError, match="itself"):
+    with pytest.raises(ConfigError, match="makes a cycle"):
         load_site("a")
 
 
