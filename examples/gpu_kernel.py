@@ -36,6 +36,7 @@ class OnGpu:
 
 @ray.remote
 def compile_only():
+    """Loads the CUDA libraries and compiles the kernel, neither of which needs a GPU."""
     import ctypes
 
     from cupy.cuda import nvrtc
@@ -55,7 +56,8 @@ def compile_only():
 
 def main():
     ray.init()
-    actors = [OnGpu.remote() for _ in range(int(ray.cluster_resources().get("GPU", 0)))]
+    gpus = int(ray.cluster_resources().get("GPU", 0))
+    actors = [OnGpu.remote() for _ in range(gpus)]
     if actors:
         print("\n".join(sorted(ray.get([actor.square.remote() for actor in actors]))))
     else:

@@ -2,7 +2,7 @@
 
     launcher up --env ray-torch --nodes 2 --storage s3://BUCKET/runs -- python examples/train.py
 
-Run it again with more --epochs, on any cluster, and it goes on from the last checkpoint.
+Run it again with more --epochs, on any cluster, and it resumes from the last checkpoint.
 """
 
 import argparse
@@ -17,30 +17,33 @@ from ray.train import Checkpoint, RunConfig, ScalingConfig
 
 
 def train(config):
-    model, first = torch.nn.Linear(1, 1), 1
+    model = torch.nn.Linear(1, 1)
+    first = 1
     if checkpoint := ray.train.get_checkpoint():
         with checkpoint.as_directory() as folder:
             saved = torch.load(Path(folder, "state.pt"), map_location="cpu")
         model.load_state_dict(saved["model"])
         first = saved["epoch"] + 1
-    shared = ray.train.torch.prepare_model(model)
-    optimizer = torch.optim.SGD(shared.parameters(), lr=0.05)
+    parallel_model = ray.train.torch.prepare_model(model)
+    optimizer = torch.optim.SGD(parallel_model.parameters(), lr=0.05)
     for epoch in range(first, config["epochs"] + 1):
         for _ in range(20):
             x = torch.randn(64, 1, device=ray.train.torch.get_device())
-            loss = torch.nn.functional.mse_loss(shared(x), 3 * x + 1)
+            loss = torch.nn.functional.mse_loss(parallel_model(x), 3 * x + 1)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
         with tempfile.TemporaryDirectory() as folder:
             torch.save({"model": model.state_dict(), "epoch": epoch}, Path(folder, "state.pt"))
-            leads = ray.train.get_context().get_world_rank() == 0
-            facts = {"first": first, "epoch": epoch, "slope": model.weight.item()}
-            ray.train.report(facts, Checkpoint.from_directory(folder) if leads else None)
+            is_first_worker = ray.train.get_context().get_world_rank() == 0
+            metrics = {"first": first, "epoch": epoch, "slope": model.weight.item()}
+            ray.train.report(
+                metrics, Checkpoint.from_directory(folder) if is_first_worker else None
+            )
 
 
 def through_s3fs(name):
-    """The other way to name the storage: a file system, and a path with no s3:// in front."""
+    """Returns a RunConfig that writes through s3fs. Its path then has no s3:// in front."""
     import s3fs
     from pyarrow.fs import FSSpecHandler, PyFileSystem
 
@@ -58,17 +61,17 @@ def main():
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--name", default="line", help="a run of this name is resumed")
     parser.add_argument("--s3fs", action="store_true", help="write through s3fs")
-    given = parser.parse_args()
+    args = parser.parse_args()
 
     ray.init()
     gpus = int(ray.cluster_resources().get("GPU", 0))
     spread = ScalingConfig(num_workers=len(ray.nodes()), placement_strategy="STRICT_SPREAD")
-    by_path = RunConfig(name=given.name, storage_path=os.environ["LAUNCHER_STORAGE"])
+    by_path = RunConfig(name=args.name, storage_path=os.environ["LAUNCHER_STORAGE"])
     result = ray.train.torch.TorchTrainer(
         train,
-        train_loop_config={"epochs": given.epochs},
+        train_loop_config={"epochs": args.epochs},
         scaling_config=ScalingConfig(num_workers=gpus, use_gpu=True) if gpus else spread,
-        run_config=through_s3fs(given.name) if given.s3fs else by_path,
+        run_config=through_s3fs(args.name) if args.s3fs else by_path,
     ).fit()
     print("epochs {first} to {epoch} gave a slope of {slope:.2f}".format(**result.metrics))
     print("the checkpoint is at", result.checkpoint.path)

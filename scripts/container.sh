@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Runs from a SIF: the part of staging and starting that differs from a tarball's.
+# Stages a SIF and runs programs in it. stage.sh has the parts that are the same for a tarball.
 # shellcheck disable=SC2154 # the settings come from node.env, the folders from node.sh
 
 copy_image() { verified tee "$prefix"; }
@@ -9,7 +9,7 @@ bind() {
   container+=(--mount "type=bind,\"src=${1//\"/\"\"}\",\"dst=${2//\"/\"\"}\"${3:+,ro}")
 }
 
-# Sets `container` to the words that run a program inside the staged image.
+# Sets `container` to the command prefix that runs a program inside the staged image.
 prepare_container() {
   local program candidate path index probe
   program=$(command -v apptainer || command -v singularity) || fail "this node has no Apptainer
@@ -38,7 +38,7 @@ try: --format pack, or load it through \`modules\` in the site profile"
   container+=("$prefix")
 }
 
-# Replaces this shell with the image's Python. Apptainer takes HOME from passwd, not from us.
+# Replaces this shell with the image's Python. HOME is passed on, as Apptainer would reset it.
 exec_container_python() {
   # shellcheck disable=SC2016 # for the shell inside
   with_inherited exec "${container[@]}" env "HOME=$HOME" sh -c '

@@ -1,6 +1,6 @@
 #!/bin/bash
 # deploy.sh ARTIFACT SHELL_PID
-# The work of deploy-env.sh: stages ARTIFACT, and prints the code that activates it.
+# Called by deploy-env.sh. Stages ARTIFACT, and prints the shell code that activates it.
 set +eu
 # shellcheck source=scripts/standalone.sh
 source "${BASH_SOURCE[0]%/*}/standalone.sh"
@@ -10,10 +10,10 @@ source "$runtime/hooks.sh"
 # shellcheck disable=SC2016 # expanded where they are used
 ramdisk=(/dev/shm) disk=('$TMPDIR' /tmp /var/tmp) format=pack glibc='' defaults=()
 
-# The node may have no Python yet, and the hash must be known before anything in the tarball runs.
+# Uses sed, as the node may have no Python and the tarball's must not run before it is verified.
 from_manifest() { sed -n "s/^  \"$1\": \"\{0,1\}\([0-9a-f.]*\).*/\1/p" "$artifact.json" 2>/dev/null; }
 
-# Without launcher, the file and any manifest beside it have to tell what node.env would.
+# Sets the variables of node.env from the tarball and its manifest, for use without launcher.
 examine() {
   [ -n "$1" ] || fail "name the tarball: source deploy-env.sh ARTIFACT"
   [ -f "$1" ] || fail "there is no artifact at $1"
@@ -72,12 +72,12 @@ fi
 stage </dev/null
 say "Staged to $prefix"
 
-# The keeper inherits the folders' locks. In a session of its own, it outlasts what PBS kills.
+# keep.sh inherits the folders' locks. setsid lets it survive when PBS kills the job's session.
 trap - EXIT
 setsid bash "$runtime/keep.sh" "$2" "$prefix" "${claimed_folders[@]}" </dev/null >/dev/null 2>&1 &
 activation "$prefix"
 echo "export LAUNCHER_STAGED=$identity:$prefix RAY_TMPDIR=$short"
-# Slurm kills the keeper together with the shell, so a shell with no exit trap of its own helps.
+# Slurm kills keep.sh along with the shell, so also clean up from the shell's EXIT trap if it is free.
 printf -v clearing '%q ' bash "$runtime/keep.sh" '' '' "${claimed_folders[@]}"
 # shellcheck disable=SC2016 # for the user's shell
 printf '[ -z "${BASH_VERSION:-}" ] || [ -n "$(trap -p EXIT)" ] || trap %q EXIT\n' "$clearing"

@@ -1,11 +1,12 @@
 # shellcheck shell=bash
 # find-dashboard.sh JOB
 # Prints the port and the token of the Ray dashboard that this user's job runs on this node.
-# The usual port may be another user's, who must not get the token. It needs the scheduler's hooks.
+# The default port may belong to another user, who must not be sent the token.
+# The scheduler's hooks must be loaded first.
 
 variable() { grep -z "^$1=" "$process/environ" | tr -d '\0' | cut -d= -f2-; }
 
-# The scheduler's hook answers for another process when it is given that one's variables.
+# Prints the job id of $process, by running the scheduler's hook in that process's environment.
 job_of_process() (
   for name in $(compgen -e); do unset "$name"; done 2>/dev/null
   while IFS= read -rd '' pair; do export "${pair?}"; done 2>/dev/null <"$process/environ"
@@ -20,7 +21,7 @@ for process in /proc/[0-9]*; do
   sockets=$(find "$process/fd" -lname 'socket:*' -printf ' %l ')
   asked=$(tr '\0' '\n' <"$process/cmdline" | sed -n 's/^--port=//p')
   metrics=$(variable DASHBOARD_METRIC_PORT)
-  # If the port that it asked for was taken, it has the next free one.
+  # Take its lowest listening port from the requested one up, as Ray moves up when a port is taken.
   port=$(
     while read -r _ address _ state _ _ _ _ _ inode _; do
       [[ $state == 0A && $sockets == *" socket:[$inode] "* ]] || continue

@@ -1,6 +1,7 @@
 # shellcheck shell=bash
-# Private folders on a node: choosing them, and clearing them whatever ended their job.
-# A folder's job holds a lock on it, which the kernel drops even after SIGKILL.
+# Creates a job's private folders on a node, and removes them however the job ends.
+# A "base" is a folder such as /dev/shm in which they are created.
+# A job holds a lock on each of its folders, which the kernel releases even after SIGKILL.
 
 claimed_bases=() claimed_folders=() claimed_locks=() newest_folder=''
 
@@ -40,25 +41,25 @@ claim_folder() {
   for index in "${!claimed_bases[@]}"; do
     [ "${claimed_bases[index]}" = "$1" ] && folder=${claimed_folders[index]} && return
   done
-  # A signal's trap can run between any two commands, so it must find the folder at once.
+  # Assign a global at once, so that a signal's trap can always find the folder and remove it.
   newest_folder=$(mktemp -d "$1/launcher-XXXXXX") || return
   folder=$newest_folder
   exec {lock}<"$folder"
   claimed_bases+=("$1") claimed_folders+=("$folder") claimed_locks+=("$lock")
-  # Other jobs leave a folder alone until it is marked, so they never take one that is not yet locked.
+  # Other jobs ignore a folder with no `owner` file, so create that only once the lock is held.
   flock "$lock" && : >"$folder/owner"
   [ -w "$folder" ]
 }
 
-# For a subshell that starts Ray: stray processes must not keep the folders looking owned.
+# Closes the locks in a subshell, so that its stray processes do not keep the folders locked.
 drop_locks() {
   local lock
   for lock in "${claimed_locks[@]}"; do exec {lock}<&-; done
 }
 
-# Prints the processes that came from folder $1. Ray's workers overwrite their environment but
-# map its files, and the helper that mounts an image holds that open. A driver that has connected
-# from outside maps the object store too, and is the user's own.
+# Prints the ids of the processes that were started from folder $1. Ray's workers overwrite their
+# environment, so they are found by the files they map. The process that mounts a SIF is found by
+# its open file. A user's own driver also maps the object store, and must not be listed.
 processes_of() {
   local maps
   {
@@ -74,13 +75,13 @@ clear_folder() {
   while mapfile -t pids < <(processes_of "$1") && ((${#pids[@]} && SECONDS <= deadline)); do
     kill -KILL "${pids[@]}" 2>/dev/null
   done
-  # The mark goes last, so that the next job finishes a clearing that was itself cut short.
+  # Remove `owner` last, so that the next job finishes a cleanup that was interrupted.
   empty_folder "$1" || { chmod -R u+rwX "$1" && empty_folder "$1"; } && rm -rf "$1"
 }
 
 empty_folder() { find "$1" -mindepth 1 -maxdepth 1 ! -name owner -exec rm -rf {} + 2>/dev/null; }
 
-# The OpenMP of PyTorch and MKL keeps a file for each process, which stays when Ray kills a worker.
+# The OpenMP runtime in PyTorch and MKL leaves a file in /dev/shm for each worker that Ray kills.
 clear_openmp_marks() {
   local mark dead=()
   for mark in /dev/shm/__KMP_REGISTERED_LIB_*_"$UID"; do

@@ -21,7 +21,7 @@ clear() {
   printf '%s %s %s\0' "$1" "${size:-0}" "$root/${3:-$2}"
 }
 
-# The hashes that a live job needs, or that a recent one has used.
+# Prints the hashes of the artifacts that a live job needs or that a recent one used.
 wanted_artifacts() {
   local folder
   for folder in clusters/*/[0-9]* clusters/*/.draft-* runs/* runs/.draft-* staging/*; do
@@ -47,13 +47,13 @@ for path in clusters/*/.draft-* clusters/*/*/added/.draft-* {runs,staging,builde
   is_older $((seconds < DAY ? seconds + 600 : DAY)) "$path" && clear unfinished "$path"
 done
 for folder in runs/*; do
-  # A run that never said how it ended may still be going, but not for a month.
+  # A run with no exit code may still be running, unless it has been unchanged for a month.
   [ -e "$folder/code" ] || is_older $((30 * DAY)) "$folder" || continue
   [ -n "$(find "$folder/workdir" -type f -cnewer "$folder/workdir.taken" -print -quit 2>/dev/null)" ] ||
     { is_older 600 "$folder" && clear unfinished "$folder"; }
 done
 
-# One that was set aside when an earlier `gc` was killed.
+# Restore any artifact that an earlier `gc` had renamed for deletion when it was killed.
 for path in artifacts/.*.going; do
   name=${path#artifacts/.}
   [ -n "$dry_run" ] || mv -n "$path" "artifacts/${name%.going}"
@@ -66,7 +66,8 @@ for path in artifacts/*; do
   [[ $name =~ ^[0-9a-f]{64}$ && $wanted != *"$name"* ]] || continue
   is_older "$seconds" "$path" "$path.json" || continue
   if [ -n "$dry_run" ]; then clear artifact "$path"; continue; fi
-  # An `up` writes its folder and then looks for the artifact, so one of us sees the other.
+  # Rename, then check again. A concurrent `up` writes its folder before it looks for the artifact,
+  # so either it finds the artifact missing or this finds its folder.
   mv "$path" "artifacts/.$name.going" || continue
   if [[ $(wanted_artifacts) == *"$name"* ]]; then
     mv "artifacts/.$name.going" "$path"

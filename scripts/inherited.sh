@@ -1,10 +1,10 @@
 # shellcheck shell=bash
-# Source this before assigning anything. Our names are lower case, and so may the user's be:
-# assigning to an inherited `rank` or `prefix` would change what their command sees.
+# Saves the user's lower-case environment variables. Source this before assigning anything:
+# these scripts use names such as `rank` and `prefix`, and would overwrite the user's values.
 
 _inherited=$(for _name in $(compgen -e); do [[ $_name == [a-z]* ]] && declare -p "$_name"; done)
 
-# Runs its arguments with the user's own values.
+# Restores the saved variables, and runs its arguments as a command.
 with_inherited() {
   eval "$_inherited"
   "$@"

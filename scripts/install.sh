@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # install.sh TARGET TOKEN ARTIFACT SNAPSHOT, with a .tar.gz as its input
-# Makes the folder TARGET in one step. Exits 17 if it is another's. Running it twice does no harm.
+# Creates the folder TARGET atomically, and is safe to retry with the same TOKEN.
+# Exits 17 if TARGET exists with another token.
 
 untar() { tar -xz --no-same-owner --no-same-permissions "$@"; }
 is_ours() { [ "$(cat "$1/.token" 2>/dev/null)" = "$token" ]; }

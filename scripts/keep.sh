@@ -1,6 +1,6 @@
 #!/bin/bash
 # keep.sh SHELL_PID PREFIX FOLDER...
-# Holds the folders that deploy.sh made until the shell ends, and then clears them.
+# Holds the locks on the folders that deploy.sh made until the shell ends, and then removes them.
 set +eu
 runtime=${BASH_SOURCE[0]%/*}
 # shellcheck source=scripts/folders.sh

@@ -1,9 +1,9 @@
 #!/bin/bash
 # once.sh FOLDER COMMAND...
-# Runs COMMAND unless that was done before, and gives its answer, which is kept in FOLDER.
+# Runs COMMAND at most once. Its output and exit code are saved in FOLDER, and replayed on a retry.
 set +eu
 if mkdir -p "${1%/*}" && mkdir "$1" 2>/dev/null; then
-  # It goes on if the caller is interrupted, or its connection breaks.
+  # The command keeps running if the caller is interrupted or its connection drops.
   (
     trap '' HUP INT
     timeout 120 "${@:2}" >"$1/stdout" 2>"$1/stderr" </dev/null

@@ -1,6 +1,6 @@
 #!/bin/bash
 # pbs-nodes.sh FOLDER COUNT SCRIPT
-# What srun is to Slurm: runs SCRIPT on each of the job's first COUNT hosts, and waits for them.
+# Runs SCRIPT on each of the job's first COUNT hosts and waits for them, as srun does on Slurm.
 set +eu
 attempt=$1 count=$2 runtime=${BASH_SOURCE[0]%/*} signalled='' tasks=''
 # shellcheck source=scripts/outcome.sh
@@ -12,7 +12,7 @@ fail() {
   exit 1
 }
 
-# pbsdsh waits on for the other tasks and then exits 0, so its words are the only sign of a failure.
+# When a task fails, pbsdsh waits for the others and exits 0, so only its output shows the failure.
 notice_failures() {
   local line
   while IFS= read -r line; do
@@ -41,5 +41,5 @@ stdbuf -oL "$pbsdsh" -- /bin/bash "$runtime/pbs-task.sh" "$attempt" "$count" "$3
 tasks=$!
 until wait "$tasks" || ! kill -0 "$tasks" 2>/dev/null; do :; done
 
-# On a signal pbsdsh passes it on and leaves. Our own end would kill the nodes as they clear up.
+# pbsdsh forwards a signal and exits at once. Wait for the nodes, as exiting would kill their cleanup.
 while [ -n "$signalled" ] && ((SECONDS < signalled + 15)) && ! all_have_left; do sleep 0.2; done

@@ -1,6 +1,7 @@
 #!/bin/bash
 # pbs-task.sh FOLDER COUNT SCRIPT
-# pbsdsh starts this for each line of the node file, which may repeat a host. One becomes its node.
+# pbsdsh starts this for each line of the node file, which may repeat a host.
+# Only the first task on each host goes on to run SCRIPT.
 set +eu
 ((PBS_NODENUM < $2)) || exit 0
 mkdir "$1/nodes/$PBS_NODENUM" 2>/dev/null || { [ -d "$1/nodes/$PBS_NODENUM" ]; exit; }

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What `launcher doctor --deep` asks of a batch node and of a pod alike.
+# The probes that `launcher doctor --deep` runs on both batch nodes and pods.
 # A note is one line: a key and its values, with tabs between them.
 
 note() { local IFS=$'\t' && printf '%s\n' "$*"; }

@@ -1,6 +1,6 @@
 #!/bin/bash
 # probe.sh FOLDER RANK NAME
-# Writes down what this node has, for diagnostics/node_checks.py to judge, and leaves nothing on it.
+# Writes a report on this node for diagnostics/node_checks.py, and leaves no files on the node.
 # shellcheck disable=SC2154 # the settings come from probe.env
 set +eu
 here=$1 rank=$2 name=$3 runtime=${BASH_SOURCE[0]%/*} listener=''
@@ -58,13 +58,13 @@ probe_addresses() {
     [[ -z $interface || $device == "$interface" ]] && offered+=("$address")
   done < <(PATH+=:/usr/sbin:/sbin && ip -4 -o address show up 2>/dev/null)
   ((${#own[@]})) && return
-  # Without `ip`, which address is whose stays unknown.
+  # Without `ip`, the addresses are known but their interfaces are not.
   read -ra own < <(hostname -I 2>/dev/null | grep -oE '\b[0-9]+(\.[0-9]+){3}\b' | xargs)
   offered=("${own[@]}")
   [[ -n $interface && -e /sys/class/net/$interface ]] && note address "$interface" ''
 }
 
-# Tells the others where to call. Bash cannot listen, and most nodes have a perl that can.
+# Listens on a port and publishes it for the other nodes. It uses perl, as bash cannot listen.
 start_listener() {
   local port='' from
   # shellcheck disable=SC2016 # for perl
@@ -76,14 +76,15 @@ start_listener() {
   echo "$name ${port:-none} ${offered[*]}" >>"$here/listener.$rank"
 }
 
-# await_line FILE PATTERN DEADLINE. Opening the file anew is what makes NFS show what is new.
+# await_line FILE PATTERN DEADLINE. Reopens the file each time, so that NFS shows new lines.
 await_line() {
   until grep -qs "$2" "$1"; do
     ((SECONDS < $3)) && sleep 0.2 || return
   done
 }
 
-# knock NAME PORT ADDRESS. With no listener, a refusal at least shows that the node is there.
+# knock NAME PORT ADDRESS. Tries to connect. If the peer has no listener, a refused connection
+# still shows that it is reachable.
 knock() {
   local said port=${2/none/$((32768 + RANDOM % 28000))}
   # shellcheck disable=SC2016 # for the shell inside
@@ -98,13 +99,13 @@ knock() {
   note answer "$3" "$said"
 }
 
-# Each node calls the next, on all its addresses at once.
+# Each node connects to the next one, on all of that node's addresses at once.
 probe_network() {
   local peer_file=$here/listener.$(((rank + 1) % count)) peer port addresses address calls=()
   await_line "$peer_file" . 20 && read -r peer port addresses <"$peer_file" || return
   note peer "$peer"
   for address in $addresses; do
-    [[ " ${own[*]} " == *" $address "* ]] && continue # as a container bridge's is
+    [[ " ${own[*]} " == *" $address "* ]] && continue # shared, as on a container bridge
     knock "$peer" "$port" "$address" &
     calls+=($!)
   done
@@ -116,7 +117,7 @@ finish() {
   trap '' TERM INT HUP
   [ -n "$listener" ] && kill "$listener" 2>/dev/null
   clear_own_folders
-  # After a signal, a fan-out that has made this folder waits for the mark.
+  # After a signal, pbs-nodes.sh waits for this file.
   [ ! -d "$here/nodes/$rank" ] || : >"$here/nodes/$rank/left"
 }
 
@@ -134,5 +135,5 @@ probe_bases disk "${disk_bases[@]}"
 probe_apptainer
 ((gpus)) && probe_gpus
 note end
-# The node before this one may not have called yet.
+# Keep listening until the previous node has tried to connect.
 ((count == 1)) || await_line "$here/listener.$rank" '^called$' 30 || true

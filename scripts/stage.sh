@@ -25,7 +25,7 @@ find_bases() {
   disk_bases+=("${in_ram[@]}" "${on_shared[@]}")
 }
 
-# Sets `folder` to a private one, under the first base that is at most $1 characters long.
+# Sets `folder` to a private folder under the first base whose path has at most $1 characters.
 claim_short() {
   local base limit=$1
   for base in "${disk_bases[@]}" "${ram_bases[@]}"; do
@@ -36,7 +36,7 @@ candidates: ${disk[*]} ${ramdisk[*]}
 try: name one under \`disk\` in the site profile"
 }
 
-# A tarball runs on the node's own glibc. `glibc` is empty unless its lock has raised the floor.
+# A tarball uses the node's glibc. `glibc` is empty unless the lock needs one newer than the default.
 require_glibc() {
   local found
   [[ -n $glibc && $format != sif ]] || return 0
@@ -95,11 +95,11 @@ try: keep \`scratch\` in the site profile, and any site: path, on storage that t
   : >"$folder/whole"
 }
 
-# Reads the artifact once, through a command that passes it on, and checks its hash.
+# Pipes the artifact through a command that copies its input to its output, and checks the hash.
 verified() {
   local found status
-  printf '%80s\n' '' >"$folder/sha256" || return # while there is room for it
-  # In the background, because a shell puts off its traps until a foreground command ends.
+  printf '%80s\n' '' >"$folder/sha256" || return # reserve space before the disk can fill up
+  # Run in the background, because bash defers traps until a foreground command ends.
   (
     drop_locks
     export LAUNCHER_NODE_DIR=$folder
@@ -123,7 +123,8 @@ hash_input() {
 
 can_run_programs() { : >"$1/probe" && chmod +x "$1/probe" && [ -x "$1/probe" ]; }
 
-# cut_unpacker ARTIFACT FILE. Our tarballs begin with a frame that holds a tar of zstd itself.
+# cut_unpacker ARTIFACT FILE. Extracts the tar of the zstd program that launcher's tarballs carry
+# in a leading skippable frame. Does nothing for other files.
 cut_unpacker() {
   local magic size
   read -r magic size < <(od -An -tu4 -N8 "$1")

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What staging needs outside a cluster, where there is no plan to keep to and no log to write.
+# Sets up stage.sh for use outside a cluster, with no memory limit and with messages on stderr.
 # shellcheck disable=SC2034 # for stage.sh
 
 runtime=${BASH_SOURCE[0]%/*}
