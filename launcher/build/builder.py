@@ -22,6 +22,7 @@ from launcher.build.artifact import SUFFIXES, Artifact, Contents, Package, manif
 from launcher.build.formats.inspect import open_artifact
 from launcher.build.lock.lockfile import Lock
 from launcher.build.spec.environment import Spec
+from launcher.config.platform import TARGET
 from launcher.errors import BuildError, LauncherError
 from launcher.util.files import write_json
 from launcher.util.hashing import sha256_of
@@ -36,13 +37,13 @@ RECIPE = 2
 
 
 def can_build() -> bool:
-    return (platform.system(), platform.machine()) == ("Linux", "x86_64")
+    return TARGET.is_this_machine()
 
 
 def require_build_host() -> None:
     if not can_build():
         raise BuildError(
-            f"builds need Linux x86-64, and this is {platform.system()} {platform.machine()}",
+            f"builds need {TARGET}, and this is {platform.system()} {platform.machine()}",
             hint="--site or --ssh, to have a login node build; or run `launcher build` on such "
             "a machine, and give its result to `up --artifact`",
         )

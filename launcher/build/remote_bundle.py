@@ -7,12 +7,13 @@ import tempfile
 from pathlib import Path
 
 from launcher.build import toolbox
+from launcher.config.platform import TARGET
 from launcher.util import paths
 from launcher.util.files import atomic_path
 from launcher.util.progress import step
 
 # A build needs none of these, and ncurses has names that a Mac's disk cannot tell apart.
-_SPARE_PACKAGES = {"ncurses", "readline", "tk", "icu", "pip", "ld_impl_linux-64"}
+_SPARE_PACKAGES = {"ncurses", "readline", "tk", "icu", "pip", f"ld_impl_{TARGET.conda_subdir}"}
 _SPARE_FILES = ("include", "share", "man", "conda-meta", "*.a", "__pycache__", "idlelib")
 
 

@@ -10,6 +10,7 @@ from packaging import tags
 from packaging.markers import Marker, UndefinedComparison
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
+from launcher.config.platform import TARGET
 from launcher.errors import ConfigError
 
 # A glibc is known by the number after "2.".
@@ -33,7 +34,8 @@ class Target:
     @property
     def uv_platform(self) -> str:
         # uv has no name for 2.29 and 2.30.
-        return f"x86_64-manylinux_2_{self.glibc if self.glibc > 30 else OLDEST_GLIBC}"
+        glibc = self.glibc if self.glibc > 30 else OLDEST_GLIBC
+        return f"{TARGET.machine}-manylinux_2_{glibc}"
 
     def applies(self, marker: object, extra: str = "") -> bool:
         """Whether a requirement with this marker is meant for the node."""
@@ -45,10 +47,10 @@ class Target:
             "implementation_name": "cpython",
             "implementation_version": self.python,
             "os_name": "posix",
-            "platform_machine": "x86_64",
+            "platform_machine": TARGET.machine,
             "platform_python_implementation": "CPython",
             "platform_release": "4.18.0",
-            "platform_system": "Linux",
+            "platform_system": TARGET.system,
             "platform_version": "",
             "python_full_version": self.python,
             "python_version": self.python_minor,
@@ -68,11 +70,11 @@ class Target:
         version = [int(part) for part in self.python_minor.split(".")]
         interpreter = f"cp{version[0]}{version[1]}"
         platforms = [
-            f"{name}_x86_64"
+            f"{name}_{TARGET.machine}"
             for glibc in range(self.glibc, 4, -1)
             for name in (f"manylinux_2_{glibc}", _OLD_TAGS.get(glibc))
             if name
-        ] + ["linux_x86_64"]
+        ] + [f"linux_{TARGET.machine}"]
         ordered = [
             *tags.cpython_tags(version, [interpreter, f"{interpreter}m"], platforms),
             *tags.compatible_tags(version, interpreter, platforms),
@@ -111,5 +113,5 @@ def parse_glibc(text: str, where: str) -> int:
 
 def glibc_of_wheel(file: str) -> int:
     """The oldest glibc, of those that launcher supports, on which a wheel runs."""
-    named = [int(minor) for minor in re.findall(r"manylinux_2_(\d+)_x86_64", file)]
+    named = [int(minor) for minor in re.findall(rf"manylinux_2_(\d+)_{TARGET.machine}", file)]
     return max(min(named, default=0), OLDEST_GLIBC)

@@ -17,6 +17,10 @@ class Platform:
     shown: str  # the architecture, for messages
     conda_subdir: str
     oci_architecture: str
+    sif_architecture: bytes  # the code in a SIF's header
+    elf_machine: str  # `e_machine` in an ELF header, as pyelftools names it
+    gnu_triplet: str  # in the names of Python's extension modules and Debian's library folders
+    dynamic_loader: str  # its file name, up to `.so`
 
     def is_this_machine(self) -> bool:
         return (platform.system(), platform.machine()) == (self.system, self.machine)
@@ -31,6 +35,10 @@ TARGET = Platform(
     shown="x86-64",
     conda_subdir="linux-64",
     oci_architecture="amd64",
+    sif_architecture=b"02\0",
+    elf_machine="EM_X86_64",
+    gnu_triplet="x86_64-linux-gnu",
+    dynamic_loader="ld-linux-x86-64",
 )
 
 

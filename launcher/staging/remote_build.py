@@ -16,6 +16,7 @@ from launcher.build.lock.lockfile import Lock
 from launcher.build.pip import sources
 from launcher.build.remote_main import WHEELS, BuildOrder
 from launcher.build.spec.environment import Spec
+from launcher.config.platform import TARGET
 from launcher.config.request import Request
 from launcher.errors import BuildError
 from launcher.hosts import Host, transfer
@@ -118,8 +119,8 @@ def _require_buildable(request: Request, spec: Spec, lock: Lock) -> None:
                 hint="--find-links with the path of a folder of wheels, which are sent along",
             )
     system = host.check_output("uname -sm").decode().strip()
-    if system != "Linux x86_64":
-        raise BuildError(f"builds need Linux x86-64, and {host.ssh} is {system}")
+    if system != f"{TARGET.system} {TARGET.machine}":
+        raise BuildError(f"builds need {TARGET}, and {host.ssh} is {system}")
 
 
 def _send_wheels(host: Host, spec: Spec, lock: Lock, target: Path, cache: Path) -> None:
@@ -197,5 +198,5 @@ def _offline_error(request: Request, evidence: str) -> BuildError:
         f"the login node of {request.site.name} reaches no package index, so it cannot build",
         detail=evidence,
         hint="--artifact with a release's URL, or with what `launcher build` makes on "
-        "a Linux x86-64 machine",
+        f"a {TARGET} machine",
     )

@@ -12,11 +12,12 @@ from launcher.build.lock.lockfile import CondaPackage
 from launcher.build.mirrors import conda_settings
 from launcher.build.spec.environment import Line, Spec
 from launcher.build.spec.placeholders import filled, redact
+from launcher.config.platform import TARGET
 from launcher.errors import BuildError, ConfigError
 from launcher.util import paths
 from launcher.util.subprocess import without_credentials
 
-PLATFORM = "linux-64"
+PLATFORM = TARGET.conda_subdir
 
 
 class Channels:

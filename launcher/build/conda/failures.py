@@ -60,7 +60,7 @@ async def unsolvable(
         line: re.split(r"[^\w.*-]", line.text.rpartition("::")[2].strip())[0] for line in wanted
     }
     found = await gateway.query(
-        list(channels.by_alias.values()), ["linux-64", "noarch"], wanted.values(), recursive=False
+        list(channels.by_alias.values()), [PLATFORM, "noarch"], wanted.values(), recursive=False
     )
     records = [record for subdir in found for record in subdir]
     detail = channels.explain(error)

@@ -16,6 +16,7 @@ from launcher.build.conda.channels import PLATFORM, Channels
 from launcher.build.lock.lockfile import CondaPackage
 from launcher.build.spec.environment import Spec
 from launcher.build.target import minor_of
+from launcher.config.platform import TARGET
 from launcher.errors import BuildError
 
 
@@ -70,5 +71,5 @@ def _install_for_this_platform(spec: Spec, minor: str, prefix: Path, cache: Path
         raise BuildError(
             f"cannot install Python {minor} for {this_platform()}, which locking needs",
             detail=channels.explain(error),
-            hint="add the channel conda-forge, or lock on a Linux x86-64 machine",
+            hint=f"add the channel conda-forge, or lock on a {TARGET} machine",
         ) from None

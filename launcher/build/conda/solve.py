@@ -19,6 +19,7 @@ from launcher.build.conda.channels import explain as explain
 from launcher.build.lock.lockfile import CondaPackage
 from launcher.build.spec.environment import Line, Spec
 from launcher.build.target import OLDEST_GLIBC
+from launcher.config.platform import TARGET
 from launcher.errors import BuildError
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ def solve(
                 wanted,
                 gateway=gateway,
                 constraints=[channels.match_spec(Line(limit, str(spec.path))) for limit in limits],
-                platforms=["linux-64", "noarch"],
+                platforms=[PLATFORM, "noarch"],
                 virtual_packages=_target_machine(spec, glibc),
                 locked_packages=[
                     channels.record(p) for p in keep if p.channel in channels.by_alias
@@ -112,7 +113,7 @@ def _target_machine(spec: Spec, glibc: int) -> list[rattler.GenericVirtualPackag
         ("__unix", "0", "0"),
         ("__linux", "4.18", "0"),
         ("__glibc", f"2.{glibc}", "0"),
-        ("__archspec", "1", "x86_64"),
+        ("__archspec", "1", TARGET.machine),
         ("__cuda", cuda, "0"),
     ]
     return [

@@ -20,6 +20,7 @@ from packaging.utils import canonicalize_name
 from launcher.build.artifact import UNPACKER_MAGIC, Contents, Package
 from launcher.build.formats.tarball import in_pages
 from launcher.build.lock.lockfile import CUDA_PACKAGES, DEFAULT_EXTRA
+from launcher.config.platform import TARGET
 from launcher.errors import ArtifactError
 from launcher.util.hashing import CHUNK
 
@@ -110,11 +111,11 @@ def require_default_extra(path: Path, packages: Iterable[str]) -> None:
 def _require_platform(path: Path, names: list[str]) -> None:
     """Python's own extension modules carry the platform in their names."""
     tags = {match[1] for match in map(_EXTENSION.fullmatch, names) if match}
-    other = "Windows" if "python.exe" in names else min(tags - {"x86_64-linux-gnu"}, default="")
+    other = "Windows" if "python.exe" in names else min(tags - {TARGET.gnu_triplet}, default="")
     if other:
         raise ArtifactError(
             f"{path} was packed on {other.replace('darwin', 'macOS').removesuffix('-gnu')}, "
-            "and the nodes run Linux on x86-64",
+            f"and the nodes run {TARGET.system} on {TARGET.shown}",
             hint="--env with its environment.yaml, which gives a Linux build from any machine",
         )
 

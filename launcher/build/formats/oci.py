@@ -15,13 +15,18 @@ from launcher.build.artifact import CONTENTS_NAME, Contents
 from launcher.build.formats import layers
 from launcher.build.formats.rootfs import ACTIVATION, USER_ID, Image
 from launcher.build.formats.tarball import Entries, Tarball, compressing, size_of
+from launcher.config.platform import TARGET
 from launcher.util.files import atomic_path, write_file
 from launcher.util.hashing import remember, sha256_of
 from launcher.util.progress import step
 
 _TYPE = "application/vnd.oci.image"
 # Where runtimes put the host's driver, besides /usr/lib64.
-_DRIVER_FOLDERS = ("/usr/local/nvidia/lib", "/usr/local/nvidia/lib64", "/usr/lib/x86_64-linux-gnu")
+_DRIVER_FOLDERS = (
+    "/usr/local/nvidia/lib",
+    "/usr/local/nvidia/lib64",
+    f"/usr/lib/{TARGET.gnu_triplet}",
+)
 _CREATED = "1980-01-01T00:00:00Z"
 
 
@@ -64,7 +69,7 @@ def write_oci(image: Image, output: Path, cache: Path) -> Contents:
     )
     tag = f"localhost/{re.sub(r'[^a-z0-9]+', '-', contents.name.lower()).strip('-')}:latest"
     listed = _descriptor("manifest.v1+json", _sha256(manifest), len(manifest)) | {
-        "platform": {"architecture": "amd64", "os": "linux"},
+        "platform": {"architecture": TARGET.oci_architecture, "os": "linux"},
         "annotations": {"org.opencontainers.image.ref.name": tag, "io.containerd.image.name": tag},
     }
     for_docker = {
@@ -104,7 +109,7 @@ def _config(image: Image, written: list[_Layer]) -> dict[str, object]:
             "LD_LIBRARY_PATH": ":".join(_DRIVER_FOLDERS),
         }
     return {
-        "architecture": "amd64",
+        "architecture": TARGET.oci_architecture,
         "os": "linux",
         "created": _CREATED,
         "config": {

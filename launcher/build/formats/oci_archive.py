@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from launcher.config.platform import TARGET
 from launcher.errors import ArtifactError
 from launcher.util.hashing import CHUNK
 
@@ -48,14 +49,17 @@ class OciArchive:
             raise ArtifactError(f"{self.path} has been altered", detail=descriptor["digest"])
 
     def _image_in(self, index: dict[str, Any]) -> dict[str, Any]:
+        wanted = TARGET.oci_architecture
         # Several tags may name one image, and BuildKit adds attestations for no platform.
         found = {
             entry["digest"]: entry
             for entry in index["manifests"]
-            if entry.get("platform", {}).get("architecture", "amd64") == "amd64"
+            if entry.get("platform", {}).get("architecture", wanted) == wanted
         }
         if len(found) != 1:
-            raise ArtifactError(f"{self.path} holds {len(found)} images for x86-64, not one")
+            raise ArtifactError(
+                f"{self.path} holds {len(found)} images for {TARGET.shown}, not one"
+            )
         entry: dict[str, Any] = found.popitem()[1]
         if entry["mediaType"].endswith(("index.v1+json", "list.v2+json")):
             return self._image_in(json.loads(b"".join(self.blob(entry))))

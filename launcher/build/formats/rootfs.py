@@ -12,12 +12,13 @@ from launcher.build.conda import solve as conda
 from launcher.build.formats.tarball import Entries, Folder, Link, Text
 from launcher.build.target import glibc_minor
 from launcher.build.tree.install import PREFIX, VARIABLES_SCRIPT, walk
+from launcher.config.platform import TARGET
 from launcher.node.constants import NO_USAGE_REPORT
 from launcher.version import __version__
 
 ACTIVATION = "/etc/profile.d/ray-env.sh"  # scripts/container.sh reads it too
 USER_ID = 1000
-_SYSROOT = "x86_64-conda-linux-gnu/sysroot"
+_SYSROOT = f"{TARGET.machine}-conda-linux-gnu/sysroot"
 # Where the parts of glibc's package that a running program needs belong in the image.
 _FROM_SYSROOT = {
     r"(lib64/.+|usr/lib64/gconv/.+|usr/bin/(getconf|getent|ldd|locale))": r"\1",

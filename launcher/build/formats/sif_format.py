@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from launcher.build.formats.tarball import EPOCH
+from launcher.config.platform import TARGET
 from launcher.errors import ArtifactError
 
 MAGIC, MAGIC_AT = b"SIF_MAGIC\0", 32
 PARTITION, JSON = 0x4004, 0x4006
 FIRST_OBJECT = 32768
-AMD64 = b"02\0"
 _HEADER = struct.Struct("<32s10s3s3s16s8q")
 _DESCRIPTOR = struct.Struct("<i?III7q128s384s")
 _TABLE_AT, _SLOTS, _FIRST_GROUP = 4096, 48, 0xF0000001
-_SQUASHFS_ROOT = struct.pack("<ii3s", 1, 2, AMD64)
+_SQUASHFS_ROOT = struct.pack("<ii3s", 1, 2, TARGET.sif_architecture)
 
 
 class SifObject(NamedTuple):
@@ -39,7 +39,15 @@ def front_matter(objects: list[SifObject], identity: uuid.UUID) -> bytes:
         )
         end = offset + size
     header = _HEADER.pack(
-        *(b"#!/usr/bin/env run-singularity\n", MAGIC, b"01", AMD64, identity.bytes, EPOCH, EPOCH),
+        *(
+            b"#!/usr/bin/env run-singularity\n",
+            MAGIC,
+            b"01",
+            TARGET.sif_architecture,
+            identity.bytes,
+            EPOCH,
+            EPOCH,
+        ),
         *(_SLOTS - len(objects), _SLOTS, _TABLE_AT, data_at - _TABLE_AT, data_at, end - data_at),
     )
     return (header.ljust(_TABLE_AT, b"\0") + table).ljust(FIRST_OBJECT, b"\0")
@@ -63,8 +71,11 @@ def parse_objects(path: Path, start: bytes, size: int) -> list[SifObject]:
         rows = [_DESCRIPTOR.unpack_from(start, place) for place in places]
     except (struct.error, ValueError):
         raise cut_off from None
-    if header[3] != AMD64:
-        raise ArtifactError(f"{path} is not an image for x86-64", hint="build it for amd64")
+    if header[3] != TARGET.sif_architecture:
+        raise ArtifactError(
+            f"{path} is not an image for {TARGET.shown}",
+            hint=f"build it for {TARGET.oci_architecture}",
+        )
     objects = [
         SifObject(row[0], row[12].rstrip(b"\0").decode(errors="replace"), row[5], row[6])
         for row in rows

@@ -16,6 +16,7 @@ from launcher.build.pip.resolver import Question, Resolver
 from launcher.build.pip.wheel_choice import chosen_file, from_index, package_of
 from launcher.build.spec import advice
 from launcher.build.spec.pins import File, Pin, ProjectLock
+from launcher.config.platform import TARGET
 from launcher.errors import BuildError, ConfigError
 
 
@@ -24,7 +25,7 @@ def applying(lock: ProjectLock, resolver: Resolver) -> list[Pin]:
     pins: dict[str, Pin] = {}
     for pin in (pin for pin in lock.pins if resolver.target.applies(pin.marker)):
         if pins.setdefault(pin.name, pin).version != pin.version:
-            message = f"{lock.path} has two versions of {pin.name} for Linux x86-64"
+            message = f"{lock.path} has two versions of {pin.name} for {TARGET}"
             raise ConfigError(message, hint=lock.command)
     return list(pins.values())
 

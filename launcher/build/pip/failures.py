@@ -12,6 +12,7 @@ from launcher.build.spec import advice
 from launcher.build.spec.environment import Line, Spec
 from launcher.build.spec.placeholders import redact
 from launcher.build.spec.pyproject import name_in
+from launcher.config.platform import TARGET
 from launcher.errors import BuildError
 
 
@@ -42,7 +43,7 @@ def explained(error: BuildError, spec: Spec, provided: Sequence[Distribution]) -
 def _hint_for_the_cause(spec: Spec, error: BuildError, blames_an_index: bool) -> str:
     said = error.detail
     platforms = " ".join(re.findall(r"Wheels are available .* platforms?: .*", said))
-    if newer := re.findall(r"manylinux_2_(29|3\d)_x86_64", platforms):
+    if newer := re.findall(rf"manylinux_2_(29|3\d)_{TARGET.machine}", platforms):
         glibc = min(map(int, newer))
         return f"if the nodes have glibc 2.{glibc}: {advice.raise_glibc(spec, glibc)}"
     if "with a matching platform tag" in said:

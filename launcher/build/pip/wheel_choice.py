@@ -14,6 +14,7 @@ from launcher.build.spec import advice
 from launcher.build.spec.environment import Spec
 from launcher.build.spec.pins import File, Pin
 from launcher.build.target import NEWEST_GLIBC, PYTHONS, Target, glibc_of_wheel
+from launcher.config.platform import TARGET
 from launcher.errors import BuildError
 from launcher.util.hashing import sha256_of
 from launcher.util.progress import log
@@ -25,10 +26,10 @@ def chosen_file(spec: Spec, pin: Pin, target: Target) -> File:
     lock = spec.project_lock
     raise BuildError(
         f"{lock.path if lock else spec.path}: {pin.name} {pin.version} has no file for Python "
-        f"{target.python_minor} on Linux x86-64 with glibc 2.{target.glibc}",
+        f"{target.python_minor} on {TARGET} with glibc 2.{target.glibc}",
         detail="\n".join(f"it has {file.name}" for file in pin.files[:3]),
         hint=way_to_a_wheel(spec, pin, target)
-        or f"lock it for Linux x86-64, or mark it as for another platform: "
+        or f"lock it for {TARGET}, or mark it as for another platform: "
         f"\"{pin.name}; sys_platform != 'linux'\"",
     )
 

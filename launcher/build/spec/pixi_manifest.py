@@ -1,4 +1,4 @@
-"""What a pixi manifest asks of one environment on Linux x86-64. Its lock has the answer."""
+"""Reads what a pixi manifest requires for one environment on the target platform."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from packaging.utils import canonicalize_name
 from launcher.build.spec.environment import Line
 from launcher.build.spec.pyproject import Pyproject
 from launcher.build.spec.requirements import parse_requirement
+from launcher.config.platform import TARGET
 from launcher.util.toml import Keys, TomlFile
 
 # Weakest first, as pixi applies them.
-_TARGETS = ("unix", "linux", "linux-64")
+_TARGETS = ("unix", "linux", TARGET.conda_subdir)
 Dependencies = dict[str, str | dict[str, Any]]
 
 

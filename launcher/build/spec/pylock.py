@@ -23,6 +23,7 @@ from launcher.build.spec.pyproject import require_known
 from launcher.build.spec.python_version import choose_python
 from launcher.build.spec.requirements import PipSection
 from launcher.build.target import PYTHONS, Target, require_valid_marker
+from launcher.config.platform import TARGET
 from launcher.errors import ConfigError
 from launcher.util.toml import TomlFile
 
@@ -157,6 +158,6 @@ def _require_linux(lock: pylock.Pylock, file: TomlFile) -> None:
     if markers and not any(_is_for_a_node(str(marker)) for marker in markers):
         raise ConfigError(
             f"{file.where('environments')}: this lock is for {markers[0]}, "
-            "and the nodes are Linux x86-64",
-            hint="make it again for Linux x86-64, or for all platforms",
+            f"and the nodes are {TARGET}",
+            hint=f"make it again for {TARGET}, or for all platforms",
         )

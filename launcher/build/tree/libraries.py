@@ -16,9 +16,12 @@ from elftools.common.exceptions import ELFError
 from elftools.elf.dynamic import DynamicSegment
 from elftools.elf.elffile import ELFFile
 
+from launcher.config.platform import TARGET
+
 # Every node has these, and so does the system layer of an image.
 _SYSTEM = re.compile(
-    r"(ld-linux-x86-64|lib(c|m|mvec|dl|rt|pthread|util|resolv|nsl|anl|z|gcc_s|stdc\+\+))\.so\.\d"
+    f"({TARGET.dynamic_loader}"
+    r"|lib(c|m|mvec|dl|rt|pthread|util|resolv|nsl|anl|z|gcc_s|stdc\+\+))\.so\.\d"
 )
 # These come with a node's devices and network, and must not be in an artifact.
 _DRIVERS = re.compile(
@@ -129,7 +132,7 @@ def _needs_of(path: Path) -> _Needs:
     try:
         with path.open("rb") as stream:
             elf = ELFFile(stream)
-            if elf["e_machine"] != "EM_X86_64":
+            if elf["e_machine"] != TARGET.elf_machine:
                 return _Needs()
             parts = [part for part in elf.iter_segments() if isinstance(part, DynamicSegment)]
             tags: list[Any] = [tag for part in parts for tag in part.iter_tags()]
