@@ -23,11 +23,17 @@ if TYPE_CHECKING:
 
 
 class Layer(msgspec.Struct, frozen=True):
-    """One layer of an OCI image."""
+    """One layer of an OCI image.
 
-    digest: str  # such as sha256:0123...
-    size: int  # in bytes, as stored
-    created_by: str  # from the image's history; empty if that does not say
+    Attributes:
+        digest: The layer's digest, as `sha256:` and 64 hexadecimal digits.
+        size: Its size in bytes, as stored.
+        created_by: What the image's history says made it. It is empty if the history does not say.
+    """
+
+    digest: str
+    size: int
+    created_by: str
 
 
 @takes_options(SshOptions)
