@@ -1,1 +1,1 @@
-"""From environment.yaml to an artifact: spec, lock, one installed tree, then a writer a format."""
+"""Builds artifacts: reads a spec, locks it, installs it as one tree, and writes each format."""

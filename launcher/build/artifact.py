@@ -20,20 +20,34 @@ from launcher.util.progress import step
 
 MANIFEST_VERSION = 1
 SUFFIXES = {"pack": ".tar.zst", "sif": ".sif", "oci": ".oci.tar"}
-CONTENTS_NAME = "launcher.json"  # inside an image, so that it is known without its manifest
+CONTENTS_NAME = "launcher.json"  # stored inside an image, in case its manifest is lost
 FIRST_RAY_WITH_TOKENS = "2.52"
-# One of zstd's "skippable frame" numbers: any zstd passes over what follows it.
+# The magic number of a zstd "skippable frame", whose contents every decompressor ignores.
 UNPACKER_MAGIC = struct.pack("<I", 0x184D2A5C)
 
 
 class Package(msgspec.Struct, frozen=True):
+    """One package that is installed in an artifact.
+
+    Attributes:
+        name: The package's name.
+        version: Its version.
+        source: Where it came from: `conda` or `pip`.
+    """
+
     name: str
     version: str
-    source: str  # conda or pip
+    source: str
 
 
 class Part(msgspec.Struct, frozen=True):
-    """A piece of a released file that was too large to attach whole."""
+    """One piece of a released artifact that was too large to publish as one file.
+
+    Attributes:
+        name: The piece's file name, such as `ray-cuda.sif.part1`.
+        size: Its size, in bytes.
+        sha256: Its SHA-256, in hexadecimal.
+    """
 
     name: Word
     size: int
@@ -41,7 +55,7 @@ class Part(msgspec.Struct, frozen=True):
 
 
 class Contents(msgspec.Struct, frozen=True, kw_only=True):
-    """What an artifact holds. A text that is empty is not known."""
+    """The fields of a `Manifest` that are known before the artifact's file is written."""
 
     version: int = MANIFEST_VERSION
     name: str
@@ -51,17 +65,42 @@ class Contents(msgspec.Struct, frozen=True, kw_only=True):
     python: str = ""
     ray: str = ""
     cuda: str | None = None
-    lock: str | None = None  # the lock's digest
+    lock: str | None = None
     image_digest: str | None = None
     packages: tuple[Package, ...] = ()
-    glibc: str = ""  # the oldest that it runs on, if that is newer than usual
+    glibc: str = ""
 
     def stamped(self, sha256: str, size: int) -> Manifest:
-        facts = {name: getattr(self, name) for name in Contents.__struct_fields__}
-        return Manifest(**facts, sha256=sha256, size=size)
+        """Returns the manifest of a file that has these contents and this hash and size."""
+        fields = {name: getattr(self, name) for name in Contents.__struct_fields__}
+        return Manifest(**fields, sha256=sha256, size=size)
 
 
 class Manifest(Contents, frozen=True, kw_only=True):
+    """What an artifact holds. It is stored beside the artifact, with `.json` added to the name.
+
+    Attributes:
+        version: The version of the manifest's format.
+        name: The environment's name.
+        format: `pack` for a conda-pack tarball, `sif` for an Apptainer image, or `oci` for an OCI
+            archive.
+        compression: `gzip`, `zstd`, `bzip2`, `xz` or `none`. It is empty if it is not known.
+        unpacked_size: The space that its files take when unpacked, in bytes, or 0 if that is not
+            known.
+        python: The version of Python. It is empty if it is not known.
+        ray: The version of Ray. It is empty if it is not known.
+        cuda: The version of CUDA, or None if no CUDA package was found.
+        lock: The digest of the lock that it was built from, or None if it had no lock.
+        image_digest: The digest of an OCI image, or None for the other formats.
+        packages: The packages that are installed in it, as far as they are known.
+        glibc: The oldest glibc that it runs on. It is empty unless its lock needs one newer than
+            2.28.
+        sha256: The file's SHA-256, in hexadecimal.
+        size: The file's size, in bytes.
+        parts: The pieces that a release split the file into, in order. It is empty if the file is
+            whole.
+    """
+
     sha256: Sha256
     size: int
     parts: tuple[Part, ...] = ()
@@ -69,11 +108,29 @@ class Manifest(Contents, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class Artifact:
+    """A built environment in one file: a tarball, a SIF or an OCI archive.
+
+    Attributes:
+        path: The file's path. For an artifact at a site, it is a path on that site.
+        manifest: What the file holds, with its size and hash.
+    """
+
     path: Path
     manifest: Manifest
 
     def copy_to(self, target: Path, cache: Path) -> Artifact:
-        """Copies the file and its manifest, unless the same bytes are there already."""
+        """Copies the file and its manifest. A file that is already identical is left as it is.
+
+        Args:
+            target: The path of the copy.
+            cache: launcher's cache folder, where the hashes of files are remembered.
+
+        Returns:
+            The copy.
+
+        Raises:
+            ArtifactError: The bytes that were read do not match the manifest's hash.
+        """
         clear_partials(target)
         if not (target.exists() and sha256_of(target, cache) == self.manifest.sha256):
             with atomic_path(target) as partial:
@@ -98,6 +155,7 @@ class Artifact:
 
 
 def unpacker_frame(tar: bytes) -> bytes:
+    """Wraps the decompressor's tar file in a skippable frame, for the start of a tarball."""
     return UNPACKER_MAGIC + struct.pack("<I", len(tar)) + tar
 
 
@@ -106,10 +164,15 @@ def manifest_path(path: Path) -> Path:
 
 
 def has_tokens(ray: str) -> bool:
+    """Returns whether this version of Ray supports token authentication."""
     return release_of(ray) >= release_of(FIRST_RAY_WITH_TOKENS)
 
 
 def check_against(manifest: Manifest, file: str, size: int, hashed: Callable[[], str]) -> None:
+    """Raises ArtifactError unless a file matches its manifest.
+
+    `hashed` returns the file's SHA-256. That is slow, so the size is checked first.
+    """
     hint = "copy or build it again"
     if size < manifest.size:
         detail = f"it has {size:,} bytes, and its manifest says {manifest.size:,}"

@@ -32,7 +32,7 @@ from launcher.version import __version__
 if TYPE_CHECKING:
     from launcher.build.tree.install import Tree
 
-# Raise this with any change that gives other bytes from the same lock.
+# Increase this with any change that builds different bytes from the same lock.
 RECIPE = 2
 
 
@@ -44,7 +44,7 @@ def require_build_host() -> None:
     if not can_build():
         raise BuildError(
             f"builds need {TARGET}, and this is {platform.system()} {platform.machine()}",
-            hint="--site or --ssh, to have a login node build; or run `launcher build` on such "
+            hint="--site or --ssh, to build on a login node; or run `launcher build` on such "
             "a machine, and give its result to `up --artifact`",
         )
 
@@ -54,36 +54,37 @@ def build(spec: Spec, lock: Lock, cache: Path, format: str = "pack") -> Artifact
 
 
 def build_key(spec: Spec, lock: Lock) -> str:
-    """Names all that decides an artifact's bytes."""
+    """Returns the cache key of a build: a hash of everything that affects its bytes."""
     tools = [toolbox.recipe(name)[1].digest for name in ("tools", "zstd")]
     tools += [each.digest for _, each in toolbox.system_recipes(lock.target.glibc)]
     rules = spec.pip.project
     unisolated = [package.name for package in lock.pip if not spec.pip.is_isolated(package.name)]
-    building = [unisolated, rules.seeing_environment, rules.build]
-    inputs = [RECIPE, __version__, lock.digest, tools, spec.name, spec.variables, building]
+    build_settings = [unisolated, rules.seeing_environment, rules.build]
+    inputs = [RECIPE, __version__, lock.digest, tools, spec.name, spec.variables, build_settings]
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def build_all(spec: Spec, lock: Lock, formats: Sequence[str], cache: Path) -> list[Artifact]:
-    """The artifacts for `lock`, in the cache. Those that are missing come from one tree."""
+    """Returns the cached artifact of each format. Missing ones are built from one installation."""
     require_build_host()
     folder = cache / "builds" / build_key(spec, lock)
     folder.mkdir(parents=True, exist_ok=True)
     paths = {format: folder / (spec.name + SUFFIXES[format]) for format in formats}
 
-    turn = FileLock(folder / "lock")
+    build_lock = FileLock(folder / "lock")
     try:
-        turn.acquire(blocking=False)
+        build_lock.acquire(blocking=False)
     except Timeout:
         with step(f"Waiting for another build of {spec.name}"):
-            turn.acquire()
+            build_lock.acquire()
     try:
-        if missing := {format: p for format, p in paths.items() if not _is_built(p, cache)}:
-            with workplace(folder / "work") as work:
+        missing = {format: path for format, path in paths.items() if not _is_built(path, cache)}
+        if missing:
+            with scratch_folder(folder / "work") as work:
                 _build(spec, lock, missing, work, cache)
         return [open_artifact(path, cache) for path in paths.values()]
     finally:
-        turn.release()
+        build_lock.release()
 
 
 def _is_built(path: Path, cache: Path) -> bool:
@@ -96,17 +97,19 @@ def _is_built(path: Path, cache: Path) -> bool:
 
 
 @contextmanager
-def workplace(work: Path) -> Iterator[Path]:
-    shutil.rmtree(work, ignore_errors=True)  # from a build that was killed
+def scratch_folder(work: Path) -> Iterator[Path]:
+    """Provides an empty folder for a build, and removes it afterwards.
+
+    An error that was caused by a full disk is replaced by a BuildError that says so.
+    """
+    shutil.rmtree(work, ignore_errors=True)  # a killed build may have left it
     work.mkdir()
     try:
         yield work
     except (BuildError, OSError) as error:
-        # Each tool words this its own way, and some do not say it at all.
-        if (
-            re.search("No space left|quota exceeded", str(error))
-            or not shutil.disk_usage(work).free
-        ):
+        # Each tool reports a full disk in its own words, and some do not report it at all.
+        reports_full_disk = re.search("No space left|quota exceeded", str(error))
+        if reports_full_disk or not shutil.disk_usage(work).free:
             raise BuildError(
                 f"the disk that holds {work.parents[2]} is full",
                 detail=error.detail if isinstance(error, BuildError) else str(error),
@@ -115,12 +118,17 @@ def workplace(work: Path) -> Iterator[Path]:
         raise
     finally:
         shutil.rmtree(work, ignore_errors=True)
-        # When rattler fails or is interrupted, its threads still finish the files that they began.
-        for _ in range(20 if sys.exc_info()[0] else 0):
-            time.sleep(0.3)
-            if not work.exists():
-                break
-            shutil.rmtree(work, ignore_errors=True)
+        if sys.exc_info()[0]:
+            _remove_late_files(work)
+
+
+def _remove_late_files(work: Path) -> None:
+    """Removes the files that rattler's threads still write after a failure or an interrupt."""
+    for _ in range(20):
+        time.sleep(0.3)
+        if not work.exists():
+            break
+        shutil.rmtree(work, ignore_errors=True)
 
 
 def _build(spec: Spec, lock: Lock, targets: dict[str, Path], work: Path, cache: Path) -> None:
@@ -138,6 +146,7 @@ def write_artifacts(
     work: Path,
     cache: Path,
 ) -> None:
+    """Checks an installed tree, and writes it to each of `targets`, which are paths by format."""
     from launcher.build.formats import oci, pack, rootfs, sif
     from launcher.build.tree import check, gaps, libraries
     from launcher.build.tree.install import walk
@@ -145,10 +154,10 @@ def write_artifacts(
     root = installed.root
     libraries.prefer_own_libstdcxx(root)
     with step("Checking that Python and Ray run"):
-        shared = libraries.Libraries(root, walk(root))
-        shared.link_for_wheels()
+        shared_libraries = libraries.Libraries(root, walk(root))
+        shared_libraries.link_for_wheels()
         check.check_tree(root)
-        gaps.warn_of_libraries(root, shared.missing(), spec)
+        gaps.warn_of_libraries(root, shared_libraries.missing(), spec)
         gaps.warn_of_compiler(root, [package.name for package in contents.packages], spec)
     system = {}
     if targets.keys() - {"pack"}:
@@ -162,9 +171,8 @@ def write_artifacts(
     for format, path in targets.items():
         written = writers[format](work / path.name, cache)
         (work / path.name).replace(path)
-        write_json(
-            manifest_path(path), written.stamped(sha256_of(path, cache), path.stat().st_size)
-        )
+        manifest = written.stamped(sha256_of(path, cache), path.stat().st_size)
+        write_json(manifest_path(path), manifest)
 
 
 def _contents(spec: Spec, lock: Lock) -> Contents:

@@ -1,4 +1,4 @@
-"""Where this machine's conda and pip are told to download from."""
+"""Reads this machine's conda and pip settings, to find the mirrors that they download from."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from launcher.util.files import read_text
 
 
 class CondaSettings(msgspec.Struct, frozen=True):
-    """The keys of .condarc that say where a channel is. Which channels to use is up to the spec."""
+    """The keys of .condarc that say where a channel is. The spec decides which ones are used."""
 
     channel_alias: str = ""
     default_channels: list[str] = []
@@ -26,7 +26,7 @@ class CondaSettings(msgspec.Struct, frozen=True):
     mirrored_channels: dict[str, list[str]] = {}
 
     def locate(self, name: str) -> str:
-        """The URL of a named channel, or a name if conda's own server has it."""
+        """Returns the URL of a named channel, or only a name if it is on conda's default server."""
         if name == "main":
             listed = self.custom_multichannels.get("defaults") or self.default_channels
             mains = [each for each in listed if each.rstrip("/").endswith("main")]
@@ -34,12 +34,13 @@ class CondaSettings(msgspec.Struct, frozen=True):
         name = next(iter(self.mirrored_channels.get(name, [])), name)
         if name.startswith("/") or "://" in name:
             return os.path.expandvars(name)
-        owners = [key for key in self.custom_channels if f"{name}/".startswith(f"{key}/")]
-        server = self.custom_channels[max(owners, key=len)] if owners else self.channel_alias
+        prefixes = [key for key in self.custom_channels if f"{name}/".startswith(f"{key}/")]
+        server = self.custom_channels[max(prefixes, key=len)] if prefixes else self.channel_alias
         return f"{os.path.expandvars(server).rstrip('/')}/{name}" if server else name
 
 
 def conda_settings() -> CondaSettings:
+    """Merges the .condarc files and conda's environment variables, in conda's order."""
     merged: dict[str, object] = {}
     for path in filter(_readable, _condarc_files()):
         try:
@@ -54,9 +55,10 @@ def conda_settings() -> CondaSettings:
             raise ConfigError(f"{path}: {str(error).replace('$.', '')}") from None
         for key, value in given.items():
             old = merged.get(key)
-            merged[key] = (
-                old | value if isinstance(old, dict) and isinstance(value, dict) else value
-            )
+            if isinstance(old, dict) and isinstance(value, dict):
+                merged[key] = old | value
+            else:
+                merged[key] = value
     if alias := os.environ.get("CONDA_CHANNEL_ALIAS"):
         merged["channel_alias"] = alias
     if defaults := os.environ.get("CONDA_DEFAULT_CHANNELS"):
@@ -65,7 +67,7 @@ def conda_settings() -> CondaSettings:
 
 
 def pip_settings() -> dict[str, str]:
-    """pip.conf's options for `pip install`, and over them the PIP_ variables."""
+    """Returns the options of `pip install` from pip.conf, overridden by the PIP_* variables."""
     parser = configparser.RawConfigParser()
     for path in filter(_readable, _pip_conf_files()):
         try:
@@ -83,19 +85,26 @@ def pip_settings() -> dict[str, str]:
 
 
 def _condarc_files() -> Iterator[Path]:
-    """Weakest first."""
-    environ, home = os.environ, paths.home()
+    """Yields the possible paths of conda's settings, from the lowest priority to the highest."""
+    environ = os.environ
+    home = paths.home()
     installation = Path(environ["CONDA_EXE"]).parent.parent if environ.get("CONDA_EXE") else None
-    places = ["/etc/conda", "/var/lib/conda", environ.get("CONDA_ROOT") or installation]
-    places += [environ.get("MAMBA_ROOT_PREFIX"), _config_home() / "conda", home / ".conda"]
+    places = [
+        "/etc/conda",
+        "/var/lib/conda",
+        environ.get("CONDA_ROOT") or installation,
+        environ.get("MAMBA_ROOT_PREFIX"),
+        _config_home() / "conda",
+        home / ".conda",
+    ]
     for place in filter(None, places):
         yield from _condarc_in(Path(place))
     yield from (home / ".condarc", home / ".mambarc")
     if prefix := environ.get("CONDA_PREFIX"):
         yield from _condarc_in(Path(prefix))
-    yield from (
-        paths.expand_user(environ[name]) for name in ("CONDARC", "MAMBARC") if environ.get(name)
-    )
+    for variable in ("CONDARC", "MAMBARC"):
+        if environ.get(variable):
+            yield paths.expand_user(environ[variable])
 
 
 def _condarc_in(folder: Path) -> list[Path]:
@@ -104,21 +113,22 @@ def _condarc_in(folder: Path) -> list[Path]:
 
 
 def _pip_conf_files() -> Iterator[Path]:
-    """Weakest first."""
-    named, home = os.environ.get("PIP_CONFIG_FILE", ""), paths.home()
-    if named == os.devnull:
+    """Yields the possible paths of pip's settings, from the lowest priority to the highest."""
+    explicit_file = os.environ.get("PIP_CONFIG_FILE", "")
+    home = paths.home()
+    if explicit_file == os.devnull:
         return
     for folder in (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":"):
         yield Path(folder, "pip/pip.conf")
     yield Path("/etc/pip.conf")
-    if not os.path.exists(named):
-        for user in (
+    if not os.path.exists(explicit_file):
+        for user_folder in (
             home / ".pip",
             _config_home() / "pip",
             home / "Library/Application Support/pip",
         ):
-            yield user / "pip.conf"
-    yield from (Path(sys.prefix, "pip.conf"), Path(named))
+            yield user_folder / "pip.conf"
+    yield from (Path(sys.prefix, "pip.conf"), Path(explicit_file))
 
 
 def _config_home() -> Path:

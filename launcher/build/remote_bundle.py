@@ -1,4 +1,4 @@
-"""A builder for Linux, put together on any machine: a Python, launcher's libraries and its code."""
+"""Assembles the builder that is sent to a login node: a Python, its libraries and our code."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from launcher.util import paths
 from launcher.util.files import atomic_path
 from launcher.util.progress import step
 
-# A build needs none of these, and ncurses has names that a Mac's disk cannot tell apart.
-_SPARE_PACKAGES = {"ncurses", "readline", "tk", "icu", "pip", f"ld_impl_{TARGET.conda_subdir}"}
-_SPARE_FILES = ("include", "share", "man", "conda-meta", "*.a", "__pycache__", "idlelib")
+# A build needs none of these, and ncurses has file names that collide on macOS.
+_UNNEEDED_PACKAGES = {"ncurses", "readline", "tk", "icu", "pip", f"ld_impl_{TARGET.conda_subdir}"}
+_UNNEEDED_FILES = ("include", "share", "man", "conda-meta", "*.a", "__pycache__", "idlelib")
 
 
 def python_digest() -> str:
@@ -22,7 +22,11 @@ def python_digest() -> str:
 
 
 def python_archive(cache: Path) -> Path:
-    """Nothing in it is run here. Python finds its own files wherever it is unpacked."""
+    """Returns a cached tarball of the builder's Python and libraries, making it if necessary.
+
+    Nothing in it is run here, so any platform can make it. It needs no relocation, because Python
+    finds its own files wherever it is unpacked.
+    """
     from launcher.build.conda import solve as conda
     from launcher.build.pip import install as pip
 
@@ -31,20 +35,20 @@ def python_archive(cache: Path) -> Path:
         return archive
     spec, lock = toolbox.recipe("builder")
     with (
-        step("Putting a builder together for the login node"),
+        step("Assembling a builder for the login node"),
         atomic_path(archive) as partial,
         tempfile.TemporaryDirectory(dir=archive.parent) as work,
     ):
-        packages = [package for package in lock.conda if package.name not in _SPARE_PACKAGES]
+        packages = [package for package in lock.conda if package.name not in _UNNEEDED_PACKAGES]
         conda.install(spec, packages, Path(work, "python"), "/opt/builder", cache)
         pip.install(spec, lock, Path(work, "python"), cache, foreign=True)
         with tarfile.open(partial, "w:gz", compresslevel=3) as tar:
-            tar.add(Path(work, "python"), ".", filter=_needed)
+            tar.add(Path(work, "python"), ".", filter=_filter_member)
     return archive
 
 
 def own_files() -> dict[str, bytes]:
-    """This very launcher, laid out as its wheel is."""
+    """Returns the files of the running launcher, by the paths that they have in its wheel."""
     code = (file for file in paths.PACKAGE.rglob("*.py"))
     files = {f"launcher/{file.relative_to(paths.PACKAGE)}": file for file in code}
     for file in filter(Path.is_file, paths.shipped("images").rglob("*")):
@@ -52,7 +56,9 @@ def own_files() -> dict[str, bytes]:
     return {name: file.read_bytes() for name, file in files.items()}
 
 
-def _needed(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+def _filter_member(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    """Drops the files that a build does not need. In site-packages, that is only bytecode."""
     name = Path(member.name)
-    ours = "site-packages" not in name.parts or name.name == "__pycache__"
-    return None if ours and any(name.match(spare) for spare in _SPARE_FILES) else member
+    if "site-packages" in name.parts and name.name != "__pycache__":
+        return member
+    return None if any(name.match(pattern) for pattern in _UNNEEDED_FILES) else member

@@ -1,4 +1,4 @@
-"""A build on a login node, for a client elsewhere. It answers in lines of JSON."""
+"""Runs a build on a login node for a remote client, and reports to it in lines of JSON."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _NO_NETWORK = r"(?i)dns error|lookup address|error sending request|unreachable|c
 
 
 class BuildOrder(msgspec.Struct, frozen=True):
-    """A spec with its files read already, and where the result is to go."""
+    """What the client sends: a parsed spec, its lock, and the paths on the login node to use."""
 
     file: str
     name: str
@@ -40,26 +40,29 @@ class BuildOrder(msgspec.Struct, frozen=True):
     lock: Lock
     format: str
     cache: str
-    artifacts: str
-    receipt: str
+    artifacts: str  # the folder for the result, which is named after its SHA-256
+    receipt: str  # the file for the result's manifest, which is written last
 
 
-class Unreachable(BuildError):
+class IndexUnreachableError(BuildError):
     """No package index answers."""
 
 
 def main() -> None:
+    """Builds the order in the folder that is the first argument."""
     folder = Path(sys.argv[1])
     order = msgspec.convert(json.loads((folder / "order.json").read_bytes()), BuildOrder)
-    log.addHandler(_Forward())
+    log.addHandler(_SendToClient())
     log.setLevel(logging.INFO)
     try:
         _build(order, folder)
     except LauncherError as error:
-        offline = isinstance(error, Unreachable) or bool(re.search(_NO_NETWORK, error.detail))
-        _tell(error=error.message, detail=error.detail, hint=error.hint, offline=offline)
+        offline = isinstance(error, IndexUnreachableError) or bool(
+            re.search(_NO_NETWORK, error.detail)
+        )
+        _send(error=error.message, detail=error.detail, hint=error.hint, offline=offline)
     except OSError as error:
-        _tell(error=str(error), detail="", hint="", offline=False)
+        _send(error=str(error), detail="", hint="", offline=False)
 
 
 def _build(order: BuildOrder, folder: Path) -> None:
@@ -81,27 +84,35 @@ def _build(order: BuildOrder, folder: Path) -> None:
 
 
 def _require_index(spec: Spec, lock: Lock, cache: Path) -> None:
-    """A firewall that drops packets would otherwise cost minutes of retries."""
+    """Fails early if the conda channel of the first uncached package cannot be reached.
+
+    A firewall that drops packets would otherwise cost minutes of retries.
+    """
     from launcher.build.conda.solve import Channels
 
     missing = (p for p in lock.conda if not (cache / "conda" / p.file.split(".conda")[0]).exists())
     url = urlsplit(next((Channels(spec).url(package) for package in missing), ""))
-    if url.scheme in ("http", "https") and not urllib.request.getproxies().keys() - {"no"}:
+    has_proxy = urllib.request.getproxies().keys() - {"no"}
+    if url.scheme in ("http", "https") and not has_proxy:
         try:
-            socket.create_connection((url.hostname, url.port or _port(url.scheme)), 15).close()
+            socket.create_connection(
+                (url.hostname, url.port or _default_port(url.scheme)), 15
+            ).close()
         except OSError as error:
-            raise Unreachable("", detail=f"{url.hostname}: {error.strerror or error}") from None
+            raise IndexUnreachableError(
+                "", detail=f"{url.hostname}: {error.strerror or error}"
+            ) from None
 
 
-def _port(scheme: str) -> int:
+def _default_port(scheme: str) -> int:
     return 443 if scheme == "https" else 80
 
 
-class _Forward(logging.Handler):
+class _SendToClient(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _tell(level=record.levelno, text=record.getMessage())
+        _send(level=record.levelno, text=record.getMessage())
 
 
-def _tell(**message: object) -> None:
+def _send(**message: object) -> None:
     with suppress(OSError):  # the client has lost its connection, and will ask again
         print(json.dumps(message), flush=True)

@@ -1,4 +1,4 @@
-"""The compute node that a lock is made for, whichever machine makes it."""
+"""Describes the compute node that a lock is made for, whichever machine makes the lock."""
 
 from __future__ import annotations
 
@@ -13,17 +13,19 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from launcher.config.platform import TARGET
 from launcher.errors import ConfigError
 
-# A glibc is known by the number after "2.".
+# A version of glibc is given by its minor number, so 28 means 2.28.
 OLDEST_GLIBC = 28  # RHEL 8, the oldest system in common use at HPC centres
-IMAGE_GLIBCS = (OLDEST_GLIBC, 34, 39)  # those that conda-forge has, and so an image can have
+IMAGE_GLIBCS = (OLDEST_GLIBC, 34, 39)  # an image can have only those that conda-forge has
 NEWEST_GLIBC = IMAGE_GLIBCS[-1]
-# Where the user leaves a choice, the first that serves. The newest is the last to get wheels.
+# In order of preference, for when the user leaves the choice. A new Python gets wheels late.
 PYTHONS = ("3.12", "3.11", "3.13", "3.10", "3.14", "3.9")
-_OLD_TAGS = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
+_LEGACY_MANYLINUX_TAGS = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 
 @dataclass(frozen=True)
 class Target:
+    """The Python and the glibc of a compute node, which decide the wheels that it can use."""
+
     python: str  # the full version
     glibc: int = OLDEST_GLIBC
 
@@ -38,7 +40,7 @@ class Target:
         return f"{TARGET.machine}-manylinux_2_{glibc}"
 
     def applies(self, marker: object, extra: str = "") -> bool:
-        """Whether a requirement with this marker is meant for the node."""
+        """Returns whether a requirement with this environment marker applies to the node."""
         return not marker or Marker(str(marker)).evaluate({**self.markers, "extra": extra})
 
     @property
@@ -58,7 +60,7 @@ class Target:
         }
 
     def rank(self, file: str) -> int | None:
-        """How well a wheel suits the node, where 0 is best. None if it is no wheel for it."""
+        """Returns how well a wheel suits the node, where 0 is best, or None if it does not."""
         try:
             wheel_tags = parse_wheel_filename(file)[3]
         except InvalidWheelFilename:
@@ -72,7 +74,7 @@ class Target:
         platforms = [
             f"{name}_{TARGET.machine}"
             for glibc in range(self.glibc, 4, -1)
-            for name in (f"manylinux_2_{glibc}", _OLD_TAGS.get(glibc))
+            for name in (f"manylinux_2_{glibc}", _LEGACY_MANYLINUX_TAGS.get(glibc))
             if name
         ] + [f"linux_{TARGET.machine}"]
         ordered = [
@@ -83,7 +85,7 @@ class Target:
 
 
 def require_valid_marker(marker: object, where: str) -> None:
-    """A marker can be well formed and still mean nothing, as `os_name ~= "nt"` is."""
+    """Raises ConfigError for a marker that parses but cannot be evaluated: `os_name ~= "nt"`."""
     try:
         Target(f"{PYTHONS[0]}.0").applies(marker)
     except (UndefinedComparison, KeyError, ValueError):
@@ -92,17 +94,20 @@ def require_valid_marker(marker: object, where: str) -> None:
 
 
 def minor_of(python: str) -> str:
-    """3.12 of 3.12.4."""
+    """Returns the first two numbers of a version, such as 3.12 for 3.12.4."""
     return ".".join(re.findall(r"\d+", python)[:2])
 
 
 def glibc_minor(version: str) -> int:
-    """34 of a checked "2.34", within what launcher supports. Empty is the oldest."""
+    """Turns a valid version such as "2.34" into 34, clamped to the supported range.
+
+    An empty version means the oldest that is supported.
+    """
     return min(max(int(version[2:] or 0), OLDEST_GLIBC), NEWEST_GLIBC)
 
 
 def parse_glibc(text: str, where: str) -> int:
-    """The floor that a file asks for."""
+    """Parses the minimum glibc that a user's file asks for. `where` is its `file:line`."""
     if not (match := re.fullmatch(r"2\.(\d\d)(\.\d+)?", text.strip())):
         raise ConfigError(f"{where}: {text!r} is not a version of glibc", hint="2.34, for example")
     if int(match[1]) > NEWEST_GLIBC:
@@ -112,6 +117,6 @@ def parse_glibc(text: str, where: str) -> int:
 
 
 def glibc_of_wheel(file: str) -> int:
-    """The oldest glibc, of those that launcher supports, on which a wheel runs."""
+    """Returns the oldest supported glibc on which a wheel runs."""
     named = [int(minor) for minor in re.findall(rf"manylinux_2_(\d+)_{TARGET.machine}", file)]
     return max(min(named, default=0), OLDEST_GLIBC)

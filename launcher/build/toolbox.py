@@ -1,4 +1,7 @@
-"""The locked programs under images/ that write artifacts: another version gives other bytes."""
+"""Provides the programs that write artifacts, from the locks under images/.
+
+They are locked because another version of a compressor would write different bytes.
+"""
 
 from __future__ import annotations
 
@@ -16,24 +19,26 @@ from launcher.util import paths
 
 
 def recipe(name: str) -> tuple[Spec, Lock]:
+    """Returns the spec and the lock of images/NAME."""
     spec = read_environment(paths.shipped("images") / name / "environment.yaml")
     return spec, checked_lock(spec)
 
 
 def system_recipes(glibc: int) -> list[tuple[Spec, Lock]]:
-    """What lies under the environment in an image. A newer glibc replaces the system's own."""
+    """Returns the recipes of an image's system layer. A second one may bring a newer glibc."""
     oldest_fit = min(each for each in IMAGE_GLIBCS if each >= glibc)
     newer = [] if oldest_fit == OLDEST_GLIBC else [f"glibc-2.{oldest_fit}"]
     return [recipe(name) for name in ("system", *newer)]
 
 
 def system_packages(glibc: int) -> list[CondaPackage]:
+    """Returns the packages of the system layer, for an environment that needs this glibc."""
     locks = [lock for _, lock in system_recipes(glibc)]
     return list({package.name: package for lock in locks for package in lock.conda}.values())
 
 
 def installed(name: str, cache: Path) -> Path:
-    """The prefix that holds the programs of images/NAME."""
+    """Installs images/NAME into the cache unless it is there, and returns its prefix."""
     from launcher.build.conda import solve as conda
 
     spec, lock = recipe(name)

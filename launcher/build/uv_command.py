@@ -13,14 +13,14 @@ from launcher.errors import BuildError
 from launcher.util.subprocess import run_program
 
 # These choose a project, a Python or packages, which must not depend on the caller's shell.
-_CHOOSING = re.compile(
+_IGNORED_VARIABLES = re.compile(
     r"VIRTUAL_ENV|UV_(FROZEN|LOCKED|(NO_)?DEV|NO_(DEFAULT_)?GROUPS?|(NO_)?PROJECT|WORKING_DIR\w*"
     r"|(NO_)?MANAGED_PYTHON|(SYSTEM_)?PYTHON|PYTHON_PREFERENCE|NO_SOURCES\w*|NO_EDITABLE"
     r"|NO_BUILD_ISOLATION|REQUIRE_HASHES)"
 )
-_FOR_UVS_OWN_USERS = re.compile(r"`--[a-z]|`uv |tool\.uv")
+_MENTIONS_UV_USAGE = re.compile(r"`--[a-z]|`uv |tool\.uv")
 # uv is stricter than launcher about how a file is saved.
-_UNREADABLE = {
+_HINTS_BY_ERROR = {
     "did not contain valid UTF-8": "save it as UTF-8",
     "carriage return must be followed": "save it with Unix or Windows line ends",
     "does not contain a PEP 723": (
@@ -34,7 +34,9 @@ def run(
     arguments: Sequence[str | Path], failure: str, folder: Path, variables: Mapping[str, str]
 ) -> str:
     """Runs uv in `folder`, and returns what it printed."""
-    env = {name: value for name, value in variables.items() if not _CHOOSING.fullmatch(name)}
+    env = {
+        name: value for name, value in variables.items() if not _IGNORED_VARIABLES.fullmatch(name)
+    }
     argv = [uv.find_uv_bin(), *arguments, "--no-python-downloads", "--color", "never"]
     # uv leaves lock files in the temporary folder, which on a login node is everyone's.
     with tempfile.TemporaryDirectory(prefix="launcher-uv-") as temp:
@@ -48,11 +50,12 @@ def run(
         ).stdout
 
 
-def hint_for_unreadable(said: str) -> str:
-    return next((hint for sign, hint in _UNREADABLE.items() if sign in said), "")
+def hint_for_unreadable(output: str) -> str:
+    """Returns a hint if uv's output says that it cannot parse a file, and otherwise ""."""
+    return next((hint for phrase, hint in _HINTS_BY_ERROR.items() if phrase in output), "")
 
 
-def _without_uvs_advice(said: str) -> str:
-    """Our users cannot give uv an option or a command."""
-    first, *hints = re.split(r"(?m)^(?=\s*hint: )", said)
-    return first + "".join(hint for hint in hints if not _FOR_UVS_OWN_USERS.search(hint))
+def _without_uvs_advice(output: str) -> str:
+    """Removes uv's hints about its own options and commands, which our users cannot follow."""
+    first, *hints = re.split(r"(?m)^(?=\s*hint: )", output)
+    return first + "".join(hint for hint in hints if not _MENTIONS_UV_USAGE.search(hint))

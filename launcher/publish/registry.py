@@ -147,7 +147,9 @@ class _Registry:
         response = self._call("HEAD", f"manifests/{self._image.tag}", allowed_status=404)
         digest = response.headers.get("Docker-Content-Digest")
         if not response.ok or not digest:
-            raise PublishError(f"{self._image.name} shows no tag {self._image.tag} to this machine")
+            raise PublishError(
+                f"{self._image.name} has no tag {self._image.tag} that this machine can see"
+            )
         return str(digest)
 
     def upload(self, body: _BlobBody) -> None:
@@ -175,9 +177,8 @@ class _Registry:
         """Sends a request, logs in if challenged, and raises unless the request succeeds."""
         url = urljoin(self._base, path)
         response = self._send(method, url, data, content_type)
-        if response.status_code == 401 and self._is_registry_url(
-            response.url
-        ):  # at first, and on expiry
+        # The registry sends a challenge on the first request, and when a token expires.
+        if response.status_code == 401 and self._is_registry_url(response.url):
             self._authenticate(response.headers.get("WWW-Authenticate", ""))
             response = self._send(method, url, data, content_type)
         if response.status_code != allowed_status:
@@ -215,7 +216,7 @@ class _Registry:
         realm = parameters.get("realm", "")
         if not realm.startswith(("https://", f"{urlsplit(self._base).scheme}://")):
             raise PublishError(
-                f"{self._image.registry} asks for your login in the clear, at {realm}"
+                f"{self._image.registry} asks for your login without HTTPS, at {realm}"
             )
         query = {
             "service": parameters.get("service", ""),
@@ -245,9 +246,9 @@ class _Registry:
             raise requests.HTTPError(detail)  # `with_retries` retries this
         registry = self._image.registry
         if response.status_code in (401, 403):
-            who = (
-                self._login.get("username", "your login") if self._login else "a push with no login"
-            )
+            who = "a push with no login"
+            if self._login:
+                who = self._login.get("username", "your login")
             raise PublishError(
                 f"{registry} refused {who} for {self._image.repository}",
                 detail=detail,

@@ -40,9 +40,8 @@ def write_release(specs: Sequence[Spec], folder: Path, part_size: int, cache: Pa
         for spec, lock in zip(specs, locks, strict=True):
             artifacts = builder.build_all(spec, lock, list(SUFFIXES), cache)
             for artifact in artifacts:
-                sums |= {
-                    part.name: part.sha256 for part in _write_parts(artifact, draft, part_size)
-                }
+                for part in _write_parts(artifact, draft, part_size):
+                    sums[part.name] = part.sha256
             write_json(
                 draft / f"{spec.name}.cdx.json", bill_of_materials(spec.name, lock, artifacts)
             )
@@ -72,7 +71,7 @@ def _require_replaceable(folder: Path) -> None:
     others = sorted(path.name for path in folder.iterdir() if path.name not in released)
     if others:
         raise ConfigError(
-            f"{folder} holds {others[0]}, which is no part of an earlier release",
+            f"{folder} holds {others[0]}, which is not part of an earlier release",
             hint="--output with a folder of its own",
         )
 

@@ -108,14 +108,14 @@ def _require_buildable(request: Request, spec: Spec, lock: Lock) -> None:
     for channel in spec.channels:
         if channel.startswith(("/", ".", "file:")):
             raise BuildError(
-                f"{host.ssh} cannot build from the channel {channel}, which is a folder here"
+                f"{host.ssh} cannot build from the channel {channel}, which is a local folder"
             )
     for alias in {package.index for package in lock.pip} & spec.pip.indexes().keys():
         option = spec.pip.indexes()[alias]
         if not re.match(r"\S+ (https?://|\$)", option):
             raise BuildError(
                 f"{spec.pip.where(option)}: {host.ssh} cannot build from an index that is a "
-                "folder here",
+                "local folder",
                 hint="--find-links with the path of a folder of wheels, which are sent along",
             )
     system = host.check_output("uname -sm").decode().strip()

@@ -1,1 +1,1 @@
-"""The conda half of an environment."""
+"""Solves and installs the conda packages of an environment."""

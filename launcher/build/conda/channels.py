@@ -1,4 +1,4 @@
-"""The conda channels of a spec, as this machine reaches them."""
+"""Maps the conda channels of a spec to the URLs that this machine uses for them."""
 
 from __future__ import annotations
 
@@ -21,13 +21,18 @@ PLATFORM = TARGET.conda_subdir
 
 
 class Channels:
-    """Turns the lock's channel names into this machine's URLs, and back."""
+    """Turns the lock's channel aliases into this machine's URLs, and back.
+
+    A named channel's alias is its name. One that is given as a URL or a path is `channel-N`, so
+    that the lock holds no host and no password.
+    """
 
     def __init__(self, spec: Spec) -> None:
-        self._spec, settings = spec, conda_settings()
+        self._spec = spec
+        settings = conda_settings()
         places = {name: spec.channel_places.get(name, str(spec.path)) for name in spec.channels}
         for line in spec.conda:
-            places.setdefault(_split(line.text)[0], line.where)
+            places.setdefault(_split_channel(line.text)[0], line.where)
         places.pop("", None)
         self.by_alias: dict[str, rattler.Channel] = {}
         self.lines: dict[str, Line] = {}
@@ -35,7 +40,8 @@ class Channels:
         for position, (text, where) in enumerate(places.items(), 1):
             alias = "main" if text == "defaults" else text
             if "://" in text or text.startswith(("/", ".", "~", "$")):
-                alias, url = f"channel-{position}", filled(text, where)
+                alias = f"channel-{position}"
+                url = filled(text, where)
                 if "://" not in url:
                     url = (spec.path.parent / paths.expand_user(url)).resolve().as_uri()
             else:
@@ -48,8 +54,11 @@ class Channels:
             self.lines.setdefault(alias, Line(without_credentials(text), where))
 
     def match_spec(self, line: Line) -> rattler.MatchSpec:
-        """By itself, rattler would look for `channel::name` on conda's own server."""
-        channel, rest = _split(line.text)
+        """Parses a conda dependency, and resolves the channel in `channel::name`.
+
+        Without that, rattler would look for the channel on conda's default server.
+        """
+        channel, rest = _split_channel(line.text)
         message = f"{line.where}: {without_credentials(line.text)!r} is not a conda package"
         if re.match(r"-|git\+|\w+://|[./]", rest):
             hint = "NAME=VERSION, or CHANNEL::NAME; pip's lines go under `- pip:`"
@@ -77,6 +86,7 @@ class Channels:
         return self.by_alias[alias].base_url.rstrip("/")
 
     def record(self, package: CondaPackage) -> rattler.RepoDataRecord:
+        """Converts a locked package to rattler's record of it."""
         record = rattler.PackageRecord(
             name=package.name,
             version=package.version,
@@ -94,6 +104,7 @@ class Channels:
         return rattler.RepoDataRecord(record, package.file, self.url(package), base)
 
     def package(self, record: rattler.RepoDataRecord) -> CondaPackage:
+        """Converts rattler's record to a locked package."""
         source = without_credentials(record.channel or "").rstrip("/")
         alias = next((a for a in self.by_alias if without_credentials(self._base(a)) == source), "")
         if not alias:
@@ -106,6 +117,11 @@ def package_of(record: rattler.RepoDataRecord, alias: str) -> CondaPackage:
     if not record.sha256:
         message = f"the channel gives no SHA-256 for {record.file_name}"
         raise BuildError(message, hint="ask for a newer version of it")
+    noarch = ""
+    if record.noarch.python:
+        noarch = "python"
+    elif record.noarch.generic:
+        noarch = "generic"
     return CondaPackage(
         name=record.name.normalized,
         version=str(record.version),
@@ -117,17 +133,18 @@ def package_of(record: rattler.RepoDataRecord, alias: str) -> CondaPackage:
         sha256=record.sha256.hex(),
         size=record.size or 0,
         depends=tuple(record.depends),
-        noarch="python" if record.noarch.python else "generic" if record.noarch.generic else "",
+        noarch=noarch,
         license=record.license or "",
         site_packages=record.python_site_packages_path or "",
     )
 
 
 def explain(error: Exception, written: Sequence[str] = ()) -> str:
+    """Shortens rattler's error for the user, and removes any secret that is used in `written`."""
     return "\n".join(line[:300] for line in redact(str(error), written).splitlines()[:25])
 
 
-def _split(text: str) -> tuple[str, str]:
-    """The channel and the rest of `channel::name`."""
+def _split_channel(text: str) -> tuple[str, str]:
+    """Splits `channel::name` into the channel, which may be empty, and the rest."""
     channel, _, rest = text.rpartition("::")
     return re.sub(f"/({PLATFORM}|noarch)$", "", channel.strip()), rest.strip()

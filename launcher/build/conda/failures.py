@@ -1,4 +1,4 @@
-"""Says which lines of a spec are to blame when conda's half cannot be solved."""
+"""Turns a failed conda solve into an error that names the spec's lines that caused it."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from launcher.build.spec.environment import Line, Spec
 from launcher.errors import BuildError
 from launcher.util.subprocess import without_credentials
 
-_SHOWN = 8
-_ELSEWHERE = {
+_MAX_LINES_SHOWN = 8
+# Packages that show that an environment was exported on another platform.
+_OTHER_PLATFORMS = {
     "macOS": r"appnope=|\S+=\S+=\S*osx",
     "Windows": r"(vs20\d\d_runtime|ucrt|pywin32|win_inet_pton)=",
     "Linux on Arm": r"ld_impl_linux-aarch64=",
@@ -23,11 +24,15 @@ _ANOTHER_PYTHON = "--python with another version; 3.12 stands for any of its rel
 
 
 def refuse_other_platforms(spec: Spec) -> None:
-    """Only an export's `name=version=build` counts: some of these names have Linux builds too."""
-    for system, pattern in _ELSEWHERE.items():
+    """Raises BuildError if the spec was exported on another platform.
+
+    Only lines of the form `name=version=build` count, because some of these packages also have
+    Linux builds.
+    """
+    for system, pattern in _OTHER_PLATFORMS.items():
         for line in spec.conda:
             if re.match(pattern, line.text) and re.fullmatch(r"[^=]+=[^=]+=[^=]+", line.text):
-                if re.search(r"=pyh\w+$", line.text):  # one build serves every platform
+                if re.search(r"=pyh\w+$", line.text):  # a noarch build runs on every platform
                     continue
                 raise BuildError(
                     f"{line.where}: {line.text} is a build for {system}, "
@@ -36,11 +41,13 @@ def refuse_other_platforms(spec: Spec) -> None:
                 )
 
 
-def unreadable(channels: Channels, error: Exception) -> BuildError:
-    said, detail = without_credentials(str(error)), channels.explain(error)
+def channel_error(channels: Channels, error: Exception) -> BuildError:
+    """Returns the error for a channel that cannot be read, with its line if that is known."""
+    error_text = without_credentials(str(error))
+    detail = channels.explain(error)
     for alias, channel in channels.by_alias.items():
         base = re.escape(without_credentials(channel.base_url).rstrip("/"))
-        if re.search(rf"{base}(/({PLATFORM}|noarch)|/?(?![\w./-]))", said):
+        if re.search(rf"{base}(/({PLATFORM}|noarch)|/?(?![\w./-]))", error_text):
             line = channels.lines[alias]
             drop = "" if alias == "conda-forge" else "; or use conda-forge, if it has the packages"
             return BuildError(
@@ -52,9 +59,10 @@ def unreadable(channels: Channels, error: Exception) -> BuildError:
     return BuildError("cannot read the conda channels", detail=detail, hint=hint)
 
 
-async def unsolvable(
+async def solver_error(
     spec: Spec, channels: Channels, gateway: rattler.Gateway, error: Exception
 ) -> BuildError:
+    """Returns the error for a package that no channel has, or else for packages that conflict."""
     wanted = {line: channels.match_spec(line) for line in spec.conda}
     names = {
         line: re.split(r"[^\w.*-]", line.text.rpartition("::")[2].strip())[0] for line in wanted
@@ -66,16 +74,19 @@ async def unsolvable(
     detail = channels.explain(error)
     if absent := [line for line in wanted if not any(_fits(wanted[line], r) for r in records)]:
         first, *others = absent
-        exported = any(wanted[line].build for line in absent)
+        if spec.kind != "conda" and names[first] == "python":
+            hint = _ANOTHER_PYTHON
+        elif any(wanted[line].build for line in absent):
+            hint = (
+                "drop the build strings (the part after the second =), which belong to one "
+                f"channel and platform; or {_EXPORT_AGAIN}"
+            )
+        else:
+            hint = "check its name and version; add its channel, or take it from pip"
         return BuildError(
             f"{first.where}: no channel has {without_credentials(first.text)} for {PLATFORM}",
             detail=_listed(others, "nor ") or detail,
-            hint=_ANOTHER_PYTHON
-            if spec.kind != "conda" and names[first] == "python"
-            else "drop the build strings (the part after the second =), which belong to one "
-            f"channel and platform; or {_EXPORT_AGAIN}"
-            if exported
-            else "check its name and version; add its channel, or take it from pip",
+            hint=hint,
         )
     words = set(re.findall(r"[\w.-]+", str(error)))
     blamed = [line for line in wanted if names[line].lower() in words]
@@ -93,5 +104,10 @@ def _fits(wanted: rattler.MatchSpec, record: rattler.RepoDataRecord) -> bool:
 
 
 def _listed(lines: list[Line], prefix: str = "") -> str:
-    shown = [f"{line.where}: {prefix}{without_credentials(line.text)}" for line in lines[:_SHOWN]]
-    return "\n".join(shown + [f"and {len(lines) - _SHOWN} more"] * (len(lines) > _SHOWN))
+    shown = [
+        f"{line.where}: {prefix}{without_credentials(line.text)}"
+        for line in lines[:_MAX_LINES_SHOWN]
+    ]
+    if len(lines) > _MAX_LINES_SHOWN:
+        shown.append(f"and {len(lines) - _MAX_LINES_SHOWN} more")
+    return "\n".join(shown)

@@ -1,4 +1,4 @@
-"""The environment's Python on this machine, which reads source packages while locking."""
+"""Installs the environment's Python on this machine, to read source packages while locking."""
 
 from __future__ import annotations
 
@@ -21,13 +21,17 @@ from launcher.errors import BuildError
 
 
 def interpreter(spec: Spec, packages: Sequence[CondaPackage], cache: Path) -> Path:
-    """The very build that `packages` has; on another platform, that platform's of its version."""
+    """Returns the path of a cached Python that matches the one in `packages`.
+
+    On the target platform it is the same build. On any other, it has the same minor version.
+    """
     by_name = {package.name: package for package in packages}
     python = by_name["python"]
     key = hashlib.sha256(f"{python.sha256} {this_platform()}".encode()).hexdigest()[:16]
     prefix = (cache / "tools").resolve() / f"python-{python.version}-{key}"
     prefix.parent.mkdir(parents=True, exist_ok=True)
-    # It is installed in place, because its files name their folder.
+    # Its files contain their prefix, so it cannot be installed elsewhere and then renamed.
+    # The file `whole` marks a finished installation instead.
     with FileLock(f"{prefix}.lock"):
         if not (prefix / "whole").exists():
             shutil.rmtree(prefix, ignore_errors=True)
@@ -45,7 +49,7 @@ def this_platform() -> str:
 
 def _with_dependencies(first: CondaPackage, locked: dict[str, CondaPackage]) -> list[CondaPackage]:
     found = [first]
-    for package in found:  # it grows as it is read
+    for package in found:  # the loop also visits the packages that it appends
         names = [dependency.split()[0] for dependency in package.depends]
         found += {locked[name] for name in names if name in locked} - set(found)
     return found
@@ -66,7 +70,7 @@ def _install_for_this_platform(spec: Spec, minor: str, prefix: Path, cache: Path
         )
 
     try:
-        conda.complete(install())
+        conda.run_sync(install())
     except (exceptions.SolverError, exceptions.GatewayError, exceptions.InstallerError) as error:
         raise BuildError(
             f"cannot install Python {minor} for {this_platform()}, which locking needs",

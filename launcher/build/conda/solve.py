@@ -1,4 +1,4 @@
-"""Solves and installs the conda half of an environment, through py-rattler."""
+"""Solves and installs the conda packages of an environment, through py-rattler."""
 
 from __future__ import annotations
 
@@ -33,25 +33,28 @@ def solve(
     limits: Sequence[str] = (),
     glibc: int = OLDEST_GLIBC,
 ) -> tuple[CondaPackage, ...]:
-    """The packages for `spec`, staying with those in `keep` where it and `limits` allow."""
+    """Solves the spec's conda packages for a node that has this glibc.
+
+    The versions in `keep` are preferred. `limits` are extra constraints, such as `numpy <=2.1`.
+    """
     channels = Channels(spec)
     wanted = [channels.match_spec(line) for line in spec.conda]
     if spec.has_pip_half:
         wanted.append(rattler.MatchSpec("python"))
     if not any("sysroot_" in line.text for line in spec.conda):
-        # What the environment's compiler makes must run on the nodes too.
+        # Programs built by the environment's compiler must run on the nodes too.
         limits = [*limits, f"sysroot_{PLATFORM} <=2.{glibc}"]
     conda_failures.refuse_other_platforms(spec)
     gateway = rattler.Gateway(cache / "repodata", client=client())
     try:
-        records = complete(
+        records = run_sync(
             rattler.solve(
                 list(channels.by_alias.values()),
                 wanted,
                 gateway=gateway,
                 constraints=[channels.match_spec(Line(limit, str(spec.path))) for limit in limits],
                 platforms=[PLATFORM, "noarch"],
-                virtual_packages=_target_machine(spec, glibc),
+                virtual_packages=_virtual_packages(spec, glibc),
                 locked_packages=[
                     channels.record(p) for p in keep if p.channel in channels.by_alias
                 ],
@@ -59,19 +62,19 @@ def solve(
             )
         )
     except exceptions.SolverError as error:
-        raise complete(conda_failures.unsolvable(spec, channels, gateway, error)) from None
+        raise run_sync(conda_failures.solver_error(spec, channels, gateway, error)) from None
     except exceptions.GatewayError as error:
-        raise conda_failures.unreadable(channels, error) from None
+        raise conda_failures.channel_error(channels, error) from None
     return tuple(sorted((channels.package(record) for record in records), key=lambda p: p.name))
 
 
 def install(
     spec: Spec, packages: Sequence[CondaPackage], folder: Path, prefix: str, cache: Path
 ) -> None:
-    """Installs into `folder` the files that belong at `prefix`. Each download's hash is checked."""
+    """Installs packages into `folder`, as if it were at `prefix`. Each download is verified."""
     channels = Channels(spec)
     try:
-        complete(
+        run_sync(
             rattler.install(
                 [channels.record(package) for package in packages],
                 folder,
@@ -92,17 +95,18 @@ def client() -> rattler.Client:
     return rattler.Client.default_client()
 
 
-def complete(work: Coroutine[Any, Any, T]) -> T:
+def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine to its end, even if this thread already has an event loop."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
-        return asyncio.run(work)
+        return asyncio.run(coroutine)
     # A notebook already runs a loop in this thread.
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(asyncio.run, work).result()
+        return pool.submit(asyncio.run, coroutine).result()
 
 
-def _target_machine(spec: Spec, glibc: int) -> list[rattler.GenericVirtualPackage]:
+def _virtual_packages(spec: Spec, glibc: int) -> list[rattler.GenericVirtualPackage]:
     """Describes a compute node, so that the lock is the same whichever machine makes it."""
     cuda = CUDA
     for line in spec.conda:

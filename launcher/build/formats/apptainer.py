@@ -18,7 +18,8 @@ python -c 'import ssl, ray.dashboard.optional_deps'
 ldd /opt/env/lib/python*/site-packages/ray/core/src/ray/{raylet/raylet,gcs/gcs_server} >/tmp/needs
 ! grep 'not found' /tmp/needs
 """
-_HOST_AT_FAULT = r"(FATAL|ERROR).*(namespace|capabilit|not permitted|user account|fuse)"
+# Apptainer's errors that mean that this machine cannot start any container.
+_HOST_PROBLEM = r"(FATAL|ERROR).*(namespace|capabilit|not permitted|user account|fuse)"
 
 
 def find_apptainer() -> str | None:
@@ -26,6 +27,7 @@ def find_apptainer() -> str | None:
 
 
 def check_sif(path: Path) -> None:
+    """Raises BuildError if Ray does not load in a SIF. Without Apptainer, it only logs that."""
     try:
         if run_inside(path, ["bash", "-c", _CHECK]) is None:
             log.info("The SIF was not run: this machine has no Apptainer that can start it")
@@ -34,29 +36,34 @@ def check_sif(path: Path) -> None:
 
 
 def run_inside(path: Path, command: list[str]) -> str | None:
-    """What the command printed, or None if this machine cannot start containers."""
+    """Returns a command's output, or None if this machine cannot start containers.
+
+    Raises ArtifactError if the command fails for any other reason.
+    """
     if not find_apptainer():
         return None
-    # Root in a container lacks capabilities that Apptainer would otherwise insist on.
-    options = ["--cleanenv", "--contain", "--pwd", "/", *([] if os.geteuid() else ["--userns"])]
+    options = ["--cleanenv", "--contain", "--pwd", "/"]
+    if os.geteuid() == 0:
+        # Root in a container lacks capabilities that Apptainer would otherwise require.
+        options.append("--userns")
     with step("Checking the SIF with Apptainer"):
-        code, said = _execute(path, command, options)
+        code, output = _execute(path, command, options)
         if code and shutil.which("apptainer") and not os.access("/dev/fuse", os.R_OK | os.W_OK):
-            code, said = _execute(path, command, [*options, "--unsquash"])
-    if code and not re.search(_HOST_AT_FAULT, said):
-        raise ArtifactError(f"{path} does not run", detail=last_lines(said))
-    return None if code else said
+            code, output = _execute(path, command, [*options, "--unsquash"])
+    if code and not re.search(_HOST_PROBLEM, output):
+        raise ArtifactError(f"{path} does not run", detail=last_lines(output))
+    return None if code else output
 
 
 def _execute(path: Path, command: list[str], options: list[str]) -> tuple[int, str]:
     from spython.main import Client
 
-    with tempfile.TemporaryDirectory(prefix="launcher-sif-", dir=_roomy(path)) as work:
+    with tempfile.TemporaryDirectory(prefix="launcher-sif-", dir=_temp_parent(path)) as work:
         # spython knows the program only by its old name, and looks for it on this process's PATH.
         Path(work, "singularity").symlink_to(find_apptainer() or "")
-        before = os.environ.get("PATH", os.defpath)
-        os.environ["PATH"] = f"{work}{os.pathsep}{before}"
-        places = ("APPTAINER_TMPDIR", "APPTAINER_CONFIGDIR", "SINGULARITY_TMPDIR")
+        original_path = os.environ.get("PATH", os.defpath)
+        os.environ["PATH"] = f"{work}{os.pathsep}{original_path}"
+        folder_variables = ("APPTAINER_TMPDIR", "APPTAINER_CONFIGDIR", "SINGULARITY_TMPDIR")
         try:
             result = Client.execute(
                 str(path.absolute()),
@@ -64,14 +71,17 @@ def _execute(path: Path, command: list[str], options: list[str]) -> tuple[int, s
                 options=options,
                 return_result=True,
                 quiet=True,
-                environ={**os.environ, **dict.fromkeys(places, work)},
+                environ={**os.environ, **dict.fromkeys(folder_variables, work)},
             )
         finally:
-            os.environ["PATH"] = before
+            os.environ["PATH"] = original_path
     return result["return_code"], "".join(result["message"])
 
 
-def _roomy(path: Path) -> Path | None:
-    """Without FUSE the image is unpacked, and there is likelier room beside it than in /tmp."""
-    plain = re.fullmatch(r"[\w./-]+", str(path)) and os.access(path.parent, os.W_OK)
-    return path.parent if plain else None
+def _temp_parent(path: Path) -> Path | None:
+    """Returns the SIF's folder if temporary files can go there, or None for the default.
+
+    Without FUSE the image is unpacked, and its own folder is more likely to have room than /tmp.
+    """
+    is_usable = re.fullmatch(r"[\w./-]+", str(path)) and os.access(path.parent, os.W_OK)
+    return path.parent if is_usable else None

@@ -1,4 +1,4 @@
-"""Works out the manifest of an artifact that has none, such as a user's own tarball or SIF."""
+"""Opens an artifact, and works out its manifest if it has none, as with a user's own SIF."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from launcher.build.artifact import (
     manifest_path,
 )
 from launcher.build.formats import apptainer, sif_format
-from launcher.build.formats.inspect_pack import is_oci_archive, require_default_extra, survey_pack
+from launcher.build.formats.inspect_pack import is_oci_archive, read_pack, require_default_extra
 from launcher.build.formats.oci_archive import OciArchive
 from launcher.errors import ArtifactError
 from launcher.util.files import read_versioned, write_json
@@ -38,55 +38,57 @@ LIST_PACKAGES = ["sh", "-c", _ANY_PYTHON, _LIST_PACKAGES]
 
 
 def memo(sha256: str, cache: Path) -> Path:
+    """Returns the path at which the inferred manifest of a file is cached."""
     return cache / "surveys" / f"{sha256}.json"
 
 
 def open_artifact(path: Path, cache: Path) -> Artifact:
-    """Checks a file against the manifest beside it, or reads it through if it has none."""
+    """Verifies a file against the manifest beside it, or infers a manifest if it has none."""
     if not path.is_file():
-        split = any(path.parent.glob(f"{glob.escape(path.name)}.part*"))
-        hint = "cat {0}.part* > {0}".format(shlex.quote(str(path))) if split else ""
+        has_parts = any(path.parent.glob(f"{glob.escape(path.name)}.part*"))
+        hint = "cat {0}.part* > {0}".format(shlex.quote(str(path))) if has_parts else ""
         raise ArtifactError(f"there is no artifact at {path}", hint=hint)
     if not manifest_path(path).exists():
-        return Artifact(path, survey(path, cache))
+        return Artifact(path, _infer_manifest(path, cache))
 
     manifest = read_versioned(manifest_path(path), Manifest, MANIFEST_VERSION)
     check_against(manifest, str(path), path.stat().st_size, lambda: sha256_of(path, cache))
     return Artifact(path, manifest)
 
 
-def survey(path: Path, cache: Path) -> Manifest:
+def _infer_manifest(path: Path, cache: Path) -> Manifest:
     sha256 = sha256_of(path, cache)
-    known = memo(sha256, cache)
-    if known.exists():
-        return read_versioned(known, Manifest, MANIFEST_VERSION, f"delete {known}")
+    cached = memo(sha256, cache)
+    if cached.exists():
+        return read_versioned(cached, Manifest, MANIFEST_VERSION, f"delete {cached}")
     with path.open("rb") as file:
         start = file.read(512)
     with step(f"Reading {path.name}"):
         if sif_format.is_sif(start):
-            contents = _survey_sif(path)
+            contents = _inspect_sif(path)
         elif is_oci_archive(path):
-            contents = _survey_oci(path)
+            contents = _inspect_oci(path)
         else:
-            contents = survey_pack(path, start)
+            contents = read_pack(path, start)
     manifest = contents.stamped(sha256, path.stat().st_size)
-    if manifest.ray:  # otherwise a later look, with Apptainer at hand, may learn more
-        write_json(known, manifest)
+    if manifest.ray:  # otherwise a later try may learn more, once Apptainer is installed
+        write_json(cached, manifest)
     return manifest
 
 
-def _survey_sif(path: Path) -> Contents:
+def _inspect_sif(path: Path) -> Contents:
     for item in sif_format.read_objects(path):
         if item.name == CONTENTS_NAME:
             with path.open("rb") as file:
                 file.seek(item.offset)
                 return embedded(path, file.read(item.size))
-    said = apptainer.run_inside(path, LIST_PACKAGES)
-    return from_listed_packages(path, said) if said else Contents(name=path.stem, format="sif")
+    output = apptainer.run_inside(path, LIST_PACKAGES)
+    return from_listed_packages(path, output) if output else Contents(name=path.stem, format="sif")
 
 
-def from_listed_packages(path: Path, said: str) -> Contents:
-    version, found = json.loads(re.findall(r"facts: (.*)", said)[-1])
+def from_listed_packages(path: Path, output: str) -> Contents:
+    """Describes a SIF from the output of LIST_PACKAGES. Raises ArtifactError if it lacks Ray."""
+    version, found = json.loads(re.findall(r"facts: (.*)", output)[-1])
     if "ray" not in found:
         raise ArtifactError(
             f"the Python on the PATH of {path} has no Ray",
@@ -99,10 +101,10 @@ def from_listed_packages(path: Path, said: str) -> Contents:
     )
 
 
-def _survey_oci(path: Path) -> Contents:
+def _inspect_oci(path: Path) -> Contents:
     archive = OciArchive(path)
     for blob in archive.blobs:
-        for _ in archive.blob(blob):  # checks its digest
+        for _ in archive.blob(blob):  # reading a blob verifies its digest
             pass
     if CONTENTS_NAME in archive:
         return embedded(path, json.dumps(archive.document(CONTENTS_NAME)).encode())
@@ -111,6 +113,7 @@ def _survey_oci(path: Path) -> Contents:
 
 
 def embedded(path: Path, data: bytes) -> Contents:
+    """Parses the description that launcher stores inside the images that it builds."""
     try:
         contents = msgspec.json.decode(data, type=Contents)
     except msgspec.DecodeError as error:

@@ -1,4 +1,4 @@
-"""Reads a conda-pack tarball through, to learn what it holds and that it is whole."""
+"""Reads a conda-pack tarball to its end, to list its packages and verify that it is complete."""
 
 from __future__ import annotations
 
@@ -41,7 +41,14 @@ _READERS: dict[str, Callable[[IO[bytes]], Any]] = {
 _CONDA_PACKAGE = re.compile(r"conda-meta/(.+)-([^-]+)-[^-]+\.json")
 _DISTRIBUTION = re.compile(r"lib/python[^/]+/site-packages/([^-/]+)-([^-/]+)\.dist-info")
 _EXTENSION = re.compile(r"lib/python[^/]+/lib-dynload/\w+\.cpython-\w+-([\w-]+)\.so")
-_DAMAGE = (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError)
+_READ_ERRORS = (
+    tarfile.TarError,
+    EOFError,
+    OSError,
+    zlib.error,
+    lzma.LZMAError,
+    zstandard.ZstdError,
+)
 
 
 def is_oci_archive(path: Path) -> bool:
@@ -53,18 +60,19 @@ def is_oci_archive(path: Path) -> bool:
 
 
 def compression_of(path: Path, start: bytes) -> str:
+    """Detects a tarball's compression from `start`, the first bytes of the file."""
     compression = next((name for magic, name in _MAGIC.items() if start.startswith(magic)), "none")
     if compression == "none" and b"ustar" not in start:
         raise ArtifactError(f"{path} is not a tarball or a SIF", hint="launcher build")
     return compression
 
 
-def survey_pack(path: Path, start: bytes) -> Contents:
+def read_pack(path: Path, start: bytes) -> Contents:
     compression = compression_of(path, start)
     try:
         with path.open("rb") as file:
-            names, unpacked_size = _read_through(_READERS[compression](file))
-    except _DAMAGE as error:
+            names, unpacked_size = _list_members(_READERS[compression](file))
+    except _READ_ERRORS as error:
         raise ArtifactError(
             f"{path} is cut off or damaged", detail=str(error), hint="copy or pack it again"
         ) from None
@@ -72,6 +80,10 @@ def survey_pack(path: Path, start: bytes) -> Contents:
 
 
 def from_names(path: Path, compression: str, names: list[str], unpacked_size: int) -> Contents:
+    """Describes an environment from the paths of its files.
+
+    Raises ArtifactError unless it is a conda-pack environment with Ray, for the target platform.
+    """
     _require_platform(path, names)
     conda = {m[1]: m[2] for m in map(_CONDA_PACKAGE.fullmatch, names) if m}
     python = {canonicalize_name(m[1]): m[2] for m in map(_DISTRIBUTION.match, names) if m}
@@ -109,7 +121,7 @@ def require_default_extra(path: Path, packages: Iterable[str]) -> None:
 
 
 def _require_platform(path: Path, names: list[str]) -> None:
-    """Python's own extension modules carry the platform in their names."""
+    """Raises ArtifactError if the names of Python's extension modules show another platform."""
     tags = {match[1] for match in map(_EXTENSION.fullmatch, names) if match}
     other = "Windows" if "python.exe" in names else min(tags - {TARGET.gnu_triplet}, default="")
     if other:
@@ -120,12 +132,14 @@ def _require_platform(path: Path, names: list[str]) -> None:
         )
 
 
-def _read_through(stream: IO[bytes]) -> tuple[list[str], int]:
-    names, unpacked_size = [], 0
+def _list_members(stream: IO[bytes]) -> tuple[list[str], int]:
+    """Returns the names in a tar stream, and the space that its files take when unpacked."""
+    names = []
+    unpacked_size = 0
     with tarfile.open(fileobj=stream, mode="r|") as tar:
         for member in tar:
             names.append(member.name.removeprefix("./"))
             unpacked_size += in_pages(member.size)
-    while stream.read(CHUNK):  # the checksum comes last
+    while stream.read(CHUNK):  # the compressor's checksum is at the very end
         pass
     return names, unpacked_size

@@ -13,14 +13,15 @@ from launcher.build.formats.tarball import Entries
 from launcher.build.tree.install import PREFIX, walk
 from launcher.util.units import MIB
 
-_OWN_LAYER = 48 * MIB
-_MOST_LAYERS = 60  # overlay file systems stop near 125, and users build on top
+_MIN_SIZE_FOR_OWN_LAYER = 48 * MIB
+_MAX_LAYERS = 60  # overlay file systems stop near 125, and users build on top
 
 
 def split(root: Path) -> dict[str, Entries]:
-    """Each large package alone, largest first; then the other conda packages; then the rest.
+    """Returns the layers in order: one for each large package, the rest of conda, and the rest.
 
-    An engine reuses a layer only if those below it are unchanged, so what changes often goes last.
+    The largest package comes first. An engine reuses a layer only if those below it are unchanged,
+    so what changes often goes last.
     """
     owners = _owners(root)
     files: dict[str, list[str]] = defaultdict(list)
@@ -29,13 +30,14 @@ def split(root: Path) -> dict[str, Entries]:
         path = root / name
         if path.is_dir() and not path.is_symlink() and any(path.iterdir()):
             continue  # each layer gets the parents of its own files
+        # Bytecode belongs to the package that owns its source file.
         source = re.sub(r"__pycache__/([^/]+)\.cpython-\d+t?\.pyc$", r"\1.py", name)
         owner = owners.get(source, "")
         files[owner].append(name)
         sizes[owner] += path.lstat().st_size
 
     by_size = sorted(filter(None, sizes), key=lambda owner: (-sizes[owner], owner))
-    large = [owner for owner in by_size if sizes[owner] >= _OWN_LAYER][:_MOST_LAYERS]
+    large = [owner for owner in by_size if sizes[owner] >= _MIN_SIZE_FOR_OWN_LAYER][:_MAX_LAYERS]
     layers: dict[str, Entries] = {name: {} for name in (*large, "conda: others", "pip: others")}
     for owner, names in files.items():
         shared = "conda: others" if owner.startswith("conda:") else "pip: others"
@@ -45,6 +47,7 @@ def split(root: Path) -> dict[str, Entries]:
 
 
 def _owners(root: Path) -> dict[str, str]:
+    """Maps each file's path to the package that installed it, such as `conda: python`."""
     owners = {}
     for record in sorted(root.glob("lib/python*/site-packages/*.dist-info/RECORD")):
         base = record.resolve().parent.parent.relative_to(root.resolve())

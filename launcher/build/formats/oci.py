@@ -21,7 +21,7 @@ from launcher.util.hashing import remember, sha256_of
 from launcher.util.progress import step
 
 _TYPE = "application/vnd.oci.image"
-# Where runtimes put the host's driver, besides /usr/lib64.
+# Container runtimes put the host's GPU driver in these folders, or in /usr/lib64.
 _DRIVER_FOLDERS = (
     "/usr/local/nvidia/lib",
     "/usr/local/nvidia/lib64",
@@ -33,18 +33,19 @@ _CREATED = "1980-01-01T00:00:00Z"
 @dataclass(frozen=True)
 class _Layer:
     name: str
-    diff_id: str
-    digest: str
+    diff_id: str  # the SHA-256 of the uncompressed tar file
+    digest: str  # the SHA-256 of the compressed one
     path: Path
     unpacked_size: int
 
 
 def write_oci(image: Image, output: Path, cache: Path) -> Contents:
+    """Writes the image to `output`, and returns its contents with the image's digest."""
     parts = {"system": image.system, **layers.split(image.environment)}
     with step(f"Writing {len(parts)} image layers", sum(map(size_of, parts.values()))) as advance:
         written = []
         for name, entries in parts.items():
-            written.append(_layer(name, entries, cache))
+            written.append(_write_layer(name, entries, cache))
             advance(size_of(entries))
 
     config = _encode(_config(image, written))
@@ -68,11 +69,11 @@ def write_oci(image: Image, output: Path, cache: Path) -> Contents:
         image_digest=f"sha256:{_sha256(manifest)}",
     )
     tag = f"localhost/{re.sub(r'[^a-z0-9]+', '-', contents.name.lower()).strip('-')}:latest"
-    listed = _descriptor("manifest.v1+json", _sha256(manifest), len(manifest)) | {
+    index_entry = _descriptor("manifest.v1+json", _sha256(manifest), len(manifest)) | {
         "platform": {"architecture": TARGET.oci_architecture, "os": "linux"},
         "annotations": {"org.opencontainers.image.ref.name": tag, "io.containerd.image.name": tag},
     }
-    for_docker = {
+    docker_manifest = {
         "Config": f"blobs/sha256/{_sha256(config)}",
         "RepoTags": [tag],
         "Layers": [f"blobs/sha256/{layer.digest}" for layer in written],
@@ -80,8 +81,8 @@ def write_oci(image: Image, output: Path, cache: Path) -> Contents:
     with output.open("wb") as file:
         archive = Tarball(file)
         archive.add_file("oci-layout", _encode({"imageLayoutVersion": "1.0.0"}))
-        archive.add_file("index.json", _encode({"schemaVersion": 2, "manifests": [listed]}))
-        archive.add_file("manifest.json", _encode([for_docker]))
+        archive.add_file("index.json", _encode({"schemaVersion": 2, "manifests": [index_entry]}))
+        archive.add_file("manifest.json", _encode([docker_manifest]))
         archive.add_file(CONTENTS_NAME, msgspec.json.encode(contents))
         archive.add_folder("blobs")
         archive.add_folder("blobs/sha256")
@@ -125,9 +126,13 @@ def _config(image: Image, written: list[_Layer]) -> dict[str, object]:
     }
 
 
-def _layer(name: str, entries: Entries, cache: Path) -> _Layer:
-    """Hashing is far quicker than compressing, so a layer that any build made before is reused."""
-    hashing = _Hashing()
+def _write_layer(name: str, entries: Entries, cache: Path) -> _Layer:
+    """Compresses a layer into the cache, unless an earlier build has done so.
+
+    The cache key is the hash of the uncompressed layer, because hashing is much faster than
+    compressing.
+    """
+    hashing = _HashingSink()
     measured = Tarball(hashing)
     measured.add_all(entries)
     measured.finish()
@@ -135,8 +140,10 @@ def _layer(name: str, entries: Entries, cache: Path) -> _Layer:
 
     tools = toolbox.installed("tools", cache)
     path = cache / "layers" / tools.name / f"{diff_id}.tar.gz"
-    note = path.with_suffix(".sha256")
-    if not (note.exists() and path.exists() and sha256_of(path, cache) == note.read_text()):
+    digest_file = path.with_suffix(".sha256")
+    if not (
+        digest_file.exists() and path.exists() and sha256_of(path, cache) == digest_file.read_text()
+    ):
         # pigz's output is the same for any number of threads above one.
         command = [f"{tools}/bin/pigz", "-4", "--no-name", "--no-time", "--processes", "4"]
         with atomic_path(path) as partial:
@@ -144,11 +151,13 @@ def _layer(name: str, entries: Entries, cache: Path) -> _Layer:
                 tarball.add_all(entries)
             digest = sha256_of(partial)
         remember(path, digest, cache)
-        write_file(note, digest.encode())
-    return _Layer(name, diff_id, note.read_text(), path, measured.unpacked_size)
+        write_file(digest_file, digest.encode())
+    return _Layer(name, diff_id, digest_file.read_text(), path, measured.unpacked_size)
 
 
-class _Hashing:
+class _HashingSink:
+    """A stream that hashes what is written to it, and keeps nothing else."""
+
     def __init__(self) -> None:
         self.digest = hashlib.sha256()
 

@@ -15,6 +15,13 @@ from launcher.util.hashing import CHUNK
 
 
 class OciArchive:
+    """The one image for the target platform in an archive.
+
+    Attributes:
+        entry: The descriptor of the image's manifest, from the archive's index.
+        blobs: The descriptors of the image's config, and then of its layers.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -26,7 +33,7 @@ class OciArchive:
             self.blobs: list[dict[str, Any]] = [self.manifest["config"], *self.manifest["layers"]]
             self.config: dict[str, Any] = json.loads(b"".join(self.blob(self.blobs[0])))
             for blob in self.blobs:
-                self._members[_name_of(blob)]
+                self._members[_blob_path(blob)]  # raises KeyError if the blob is missing
         except (tarfile.TarError, KeyError, ValueError, TypeError) as error:
             raise ArtifactError(
                 f"{path} is cut off, or is not an OCI archive",
@@ -38,11 +45,13 @@ class OciArchive:
         return name in self._members
 
     def document(self, name: str) -> Any:
+        """Parses a JSON file in the archive."""
         return json.loads(b"".join(self._read(name)))
 
     def blob(self, descriptor: dict[str, Any]) -> Iterator[bytes]:
+        """Yields a blob in chunks, and then raises ArtifactError if its digest is wrong."""
         digest = hashlib.sha256()
-        for chunk in self._read(_name_of(descriptor)):
+        for chunk in self._read(_blob_path(descriptor)):
             digest.update(chunk)
             yield chunk
         if f"sha256:{digest.hexdigest()}" != descriptor["digest"]:
@@ -73,5 +82,5 @@ class OciArchive:
                 yield file.read(min(CHUNK, member.size - done))
 
 
-def _name_of(descriptor: dict[str, Any]) -> str:
+def _blob_path(descriptor: dict[str, Any]) -> str:
     return "blobs/" + str(descriptor["digest"]).replace(":", "/")

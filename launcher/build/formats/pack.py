@@ -28,14 +28,14 @@ def write_pack(tree: Tree, contents: Contents, output: Path, cache: Path) -> Con
         with compressing([zstd / "bin/zstd", "-6", "-T4", "-qc"], output, file) as tarball:
             packer = Packer(PREFIX, tarball)
             for name, size in sizes.items():
-                packer.add(_describe(tree, name))
+                packer.add(_as_conda_pack_file(tree, name))
                 advance(size)
             packer.finish()
     return replace(contents, format="pack", compression="zstd", unpacked_size=tarball.unpacked_size)
 
 
-def _describe(tree: Tree, name: str) -> File:
-    """Tells conda-pack which files to relocate; by itself it would read and list every one."""
+def _as_conda_pack_file(tree: Tree, name: str) -> File:
+    """Tells conda-pack whether to relocate a file. By default it would read and list them all."""
     path = tree.root / name
     if name in tree.relocatable:
         return tree.relocatable[name]
@@ -48,6 +48,7 @@ def _describe(tree: Tree, name: str) -> File:
 
 
 def _unpacker(zstd: Path) -> bytes:
+    """Returns a tar file of zstd and its libraries, for a node that has no zstd."""
     buffer = io.BytesIO()
     tarball = Tarball(buffer)
     for name in _UNPACKER_FILES:

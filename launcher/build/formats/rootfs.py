@@ -1,4 +1,4 @@
-"""An image's file system: the locked system layer, and the environment at /opt/env on top of it."""
+"""Lays out an image's file system: the locked system layer, and the environment at /opt/env."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from launcher.version import __version__
 ACTIVATION = "/etc/profile.d/ray-env.sh"  # scripts/container.sh reads it too
 USER_ID = 1000
 _SYSROOT = f"{TARGET.machine}-conda-linux-gnu/sysroot"
-# Where the parts of glibc's package that a running program needs belong in the image.
+# The files of glibc's package that programs need at run time, and their paths in the image.
 _FROM_SYSROOT = {
     r"(lib64/.+|usr/lib64/gconv/.+|usr/bin/(getconf|getent|ldd|locale))": r"\1",
     r"usr/lib64/(locale/C\.utf8/.+)": r"usr/lib/\1",
     r"sbin/ldconfig": r"usr/sbin/ldconfig",
 }
 _KEPT = re.compile(r"(bin|etc|libexec|ssl|share/(licenses|terminfo|zoneinfo))/.*|lib/.*\.so[.\d]*")
-# `hostname` comes with these, and security scanners reject an image that has telnet or rsh.
+# These come in the package that has `hostname`. Scanners reject an image that has telnet or rsh.
 _NETWORK_TOOLS = re.compile(
     r"(bin|libexec)/(t?ftp|r(exec|login|sh)|talk|telnet)d?"
     r"|bin/(ifconfig|ping6?|rcp|traceroute|whois)|libexec/(inet|syslog|uucp)d"
@@ -74,20 +74,24 @@ class Image:
 
     @property
     def labels(self) -> dict[str, str]:
-        facts = self.contents
-        versions = f"Ray {facts.ray}, Python {facts.python}"
+        contents = self.contents
+        description = f"Ray {contents.ray}, Python {contents.python}"
+        if contents.cuda:
+            description += f", CUDA {contents.cuda}"
         return {
-            "org.opencontainers.image.title": facts.name,
-            "org.opencontainers.image.description": versions
-            + (f", CUDA {facts.cuda}" if facts.cuda else ""),
-            "org.opencontainers.image.version": f"{facts.ray}-{(facts.lock or '')[:12]}",
-            "org.opencontainers.image.revision": facts.lock or "",
+            "org.opencontainers.image.title": contents.name,
+            "org.opencontainers.image.description": description,
+            "org.opencontainers.image.version": f"{contents.ray}-{(contents.lock or '')[:12]}",
+            "org.opencontainers.image.revision": contents.lock or "",
             "io.ray-site-launcher.version": __version__,
         }
 
 
 def install_system(folder: Path, floor: str, cache: Path) -> Entries:
-    """`floor` is the oldest glibc that the environment runs on, or empty for the usual one."""
+    """Installs the system layer into `folder`, and returns its entries for an image.
+
+    `floor` is the oldest glibc that the environment runs on, or empty for the default.
+    """
     packages = toolbox.system_packages(glibc_minor(floor))
     glibc = next(package.version for package in packages if package.name.startswith("sysroot_"))
     conda.install(toolbox.recipe("system")[0], packages, folder, "/usr", cache)
@@ -110,6 +114,7 @@ def _is_kept(name: str) -> bool:
 
 
 def _skeleton(glibc: str) -> Entries:
+    """Returns the folders, links and files under /etc that no package provides."""
     certificates = Link("/usr/ssl/cacert.pem")
     users = ["root:x:0:0::/root:/bin/bash", f"ray:x:{USER_ID}:0::/tmp:/bin/bash"]
     return {

@@ -17,15 +17,17 @@ from launcher.build.formats.sif_format import FIRST_OBJECT, SifObject
 from launcher.build.formats.tarball import EPOCH, Entries, Folder, Text, compressing, size_of
 from launcher.util.progress import step
 
-# With --nv, Apptainer puts the host's driver here, and leaves it to the image to look.
+# With --nv, Apptainer puts the host's driver here, and the image must add it to the path.
 _DRIVER_PATH = (
     'export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/.singularity.d/libs"\n'
 )
 
 
 def write_sif(image: Image, output: Path, cache: Path) -> Contents:
+    """Writes a squashfs partition and a JSON description, and then the SIF header before them."""
     entries = image.system | image.environment_entries() | _apptainer_files(image)
-    command: list[str | Path] = [toolbox.installed("tools", cache) / "bin/mksquashfs", "-", output]
+    mksquashfs = toolbox.installed("tools", cache) / "bin/mksquashfs"
+    command: list[str | Path] = [mksquashfs, "-", output]
     command += ["-tar", "-noappend", "-offset", str(FIRST_OBJECT), "-quiet", "-no-progress"]
     # zstd is quicker, but Singularity and Apptainer before 1.4 call such an image corrupted.
     command += ["-comp", "gzip", "-Xcompression-level", "4", "-mem", "256M", "-exit-on-error"]
@@ -36,7 +38,8 @@ def write_sif(image: Image, output: Path, cache: Path) -> Contents:
     contents = msgspec.structs.replace(
         image.contents, format="sif", compression="gzip", unpacked_size=tar.unpacked_size
     )
-    description, end = msgspec.json.encode(contents), output.stat().st_size
+    description = msgspec.json.encode(contents)
+    end = output.stat().st_size
     objects = [
         SifObject(sif_format.PARTITION, "", FIRST_OBJECT, end - FIRST_OBJECT),
         SifObject(sif_format.JSON, CONTENTS_NAME, end, len(description)),
@@ -52,11 +55,11 @@ def write_sif(image: Image, output: Path, cache: Path) -> Contents:
 
 def _apptainer_files(image: Image) -> Entries:
     exports = [f"export {name}={shlex.quote(value)}\n" for name, value in image.variables.items()]
-    start = f'#!/bin/bash\n. {ACTIVATION}\nexec "${{@:-bash}}"\n'
+    runscript = f'#!/bin/bash\n. {ACTIVATION}\nexec "${{@:-bash}}"\n'
     return {
         ".singularity.d/libs": Folder(),
         ".singularity.d/labels.json": Text(json.dumps(image.labels, indent=1)),
-        ".singularity.d/runscript": Text(start, 0o755),
+        ".singularity.d/runscript": Text(runscript, 0o755),
         ".singularity.d/env/10-ray-env.sh": Text("".join(exports), 0o755),
         ".singularity.d/env/99-base.sh": Text(_DRIVER_PATH, 0o755),
     }

@@ -1,4 +1,4 @@
-"""Tar files whose bytes depend on the names and contents of their members alone."""
+"""Writes reproducible tar files, with fixed times and owners and a fixed order of members."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Folder:
     mode: int = 0o755
 
 
-# Names in an archive, each with a file on disk or with what to make up.
+# Maps each name in an archive to a file on disk, or to a file, link or folder to generate.
 Entries = dict[str, Path | Text | Link | Folder]
 
 
@@ -46,7 +46,7 @@ class Sink(Protocol):
 
 
 class Tarball:
-    """Writes to a stream. `add` and `add_bytes` are what conda-pack asks of an archive."""
+    """Writes a tar file to a stream. conda-pack calls `add` and `add_bytes`."""
 
     def __init__(self, stream: Sink) -> None:
         self._stream = stream
@@ -60,16 +60,16 @@ class Tarball:
             self.add_folder(target)
         else:
             with open(source, "rb") as file:
-                self._add_stream(target, file, status.st_size, _plain_mode(status.st_mode))
+                self._add_stream(target, file, status.st_size, _normalized_mode(status.st_mode))
 
     def add_all(self, entries: Entries, advance: Callable[[int], None] = lambda _: None) -> None:
         """Adds the entries in order of their names, with every folder above them."""
-        whole = dict(entries)
+        with_parents = dict(entries)
         for name in entries:
-            while (name := os.path.dirname(name)) and name not in whole:
-                whole[name] = Folder()
-        for name in sorted(whole, key=lambda name: os.fsencode(name).split(b"/")):
-            entry = whole[name]
+            while (name := os.path.dirname(name)) and name not in with_parents:
+                with_parents[name] = Folder()
+        for name in sorted(with_parents, key=lambda name: os.fsencode(name).split(b"/")):
+            entry = with_parents[name]
             if isinstance(entry, Path):
                 self.add(entry, name)
                 advance(entry.lstat().st_size)
@@ -81,7 +81,7 @@ class Tarball:
                 self.add_folder(name, entry.mode)
 
     def add_bytes(self, source: str | Path, data: bytes, target: str) -> None:
-        self.add_file(target, data, _plain_mode(os.stat(source).st_mode))
+        self.add_file(target, data, _normalized_mode(os.stat(source).st_mode))
 
     def add_file(self, target: str, data: bytes, mode: int = 0o644) -> None:
         self._add_stream(target, io.BytesIO(data), len(data), mode)
@@ -106,7 +106,10 @@ class Tarball:
         self, target: str, kind: bytes, mode: int, size: int = 0, destination: str = ""
     ) -> None:
         info = tarfile.TarInfo(target)
-        info.type, info.mode, info.size, info.linkname = kind, mode, size, destination
+        info.type = kind
+        info.mode = mode
+        info.size = size
+        info.linkname = destination
         info.mtime = EPOCH
         self._stream.write(info.tobuf(tarfile.GNU_FORMAT, "utf-8"))
 
@@ -115,14 +118,17 @@ class Tarball:
 def compressing(
     argv: Sequence[str | Path], product: Path, stdout: IO[bytes] | None = None
 ) -> Iterator[Tarball]:
-    """A tarball that is fed to a compressor, and finished when the block ends."""
-    with tempfile.TemporaryFile() as said:
+    """Yields a tarball that is piped into the command `argv`, and finishes it after the block.
+
+    Raises BuildError if the command fails. `product` is the file that the error names.
+    """
+    with tempfile.TemporaryFile() as messages:
         compressor = subprocess.Popen(
-            argv, env={}, stdin=subprocess.PIPE, stdout=stdout or said, stderr=said
+            argv, env={}, stdin=subprocess.PIPE, stdout=stdout or messages, stderr=messages
         )
         assert compressor.stdin
         try:
-            with suppress(BrokenPipeError):  # the compressor says why
+            with suppress(BrokenPipeError):  # the compressor's own error is raised below
                 tarball = Tarball(compressor.stdin)
                 yield tarball
                 tarball.finish()
@@ -132,8 +138,8 @@ def compressing(
         finally:
             compressor.communicate()
         if compressor.returncode:
-            said.seek(0)
-            detail = last_lines(said.read().decode(errors="replace"))
+            messages.seek(0)
+            detail = last_lines(messages.read().decode(errors="replace"))
             raise BuildError(f"cannot write {product}", detail=detail)
 
 
@@ -142,8 +148,9 @@ def size_of(entries: Entries) -> int:
 
 
 def in_pages(size: int) -> int:
+    """Rounds a size up to a whole number of memory pages."""
     return size + -size % _PAGE
 
 
-def _plain_mode(mode: int) -> int:
+def _normalized_mode(mode: int) -> int:
     return 0o755 if mode & stat.S_IXUSR else 0o644

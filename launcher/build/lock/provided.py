@@ -83,7 +83,7 @@ def provided_by(spec: Spec, packages: Sequence[CondaPackage], cache: Path) -> li
         turn = asyncio.Semaphore(8)
         return await asyncio.gather(*(look_into(p, turn) for p in packages if _uses_python(p)))
 
-    return list({d.name: d for found in conda.complete(look_into_all()) for d in found}.values())
+    return list({d.name: d for found in conda.run_sync(look_into_all()) for d in found}.values())
 
 
 async def _metadata_in(client: Client, url: str, cache: Path) -> list[bytes | None]:

@@ -26,13 +26,15 @@ for name in json.load(sys.stdin):
 
 
 def compile_tree(root: Path, names: list[str], prefix: str, skip: set[str]) -> None:
-    """A .pyc depends on what its compiler saw before, so each package gets a fresh process."""
+    """Compiles the Python files among `names`, except those in `skip`, as if at `prefix`.
+
+    A .pyc depends on what its process compiled before, so each package gets a new process.
+    """
     groups: dict[str, list[str]] = defaultdict(list)
     for name in names:
         if name.endswith(".pyc") and "/__pycache__/" in name:
-            (
-                root / name
-            ).unlink()  # these go by modification times, which an artifact does not keep
+            # Existing bytecode is validated by modification times, which an artifact does not keep.
+            (root / name).unlink()
         elif (match := _SOURCE.fullmatch(name)) and name not in skip:
             groups[match[1] or ""].append(name)
 

@@ -1,4 +1,4 @@
-"""A quick look at whether an installed tree can run Ray. It starts no cluster."""
+"""Checks quickly that an installed tree can run Ray, without starting a cluster."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ _PIN_HINT = "pin the package that the message points to at a version that this R
 
 
 def check_tree(root: Path) -> None:
+    """Raises BuildError unless Python, Ray's command line, dashboard and daemons all load."""
     python = root / "bin/python"
     env = {"PATH": f"{root}/bin:/usr/bin:/bin", "LC_ALL": "C.UTF-8", "HOME": str(root.parent)}
 
@@ -25,7 +26,7 @@ def check_tree(root: Path) -> None:
     run("Ray's dashboard does not load", python, "-IB", "-c", "import ray.dashboard.optional_deps")
     if not any(root.glob("lib/python*/site-packages/ray/dashboard/client/build")):
         raise BuildError(
-            "the build failed its check: Ray's dashboard has no pages, and does not start so",
+            "the build failed its check: Ray's dashboard has no pages, so it cannot start",
             hint="conda's ray-default beside its ray-core, or else ray[default] from pip",
         )
     for name in ("raylet/raylet", "gcs/gcs_server"):

@@ -1,4 +1,4 @@
-"""Builds artifacts from a conda environment that is installed already. That is only read."""
+"""Builds artifacts from an installed conda environment, without changing that environment."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from launcher.errors import BuildError, ConfigError
 from launcher.util.progress import log, step
 from launcher.util.subprocess import without_credentials
 
-# Settings and records that may hold a password, and the scripts that packing supplies anew.
+# Settings and records that may hold a password, and scripts that conda-pack adds itself.
 _LEFT_OUT = re.compile(
     r"\.?condarc|condarc\.d/.*|\.mambarc|pip\.conf|conda-meta/(history|state)"
     r"|.*\.dist-info/direct_url\.json|.*/__pycache__/.*\.pyc"
@@ -37,6 +37,7 @@ _LARGEST_TEXT = 16 << 20
 
 
 def build_prefix(prefix: Path, formats: Sequence[str], output: Path, cache: Path) -> list[Artifact]:
+    """Builds the environment at `prefix` in each format, into the folder `output`."""
     builder.require_build_host()
     if not (prefix / "conda-meta").is_dir():
         raise ConfigError(
@@ -52,7 +53,7 @@ def build_prefix(prefix: Path, formats: Sequence[str], output: Path, cache: Path
     (cache / "builds").mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory(prefix="prefix-", dir=cache / "builds") as folder,
-        builder.workplace(Path(folder, "work")) as work,
+        builder.scratch_folder(Path(folder, "work")) as work,
     ):
         with step(f"Copying {prefix}"):
             tree = copy_tree(prefix, names, work / "env")
@@ -65,16 +66,21 @@ def build_prefix(prefix: Path, formats: Sequence[str], output: Path, cache: Path
 
 
 def copy_tree(prefix: Path, names: list[str], root: Path) -> Tree:
-    """The files as they are now, with what pip replaced, but as if installed at PREFIX."""
+    """Copies the named files to `root`, and rewrites them as if they were installed at PREFIX.
+
+    The files are taken as they are now, including any that pip has replaced.
+    """
     # Conda writes the path as it was given, which may lead through a link.
-    homes = sorted({bytes(prefix), bytes(prefix.resolve())}, key=len, reverse=True)
-    old_home = re.compile(b"(?:%s)(?![\\w.-])" % b"|".join(map(re.escape, homes)))
-    originals, relocatable = _binary_originals(prefix), {}
+    spellings = sorted({bytes(prefix), bytes(prefix.resolve())}, key=len, reverse=True)
+    old_prefix = re.compile(b"(?:%s)(?![\\w.-])" % b"|".join(map(re.escape, spellings)))
+    originals = _binary_originals(prefix)
+    relocatable = {}
     for name in names:
-        source, target = prefix / name, root / name
+        source = prefix / name
+        target = root / name
         target.parent.mkdir(parents=True, exist_ok=True)
         if source.is_symlink():
-            target.symlink_to(_link_from(source, prefix, old_home))
+            target.symlink_to(_relocated_link(source, prefix, old_prefix))
             continue
         if source.is_dir():
             target.mkdir(exist_ok=True)
@@ -84,11 +90,12 @@ def copy_tree(prefix: Path, names: list[str], root: Path) -> Tree:
         if re.fullmatch(r"conda-meta/[^/]+\.json", name):
             target.write_bytes(_clean_record(source))
         elif original := _still_valid(originals.get(name), source):
-            data, placeholder = Path(original.source).read_bytes(), original.prefix_placeholder
+            data = Path(original.source).read_bytes()
+            placeholder = original.prefix_placeholder
             target.write_bytes(binary_replace(data, placeholder.encode(), PREFIX.encode()))
             relocatable[name] = original
-        elif old_home.search(text := _text_of(source)):
-            target.write_bytes(old_home.sub(PREFIX.encode(), text))
+        elif old_prefix.search(text := _text_of(source)):
+            target.write_bytes(old_prefix.sub(PREFIX.encode(), text))
             relocatable[name] = File(str(target), name, file_mode="text", prefix_placeholder=PREFIX)
         else:
             shutil.copyfile(source, target)
@@ -113,9 +120,12 @@ def _refuse_editable(prefix: Path, names: list[str]) -> None:
 
 
 def _binary_originals(prefix: Path) -> dict[str, File]:
-    """Only a package's own copy of a program has room for a longer path, and conda caches those."""
+    """Finds, in conda's package cache, the originals of binaries that contain their prefix.
+
+    Only the original still has the long placeholder, which leaves room for a longer path.
+    """
     try:
-        with warnings.catch_warnings(record=True) as said:
+        with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             packed = CondaEnv.from_prefix(str(prefix), ignore_missing_files=True)
     except (CondaPackException, KeyError, TypeError, ValueError) as error:
@@ -124,24 +134,25 @@ def _binary_originals(prefix: Path) -> dict[str, File]:
             detail=without_credentials(str(error)),
             hint="create the environment again, or build from its environment.yaml",
         ) from None
-    if any("package cache" in str(warning.message) for warning in said):
+    if any("package cache" in str(warning.message) for warning in caught):
         log.warning(
             "conda's package cache lacks some packages of %s, so paths that are compiled into "
-            "them (such as OpenSSL's, to its certificates) still lead there",
+            "them (such as OpenSSL's, to its certificates) still point to that folder",
             prefix,
         )
     return {file.target: file for file in packed.files if file.file_mode == "binary"}
 
 
 def _still_valid(original: File | None, installed: Path) -> File | None:
-    """Installing keeps a program's size, so another size means that pip has replaced it."""
+    """Returns `original` unless pip has replaced the file. Conda never changes a binary's size."""
     same = original and os.path.getsize(original.source) == installed.stat().st_size
     return original if same else None
 
 
-def _link_from(link: Path, prefix: Path, old_home: re.Pattern[bytes]) -> str:
+def _relocated_link(link: Path, prefix: Path, old_prefix: re.Pattern[bytes]) -> str:
+    """Returns a symlink's target, made relative if it is an absolute path inside the prefix."""
     destination = os.readlink(link)
-    if inside := old_home.match(os.fsencode(destination)):
+    if inside := old_prefix.match(os.fsencode(destination)):
         rest = os.fsdecode(inside.string[inside.end() :])
         return os.path.relpath(f"{prefix}{rest}", link.parent)
     if not Path(os.path.normpath(link.parent / destination)).is_relative_to(prefix):
@@ -150,6 +161,7 @@ def _link_from(link: Path, prefix: Path, old_home: re.Pattern[bytes]) -> str:
 
 
 def _text_of(path: Path) -> bytes:
+    """Returns the bytes of a text file, or nothing if the file is binary or very large."""
     with path.open("rb") as file:
         start = file.read(4096)
         if b"\0" in start or os.fstat(file.fileno()).st_size > _LARGEST_TEXT:
@@ -159,9 +171,13 @@ def _text_of(path: Path) -> bytes:
 
 
 def _clean_record(path: Path) -> bytes:
-    """A token may be anywhere in a URL, so only the channel's name is kept."""
+    """Returns a conda-meta record without URLs or local paths.
+
+    A token may be anywhere in a URL, so only the channel's name is kept.
+    """
     record = json.loads(path.read_bytes())
-    subdir, channel = record.get("subdir", ""), without_credentials(record.get("channel") or "")
+    subdir = record.get("subdir", "")
+    channel = without_credentials(record.get("channel") or "")
     record["channel"] = Path(channel.rstrip("/").removesuffix(f"/{subdir}")).name
     for key in ("url", "auth", "schannel", "base_url", "requested_spec", "requested_specs"):
         record.pop(key, None)

@@ -1,4 +1,4 @@
-"""One installed tree from a lock, with no trace of where, when or by whom it was made."""
+"""Installs a lock as one tree, with no trace of where, when or by whom that was done."""
 
 from __future__ import annotations
 
@@ -25,20 +25,23 @@ from launcher.build.tree import bytecode
 from launcher.util.progress import log, step
 from launcher.util.units import counted
 
-# The path that the tree's files name as their home. A tarball is moved from it when it is staged.
+# The prefix that is written into the tree's files. Staging a tarball replaces it.
 PREFIX = "/opt/env"
 VARIABLES_SCRIPT = "etc/conda/activate.d/zz-environment-variables.sh"
 
 
 @dataclass(frozen=True)
 class Tree:
+    """An installed environment at `root`, whose files expect to be at PREFIX."""
+
     root: Path
-    # Files that name their prefix, each with the package's own copy, which has room for a long one.
+    # The files that contain the prefix. Each maps to the package's original, whose placeholder
+    # leaves room for a longer path.
     relocatable: dict[str, File]
 
 
 def walk(root: Path) -> Iterator[str]:
-    """Every path below `root`, relative to it, in an order that depends on the names alone."""
+    """Yields every path below `root`, relative to it, in an order that depends only on names."""
 
     def below(folder: str) -> Iterator[str]:
         with os.scandir(root / folder) as scan:
@@ -52,12 +55,15 @@ def walk(root: Path) -> Iterator[str]:
 
 
 def install_tree(spec: Spec, lock: Lock, root: Path, cache: Path) -> Tree:
+    """Installs the conda packages and then the pip packages into `root`, and compiles them."""
     with step(f"Installing {counted(len(lock.conda), 'conda package')}"):
         conda.install(spec, lock.conda, root, PREFIX, cache)
         # conda-pack finds the packages through conda-meta, so it reads that before we clean it.
         packed = CondaEnv.from_prefix(str(root), ignore_missing_files=True)
         clean_conda_meta(root, lock)
-    if skipped := sorted(path.name[1:-13] for path in root.glob("bin/.*-post-link.sh")):
+    scripts = root.glob("bin/.*-post-link.sh")
+    skipped = sorted(path.name[1:].removesuffix("-post-link.sh") for path in scripts)
+    if skipped:
         log.warning("post-link scripts are not run, and these have one: %s", ", ".join(skipped))
     with step(f"Installing {counted(len(lock.pip), 'pip package')}"):
         order = pip.install(spec, lock, root, cache)
@@ -78,15 +84,17 @@ def install_tree(spec: Spec, lock: Lock, root: Path, cache: Path) -> Tree:
 
 
 def _is_installed(file: File, winner: overlaps.Owner | None, lock: Lock) -> bool:
-    """Whether this conda package's file is the one in the tree, and no other package's."""
-    if not winner or winner.manager != "conda":
-        return not winner
+    """Returns whether a conda package's file is in the tree, and was not overwritten."""
+    if not winner:
+        return True
+    if winner.manager != "conda":
+        return False
     package = next(package for package in lock.conda if package.name == winner.name)
     return f"/{package.name}-{package.version}-{package.build}/" in file.source
 
 
 def clean_conda_meta(root: Path, lock: Lock) -> None:
-    """Drops the cache's paths, and the mirror's URLs with any password in them."""
+    """Removes this machine's cache paths and mirror URLs, which may hold a password."""
     channels = {package.name: package.channel for package in lock.conda}
     for path in root.glob("conda-meta/*.json"):
         record = json.loads(path.read_bytes())
@@ -104,7 +112,11 @@ def clean_conda_meta(root: Path, lock: Lock) -> None:
 
 
 def _fix_entry_points(root: Path) -> None:
-    """uv points scripts at the scratch folder, through /bin/sh if that is long or has a space."""
+    """Points the shebang of pip's scripts at PREFIX, and updates their hashes in RECORD.
+
+    uv writes the path of the scratch folder. If that is long or has a space, it goes through
+    /bin/sh.
+    """
     shebang = re.compile(
         rb"#!/bin/sh\n'''exec' .* \"\$0\" \"\$@\"\n' '''\n|#!" + re.escape(bytes(root)) + rb".*\n"
     )

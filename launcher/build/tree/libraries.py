@@ -1,4 +1,4 @@
-"""The shared libraries that a tree's compiled modules need."""
+"""Finds the shared libraries that a tree's compiled modules need."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _DRIVERS = re.compile(
     r"|ibverbs|rdmacm|mlx5|efa|fabric|cxi|mpi(_\w+)?|pmi\w*)\.so[.\d]*"
 )
 _MODULE = re.compile(r"lib/python[^/]+/site-packages/(\w+/)*(\w+)(\.cpython-[\w-]+|\.abi3)?\.so")
-# A wheel with a RUNPATH would take the host's copy, and then no newer one could be loaded.
+# A wheel with a RUNPATH would load the host's libstdc++, which then blocks any newer one.
 _LOAD_OWN_LIBSTDCXX = (
     "import ctypes, os, sys; "
     "library = os.path.join(sys.base_prefix, 'lib', 'libstdc++.so.6'); "
@@ -38,13 +38,16 @@ _LOAD_OWN_LIBSTDCXX = (
 
 
 @dataclass(frozen=True)
-class _Needs:
+class _DynamicSection:
     libraries: tuple[str, ...] = ()
     runpath: tuple[str, ...] = ()
 
 
 def prefer_own_libstdcxx(root: Path) -> None:
-    """Python loads it at its start. Unlike LD_LIBRARY_PATH, this leaves the host's programs be."""
+    """Makes Python load the environment's libstdc++ at startup, through a .pth file.
+
+    Unlike LD_LIBRARY_PATH, this does not affect the host's programs.
+    """
     if (root / "lib/libstdc++.so.6").exists():
         for folder in root.glob("lib/python*/site-packages"):
             file = folder / "00-launcher-libstdcxx.pth"
@@ -53,63 +56,70 @@ def prefer_own_libstdcxx(root: Path) -> None:
 
 
 class Libraries:
-    """A library counts as present wherever it lies in the tree, as packages preload their own."""
+    """The shared objects in a tree, and their dependencies.
+
+    A library counts as present wherever it is in the tree, because packages preload their own.
+    """
 
     def __init__(self, root: Path, names: Iterable[str]) -> None:
         self._root = root
         self._files = [name for name in names if ".so" in os.path.basename(name)]
-        self._read: dict[str, _Needs] = {}
+        self._sections: dict[str, _DynamicSection] = {}
         self._by_name: dict[str, list[str]] = defaultdict(list)
         for file in self._files:
             self._by_name[os.path.basename(file)].append(file)
 
     def missing(self) -> dict[str, list[str]]:
-        """For each compiled module that cannot be loaded, the libraries that it lacks."""
+        """Maps each compiled module that cannot be loaded to the libraries that it lacks."""
         found = {}
         for module, files in self._loaded_with.items():
-            needed = {library for file in files for library in self._needs(file).libraries}
-            lacking = sorted(name for name in needed - self._by_name.keys() if not _is_given(name))
+            needed = {library for file in files for library in self._section_of(file).libraries}
+            lacking = sorted(
+                name for name in needed - self._by_name.keys() if not _is_from_host(name)
+            )
             if lacking and self._is_python_module(module):
                 found[module] = lacking
         return found
 
     def link_for_wheels(self) -> None:
-        """Lets a wheel find conda's libraries. One with a RUNPATH does not look in lib/."""
+        """Adds symlinks to conda's libraries for wheels whose RUNPATH does not include lib/."""
         for file in sorted({file for files in self._loaded_with.values() for file in files}):
             folders = list(self._runpath_in_tree(file))
-            for library in self._needs(file).libraries if folders else ():
-                is_condas_alone = self._by_name.get(library) == [f"lib/{library}"]
+            if not folders:
+                continue
+            for library in self._section_of(file).libraries:
+                is_only_in_lib = self._by_name.get(library) == [f"lib/{library}"]
                 is_found = any(os.path.lexists(folder / library) for folder in folders)
-                if is_condas_alone and not is_found and not _is_given(library):
+                if is_only_in_lib and not is_found and not _is_from_host(library):
                     destination = os.path.relpath(self._root.resolve() / "lib", folders[0])
                     (folders[0] / library).symlink_to(f"{destination}/{library}")
 
     @cached_property
     def _loaded_with(self) -> dict[str, list[str]]:
-        """Each module, with itself and the files of the tree that loading it loads.
+        """Maps each module to the files of the tree that are loaded with it, itself included.
 
-        Plug-ins, which a library loads by hand if it can, are never reached this way.
+        Optional plug-ins, which a library loads with dlopen, are not included.
         """
         return {file: self._closure(file) for file in self._files if _MODULE.fullmatch(file)}
 
     def _closure(self, module: str) -> list[str]:
         files = [module]
-        for file in files:  # it grows as it is read
-            for library in self._needs(file).libraries:
+        for file in files:  # the loop also visits the files that it appends
+            for library in self._section_of(file).libraries:
                 copies = self._by_name.get(library, [])
                 nearest = min(copies, key=lambda copy: len(os.path.relpath(copy, file)), default="")
                 if nearest and nearest not in files:
                     files.append(nearest)
         return files
 
-    def _needs(self, file: str) -> _Needs:
-        if file not in self._read:
-            self._read[file] = _needs_of(self._root / file)
-        return self._read[file]
+    def _section_of(self, file: str) -> _DynamicSection:
+        if file not in self._sections:
+            self._sections[file] = _read_dynamic_section(self._root / file)
+        return self._sections[file]
 
     def _runpath_in_tree(self, file: str) -> Iterator[Path]:
         origin = str((self._root / file).resolve().parent)
-        for entry in self._needs(file).runpath:
+        for entry in self._section_of(file).runpath:
             folder = Path(entry.replace("${ORIGIN}", origin).replace("$ORIGIN", origin))
             is_inside = "ORIGIN" in entry and folder.resolve().is_relative_to(self._root.resolve())
             if is_inside and folder.is_dir():
@@ -124,20 +134,20 @@ class Libraries:
             return contents.find(entry_point) >= 0
 
 
-def _is_given(library: str) -> bool:
+def _is_from_host(library: str) -> bool:
     return bool(_SYSTEM.fullmatch(library) or _DRIVERS.fullmatch(library)) or "/" in library
 
 
-def _needs_of(path: Path) -> _Needs:
+def _read_dynamic_section(path: Path) -> _DynamicSection:
     try:
         with path.open("rb") as stream:
             elf = ELFFile(stream)
             if elf["e_machine"] != TARGET.elf_machine:
-                return _Needs()
+                return _DynamicSection()
             parts = [part for part in elf.iter_segments() if isinstance(part, DynamicSegment)]
             tags: list[Any] = [tag for part in parts for tag in part.iter_tags()]
     except (ELFError, OSError, AssertionError):  # such as a linker script, or a dead link
-        return _Needs()
+        return _DynamicSection()
     runpath = ":".join(tag.runpath for tag in tags if tag["d_tag"] == "DT_RUNPATH")
     libraries = [tag.needed for tag in tags if tag["d_tag"] == "DT_NEEDED"]
-    return _Needs(tuple(libraries), tuple(runpath.split(":")))
+    return _DynamicSection(tuple(libraries), tuple(runpath.split(":")))

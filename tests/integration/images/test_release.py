@@ -69,13 +69,13 @@ def test_a_release_replaces_an_earlier_one_and_nothing_else(cli, built, tmp_path
     cli("release", "ray-cpu")
     assert not list(tmp_path.glob("dist/release/*.part*"))
     (tmp_path / "dist/release/thesis.tex").write_text("")
-    assert "thesis.tex, which is no part" in cli("release", "ray-cpu", code=125).stderr
+    assert "thesis.tex, which is not part" in cli("release", "ray-cpu", code=125).stderr
     shutil.rmtree(tmp_path / "dist")
 
     (tmp_path / "data").mkdir()
     (tmp_path / "data/results.csv").write_text("")
     (tmp_path / "data/SHA256SUMS").write_text(f"{'0' * 64}  results.csv\n")
-    assert "which is no part" in cli("release", "ray-cpu", "--output", "data", code=125).stderr
+    assert "which is not part" in cli("release", "ray-cpu", "--output", "data", code=125).stderr
 
 
 def test_a_malformed_url(cli):
