@@ -68,7 +68,10 @@ async def solver_error(
         line: re.split(r"[^\w.*-]", line.text.rpartition("::")[2].strip())[0] for line in wanted
     }
     found = await gateway.query(
-        list(channels.by_alias.values()), [PLATFORM, "noarch"], wanted.values(), recursive=False
+        list(channels.by_alias.values()),
+        [rattler.Subdir(PLATFORM), "noarch"],
+        wanted.values(),
+        recursive=False,
     )
     records = [record for subdir in found for record in subdir]
     detail = channels.explain(error)

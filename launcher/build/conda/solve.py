@@ -53,7 +53,7 @@ def solve(
                 wanted,
                 gateway=gateway,
                 constraints=[channels.match_spec(Line(limit, str(spec.path))) for limit in limits],
-                platforms=[PLATFORM, "noarch"],
+                platforms=[rattler.Subdir(PLATFORM), "noarch"],
                 virtual_packages=_virtual_packages(spec, glibc),
                 locked_packages=[
                     channels.record(p) for p in keep if p.channel in channels.by_alias
