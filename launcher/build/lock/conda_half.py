@@ -1,4 +1,4 @@
-"""The conda half of a lock in the making, which moves where pip's half needs it to."""
+"""The conda packages of a lock while it is being solved."""
 
 from __future__ import annotations
 
@@ -17,11 +17,13 @@ from launcher.errors import BuildError, ConfigError
 
 @dataclass(frozen=True)
 class CondaHalf:
+    """One conda solution. It is solved again with limits when the pip packages need that."""
+
     spec: Spec
     cache: Path
     glibc: int
     packages: tuple[CondaPackage, ...]
-    limits: Mapping[str, str]  # on versions, by the package's name, beyond the spec's own
+    limits: Mapping[str, str]  # version ranges by package name, in addition to the spec's
 
     @classmethod
     def solve(cls, spec: Spec, keep: Sequence[CondaPackage], cache: Path, glibc: int) -> CondaHalf:
@@ -29,6 +31,7 @@ class CondaHalf:
 
     @cached_property
     def provided(self) -> list[Distribution]:
+        """The Python distributions that these conda packages install."""
         return provided_by(self.spec, self.packages, self.cache)
 
     @property
@@ -39,10 +42,11 @@ class CondaHalf:
         return next((package.version for package in self.packages if package.name == name), "")
 
     def limited(self, name: str, versions: str) -> CondaHalf | None:
-        """The same with one package in that range, or None if conda cannot do that."""
+        """Solves again with one package limited to a range. Returns None if that fails."""
         return replace(self, limits={**self.limits, name: versions})._solved_again()
 
     def adding(self, text: str) -> CondaHalf | None:
+        """Solves again with one more dependency. Returns None if that fails."""
         lines = (*self.spec.conda, Line(text, str(self.spec.path)))
         return replace(self, spec=replace(self.spec, conda=lines))._solved_again()
 

@@ -1,4 +1,4 @@
-"""Follows a project's own lock package for package, and adds only what launcher needs."""
+"""Copies the versions of a project's own lock, and adds only what launcher needs."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ from launcher.config.platform import TARGET
 from launcher.errors import BuildError, ConfigError
 
 
-def applying(lock: ProjectLock, resolver: Resolver) -> list[Pin]:
-    """The pins that are meant for the nodes."""
+def applicable_pins(lock: ProjectLock, resolver: Resolver) -> list[Pin]:
+    """Returns the pins whose markers apply to the nodes."""
     pins: dict[str, Pin] = {}
     for pin in (pin for pin in lock.pins if resolver.target.applies(pin.marker)):
         if pins.setdefault(pin.name, pin).version != pin.version:
@@ -30,10 +30,10 @@ def applying(lock: ProjectLock, resolver: Resolver) -> list[Pin]:
     return list(pins.values())
 
 
-def ready_made(
+def packages_from_files(
     resolver: Resolver, pins: Sequence[Pin], keep: Sequence[PipPackage]
 ) -> list[PipPackage]:
-    """The packages of the pins that have files."""
+    """Locks the pins that have a wheel or an sdist."""
     packages = []
     for pin in (pin for pin in pins if not pin.direct):
         file = chosen_file(resolver.spec, pin, resolver.target)
@@ -45,15 +45,17 @@ def ready_made(
     return packages
 
 
-def from_sources(
+def packages_from_sources(
     resolver: Resolver, pins: Sequence[Pin], keep: Sequence[PipPackage]
 ) -> list[PipPackage]:
+    """Locks the pins that name a folder, a git commit or an archive."""
     installed = {pin.name: pin.version for pin in pins if not pin.direct}
     packages = []
     for pin in pins:
         if not pin.direct:
             continue
-        if before := projects.locked_before(pin.direct, keep):  # so nothing is fetched again
+        before = projects.locked_before(pin.direct, keep)
+        if before:  # reusing it saves fetching the source again
             alias = projects.alias_of(resolver.spec, pin.direct)
             packages.append(structs.replace(before, source=alias))
         else:
@@ -62,20 +64,24 @@ def from_sources(
     return packages
 
 
-def additions(
+def default_extra_packages(
     resolver: Resolver,
     pins: Sequence[Pin],
     locked: Sequence[PipPackage],
     provided: Sequence[Distribution],
     keep: Sequence[PipPackage],
 ) -> list[PipPackage]:
-    """What Ray's `default` extra needs besides. uv sees each locked package as an empty wheel."""
-    spec, stubs = resolver.spec, resolver.work / "stubs"
+    """Returns the packages that Ray's `default` extra needs and the project's lock lacks.
+
+    uv sees each locked package as an empty wheel, so it cannot change their versions.
+    """
+    spec = resolver.spec
+    stubs = resolver.work / "stubs"
     present = {each.name: each for each in provided}
     present |= {p.name: Distribution(p.name, p.version, "", ()) for p in locked}
     wanted = "ray[default]"
     if ray := next((pin for pin in pins if pin.name == "ray"), None):
-        wanted += _as_locked(resolver, ray)
+        wanted += _locked_specifier(resolver, ray)
     constraints = [
         each.stub_in(stubs) for each in present.values() if not ray or each.name != "ray"
     ]
@@ -91,11 +97,12 @@ def additions(
             hint=advice.add_pip(spec, "ray[default]"),
         ) from None
     added = [from_index(spec, pin, resolver.target) for pin in found if pin.name not in present]
-    ray_needs.say_added(present["ray"].version)
+    ray_needs.log_default_extra_added(present["ray"].version)
     return added
 
 
-def _as_locked(resolver: Resolver, ray: Pin) -> str:
+def _locked_specifier(resolver: Resolver, ray: Pin) -> str:
+    """Returns the end of a requirement for exactly the locked Ray: `==VERSION` or ` @ URL`."""
     if ray.direct:
         return f" @ {projects.examine(resolver, ray.direct, pin=ray).path.as_uri()}"
     file = chosen_file(resolver.spec, ray, resolver.target)
@@ -103,7 +110,7 @@ def _as_locked(resolver: Resolver, ray: Pin) -> str:
 
 
 def _hash_of(resolver: Resolver, pin: Pin, file: File, keep: Sequence[PipPackage]) -> str:
-    """Some indexes publish no hashes. uv then downloads the one file that the nodes get."""
+    """Returns the hash of a file whose index publishes none. uv may have to download the file."""
     if known := [old.sha256 for old in keep if (old.file, old.index) == (file.name, FROM_PROJECT)]:
         return known[0]
     question = Question(

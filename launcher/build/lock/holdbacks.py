@@ -1,7 +1,8 @@
-"""Keeps conda's free choices, and the glibc floor, from silently making a pip package older.
+"""Keeps conda's choices, and the minimum glibc, from silently holding a pip package back.
 
-Conda solves first, so uv would fall back to whatever old release fits conda's setuptools.
-Here uv is also asked what it would take if it were free, and conda moves to allow that.
+Conda solves first, so uv would fall back to any old release that fits, say, conda's setuptools. To
+prevent that, uv is also asked what it would choose without conda's versions, and conda is solved
+again to allow that choice.
 """
 
 from __future__ import annotations
@@ -28,12 +29,17 @@ from launcher.errors import BuildError
 from launcher.util.progress import log
 
 Versions = Mapping[str, str]
-_MOST_ROUNDS = 12
+_MAX_ROUNDS = 12
 
 
-def with_usual_python(half: CondaHalf) -> CondaHalf:
-    """Conda takes the newest Python, which is the last to get wheels."""
-    for minor in PYTHONS if _python_is_open(half.spec) else ():
+def with_preferred_python(half: CondaHalf) -> CondaHalf:
+    """Moves to the first of PYTHONS that the spec allows.
+
+    Conda alone would choose the newest Python, which is the last to get wheels.
+    """
+    if not _may_choose_python(half.spec):
+        return half
+    for minor in PYTHONS:
         if half.target.python_minor == minor:
             break
         if moved := half.limited("python", f"{minor}.*"):
@@ -42,8 +48,8 @@ def with_usual_python(half: CondaHalf) -> CondaHalf:
 
 
 def with_better_python(half: CondaHalf, solver: PipSolver) -> CondaHalf:
-    """Another Python, if the spec allows one that gets newer packages or more wheels."""
-    if not _python_is_open(half.spec):
+    """Moves to another Python if the spec allows one that gets newer packages or more wheels."""
+    if not _may_choose_python(half.spec):
         return half
     loose = [each.name for each in half.provided]
 
@@ -52,25 +58,30 @@ def with_better_python(half: CondaHalf, solver: PipSolver) -> CondaHalf:
             return [pin for pin in solver.pins(half.provided, loose, target) if pin.index]
         return None
 
-    best, best_pins = half, pins_for(half.target)
+    best = half
+    best_pins = pins_for(half.target)
     for minor in PYTHONS:
         # Only a newer Python can get newer packages. An older one can only have more wheels.
         is_newer = Version(minor) > Version(best.target.python_minor)
-        is_lacking = best_pins is None or _source_builds(best_pins, best.target)
+        is_lacking = best_pins is None or _count_source_builds(best_pins, best.target)
         if minor == half.target.python_minor or not (is_newer or is_lacking):
             continue
-        rival = replace(half.target, python=f"{minor}.99")
-        pins = pins_for(rival)
-        is_better = pins and _is_better(half.spec, pins, rival, best_pins, best.target)
+        candidate = replace(half.target, python=f"{minor}.99")
+        pins = pins_for(candidate)
+        is_better = pins and _is_better(half.spec, pins, candidate, best_pins, best.target)
         if is_better and (moved := half.limited("python", f"{minor}.*")):
-            best, best_pins = moved, pins
+            best = moved
+            best_pins = pins
     if best is not half:
         log.info("Python %s suits the pip packages best", best.target.python_minor)
     return best
 
 
-def taking_pips_pins(half: CondaHalf) -> CondaHalf:
-    """`conda env create` lets pip replace what conda brought along. Here conda takes pip's pin."""
+def with_pip_pins(half: CondaHalf) -> CondaHalf:
+    """Makes conda's packages satisfy the versions that the spec's pip lines ask for.
+
+    `conda env create` would let pip replace such a package. Here, pip never replaces one.
+    """
     section = half.spec.pip
     for line in [*half.spec.pip_lines, *(Line(text, "") for text in section.constraints)]:
         wanted = Requirement(line.text)
@@ -84,38 +95,40 @@ def taking_pips_pins(half: CondaHalf) -> CondaHalf:
                 half.limits.get(found.conda_name),
                 *sorted(map(conda_bound, wanted.specifier)),
             ]
-            # If conda cannot, pip's half names both sides.
+            # If conda cannot do so, the pip solve fails later and names both packages.
             half = half.limited(found.conda_name, ",".join(filter(None, bounds))) or half
     return half
 
 
-def making_room(half: CondaHalf, solver: PipSolver) -> CondaHalf:
-    """Moves the conda packages that hold a pip package back, and warns of those that cannot."""
-    stuck: dict[str, str] = {}  # each with the version that pip's packages need
-    wished = unhindered = _free_choice(half, solver, stuck)
-    held = None
-    unmoved = half
-    for _ in range(_MOST_ROUNDS if wished else 0):
-        held = solver.versions(half.provided)
-        if not wished or (held and not _older(held, wished)):
+def without_holdbacks(half: CondaHalf, solver: PipSolver) -> CondaHalf:
+    """Changes the conda packages that hold a pip package back, and warns if one cannot change."""
+    # The packages that conda cannot change, each with the version that pip's packages need.
+    stuck: dict[str, str] = {}
+    wanted = ideal = _free_choice(half, solver, stuck)
+    current = None
+    original = half
+    for _ in range(_MAX_ROUNDS if wanted else 0):
+        current = solver.versions(half.provided)
+        if not wanted or (current and not _older(current, wanted)):
             break
         loose = {each.name for each in half.provided} - stuck.keys()
-        needed = solver.versions(half.provided, loose, pinned=wished) or {}
+        needed = solver.versions(half.provided, loose, pinned=wanted) or {}
         moved, newly_stuck = _move(half, {name: needed[name] for name in needed.keys() & loose})
         if moved is half and not newly_stuck:
             break
-        # Moves that serve a choice which cannot be had are dropped.
-        half = unmoved if newly_stuck else moved
+        # If the wanted versions are out of reach, undo the changes that were made for them.
+        half = original if newly_stuck else moved
         stuck |= newly_stuck
-        wished = _free_choice(half, solver, stuck)
-    if held and unhindered and stuck and (older := _older(held, unhindered)):
-        _warn_of_stuck(half, stuck, _described(half.spec, older, held, unhindered))
+        wanted = _free_choice(half, solver, stuck)
+    if current and ideal and stuck and (older := _older(current, ideal)):
+        _warn_of_stuck(half, stuck, _described(half.spec, older, current, ideal))
     return half
 
 
-def warn_of_the_floor(half: CondaHalf, solver: PipSolver, packages: Sequence[PipPackage]) -> None:
-    """Names the source builds, and what a higher glibc floor would change."""
-    spec, target = half.spec, half.target
+def warn_of_old_glibc(half: CondaHalf, solver: PipSolver, packages: Sequence[PipPackage]) -> None:
+    """Warns of source builds, and of packages that a higher minimum glibc would make newer."""
+    spec = half.spec
+    target = half.target
     raised = replace(target, glibc=NEWEST_GLIBC)
     locked = {package.name: package.version for package in packages}
     newest = solver.versions(half.provided, target=raised) or {}
@@ -128,7 +141,8 @@ def warn_of_the_floor(half: CondaHalf, solver: PipSolver, packages: Sequence[Pip
     floors = [glibc_for_a_wheel(pin, target) for pin in pins if locked.get(pin.name) != pin.version]
     if older and (glibc := max(filter(None, floors), default=0)):
         log.warning(
-            "%s, for want of a wheel for glibc 2.%d\n  try: if the nodes have glibc 2.%d: %s",
+            "%s, because the newer one has no wheel for glibc 2.%d\n"
+            "  try: if the nodes have glibc 2.%d: %s",
             _described(spec, older, locked, newest),
             target.glibc,
             glibc,
@@ -136,7 +150,7 @@ def warn_of_the_floor(half: CondaHalf, solver: PipSolver, packages: Sequence[Pip
         )
 
 
-def _python_is_open(spec: Spec) -> bool:
+def _may_choose_python(spec: Spec) -> bool:
     pinned = re.compile(r"(.*::)?python[ =]+3\.\d")
     return spec.has_pip_half and not any(pinned.match(line.text) for line in spec.conda)
 
@@ -144,31 +158,37 @@ def _python_is_open(spec: Spec) -> bool:
 def _is_better(
     spec: Spec, pins: list[Pin], target: Target, others: list[Pin] | None, other_target: Target
 ) -> bool:
+    """Returns whether `pins` has newer packages or fewer source builds, and is worse in neither."""
     if others is None:
         return True
     listed = set(map(name_in, spec.pip_lines))
     ours = {pin.name: pin.version for pin in pins if pin.name in listed}
     theirs = {pin.name: pin.version for pin in others if pin.name in listed}
-    builds, other_builds = _source_builds(pins, target), _source_builds(others, other_target)
+    builds = _count_source_builds(pins, target)
+    other_builds = _count_source_builds(others, other_target)
     if _older(ours, theirs) or builds > other_builds:
         return False
     return bool(_older(theirs, ours)) or builds < other_builds
 
 
-def _source_builds(pins: Iterable[Pin], target: Target) -> int:
+def _count_source_builds(pins: Iterable[Pin], target: Target) -> int:
     return sum(all(target.rank(file.name) is None for file in pin.files) for pin in pins)
 
 
 def _free_choice(half: CondaHalf, solver: PipSolver, stuck: Versions) -> Versions | None:
-    """The pip packages that uv would take if it could choose all but the `stuck` ones."""
+    """Returns the pip versions that uv would choose if only conda's `stuck` ones were fixed."""
     names = {each.name for each in half.provided}
     found = solver.versions(half.provided, names - stuck.keys()) if names else None
     return found and {name: version for name, version in found.items() if name not in names}
 
 
 def _move(half: CondaHalf, needed: Versions) -> tuple[CondaHalf, dict[str, str]]:
-    """uv names only the newest version that would do, so conda is asked to come close to that."""
-    moved, stuck = half, {}
+    """Moves conda's packages towards the `needed` versions. Also returns those that are stuck.
+
+    uv names only the newest version that would do, so conda is asked to come close to that.
+    """
+    moved = half
+    stuck = {}
     for each in half.provided:
         version = needed.get(each.name)
         if not version or Version(version) == Version(each.version):
@@ -176,7 +196,7 @@ def _move(half: CondaHalf, needed: Versions) -> tuple[CondaHalf, dict[str, str]]
         limit = f"<={version}"
         if Version(version) > Version(each.version):
             limit += f",>{half.version_of(each.conda_name)}"
-        # If conda has come as close as it can before, it would now only go back and forth.
+        # Setting the same limit a second time would only make the solves oscillate.
         is_new = not half.limits.get(each.conda_name, "").startswith(f"<={version}")
         if is_new and (closer := moved.limited(each.conda_name, limit)):
             moved = closer
@@ -186,6 +206,7 @@ def _move(half: CondaHalf, needed: Versions) -> tuple[CondaHalf, dict[str, str]]
 
 
 def _older(ours: Versions, theirs: Versions) -> list[str]:
+    """Returns the names of the packages that are older in `ours` than in `theirs`."""
     both = [name for name in ours if ours[name] and theirs.get(name)]
     return [name for name in both if Version(ours[name]) < Version(theirs[name])]
 

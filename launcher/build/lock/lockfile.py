@@ -1,4 +1,4 @@
-"""environment.lock: one file and one hash for each package, and no host."""
+"""The format of a lock file. It names one file and one hash for each package, and no host."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from launcher.build.target import Target, glibc_minor
 from launcher.util.files import read_versioned, write_file
 
 VERSION = 3
-FROM_PROJECT = "project"  # as an index: the file is at the URL in the project's own lock
+# The index alias of a file that is downloaded from its URL in the project's own lock.
+FROM_PROJECT = "project"
 CUDA_PACKAGES = ("cuda-version", "cudatoolkit", "nvidia-cuda-runtime-cu12", "nvidia-cuda-runtime")
 # What Ray's dashboard and Jobs API import; `ray[default]` brings them all.
 DEFAULT_EXTRA = {"aiohttp", "aiohttp-cors", "grpcio", "opencensus", "prometheus-client"}
@@ -47,7 +48,7 @@ class PipPackage(msgspec.Struct, frozen=True, omit_defaults=True):
     source: str = ""  # the alias of the folder, commit or file that the spec names for it
     subdirectory: str = ""
     build_with: tuple[PipPackage, ...] = ()
-    commit: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]*\Z")] = ""  # if the spec's can move
+    commit: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]*\Z")] = ""  # if the spec names a branch
     origin: str = ""  # a hash of the line that the source came from
 
     @property
@@ -56,7 +57,7 @@ class PipPackage(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_sdist(self) -> bool:
-        """Whether it is an index's source archive, for want of a wheel."""
+        """Whether it is a source archive from an index, which is used when no wheel fits."""
         return not self.is_wheel and not self.source
 
     @property
@@ -66,11 +67,11 @@ class PipPackage(msgspec.Struct, frozen=True, omit_defaults=True):
 
 class Lock(msgspec.Struct, frozen=True, omit_defaults=True):
     version: int
-    spec: Sha256
+    spec: Sha256  # the fingerprint of the spec that it was made from
     platform: str
     conda: tuple[CondaPackage, ...]
     pip: tuple[PipPackage, ...]
-    glibc: Annotated[str, msgspec.Meta(pattern=r"^(2\.[23]\d)?\Z")] = ""  # if the floor is raised
+    glibc: Annotated[str, msgspec.Meta(pattern=r"^(2\.[23]\d)?\Z")] = ""  # empty unless above 2.28
 
     @property
     def target(self) -> Target:
@@ -78,12 +79,14 @@ class Lock(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def digest(self) -> str:
-        """Names the packages, whatever spec led to them and however the file is laid out."""
-        locked = [self.platform, self.conda, self.pip, *filter(None, [self.glibc])]
+        """A hash of the locked packages. It does not depend on the spec or the file's layout."""
+        locked = [self.platform, self.conda, self.pip]
+        if self.glibc:
+            locked.append(self.glibc)
         return hashlib.sha256(msgspec.json.encode(locked)).hexdigest()
 
     def version_of(self, *names: str) -> str | None:
-        """The version of the first of `names` that is locked."""
+        """Returns the version of the first of `names` that is locked, or None."""
         versions = {package.name: package.version for package in self.conda}
         versions |= {package.name: package.version for package in self.pip}
         return next((versions[name] for name in names if name in versions), None)
@@ -102,7 +105,7 @@ class Lock(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def version_for(packages: tuple[PipPackage, ...], glibc: str = "") -> int:
-    """The oldest format that can hold them, so that an older launcher opens what it can build."""
+    """Returns the oldest lock format that can hold the packages, so older launchers can read it."""
     if glibc or any(package.origin or package.index == FROM_PROJECT for package in packages):
         return 3
     return 2 if any(package.index or package.source for package in packages) else 1
@@ -114,7 +117,7 @@ def read_lock(path: Path) -> Lock:
 
 
 def write_lock(path: Path, lock: Lock) -> None:
-    """JSON with a line for each package, so that a diff shows what changed."""
+    """Writes JSON with one line for each package, so that a diff shows what changed."""
     fields = []
     for key, value in msgspec.to_builtins(lock).items():
         text = json.dumps(value)

@@ -15,12 +15,12 @@ from launcher.util.progress import log, step
 
 
 def checked_lock(spec: Spec) -> Lock:
-    """The lock beside `spec`, which must be there and match it."""
+    """Returns the lock beside `spec`. Raises BuildError if it is missing or stale."""
     hint = _lock_command(spec)
     if not spec.lock_path.exists():
         raise BuildError(f"{spec.path} has no lock", hint=hint)
     lock = read_lock(spec.lock_path)
-    if changed := _changed(spec, lock):
+    if changed := _what_changed(spec, lock):
         raise BuildError(f"{spec.lock_path} is stale: {changed} has changed", hint=hint)
     return lock
 
@@ -28,7 +28,7 @@ def checked_lock(spec: Spec) -> Lock:
 def ensure_lock(spec: Spec, cache: Path, *, upgrade: bool = False) -> Lock:
     """Locks `spec` if it changed, keeping every version that still fits unless `upgrade`."""
     old = read_lock(spec.lock_path) if spec.lock_path.exists() and not upgrade else None
-    if old and not _changed(spec, old):
+    if old and not _what_changed(spec, old):
         return old
     if spec.path.is_relative_to(paths.PACKAGE):
         raise BuildError(
@@ -44,6 +44,7 @@ def ensure_lock(spec: Spec, cache: Path, *, upgrade: bool = False) -> Lock:
 
 
 def warn_if_tokenless(ray: str | None) -> None:
+    """Warns if this version of Ray has no token authentication."""
     if ray and not has_tokens(ray):
         log.warning(
             "Ray %s has no token authentication (it came in %s), so `up` will need --no-auth",
@@ -60,14 +61,14 @@ def _lock_command(spec: Spec) -> str:
     return shlex.join(["launcher", "lock", str(file), *python, *selection.flags])
 
 
-def _changed(spec: Spec, lock: Lock) -> str:
-    """The spec, or a wheel or project of the user's own that has changed since; empty if none."""
+def _what_changed(spec: Spec, lock: Lock) -> str:
+    """Names the input that has changed since the lock was made, or returns "" if none has."""
     if not spec.has_fingerprint(lock.spec):
         own_lock = spec.project_lock.path if spec.project_lock else spec.path
         return " or ".join(dict.fromkeys([spec.path.name, own_lock.name]))
     has_source_builds = any(package.is_sdist for package in lock.pip)
     if has_source_builds and lock.target.glibc < spec.site_glibc and spec.kind != "pixi":
-        return "the site's glibc"  # and so there may be wheels now
+        return "the site's glibc"  # a newer glibc may have wheels for these
     for package in filter(lambda package: package.local, lock.pip):
         files = [folder / package.file for folder in spec.pip.local_folders()]
         if not any(file.is_file() and sha256_of(file) == package.sha256 for file in files):

@@ -1,4 +1,4 @@
-"""Which Python distributions the conda packages bring, read from the packages themselves.
+"""Finds the Python distributions that conda packages install, by reading their metadata.
 
 Conda's and PyPI's names differ (pytorch and torch), and a table of them would go stale.
 """
@@ -32,15 +32,17 @@ _METADATA = re.compile(
 
 
 class Distribution(msgspec.Struct, frozen=True):
+    """A Python distribution that the conda package `conda_name` installs."""
+
     name: str
     version: str
     conda_name: str
     extras: tuple[str, ...]  # the metadata lines that define its extras
 
     def stub_in(self, folder: Path) -> str:
-        """Writes an empty wheel that stands for it while uv resolves. Returns a constraint to that.
+        """Writes an empty wheel that represents it for uv, and returns a constraint on that wheel.
 
-        Conda has met its plain requirements already; pip must still meet those of an extra.
+        The wheel lists only the requirements of extras, because conda has met the others already.
         """
         stem = f"{self.name.replace('-', '_')}-{self.version}"
         head = ["Metadata-Version: 2.1", f"Name: {self.name}", f"Version: {self.version}"]
@@ -54,20 +56,23 @@ class Distribution(msgspec.Struct, frozen=True):
 
 
 def versions_of(provided: Sequence[Distribution], pip: Sequence[PipPackage]) -> dict[str, str]:
-    """Those of all the Python packages of an environment, whichever half brings them."""
+    """Returns the versions of all Python packages of an environment, from conda and from pip."""
     return {each.name: each.version for each in provided} | {p.name: p.version for p in pip}
 
 
 def provided_by(spec: Spec, packages: Sequence[CondaPackage], cache: Path) -> list[Distribution]:
+    """Returns the distributions in `packages`. The result for each package is cached."""
     channels = conda.Channels(spec)
     client = conda.client()
 
-    async def look_into(package: CondaPackage, turn: asyncio.Semaphore) -> list[Distribution]:
-        known = cache / "provided" / f"{package.sha256}.json"
-        if known.exists():
-            return msgspec.json.decode(known.read_bytes(), type=list[Distribution])
+    async def read_package(
+        package: CondaPackage, semaphore: asyncio.Semaphore
+    ) -> list[Distribution]:
+        cached = cache / "provided" / f"{package.sha256}.json"
+        if cached.exists():
+            return msgspec.json.decode(cached.read_bytes(), type=list[Distribution])
         try:
-            async with turn:
+            async with semaphore:
                 texts = await _metadata_in(client, channels.url(package), cache)
         except (OSError, exceptions.ExtractError, exceptions.IoError) as error:
             raise BuildError(
@@ -76,24 +81,27 @@ def provided_by(spec: Spec, packages: Sequence[CondaPackage], cache: Path) -> li
                 hint=f"check that the channel {package.channel}, or its mirror here, has that file",
             ) from None
         found = [d for text in texts if text and (d := _parse(text, package))]
-        write_json(known, found)
+        write_json(cached, found)
         return found
 
-    async def look_into_all() -> list[list[Distribution]]:
-        turn = asyncio.Semaphore(8)
-        return await asyncio.gather(*(look_into(p, turn) for p in packages if _uses_python(p)))
+    async def read_all() -> list[list[Distribution]]:
+        semaphore = asyncio.Semaphore(8)
+        return await asyncio.gather(
+            *(read_package(p, semaphore) for p in packages if _uses_python(p))
+        )
 
-    return list({d.name: d for found in conda.run_sync(look_into_all()) for d in found}.values())
+    return list({d.name: d for found in conda.run_sync(read_all()) for d in found}.values())
 
 
 async def _metadata_in(client: Client, url: str, cache: Path) -> list[bytes | None]:
-    # This reader fetches only what it needs, but trips over the zip headers of some packages.
+    # This reader fetches only what it needs, but fails on the zip headers of some packages.
     with suppress(OSError):
         archive = await PackageArchive.from_url(client, url)
         listed = [str(entry.relative_path) for entry in (await archive.paths_json()).paths]
         return list((await archive.read_files(filter(_METADATA.fullmatch, listed))).values())
     with tempfile.TemporaryDirectory(dir=cache) as name:
-        await download_and_extract(client, url, folder := Path(name))
+        folder = Path(name)
+        await download_and_extract(client, url, folder)
         files = filter(Path.is_file, sorted(folder.rglob("*")))
         return [f.read_bytes() for f in files if _METADATA.fullmatch(str(f.relative_to(folder)))]
 

@@ -1,4 +1,4 @@
-"""What an environment's Ray must be, said with the line to change."""
+"""Checks that an environment has a usable Ray, and says which line to change if it does not."""
 
 from __future__ import annotations
 
@@ -19,16 +19,18 @@ _NEWER = f"ray[default]>={OLDEST_RAY}, which needs Python 3.9 or newer"
 
 
 def refuse_ray_1(spec: Spec) -> None:
-    """Before solving, as such a file's other pins are old too, and would hide the real problem."""
+    """Raises BuildError if the spec asks for Ray 1.
+
+    This runs before solving, because such a file's other pins are old too, and their errors would
+    hide the real problem.
+    """
     for line in advice.ray_lines(spec):
         for bound in Requirement(line.text).specifier:
             limit = _version(bound.version.removesuffix(".*"))
             is_cap = bound.operator in ("<", "<=", "==", "===", "~=")
-            if (
-                is_cap
-                and limit
-                and (limit.major < 2 or (bound.operator, limit) == ("<", Version("2")))
-            ):
+            if not is_cap or not limit:
+                continue
+            if limit.major < 2 or (bound.operator == "<" and limit == Version("2")):
                 raise BuildError(
                     f"{line.where}: {line.text} asks for Ray 1, and the oldest that launcher "
                     f"supports is {OLDEST_RAY}",
@@ -41,11 +43,15 @@ def warn_if_unsupported(ray: str | None, spec: Spec | None = None) -> None:
         lines = [*advice.ray_lines(spec), *advice.conda_ray_lines(spec)] if spec else []
         log.warning(
             "%sRay %s is older than %s, the oldest supported, and may not start; try %s",
-            *(f"{lines[0].where}: " if lines else "", ray, OLDEST_RAY, _NEWER),
+            f"{lines[0].where}: " if lines else "",
+            ray,
+            OLDEST_RAY,
+            _NEWER,
         )
 
 
 def require_ray(spec: Spec, installed: Collection[str]) -> None:
+    """Raises BuildError unless Ray is among the `installed` names."""
     if "ray" in installed:
         return
     lock = spec.project_lock
@@ -65,7 +71,7 @@ def lacks_default_extra(installed: Collection[str]) -> bool:
     return "ray" in installed and not set(installed) >= DEFAULT_EXTRA
 
 
-def say_added(ray: str) -> None:
+def log_default_extra_added(ray: str) -> None:
     log.info("Added the `default` extra of Ray %s, which the dashboard and jobs need", ray)
 
 
@@ -73,11 +79,12 @@ def warn_of_other_conda_ray(wanted: str, locked: str) -> None:
     log.warning(
         "Ray is %s and not %s, for which conda has no ray-default that fits; other packages may "
         "have moved with it\n  try: ray[default] from pip, in place of conda's Ray",
-        *(locked, wanted),
+        locked,
+        wanted,
     )
 
 
-def without_condas_default(spec: Spec, ray: str) -> BuildError:
+def missing_ray_default_error(spec: Spec, ray: str) -> BuildError:
     lines = advice.conda_ray_lines(spec)
     where = lines[0].where if lines else spec.path
     hint = f"another version of it; or remove it, and {advice.add_pip(spec, 'ray[default]')}"

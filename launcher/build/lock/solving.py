@@ -1,4 +1,4 @@
-"""Solves both halves of a spec: conda's first, and then what pip must add."""
+"""Solves a spec: first its conda packages, and then what pip must add to them."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ Packages = Sequence[PipPackage]
 
 
 def solve(spec: Spec, old: Lock | None, cache: Path) -> Lock:
-    """A lock for `spec`, which keeps every version of the `old` one that still fits."""
+    """Returns a lock for `spec`, which keeps every version of the `old` one that still fits."""
     ray_needs.refuse_ray_1(spec)
     half = _conda_half(spec, old, cache)
     keep = old.pip if old else ()
     with tempfile.TemporaryDirectory(prefix="launcher-lock-") as work:
         if spec.project_lock:
-            packages = _follow(spec.project_lock, half, keep, Path(work).resolve())
+            packages = _follow_project_lock(spec.project_lock, half, keep, Path(work).resolve())
         else:
             half, packages = _solve_pip(half, keep, Path(work).resolve())
     return _lock(spec, half, packages)
@@ -56,22 +56,24 @@ def _conda_half(spec: Spec, old: Lock | None, cache: Path) -> CondaHalf:
             raise ConfigError(f"{spec.project_lock.path} has no Python", hint="pixi add python")
         return half
     half = CondaHalf.solve(spec, old.conda if old else (), cache, max(spec.glibc, spec.site_glibc))
-    return half if old and old.python else holdbacks.with_usual_python(half)
+    return half if old and old.python else holdbacks.with_preferred_python(half)
 
 
-def _follow(lock: ProjectLock, half: CondaHalf, keep: Packages, work: Path) -> Packages:
+def _follow_project_lock(
+    lock: ProjectLock, half: CondaHalf, keep: Packages, work: Path
+) -> Packages:
     resolver = _resolver(half, work)
-    pins = following.applying(lock, resolver)
-    _allow_environment(resolver, half, lambda: following.ready_made(resolver, pins, keep))
+    pins = following.applicable_pins(lock, resolver)
+    _allow_environment(resolver, half, lambda: following.packages_from_files(resolver, pins, keep))
     staleness.require_fresh(lock, resolver, half.provided)
     names = {each.name for each in half.provided} | {pin.name for pin in pins}
     if (ray := _bare_conda_ray(half)) and all(pin.name != "ray" for pin in pins):
-        raise ray_needs.without_condas_default(half.spec, ray)
+        raise ray_needs.missing_ray_default_error(half.spec, ray)
     ray_needs.require_ray(half.spec, names)
-    packages = following.ready_made(resolver, pins, keep)
-    packages += following.from_sources(resolver, pins, keep)
+    packages = following.packages_from_files(resolver, pins, keep)
+    packages += following.packages_from_sources(resolver, pins, keep)
     if ray_needs.lacks_default_extra(names):
-        packages += following.additions(resolver, pins, packages, half.provided, keep)
+        packages += following.default_extra_packages(resolver, pins, packages, half.provided, keep)
     warn_of_source_builds(half.spec, packages, pins, half.target)
     return packages
 
@@ -80,7 +82,7 @@ def _solve_pip(half: CondaHalf, keep: Packages, work: Path) -> tuple[CondaHalf, 
     spec = half.spec
     # The recipes under images/ hold tools, not Ray.
     needs_ray = not spec.path.resolve().is_relative_to(paths.shipped("images"))
-    half = _with_condas_default_extra(holdbacks.taking_pips_pins(half))
+    half = _with_condas_default_extra(holdbacks.with_pip_pins(half))
     if not spec.has_pip_half:
         names = {each.name for each in half.provided}
         if needs_ray:
@@ -90,40 +92,44 @@ def _solve_pip(half: CondaHalf, keep: Packages, work: Path) -> tuple[CondaHalf, 
     check_logins(spec)
     solver = _solver(half, keep, work)
     if (better := holdbacks.with_better_python(half, solver)) is not half:
-        half = holdbacks.taking_pips_pins(better)
+        half = holdbacks.with_pip_pins(better)
         solver = _solver(half, keep, work)
-    half, packages = _settle(half, solver)
+    half, packages = _solve_without_holdbacks(half, solver)
     versions = versions_of(half.provided, packages)
     if needs_ray:
         ray_needs.require_ray(spec, versions)
     if ray_needs.lacks_default_extra(versions):
         solver.added.append(f"ray[default]=={versions['ray']}")
-        half, packages = _settle(half, solver)
-        ray_needs.say_added(versions["ray"])
-    holdbacks.warn_of_the_floor(half, solver, packages)
+        half, packages = _solve_without_holdbacks(half, solver)
+        ray_needs.log_default_extra_added(versions["ray"])
+    holdbacks.warn_of_old_glibc(half, solver, packages)
     return half, packages
 
 
-def _settle(half: CondaHalf, solver: PipSolver) -> tuple[CondaHalf, Packages]:
-    half = holdbacks.making_room(half, solver)
+def _solve_without_holdbacks(half: CondaHalf, solver: PipSolver) -> tuple[CondaHalf, Packages]:
+    half = holdbacks.without_holdbacks(half, solver)
     return half, solver.packages(half.provided)
 
 
 def _with_condas_default_extra(half: CondaHalf) -> CondaHalf:
+    """Adds conda's ray-default if the solution has ray-core without it."""
     if not (ray := _bare_conda_ray(half)):
         return half
     # A channel may lack it for the newest Ray, or for one Python.
     more = half.adding(f"ray-default=={ray}") or half.adding("ray-default")
     if not more:
-        raise ray_needs.without_condas_default(half.spec, ray)
-    ray_needs.say_added(more.version_of("ray-core"))
+        raise ray_needs.missing_ray_default_error(half.spec, ray)
+    ray_needs.log_default_extra_added(more.version_of("ray-core"))
     if more.version_of("ray-core") != ray:
         ray_needs.warn_of_other_conda_ray(ray, more.version_of("ray-core"))
     return more
 
 
 def _bare_conda_ray(half: CondaHalf) -> str:
-    """Its version. pip cannot complete it, as the dashboard's pages are in conda's ray-default."""
+    """Returns the version of conda's ray-core if ray-default is missing, and otherwise "".
+
+    pip cannot make up for that, because the dashboard's pages are in conda's ray-default.
+    """
     return "" if half.version_of("ray-default") else half.version_of("ray-core")
 
 
@@ -133,14 +139,15 @@ def _resolver(half: CondaHalf, work: Path) -> Resolver:
 
 
 def _solver(half: CondaHalf, keep: Packages, work: Path) -> PipSolver:
-    solver = PipSolver(resolver := _resolver(half, work), keep)
+    resolver = _resolver(half, work)
+    solver = PipSolver(resolver, keep)
     _allow_environment(resolver, half, lambda: _readable_packages(half, PipSolver(resolver, keep)))
     solver.examine_sources()
     return solver
 
 
 def _readable_packages(half: CondaHalf, solver: PipSolver) -> Packages:
-    """The packages of the indexes, but for those whose setup.py imports others."""
+    """Returns the packages from indexes, without those whose metadata uv cannot build yet."""
     excluded: list[str] = []
     while True:
         try:
@@ -154,7 +161,7 @@ def _readable_packages(half: CondaHalf, solver: PipSolver) -> Packages:
 
 
 def _allow_environment(resolver: Resolver, half: CondaHalf, others: Callable[[], Packages]) -> None:
-    """The wheels are installed only if a source package turns out to import one."""
+    """Lets the resolver install the environment if a source package needs to import from it."""
 
     def install_environment() -> Path:
         prefix = resolver.work / "environment"

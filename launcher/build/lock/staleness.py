@@ -1,4 +1,4 @@
-"""Whether a project's own lock still answers its project. Neither file is ever written."""
+"""Checks that a project's own lock is up to date with the project, without writing to either."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ def _ask_uv(lock: ProjectLock, resolver: Resolver) -> None:
     spec = resolver.spec
     assert spec.uv_project
     command = ["lock", "--check", f"--project={spec.path.parent}"]
-    command += [f"--script={spec.path}"] if spec.kind == "script" else []
+    if spec.kind == "script":
+        command.append(f"--script={spec.path}")
     command += config_flags(spec.uv_project, resolver.work)
     indexes = Indexes(Indexes.of(spec).main)
     if not indexes.main and lock.mirrors:
@@ -46,12 +47,12 @@ def _ask_uv(lock: ProjectLock, resolver: Resolver) -> None:
     try:
         resolver.run(command, "", indexes)
     except BuildError as error:
-        said = [line for line in error.detail.splitlines() if not re.match("Using|Resolved", line)]
+        lines = [line for line in error.detail.splitlines() if not re.match("Using|Resolved", line)]
         is_stale = re.search("needs to be updated|No solution found", error.detail)
-        causes = [line.strip().removeprefix("cause: ") for line in said if "cause: " in line]
+        causes = [line.strip().removeprefix("cause: ") for line in lines if "cause: " in line]
         raise BuildError(
             f"{lock.path} is stale" if is_stale else f"uv cannot check {lock.path}",
-            detail="\n".join(causes if is_stale else said),
+            detail="\n".join(causes if is_stale else lines),
             hint=lock.command,
         ) from None
 
@@ -59,7 +60,11 @@ def _ask_uv(lock: ProjectLock, resolver: Resolver) -> None:
 def _differences(
     manifest: PixiManifest, target: Target, provided: Sequence[Distribution]
 ) -> Iterator[str]:
-    """pixi itself need not be here, and `pixi lock --check` would rewrite the lock."""
+    """Yields each way in which pixi.lock differs from its manifest.
+
+    `pixi lock --check` is not used, because pixi may not be installed, and it would rewrite the
+    lock.
+    """
     packages = pixi.locked_environment(manifest)[1]
     conda = {p.name: p for p in packages if isinstance(p, rattler.CondaLockedPackage)}
     pypi: dict[str, rattler.PypiLockedPackage] = {
@@ -101,6 +106,7 @@ def _differences(
 def _for_extras(
     package: rattler.PypiLockedPackage | None, wanted: Requirement, target: Target
 ) -> set[str]:
+    """Returns the names of the packages that only the `wanted` extras need."""
     return {
         canonicalize_name(need.name)
         for need in map(Requirement, package.requires_dist if package else ())
@@ -122,7 +128,10 @@ def _unneeded(
     conda: dict[str, rattler.CondaLockedPackage],
     pypi: dict[str, rattler.PypiLockedPackage],
 ) -> list[str]:
-    """By names alone and with every extra, so that a fresh lock is never called stale."""
+    """Returns the locked packages that nothing depends on.
+
+    It ignores versions and follows every extra, so that a fresh lock is never called stale.
+    """
     waiting = ["python", *(line.text for line in [*manifest.conda, *manifest.pypi])]
     needed: set[str] = set()
     conda_names: dict[str, str] = {canonicalize_name(name): name for name in conda}

@@ -1,1 +1,1 @@
-"""The pip half of an environment."""
+"""Solves and installs the pip packages of an environment."""

@@ -1,4 +1,4 @@
-"""Checks out one commit, with the system's git and the user's ways of logging in."""
+"""Checks out one commit, with the system's git and the user's credentials."""
 
 from __future__ import annotations
 
@@ -18,16 +18,17 @@ _SETTINGS = ("core.autocrlf=false", "core.eol=lf", f"core.hooksPath={os.devnull}
 
 def check_out(direct: Direct, folder: Path) -> None:
     """Checks out `direct.revision`. A branch or a tag is taken as it stands now."""
-    url, env = filled(direct.location, direct.where), environment()
+    url = filled(direct.location, direct.where)
+    env = environment()
     settings = [word for setting in _SETTINGS for word in ("-c", setting)]
     parts = urlsplit(url)
     if parts.username and parts.scheme in ("http", "https"):
-        # Other users can read a command's arguments.
+        # Other users can read a command's arguments, so the login goes in the environment.
         host = parts.netloc.rpartition("@")[2]
         url = parts._replace(netloc=host).geturl()
-        env |= {"URL_USER": unquote(parts.username)}
+        env["URL_USER"] = unquote(parts.username)
+        env["URL_PASSWORD"] = unquote(parts.password or "")
         helper = f"credential.{parts.scheme}://{host}"
-        env |= {"URL_PASSWORD": unquote(parts.password or "")}
         settings += ["-c", f"{helper}.helper=", "-c", f"{helper}.helper={_HELPER}"]
 
     def git(failure: str, hint: str, *words: str) -> None:
@@ -42,21 +43,25 @@ def check_out(direct: Direct, folder: Path) -> None:
     unreachable = "check the URL, and that `git clone` can fetch it here without asking anything"
     git(f"cannot fetch {direct.shown}", unreachable, "clone", "-qn", "--", url, ".")
     revision = direct.revision
-    missing = (f"{direct.shown} has no commit {revision}", "the full hash of a pushed commit")
     if direct.can_move:
-        missing = (f"{direct.shown} has no branch or tag {revision}", "`git ls-remote` lists them")
+        missing = f"{direct.shown} has no branch or tag {revision}"
+        hint = "`git ls-remote` lists them"
+    else:
+        missing = f"{direct.shown} has no commit {revision}"
+        hint = "the full hash of a pushed commit"
     try:
-        git(*missing, "checkout", "-q", "--detach", f"{revision}^{{commit}}")
+        git(missing, hint, "checkout", "-q", "--detach", f"{revision}^{{commit}}")
     except BuildError:  # a clone has one branch under its plain name, and no pull requests
-        git(*missing, "fetch", "-q", "origin", revision)
-        git(*missing, "checkout", "-q", "--detach", "FETCH_HEAD")
+        git(missing, hint, "fetch", "-q", "origin", revision)
+        git(missing, hint, "checkout", "-q", "--detach", "FETCH_HEAD")
     if (folder / ".gitmodules").exists():
         failure = f"cannot fetch the submodules of {direct.shown}"
         git(failure, unreachable, "submodule", "update", "-q", "--init", "--recursive")
 
 
 def commit_in(folder: Path) -> str:
-    argv, failure = ["git", "rev-parse", "HEAD"], "git cannot name the commit that it checked out"
+    argv = ["git", "rev-parse", "HEAD"]
+    failure = "git cannot name the commit that it checked out"
     done = run_program(argv, error=BuildError, failure=failure, env=environment(), cwd=folder)
     return done.stdout.strip()
 
@@ -70,6 +75,6 @@ def track_all(folder: Path, failure: str) -> None:
 
 
 def environment() -> dict[str, str]:
-    # In a hook, these point at the user's own repository.
+    # In a git hook, these point at the user's own repository.
     kept = os.environ.keys() - {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"}
     return {name: os.environ[name] for name in kept} | {"GIT_TERMINAL_PROMPT": "0"}

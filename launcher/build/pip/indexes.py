@@ -41,7 +41,7 @@ class Indexes:
 
     @classmethod
     def of(cls, spec: Spec, with_settings: bool = True) -> Indexes:
-        """All that the spec and pip's settings name. As with pip, the spec's main index wins."""
+        """Returns every index in the spec and pip's settings. The spec's main index wins."""
         section = spec.pip
         general = [
             o for o in section.indexes().values() if o not in section.project.explicit_indexes
@@ -50,12 +50,13 @@ class Indexes:
             [section.url(option) for option in general if option.startswith(f"{name} ")]
             for name in INDEX_OPTIONS
         )
-        extra += _from_settings() if with_settings and not main else []
+        if with_settings and not main:
+            extra += _from_settings()
         return cls((main or [""])[-1], tuple(extra), tuple(links), "--no-index" in spec.pip.options)
 
     @classmethod
     def bound(cls, spec: Spec, alias: str) -> Indexes:
-        """Only the index that `alias` stands for."""
+        """Returns only the index that a lock's `alias` stands for."""
         if alias == FROM_SETTINGS:
             main, *extra = _from_settings() or [""]
             return cls(main, tuple(extra))
@@ -71,23 +72,27 @@ class Indexes:
 
     @staticmethod
     def mirror() -> str:
-        """The mirror of the public index that this machine's variables or pip's settings name."""
+        """Returns this machine's mirror of the public index, or "" if it has none."""
         named = [*map(os.environ.get, reversed(_UV_MAIN)), pip_settings().get("index-url")]
         return next(filter(None, named), "")
 
     def environment(self) -> dict[str, str]:
-        """URLs may hold passwords, so they go in variables and not in arguments or files."""
-        env, settings = dict(os.environ), pip_settings()
+        """Returns the environment variables for uv.
+
+        URLs may hold passwords, so they are not passed in arguments or files.
+        """
+        env = dict(os.environ)
+        settings = pip_settings()
         if self.main:
             env = {key: env[key] for key in env.keys() - {*_UV_MAIN, *_UV_EXTRA}}
         if not env.keys() & _UV_MAIN and (main := self.main or settings.get("index-url")):
             env["UV_INDEX_URL"] = main
-        for name, gap, urls in (
+        for name, separator, urls in (
             ("EXTRA_INDEX_URL", " ", self.extra),
             ("FIND_LINKS", ",", self.links),
         ):
             if urls:
-                env[f"UV_{name}"] = gap.join(filter(None, [*urls, env.get(f"UV_{name}")]))
+                env[f"UV_{name}"] = separator.join(filter(None, [*urls, env.get(f"UV_{name}")]))
         if "cert" in settings:
             env.setdefault("SSL_CERT_FILE", os.path.expanduser(settings["cert"]))
         if "proxy" in settings:
@@ -96,14 +101,17 @@ class Indexes:
 
 
 def alias_of(spec: Spec, url: str) -> str:
-    """The alias of the index that uv found a package in; empty for the public one."""
+    """Returns the alias of the index at `url`, or "" for the public index."""
     known = [(alias, spec.pip.url(option)) for alias, option in spec.pip.indexes().items()]
     known += [(FROM_SETTINGS, each) for each in _from_settings()]
     return next((alias for alias, each in known if plain_url(each) == plain_url(url)), "")
 
 
 def check_logins(spec: Spec) -> None:
-    """uv passes over an index that turns it away, and would lock a public package of that name."""
+    """Raises BuildError if an index refuses the user's password, and warns if it needs one.
+
+    uv skips an index that refuses it, and would then lock a public package of the same name.
+    """
     import requests
 
     places = {
@@ -121,6 +129,7 @@ def check_logins(spec: Spec) -> None:
 
 
 def get(url: str) -> Response:
+    """Starts a streaming download, with the login that is in the URL if it has one."""
     import requests
 
     # By itself, requests would prefer ~/.netrc to the URL's own password.
@@ -145,7 +154,8 @@ def run_uv(
     variables: Mapping[str, str] | None = None,
 ) -> None:
     common = ["--index-strategy", spec.pip.project.index_strategy, "--cache-dir", str(uv_cache)]
-    common += ["--no-index"] if indexes.links_only else []
+    if indexes.links_only:
+        common.append("--no-index")
     for host in spec.pip.values("--trusted-host") + pip_settings().get("trusted-host", "").split():
         common += ["--allow-insecure-host", host]
     env = {**indexes.environment(), "SOURCE_DATE_EPOCH": str(EPOCH), **(variables or {})}
@@ -161,6 +171,9 @@ def _with_logins(spec: Spec) -> list[str]:
 
 
 def _from_settings() -> list[str]:
-    """A folder of wheels that only this machine has would make a lock that only it can build."""
+    """Returns the extra indexes in pip's settings.
+
+    Local folders are left out, because only this machine could build a lock that used them.
+    """
     listed = pip_settings().get("extra-index-url", "").split()
     return [url for url in listed if re.match("https?://", url)]

@@ -1,4 +1,4 @@
-"""Installs the pip half of a lock, through uv."""
+"""Installs the pip packages of a lock, through uv."""
 
 from __future__ import annotations
 
@@ -31,9 +31,10 @@ _VERSION_VARIABLES = (
 
 
 def install(spec: Spec, lock: Lock, prefix: Path, cache: Path, foreign: bool = False) -> list[str]:
-    """Returns the packages' names in the order in which their files replace each other's.
+    """Installs them into `prefix`, and returns their names in the order of installation.
 
-    `foreign` is for a prefix whose Python this machine may be unable to run.
+    Where packages share a file, the later one wins. `foreign` is for a prefix whose Python this
+    machine may be unable to run.
     """
     with tempfile.TemporaryDirectory(prefix="launcher-install-") as work:
         installer = _Installer(spec, lock, prefix, cache, Path(work), foreign)
@@ -60,7 +61,7 @@ class _Installer:
             groups.setdefault(self._indexes(package), []).append(package)
         for group in groups.values():
             self._from_index(group)
-        # uv installs side by side, so where wheels share a file, any of them may have won.
+        # uv installs in parallel, so wheels that share a file are installed again, in order.
         shared = overlaps.contested(self.prefix).values() if len(wheels) > 1 else []
         racing = {o.name for owners in shared for o in owners if o.manager == "pip"}
         for package in (package for package in wheels if package.name in racing):
@@ -68,8 +69,13 @@ class _Installer:
             self._from_index([package])
 
     def add_one_by_one(self, packages: Sequence[PipPackage]) -> list[PipPackage]:
-        """A build that needs the environment waits until all that do not are in it."""
-        rules, done, waiting = self.spec.pip, [], []
+        """Installs packages singly, and returns them in the order that was used.
+
+        Those whose build imports from the environment go last.
+        """
+        rules = self.spec.pip
+        done = []
+        waiting = []
         for package in packages:
             if (
                 not rules.is_isolated(package.name)
@@ -92,16 +98,20 @@ class _Installer:
         return [*done, *waiting]
 
     def _forget(self, package: PipPackage) -> None:
-        """So that uv installs it again from its cache. With --reinstall it may download it anew."""
+        """Removes a package's metadata, so that uv installs it again from its cache.
+
+        With --reinstall, uv might download it again.
+        """
         for info in list(self.prefix.glob("lib/*/site-packages/*.dist-info")):
             if canonicalize_name(info.name.partition("-")[0]) == package.name and info.exists():
                 shutil.rmtree(info)
 
     def _add(self, package: PipPackage, against_environment: bool) -> None:
         variables = source_builds.build_variables(self.prefix)
-        flags, uv_cache = [], self.cache / "uv"
+        flags = []
+        uv_cache = self.cache / "uv"
         if against_environment:
-            variables |= source_builds.showing(self.prefix, self.work)
+            variables |= source_builds.import_variables(self.prefix, self.work)
             flags = [] if self.spec.pip.is_isolated(package.name) else ["--no-build-isolation"]
             # uv would otherwise reuse a wheel that was built against another torch.
             uv_cache /= f"against-{self._environment_key()}"
@@ -154,7 +164,7 @@ class _Installer:
         try:
             self._install(lines, indexes, ["--require-hashes", *flags], variables, uv_cache)
         except BuildError as error:
-            error.hint = self._origin(group[0])
+            error.hint = self._download_hint(group[0])
             raise
 
     def _install(
@@ -186,14 +196,14 @@ class _Installer:
         urls = self.spec.pip.project.urls
         url = urls.get(package.sha256) or urls.get(package.file)
         if not url:
-            message = f"the lock takes {package.file} from the project's own, which lacks it"
+            message = f"the lock takes {package.file} from the project's own lock, which lacks it"
             raise BuildError(message, hint="launcher lock --upgrade")
         return f"{package.name} @ {url} --hash=sha256:{package.sha256}"
 
     def _indexes(self, package: PipPackage) -> Indexes:
         spec = self.spec
         if not any(each.index for each in self.lock.pip) and spec.kind == "conda":
-            # A lock of version 1 does not say, and there a mirror stands in for --index-url.
+            # A lock of version 1 records no indexes, and a mirror replaces its --index-url.
             everywhere = Indexes.of(spec, with_settings=False)
             return replace(everywhere, main="") if mirror_is_set() else everywhere
         if (
@@ -201,8 +211,9 @@ class _Installer:
             and package.index != FROM_PROJECT
             and (package.index or package.local)
         ):
-            # All are needed for its build tools. Its hash still names the one file.
-            own, others = Indexes.bound(spec, package.index), Indexes.of(spec)
+            # Its build tools may be in any index. Its hash still selects the locked file.
+            own = Indexes.bound(spec, package.index)
+            others = Indexes.of(spec)
             extra = tuple(url for url in (own.main, *others.extra) if url and url != others.main)
             return replace(others, extra=extra, links=(*own.links, *others.links))
         if package.local:
@@ -210,7 +221,7 @@ class _Installer:
             return Indexes(links=folders, links_only=True)
         return Indexes.bound(spec, package.index)
 
-    def _origin(self, package: PipPackage) -> str:
+    def _download_hint(self, package: PipPackage) -> str:
         if package.index == FROM_SETTINGS:
             return (
                 "set pip's extra-index-url as on the machine that locked it, or list it in the file"
@@ -222,7 +233,10 @@ class _Installer:
         return ""
 
     def _environment_key(self) -> str:
-        """The user's own projects are left out, so that editing one compiles nothing again."""
+        """Returns a hash of the locked packages, for the cache of wheels built against them.
+
+        The user's own projects are left out, so that editing one compiles nothing again.
+        """
         pip = [
             package.sha256 for package in self.lock.pip if package.is_wheel or not package.source
         ]

@@ -1,4 +1,4 @@
-"""Finds the files of an installed tree that several packages bring, each with other contents."""
+"""Finds the files of an installed tree that several packages install with different contents."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ Contested = dict[str, dict[Owner, str]]
 
 
 def contested(root: Path) -> Contested:
-    """Each such file, by its path from `root`, with each owner's hash of it."""
+    """Maps the path of each such file, relative to `root`, to each owner's hash of it."""
     claims: dict[str, dict[Owner, str]] = defaultdict(dict)
     for file, owner, sha256 in _conda_files(root):
         claims[file][owner] = sha256
@@ -49,13 +49,17 @@ def contested(root: Path) -> Contested:
 
 
 def winners(files: Contested, pip_order: Sequence[str]) -> dict[str, Owner]:
-    """Whose file is in the tree. Conda's packages go in first, and then pip's in their order."""
+    """Returns whose copy of each file is in the tree.
 
-    def turn(owner: Owner) -> int:
-        is_pips = owner.manager == "pip" and owner.name in pip_order
-        return pip_order.index(owner.name) if is_pips else -1 - owner.lost
+    Conda's packages are installed first, and then pip's in `pip_order`. The last one wins.
+    """
 
-    return {file: max(owners, key=turn) for file, owners in files.items()}
+    def position(owner: Owner) -> int:
+        if owner.manager == "pip" and owner.name in pip_order:
+            return pip_order.index(owner.name)
+        return -2 if owner.lost else -1
+
+    return {file: max(owners, key=position) for file, owners in files.items()}
 
 
 def warn(root: Path, files: Contested, winning: Mapping[str, Owner]) -> None:
@@ -65,7 +69,7 @@ def warn(root: Path, files: Contested, winning: Mapping[str, Owner]) -> None:
             groups[" and ".join(map(str, owners)), str(winning[file])].append(file)
     for (owners_text, winner), shared in groups.items():
         log.warning(
-            "%s own %s, such as %s; that of %s is kept\n  try: list only one of them",
+            "%s own %s, such as %s; the copy from %s is kept\n  try: list only one of them",
             owners_text,
             "the same file" if len(shared) == 1 else f"the same {len(shared)} files",
             shared[0].rpartition("/site-packages/")[2],
@@ -78,7 +82,7 @@ def _differ(hashes: set[str]) -> bool:
 
 
 def _only_line_ends_differ(kept: Path, hashes: set[str]) -> bool:
-    """So it is with two of conda's opencensus packages, which Ray needs."""
+    """Detects a harmless overlap, such as that of two opencensus packages that Ray needs."""
     if kept.suffix != ".py" or not kept.is_file():
         return False
     unix = kept.read_bytes().replace(b"\r\n", b"\n")

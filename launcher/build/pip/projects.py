@@ -34,7 +34,10 @@ class Project:
 def examine(
     resolver: Resolver, direct: Direct, commit: str = "", pin: Pin | None = None
 ) -> Project:
-    """`commit` says where a branch is to stay. `pin` is what a resolver knows of the package."""
+    """Fetches a direct requirement, and reads its name, version and build requirements.
+
+    `commit` keeps a branch at that commit. `pin` is what a resolver knows of the package already.
+    """
     spec = resolver.spec
     work = Path(tempfile.mkdtemp(dir=resolver.work))
     fetched = replace(direct, revision=commit or direct.revision)
@@ -44,12 +47,13 @@ def examine(
     requires: list[str]
     try:
         if file.suffix == ".whl":
-            path, requires = file, []
+            path = file
+            requires = []
             name, version = parse_wheel_filename(file.name)[:2]
         else:
             path = _with_history(spec, direct, file, work) / direct.subdirectory
             sources.require_project(direct, path)
-            stated, requires = _stated(path / "pyproject.toml", invalid)
+            stated, requires = _read_pyproject(path / "pyproject.toml", invalid)
             known = pin if pin and pin.version else stated
             name, version = _identify(resolver, direct, known, path, work)
         name = canonicalize_name(name, validate=True)
@@ -75,14 +79,19 @@ def alias_of(spec: Spec, direct: Direct) -> str:
 
 
 def locked_before(direct: Direct, keep: Sequence[PipPackage]) -> PipPackage | None:
+    """Returns the package of the earlier lock that came from the same requirement, if any."""
     return next((package for package in keep if package.origin == direct.origin), None)
 
 
 def with_build_tools(
     resolver: Resolver, project: Project, keep: Sequence[PipPackage], installed: Mapping[str, str]
 ) -> PipPackage:
-    """Where a tool is in the environment too, as torch may be, its version there is preferred."""
-    spec, package = resolver.spec, project.package
+    """Returns the project's package, with its build requirements locked.
+
+    If a tool is in the environment too, as torch may be, the environment's version is preferred.
+    """
+    spec = resolver.spec
+    package = project.package
     if not project.build_requires or not spec.pip.is_isolated(package.name):
         return package
     before = [tool for old in keep if old.name == package.name for tool in old.build_with]
@@ -102,7 +111,7 @@ def with_build_tools(
 
 
 def _with_history(spec: Spec, direct: Direct, file: Path, work: Path) -> Path:
-    """A copy to run the project's build tools in, where those that ask git get an answer."""
+    """Returns a copy of the project with its git history, for build tools that ask git."""
     if direct.kind == "git":
         return work / "checkout"
     top = sources.unpack(file, work / "source")
@@ -115,8 +124,8 @@ def _with_history(spec: Spec, direct: Direct, file: Path, work: Path) -> Path:
     return top
 
 
-def _stated(file: Path, invalid: str) -> tuple[Pin, list[str]]:
-    """Its name and version where it states them, and what it needs to be built."""
+def _read_pyproject(file: Path, invalid: str) -> tuple[Pin, list[str]]:
+    """Returns the name and version that the file states, if any, and its build requirements."""
     if not file.exists():
         return Pin("", ""), BuildSystem().requires
     try:

@@ -1,4 +1,4 @@
-"""Puts questions to uv while locking, with the environment's own Python."""
+"""Runs uv's resolver while locking, with the environment's own Python."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _NAME = r"^([\w.-]+)(?:\[.*?\])?"  # at the start of a line of uv's answer
 
 @dataclass(frozen=True)
 class Question:
+    """The inputs of one run of `uv pip compile`."""
+
     wanted: Sequence[str]
     constraints: Sequence[str] = ()
     overrides: Sequence[str] = ()
@@ -32,6 +34,8 @@ class Question:
 
 @dataclass
 class Resolver:
+    """Runs uv for one spec, and remembers its answers."""
+
     spec: Spec
     target: Target
     python: Path
@@ -43,26 +47,34 @@ class Resolver:
     _answers: dict[str, str] = field(default_factory=dict)
 
     def versions(self, question: Question) -> dict[str, str]:
-        """The version of each package. One that comes from a URL or a path has none."""
+        """Returns each package's version, which is empty if it comes from a URL or a path."""
         answer = self._compile(question)
         return dict(re.findall(rf"{_NAME}(?:==(\S+)| @ )", answer, re.M))
 
     def extras(self, question: Question) -> dict[str, str]:
-        """`[a,b]` for each package that is wanted with extras."""
+        """Returns the extras, written as `[a,b]`, of each package that has any."""
         return dict(re.findall(r"^([\w.-]+)(\[.*?\])", self._compile(question), re.M))
 
     def pins(self, question: Question) -> list[Pin]:
-        """The packages with their files. Only uv's plain output says which index has each."""
+        """Returns the resolved packages with their files.
+
+        uv runs twice: only its plain output names the indexes, and only pylock.toml lists the
+        files.
+        """
         answer = self._compile(question)
         exact = re.findall(rf"{_NAME}==(\S+).*(?:\n +# from (.+))?", answer, re.M)
         indexes = {name: index for name, _, index in exact}
         pinned = [*question.constraints, *(f"{name}=={version}" for name, version, _ in exact)]
-        (output := self.work / "pylock.toml").unlink(missing_ok=True)
+        output = self.work / "pylock.toml"
+        output.unlink(missing_ok=True)
         self._ask(replace(question, constraints=pinned), "--output-file", output.name)
         return [replace(pin, index=indexes.get(pin.name, "")) for pin in pins_in(output)]
 
     def run(self, arguments: Sequence[str], failure: str, indexes: Indexes | None = None) -> None:
-        """Runs a command of uv's that may run a source package's build tools."""
+        """Runs a uv command that may build a source package.
+
+        If that build fails to import a module, this installs the environment and retries once.
+        """
         try:
             self._run(arguments, failure, indexes)
         except BuildError as error:
@@ -74,12 +86,12 @@ class Resolver:
             self._run(arguments, failure, indexes)
 
     def _run(self, arguments: Sequence[str], failure: str, indexes: Indexes | None) -> None:
-        # uv would otherwise reuse what a setup.py said to another Python or environment.
+        # uv would otherwise reuse metadata that was built for another Python or environment.
         uv_cache = self.cache / "uv" / f"python-{self.target.python_minor}"
         variables = {}
         if self._environment:
             uv_cache = self.work / "uv"
-            variables = source_builds.showing(self._environment, self.work)
+            variables = source_builds.import_variables(self._environment, self.work)
         arguments = [*arguments, "--python", str(self.python)]
         indexes = indexes or Indexes.of(self.spec)
         run_uv(self.spec, indexes, arguments, self.work, uv_cache, failure, variables)
@@ -95,12 +107,14 @@ class Resolver:
         return self._answers.setdefault(repr(question), output.read_text(encoding="utf-8"))
 
     def _ask(self, question: Question, *output: str) -> None:
-        section, target = self.spec.pip, question.target or self.target
+        section = self.spec.pip
+        target = question.target or self.target
         binary = [f"--only-binary {names}" for names in section.values("--only-binary")]
         write_lines(self.work / "wanted.in", [*binary, *question.wanted])
         command = ["pip", "compile", "wanted.in", "--quiet", "--no-universal", *question.arguments]
         command += ["--python-platform", target.uv_platform, "--python-version", target.python]
-        command += ["--prerelease", "allow"] if "--pre" in section.options else []
+        if "--pre" in section.options:
+            command += ["--prerelease", "allow"]
         for option, lines in (
             ("constraints", question.constraints),
             ("overrides", question.overrides),

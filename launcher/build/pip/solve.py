@@ -1,4 +1,4 @@
-"""Solves the pip half of an environment that has no lock of its own."""
+"""Solves the pip packages of an environment that has no lock of its own."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ class PipSolver:
         self.spec = resolver.spec
         self.added: list[str] = []  # what launcher needs itself
         self._keep = keep
-        self._projects: dict[str, tuple[Project, str]] = {}  # by name, each with its line's place
-        self._placed: list[str] = []
+        self._projects: dict[str, tuple[Project, str]] = {}  # by name, each with its `file:line`
+        self._direct_requirements: list[str] = []
         self._overrides: list[str] = []
 
     def examine_sources(self) -> None:
@@ -38,16 +38,17 @@ class PipSolver:
         if self.spec.uv_project:  # uv finds out which of its sources are needed
             return
         for lines in self.spec.pip.sources().values():
-            if not (lines := [line for line in lines if self.resolver.target.applies(line.marker)]):
+            lines = [line for line in lines if self.resolver.target.applies(line.marker)]
+            if not lines:
                 continue
             before = projects.locked_before(lines[0], self._keep)
             project = projects.examine(self.resolver, lines[0], before.commit if before else "")
             name = project.package.name
             if name in self._projects:
-                raise _twice(lines[0].where, name, self._projects[name][1])
+                raise _duplicate_error(lines[0].where, name, self._projects[name][1])
             self._projects[name] = project, lines[0].where
             extras = ",".join(extra for line in lines for extra in line.extras)
-            self._placed.append(f"{name}[{extras}] @ {project.path.as_uri()}")
+            self._direct_requirements.append(f"{name}[{extras}] @ {project.path.as_uri()}")
 
     def versions(
         self,
@@ -56,22 +57,23 @@ class PipSolver:
         pinned: Mapping[str, str] | None = None,
         target: Target | None = None,
     ) -> dict[str, str] | None:
-        """What uv would take, or None if it finds nothing. It may replace the `loose` ones.
+        """Returns the versions that uv would choose, or None if there is no solution.
 
-        With `pinned` versions for the others, it replaces as few of those as it can.
+        uv may replace the conda packages that are named in `loose`. If `pinned` fixes the versions
+        of the other packages, it replaces as few of them as it can.
         """
         question = replace(self._question(provided, loose), target=target)
         if pinned:
             exact = [f"{name}=={version}" for name, version in pinned.items() if version]
-            as_they_are = {each.name: each.version for each in provided}
+            conda_versions = {each.name: each.version for each in provided}
             question = replace(
-                question, constraints=[*question.constraints, *exact], preferred=as_they_are
+                question, constraints=[*question.constraints, *exact], preferred=conda_versions
             )
         try:
             found = self._ask(self.resolver.versions, question)
         except BuildError:
             return None
-        # Where conda's is not loose, it stands in the answer as a path.
+        # A fixed conda package appears in uv's answer as the path of its stub, with no version.
         return found | {each.name: each.version for each in provided if found.get(each.name) == ""}
 
     def pins(
@@ -85,11 +87,12 @@ class PipSolver:
         return self._ask(self.resolver.pins, question)
 
     def packages(self, provided: Sequence[Distribution]) -> list[PipPackage]:
-        """The answer for the lock. pip may replace none of the conda packages."""
-        spec, resolver = self.spec, self.resolver
+        """Returns the pip packages for the lock. None of them replaces a conda package."""
+        spec = self.spec
+        resolver = self.resolver
         from_conda = {each.name: f"the conda package {each.conda_name}" for each in provided}
         for name in self._projects.keys() & from_conda.keys():
-            raise _twice(self._projects[name][1], name, from_conda[name])
+            raise _duplicate_error(self._projects[name][1], name, from_conda[name])
         try:
             pins = self.pins(provided)
             if spec.uv_project and (stay := self._commits_to_keep(pins, provided)):
@@ -109,15 +112,16 @@ class PipSolver:
         stubs = self.resolver.work / "stubs"
         fixed = [each for each in provided if each.name not in loose]
         question = Question(
-            wanted=[*section.requirements, *self._placed, *self.added],
+            wanted=[*section.requirements, *self._direct_requirements, *self.added],
             constraints=[*section.constraints, *(each.stub_in(stubs) for each in fixed)],
             preferred={old.name: old.version for old in self._keep if not old.source},
         )
         if self.spec.uv_project:
-            question = unlocked_project.about_the_project(self.resolver, question)
+            question = unlocked_project.with_project(self.resolver, question)
         if not loose:
             return question
-        # Conda's own is one candidate among the index's. A namesake's setup.py must never run.
+        # Conda's version becomes one candidate beside the index's. Only wheels are allowed, as
+        # the index may have an unrelated package of that name, whose setup.py must not run.
         for each in provided:
             each.stub_in(stubs)
         arguments = [*question.arguments, *(f"--only-binary={name}" for name in loose)]
@@ -129,10 +133,14 @@ class PipSolver:
         try:
             return ask(replace(question, overrides=self._overrides))
         except BuildError as error:
-            if self._overrides or not self._placed or "conflicting URLs" not in error.detail:
+            if (
+                self._overrides
+                or not self._direct_requirements
+                or "conflicting URLs" not in error.detail
+            ):
                 raise
         # One project names another by its URL, and the spec says which commit that is to be.
-        self._overrides = list(self._placed)
+        self._overrides = list(self._direct_requirements)
         return self._ask(ask, question)
 
     def _commits_to_keep(self, pins: Sequence[Pin], provided: Sequence[Distribution]) -> list[str]:
@@ -141,6 +149,6 @@ class PipSolver:
         return [f"{name}{extras.get(name, '')} @ {url}" for name, url in moved.items()]
 
 
-def _twice(where: str, name: str, other: str) -> ConfigError:
+def _duplicate_error(where: str, name: str, other: str) -> ConfigError:
     hint = "list it once, or drop the package that needs it"
     return ConfigError(f"{where}: {name} also comes from {other}", hint=hint)

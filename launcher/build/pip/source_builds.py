@@ -21,7 +21,7 @@ _REMOVED_MODULES = ("distutils", "imp", "pkg_resources")
 
 
 def missing_module(error: BuildError) -> str:
-    """The module that a source package tried to import, if that is why uv failed."""
+    """Returns the module that a source package failed to import, or "" for any other error."""
     names = re.findall(r"No module named '(\w+)", error.detail)
     return names[-1] if names and names[-1] not in _REMOVED_MODULES else ""
 
@@ -31,9 +31,10 @@ def failed_package(error: BuildError) -> str:
     return found[1] if found else ""
 
 
-def showing(prefix: Path, work: Path) -> dict[str, str]:
-    """The variables under which a build can import what is installed at `prefix`."""
-    (folder := work / "environment-hook").mkdir(exist_ok=True)
+def import_variables(prefix: Path, work: Path) -> dict[str, str]:
+    """Returns the environment variables that let a build import from `prefix`."""
+    folder = work / "environment-hook"
+    folder.mkdir(exist_ok=True)
     (folder / "sitecustomize.py").write_text(_ADD_ENVIRONMENT)
     return {"PYTHONPATH": str(folder), "LAUNCHER_BUILD_ENVIRONMENT": str(prefix)}
 
@@ -49,9 +50,8 @@ def build_variables(prefix: Path) -> dict[str, str]:
 
 def hint_for(spec: Spec, error: BuildError) -> str:
     if module := missing_module(error):
-        return f"its build imports {module}; if that is the package's name: " + advice.add_pip(
-            spec, module
-        )
+        fix = advice.add_pip(spec, module)
+        return f"its build imports {module}; if that is the package's name: {fix}"
     if "No module named" in error.detail:
         return "a newer release of it, or an older Python with --python"
     return ""

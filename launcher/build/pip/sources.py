@@ -1,4 +1,4 @@
-"""Makes one file of a direct requirement, so that the lock can hold its hash."""
+"""Stores a direct requirement as one file, so that the lock can hold its hash."""
 
 from __future__ import annotations
 
@@ -25,18 +25,19 @@ from launcher.util.hashing import CHUNK, sha256_of
 
 LIMIT = 1 << 30
 TREE = "source.tar"
-# What builds and jobs leave in a project, and what describes them. None is part of its package.
-_NOT_AT_THE_TOP = ("build", "dist", "*.log", "*.out", "*.err", "*.[oe][0-9]*[0-9]", "launcher.toml")
+# The settings and leftovers of builds and jobs, which are not part of a project's package.
+_IGNORED_AT_TOP = ("build", "dist", "*.log", "*.out", "*.err", "*.[oe][0-9]*[0-9]", "launcher.toml")
 _MANIFESTS = ("*.tar.zst.json", "*.sif.json", "*.oci.tar.json")
-_NOWHERE = ("*.egg-info", *_MANIFESTS, ".*.partial", f"*{LOCK_SUFFIX}")
+_IGNORED_EVERYWHERE = ("*.egg-info", *_MANIFESTS, ".*.partial", f"*{LOCK_SUFFIX}")
 
 
 def kept_at(package: PipPackage, cache: Path) -> Path:
+    """Returns the path of a package's source in the cache."""
     return cache / "sources" / package.sha256 / package.file
 
 
 def has_changed(spec: Spec, package: PipPackage) -> str:
-    """The folder or file of this machine that `package` came from, if it is different now."""
+    """Names the local folder or file of `package` if it has changed, and otherwise returns ""."""
     direct = _direct_of(spec, package)
     if not direct.is_here:
         return ""
@@ -49,7 +50,7 @@ def has_changed(spec: Spec, package: PipPackage) -> str:
 
 
 def locked_file(spec: Spec, package: PipPackage, cache: Path) -> Path:
-    """The file that the lock names: from the cache, or else fetched again."""
+    """Returns the locked source from the cache, and fetches it again if it is not there."""
     kept = kept_at(package, cache)
     if kept.exists() and sha256_of(kept, cache) == package.sha256:
         return kept
@@ -88,7 +89,7 @@ def fetch(spec: Spec, direct: Direct, work: Path, cache: Path) -> Path:
 
 
 def unpack(file: Path, folder: Path) -> Path:
-    """Returns the top of the project."""
+    """Unpacks an archive into `folder`, and returns the project's root folder."""
     try:
         if file.suffix == ".zip":
             shutil.unpack_archive(file, folder)
@@ -127,12 +128,12 @@ def _file_name(direct: Direct) -> str:
 
 
 def _project_files(spec: Spec, direct: Direct) -> Entries:
-    # Late, since a login node's builder is sent the copy, and has no pathspec to make one.
+    # Imported here because the builder on a login node has no pathspec. It is sent the result.
     from launcher.build.file_listing import OWN_IGNORE_FILE, Listing
 
     root = _existing(spec, direct)
     require_project(direct, root / direct.subdirectory)
-    left_out = [path for name in (*_NOT_AT_THE_TOP, *YAML_NAMES) for path in root.glob(name)]
+    left_out = [path for name in (*_IGNORED_AT_TOP, *YAML_NAMES) for path in root.glob(name)]
     left_out = [path for path in left_out if not (path / "__init__.py").exists()]
     if spec.kind == "conda":  # any other kind of file may be one that the project's build reads
         left_out += [spec.path.resolve(), spec.lock_path.resolve()]
@@ -147,7 +148,9 @@ def _project_files(spec: Spec, direct: Direct) -> Entries:
     files: Entries = {}
     for name in names:
         path = root / name
-        if any(each.match(pattern) for each in (name, *name.parents) for pattern in _NOWHERE):
+        if any(
+            each.match(pattern) for each in (name, *name.parents) for pattern in _IGNORED_EVERYWHERE
+        ):
             continue
         if os.path.isfile(path):
             files[str(name)] = path.resolve()
@@ -168,7 +171,8 @@ def require_project(direct: Direct, folder: Path) -> None:
 
 
 def _git_files(direct: Direct, work: Path) -> Entries:
-    git.check_out(direct, root := work / "checkout")
+    root = work / "checkout"
+    git.check_out(direct, root)
     names = (path.relative_to(root) for path in root.rglob("*"))
     return {str(name): root / name for name in names if ".git" not in name.parts}
 
@@ -189,9 +193,9 @@ def _download(direct: Direct, file: Path) -> None:
             with file.open("wb") as stream:
                 stream.writelines(answer.iter_content(CHUNK))
     except (requests.RequestException, ValueError) as error:
-        said = str(error).replace(url.partition("?")[2] or "\0", "...")
+        reason = str(error).replace(url.partition("?")[2] or "\0", "...")
         raise BuildError(
             f"{direct.where}: cannot download {direct.shown.partition('?')[0]}",
-            detail=redact(said, [direct.location]),
+            detail=redact(reason, [direct.location]),
             hint="check the URL; a password goes in it, or in ~/.netrc",
         ) from None

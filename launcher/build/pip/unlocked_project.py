@@ -1,4 +1,4 @@
-"""A pyproject.toml or a script with no uv lock: uv resolves it with its own sources and rules."""
+"""Resolves a pyproject.toml or a script that has no uv lock, with its own uv settings."""
 
 from __future__ import annotations
 
@@ -23,15 +23,18 @@ from launcher.util.files import write_file
 from launcher.util.subprocess import plain_url
 
 
-def about_the_project(resolver: Resolver, question: Question) -> Question:
-    spec, project = resolver.spec, resolver.spec.uv_project
+def with_project(resolver: Resolver, question: Question) -> Question:
+    """Adds the project, with its selected extras and groups, to a question for uv."""
+    spec = resolver.spec
+    project = spec.uv_project
     assert project
     file = spec.path
     if project.stand_in:
         file = resolver.work / "script/pyproject.toml"
         write_file(file, msgspec.toml.encode(project.stand_in))
     arguments = [f"--project={file.parent}", *config_flags(project, resolver.work)]
-    arguments += [str(file)] if project.lists_dependencies else []
+    if project.lists_dependencies:
+        arguments.append(str(file))
     arguments += [f"--extra={name}" for name in spec.selection.extras]
     arguments += [f"--group={file}:{name}" for name in project.groups]
     wanted = [*question.wanted, *(member.as_uri() for member in project.members)]
@@ -43,15 +46,17 @@ def about_the_project(resolver: Resolver, question: Question) -> Question:
 def config_flags(project: UvProject, work: Path) -> list[str]:
     if project.config is None:
         return []
-    write_file(file := work / "project-settings.toml", msgspec.toml.encode(project.config))
+    file = work / "project-settings.toml"
+    write_file(file, msgspec.toml.encode(project.config))
     return [f"--config-file={file}"]
 
 
 def examine_sources(
     resolver: Resolver, pins: Sequence[Pin], keep: Sequence[PipPackage]
 ) -> list[Project]:
-    """Those of uv's answer that come from no index, and the project itself."""
-    spec, found = resolver.spec, {}
+    """Examines the pins that come from no index, and the project itself if it is a package."""
+    spec = resolver.spec
+    found = {}
     for pin in (pin for pin in pins if not pin.index):
         direct = _declared(spec, pin, resolver.work, keep)
         commit = pin.direct.revision if pin.direct else ""
@@ -63,7 +68,7 @@ def examine_sources(
 
 
 def moved_branches(spec: Spec, pins: Sequence[Pin], keep: Sequence[PipPackage]) -> dict[str, str]:
-    """For each branch that has moved since it was locked, the URL of the commit to stay at."""
+    """Returns the URL of the locked commit, for each package whose branch has moved since."""
     urls = {}
     for pin in pins:
         if not pin.direct or pin.direct.kind != "git":
@@ -77,7 +82,7 @@ def moved_branches(spec: Spec, pins: Sequence[Pin], keep: Sequence[PipPackage]) 
 
 
 def _declared(spec: Spec, pin: Pin, base: Path, keep: Sequence[PipPackage]) -> Direct:
-    """The project's own mention of the place that uv names, which a build can look up again."""
+    """Returns the project's own requirement for a pin's source, which a build can find again."""
     place = _place(pin.direct, base) if pin.direct else (plain_url(pin.files[0].location), "")
     mentions = spec.pip.direct if spec.uv_project else []
     for direct in sorted(mentions, key=lambda each: not projects.locked_before(each, keep)):

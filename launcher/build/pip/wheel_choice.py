@@ -1,4 +1,4 @@
-"""Picks, of a release's files, the one that a compute node is to get."""
+"""Chooses which of a release's files a compute node gets."""
 
 from __future__ import annotations
 
@@ -28,8 +28,8 @@ def chosen_file(spec: Spec, pin: Pin, target: Target) -> File:
         f"{lock.path if lock else spec.path}: {pin.name} {pin.version} has no file for Python "
         f"{target.python_minor} on {TARGET} with glibc 2.{target.glibc}",
         detail="\n".join(f"it has {file.name}" for file in pin.files[:3]),
-        hint=way_to_a_wheel(spec, pin, target)
-        or f"lock it for {TARGET}, or mark it as for another platform: "
+        hint=wheel_hint(spec, pin, target)
+        or f"lock it for {TARGET}, or exclude it with a marker: "
         f"\"{pin.name}; sys_platform != 'linux'\"",
     )
 
@@ -46,7 +46,7 @@ def package_of(spec: Spec, pin: Pin, file: File) -> PipPackage:
 
 
 def from_index(spec: Spec, pin: Pin, target: Target) -> PipPackage:
-    """For a package that uv has just found in one of the spec's indexes."""
+    """Locks a package that uv has just found in one of the spec's indexes."""
     package = package_of(spec, pin, chosen_file(spec, pin, target))
     return package if package.local else structs.replace(package, index=alias_of(spec, pin.index))
 
@@ -54,22 +54,22 @@ def from_index(spec: Spec, pin: Pin, target: Target) -> PipPackage:
 def warn_of_source_builds(
     spec: Spec, packages: Sequence[PipPackage], pins: Sequence[Pin], target: Target
 ) -> None:
-    """`pins` tell which wheels these packages have for other nodes."""
+    """Warns of each package that has no wheel. `pins` list its wheels for other nodes."""
     by_name = {pin.name: pin for pin in pins}
     for package in packages:
         if not package.is_sdist:
             continue
         message = f"{package.name} {package.version} has no wheel: it is built from source"
         pin = by_name.get(package.name)
-        way = way_to_a_wheel(spec, pin, target) if pin and pin.version == package.version else ""
-        log.warning("%s, so its bytes may vary%s", message, way and f"\n  try: {way}")
+        hint = wheel_hint(spec, pin, target) if pin and pin.version == package.version else ""
+        log.warning("%s, so its bytes may vary%s", message, f"\n  try: {hint}" if hint else "")
 
 
-def way_to_a_wheel(spec: Spec, pin: Pin, target: Target) -> str:
+def wheel_hint(spec: Spec, pin: Pin, target: Target) -> str:
+    """Suggests a glibc or a Python for which the package has a wheel, or returns ""."""
     if glibc := glibc_for_a_wheel(pin, target):
-        return f"if the nodes have glibc 2.{glibc}, for which it has one: " + advice.raise_glibc(
-            spec, glibc
-        )
+        fix = advice.raise_glibc(spec, glibc)
+        return f"if the nodes have glibc 2.{glibc}, for which it has one: {fix}"
     for minor in PYTHONS:
         other = replace(target, python=f"{minor}.0")
         if any(other.rank(file.name) is not None for file in pin.files):
@@ -78,7 +78,7 @@ def way_to_a_wheel(spec: Spec, pin: Pin, target: Target) -> str:
 
 
 def glibc_for_a_wheel(pin: Pin, target: Target) -> int | None:
-    """The floor at which it would have a wheel, if it has none at the target's."""
+    """Returns the oldest glibc that has a wheel, if that is newer than the target's."""
     newest = replace(target, glibc=NEWEST_GLIBC)
     wheels = [file.name for file in pin.files if newest.rank(file.name) is not None]
     needed = min(map(glibc_of_wheel, wheels), default=0)

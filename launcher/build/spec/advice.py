@@ -1,4 +1,4 @@
-"""What to add to a spec's file, in the words of that kind of file."""
+"""Writes hints on what to add to a spec, in the syntax of its kind of file."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def raise_glibc(spec: Spec, glibc: int) -> str:
 
 
 def ray_lines(spec: Spec) -> list[Line]:
-    """Those that ask pip for Ray."""
+    """Returns the lines that ask pip for Ray."""
     return [line for line in spec.pip_lines if re.match(r"(?i)ray(?![\w.-])", line.text)]
 
 
@@ -59,7 +59,7 @@ def conda_ray_lines(spec: Spec) -> list[Line]:
 
 
 def lists_ray(spec: Spec) -> bool:
-    """Whether the spec needs Ray, as far as that is known without solving."""
+    """Returns whether the spec needs Ray, as far as that is known without solving."""
     lock = spec.project_lock
     if lock and (has_ray(lock.pins) or any(package.name == "ray-core" for package in lock.conda)):
         return True

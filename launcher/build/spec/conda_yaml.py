@@ -46,7 +46,7 @@ def read_environment(path: Path, selection: Selection | None = None) -> Spec:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise ConfigError(f"{reader.where(node)}: {name!r} cannot name a variable")
         variables[name] = reader.scalar(node)
-    if sum(map(len, variables.values())) > TEXT_LIMIT:  # only aliases can bring this about
+    if sum(map(len, variables.values())) > TEXT_LIMIT:  # only possible with YAML aliases
         where = reader.where(top["variables"])
         raise ConfigError(f"{where}: the variables are over the limit of {TEXT_LIMIT >> 20} MiB")
     name = "" if _is_empty(top.get("name")) else reader.scalar(top["name"])
@@ -68,7 +68,7 @@ def _is_empty(node: yaml.Node | None) -> bool:
 
 
 class _Reader:
-    """Walks YAML's nodes rather than its values: they know their lines, and 3.10 stays 3.10."""
+    """Walks YAML's nodes and not its values, to keep line numbers and not read 3.10 as 3.1."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -121,7 +121,7 @@ class _Reader:
         return [item for item in node.value if not _is_empty(item) and self._is_new(item, what)]
 
     def _is_new(self, node: yaml.Node, what: str) -> bool:
-        """An alias gives the same node again, which in the same kind of list adds nothing."""
+        """Returns False for a node that a YAML alias repeats in the same kind of list."""
         is_new = (what, node) not in self._listed
         self._listed.add((what, node))
         return is_new

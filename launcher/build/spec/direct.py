@@ -1,4 +1,4 @@
-"""A pip requirement that names its own place: a folder, a git commit, or one file."""
+"""A direct pip requirement: one that names a folder, a git commit or a file."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _NAMED = re.compile(rf"([A-Za-z0-9][\w.-]*)\s*{_EXTRAS}\s*@\s*(.+)")
 @dataclass(frozen=True)
 class Direct:
     kind: Literal["folder", "git", "file"]
-    location: str  # as written, but for a git URL's revision and a URL's fragment
+    location: str  # as written, without a git revision or a URL's fragment
     where: str
     revision: str = ""  # of a git URL: a commit, a branch, a tag, or HEAD
     subdirectory: str = ""
@@ -44,22 +44,24 @@ class Direct:
 
     @property
     def origin(self) -> str:
-        """Lets a lock tell that this is the line it was made from, without naming a host."""
+        """A hash that lets a lock recognise this requirement without naming its host."""
         return hashlib.sha256(ascii(self.identity).encode()).hexdigest()[:16]
 
     @property
     def can_move(self) -> bool:
+        """Whether it names a branch or a tag, and not a fixed commit."""
         return self.kind == "git" and not re.fullmatch(_COMMIT, self.revision)
 
     @property
     def is_here(self) -> bool:
+        """Whether it is a folder or a file on this machine."""
         return self.kind != "git" and "://" not in self.location
 
     def path(self, base: Path) -> Path:
         return (base / paths.expand_user(filled(self.location, self.where))).resolve()
 
     def within(self, subdirectory: str) -> Direct:
-        """The project in that folder of this repository or archive."""
+        """Returns the requirement for a subdirectory of this repository or archive."""
         if not subdirectory:
             return self
         inside = os.path.normpath(subdirectory).strip("/")
@@ -74,13 +76,16 @@ def is_direct(text: str) -> bool:
 
 
 def parse_direct(text: str, where: str) -> Direct:
-    """Reads what pip does: `.[extra]`, `name[extra] @ URL ; marker`, `URL#egg=name[extra]`."""
+    """Parses pip's forms: `.[extra]`, `name[extra] @ URL ; marker`, `URL#egg=name[extra]`."""
     text, *markers = re.split(r"\s;|;\s" if "://" in text else ";", text, maxsplit=1)
     extras = ""
-    if named := _NAMED.fullmatch(text := text.strip().strip("'\"")):
-        extras, text = named[2] or "", named[3]
+    text = text.strip().strip("'\"")
+    if named := _NAMED.fullmatch(text):
+        extras = named[2] or ""
+        text = named[3]
     if match := re.fullmatch(rf"(.+?){_EXTRAS}", text):
-        text, extras = match[1], f"{extras},{match[2] or ''}"
+        text = match[1]
+        extras = f"{extras},{match[2] or ''}"
     fragment: dict[str, str] = {}
     if "://" in text or text.startswith("file:"):
         text, _, after = text.partition("#")

@@ -1,4 +1,4 @@
-"""A spec: what the user asks for, whichever kind of file says it."""
+"""The spec: the environment that the user asks for, in one form for every kind of file."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Line:
 
 @dataclass(frozen=True)
 class Selection:
-    """The choices that a file leaves to flags and settings. Each has a lock of its own."""
+    """The Python, extras and groups that the user chose. Each selection has its own lock."""
 
     python: str = ""
     extras: tuple[str, ...] = ()
@@ -39,17 +39,19 @@ class Selection:
 
     @property
     def label(self) -> str:
+        """The part of the lock's file name that stands for this selection."""
         words = [f"python-{self.python}"] if self.python else []
         words += [f"extra-{name}" for name in self.extras]
         words += [f"group-{name}" for name in self.groups]
-        words += [] if self.default_groups else ["no-default-groups"]
+        if not self.default_groups:
+            words.append("no-default-groups")
         label = "".join(f".{word}" for word in words)
         too_long_for_a_file = len(label) > 150
         return f".{_sha256(label)[:16]}" if too_long_for_a_file else label
 
     @property
     def flags(self) -> list[str]:
-        """The choice of extras and groups, which uv and launcher spell alike."""
+        """The flags that choose these extras and groups, in both uv and launcher."""
         flags = [f"--extra={name}" for name in self.extras]
         flags += [f"--group={name}" for name in self.groups]
         return flags if self.default_groups else [*flags, "--no-default-groups"]
@@ -78,7 +80,7 @@ class Spec:
     channel_places: dict[str, str] = field(default_factory=dict, compare=False)
     kind: Kind = "conda"
     selection: Selection = field(default_factory=Selection)
-    glibc: int = OLDEST_GLIBC  # the floor that the file sets
+    glibc: int = OLDEST_GLIBC  # the minimum that the file sets
     site_glibc: int = OLDEST_GLIBC  # what the site's nodes are known to have
     uv_project: UvProject | None = None
     project_lock: ProjectLock | None = None
@@ -106,7 +108,7 @@ class Spec:
 
     @property
     def fingerprint(self) -> str:
-        """Changes with what is asked of the solvers, not with comments, order or passwords."""
+        """A hash of the solvers' inputs. Comments, order and passwords do not change it."""
         return self._digest(sorted({without_credentials(line.text) for line in self.conda}))
 
     def has_fingerprint(self, digest: str) -> bool:
@@ -133,7 +135,7 @@ class Spec:
 
 
 def file_safe(name: str) -> str:
-    # `conda env export --prefix` puts a whole path in `name`. A Mac stores accents apart.
+    # `conda env export --prefix` puts a whole path in `name`. macOS decomposes accents.
     name = unicodedata.normalize("NFC", Path(name).name)
     return re.sub(r"[^A-Za-z0-9_.]+", "-", name).strip("-.")[:64]
 

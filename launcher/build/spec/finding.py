@@ -27,6 +27,8 @@ _RAY = re.compile(r"(?i)(?<![\w.-])ray(-(core|default|tune|train|data|serve|rlli
 
 @dataclass(frozen=True)
 class Found:
+    """The chosen spec, and the files that were skipped."""
+
     spec: Spec
     passed_over: tuple[str, ...] = ()  # each file, with the reason
 
@@ -43,14 +45,19 @@ class Found:
 
 @dataclass(frozen=True)
 class Search:
+    """The options that decide which file describes the environment, and how it is read."""
+
     selection: Selection = field(default_factory=Selection)
     # The parts of the selection that were given for this call. A file that has no use for one
-    # of these is an error, while a standing setting is passed over.
+    # of these is an error, while a saved setting is ignored.
     explicit_options: Collection[str] = ()
-    script: Path | None = None  # that the command runs
+    script: Path | None = None  # the script that the user's command runs
 
     def find(self, env: str | Path | None, default: str | None = None) -> Found:
-        """ENV is a shipped name, a folder or a file. None is this folder, or else `default`."""
+        """Reads `env`, which is a shipped environment's name, a folder or a file.
+
+        If it is None, this searches the current folder, and falls back on the shipped `default`.
+        """
         if env is None:
             return self._in_folder(Path.cwd(), default)
         path = paths.expand_user(env).absolute()
@@ -77,7 +84,7 @@ class Search:
                 if _takes_own_table_beside(spec):
                     others[folder / "pyproject.toml"] = "but for its [tool.launcher]"
                 return Found(spec, (*_listed(others), *_unread_locks(spec)))
-        # Whoever chooses an extra or a Python means the project, whatever it lists.
+        # A user who chooses an extra or a Python means the project, even if it lacks Ray.
         is_meant = not default or any(
             name in self.explicit_options for name in (*_CHOICES, "python")
         )
@@ -93,7 +100,7 @@ class Search:
         return Found(self._shipped(default), _listed(reasons))
 
     def _candidates(self, folder: Path) -> list[Path]:
-        """In their order. A project with a lock of its own comes before one without."""
+        """Returns the files to try, in order. A project that has its own lock comes earlier."""
         if all((folder / name).is_file() for name in YAML_NAMES):
             raise ConfigError(
                 f"{folder} holds both {' and '.join(YAML_NAMES)}, which would share one lock",
@@ -111,7 +118,7 @@ class Search:
         return [file for file in [*files, folder / "requirements.txt"] if os.path.isfile(file)]
 
     def _if_it_needs_ray(self, file: Path) -> tuple[Spec | None, str]:
-        """The spec, or else the reason to pass the file over."""
+        """Returns the file's spec if it needs Ray, or else None and the reason to skip it."""
         if file.name in YAML_NAMES:
             return self._read(file), ""
         if kind_of(file) not in _WITH_CHOICES and any(
@@ -124,7 +131,7 @@ class Search:
             if _mentions_ray(file):
                 raise
             return None, "which does not list Ray"
-        # A lock of ours is made only if Ray is there, at any depth.
+        # launcher writes a lock only if Ray is a dependency, directly or not.
         is_locked_by_us = not spec.project_lock and spec.lock_path.exists()
         if advice.lists_ray(spec) or is_locked_by_us:
             return spec, ""
@@ -159,7 +166,7 @@ class Search:
 
 
 def _mentions_ray(file: Path) -> bool:
-    """For a project that cannot be read. One that has nothing to do with Ray is not our concern."""
+    """Searches an unreadable project's text for Ray. Without Ray, its errors are ignored."""
     project = project_file(file)
     related = {
         "pyproject.toml": [project.with_name("uv.lock"), project.with_name("pixi.lock")],

@@ -39,6 +39,6 @@ def own_table(file: TomlFile) -> OwnTable:
 
 
 def own_table_beside(path: Path) -> OwnTable:
-    """For a file that has no room for the table itself."""
+    """Reads the table from the pyproject.toml beside a file that cannot hold it itself."""
     pyproject = path.with_name("pyproject.toml")
     return own_table(TomlFile.read(pyproject)) if pyproject.is_file() else OwnTable()

@@ -22,12 +22,12 @@ _PUBLIC_PATH = re.compile(r"/packages/[0-9a-f]{2}/[0-9a-f]{2}/[0-9a-f]{60}/[^/]+
 
 @dataclass(frozen=True)
 class File:
-    location: str  # a URL, or a whole path
+    location: str  # a URL, or an absolute path
     sha256: str = ""
 
     @classmethod
     def at(cls, location: str, sha256: str | None, base: Path) -> File:
-        """`base` is the folder from which a path is meant."""
+        """Makes a File from a URL or a path. A relative path starts at `base`."""
         if location.startswith("file:"):
             location = unquote(urlsplit(location).path)
         if "://" not in location:
@@ -53,7 +53,7 @@ class File:
 
 @dataclass(frozen=True)
 class Pin:
-    """One release: the files that it has, or else the folder, commit or archive that it is."""
+    """One locked release, with either its files or the folder, commit or archive it comes from."""
 
     name: str
     version: str  # empty where only the project's build tools know it
@@ -63,13 +63,13 @@ class Pin:
     index: str = ""  # the URL of the index that the project takes it from, if it names one
 
     def best_file(self, target: Target) -> File | None:
-        """The wheel that suits the node best, or else the source archive."""
+        """Returns the wheel that suits the node best, or else the source archive, or None."""
         ranks = {file: rank for file in self.files if (rank := target.rank(file.name)) is not None}
         archives = (file for file in self.files if not file.name.endswith(".whl"))
         return min(ranks, key=ranks.__getitem__) if ranks else next(archives, None)
 
     def comes_from_public_index(self, file: File) -> bool:
-        """If so, it is fetched through this machine's mirror, and else from its own URL."""
+        """Returns whether the file is fetched through this machine's mirror, not by its URL."""
         return file.is_public and not self.index
 
 
@@ -77,15 +77,15 @@ class Pin:
 class ProjectLock:
     path: Path
     tool: Literal["uv", "pixi", ""]  # the one that can say whether it is stale
-    command: str  # that makes it anew
+    command: str  # the command that updates it
     pins: tuple[Pin, ...]
     conda: tuple[CondaPackage, ...] = ()
     mirrors: tuple[str, ...] = ()  # the URLs under which it knows the public index
-    with_ray: tuple[str, ...] = ()  # as in Spec, at any depth
+    with_ray: tuple[str, ...] = ()  # as in Spec, but counting indirect dependencies
 
     @property
     def summary(self) -> list[object]:
-        """What it locks, whatever its layout."""
+        """The locked packages, in a form that does not depend on the file's layout."""
         pins = [
             (pin.name, pin.version, pin.marker, sorted(f.sha256 or f.name for f in pin.files))
             for pin in self.pins
@@ -94,7 +94,7 @@ class ProjectLock:
 
 
 def add_places(section: PipSection, pins: Sequence[Pin]) -> None:
-    """Tells a pip section where the pins are, since our own lock names no host."""
+    """Records the pins' paths and URLs in a pip section, because our own lock names no host."""
     for pin in pins:
         if pin.direct:
             section.direct.append(pin.direct)

@@ -1,4 +1,4 @@
-"""Reads a pixi project: its pixi.lock through py-rattler."""
+"""Reads a pixi project, and its pixi.lock through py-rattler."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def read_pixi(path: Path, selection: Selection) -> Spec:
     section = _pip_section(manifest, index)
     add_places(section, pins)
     ray_from_conda = [Line("ray", x.where) for x in manifest.conda if x.text.startswith("ray-")]
-    wishes = sorted(line.text for line in [*manifest.conda, *manifest.pypi])
+    requirements = sorted(line.text for line in [*manifest.conda, *manifest.pypi])
     return Spec(
         path=path,
         name=artifact_name(manifest.name, path),
@@ -61,12 +61,12 @@ def read_pixi(path: Path, selection: Selection) -> Spec:
         glibc=_glibc(conda, pins, lock_path),
         project_lock=ProjectLock(lock_path, "pixi", _command(path), tuple(pins), conda),
         listed=(*manifest.pypi, *ray_from_conda),
-        declared=(wishes, manifest.pypi_places),
+        declared=(requirements, manifest.pypi_places),
     )
 
 
 def manifest_of(path: Path, selection: Selection) -> PixiManifest:
-    """--extra and --group both name one of its environments."""
+    """Reads the manifest for the pixi environment that --extra or --group names."""
     first, *others = {*selection.extras, *selection.groups} or ["default"]
     manifest = PixiManifest.read(path, first)
     if others:
@@ -79,7 +79,7 @@ def manifest_of(path: Path, selection: Selection) -> PixiManifest:
 
 
 def locked_environment(manifest: PixiManifest) -> tuple[list[str], list[Package]]:
-    """Its channels, and its packages for the nodes."""
+    """Returns the channels in pixi.lock, and its packages for the target platform."""
     path, command = manifest.file.path.with_name("pixi.lock"), _command(manifest.file.path)
     if not path.exists():
         raise ConfigError(f"{manifest.file.path} has no pixi.lock", hint=command)
@@ -125,7 +125,7 @@ def _conda(package: Package, channels: Sequence[str], lock: Path) -> CondaPackag
 
 
 def _channel_name(url: str) -> str:
-    """A channel on conda's own server goes by its name, so that a mirror can stand in for it."""
+    """Shortens a URL on conda's default server to a name, so that a mirror can replace it."""
     server = rattler.Channel("any").base_url.removesuffix("any/")
     return url.removeprefix(server).rstrip("/")
 
@@ -168,7 +168,10 @@ def _pip_section(manifest: PixiManifest, index: str) -> PipSection:
 
 
 def _variables(manifest: PixiManifest) -> dict[str, str]:
-    """An artifact holds plain values. pixi would expand the others, and run the scripts."""
+    """Returns the activation variables that have literal values, and warns of the rest.
+
+    An artifact cannot expand variables or run activation scripts as pixi does.
+    """
     given = {name: value for each in manifest.activations for name, value in each.env.items()}
     plain = {
         name: value
@@ -186,7 +189,7 @@ def _variables(manifest: PixiManifest) -> dict[str, str]:
 
 
 def _glibc(conda: Sequence[CondaPackage], pins: Sequence[Pin], lock: Path) -> int:
-    """The oldest on which all of its packages run."""
+    """Returns the oldest glibc on which all of the packages run."""
     needs = [glibc_of_wheel(file.name) for pin in pins for file in pin.files]
     for dependency in (each for package in conda for each in package.depends):
         if match := re.match(r"__glibc\s*>=\s*2\.(\d\d)", dependency):

@@ -16,7 +16,7 @@ from launcher.build.spec.requirements import parse_requirement
 from launcher.config.platform import TARGET
 from launcher.util.toml import Keys, TomlFile
 
-# Weakest first, as pixi applies them.
+# From the lowest priority to the highest, as pixi applies them.
 _TARGETS = ("unix", "linux", TARGET.conda_subdir)
 Dependencies = dict[str, str | dict[str, Any]]
 
@@ -88,10 +88,12 @@ class PixiManifest:
 
     @property
     def conda(self) -> list[Line]:
-        """Each as a name, with its version and build where it has them."""
+        """The conda dependencies, each as `name version [build]`."""
         lines = []
-        for name, wish in self._merged("host_dependencies", "build_dependencies", "dependencies"):
-            table = {"version": wish} if isinstance(wish, str) else wish
+        for name, constraint in self._merged(
+            "host_dependencies", "build_dependencies", "dependencies"
+        ):
+            table = {"version": constraint} if isinstance(constraint, str) else constraint
             words = [name, str(table.get("version", "*")), str(table.get("build", ""))]
             lines.append(Line(" ".join(words).strip(), self.file.where("dependencies", name)))
         return lines
@@ -99,8 +101,8 @@ class PixiManifest:
     @property
     def pypi(self) -> list[Line]:
         lines = []
-        for name, wish in self._merged("pypi_dependencies"):
-            table = {"version": wish} if isinstance(wish, str) else wish
+        for name, constraint in self._merged("pypi_dependencies"):
+            table = {"version": constraint} if isinstance(constraint, str) else constraint
             version = str(table.get("version", "*")).strip()
             text = f"{name}[{','.join(table.get('extras', []))}]{'' if version == '*' else version}"
             text += f"; {table['env-markers']}" if "env-markers" in table else ""
@@ -116,13 +118,17 @@ class PixiManifest:
     @property
     def pypi_places(self) -> dict[str, dict[str, Any]]:
         """The tables of the packages that come from git, a URL or a path."""
-        wishes = self._merged("pypi_dependencies")
-        tables = {canonicalize_name(name): wish for name, wish in wishes if isinstance(wish, dict)}
+        constraints = self._merged("pypi_dependencies")
+        tables = {
+            canonicalize_name(name): constraint
+            for name, constraint in constraints
+            if isinstance(constraint, dict)
+        }
         return {name: t for name, t in tables.items() if t.keys() & {"git", "url", "path"}}
 
     @property
     def lists_everything(self) -> bool:
-        """If not, pixi learns of further packages by building."""
+        """Whether it lists every dependency. If not, pixi finds more by building packages."""
         is_dynamic = bool(self.pyproject and self.pyproject.has_dynamic_dependencies)
         return not is_dynamic and not any(needs.dev for needs in self._needs())
 
@@ -152,10 +158,12 @@ class PixiManifest:
         return [needs for feature in self._features() for needs in _layers(feature)]
 
     def _merged(self, *keys: str) -> Iterator[tuple[str, str | dict[str, Any]]]:
-        """All features must be met, but within one a platform's line replaces the general one."""
+        """Yields every feature's dependencies. In a feature, a platform's own entry wins."""
         for feature in self._features():
             tables = [getattr(needs, key) for needs in _layers(feature) for key in keys]
-            yield from {name: wish for table in tables for name, wish in table.items()}.items()
+            yield from {
+                name: constraint for table in tables for name, constraint in table.items()
+            }.items()
 
 
 def _layers(feature: _Feature) -> list[_Needs]:

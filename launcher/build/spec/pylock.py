@@ -79,7 +79,7 @@ def read_pylock(path: Path, selection: Selection) -> Spec:
 
 
 def pins_in(path: Path) -> list[Pin]:
-    """Those of a file that uv has just written."""
+    """Returns the pins of a pylock.toml that uv has just written."""
     packages = TomlFile.read(path, LOCK_LIMIT).document.get("packages", [])
     return [_pin(entry, path) for entry in packages]
 
@@ -118,17 +118,17 @@ def _version_in(file: str) -> str:
 
 
 def _without_choices(marker: Marker | None, chosen: Mapping[str, frozenset[str]]) -> str:
-    """Settles `"cpu" in extras` now. What the marker says of Python waits for the exact version."""
+    """Evaluates tests such as `"cpu" in extras`, and leaves the rest until Python is chosen."""
 
-    def settled(test: re.Match[str]) -> str:
+    def evaluated(test: re.Match[str]) -> str:
         is_true = (canonicalize_name(test[1]) in chosen[test[3]]) != bool(test[2])
         return 'os_name == "posix"' if is_true else 'os_name != "posix"'
 
-    return _CHOICE.sub(settled, str(marker or ""))
+    return _CHOICE.sub(evaluated, str(marker or ""))
 
 
 def _flags_for(marker: Marker | None) -> list[str]:
-    """The flags that choose the extras and groups that a marker asks for."""
+    """Returns the flags that choose the extras and groups that a marker asks for."""
     tests = _CHOICE.findall(str(marker or ""))
     return [f"{_FLAGS[kind]} {name}" for name, negated, kind in tests if not negated]
 

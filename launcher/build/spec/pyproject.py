@@ -55,7 +55,7 @@ class Pyproject:
 
     @classmethod
     def of_script(cls, path: Path) -> Pyproject:
-        """A script's metadata (PEP 723) is a small [project] table."""
+        """Reads a script's inline metadata (PEP 723) as if it were a [project] table."""
         file = TomlFile.parse(path, _metadata_of(path))
         project = file.converted(file.document, Project)
         tool = file.converted(file.document.get("tool", {}), dict[str, Any], ("tool",))
@@ -75,7 +75,7 @@ class Pyproject:
 
     @property
     def has_dynamic_dependencies(self) -> bool:
-        """Whether only its build tools know them."""
+        """Whether its dependencies are known only to its build tools."""
         if self.tables.project:
             return "dependencies" in self.project.dynamic
         return bool(self.tables.build_system) or (self.folder / "setup.py").is_file()
@@ -91,12 +91,12 @@ class Pyproject:
 
     @property
     def declared(self) -> object:
-        """The tables that bear on a lock."""
+        """The tables that affect a lock."""
         tables = msgspec.structs.replace(self.tables, tool={})
         return [msgspec.to_builtins(tables), plain(self.tables.tool.get("uv"))]
 
     def requirements(self, extras: Iterable[str] = (), groups: Iterable[str] = ()) -> list[Line]:
-        """Those that it lists for this choice. An extra may ask for others of the project's."""
+        """Returns the requirements with these extras and groups, and any extras that they name."""
         lines = self.lines(self.project.dependencies, "dependencies")
         for group in set(groups) & set(self.groups):
             lines += self.lines(self._group(group), "dependency-groups")
@@ -129,7 +129,7 @@ class Pyproject:
 
 
 def name_in(line: Line) -> str:
-    """The package that a requirement names."""
+    """Returns the normalized name of the package in a requirement."""
     return canonicalize_name(re.split(r"[^\w.-]", line.text, maxsplit=1)[0])
 
 
@@ -141,7 +141,7 @@ def require_known(kind: str, chosen: Iterable[str], known: Sequence[str], path: 
 
 
 def plain(table: object) -> Any:
-    """A table with its dates as text, which every encoder takes."""
+    """Returns a TOML table with its dates as text, so that any encoder accepts it."""
     return json.loads(json.dumps(table, default=str))
 
 
@@ -153,7 +153,7 @@ def has_script_metadata(path: Path) -> bool:
 
 
 def _metadata_of(path: Path) -> str:
-    """The TOML in a script's comment, on the lines that it has in the script."""
+    """Extracts the TOML from a script's comment, padded so that line numbers stay the same."""
     text = read_text(path, "replace")
     if not (start := _SCRIPT_START.search(text)):
         raise ConfigError(

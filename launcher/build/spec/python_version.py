@@ -1,4 +1,4 @@
-"""Which Python a project gets: that of --python, of .python-version or of requires-python."""
+"""Chooses a project's Python, from --python, .python-version or requires-python."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _REQUEST = re.compile(r"(?:c?python[@-]?)?(3\.\d{1,2}(?:\.\d{1,3})?)(?:-[a-z][\w
 def choose_python(
     selection: Selection, required: Line, folders: Sequence[Path], pins: Sequence[Pin] = ()
 ) -> Line:
-    """The line for conda. It leaves a range only where neither the user nor a lock decides."""
+    """Returns the conda dependency on Python. It is a range only if no user or lock decides."""
     try:
         allowed = SpecifierSet(required.text)
     except InvalidSpecifier:
@@ -47,21 +47,24 @@ def choose_python(
 
 
 def conda_bound(bound: Specifier) -> str:
-    """Conda has no `===`, and writes `==3.11.*` without the operator."""
+    """Writes a pip specifier in conda's syntax, which has no `===` and no `==` before `3.11.*`."""
     if bound.operator in ("==", "==="):
         return bound.version if bound.version.endswith("*") else f"=={bound.version}"
     return str(bound)
 
 
 def allows(allowed: SpecifierSet, version: str) -> bool:
-    """A version without its third number stands for all its releases."""
+    """Returns whether `version` is allowed.
+
+    A version such as 3.12 stands for any of its releases.
+    """
     if version.count(".") > 1:
         return version in allowed
     return any(f"{version}.{patch}" in allowed for patch in range(40))
 
 
 def pinned_in(folders: Sequence[Path]) -> Line | None:
-    """What the first .python-version asks for."""
+    """Returns the version in the first .python-version of these folders, or None."""
     files = [folder / ".python-version" for folder in folders]
     for file in [file for file in files if file.is_file()][:1]:
         lines = [line.partition("#")[0].strip() for line in read_text(file).split("\n")]
@@ -69,14 +72,12 @@ def pinned_in(folders: Sequence[Path]) -> Line | None:
             if match := _REQUEST.fullmatch(line):
                 return Line(match[1], f"{file}:{number}")
             if line:  # such as the name of one of pyenv's environments
-                log.warning(
-                    "%s:%d: %.40r is no version of CPython; passed over", file, number, line
-                )
+                log.warning("%s:%d: %.40r is not a CPython version; ignored", file, number, line)
     return None
 
 
 def _obstacles(pins: Sequence[Pin], minor: str) -> tuple[bool, int, int]:
-    """Whether the lock has no Ray for this Python, and how many packages have no file or wheel."""
+    """Ranks a Python for a lock: whether Ray is missing, and how many files and wheels are."""
     target = Target(f"{minor}.99", NEWEST_GLIBC)
     wanted = [pin for pin in pins if target.applies(pin.marker)]
     files = [pin.best_file(target) for pin in wanted if not pin.direct]

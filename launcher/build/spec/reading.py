@@ -18,8 +18,9 @@ _UNREAD_LOCKS = ("poetry.lock", "pdm.lock", "Pipfile.lock", "Pipfile", "setup.py
 
 
 def read_spec(path: Path, selection: Selection | None = None) -> Spec:
-    """`path` may also be a project's own lock, which stands for the project."""
-    kind, selection = kind_of(path), selection or Selection()
+    """Reads a spec. `path` may also be a project's own lock, which stands for the project."""
+    kind = kind_of(path)
+    selection = selection or Selection()
     path = project_file(path)
     # Each reader is imported late, as its libraries take a while to load.
     if kind == "pixi":
@@ -44,8 +45,8 @@ def kind_of(path: Path) -> Kind:
     if name in ("pixi.toml", "pixi.lock"):
         return "pixi"
     if name == "pyproject.toml":
-        is_pixis = is_pixi_project(path) and not path.with_name("uv.lock").exists()
-        return "pixi" if is_pixis else "pyproject"
+        uses_pixi = is_pixi_project(path) and not path.with_name("uv.lock").exists()
+        return "pixi" if uses_pixi else "pyproject"
     if name == "uv.lock":
         return "pyproject"
     if re.fullmatch(r"pylock(\.[^.]+)?\.toml", name):

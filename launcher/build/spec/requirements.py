@@ -31,14 +31,14 @@ _SHORT = {
 INDEX_OPTIONS = ("--index-url", "--extra-index-url", "--find-links")
 _WITH_VALUE = (*INDEX_OPTIONS, "--trusted-host", "--only-binary", "--no-build-isolation-package")
 _SWITCHES = ("--no-index", "--pre", "--no-build-isolation")
-# Every build installs afresh, and checks hashes.
+# These are ignored, because every build is a fresh installation that checks hashes.
 _NEEDLESS = ("-U", "--upgrade", "--force-reinstall", "--no-cache-dir", "--require-hashes")
 _LONGEST_LINE = 20_000
 _EXAMPLE = "NAME, or NAME[EXTRA]>=VERSION"
 
 
 class ProjectRules(msgspec.Struct):
-    """What a uv or pixi project can say, and a requirements file cannot."""
+    """The settings that a uv or pixi project has, and a requirements file does not."""
 
     urls: dict[str, str] = {}  # of the files in its own lock, by their hash or else their name
     index_names: dict[str, str] = {}  # by option
@@ -85,7 +85,7 @@ class PipSection:
             self._keep(self.options, option, where)
 
     def where(self, text: str) -> str:
-        """The `file:line` of a requirement, a constraint or an option."""
+        """Returns the `file:line` of a requirement, a constraint or an option."""
         return self._places.get(text, "the environment's pip section")
 
     def values(self, name: str) -> list[str]:
@@ -94,17 +94,17 @@ class PipSection:
         ]
 
     def is_isolated(self, name: str) -> bool:
-        """Whether a source package is built with tools of its own, and not in the environment."""
+        """Returns whether a source package is built in isolation from the environment."""
         named = [canonicalize_name(each) for each in self.values("--no-build-isolation-package")]
         return "--no-build-isolation" not in self.options and name not in named
 
     def indexes(self) -> dict[str, str]:
-        """The options that name an index, by the alias that each has in the lock."""
+        """Returns the options that name an index, by the alias that each has in the lock."""
         named = [option for option in self.options if option.split()[0] in INDEX_OPTIONS]
         return {f"index-{position}": option for position, option in enumerate(named, 1)}
 
     def sources(self) -> dict[str, list[Direct]]:
-        """The lines for each folder, commit or file, by the alias that it has in the lock."""
+        """Returns the lines for each folder, commit or file, by its alias in the lock."""
         identities = sorted({each.identity for each in self.direct})
         return {
             f"source-{position}": [each for each in self.direct if each.identity == identity]

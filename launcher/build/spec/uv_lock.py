@@ -20,7 +20,7 @@ from launcher.errors import BuildError, ConfigError
 from launcher.util.files import read_text
 from launcher.util.subprocess import plain_url
 
-_BLAMING = (
+_FILE_IN_ERROR = (
     re.compile(r"(?:Failed to parse:?|failed to read from file) `([^`]+)`"),
     re.compile(r"(?m)Failed to parse: (.+\.toml)$"),
     re.compile(r"`([^`]+)` does not contain a PEP 723"),
@@ -65,9 +65,10 @@ class _Metadata(msgspec.Struct):
 def read(
     path: Path, command: str, folder: Path, flags: list[str], selection: Selection
 ) -> ProjectLock:
-    """`export` applies the selection, and `workspace metadata` knows each package's files.
+    """Reads a uv.lock, for one selection of extras and groups.
 
-    An export as pylock.toml would have both, but it downloads every file that has no hash.
+    `uv export` applies the selection, and `uv workspace metadata` lists each package's files. An
+    export as pylock.toml would do both, but it downloads every file that has no hash.
     """
     read_text(path, limit=LOCK_LIMIT)  # for its errors, which uv does not give as clearly
     again = f"{command}; or restore {path.name} from version control"
@@ -88,7 +89,7 @@ def read(
 
 
 def with_named_indexes(lock: ProjectLock, named: Sequence[str]) -> ProjectLock:
-    """An index that the project does not name is the public one, or a machine's mirror of it."""
+    """Treats each index that the project does not name as a mirror of the public one."""
     known = set(map(plain_url, named))
     others = {p.index for p in lock.pins if any(file.is_public for file in p.files) and p.index}
     mirrors = {index for index in others if plain_url(index) not in known}
@@ -106,7 +107,7 @@ def workspace_members(root: UvSettings) -> list[Path]:
 
 
 def _ask(arguments: list[str], folder: Path, file: Path, hint: str = "") -> str:
-    """`file` and `hint` are for an error in which uv blames no other file."""
+    """Runs uv offline. If it fails without naming a file, the error uses `file` and `hint`."""
     # Without its settings, uv also does not insist on the release that a project requires.
     arguments = [*arguments, "--offline", "--no-cache", "--no-config"]
     arguments += ["--preview-features", "workspace-metadata"]
@@ -114,7 +115,7 @@ def _ask(arguments: list[str], folder: Path, file: Path, hint: str = "") -> str:
     try:
         return uv_command.run(arguments, "", folder, variables)
     except BuildError as error:
-        named = next(filter(None, (each.search(error.detail) for each in _BLAMING)), None)
+        named = next(filter(None, (each.search(error.detail) for each in _FILE_IN_ERROR)), None)
         blamed = Path(os.path.normpath(folder / named[1])) if named else file
         if not hint or blamed.name != file.name:
             hint = uv_command.hint_for_unreadable(error.detail) or "correct it there"
@@ -140,9 +141,10 @@ def _pin(line: str, packages: list[_Node], lock: Path, folder: Path) -> Pin:
         node = next(n for n in packages if n.folder and Path(n.folder).resolve() == place)
         direct = replace(direct, location=os.path.relpath(place, folder.resolve()))
     else:
-        name, sign = text.partition(" @ ")[0], direct.revision or direct.location
+        name = text.partition(" @ ")[0]
+        identifier = direct.revision or direct.location
         alike = [node for node in packages if node.name == name]
-        node = max(alike, key=lambda node: sign in str(node.source))
+        node = max(alike, key=lambda node: identifier in str(node.source))
     pin = Pin(node.name, node.version, marker=marker)
     sha256 = next(iter(hashes), "")
     if direct.kind == "file" and direct.location.partition("?")[0].endswith(".whl"):
@@ -151,7 +153,7 @@ def _pin(line: str, packages: list[_Node], lock: Path, folder: Path) -> Pin:
 
 
 def _with_ray(nodes: dict[str, _Node], folder: Path) -> Iterator[str]:
-    """The flag of each extra or group of this project that leads to Ray."""
+    """Yields the flag of each extra or group of this project that depends on Ray."""
     leading = {key for key, node in nodes.items() if node.name == "ray"}
     while more := {
         key

@@ -58,7 +58,8 @@ def _spec(
     lock: ProjectLock | None,
     selection: Selection,
 ) -> Spec:
-    pyproject, path = own.pyproject, own.pyproject.file.path
+    pyproject = own.pyproject
+    path = pyproject.file.path
     section = PipSection(pyproject.folder)
     root.add_rules(section)
     root.add_indexes(section, for_all_packages=True)
@@ -110,7 +111,7 @@ def _project(
     has_code = bool(pyproject.tables.build_system) or pyproject.has_dynamic_dependencies
     is_package = has_code if own.table.package is None else own.table.package
     stand_in = None
-    if kind == "script":  # `uv pip compile` passes over a script's [tool.uv]
+    if kind == "script":  # `uv pip compile` ignores a script's [tool.uv]
         project = {"name": "launcher-script", "version": "0"}
         stand_in = {
             "project": {**project, "dependencies": pyproject.project.dependencies},
@@ -158,7 +159,7 @@ def _workspace_root(own: UvSettings) -> UvSettings:
 def _local_projects(
     first: list[UvSettings], places: Iterable[Direct], follow: bool
 ) -> list[UvSettings]:
-    """The projects on this machine that are part of this one. `follow` adds those they name."""
+    """Returns the local projects that are part of this one. `follow` adds those they name."""
     base = first[0].pyproject.folder
     found = {each.pyproject.file.path.resolve(): each for each in first}
     waiting = [*places, *(p for each in first if follow for p in each.places(base))]
@@ -172,7 +173,7 @@ def _local_projects(
 
 
 def _requires_python(own: UvSettings, root: UvSettings, local: list[UvSettings]) -> Line:
-    """As for uv, what every project in the workspace allows."""
+    """Returns the Pythons that every project in the workspace allows, as uv does."""
     inside = [
         each.pyproject.requires_python
         for each in local

@@ -20,8 +20,17 @@ from launcher.util.toml import TomlFile
 _PASSED_TO_BUILDS = ("extra-build-variables", "config-settings", "config-settings-package")
 # uv takes these from a pyproject.toml alone, and refuses them in a file of settings.
 _NOT_SETTINGS = (
-    *("build-backend", "conflicts", "default-groups", "dependency-groups", "dev-dependencies"),
-    *("environments", "managed", "package", "required-environments", "sources", "workspace"),
+    "build-backend",
+    "conflicts",
+    "default-groups",
+    "dependency-groups",
+    "dev-dependencies",
+    "environments",
+    "managed",
+    "package",
+    "required-environments",
+    "sources",
+    "workspace",
 )
 
 
@@ -74,7 +83,8 @@ class UvSettings:
 
     @classmethod
     def of(cls, pyproject: Pyproject) -> UvSettings:
-        file, keys = pyproject.file, ("tool", "uv")
+        file = pyproject.file
+        keys = ("tool", "uv")
         written = plain(file.converted(pyproject.tables.tool.get("uv", {}), dict[str, Any], keys))
         file.converted(written, _Table, keys)
         if file.path.name == "pyproject.toml" and (pyproject.folder / "uv.toml").is_file():
@@ -96,7 +106,7 @@ class UvSettings:
         return [name for name in named if name in self.groups]
 
     def portable(self) -> dict[str, Any]:
-        """The table with whole paths, for a file in another folder."""
+        """Returns the table with absolute paths, for use in a file in another folder."""
 
         def anchored(value: Any, key: str = "") -> Any:
             if isinstance(value, dict):
@@ -110,7 +120,7 @@ class UvSettings:
         return {k: anchored(v, k) for k, v in self.written.items() if k != "required-version"}
 
     def config(self) -> dict[str, Any] | None:
-        """Settings to give uv instead, if the project insists on another release of it."""
+        """Returns replacement settings if the project requires a version of uv, or else None."""
         if "required-version" not in self.written:
             return None
         return {key: value for key, value in self.portable().items() if key not in _NOT_SETTINGS}
@@ -119,7 +129,8 @@ class UvSettings:
         table = self.table
         indexes = [*table.index, *(_Index(url) for url in table.extra_index_url)]
         indexes += [_Index(url, format="flat") for url in table.find_links]
-        indexes += [_Index(table.index_url, default=True)] if table.index_url else []
+        if table.index_url:
+            indexes.append(_Index(table.index_url, default=True))
         for index in indexes:
             is_explicit = index.explicit or not for_all_packages
             flag = "--index-url" if index.default and not is_explicit else "--extra-index-url"
@@ -131,8 +142,9 @@ class UvSettings:
                 section.project.explicit_indexes.append(option)
 
     def add_rules(self, section: PipSection) -> None:
-        """Those that hold for a whole workspace."""
-        table, rules = self.table, section.project
+        """Adds the settings that apply to a whole workspace."""
+        table = self.table
+        rules = section.project
         rules.index_strategy = table.index_strategy
         rules.build = {key: self.written[key] for key in _PASSED_TO_BUILDS if key in self.written}
         if table.no_index:
@@ -150,8 +162,9 @@ class UvSettings:
                     added.setdefault(name, []).append(need.requirement)
 
     def places(self, base: Path) -> Iterator[Direct]:
-        """Every folder, repository and archive that the project names, as seen from `base`."""
-        pyproject, table = self.pyproject, self.table
+        """Yields each folder, repository and archive that the project names, from `base`."""
+        pyproject = self.pyproject
+        table = self.table
         for name, sources in table.sources.items():
             where = pyproject.file.where("sources", name)
             for source in sources if isinstance(sources, list) else [sources]:

@@ -1,4 +1,4 @@
-"""Warns of what a tree will lack when it runs: system libraries, and a compiler."""
+"""Warns of what a tree will lack when it runs: system libraries and a compiler."""
 
 from __future__ import annotations
 

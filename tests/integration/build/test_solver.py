@@ -157,7 +157,8 @@ def test_the_floor_holds_nothing_back_in_silence(environment, index, caplog):
     index.add("guide", "2.0", tag=NEW_GLIBC)
     environment("ray[default]", "guide")
     assert locked()[1].version_of("guide") == "1.0"
-    assert "guide is 1.0 and not 2.0, for want of a wheel for glibc 2.28" in caplog.text
+    warning = "guide is 1.0 and not 2.0, because the newer one has no wheel for glibc 2.28"
+    assert warning in caplog.text
     environment("ray[default]", "guide==2.0")
     with pytest.raises(BuildError, match=r"try: .*`- __glibc>=2\.31`"):
         locked()

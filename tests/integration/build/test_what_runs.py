@@ -49,9 +49,9 @@ def test_a_warning_names_the_owners_of_a_file_and_the_one_that_is_kept(
     overlaps.warn(root, contested, overlaps.winners(contested, ["theirs"]))
     kept = {"1": "one", "2": "two"}[(root / "bin/tool").read_text()]
     assert [message.splitlines()[0] for message in caplog.messages] == [
-        f"conda's one and conda's two own the same file, such as bin/tool; that of conda's {kept} "
-        "is kept",
-        "conda's one and theirs own the same file, such as shared.py; that of theirs is kept",
+        f"conda's one and conda's two own the same file, such as bin/tool; "
+        f"the copy from conda's {kept} is kept",
+        "conda's one and theirs own the same file, such as shared.py; the copy from theirs is kept",
     ]
 
 
