@@ -89,6 +89,10 @@ def _schedulers() -> dict[str, Scheduler]:
                 *Site.__struct_fields__,
             ):
                 raise ValueError(f"the name {scheduler.name!r} is taken")
+            if not all(
+                isinstance(path, Path) for path in (scheduler.hooks, scheduler.profile or Path())
+            ):
+                raise TypeError("its `hooks` and `profile` must be of the type Path")
         except Exception as error:  # a broken plugin must not keep anyone from stopping a cluster
             log.warning("cannot load the scheduler %s: %s", entry_point.value, error)
         else:

@@ -90,7 +90,10 @@ def _require_index(spec: Spec, lock: Lock, cache: Path) -> None:
     """
     from launcher.build.conda.solve import Channels
 
-    missing = (p for p in lock.conda if not (cache / "conda" / p.file.split(".conda")[0]).exists())
+    def is_cached(file: str) -> bool:
+        return (cache / "conda" / file.removesuffix(".conda").removesuffix(".tar.bz2")).exists()
+
+    missing = (package for package in lock.conda if not is_cached(package.file))
     url = urlsplit(next((Channels(spec).url(package) for package in missing), ""))
     has_proxy = urllib.request.getproxies().keys() - {"no"}
     if url.scheme in ("http", "https") and not has_proxy:

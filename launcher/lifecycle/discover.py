@@ -65,7 +65,7 @@ def _latest_of_each_name(found: list[Found], skip_unreadable: bool) -> list[Foun
         except ConfigError as error:
             if not skip_unreadable:
                 raise
-            log.warning("%s", error)
+            log.warning("%s is left out: %s", each.store.location, error)
         else:
             by_job.setdefault(plan.job_name, each)
     in_order = sorted(by_job.values(), key=lambda each: each.store.plan.created)
