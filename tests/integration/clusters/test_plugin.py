@@ -136,6 +136,6 @@ def test_a_cluster_whose_plugin_is_uninstalled_gets_a_clear_message(toy, name):
     uninstalled = {"PYTHONPATH": ""}
     message = "the backend 'toy' is not installed\n  try: install its package again\n"
     assert toy.launcher("status", name, env=uninstalled, code=125).stderr == f"error: {message}"
-    assert toy.launcher("ls", env=uninstalled).stderr == f"warning: {message}"
+    assert toy.launcher("ls", env=uninstalled).stderr.endswith(f"/{name}/1 is left out: {message}")
     toy.launcher("down", name)  # with the plugin back
     assert_nothing_left(toy)
