@@ -8,7 +8,7 @@ enclosing_job_id() { :; }
 # job_hosts JOB_ID. Prints the job's hosts, one a line. JOB_ID is empty inside the job's own script.
 job_hosts() { echo "$HOSTNAME"; }
 
-# cancel_job JOB_ID. Cancels a queued job. Where nodes may not, the next client does it.
+# cancel_job JOB_ID JOB_NAME. Cancels a queued job if it has that name. Where nodes may not, the next client does it.
 cancel_job() { :; }
 
 # release_hosts HOST... Gives hosts back while the job goes on. Prints why, and fails, if it cannot.

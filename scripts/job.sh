@@ -3,7 +3,7 @@
 # Runs FAN_OUT, which starts node.sh on every node, and exits with the cluster's own code.
 # ATTEMPT is the folder of an attempt, or of the nodes that `scale` adds to one.
 # shellcheck disable=SC2154 # the settings come from node.env; see staging/node_bundle.py
-set +eu
+set +euf
 _joins=''
 if read -r _joins 2>/dev/null <"$1/joins"; then
   _joins=${1%/*/*}/attempts/$_joins
@@ -25,47 +25,14 @@ source "$runtime/node.env"
 
 is_wanted() {
   local before=$cluster/attempts/$((number - 1))
-  [ -n "$_joins" ] && { [[ ! -e $_joins/outcome && ! -e $_joins/finished ]]; return; }
-  ((number == 1)) && return
-  [ -e "$before/started" ] && await_end_cause "$before"
-  [ ! -e "$attempt/outcome" ] && goes_again "$before"
-}
-
-release_drained_nodes() {
-  local node hosts=() marks=()
-  rm -f "$attempt/shrink"
-  for node in "$attempt"/nodes/*; do
-    [[ ${node##*/} != 0 && -e $node/drained && -e $node/left && ! -e $node/released ]] || continue
-    hosts+=("$(<"$node/name")") marks+=("$node/released")
-  done
-  ((${#hosts[@]})) || return
-  # Only a job that launcher queued is its own to shrink.
-  if [ -z "$queued" ] || answer=$(release_hosts "${hosts[@]}" 2>&1); then
-    answer=''
+  if [ -n "$_joins" ]; then
+    ! exists "$_joins/outcome" && ! exists "$_joins/finished"
+  elif ((number == 1)); then
+    ! exists "$attempt/outcome"
   else
-    answer=${answer:-refused}
+    exists "$before/started" && await_end_cause "$before"
+    ! exists "$attempt/outcome" && goes_again "$before"
   fi
-  for node in "${marks[@]}"; do echo "$answer" >"$node.draft" && mv "$node.draft" "$node"; done
-}
-
-# Until a node has joined, only the scheduler knows that it was killed.
-notice_killed_node() {
-  local rank
-  rank=$(killed_rank "$attempt")
-  [ -z "$rank" ] || claim_outcome "$attempt" lost - "$rank" "the node was lost: its script was killed"
-}
-
-# A dead node never reports back, so FAN_OUT may wait for ever once the others have stopped.
-watch_nodes() {
-  local deadline=''
-  while kill -0 "$1" 2>/dev/null; do
-    [[ -n $_joins && -e $_joins/outcome ]] && claim_outcome "$attempt" stopped - - '' 0
-    [[ -z $_joins$deadline && ! -e $attempt/ready.json ]] && notice_killed_node
-    [ -z "$deadline" ] && [ -e "$attempt/outcome" ] && deadline=$((SECONDS + 60))
-    [ -n "$deadline" ] && ((SECONDS > deadline)) && kill "$1"
-    [[ -z $deadline && -e $attempt/shrink ]] && release_drained_nodes
-    pause
-  done
 }
 
 # shellcheck disable=SC2329 # by the trap
@@ -74,6 +41,20 @@ on_signal() {
   claim_outcome "$attempt" signalled - - "the job was told to end"
   [ -z "$queued" ] || log_signal_sender
 }
+
+# shellcheck disable=SC2329 # by the trap
+end_fan_out() {
+  kill -"${next_signal:-TERM}" "$fan_out"
+  kill -CONT "$fan_out"
+  next_signal=KILL
+} 2>/dev/null
+
+fan_out='' next_signal=''
+trap end_fan_out ALRM
+bash "$runtime/watch-job.sh" "$attempt" $$ "$_joins" &
+watchdog=$!
+disown
+trap 'kill -KILL "$watchdog" 2>/dev/null' EXIT
 
 if ! is_wanted; then
   [ -n "$_joins" ] || withdraw_restarts "$cluster" "$number"
@@ -89,17 +70,14 @@ printf '%(%s)T\n' -1 >"$attempt/started"
 broadcast_artifact
 with_inherited exec "$@" &
 fan_out=$!
-watch_nodes "$fan_out" &
-watcher=$!
 while kill -0 "$fan_out" 2>/dev/null; do
   wait "$fan_out"
   status=$?
 done
-kill "$watcher" 2>/dev/null
 rm -f "$attempt/variables.sh"
 
 kind=failed
-[ -e "$attempt/ready.json" ] && kind=lost
+exists "$attempt/ready.json" && kind=lost
 claim_outcome "$attempt" "$kind" - - "the nodes ended (code ${status:-unknown}) and none said why"
 read -r kind code _ <"$attempt/outcome"
 if [ -n "$_joins" ]; then
@@ -111,7 +89,8 @@ else
     withdraw_restarts "$cluster" "$number"
 fi
 : >"$attempt/finished"
-if [[ -e $attempt/again && -z $queued ]]; then
+if [ -z "$queued" ] && exists "$attempt/again"; then
+  kill -KILL "$watchdog"
   with_inherited exec bash "$cluster/allocations/$((number + 1)).sh"
 fi
 exit "${code:-125}"

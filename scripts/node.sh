@@ -2,13 +2,15 @@
 # node.sh ATTEMPT RANK NAME
 # One node's whole life: stage the artifact, run the agent from it, and leave nothing behind.
 # shellcheck disable=SC2154 # the settings come from node.env; see staging/node_bundle.py
-set +eu # activation scripts read unset variables, and SHELLOPTS may have been exported
+set +euf # activation scripts read unset variables, and SHELLOPTS may have been exported
 # shellcheck source=scripts/inherited.sh
 source "${BASH_SOURCE[0]%/*}/inherited.sh"
 attempt=$1 rank=$2 name=$3 runtime=${BASH_SOURCE[0]%/*} phase=staging
 here=$attempt/nodes/$rank unpacker=$runtime/unpacker.tar
 # shellcheck source=scripts/outcome.sh
 source "$runtime/outcome.sh"
+# shellcheck source=scripts/exists.sh
+source "$runtime/exists.sh"
 # shellcheck source=scripts/hooks.sh
 source "$runtime/hooks.sh"
 # shellcheck source=scripts/folders.sh
@@ -22,11 +24,11 @@ source "$runtime/node.env"
 
 say() { printf '%(%H:%M:%S)T %s\n' -1 "$1"; }
 notice() { say "$1" && echo "$1" >>"$here/notices"; }
-# The end of an added or a draining node is its own, and not that of the whole job.
-claim() {
-  local whose=$attempt
-  [[ -e $attempt/addition.json || -e $here/draining ]] && whose=$here
-  claim_outcome "$whose" "$@"
+claim() { claim_node_outcome "$attempt" "$@"; }
+# begin PHASE STEP. The watchdog names the step if it does not end in time.
+begin() {
+  phase=$1
+  echo "$*" >"$short/step"
 }
 fail() {
   say "$1"
@@ -40,9 +42,13 @@ on_signal() {
   kill "$agent" 2>/dev/null
 }
 
+on_watchdog() {
+  [ -n "$agent" ] || exit 1
+  kill -KILL "$agent" 2>/dev/null
+}
+
 finish() {
-  trap '' TERM INT HUP
-  kill "$watcher" 2>/dev/null
+  trap '' TERM INT HUP ALRM
   # An agent that ended by itself has saved these.
   [ -n "$agent" ] && [ "$status" != 0 ] && cp -rT "$short/ray/session_latest/logs" "$here/ray"
   clear_own_folders
@@ -51,12 +57,14 @@ finish() {
   [[ -e $here/draining || -e $here/outcome ]] && : >"$here/drained"
   : >"$here/left"
   [ ! -e "$here/drained" ] || : >"$attempt/shrink"
+  kill -KILL "$watchdog" 2>/dev/null
 }
 
 { mkdir -p "$here" && echo "$name" >"$here/name"; } || fail "$name cannot write to the cluster's folder"
 exec </dev/null >>"$here/log" 2>&1
-agent='' status='' watcher=''
+agent='' status='' watchdog=''
 trap finish EXIT
+trap on_watchdog ALRM
 trap on_signal TERM INT HUP
 
 for tool in df find flock grep mktemp sha256sum tar; do
@@ -68,6 +76,12 @@ clear_old_broadcasts
 
 # Ray's socket paths add 91 characters to a base, and Linux allows 107. Python's add a few too.
 claim_short 16 && short=$folder
+(
+  drop_locks
+  exec bash "$runtime/watch-node.sh" "$attempt" $$ "$rank" "$short"
+) &
+watchdog=$!
+disown
 claim_short 40 && temp=$folder
 spill=$temp/spill
 is_ram "$temp" && spill=$here/spill
@@ -79,18 +93,8 @@ fi
 unset LAUNCHER_COPY LAUNCHER_COPY_FAILED
 
 say "staging $artifact"
-# Until the agent runs, nobody else would notice that the cluster has ended elsewhere.
-(
-  drop_locks
-  while kill -0 $$; do
-    [ -e "$attempt/outcome" ] && kill $$
-    pause
-  done
-) 2>/dev/null &
-watcher=$!
+begin staging "copying and unpacking $artifact"
 stage
-kill "$watcher" 2>/dev/null && wait "$watcher" 2>/dev/null
-watcher=''
 rm -f "$copy"
 say "staged to $prefix"
 staged=$folder staged_kb=0 store=$temp
@@ -100,8 +104,12 @@ for base in "${ram_bases[@]}"; do
 done
 is_ram "$store" || notice "the object store is on local disk (${store%/*}): no ramdisk has room for it"
 
-phase=starting
-[ "$format" = sif ] && prepare_container
+if [ "$format" = sif ]; then
+  begin starting "starting Apptainer, or running the image's activation scripts"
+  prepare_container
+else
+  begin starting "running the environment's activation scripts"
+fi
 arguments=(
   --attempt "$attempt" --rank "$rank" --name "$name" --shell $$
   --staged-at "$prefix" --staged-kb "$staged_kb"
@@ -119,7 +127,7 @@ while :; do
   status=$?
   kill -0 "$agent" 2>/dev/null || break
 done
-[ -e "$attempt/ready.json" ] && phase=running
+exists "$attempt/ready.json" && phase=running
 kind=failed
 ((status > 128)) && kind=lost
 [ "$status" = 0 ] || fail "the node was lost: its agent ended with code $status" "$kind"

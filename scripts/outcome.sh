@@ -14,5 +14,16 @@ claim_outcome() {
   rm -f "$draft"
 }
 
-# A second between two looks at the outcome. Unlike `sleep`, it leaves no process behind.
-pause() { read -rt 1 <> <(:); }
+# claim_node_outcome ATTEMPT KIND PHASE RANK MESSAGE
+# The end of an added or a draining node is its own, and not that of the whole job.
+claim_node_outcome() {
+  local whose=$1
+  [[ -e $1/addition.json || -e $1/nodes/$4/draining ]] && whose=$1/nodes/$4
+  claim_outcome "$whose" "${@:2}"
+}
+
+# Waits a second, and lets traps run meanwhile. `read -t` would do, but it can hang in bash 4.
+pause() {
+  sleep 1 >&- 2>&- &
+  wait $!
+}

@@ -1,10 +1,12 @@
 #!/bin/bash
 # pbs-nodes.sh FOLDER COUNT SCRIPT
 # Runs SCRIPT on each of the job's first COUNT hosts and waits for them, as srun does on Slurm.
-set +eu
+set +euf
 attempt=$1 count=$2 runtime=${BASH_SOURCE[0]%/*} signalled='' tasks=''
 # shellcheck source=scripts/outcome.sh
 source "$runtime/outcome.sh"
+# shellcheck source=scripts/exists.sh
+source "$runtime/exists.sh"
 trap 'signalled=$SECONDS; kill "$tasks" 2>/dev/null' TERM INT HUP
 
 fail() {
@@ -17,7 +19,7 @@ notice_failures() {
   local line
   while IFS= read -r line; do
     printf '%s\n' "$line"
-    [[ $line == *'exit status'* && ! -e $attempt/ready.json && ! -e $attempt/addition.json ]] &&
+    [[ $line == *'exit status'* && ! -e $attempt/addition.json ]] && ! exists "$attempt/ready.json" &&
       claim_outcome "$attempt" lost - - "a node was killed, or its script could not start"
   done
 }
@@ -25,7 +27,7 @@ notice_failures() {
 all_have_left() {
   local node
   for node in "$attempt"/nodes/*/; do
-    [[ ! -d $node || -e $node/left ]] || return
+    [ ! -d "$node" ] || exists "${node}left" || return
   done
 }
 

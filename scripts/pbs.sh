@@ -5,9 +5,9 @@ enclosing_job_id() { echo "$PBS_JOBID"; }
 
 job_hosts() { cut -d. -f1 "$PBS_NODEFILE" | uniq; }
 
-cancel_job() { timeout 20 qdel "$1" 2>/dev/null; }
+cancel_job() { timeout 20 qselect -N "$2" | grep -q "^${1%%.*}\b" && timeout 20 qdel "$1"; } 2>/dev/null
 
-release_hosts() { pbs_release_nodes -j "$PBS_JOBID" "$@"; }
+release_hosts() { timeout 60 pbs_release_nodes -j "$PBS_JOBID" "$@"; }
 
 # pbs_output ATTEMPT. Prints the path of PBS's own copy of the job's output.
 pbs_output() { echo "${1%/*/*}/allocations/${1##*/}.submit/pbs.out"; }
@@ -31,7 +31,7 @@ end_cause() {
 # PBS lets a job start before it has delivered the output of the one that it waited for.
 await_end_cause() {
   local deadline=$((SECONDS + 30))
-  while [[ ! -e $1/again && ! -e $(pbs_output "$1") ]] && ((SECONDS < deadline)); do
+  while ! exists "$1/again" && ! exists "$(pbs_output "$1")" && ((SECONDS < deadline)); do
     pause
   done
 }

@@ -8,13 +8,13 @@ job_hosts() {
   scontrol show hostnames "${SLURM_JOB_NODELIST:-$(squeue --noheader "--jobs=$1" --format=%N)}"
 }
 
-cancel_job() { env -u SCANCEL_STATE -u SCANCEL_PARTITION timeout 20 scancel --quiet "$1"; }
+cancel_job() { env -u SCANCEL_STATE -u SCANCEL_PARTITION timeout 20 scancel --quiet "--name=$2" "$1"; }
 
 release_hosts() {
   local kept
-  kept=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%N | xargs scontrol show hostnames |
+  kept=$(timeout 60 squeue --noheader --jobs="$SLURM_JOB_ID" --format=%N | xargs scontrol show hostnames |
     grep -vxF "$(printf '%s\n' "$@")" | paste -sd,)
-  [ -n "$kept" ] && scontrol update "JobId=$SLURM_JOB_ID" "NodeList=$kept" >/dev/null
+  [ -n "$kept" ] && timeout 60 scontrol update "JobId=$SLURM_JOB_ID" "NodeList=$kept" >/dev/null
 }
 
 end_cause() {
@@ -30,7 +30,17 @@ end_cause() {
     echo memory
   elif [[ $log =~ \*\*\*\ JOB\ [0-9]+\ ON\ [^\ ]+\ CANCELLED ]]; then
     echo cancelled
+  elif ! exists "$1/started" && lost_a_node_at_launch "$1"; then
+    echo lost
   fi
+}
+
+# Such a job has written no log, so only Slurm can tell it from one that was cancelled.
+lost_a_node_at_launch() {
+  local job name answer
+  read -r job name 2>/dev/null <"${1%/*/*}/allocations/${1##*/}.id" || return
+  answer=$(timeout 20 squeue --noheader --states=all "--jobs=$job" "--name=$name" --format=%T 2>&1)
+  [[ $answer == NODE_FAIL || $answer == BOOT_FAIL ]]
 }
 
 killed_rank() {

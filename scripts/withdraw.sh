@@ -1,11 +1,11 @@
 # shellcheck shell=bash
-# Cancels the jobs of a cluster that still wait in the queue. It needs hooks.sh.
+# Cancels the jobs of a cluster that still wait in the queue. It needs hooks.sh and exists.sh.
 
-# withdraw ID_FILE FOLDER. Cancels the job whose id is in ID_FILE, unless it has started in FOLDER.
+# withdraw ID_FILE FOLDER. Cancels the job whose id and name are in ID_FILE, unless it has started in FOLDER.
 withdraw() {
-  local job
-  read -r job 2>/dev/null <"$1"
-  [[ -z $job || -e $2/started ]] || cancel_job "$job"
+  local job name
+  exists "$1" && read -r job name <"$1" || return
+  exists "$2/started" || cancel_job "$job" "$name"
 }
 
 # withdraw_worker_jobs CLUSTER. Folders are tried by number, since a listing may be stale.

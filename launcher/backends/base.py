@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 from launcher.config.capabilities import Capabilities
 from launcher.config.plan import Mount, Plan, Resources
 from launcher.config.request import Request
+from launcher.errors import SchedulerError
 from launcher.state.model import EndReason, Members
 from launcher.state.store import ClusterStore, SiteRoot, StoreT
 
@@ -36,6 +37,15 @@ class JobState:
     pending_reason: str = ""  # why some of its nodes have not started, though others may have
     unschedulable: bool = False  # it can never start, so whoever watches it withdraws it
     blocked: bool = False  # it will not start unless an administrator changes something
+    failed_node: str = ""  # the node whose failure ended it, if the scheduler names one
+    # Whether the scheduler has a job of this id, and whether that has our unique name.
+    found: Literal["ours", "another", "none"] = "ours"
+
+
+class ForeignJobError(SchedulerError):
+    """The scheduler that answers here cannot speak for the job, so nothing follows from it."""
+
+    end_reason: EndReason | None = None  # what the job's own logs say
 
 
 @dataclass(frozen=True)
@@ -109,7 +119,10 @@ class Backend(Protocol[StoreT]):
         """Asks after the job. Silence is a SchedulerError, and never an ended job."""
 
     def cancel(self, store: StoreT, force: bool = False) -> None:
-        """Ends the job. `force` is for one that has outlasted a plain cancel."""
+        """Ends the job. `force` is for one that has outlasted a plain cancel.
+
+        A job that is not known to be the cluster's own is left alone.
+        """
 
     def find(
         self, request: Request, name: str | None, used_before: Sequence[SiteRoot]
@@ -135,6 +148,10 @@ class Backend(Protocol[StoreT]):
     def schedule_restart(self, store: StoreT, end_reason: EndReason | None) -> bool:
         """Decides for a job that has ended whether another attempt follows it."""
         return False
+
+    def queued_restarts(self, store: StoreT) -> int:
+        """How many attempts can still follow the present one."""
+        return len(store.later_attempts())
 
     def withdraw_queued_jobs(self, store: StoreT) -> None:
         """Cancels the restarts and the added nodes that still wait in a queue."""

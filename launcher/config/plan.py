@@ -167,6 +167,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     lease: int = 0
     warn_before: int = 0
     max_restarts: int = 0
+    scheduler: str = ""  # which Slurm or PBS took its jobs; see Scheduler.identify
     # For the agent, which knows no backend and no GPU vendor.
     one_host: bool = False
     end_time_variable: str = ""

@@ -98,8 +98,12 @@ class Host(Shell):
         """The environment variables of a login shell there."""
 
     @abstractmethod
-    def read(self, *paths: Path) -> list[bytes | None]:
-        """Reads small files, in the order given and in one round trip. A missing one is None."""
+    def read(self, *paths: Path, awaited_in: Path | None = None) -> list[bytes | None]:
+        """Reads small files, in the order given and in one round trip. A missing one is None.
+
+        `awaited_in` is a folder in which other hosts may yet create them. Below it, names are
+        looked for in listings, because NFS remembers for up to a minute that one was missing.
+        """
 
     @abstractmethod
     def read_from(self, path: Path, offset: int, limit: int) -> bytes:

@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from launcher.hosts.base import Dial, Host, Output, Word
@@ -37,10 +38,17 @@ class LocalHost(Host):
             errors.seek(0)
             return child.returncode, errors.read().decode(errors="replace")
 
-    def read(self, *paths: Path) -> list[bytes | None]:
+    def read(self, *paths: Path, awaited_in: Path | None = None) -> list[bytes | None]:
+        listing = cache(os.listdir)
+
+        def is_listed(path: Path) -> bool:
+            if awaited_in not in path.parents:
+                return True
+            return is_listed(path.parent) and path.name in listing(path.parent)
+
         def contents(path: Path) -> bytes | None:
             try:
-                return path.read_bytes()
+                return path.read_bytes() if is_listed(path) else None
             except (FileNotFoundError, NotADirectoryError):
                 return None
 

@@ -16,10 +16,18 @@ from pathlib import Path
 from launcher.errors import SshError
 from launcher.hosts.base import Dial, Host, Output, T, Word
 from launcher.hosts.openssh import Connection, ConnectionLost
+from launcher.util.paths import shipped
 from launcher.util.retry import Retrying
 
 _SHELL_START_SECONDS = 90
 _READ_TIMEOUT_SECONDS = 180
+# Prints each file, then + or - for whether it was there, and then the mark.
+_READ_FILES = """mark=$1 top=$2
+is_listed() { [[ -z $top || $1 != "$top"/* ]] || { is_listed "${1%/*}" && exists "$1"; }; }
+for f in "${@:3}"; do
+  is_listed "$f" && [ -f "$f" ] && cat "$f" && printf + || printf -
+  printf "$mark"
+done"""
 # Joins stdin and stdout to a TCP port, and ends when either side does.
 RELAY = """exec 3<>"/dev/tcp/$1/$2" || exit
 { cat >&3; kill $$; } <&0 >/dev/null 2>&1 &
@@ -70,10 +78,10 @@ class SshHost(Host):
     def without_deadline(self) -> AbstractContextManager[None]:
         return self._retrying.without_deadline()
 
-    def read(self, *paths: Path) -> list[bytes | None]:
+    def read(self, *paths: Path, awaited_in: Path | None = None) -> list[bytes | None]:
         mark = secrets.token_hex(16)
-        script = f'for f; do [ -f "$f" ] && cat "$f" && printf + || printf -; printf {mark}; done'
-        parts = self.check_output(script, *paths).split(mark.encode())[:-1]
+        script = (shipped("scripts") / "exists.sh").read_text() + _READ_FILES
+        parts = self.check_output(script, mark, awaited_in or "", *paths).split(mark.encode())[:-1]
         return [part[:-1] if part.endswith(b"+") else None for part in parts]
 
     def read_from(self, path: Path, offset: int, limit: int) -> bytes:

@@ -9,8 +9,6 @@ from launcher.state.model import Ending, EndReason
 from launcher.state.store import ClusterStore
 from launcher.util.units import show_size, show_time
 
-_FIRST_SIGNAL_CODE = 128
-
 
 def ending_of(store: ClusterStore, outcome: Outcome, job: JobState) -> Ending:
     plan = store.plan
@@ -27,10 +25,11 @@ def ending_of(store: ClusterStore, outcome: Outcome, job: JobState) -> Ending:
     end_reason = "walltime" if outcome.kind == "walltime" else job.end_reason
     note = ""
     # A cluster can outlive a task that was killed for memory, and then end for another cause.
-    exited_by_itself = outcome.kind == "exited" and outcome.code < _FIRST_SIGNAL_CODE
-    if end_reason == "memory" and (exited_by_itself or outcome.kind == "stopped"):
+    if end_reason == "memory" and (outcome.exited_by_itself or outcome.kind == "stopped"):
         end_reason = None
         note = "a process of this job was killed for using too much memory"
+    if outcome.exited_by_itself:  # the scheduler acted later, while the nodes cleared up
+        end_reason = None
     if outcome.kind == "stopped" and end_reason in (None, "cancelled"):
         if plan.command:
             return Ending("stopped", "down", FAILURE_CODE, "was stopped before its command ended")
@@ -53,6 +52,8 @@ def ending_of(store: ClusterStore, outcome: Outcome, job: JobState) -> Ending:
 
 
 def _node_at_fault(store: ClusterStore, outcome: Outcome, job: JobState) -> str:
+    if job.failed_node and outcome.kind != "exited":
+        return job.failed_node
     # A scheduler signals every node at once, so the one that says so first is not to blame.
     is_first_witness = job.end_reason and outcome.kind not in ("failed", "lost")
     if outcome.rank is None or is_first_witness:
@@ -77,4 +78,4 @@ def _explain(store: ClusterStore, end_reason: EndReason, node: str) -> str:
         case "preempted":
             return "was preempted by another job"
         case "node-failure":
-            return f"lost {node or 'a node'}\n{store.job_log_tail(5)}"
+            return f"lost {node or 'a node'}, which the scheduler found to be down"

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
-from launcher.backends.base import JobState, ScalingProgress
+from launcher.backends.base import ForeignJobError, JobState, ScalingProgress
 from launcher.backends.registry import get_backend
 from launcher.errors import FAILURE_CODE, SchedulerError
 from launcher.lifecycle.ending import ending_of
 from launcher.node.attempt import Outcome
-from launcher.state.model import AttemptState, Ending, Ready, State, Status
+from launcher.state.model import AttemptState, Ending, EndReason, Ready, State, Status
 from launcher.state.store import ClusterStore
 
 # The plan is saved just before its job is submitted, and a scheduler can be slow to answer.
@@ -67,9 +67,14 @@ def describe(
     ready = known.ready or Ready()
     restarts = tuple(_restart_events(store)) if attempt else ()
     departures = tuple(f"{node.name} {node.why}" for node in known.members.left)
+    backend = get_backend(plan.backend)
+    max_restarts = plan.max_restarts
+    if attempt and not ending:
+        # The client that queues them may have been refused, or interrupted.
+        max_restarts = store.attempt_number - 1 + backend.queued_restarts(store)
     scaling = ScalingProgress()
     if known.ready:
-        scaling = get_backend(plan.backend).scaler(store).progress(known.members)
+        scaling = backend.scaler(store).progress(known.members)
     return Status(
         name=plan.name,
         site=plan.site,
@@ -88,7 +93,7 @@ def describe(
         output=str(store.attempt.output),
         ssh=store.ssh,
         attempt=store.attempt_number,
-        max_restarts=plan.max_restarts,
+        max_restarts=max_restarts,
         idle_timeout=plan.idle_timeout,
         deadline=ready.deadline,
         warned=known.warned,
@@ -98,17 +103,45 @@ def describe(
 
 
 def poll(store: ClusterStore) -> JobState:
-    """The scheduler's answer, allowing for a job that is still being submitted."""
+    """The scheduler's answer, allowing for a job that is still being submitted.
+
+    A job that can never start is withdrawn.
+    """
+    backend = get_backend(store.plan.backend)
     try:
-        job = get_backend(store.plan.backend).poll(store)
+        job: JobState = backend.poll(store)
+    except ForeignJobError as error:
+        if not _files_show_end(store, error.end_reason, needs_clean_up=False):
+            raise
+        return JobState("ended", end_reason=error.end_reason)
     except SchedulerError:
-        if not store.read_state().finished:
+        if not _files_show_end(store, None, needs_clean_up=True):
             raise
         return JobState("ended")
+    if job.unschedulable:
+        message = f"can never run, so its job was withdrawn\n{job.pending_reason or job.reason}"
+        store.set_outcome_if_unset(Outcome("refused", FAILURE_CODE, message=message))
+        backend.cancel(store)
     is_unknown = job.state == "ended" and not store.allocation() and not store.read_state().outcome
     if is_unknown and store.plan.age() < _SUBMIT_SECONDS:
         return JobState("queued", "being submitted")
     return job
+
+
+def _files_show_end(
+    store: ClusterStore, end_reason: EndReason | None, needs_clean_up: bool
+) -> bool:
+    """Whether the cluster's own files say how it ended, for when its scheduler cannot."""
+    attempt = store.read_state()
+    kind = attempt.outcome.kind if attempt.outcome else None
+    could_restart = kind in ("walltime", "lost", "signalled")
+    if could_restart and end_reason not in ("cancelled", "memory"):
+        for following in store.later_attempts()[:1]:
+            if not following.read_state().outcome:
+                return False
+    if attempt.finished or needs_clean_up:
+        return attempt.finished
+    return bool(end_reason) if kind == "signalled" else kind is not None
 
 
 def _state_of(attempt: AttemptState) -> State:

@@ -5,13 +5,16 @@ from __future__ import annotations
 import time
 from contextlib import closing, suppress
 
+from launcher.backends.base import ForeignJobError
 from launcher.backends.registry import get_backend
 from launcher.errors import AccessError, ClusterError, SchedulerError
 from launcher.lifecycle.head import route_to_head
-from launcher.lifecycle.reconcile import reconcile
+from launcher.lifecycle.reconcile import poll, reconcile
 from launcher.lifecycle.watch import watch
 from launcher.state.model import Status
 from launcher.state.store import ClusterStore
+from launcher.util.progress import log
+from launcher.util.retry import backoff, polling
 
 # How long a cluster has to stop by itself, then to obey a cancel, and then a forced one.
 _GENTLE_SECONDS = 75
@@ -22,6 +25,9 @@ _FORCE_SECONDS = 120
 def stop(store: ClusterStore, force: bool) -> Status:
     """Returns once the nodes are released. With `force`, the head is not asked first."""
     status = reconcile(store)
+    foreign = _foreign_job_error(store) if status.state == "unknown" else None
+    if foreign:
+        return _stop_through_files(store, force, foreign)
     if not status.ending:
         status = _stop_main_job(store, force)
     get_backend(store.plan.backend).scaler(store).await_stopped()
@@ -47,6 +53,35 @@ def _stop_main_job(store: ClusterStore, force: bool) -> Status:
         return _await_ending(store, _CANCEL_SECONDS)
     backend.cancel(store, force=True)
     return _await_ending(store, _FORCE_SECONDS)
+
+
+def _foreign_job_error(store: ClusterStore) -> ForeignJobError | None:
+    with suppress(SchedulerError):
+        try:
+            poll(store)
+        except ForeignJobError as error:
+            return error
+    return None
+
+
+def _stop_through_files(store: ClusterStore, force: bool, foreign: ForeignJobError) -> Status:
+    """Stops a cluster whose scheduler cannot be reached from here. Its nodes see the request."""
+    name = store.plan.name
+    has_started = store.read_state().started
+    if not has_started and not force:
+        raise ClusterError(
+            f"{name} cannot be cancelled from here",
+            detail=foreign.message,
+            hint="run this where it was started; or --force, so that it ends as soon as it starts",
+        )
+    store.request_stop()
+    for _ in polling(backoff(0.1, 1.5, 2), 0 if force else _GENTLE_SECONDS):
+        if store.read_state().finished:
+            break
+    else:
+        log.warning("%s is marked as stopped, but no job was cancelled: %s", name, foreign.message)
+        store.write_file(store.attempt.finished, b"")
+    return reconcile(store)
 
 
 def _ask_head_to_stop(store: ClusterStore) -> bool:

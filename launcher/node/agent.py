@@ -12,6 +12,7 @@ from typing import Callable
 from .attempt import FAILURE_CODE, Outcome, OutcomeKind
 from .children import TICK, Children, is_alive
 from .context import NodeContext, NodeError, NodeLostError, log
+from .liveness import AwakeClock, start_heartbeat
 from .ray_node import RayNode
 from .schema import NodeFacts
 from .storage import StorageCheck
@@ -36,7 +37,9 @@ class Agent:
         self.env: dict[str, str] = {}
         self.phase = "starting"
         self.signalled = False
-        self._start_deadline = time.monotonic() + context.plan["start_timeout"]
+        self.clock = AwakeClock()
+        self.late_rank: int | None = None  # another node that this one gave up waiting for
+        self._daemons_last_ran = 0.0
         self._next_poll = 0.0
 
     def run(self) -> None:
@@ -46,6 +49,9 @@ class Agent:
     def before_ray_stops(self) -> None:
         """Does the part of the shutdown that needs Ray to be running."""
 
+    def after_children_end(self) -> None:
+        """Does the part of the shutdown that needs every child process to have ended."""
+
     def check_health(self) -> None:
         """Raises if anything that the cluster depends on has ended."""
         if self.signalled:
@@ -53,6 +59,7 @@ class Agent:
         if not is_alive(self.context.script_pid):
             raise NodeLostError("the node was lost: its script was killed")
         self.ray.check()
+        self._check_for_frozen_daemon()
         self.storage_check.check()
 
     def report(self, outcome: Outcome) -> None:
@@ -63,6 +70,7 @@ class Agent:
         """Runs the node to its end, reports the outcome, and ends every child process."""
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
             signal.signal(number, self._on_signal)
+        start_heartbeat(self.context.socket_dir / "heartbeat")
         outcome = self._run_to_end()
         try:
             if outcome:
@@ -72,6 +80,7 @@ class Agent:
             self.before_ray_stops()
         finally:
             self.children.end_all(grace=1.5)
+            self.after_children_end()
             self.ray.log_copy.copy_new()
 
     def _run_to_end(self) -> Outcome | None:
@@ -94,7 +103,7 @@ class Agent:
         except NodeLostError as error:
             return self.outcome("lost", str(error))
         except (NodeError, OSError) as error:
-            return self.outcome("failed", str(error))
+            return self.outcome("failed", str(error), self.late_rank)
         except Exception:
             return self.outcome("failed", f"a bug in launcher's agent\n{traceback.format_exc()}")
         return None
@@ -114,7 +123,7 @@ class Agent:
             self.check_health()
             if condition():
                 return
-            if late and time.monotonic() > self._start_deadline:
+            if late and self.clock.read() > self.context.plan["start_timeout"]:
                 raise NodeError(
                     f"after {self.context.plan['start_timeout']} s, "
                     f"{late if isinstance(late, str) else late()}\n"
@@ -135,6 +144,16 @@ class Agent:
     def facts(self) -> NodeFacts:
         notices = self.context.folder / "notices"
         return self.ray.facts(notices.read_text().splitlines() if notices.exists() else [])
+
+    def _check_for_frozen_daemon(self) -> None:
+        now = self.clock.read()
+        if now < self._daemons_last_ran + 1:
+            return
+        frozen = self.ray.stopped_daemon()
+        if not frozen:
+            self._daemons_last_ran = now
+        elif now > self._daemons_last_ran + self.context.plan["lost_timeout"]:
+            raise NodeLostError(f"the node was lost: Ray's {frozen} is frozen")
 
     def _on_signal(self, *_: object) -> None:
         self.signalled = True

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, cast
 FAILURE_CODE = 125
 RESERVE = 4096  # bytes that `up` sets aside, so that an outcome can be written on a full disk
 AGAIN_CODE = 75  # EX_TEMPFAIL: a command that was warned of the walltime asks for a restart
+_FIRST_SIGNAL_CODE = 128
 
 OutcomeKind = Literal[
     "exited",  # the command exited
@@ -32,6 +33,11 @@ class Outcome(NamedTuple):
     phase: str = "-"
     rank: int | None = None
     message: str = ""
+
+    @property
+    def exited_by_itself(self) -> bool:
+        """Whether the command exited, and no signal made it."""
+        return self.kind == "exited" and self.code < _FIRST_SIGNAL_CODE
 
 
 class Attempt:
@@ -75,10 +81,9 @@ class Attempt:
             return f"node {rank}"
 
     def outcome(self) -> Outcome | None:
-        try:
-            return self.parse_outcome(self.outcome_file.read_bytes())
-        except FileNotFoundError:
+        if not has_appeared(self.outcome_file):
             return None
+        return self.parse_outcome(self.outcome_file.read_bytes())
 
     def parse_outcome(self, text: bytes) -> Outcome:
         """Parses an outcome file. A damaged one counts as a failure; an unknown kind is kept."""
@@ -118,6 +123,14 @@ class Attempt:
                 temporary.replace(self.outcome_file)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def has_appeared(path: Path) -> bool:
+    """Returns whether a file that another host creates is there yet. See scripts/exists.sh."""
+    try:
+        return path.name in os.listdir(path.parent)
+    except FileNotFoundError:
+        return False
 
 
 def publish(path: Path, value: object) -> None:

@@ -99,11 +99,20 @@ class Children:
 
 
 def is_alive(pid: int) -> bool:
+    return _state_of(pid) not in (b"Z", b"")
+
+
+def is_stopped(pid: int) -> bool:
+    """Returns whether a signal has stopped the process. One that a debugger holds is not."""
+    return _state_of(pid) == b"T"
+
+
+def _state_of(pid: int) -> bytes:
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
-            return file.read().rpartition(b")")[2].split()[0] != b"Z"
+            return file.read().rpartition(b")")[2].split()[0]
     except (FileNotFoundError, ProcessLookupError):
-        return False
+        return b""
 
 
 def processes_handling(number: int, root: int) -> list[int]:

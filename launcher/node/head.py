@@ -18,6 +18,7 @@ from .constants import RELEASED
 from .context import NodeContext, NodeError, log, ray_version
 from .limits import IdleTimeout, Lease, Walltime
 from .members import Member, Members
+from .output_pipe import OutputPipe
 from .ray_client import ClientServer
 from .ray_node import agent_command
 from .schema import ListedNode, MemberList, Ready
@@ -34,6 +35,7 @@ class Head(Agent):
         self._own_entry: ListedNode  # set once the cluster is ready
         self._published_list: MemberList | None = None
         self._command: Child | None = None
+        self._outputs: list[OutputPipe] = []
         self._stop_requested = False
         self._walltime = Walltime(context)
         self._idle_timeout = IdleTimeout(context, self.children)
@@ -92,6 +94,13 @@ class Head(Agent):
         members = self._members.all()
         self.children.wait(lambda: self.signalled or all(m.gone for m in members), 10)
 
+    def after_children_end(self) -> None:
+        self._flush_outputs()
+
+    def _flush_outputs(self) -> None:
+        for output in self._outputs:
+            output.flush()
+
     def start_lease(self) -> Lease:
         """Starts watching the lease file. The owner only touches it, which works on a full disk."""
         seconds = self.context.plan["lease"]
@@ -134,6 +143,7 @@ class Head(Agent):
     def describe_late_workers(self) -> str:
         absent = [rank for rank in self._worker_ranks if not self._members.get(rank)]
         late = absent or self.unready_ranks()
+        self.late_rank = next(iter(late), None)
         return "these have not joined: " + ", ".join(map(self.attempt.node_name, late))
 
     def _publish_ready(self) -> None:
@@ -164,7 +174,8 @@ class Head(Agent):
 
     def _run_command(self) -> int:
         argv = self.context.plan["command"]
-        with self.attempt.stdout.open("ab") as out, self.attempt.stderr.open("ab") as err:
+        self._outputs = [OutputPipe(self.attempt.stdout), OutputPipe(self.attempt.stderr)]
+        with self._outputs[0].writer as out, self._outputs[1].writer as err:
             try:
                 command = self.children.spawn(
                     argv, env=self.env, stdin=subprocess.DEVNULL, stdout=out, stderr=err
@@ -175,6 +186,7 @@ class Head(Agent):
                 return code
         self._command = command
         self.wait_for(lambda: command.code is not None)
+        self._flush_outputs()
         assert command.code is not None
         return command.code
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from . import network
 from .attempt import load, tail
-from .children import Child, Children
+from .children import Child, Children, is_stopped
 from .context import NodeContext, NodeError, NodeLostError, log, ray_release
 from .log_copy import LogCopy
 from .schema import NodeFacts, RayShare, StartRequest
@@ -129,6 +129,10 @@ class RayNode:
 
     def has_ended(self) -> bool:
         return any(child.code is not None for child in self._daemons.values())
+
+    def stopped_daemon(self) -> str:
+        """Returns the name of a daemon that a signal has stopped, or ""."""
+        return next((name for name, child in self._daemons.items() if is_stopped(child.pid)), "")
 
     @property
     def dashboard(self) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hmac
 import json
 import os
+import select
 import socket
 import struct
 import threading
@@ -16,6 +17,7 @@ CHUNK = 1 << 16
 _HEADER = struct.Struct("!BI")
 _LARGEST_FRAME = 1 << 24
 _NONCE_BYTES = 32
+_SLICES = 10
 
 
 def dial(address: str, port: int) -> socket.socket:
@@ -50,6 +52,7 @@ class Link:
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._sending = threading.Lock()
         self._answers_heartbeats = False
+        self._patience: float | None = None  # the seconds of silence after which receiving fails
 
     @classmethod
     def to_head(
@@ -74,7 +77,7 @@ class Link:
 
         The key is never sent. Each proof includes its sender's role, so it cannot be echoed back.
         """
-        self.socket.settimeout(20)
+        self._set_timeout(20)
         ours = os.urandom(_NONCE_BYTES)
         self.socket.sendall(ours)
         theirs = self._read(_NONCE_BYTES)
@@ -82,7 +85,7 @@ class Link:
         expected = hmac.digest(key.encode(), other_role + ours + theirs, "sha256")
         if not hmac.compare_digest(self._read(len(expected)), expected):
             raise ConnectionError("the other end does not hold this cluster's key")
-        self.socket.settimeout(None)
+        self._set_timeout(None)
 
     def send(self, kind: int, data: bytes = b"") -> None:
         with self._sending:
@@ -111,7 +114,7 @@ class Link:
 
         It needs no thread, which suits the head with its many connections.
         """
-        self.socket.settimeout(timeout)
+        self._set_timeout(timeout)
         self._answers_heartbeats = True
 
     def send_heartbeats(self, timeout: float) -> None:
@@ -123,7 +126,7 @@ class Link:
                 while not threading.Event().wait(timeout / 10):
                     self.send(HEARTBEAT)
 
-        self.socket.settimeout(timeout)
+        self._set_timeout(timeout)
         threading.Thread(target=beat, daemon=True).start()
 
     def close(self) -> None:
@@ -131,9 +134,25 @@ class Link:
             self.socket.shutdown(socket.SHUT_RDWR)
         self.socket.close()
 
+    def _set_timeout(self, seconds: float | None) -> None:
+        self.socket.settimeout(seconds)
+        self._patience = seconds
+
+    def _await_data(self, seconds: float) -> None:
+        """Waits in slices, so that the time for which a job is suspended counts as only one."""
+        readable = select.poll()
+        try:
+            readable.register(self.socket, select.POLLIN)
+        except ValueError:
+            raise ConnectionError("the connection closed") from None
+        if not any(readable.poll(1000 * seconds / _SLICES) for _ in range(_SLICES)):
+            raise TimeoutError("timed out")
+
     def _read(self, size: int) -> bytes:
         data = bytearray()
         while len(data) < size:
+            if self._patience:
+                self._await_data(self._patience)
             chunk = self.socket.recv(size - len(data))
             if not chunk:
                 raise ConnectionError("the connection closed")

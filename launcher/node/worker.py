@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from . import network
 from .agent import Agent, AttemptEnded
-from .attempt import Attempt, Outcome, load
+from .attempt import Attempt, Outcome, has_appeared, load
 from .constants import DRAINED
 from .context import NodeContext, NodeError, log
 from .ray_node import agent_command
@@ -101,24 +101,28 @@ class Worker(Agent):
         began = time.monotonic()
         due = 0.0
 
-        def has_appeared() -> bool:
+        def is_published() -> bool:
             nonlocal due
             now = time.monotonic()
             if now < due:
                 return False
             due = now + min((now - began) / 4, 2)
-            return self.context.head_attempt.head.exists()
+            return has_appeared(self.context.head_attempt.head)
 
-        self.wait_for(has_appeared, "the head has not appeared")
+        self.wait_for(is_published, self._describe_late_head)
+
+    def _describe_late_head(self) -> str:
+        self.late_rank = 0
+        return "the head has not appeared"
 
     def _connect(self, seconds: float) -> Link:
-        give_up = time.monotonic() + seconds
+        give_up = self.clock.read() + seconds
         while True:
             try:
                 head = load(self.context.head_attempt.head)
                 return Link.to_head(head, self.context.secrets["key"])
             except OSError as error:
-                if time.monotonic() > give_up:
+                if self.clock.read() > give_up:
                     raise NodeError(
                         f"cannot reach the head: {error}\n"
                         "try: name the nodes' common network as `interface` in the site profile"

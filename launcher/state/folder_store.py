@@ -72,7 +72,7 @@ class FolderStore(ClusterStore):
         return found
 
     def read_files(self, *files: Path) -> list[bytes | None]:
-        return self.host.read(*files)
+        return self.host.read(*files, awaited_in=self.folder)
 
     def write_file(self, file: Path, data: bytes) -> None:
         self.host.write(file, data)
@@ -100,10 +100,9 @@ class FolderStore(ClusterStore):
 
     def save_allocation(self, allocation: Allocation) -> None:
         if self.plan.queued:
-            # The job script cancels queued jobs by this plain copy of the id.
-            self.write_file(
-                self._allocation_file.with_suffix(".id"), f"{allocation.job}\n".encode()
-            )
+            # The job script cancels queued jobs by this plain copy of their id and name.
+            line = f"{allocation.job} {self.job_plan.job_name}\n"
+            self.write_file(self._allocation_file.with_suffix(".id"), line.encode())
         super().save_allocation(allocation)
 
     def renew_lease(self) -> None:

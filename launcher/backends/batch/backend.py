@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from launcher.backends.base import Backend, NameCheck, Scaler
+from launcher.backends.base import Backend, ForeignJobError, NameCheck, Scaler
 from launcher.backends.batch.scaler import BatchScaler
 from launcher.backends.batch.scheduler import BatchJob, Scheduler
 from launcher.config.plan import Mount, Plan
@@ -52,7 +52,10 @@ class FolderBackend(Backend[FolderStore]):
 
     def job_script(self, store: FolderStore, site: Site) -> str:
         job = BatchJob.of(store)
-        set_up = filter(None, (site.load_modules_command(), site.prologue.strip("\n")))
+        set_up = list(filter(None, (site.load_modules_command(), site.prologue.strip("\n"))))
+        if set_up:
+            watchdog = shlex.join(["bash", str(job.runtime / "watch-set-up.sh"), str(job.folder)])
+            set_up.insert(0, f"{watchdog} $$ & disown")
         start = ["exec", "bash", str(job.runtime / "job.sh"), str(job.folder)]
         fan_out = self.fan_out(job, job.runtime / "node.sh", store.first_slot)
         last = f"{shlex.join(start)} \\\n  {shlex.join(fan_out)}\n"
@@ -88,7 +91,7 @@ class FolderBackend(Backend[FolderStore]):
         settings: Mapping[str, str | int] = {}
         if self.scheduler and self.caps.queued:
             settings = self.scheduler.shell_settings(site)
-        return create_folder(draft, require_free_name, self.job_script, settings)
+        return create_folder(draft, require_free_name, self.job_script, settings, self.scheduler)
 
     def submit(self, store: FolderStore) -> None:
         allocation = self.start_job(store)
@@ -108,6 +111,20 @@ class FolderBackend(Backend[FolderStore]):
         """The site's profile as it was when the cluster was started."""
         tables = {self.scheduler.name: self.scheduler.Rules} if self.scheduler else {}
         return parse_json(store.read_cached(store.profile_file)[0], with_rules(tables))
+
+    def require_own_scheduler(self, store: FolderStore) -> None:
+        """Raises ForeignJobError unless the scheduler that answers is the one that took the job."""
+        assert self.scheduler
+        title = self.scheduler.title
+        recorded = store.plan.scheduler
+        site = self.saved_profile(store)
+        if not recorded or not site:
+            raise ForeignJobError(
+                f"this {title} does not know its job, and its record names no scheduler"
+            )
+        answering = self.scheduler.identify(store.host, site)
+        if answering != recorded:
+            raise ForeignJobError(f"its job belongs to {title} {recorded}, and this is {answering}")
 
     def scaler(self, store: FolderStore) -> Scaler:
         return BatchScaler(store, self)

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from msgspec.structs import replace
 
 from launcher.backends.base import NameCheck
+from launcher.backends.batch.scheduler import Scheduler
+from launcher.backends.batch.submission import identity_of
 from launcher.build.artifact import Artifact
 from launcher.config.plan import now
 from launcher.config.platform import ACCELERATORS
@@ -30,6 +32,7 @@ def create_folder(
     require_free_name: NameCheck,
     job_script: Callable[[FolderStore, Site], str],
     hook_settings: Mapping[str, str | int],
+    scheduler: Scheduler | None,
 ) -> FolderStore:
     """Builds and sends what is missing, and then makes the folder in one step."""
     site = draft.request.site
@@ -48,6 +51,7 @@ def create_folder(
     plan = replace(
         draft.plan,
         created=now(),
+        scheduler=identity_of(scheduler, host, site),
         ray=artifact.manifest.ray,
         python=artifact.manifest.python,
         workdir=str(workdir_in_place or FolderStore(folder).working_copy),
@@ -62,12 +66,16 @@ def create_folder(
         "plan.json": encode_json(plan),
         store.profile_file.name: encode_json(site),
         "output/": b"",
+        "allocations/": b"",
     }
     if plan.lease:
         files["lease"] = b""
     for attempt in [store, *store.later_attempts()]:
         files[str(attempt.script.relative_to(folder))] = os.fsencode(job_script(attempt, site))
         files[str(attempt.attempt.reserve.relative_to(folder))] = b" " * RESERVE
+        # Clients read these before the job writes them, and NFS would remember their absence.
+        for log in (attempt.attempt.stdout, attempt.attempt.stderr, attempt.attempt.job_log):
+            files[str(log.relative_to(folder))] = b""
 
     # Making the folder is what takes the name: of two who try at once, one fails.
     if not transfer.install(host, folder, files, artifact.path, snapshot):
@@ -95,6 +103,8 @@ def _runtime_files(
         ray_needs_kb=RAY_NEEDS // 1024,
         store_needs_kb=2 * SMALLEST_STORE // 1024,
         queued="1" if plan.queued else "",
+        start_timeout=plan.start_timeout,
+        lost_timeout=plan.lost_timeout,
         shared_folder="" if plan.one_host else store.folder,
         **hook_settings,
     )

@@ -45,7 +45,11 @@ class ExistingAllocationBackend(FolderBackend):
         return process.start(store, environment, store.plan.resources.within)
 
     def poll(self, store: FolderStore) -> JobState:
-        return self._in_allocation.poll(store, process.is_running(store))
+        job = self._in_allocation.poll(store, process.is_running(store))
+        # The user's job has no name of ours, and another cluster may have a host of the same name.
+        if job.state == "ended" and not store.read_state().finished:
+            self.require_own_scheduler(store)
+        return job
 
     def cancel(self, store: FolderStore, force: bool = False) -> None:
         self._in_allocation.cancel(store)

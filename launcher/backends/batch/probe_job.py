@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from launcher.backends.base import JobState
 from launcher.backends.batch.scheduler import BatchJob, Scheduler
-from launcher.backends.batch.submission import find_job_id
+from launcher.backends.batch.submission import find_job_id, identity_of, submit_job
 from launcher.config.plan import Plan
 from launcher.diagnostics.checklist import Finding
 from launcher.diagnostics.context import CheckContext
@@ -105,7 +105,12 @@ class ProbeJob:
             available = (partition.max_nodes or 2) if plan.queued else nodes
             nodes = min(2, available)
         resources = replace(plan.resources, nodes=nodes, time=_WALLTIME)
-        return replace(plan, job_name=f"doctor.{secrets.token_hex(4)}", resources=resources)
+        return replace(
+            plan,
+            job_name=f"doctor.{secrets.token_hex(4)}",
+            resources=resources,
+            scheduler=identity_of(self._scheduler, self._host, self._context.site),
+        )
 
     def _files(self, job: BatchJob) -> dict[str, bytes]:
         site = self._context.site
@@ -211,15 +216,14 @@ def _run_in_queue(scheduler: Scheduler, job: BatchJob) -> tuple[str, JobState]:
 
 def _submit(scheduler: Scheduler, job: BatchJob) -> str:
     try:
-        scheduler.submit(job)
+        return submit_job(scheduler, job)
     except RequestError as error:
         message = f"{scheduler.title} refuses it for {job.plan.resources}"
         hint = scheduler.fix_for_refusal(error.detail)
         raise RequestError(message, detail=error.detail, hint=hint) from None
-    job_id = find_job_id(scheduler, job)
-    if not job_id:
-        raise SchedulerError(f"{scheduler.title} did not say whether it took the job")
-    return job_id
+    except SchedulerError as error:
+        message = f"{scheduler.title} did not say whether it took the job"
+        raise SchedulerError(message, detail=error.detail) from None
 
 
 def _await_end(scheduler: Scheduler, job: BatchJob, job_id: str) -> JobState:

@@ -7,10 +7,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.backends.base import JobState, NodeShell
+from launcher.backends.base import ForeignJobError, JobState, NodeShell
 from launcher.backends.batch.backend import FolderBackend
 from launcher.backends.batch.scheduler import BatchJob, Scheduler, capabilities_of
-from launcher.backends.batch.submission import await_answer, find_job_id, require_submit_program
+from launcher.backends.batch.submission import (
+    await_answer,
+    find_job_id,
+    require_submit_program,
+    submit_job,
+)
 from launcher.backends.batch.worker_job import worker_jobs_of
 from launcher.config.plan import Resources
 from launcher.config.request import Request
@@ -66,13 +71,7 @@ class QueuedBackend(FolderBackend):
         earlier = (store.at_attempt(n).allocation() for n in range(1, store.attempt_number))
         after = [allocation.job for allocation in earlier if allocation]
         job = dataclasses.replace(BatchJob.of(store), after=after)
-        self.scheduler.submit(job)
-        job_id = self._job_id(store)
-        if not job_id:
-            raise SchedulerError(
-                f"{title} did not say whether it took the job",
-                hint=f"launcher status {store.plan.name}, in a minute",
-            )
+        job_id = submit_job(self.scheduler, job)
         first_word = None if after else self.scheduler.confirm(job, job_id)
         if first_word and first_word.unschedulable:
             self.cancel(store)
@@ -84,26 +83,43 @@ class QueuedBackend(FolderBackend):
         return Allocation(job_id)
 
     def poll(self, store: FolderStore) -> JobState:
-        return self.scheduler.poll(BatchJob.of(store), self._job_id(store))
+        job_id = self._job_id(store)
+        job = self.scheduler.poll(BatchJob.of(store), job_id)
+        try:
+            if job.found == "another":
+                raise ForeignJobError(f"job {job_id} of this {self.scheduler.title} is not its job")
+            if job.found == "none":
+                self.require_own_scheduler(store)
+        except ForeignJobError as error:
+            error.end_reason = job.end_reason
+            raise
+        return job
 
     def cancel(self, store: FolderStore, force: bool = False) -> None:
         job = BatchJob.of(store)
         if not store.allocation():
             await_answer(job)
         job_id = self._job_id(store)
-        if job_id:
+        if job_id and self.scheduler.poll(job, job_id).found == "ours":
             self.scheduler.cancel(job, job_id, force)
+        job.host.shell('rm -f "$1"', job.variables)
 
     def schedule_restart(self, store: FolderStore, end_reason: EndReason | None) -> bool:
         if end_reason not in _RESTART_CAUSES or store.attempt_number > store.plan.max_restarts:
             return False
-        next_submission = store.later_attempts()[0].submission
-        if not store.host.glob(next_submission.parent, next_submission.name):
+        if not self.queued_restarts(store):
             return False
         # The job may have been killed before it could decide this, so the same code is run here.
         script = 'source "$1/restart.sh" && goes_again "$2" "$3"'
         cause = _RESTART_CAUSES[end_reason]
         return not store.host.shell(script, store.runtime, store.attempt.folder, cause).code
+
+    def queued_restarts(self, store: FolderStore) -> int:
+        later = store.later_attempts()
+        if all(attempt.allocation() for attempt in later[-1:]):
+            return len(later)
+        submissions = store.host.glob(store.submission.parent, "*.submit")
+        return sum(attempt.submission in submissions for attempt in later)
 
     def withdraw_queued_jobs(self, store: FolderStore) -> None:
         # The last restart goes first, or it would be free to start.
@@ -127,6 +143,9 @@ class QueuedBackend(FolderBackend):
                     queued = counted(later.attempt_number - 2, "restart")
                     cause = error.detail or error.message
                     log.warning("only %s could be queued: %s", queued, cause)
+                return
+            except SchedulerError as error:  # the first job is in the queue, and must be followed
+                log.warning("a restart may not have been queued: %s", error.detail)
                 return
 
     def _job_id(self, store: FolderStore) -> str:

@@ -67,6 +67,8 @@ class BatchScaler(Scaler):
             )
         site = self._runner.saved_profile(store)
         assert site
+        if plan.queued:  # its nodes must come from the scheduler that has the head
+            self._runner.poll(store)
         others = worker_jobs_of(store)
         first_slot = self._first_free_slot(members, others)
         self._require_fit(site, count if plan.queued else first_slot + count)

@@ -115,17 +115,25 @@ class Scheduler(Protocol):
         If the answer is unclear, it returns, and the job is looked for by its name.
         """
 
-    def find_by_name(self, host: Host, job_name: str) -> str:
-        """The id of the user's job of this name, or an empty string if there is none."""
+    def find_by_name(self, job: BatchJob) -> str:
+        """The id of the user's job that has this one's name, or else an empty string."""
 
     def poll(self, job: BatchJob, job_id: str) -> JobState:
-        """The job's state. It has ended if the scheduler has forgotten it, or `job_id` is empty.
+        """The job's state. Raises SchedulerError if the scheduler does not answer.
 
-        Raises SchedulerError if the scheduler does not answer.
+        If there is no such job, or `job_id` is empty, the state is `ended` and `found` is `none`.
+        If the job of that id has another name, `found` is `another`.
         """
 
     def cancel(self, job: BatchJob, job_id: str, force: bool) -> None:
         """Ends the job. One that has ended already is no error."""
+
+    def identify(self, host: Host, site: Site) -> str:
+        """Names the cluster that takes jobs from `host`, as no other cluster would be named.
+
+        Clusters can share their files and repeat each other's job ids. So a job that the
+        scheduler does not know has ended only if this is the name that was saved with it.
+        """
 
     def resolve_resources(self, request: Request) -> Resources:
         return fit(request)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 
 from launcher.backends.batch.scheduler import BatchJob, Scheduler
 from launcher.config.request import Request
-from launcher.errors import RequestError
-from launcher.hosts import CommandResult
+from launcher.errors import RequestError, SchedulerError
+from launcher.hosts import CommandResult, Host
+from launcher.sites import Site
+from launcher.util.retry import backoff, polling
 
 _AWAIT_ANSWER = "while [[ -d $1 && ! -e $1/code ]] && ((++tries < 650)); do sleep 0.2; done"
 
@@ -16,8 +19,33 @@ def find_job_id(scheduler: Scheduler, job: BatchJob) -> str:
     """The id in the submit command's answer, or else that of the job with this unique name."""
     answer = job.host.read(job.submission / "stdout")[0] or b""
     ids = re.findall(scheduler.job_id_pattern, answer.decode(errors="replace"), re.MULTILINE)
-    ids = ids or scheduler.find_by_name(job.host, job.plan.job_name).split()
+    ids = ids or scheduler.find_by_name(job).split()
     return str(ids[-1]) if ids else ""
+
+
+def submit_job(scheduler: Scheduler, job: BatchJob) -> str:
+    """Submits the job and returns its id. Only a RequestError means that there is no job."""
+    try:
+        scheduler.submit(job)
+    except RequestError:
+        # Whatever the words of the error, a job that is in the queue has not been refused.
+        with suppress(SchedulerError):
+            if job_id := find_job_id(scheduler, job):
+                return job_id
+        raise
+    silence = ""
+    for _ in polling(backoff(1, 2, 15), job.plan.lost_timeout):
+        try:
+            if job_id := find_job_id(scheduler, job):
+                return job_id
+        except SchedulerError as error:
+            silence = f"{error.message}: {error.detail}"
+    name = job.plan.name
+    raise SchedulerError(
+        f"{scheduler.title} did not say whether it took the job, so {name} may be running",
+        detail=f"{job.host.tail(job.submission / 'stderr', 5)}\n{silence}",
+        hint=f"launcher status {name}, or launcher down {name}, once {scheduler.title} answers",
+    )
 
 
 def await_answer(job: BatchJob) -> None:
@@ -42,3 +70,11 @@ def require_submit_program(scheduler: Scheduler, request: Request) -> None:
         f"has no {scheduler.submit_program}",
         hint="another --ssh or --site" if host.ssh else hint,
     )
+
+
+def identity_of(scheduler: Scheduler | None, host: Host, site: Site) -> str:
+    """The scheduler's name for a new plan. Without one, its job is known by its name alone."""
+    with suppress(SchedulerError):
+        if scheduler:
+            return scheduler.identify(host, site)
+    return ""

@@ -78,6 +78,8 @@ class Pbs(Scheduler):
         argv = ["bash", "-c", 'cd "$0" && exec "$@"', str(job.submission)]
         # Without -f, qsub leaves a daemon behind.
         argv += ["qsub", "-f", "-o", _OWN_OUTPUT]
+        # The name is how the job is known to be ours, so no directive may replace it.
+        argv += ["-N", job.plan.job_name]
         if job.after:
             argv += ["-W", "depend=afterany:" + ":".join(job.after)]
         result = job.submit_once(argv, without=HIDDEN_FROM_QSUB)
@@ -93,26 +95,40 @@ class Pbs(Scheduler):
                     return found
         return None
 
-    def find_by_name(self, host: Host, job_name: str) -> str:
-        result = host.run(["qselect", "-u", host.user_name(), "-N", job_name])
+    def identify(self, host: Host, site: Site) -> str:
+        result = host.run(["qstat", "-Bf"])
+        server = re.search(r"^Server: (\S+)", result.text, re.MULTILINE)
+        if not server:
+            raise SchedulerError("qstat failed", detail=result.error_text)
+        return server[1]
+
+    def find_by_name(self, job: BatchJob) -> str:
+        result = job.host.run(["qselect", "-u", job.host.user_name(), "-N", job.plan.job_name])
         if result.code:
             raise SchedulerError("qselect failed", detail=result.error_text)
         return result.text
 
     def poll(self, job: BatchJob, job_id: str) -> JobState:
-        found = qstat.job_from(qstat.look_up(job.host, job_id) if job_id else {})
-        if found.state != "ended" or found.end_reason:
+        attributes = qstat.look_up(job.host, job_id) if job_id else {}
+        found = qstat.job_from(attributes)
+        if attributes.get("Job_Name") != job.plan.job_name:
+            found = JobState("ended", found="another" if attributes else "none")
+        if found.state != "ended" or found.end_reason not in (None, "node-failure"):
             return found
         output = job.host.tail(job.submission / _OWN_OUTPUT, 50)
         reasons = (why for sign, why in _LOGGED_REASONS.items() if re.search(sign, output))
-        return dataclasses.replace(found, end_reason=next(reasons, None))
+        failed_node = re.search(r"job killed: node \d+ \(([^.)]+)", output)
+        return dataclasses.replace(
+            found,
+            end_reason=found.end_reason or next(reasons, None),
+            failed_node=failed_node[1] if failed_node else "",
+        )
 
     def cancel(self, job: BatchJob, job_id: str, force: bool) -> None:
         options = ["-W", "force"] if force else []
         result = job.host.run(["qdel", *options, job_id])
         if result.code not in (0, qstat.FINISHED, qstat.UNKNOWN, _ALREADY_EXITING):
             raise SchedulerError("qdel failed", detail=result.error_text)
-        job.host.shell('rm -f "$1"', job.variables)
 
     def shells_in_job(self, host: Host, site: Site, job_id: str) -> Iterator[NodeShell]:
         from launcher.hosts.remote import hand_over

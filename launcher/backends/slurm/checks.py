@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from functools import partial
 
 from launcher.backends.slurm.accounts import account_of, enforced_limits, partition_of
-from launcher.backends.slurm.commands import call, hidden_from_sbatch
+from launcher.backends.slurm.commands import Client
 from launcher.backends.slurm.outage import outage
 from launcher.backends.slurm.policy import check_policy
 from launcher.backends.slurm.rules import SlurmRules
 from launcher.backends.slurm.script import directives
+from launcher.backends.slurm.variables import hidden_from_sbatch
 from launcher.diagnostics.checklist import Finding, NamedCheck, fix_for
 from launcher.diagnostics.context import CheckContext
 
@@ -46,7 +47,7 @@ def check_scheduler(context: CheckContext) -> Finding:
         fix = "wait, or see the site's status page; `scontrol ping` shows when it is back"
         message = re.sub(r"(?m)^\*.*", "", result.error_text)
         return Finding("failed", f"Slurm does not answer: {message}", fix)
-    return Finding("ok", f"{call(host, 'sbatch', '--version').strip()} answers")
+    return Finding("ok", f"{Client(host).call('sbatch', '--version').strip()} answers")
 
 
 def check_account(context: CheckContext) -> Finding:

@@ -1,130 +1,75 @@
-"""Calls Slurm's commands, and reads their answers."""
+"""Calls Slurm's commands on one cluster."""
 
 from __future__ import annotations
 
 import re
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from launcher.backends.base import JobState
-from launcher.config.plan import Resources
-from launcher.errors import RequestError, SchedulerError
+from launcher.backends.slurm.variables import FILTER_VARIABLES
+from launcher.errors import ConfigError, RequestError, SchedulerError
 from launcher.hosts import Host
-from launcher.state.model import EndReason
 
 SQUEUE = ("squeue", "--noheader", "--states=all")
-# srun and sbatch would take the variables of the caller's own job for options.
-JOB_VARIABLES = r"SRUN_.*|SLURM_(?!(?:CONF|CONF_SERVER|JWT|CLUSTER_NAME)$).*"
-# A user's SQUEUE_PARTITION or SCANCEL_STATE would hide the job from us.
-_FILTER_VARIABLES = r"(?:SQUEUE|SCANCEL|SACCT|SINFO)_.*"
-# sbatch lets these SBATCH_* variables override the script's own directives.
-_OVERRIDES = (
-    "JOB_NAME|TIMELIMIT|MEM_PER_.*|GRES|GPUS.*|CPUS_PER_GPU|TRES_PER_TASK|REQUEUE|ARRAY_INX|WAIT"
-    "|OUTPUT|ERROR|CLUSTERS|EXPORT"
-)
-_WAITING_STATES = (
-    "PENDING",
-    "CONFIGURING",
-    "REQUEUED",
-    "REQUEUE_HOLD",
-    "REQUEUE_FED",
-    "RESV_DEL_HOLD",
-)
-_FINAL_STATES: dict[str, EndReason | None] = {
-    "COMPLETED": None,
-    "FAILED": None,
-    "TIMEOUT": "walltime",
-    "DEADLINE": "walltime",
-    "OUT_OF_MEMORY": "memory",
-    "CANCELLED": "cancelled",
-    "PREEMPTED": "preempted",
-    "NODE_FAIL": "node-failure",
-    "BOOT_FAIL": "node-failure",
-}
-# The job's log keeps the reason after Slurm has forgotten the job, and also that of a single step.
-_LOGGED_REASONS: dict[str, EndReason] = {
-    r"DUE TO TIME LIMIT": "walltime",
-    r"DUE TO PREEMPTION": "preempted",
-    r"DUE TO NODE FAILURE|Node failure on": "node-failure",
-    r"oom.kill event|[Ee]xceeded (job |virtual )?memory limit|Out Of Memory": "memory",
-    r"\*\*\* JOB \d+ ON \S+ CANCELLED": "cancelled",
-}
-_MEANINGS = {
-    "Priority": "other jobs are ahead",
-    "Resources": "it is next, once nodes are free",
-    "AssocMaxGRESPerJob": "often just a wait for a GPU",
-    "PartitionTimeLimit": "it will never start: --time is over the partition's limit",
-    "PartitionNodeLimit": "--nodes is outside the partition's limits",
-    "PartitionConfig": "it will never start: the partition has no such nodes",
-}
-_UNSCHEDULABLE = r"PartitionTimeLimit|\w+Max(Cpu|Node)PerJobLimit"
-# Slurm can also give these while nodes or its database are down, so such a job stays queued.
-_BLOCKED = r"Partition(NodeLimit|Config)|Invalid(Account|QOS)"
+_CLUSTERS_OPTION = "--clusters="
 
 
-def call(host: Host, *argv: str) -> str:
-    """Runs one of Slurm's commands and returns its output. Raises SchedulerError if it fails."""
-    result = host.run(argv, without=_FILTER_VARIABLES)
-    if result.code:
-        raise SchedulerError(f"{argv[0]} failed", detail=result.error_text)
-    return result.text
+@dataclass(frozen=True)
+class Client:
+    """Slurm's commands on `host`, sent to the cluster that `identify` has named."""
+
+    host: Host
+    identity: str = ""
+
+    @property
+    def options(self) -> list[str]:
+        """The option that chooses the cluster, unless it is the host's own."""
+        return [self.identity] if self.identity.startswith(_CLUSTERS_OPTION) else []
+
+    def call(self, program: str, *arguments: str) -> str:
+        """Returns a command's output. Raises SchedulerError if it fails."""
+        result = self.host.run([program, *self.options, *arguments], without=FILTER_VARIABLES)
+        if result.code:
+            raise SchedulerError(f"{program} failed", detail=result.error_text)
+        return re.sub(r"^CLUSTER: .*\n", "", result.text, flags=re.MULTILINE)
+
+    def call_about_job(self, *argv: str) -> str:
+        """Like `call`, but the output is empty if Slurm has forgotten the job."""
+        try:
+            return self.call(*argv)
+        except SchedulerError as error:
+            if "Invalid job id" not in error.detail:
+                raise
+            return ""
+
+    def first_node(self, job_id: str) -> str:
+        """The first node of any running job."""
+        answer = self.call_about_job(*SQUEUE, f"--jobs={job_id}", "--format=%T %N")
+        state, _, nodes = answer.partition("\n")[0].partition(" ")
+        if state != "RUNNING":
+            raise RequestError(f"job {job_id} is not running", hint="squeue --me")
+        return self.call("scontrol", "show", "hostnames", nodes).split()[0]
 
 
-def call_about_job(host: Host, *argv: str) -> str:
-    """Like `call`, but the output is empty if Slurm has forgotten the job."""
-    try:
-        return call(host, *argv)
-    except SchedulerError as error:
-        if "Invalid job id" not in error.detail:
-            raise
-        return ""
+def identify(host: Host, directives: Sequence[str]) -> str:
+    """Names the cluster that would take a job with these directives."""
+    chosen = cluster_chosen_by(directives)
+    if chosen:
+        return _CLUSTERS_OPTION + chosen
+    # Many clusters keep Slurm's default name, so the controller's host is a part of the answer.
+    config = Client(host).call("scontrol", "show", "config")
+    name = re.search(r"^ClusterName *= (\S+)", config, re.MULTILINE)
+    controller = re.search(r"^SlurmctldHost\[0\] *= ([^\s(]+)", config, re.MULTILINE)
+    return f"{name[1]} at {controller[1]}" if name and controller else ""
 
 
-def hidden_from_sbatch(asked: Resources) -> str:
-    """A pattern for the environment variables that would change the header."""
-    names = [_OVERRIDES]
-    if asked.account:
-        names.append("ACCOUNT")
-    if asked.partition:
-        names.append("PARTITION")
-    return f"{JOB_VARIABLES}|SBATCH_(?:{'|'.join(names)})"
-
-
-def state_of(host: Host, job_id: str) -> tuple[str, str]:
-    """A job's state and reason, in Slurm's words. Both are empty once it has forgotten the job."""
-    answer = call_about_job(host, *SQUEUE, f"--jobs={job_id}", "--format=%T|%r")
-    if not answer.strip():
-        with suppress(SchedulerError):  # not every site keeps accounts
-            words = call(host, "sacct", "-nXP", f"--jobs={job_id}", "--format=State").split()
-            answer = words[0] if words and words[0] in _FINAL_STATES else ""
-    state, _, reason = answer.strip().partition("\n")[0].partition("|")
-    return state, "" if reason == "None" else reason
-
-
-def poll(host: Host, job_id: str, log: Path) -> JobState:
-    state, reason = state_of(host, job_id) if job_id else ("", "")
-    if state in _WAITING_STATES:
-        meaning = _MEANINGS.get(reason)
-        return JobState(
-            "queued",
-            f"{reason} ({meaning})" if meaning else reason,
-            unschedulable=bool(re.fullmatch(_UNSCHEDULABLE, reason)),
-            blocked=bool(re.fullmatch(_BLOCKED, reason)),
+def cluster_chosen_by(directives: Sequence[str]) -> str:
+    """The cluster that the last --clusters or -M names, or an empty string."""
+    pattern = r"""(?:^|\s)(?:--clusters?[=\s]|-M)\s*["']?([^\s"']+)"""
+    names: list[str] = re.findall(pattern, " ".join(directives))
+    if names and ("," in names[-1] or names[-1] == "all"):
+        raise ConfigError(
+            f"--clusters={names[-1]} could put a cluster's jobs on different Slurm clusters",
+            hint="name one in the site profile",
         )
-    end_reason = logged_end_reason(host, log)
-    if state and state not in _FINAL_STATES:
-        return JobState("running", state, end_reason)
-    return JobState("ended", f"{state} {reason}".strip(), end_reason or _FINAL_STATES.get(state))
-
-
-def logged_end_reason(host: Host, log: Path) -> EndReason | None:
-    text = host.tail(log, 200)
-    return next((why for sign, why in _LOGGED_REASONS.items() if re.search(sign, text)), None)
-
-
-def first_node(host: Host, job_id: str) -> str:
-    """The first node of any running job."""
-    if state_of(host, job_id)[0] != "RUNNING":
-        raise RequestError(f"job {job_id} is not running", hint="squeue --me")
-    nodes = call(host, *SQUEUE, f"--jobs={job_id}", "--format=%N").strip()
-    return call(host, "scontrol", "show", "hostnames", nodes).split()[0]
+    return names[-1] if names else ""

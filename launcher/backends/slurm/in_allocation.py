@@ -8,7 +8,9 @@ import re
 from launcher.backends.base import JobState
 from launcher.backends.batch.existing_allocation import fit_within, not_running
 from launcher.backends.batch.scheduler import InAllocation
-from launcher.backends.slurm import commands
+from launcher.backends.slurm.commands import SQUEUE, Client
+from launcher.backends.slurm.job_state import logged_end_reason
+from launcher.backends.slurm.variables import JOB_VARIABLES
 from launcher.config.plan import NodeShape, Resources
 from launcher.config.request import Request
 from launcher.errors import SchedulerError
@@ -33,23 +35,25 @@ class SlurmStep(InAllocation):
         return fit_within(request, _JOB_VARIABLE, nodes, shapes, dry_run)
 
     def environment(self) -> dict[str, str]:
-        is_of_job = re.compile(commands.JOB_VARIABLES).fullmatch
+        is_of_job = re.compile(JOB_VARIABLES).fullmatch
         return {name: value for name, value in os.environ.items() if not is_of_job(name)}
 
     def poll(self, store: FolderStore, is_running: bool | None) -> JobState:
         if is_running is None:
-            state, _ = commands.state_of(store.host, store.plan.resources.within)
+            jobs = f"--jobs={store.plan.resources.within}"
+            state = Client(store.host).call_about_job(*SQUEUE, jobs, "--format=%T").strip()
             is_running = state in ("RUNNING", "SUSPENDED", "COMPLETING")
-        end_reason = commands.logged_end_reason(store.host, store.attempt.job_log)
+        end_reason = logged_end_reason(store.host, store.attempt.job_log)
         return JobState("running" if is_running else "ended", end_reason=end_reason)
 
     def cancel(self, store: FolderStore) -> None:
         jobs = f"--jobs={store.plan.resources.within}"
-        steps = commands.call(store.host, "squeue", "--noheader", "--steps", jobs, "--format=%i|%j")
+        client = Client(store.host)
+        steps = client.call("squeue", "--noheader", "--steps", jobs, "--format=%i|%j")
         for line in steps.splitlines():
             step, _, name = line.partition("|")
             if name == store.plan.job_name:
-                commands.call(store.host, "scancel", "--quiet", "--signal=TERM", step)
+                client.call("scancel", "--quiet", "--signal=TERM", step)
 
 
 def parse_allocation(text: str) -> tuple[int, list[NodeShape]]:
@@ -66,7 +70,7 @@ def parse_allocation(text: str) -> tuple[int, list[NodeShape]]:
 
 
 def _ask_slurm(job_id: str) -> tuple[int, list[NodeShape]]:
-    text = commands.call_about_job(HERE, "scontrol", "--details", "show", "job", job_id)
+    text = Client(HERE).call_about_job("scontrol", "--details", "show", "job", job_id)
     if "JobState=RUNNING" not in text:
         raise not_running(_JOB_VARIABLE, job_id)
     nodes, shapes = parse_allocation(text)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 
-from launcher.backends.slurm.commands import call
+from launcher.backends.slurm.commands import Client
 from launcher.config.plan import Resources
 from launcher.hosts import Host
 from launcher.util.units import MIB
@@ -18,7 +18,7 @@ _IN_SERVICE = r"(idle|allocated|mixed|completing|planned)[^*$]*"
 
 def outage(host: Host, partition: str, asked: Resources) -> str:
     """Describes the outage if the request would fit but for nodes that are down, or returns ""."""
-    listed = call(host, "sinfo", "--all", "--noheader", "--exact", "-o%P|%D|%c|%m|%G|%T")
+    listed = Client(host).call("sinfo", "--all", "--noheader", "--exact", "-o%P|%D|%c|%m|%G|%T")
     fitting = 0
     states: dict[str, int] = {}  # how many of the fitting nodes are in each unusable state
     for name, count, cpus, memory, gres, state in re.findall(

@@ -12,7 +12,7 @@ from launcher.backends.slurm.accounts import (
     partition_of,
     profile_directive,
 )
-from launcher.backends.slurm.commands import call
+from launcher.backends.slurm.commands import Client
 from launcher.diagnostics.checklist import Finding
 from launcher.diagnostics.context import CheckContext
 from launcher.errors import ConfigError
@@ -70,7 +70,7 @@ def check_policy(context: CheckContext) -> Finding:
 
 def _partition(host: Host, name: str) -> dict[str, str]:
     """Returns the settings of the named partition, or of the default one if `name` is empty."""
-    lines = call(host, "scontrol", "--all", "--oneliner", "show", "partition").splitlines()
+    lines = Client(host).call("scontrol", "--all", "--oneliner", "show", "partition").splitlines()
     known = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines]
     key, value = ("PartitionName", name) if name else ("Default", "YES")
     return next((each for each in known if each.get(key) == value), {})

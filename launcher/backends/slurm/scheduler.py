@@ -12,7 +12,8 @@ from launcher.backends.base import JobState, NodeShell
 from launcher.backends.batch.scheduler import BatchJob, Scheduler
 from launcher.backends.batch.submission import refusal
 from launcher.backends.fitting import fit
-from launcher.backends.slurm import commands
+from launcher.backends.slurm import commands, job_state, variables
+from launcher.backends.slurm.commands import SQUEUE, Client
 from launcher.backends.slurm.in_allocation import SlurmStep
 from launcher.backends.slurm.rules import SlurmRules
 from launcher.backends.slurm.script import directives, literal_pattern, srun_command
@@ -27,7 +28,10 @@ if TYPE_CHECKING:
     from launcher.diagnostics.context import CheckContext
 
 # After these errors of sbatch, the job may exist all the same.
-_UNCLEAR_ANSWER = r"timed out|Zero Bytes|Unexpected message|Connection reset"
+_UNCLEAR_ANSWER = (
+    r"timed out|Zero Bytes|(Unexpected|Insane) message|Connection reset|not connected"
+    r"|(send|receive|shutdown) failure"
+)
 
 
 class Slurm(Scheduler):
@@ -39,6 +43,9 @@ class Slurm(Scheduler):
     Rules = SlurmRules
     in_allocation = SlurmStep()
     end_time_variable = "SLURM_JOB_END_TIME"
+
+    def identify(self, host: Host, site: Site) -> str:
+        return commands.identify(host, site.rules(SlurmRules).directives)
 
     def resolve_resources(self, request: Request) -> Resources:
         return fit(request, cpus_follow_gpus=request.site.rules(SlurmRules).gpus == "one-per-task")
@@ -54,6 +61,8 @@ class Slurm(Scheduler):
 
     def submit(self, job: BatchJob) -> None:
         argv = ["sbatch", "--parsable", f"--chdir={job.runtime.parent}"]
+        # The name is how the job is known to be ours, so no directive may replace it.
+        argv.append(f"--job-name={job.plan.job_name}")
         argv.append(f"--output={literal_pattern(job.log)}")
         if job.after:
             argv.append("--dependency=afterany:" + ":".join(job.after))
@@ -61,25 +70,25 @@ class Slurm(Scheduler):
             # A small partition may have no other hosts, and then a node shares one.
             exclude = f"--exclude={','.join(job.avoid)}"
             trial = [*argv, exclude, "--test-only", str(job.script)]
-            if not job.host.run(trial, without=commands.JOB_VARIABLES).code:
+            if not job.host.run(trial, without=variables.JOB_VARIABLES).code:
                 argv.append(exclude)
-        result = job.submit_once(argv, without=commands.hidden_from_sbatch(job.plan.resources))
+        result = job.submit_once(argv, without=variables.hidden_from_sbatch(job.plan.resources))
         if result.code and not re.search(_UNCLEAR_ANSWER, result.error_text):
             raise refusal(self, result)
 
-    def find_by_name(self, host: Host, job_name: str) -> str:
-        user = host.check_output("id -u").decode().strip()
-        mine = [f"--user={user}", f"--name={job_name}"]
-        return commands.call(host, *commands.SQUEUE, *mine, "--format=%i")
+    def find_by_name(self, job: BatchJob) -> str:
+        user = job.host.check_output("id -u").decode().strip()
+        mine = [f"--user={user}", f"--name={job.plan.job_name}"]
+        return Client(job.host, job.plan.scheduler).call(*SQUEUE, *mine, "--format=%i")
 
     def poll(self, job: BatchJob, job_id: str) -> JobState:
-        return commands.poll(job.host, job_id, job.log)
+        return job_state.poll(job, job_id)
 
     def cancel(self, job: BatchJob, job_id: str, force: bool) -> None:
-        commands.call(job.host, "scancel", "--quiet", job_id)
+        Client(job.host, job.plan.scheduler).call("scancel", "--quiet", job_id)
 
     def shells_in_job(self, host: Host, site: Site, job_id: str) -> Iterator[NodeShell]:
-        node = commands.first_node(host, job_id)
+        node = Client(host).first_node(job_id)
         step = [
             f"--jobid={job_id}",
             "--overlap",

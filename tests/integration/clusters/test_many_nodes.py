@@ -16,8 +16,8 @@ def rack(workspace, installed, ray_cpu):
 def test_more_nodes_mean_no_more_calls_and_no_node_touches_anothers_files(rack):
     for nodes in (2, 8):
         calls, traces = counted_start(rack, f"n{nodes}", rack.stub, nodes)
-        assert calls.keys() <= {"sbatch", "srun", "squeue"}
-        assert (calls["sbatch"], calls["srun"]) == (1, 1)
+        assert calls.keys() <= {"sbatch", "srun", "squeue", "scontrol"}
+        assert (calls["sbatch"], calls["srun"], calls["scontrol"]) == (1, 1, 1)
         for rank, lines in enumerate(traces):
             own = [line for line in lines if "/nodes/" in line]
             assert own

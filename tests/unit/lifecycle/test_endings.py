@@ -7,7 +7,7 @@ import pytest
 from helpers import TESTS
 
 from launcher.backends.base import JobState
-from launcher.backends.slurm.commands import logged_end_reason
+from launcher.backends.slurm.job_state import logged_end_reason
 from launcher.lifecycle.reconcile import reconcile
 from launcher.state.folder_store import FolderStore
 

@@ -51,9 +51,12 @@ def qsub(words):
 
 
 def qstat(words):
-    options, names = parse(words, "fF:wx")
+    options, names = parse(words, "BfF:wx")
     if "-f" not in options:
         raise Refusal(2, "conflicting options." if "-F" in options else "the stand-in needs -f")
+    if "-B" in options:
+        connect(255)
+        return print(f"Server: {SERVER}\n    server_state = Active")
     jobs, finished_too = {}, "-x" in options
 
     def look_up(name):

@@ -31,17 +31,25 @@ class Toy(Scheduler):
         if result.code:
             raise RequestError("Toy refused the job", detail=result.error_text)
 
-    def find_by_name(self, host: Host, job_name: str) -> str:
-        return next((job_id for job_id, _, name in _list_jobs(host) if name == job_name), "")
+    def identify(self, host: Host, site: Site) -> str:
+        return host.run(["hostname"]).text.strip()  # each host has a queue of its own
+
+    def find_by_name(self, job: BatchJob) -> str:
+        jobs = _list_jobs(job.host)
+        return next((job_id for job_id, _, name in jobs if name == job.plan.job_name), "")
 
     def poll(self, job: BatchJob, job_id: str) -> JobState:
-        for listed_id, state, _ in _list_jobs(job.host):
+        for listed_id, state, name in _list_jobs(job.host):
+            if listed_id == job_id and name != job.plan.job_name:
+                return JobState("ended", found="another")
             if listed_id == job_id:
                 return JobState("queued" if state == "waiting" else "running")
         log = job.host.run(["grep", "^toyq: ", str(job.log)]).text
         if "out of time" in log:
-            return JobState("ended", end_reason="walltime")
-        return JobState("ended", end_reason="cancelled" if "cancelled" in log else None)
+            return JobState("ended", end_reason="walltime", found="none")
+        return JobState(
+            "ended", end_reason="cancelled" if "cancelled" in log else None, found="none"
+        )
 
     def cancel(self, job: BatchJob, job_id: str, force: bool) -> None:
         options = ["--force"] if force else []

@@ -1,0 +1,26 @@
+"""The caller's environment variables that Slurm's commands must not see."""
+
+from __future__ import annotations
+
+from launcher.config.plan import Resources
+
+# srun and sbatch would take the variables of the caller's own job for options.
+JOB_VARIABLES = r"SRUN_.*|SLURM_(?!(?:CONF|CONF_SERVER|JWT|CLUSTER_NAME)$).*"
+# A user's SQUEUE_PARTITION or SCANCEL_STATE would hide the job from us, and SLURM_CLUSTERS would
+# send the question to another cluster than the one that sbatch was sent to.
+FILTER_VARIABLES = r"(?:SQUEUE|SCANCEL|SACCT|SINFO|SCONTROL)_.*|SLURM_CLUSTERS"
+# sbatch lets these SBATCH_* variables override the script's own directives.
+_OVERRIDES = (
+    "JOB_NAME|TIMELIMIT|MEM_PER_.*|GRES|GPUS.*|CPUS_PER_GPU|TRES_PER_TASK|REQUEUE|ARRAY_INX|WAIT"
+    "|OUTPUT|ERROR|CLUSTERS|EXPORT"
+)
+
+
+def hidden_from_sbatch(asked: Resources) -> str:
+    """A pattern for the environment variables that would change the header."""
+    names = [_OVERRIDES]
+    if asked.account:
+        names.append("ACCOUNT")
+    if asked.partition:
+        names.append("PARTITION")
+    return f"{JOB_VARIABLES}|SBATCH_(?:{'|'.join(names)})"
