@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import uuid
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -21,6 +22,21 @@ from helpers import (
 from stubbed import stub_artifact
 
 also_local = pytest.mark.parametrize("place", ["local", "slurm", "pbs"], indirect=True)
+SECOND_CLUSTER = """
+ClusterName={name}
+SlurmctldHost=n3
+SlurmctldPort=6827
+SlurmdPort=6828
+SlurmUser=root
+StateSaveLocation={folder}
+SlurmctldPidFile={folder}/pid
+SlurmctldLogFile={folder}/log
+FirstJobId={first_job}
+MailProg=/bin/true
+SelectType=select/cons_tres
+NodeName=absent NodeAddr=127.0.0.1 CPUs=48 RealMemory=190464 State=DOWN
+PartitionName=compute Nodes=ALL Default=YES
+"""
 
 
 class Place:
@@ -137,13 +153,13 @@ class Place:
     def survey(self, host):
         return json.loads(self.run("python", self.folder / "bed/survey.py", host=host).stdout)
 
-    def kill(self, node, *signs):
-        """SIGKILL for the processes of one node that show any of `signs`."""
+    def kill(self, node, *signs, signal="KILL"):
+        """Signals the processes of one node that show any of `signs`."""
         host = self.host_of(node["name"])
         found = self.survey(host)["processes"]
         pids = [pid for pid, words in found.items() if any(sign in words for sign in signs)]
         assert pids, found
-        self.run("bash", "-c", 'kill -KILL "$@"', "-", *pids, host=host, code=None)
+        self.run("bash", "-c", f'kill -{signal} "$@"', "-", *pids, host=host, code=None)
 
     def leftovers(self):
         surveys = {host: self.survey(host) for host in self.hosts}
@@ -253,6 +269,32 @@ class Rack(Place):
     def host_of(self, node):
         return node
 
+    def kill_all_processes(self):
+        """After a failure, so that it does not fail the next test too."""
+        for host in self.hosts[1:]:
+            pids = self.survey(host)["processes"]
+            self.run("bash", "-c", 'kill -KILL "$@"', "-", *pids, host=host, code=None)
+
+    @contextmanager
+    def wrapping_all(self, programs, script):
+        """`script` runs in place of each program, which it can call as `real`.
+
+        Gives the variables that make it so on the login host. Logins over ssh get them anyway.
+        """
+        folder = self.folder / "state" / f"wrappers-{uuid.uuid4().hex[:6]}"
+        folder.mkdir()
+        path = f"{self.folder}/state/bin:{SYSTEM_PATH}"
+        for program in programs:
+            real = f'real() {{ PATH={path} {program} "$@"; }}'
+            (folder / program).write_text(f"#!/bin/bash\n{real}\n{script}\n")
+            (folder / program).chmod(0o755)
+        login_script = self.folder / "state/profile.d/zz-wrappers.sh"
+        login_script.write_text(f"PATH={folder}:$PATH")
+        try:
+            yield {"PATH": f"{folder}:{self.installed}/venv/bin:{path}"}
+        finally:
+            login_script.unlink()
+
     def node_names(self, count):
         return [f"n{rank + 1}" for rank in range(count)]
 
@@ -275,6 +317,34 @@ class Slurm(Rack):
         """Those of its queued jobs too."""
         lines = self.run("squeue", "-ho", "%j %D").stdout.splitlines()
         return sum(int(line.split()[1]) for line in lines if line.startswith(f"{name}."))
+
+    @contextmanager
+    def second_cluster(self, first_job, name="other"):
+        """Another Slurm with the same home and no nodes. Gives the variables of its login shell."""
+        folder = self.folder / "state" / f"second-{uuid.uuid4().hex[:6]}"
+        folder.mkdir()
+        settings = folder / "slurm.conf"
+        settings.write_text(SECOND_CLUSTER.format(folder=folder, first_job=first_job, name=name))
+        on_it = ["env", f"SLURM_CONF={settings}"]
+        self.as_root("n3", "sh", "-c", '"$@" slurmctld -c </dev/null >/dev/null 2>&1', "-", *on_it)
+        try:
+            eventually(lambda: not self.run(*on_it, "squeue", code=None).returncode)
+            yield {"SLURM_CONF": settings}
+        finally:
+            self.as_root("login", *on_it, "scontrol", "shutdown", "slurmctld")
+            eventually(lambda: not (folder / "pid").exists())
+
+    def end_all_jobs(self):
+        self.run("scancel", "--user=alice")
+        self.kill_all_processes()
+
+    def mark_down(self, node):
+        self.as_root("login", "scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
+
+    def resume(self, node):
+        self.as_root("login", "scontrol", "update", f"NodeName={node}", "State=RESUME")
+        state = ["sinfo", "-hN", "-pcompute", f"-n{node}", "-o%t"]
+        eventually(lambda: self.run(*state).stdout.strip() in ("idle", "mix", "alloc"))
 
     def in_job(self, script):
         header = ["-n1", "-c2", "--mem-per-cpu=2G", "-ojob.out", "--parsable"]
@@ -320,6 +390,10 @@ class Pbs(Rack):
         text = f"#!/bin/bash\n{ours}cd {self.work}; exec >job.out 2>&1\n{script}"
         words = ["-f", "-l", select, "-l", "place=scatter", "-j", "oe", "-o", self.work / "pbs.out"]
         return self.run("qsub", *words, stdin=text).stdout.strip()
+
+    def end_all_jobs(self):
+        self.run("sh", "-c", "qselect | xargs -r qdel -W force", code=None)
+        self.kill_all_processes()
 
     def attributes(self, job):
         return json.loads(self.run("qstat", "-xf", "-F", "json", job).stdout)["Jobs"][job]

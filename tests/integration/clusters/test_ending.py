@@ -148,3 +148,37 @@ esac"""
     assert "ulimit -n" in done.stderr
     assert local.launcher("logs", name, "--node", "local-1").stdout.endswith("cleared\n")
     local.assert_clean()
+
+
+def test_scancel_while_the_nodes_clear_up_keeps_the_commands_code(slurm, name):
+    gate = slurm.work / f"{name}.gate"
+    waits = f'until [ -e {gate} -o ! -e "$attempt/outcome" ]; do sleep .1; done'
+    slow = slurm.on_node(0, f'rm() {{ {waits}; command rm "$@"; }}')
+    client = slurm.start(*slurm.up_words(name, "--", "sh", "-c", "exit 7"), env=slow)
+    slurm.run("scancel", slurm.await_state(name, "stopping")["job"])
+    gate.touch()
+    assert client.finish().returncode == 7
+
+
+def test_a_node_that_slurm_marks_down_is_named(slurm, name):
+    client, _ = attached(slurm, name, nodes=3)
+    slurm.mark_down("n2")
+    try:
+        done = client.finish()
+    finally:
+        slurm.resume("n2")
+    assert done.returncode == 125
+    assert done.stderr.partition("error: ")[2].splitlines() == [
+        f"{name} lost n2, which the scheduler found to be down",
+        f"  log: launcher logs {name}",
+    ]
+    slurm.up(name, "--", "true", nodes=3)
+    slurm.assert_clean()
+
+
+def test_writing_to_dev_stderr_erases_nothing(local, name):
+    script = "seq 1000 >&2; echo out; echo FATAL >/dev/stderr; echo more >/dev/stdout"
+    expected = "".join(f"{number}\n" for number in range(1, 1001)) + "FATAL\n"
+    for done in (local.up(name, "--", "sh", "-c", script), local.launcher("logs", name)):
+        assert done.stdout == "out\nmore\n"
+        assert expected in done.stderr

@@ -88,3 +88,35 @@ def test_a_warned_command_may_ask_for_its_next_walltime_until_they_run_out(local
 )
 def test_refusals(cli, words, complaint):
     assert complaint in cli("up", "--site", "slurm", "--dry-run", *words, code=125).stderr
+
+
+@pytest.mark.stub_ray
+def test_a_node_that_goes_down_before_the_job_script_has_begun_brings_a_restart(slurm, name):
+    """No client is there to ask Slurm why the first job ended."""
+    site = slurm.profile(f"prologue = '''mkdir {slurm.work}/{name}.held && sleep 600'''")
+    slurm.up(name, "--max-restarts", 1, "--detach", "--", "sh", "-c", UNTIL.format(2, 7), site=site)
+    eventually((slurm.work / f"{name}.held").exists)
+    slurm.mark_down("n1")
+    try:
+        eventually(lambda: not slurm.nodes_held(name))
+    finally:
+        slurm.resume("n1")
+    assert slurm.launcher("wait", name, code=7).stdout == "attempt 2\n"
+    assert slurm.status(name)["events"] == ["attempt 1 of 2 lost a node, so it starts again"]
+
+
+@pytest.mark.stub_ray
+def test_a_client_that_is_hung_up_during_sbatch_promises_no_restart(slurm, name):
+    gate = slurm.work / f"{name}.gate"
+    waits = f': >{gate}.reached; until [ -e {gate} ]; do sleep .1; done; real "$@"'
+    with slurm.wrapping_all(["sbatch"], waits) as env:
+        words = ["--max-restarts", 2, "--", "sh", "-c", UNTIL.format(2, 0)]
+        client = slurm.start(*slurm.up_words(name, *words), env=env)
+        eventually(gate.with_suffix(".gate.reached").exists)
+        client.signal("HUP")
+        gate.touch()
+        client.finish()
+    status = slurm.await_output(name, "attempt 1")
+    assert status["max_restarts"] == 0
+    slurm.kill(status["nodes"][0], "/ray/core/src/ray/raylet")
+    assert "raylet ended with signal 9" in slurm.launcher("wait", name, code=125).stderr

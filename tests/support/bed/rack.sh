@@ -4,7 +4,9 @@
 # On the site, `run` acts as alice, whose home ($BED/home) and /scratch/alice all hosts share, and
 # the commands in $BED/state/bin come first on PATH, in login shells too. On the laptop it acts as
 # bob, who sees nothing of $BED but his home ($BED/laptop), and no scheduler.
-# They also share /scratch/small, which is easily filled. BED_NODES gives Slurm's bed more nodes.
+# They also share /scratch/small, which is easily filled, and /scratch/nfs. That is a stand-in for NFS:
+# each host has its own view through bindfs, and remembers for an hour that a name was missing.
+# BED_NODES gives Slurm's bed more nodes.
 # Each host has its own /etc, /tmp (a disk), /dev/shm and process table, and the compute nodes have
 # no zstd or Python. No route leads out, and the machine's own network, mounts, users and cgroups
 # stay untouched.
@@ -55,7 +57,7 @@ write_accounts() {
 
 configure_rack() {
   rm -rf "$STATE"; mkdir -p "$STATE"/{bin,log,profile.d,laptop/profile.d}
-  install -d -o $USER_ID -g $USER_ID "$BED"/{home,laptop,scratch/{alice,small}}
+  install -d -o $USER_ID -g $USER_ID "$BED"/{home,laptop,scratch/{alice,small,nfs}}
   install -d -m 1777 "$STATE"/tmp-laptop "${HOSTS[@]/#/$STATE/tmp-}"
   mkdir -p /scratch  # only a mount point
   write_accounts "$STATE" alice "$BED/home"
@@ -132,6 +134,9 @@ start_site_host() {
   done
   remove_commands "${FOREIGN_COMMANDS[@]}"
   mount --rbind "$BED/scratch" /scratch
+  if ((NODES <= 3)) && command -v bindfs >/dev/null; then
+    bindfs -o negative_timeout=3600,attr_timeout=0 "$BED/scratch/nfs" /scratch/nfs
+  fi
   for folder in "$BED/laptop" "$STATE/tmp-laptop"; do mount -t tmpfs -o ro,mode=0 none "$folder"; done
   if [ "$host" = login ]; then
     connect eth1 $OUTER_NET.1
