@@ -6,13 +6,15 @@ export ENV_TO_BUILD = $(ENV)
 unexport ENV
 BIN = $(VENV)/bin
 BENCH ?= start
+RUNS ?= 1000
+SEED ?= 0
 # Tests start launcher hundreds of times, and each would compile it anew.
 PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
-TEST_PACKAGES = apache2-utils chromium docker-registry gcc git iproute2 libc6-dev munge nginx-light \
+TEST_PACKAGES = apache2-utils bindfs chromium docker-registry gcc git iproute2 libc6-dev munge nginx-light \
   openssh-client openssh-server openssl podman python3 skopeo slurm-client slurmctld slurmd strace umoci util-linux
 SHELL_SCRIPTS = scripts/*.sh tests/support/bed/rack.sh tests/support/bed/*-bed benchmarks/jobs/*.sh .ci/run
 
-.PHONY: help setup demo image sif pack release push test test-all test-packages lint reference bench clean
+.PHONY: help setup demo image sif pack release push test test-all chaos test-packages lint reference bench clean
 
 help:
 	@echo "make setup   install launcher into $(VENV)"
@@ -25,6 +27,7 @@ help:
 	@echo "make bench   time starts on three-node Slurm against the alternatives; needs root"
 	@echo "             BENCH=scale counts calls on up to 200 nodes; BENCH=build and BENCH=lock time those"
 	@echo "make test    run the core tests, and test-all the rest too; ARGS='-k word' goes to pytest"
+	@echo "make chaos   start RUNS=$(RUNS) clusters with a random fault each, from SEED=$(SEED) on; needs root"
 	@echo "make lint    ruff, mypy, import-linter and shellcheck"
 	@echo "make reference  write docs/reference again, after a change to a command or the API"
 
@@ -54,6 +57,11 @@ test: $(VENV)/.installed-dev
 
 test-all: $(VENV)/.installed-dev
 	$(PYTEST) --extended $(ARGS)
+
+# A run mostly waits, so there are more at a time than cores. Each worker has its own beds.
+chaos: $(VENV)/.installed-dev
+	$(PYTEST) -n 5 --maxprocesses=$(RUNS) --dist load --maxschedchunk=1 --chaos-runs=$(RUNS) --chaos-seed=$(SEED) \
+	  tests/integration/clusters/test_chaos.py $(ARGS)
 
 # The real parts that tests use where they find them. Debian or Ubuntu, as root.
 test-packages:

@@ -31,6 +31,8 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as failed")
     parser.addoption("--extended", action="store_true", help="the tests marked so, too")
     parser.addoption("--all-faults", action="store_true", help="every fault in every phase")
+    parser.addoption("--chaos-runs", type=int, default=12, help="how many runs test_chaos makes")
+    parser.addoption("--chaos-seed", type=int, default=0, help="the seed of its first run")
 
 
 def wants_extended(config):

@@ -1,0 +1,87 @@
+"""Clusters on the stub Ray, each with a random fault at a random moment. See `make chaos`."""
+
+from collections import Counter
+
+from chaos.run import Run
+from chaos.scenario import draw
+from helpers import needs
+
+HOSTS = {
+    ("slurm", False): "slurm_host",
+    ("slurm", True): "laptop",
+    ("pbs", False): "pbs_host",
+    ("pbs", True): "hawk_laptop",
+}
+
+
+def pytest_generate_tests(metafunc):
+    if "seed" in metafunc.fixturenames:
+        first = metafunc.config.getoption("--chaos-seed")
+        metafunc.parametrize(
+            "seed", range(first, first + metafunc.config.getoption("--chaos-runs"))
+        )
+
+
+def test_a_fault_gives_a_true_status_in_time_and_leaves_nothing(request, record_property, seed):
+    needs("bindfs", root=True)
+    scenario = draw(seed)
+    rack = request.getfixturevalue(HOSTS[scenario.scheduler, False])
+    run = Run(scenario, rack, request.getfixturevalue(HOSTS[scenario.scheduler, scenario.over_ssh]))
+    try:
+        run.play()
+        assert_ending_is_true(run)
+        assert_client_agrees(run)
+        record_property("left for the next job", run.assert_nothing_lasts())
+        record_property("hit", run.hit)
+    except BaseException:
+        print(f"{run.logs()}\n{scenario}\nagain: make chaos SEED={seed} RUNS=1")
+        rack.end_all_jobs()
+        raise
+    finally:
+        run.clear()
+
+
+def assert_ending_is_true(run):
+    scenario = run.scenario
+    ending = run.status.get("ending")
+    assert ending, run.status
+    if ending["cause"] == "command":
+        assert run.command_ended
+        assert ending["exit_code"] == scenario.exit_code
+        assert ending["state"] == ("failed" if scenario.exit_code else "succeeded")
+        return
+
+    assert ending["exit_code"] == 125, ending
+    assert not run.had_exited, ending
+    if scenario.fault in ("cancel", "down"):
+        assert ending["cause"] == {"cancel": "cancelled", "down": "down"}[scenario.fault], ending
+        return
+
+    # Only a script itself is resumed. If one of its subshells was frozen too, the start is late.
+    is_late_start = scenario.fault == "freeze" and "`start_timeout`" in ending["message"]
+    assert run.is_fatal or is_late_start, ending
+    assert ending["cause"] == ("node-failure" if scenario.fault == "node down" else "failure"), (
+        ending
+    )
+    assert ending["node"] == run.victim, ending
+    if run.status["max_restarts"]:  # only a start that failed is not tried again
+        assert ending["cause"] == "failure", ending
+        assert ending["phase"] != "running", ending
+
+
+def assert_client_agrees(run):
+    result = run.client_result
+    assert "Traceback" not in result.stderr, result.stderr
+    if (run.scenario.fault, run.scenario.target) == ("kill", "client"):
+        return
+    assert result.returncode == run.status["ending"]["exit_code"], result.stderr
+    if run.status["ending"]["cause"] == "command":
+        assert result.stdout.endswith("begun\n")
+
+
+def test_a_thousand_seeds_bring_every_fault_to_every_kind_of_site():
+    scenarios = [draw(seed) for seed in range(1000)]
+    assert scenarios == [draw(seed) for seed in range(1000)]
+    counts = Counter((each.scheduler, each.fault, each.target) for each in scenarios)
+    assert len(counts) == 2 * (3 * 5 + 5) + 2
+    assert {(each.scheduler, each.over_ssh) for each in scenarios} == HOSTS.keys()

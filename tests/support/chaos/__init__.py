@@ -1,0 +1,1 @@
+"""Runs a cluster with one random fault, and compares what launcher says with what happened."""

@@ -1,0 +1,156 @@
+"""One run: start the cluster, bring the fault about, and collect what happened."""
+
+import json
+import shutil
+import subprocess
+import time
+import uuid
+from contextlib import ExitStack, suppress
+
+from helpers import eventually
+
+from chaos import faults
+from chaos.scenario import MOMENTS
+
+DEADLINE = 180  # seconds from the fault to the release of the nodes, on a busy machine
+# The files `go` and `done` are the truth about the command, which launcher has no part in.
+COMMAND = """echo begun
+[ "$LAUNCHER_ATTEMPT" != 1 ] || until [ -e "$0.go" ]; do sleep .1; done
+: >"$0.done"; exit "$1"
+"""
+PROFILE = """scratch = ["{root}"]
+lost_timeout = "12s"
+start_timeout = "45s"
+[pbs]
+place = "scatter:excl"
+"""
+
+
+class Run:
+    """`user` is where the client runs: the rack's login host, or a laptop."""
+
+    def __init__(self, scenario, rack, user):
+        self.scenario, self.rack, self.user = scenario, rack, user
+        self.name = f"c{scenario.seed}-{uuid.uuid4().hex[:6]}"
+        self.root = "/scratch/nfs/chaos" if scenario.on_nfs else "/scratch/alice/chaos"
+        self.folder = rack.outside(f"{self.root}/clusters/{self.name}/1")
+        self.victim = rack.node_names(3)[scenario.rank]
+        self.flag = rack.work / f"{self.name}.flag"
+        self.undo = ExitStack()
+        self.hit = True  # unless the fault's target was not there
+        self.client = None
+
+    def play(self):
+        """Sets `status`, `client_result`, `had_exited`, `is_fatal` and `command_ended`."""
+        scenario = self.scenario
+        with self.undo:
+            self._start()
+            self._await_file(MOMENTS[scenario.moment].format(rank=scenario.rank))
+            time.sleep(scenario.delay)
+            outcome = self.folder / "attempts/1/outcome"
+            self.had_exited = outcome.exists() and outcome.read_text().startswith("exited")
+            if scenario.races:
+                self._let_command_end()
+            self.is_fatal = faults.inject(self)
+            if not self.is_fatal:  # otherwise launcher must notice, or the run hangs
+                self._let_command_end()
+            self._await_release()
+            self.status = self.user.status(self.name)
+        self.command_ended = (self.rack.work / f"{self.name}.done").exists()
+
+    def job(self):
+        self._await_file("allocations/1.json")
+        return json.loads((self.folder / "allocations/1.json").read_text())["job"]
+
+    def signal_client(self, name):
+        script = f"kill -{name} {int(self.client.note.read_text())}"
+        self.hit = not self.user.run("bash", "-c", script, code=None).returncode
+
+    def assert_nothing_lasts(self):
+        """Returns whether anything was left for the next job to clear."""
+        with suppress(AssertionError):
+            eventually(lambda: not self.rack.leftovers(), 3)
+            return False
+        site = self.rack.profile(PROFILE.format(root=self.root))
+        self.rack.up(
+            f"{self.name}-next", "--artifact", self.rack.stub, "--", "true", site=site, nodes=3
+        )
+        self.rack.assert_clean()
+        return True
+
+    def logs(self):
+        patterns = ("*/*/outcome", "*/*/again", "*/*/job.log", "*/*/nodes/*/log", "*/*/pbs.out")
+        files = [file for pattern in patterns for file in sorted(self.folder.glob(pattern))]
+        return "".join(
+            f"--- {file.relative_to(self.folder)}\n{file.read_text()[-900:]}" for file in files
+        )
+
+    def clear(self):
+        """Leaves the bed as it was, also after a failure."""
+        if self.client and self.client.process.poll() is None:
+            self.signal_client("KILL")
+        if self.client:
+            self.client.process.communicate()
+        for folder in self.folder.parent.parent.glob(f"{self.name}*"):
+            shutil.rmtree(folder, ignore_errors=True)
+        for entry in self.user.folder.glob("xdg/state/launcher/bookmarks/*.json"):
+            if self.name in entry.read_text():
+                entry.unlink()
+
+    def _start(self):
+        scenario, rack = self.scenario, self.rack
+        env = {}
+        if scenario.fault in faults.WRAPPERS:
+            script = faults.WRAPPERS[scenario.fault].format(
+                flag=self.flag, seconds=scenario.seconds
+            )
+            wrapped = self.undo.enter_context(rack.wrapping_all(faults.SCHEDULER_COMMANDS, script))
+            env = {} if scenario.over_ssh else wrapped
+            if scenario.moment == "submitted":
+                self.flag.touch()
+        if scenario.moment == "stopping":
+            self._let_command_end()
+        words = ["--artifact", rack.stub, "--workdir", f"site:{rack.work}"]
+        words += ["--max-restarts", scenario.restarts]
+        words += ["--", "sh", "-c", COMMAND, self.name, scenario.exit_code]
+        site = self.user.profile(PROFILE.format(root=self.root))
+        up = self.user.up_words(self.name, *words, site=site, nodes=scenario.nodes)
+        self.client = self.user.start(*up, env=env)
+
+    def _await_file(self, name):
+        deadline = time.monotonic() + DEADLINE
+        while not (self.folder / name).exists():
+            assert time.monotonic() < deadline, f"{name} never appeared"
+            if self.client.process.poll() is not None and not (self.folder / name).exists():
+                raise AssertionError(f"before {name}: {self.client.finish().stderr}")
+            time.sleep(0.01)
+
+    def _let_command_end(self):
+        self.rack.write(f"{self.name}.go", "")
+
+    def _await_release(self):
+        """With no client to help, the job must leave the queue by itself."""
+        has_no_client = self.scenario.target == "client" and self.scenario.fault != "pause"
+        deadline = time.monotonic() + DEADLINE
+        if has_no_client:
+            while not (self.folder / "attempts/1/finished").exists():
+                assert time.monotonic() < deadline, "hang: the job has not finished"
+                time.sleep(0.1)
+        else:
+            self._await_client()
+        while self.rack.nodes_held(self.name):
+            assert time.monotonic() < deadline, "hang: the nodes are still held"
+            time.sleep(0.5)
+        if has_no_client:
+            if self.scenario.fault == "freeze":
+                self.signal_client("CONT")
+            self._await_client()
+
+    def _await_client(self):
+        try:
+            out, err = self.client.process.communicate(timeout=DEADLINE)
+        except subprocess.TimeoutExpired:
+            raise AssertionError("hang: the client has not ended") from None
+        self.client_result = subprocess.CompletedProcess(
+            [], self.client.process.returncode, out, err
+        )
