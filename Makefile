@@ -12,21 +12,25 @@ TEST_PACKAGES = apache2-utils chromium docker-registry gcc git iproute2 libc6-de
   openssh-client openssh-server openssl podman python3 skopeo slurm-client slurmctld slurmd strace umoci util-linux
 SHELL_SCRIPTS = scripts/*.sh tests/support/bed/rack.sh tests/support/bed/*-bed benchmarks/jobs/*.sh .ci/run
 
-.PHONY: help setup demo image sif pack release push test test-all test-packages lint reference bench clean
+.PHONY: help setup demo image sif pack release push test test-all test-packages
+.PHONY: lint lint-python lint-shell reference bench clean
 
 help:
-	@echo "make setup   install launcher into $(VENV)"
-	@echo "make demo    build ray-cpu and estimate pi on a local cluster"
-	@echo "make image   build ENV=$(ENV) as a Docker image, and load it if an engine answers"
-	@echo "make sif     build it as an Apptainer image"
-	@echo "make pack    build it as a conda-pack tarball"
-	@echo "make release build all three into dist/release, with an SBOM and SHA256SUMS"
-	@echo "make push    build the image and push it to IMAGE=REGISTRY/PROJECT/NAME:TAG"
-	@echo "make bench   time starts on three-node Slurm against the alternatives; needs root"
-	@echo "             BENCH=scale counts calls on up to 200 nodes; BENCH=build and BENCH=lock time those"
-	@echo "make test    run the core tests, and test-all the rest too; ARGS='-k word' goes to pytest"
-	@echo "make lint    ruff, mypy, import-linter and shellcheck"
-	@echo "make reference  write docs/reference again, after a change to a command or the API"
+	@echo "make setup          Install launcher into $(VENV)."
+	@echo "make demo           Build ray-cpu, and estimate pi on a local cluster."
+	@echo "make image          Build ENV=$(ENV) as a Docker image, and load it if an engine is running."
+	@echo "make sif            Build it as an Apptainer image."
+	@echo "make pack           Build it as a conda-pack tarball."
+	@echo "make release        Build all three into dist/release, with an SBOM and SHA256SUMS."
+	@echo "make push           Build the image, and push it to IMAGE=REGISTRY/PROJECT/NAME:TAG."
+	@echo "make test           Run the core tests. ARGS='-k word' goes to pytest."
+	@echo "make test-all       Run the extended tests too."
+	@echo "make test-packages  Install the programs that the tests use, such as Slurm. Needs root."
+	@echo "make lint           Run ruff, mypy, import-linter and shellcheck."
+	@echo "make reference      Regenerate docs/reference from the commands and the API."
+	@echo "make bench          Time starts on a three-node Slurm against the alternatives. Needs root."
+	@echo "                    BENCH=scale, BENCH=build and BENCH=lock run the other benchmarks."
+	@echo "make clean          Delete $(VENV) and dist."
 
 setup: $(VENV)/.installed
 
@@ -55,16 +59,20 @@ test: $(VENV)/.installed-dev
 test-all: $(VENV)/.installed-dev
 	$(PYTEST) --extended $(ARGS)
 
-# The real parts that tests use where they find them. Debian or Ubuntu, as root.
+# Tests that need one of these programs are skipped without it. Run this as root, on Debian or Ubuntu.
 test-packages:
 	@dpkg -s $(TEST_PACKAGES) >/dev/null 2>&1 || { apt-get update -qq && \
 	  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(TEST_PACKAGES); }
 
-lint: $(VENV)/.installed-dev
+lint: lint-python lint-shell
+
+lint-python: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+lint-shell: $(VENV)/.installed-dev
 	$(BIN)/shellcheck --external-sources $(SHELL_SCRIPTS)
 
 reference: setup
