@@ -1,6 +1,7 @@
 """The hosts that clusters are tested on, each in network namespaces with no route out."""
 
 import json
+import re
 import shutil
 import subprocess
 import uuid
@@ -223,7 +224,8 @@ class Local(Place):
 
     def nodes_held(self, name):
         processes = self.survey("login")["processes"].values()
-        return len({words for words in processes if f"/{name}/" in words and "/node.sh" in words})
+        is_node_script = re.compile(rf"bash \S*/{name}/\d+/runtime/node\.sh ").match
+        return len(set(filter(is_node_script, processes)))
 
 
 class Rack(Place):
