@@ -46,7 +46,7 @@ _WAITS = {
     r"Resources": "it is next, once nodes are free",
     r"AssocMaxGRESPerJob": "often just a wait for a GPU",
     r"PartitionNodeLimit": "--nodes is outside the partition's limits",
-    r"PartitionConfig": "the partition has no such nodes",
+    r"PartitionConfig": "it does not fit the partition's nodes or limits",
 }
 # A limit on one job, unlike one on all of a user's, does not lift when other jobs end.
 _NEVER = {
