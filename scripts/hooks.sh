@@ -36,6 +36,9 @@ broadcast_artifact() { :; }
 # Called on each node at its start. Removes copies that a killed job's broadcast has left there.
 clear_old_broadcasts() { :; }
 
+# Called on each node at its start. Prints what the node lacks of what was asked for, if anything.
+node_shortfall() { :; }
+
 # is_own_variable NAME. Succeeds for a variable that belongs to one job, and must not reach another.
 is_own_variable() { return 1; }
 

@@ -15,6 +15,8 @@ source "$runtime/exists.sh"
 source "$runtime/hooks.sh"
 # shellcheck source=scripts/folders.sh
 source "$runtime/folders.sh"
+# shellcheck source=scripts/logind.sh
+source "$runtime/logind.sh"
 # shellcheck source=scripts/stage.sh
 source "$runtime/stage.sh"
 # shellcheck source=scripts/container.sh
@@ -49,6 +51,7 @@ on_watchdog() {
 
 finish() {
   trap '' TERM INT HUP ALRM
+  end_logout_watch
   # An agent that ended by itself has saved these.
   [ -n "$agent" ] && [ "$status" != 0 ] && cp -rT "$short/ray/session_latest/logs" "$here/ray"
   clear_own_folders
@@ -70,6 +73,8 @@ trap on_signal TERM INT HUP
 for tool in df find flock grep mktemp sha256sum tar; do
   command -v "$tool" >/dev/null || fail "this node has no $tool"
 done
+shortfall=$(node_shortfall)
+[ -z "$shortfall" ] || fail "$shortfall"
 find_bases
 clear_abandoned "${ram_bases[@]}" "${disk_bases[@]}"
 clear_old_broadcasts
@@ -122,6 +127,7 @@ arguments=(
   exec_python -I "$runtime/agent.pyz" agent "${arguments[@]}"
 ) &
 agent=$!
+start_logout_watch
 while :; do
   wait "$agent"
   status=$?

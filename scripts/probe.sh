@@ -6,6 +6,8 @@ set +eu
 here=$1 rank=$2 name=$3 runtime=${BASH_SOURCE[0]%/*} listener=''
 # shellcheck source=scripts/folders.sh
 source "$runtime/folders.sh"
+# shellcheck source=scripts/logind.sh
+source "$runtime/logind.sh"
 # shellcheck source=scripts/stage.sh
 source "$runtime/stage.sh"
 # shellcheck source=scripts/probe-notes.sh
@@ -132,6 +134,7 @@ probe_limits
 find_bases
 probe_bases ramdisk "${ram_bases[@]}"
 probe_bases disk "${disk_bases[@]}"
+logout_clears_shm && note remove-ipc
 probe_apptainer
 ((gpus)) && probe_gpus
 note end

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # The hooks for Slurm. hooks.sh says what each is for.
-# shellcheck disable=SC2154 # `artifact` and `sbcast_nodes` come from node.env
+# shellcheck disable=SC2154 # `artifact`, `gpus` and `sbcast_nodes` come from node.env
 
 enclosing_job_id() { echo "$SLURM_JOB_ID"; }
 
@@ -60,6 +60,15 @@ broadcast_artifact() {
 clear_old_broadcasts() {
   ((sbcast_nodes)) || return 0
   find /tmp -maxdepth 1 -name 'launcher-copy-*' -user "$UID" -mmin +60 -delete
+}
+
+node_shortfall() {
+  local given
+  IFS=, read -ra given <<<"$SLURM_STEP_GPUS"
+  ((${#given[@]} && ${#given[@]} < gpus)) || return 0
+  echo "Slurm gave this node's step ${#given[@]} of its $gpus GPUs
+before 26.05.3, it does so inside an allocation whose CPUs are on fewer sockets than its GPUs
+try: --gpus ${#given[@]}, an allocation made with --gres-flags=enforce-binding, or \`up\` outside one"
 }
 
 is_own_variable() { [[ $1 == SRUN_* || ($1 == SLURM* && $1 != SLURM_CONF*) ]]; }

@@ -61,9 +61,17 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: slowest_first.get(item.path.parent.name, len(slowest_first)))
 
 
+def slurm_of_the_bed():
+    slurmd = Path(os.environ.get("BED_SLURM") or "/usr", "sbin/slurmd")
+    if not slurmd.exists():
+        return f"none, as there is no {slurmd}"
+    return f"{output_of(slurmd, '-V').split()[-1]} in {slurmd.parents[1]}"
+
+
 def pytest_report_header(config):
     real = shutil.which("pbs_server") or shutil.which("qsub")
     return [
+        f"Slurm: {slurm_of_the_bed()}",
         f"PBS: {f'the real one beside {real}' if real else 'a stand-in, as none is on PATH'}",
         f"extended tests: {'included' if wants_extended(config) else 'left to `make test-all`'}",
     ]

@@ -30,10 +30,15 @@ if TYPE_CHECKING:
 _SSH_FAILED = 255
 # Stops the command if it still runs. Prints its exit code or `none`, and then the number of files
 # that it wrote to its copy of the working folder. Removes the run's folder if it wrote none.
+# A new connection may reach another login node, where the same pid is another process. Then nothing
+# is stopped, and the command's host and pid are printed last.
 _CLEAN_UP = """cd "$1" || exit 0
-[ -e code ] || kill "$(cat pid)"; cat code || echo none
+pid=$(cat pid); host=$(cat host)
+[ -e code ] || ! grep -qaF "$1/runtime/run.sh" "/proc/$pid/cmdline" || kill "$pid"
+cat code || echo none
 written=$([ ! -d workdir ] || find workdir -type f -cnewer workdir.taken ! -name '*.pyc' | wc -l)
 rm -f order.json variables.sh; echo "${written:-0}"
+[ -e code ] || [ -z "$pid" ] || [ "$host" = "$(uname -n)" ] || echo "$host $pid"
 [ ! -e code ] || [ "${written:-0}" != 0 ] || { cd / && rm -rf "$1"; }"""
 
 
@@ -125,7 +130,13 @@ def stage(*, site: str | Path | None = None, **options: Unpack[StageOptions]) ->
 def _start_script(folder: Path, host: Host, modules: str) -> str:
     saved = shlex.quote(str(folder / "variables.sh"))
     start = shlex.join(["exec", "bash", str(folder / "runtime/run.sh"), str(folder)])
-    return "\n".join([f"source {saved}; rm -f {saved}" if host.ssh else "", modules, start, ""])
+    lines = [
+        f"uname -n >{shlex.quote(str(folder / 'host'))}",
+        f"source {saved}; rm -f {saved}" if host.ssh else "",
+        modules,
+        start,
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def _attach(host: Host, folder: Path) -> int:
@@ -136,7 +147,8 @@ def _attach(host: Host, folder: Path) -> int:
     try:
         code = host.attach(folder / "start.sh")
     finally:
-        saved_code, written = [*host.shell(_CLEAN_UP, folder).text.split(), "none", "0"][:2]
+        answer = host.shell(_CLEAN_UP, folder).text.split()
+    saved_code, written = [*answer, "none", "0"][:2]
     if written.isdecimal() and int(written):
         log.warning(
             "it wrote %s to its own copy of the working folder, which no job will see: %s\n"
@@ -145,5 +157,12 @@ def _attach(host: Host, folder: Path) -> int:
             folder / "workdir",
         )
     if host.ssh and code == _SSH_FAILED and saved_code == "none":
+        if len(answer) == 4:
+            node, pid = answer[2:]
+            raise SshError(
+                f"lost the connection to {host.ssh}, and the command may still be running on {node}",
+                detail="The new connection reached another login node.",
+                hint=f"`kill {pid}` on {node}, if `ps {pid}` there still shows run.sh",
+            )
         raise SshError(f"lost the connection to {host.ssh}, and so the command was stopped")
     return code if code >= 0 else FAILURE_CODE

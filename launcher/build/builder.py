@@ -97,13 +97,18 @@ def _is_built(path: Path, cache: Path) -> bool:
 
 
 @contextmanager
-def scratch_folder(work: Path) -> Iterator[Path]:
-    """Provides an empty folder for a build, and removes it afterwards.
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """Provides an empty folder for a build inside `parent`, and removes it afterwards.
+
+    Each host has its own. On BeeGFS, and on Lustre with `localflock`, the build's lock holds on one
+    host only, so another login node may be building the same thing.
 
     An error that was caused by a full disk is replaced by a BuildError that says so.
     """
+    # A hash keeps the environment's prefix short, and of the same length on every host.
+    work = parent / hashlib.sha256(platform.node().encode()).hexdigest()[:8]
     shutil.rmtree(work, ignore_errors=True)  # a killed build may have left it
-    work.mkdir()
+    work.mkdir(parents=True)
     try:
         yield work
     except (BuildError, OSError) as error:
@@ -111,7 +116,7 @@ def scratch_folder(work: Path) -> Iterator[Path]:
         reports_full_disk = re.search("No space left|quota exceeded", str(error))
         if reports_full_disk or not shutil.disk_usage(work).free:
             raise BuildError(
-                f"the disk that holds {work.parents[2]} is full",
+                f"the disk that holds {parent.parents[2]} is full",
                 detail=error.detail if isinstance(error, BuildError) else str(error),
                 hint="free some room, or set XDG_CACHE_HOME to a larger disk",
             ) from None
@@ -120,6 +125,8 @@ def scratch_folder(work: Path) -> Iterator[Path]:
         shutil.rmtree(work, ignore_errors=True)
         if sys.exc_info()[0]:
             _remove_late_files(work)
+        with suppress(OSError):  # another host's folder is in it
+            parent.rmdir()
 
 
 def _remove_late_files(work: Path) -> None:

@@ -137,7 +137,7 @@ def ramdisk(report: Report, wanted: Wanted) -> Finding:
         for base in report.bases("ramdisk"):
             problem = obstacle(base, size + 2 * SMALLEST_STORE)
             if not problem:
-                return Finding("ok", f"{base}; {needs}")
+                return _logout_risk(report, wanted, base) or Finding("ok", f"{base}; {needs}")
             obstacles.append(problem)
         candidates = ", ".join(wanted.site.ramdisk)
         why = ", ".join(obstacles) or f"there is no usable ramdisk among {candidates}"
@@ -146,6 +146,20 @@ def ramdisk(report: Report, wanted: Wanted) -> Finding:
         if not obstacle(base, size) and not (base.in_ram and too_little_memory):
             return Finding("warning", f"{why}, so `up` stages to {base.path}", fix)
     return Finding("failed", f"{why}, and no local disk can hold it either", fix)
+
+
+def _logout_risk(report: Report, wanted: Wanted, base: Base) -> Finding | None:
+    """Warns if systemd would delete what is staged in `base` when the user logs out of the node."""
+    is_in_shm = f"{base.path}/".startswith("/dev/shm/")
+    # A local cluster runs within the user's own login session.
+    if wanted.one_host or not is_in_shm or not report.has("remove-ipc"):
+        return None
+    return Finding(
+        "warning",
+        f"systemd's RemoveIPC is on, so logging out of the node deletes what is in {base.path}",
+        "avoid ssh to a job's nodes, name another folder under `ramdisk` in the site profile, or"
+        " ask the site for RemoveIPC=no",
+    )
 
 
 def disk(report: Report, wanted: Wanted) -> Finding:

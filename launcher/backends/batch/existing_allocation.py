@@ -10,9 +10,11 @@ from launcher.backends.batch import process
 from launcher.backends.batch.backend import FolderBackend
 from launcher.backends.batch.scheduler import BatchJob, InAllocation, Scheduler, capabilities_of
 from launcher.config.plan import NodeShape, Resources
+from launcher.config.platform import DEFAULT_GPU_VENDOR
 from launcher.config.request import Request
 from launcher.errors import RequestError
 from launcher.sites import Site
+from launcher.sites.model import GpuVendor
 from launcher.state.folder_store import FolderStore
 from launcher.state.model import Allocation
 from launcher.util.progress import log
@@ -56,11 +58,17 @@ class ExistingAllocationBackend(FolderBackend):
 
 
 def fit_within(
-    request: Request, job_variable: str, nodes: int, shapes: Sequence[NodeShape], dry_run: bool
+    request: Request,
+    job_variable: str,
+    nodes: int,
+    shapes: Sequence[NodeShape],
+    dry_run: bool,
+    partition: str = "",
 ) -> Resources:
     """The part of the enclosing job that the request asks for, which is all of it by default.
 
-    `job_variable` is the environment variable that puts this shell in the job.
+    `job_variable` is the environment variable that puts this shell in the job. `partition` is the
+    name that the site's profile would have for the job's nodes.
     """
     job = request.enclosing_job_id
     where = f"inside the allocation of job {job}"
@@ -77,6 +85,7 @@ def fit_within(
         gpus=gpus if options.gpus is None else options.gpus,
         memory=options.memory_bytes or min(memory, request.size.memory_bytes or memory),
         time=options.seconds,
+        gpu_vendor=_gpu_vendor(request.site, partition),
         within=job,
     )
     for option, wanted, held, shown in (
@@ -91,6 +100,14 @@ def fit_within(
                 hint=f"--{option} {shown} or less; or unset {job_variable} to queue a new job",
             )
     return asked
+
+
+def _gpu_vendor(site: Site, partition: str) -> GpuVendor:
+    """The vendor of a partition's GPUs. If the profile lacks it, that of all the site's GPUs."""
+    if partition in site.partitions:
+        return site.partitions[partition].gpu_vendor
+    vendors = {each.gpu_vendor for each in site.partitions.values() if each.gpus}
+    return vendors.pop() if len(vendors) == 1 else DEFAULT_GPU_VENDOR
 
 
 def not_running(job_variable: str, job: str) -> RequestError:

@@ -44,7 +44,8 @@ class PbsStep(InAllocation):
             )
             for held in parse_vnodes(attributes["exec_vnode"], site.rules(PbsRules).gpus)
         ]
-        return fit_within(request, JOB_VARIABLE, len(shapes), shapes, dry_run)
+        partition = _partition_of(site, attributes)
+        return fit_within(request, JOB_VARIABLE, len(shapes), shapes, dry_run, partition)
 
     def environment(self) -> dict[str, str]:
         variables = dict(os.environ)
@@ -74,6 +75,19 @@ def parse_vnodes(text: str, gpu_resource: str) -> list[NodeShape]:
     return [
         NodeShape(held["ncpus"] or 1, held[gpu_resource], held["mem"]) for held in hosts.values()
     ]
+
+
+def _partition_of(site: Site, attributes: qstat.Attributes) -> str:
+    """The name of the profile's entry for the job's type of node, or else for its queue."""
+    selected = set(re.split("[:+]", attributes.get("Resource_List.select", "")))
+    for name, partition in site.partitions.items():
+        if partition.select and selected.issuperset(partition.select.split(":")):
+            return name
+    for name, partition in site.partitions.items():
+        queue = name if partition.queue is None else partition.queue
+        if not partition.select and queue == attributes.get("queue"):
+            return name
+    return ""
 
 
 def _whole_nodes(site: Site, attributes: qstat.Attributes) -> Partition:

@@ -13,7 +13,7 @@ from launcher.backends.slurm.job_state import logged_end_reason
 from launcher.backends.slurm.variables import JOB_VARIABLES
 from launcher.config.plan import NodeShape, Resources
 from launcher.config.request import Request
-from launcher.errors import SchedulerError
+from launcher.errors import RequestError, SchedulerError
 from launcher.hosts import HERE
 from launcher.state.folder_store import FolderStore
 from launcher.util.units import GIB, MIB
@@ -29,10 +29,13 @@ class SlurmStep(InAllocation):
 
     def resolve_resources(self, request: Request, dry_run: bool) -> Resources:
         if dry_run:
+            if "SLURM_HET_SIZE" in os.environ:
+                raise _heterogeneous(request.enclosing_job_id)
             nodes, shapes = _estimate_from_variables(request)
+            partition = os.environ.get("SLURM_JOB_PARTITION", "")
         else:
-            nodes, shapes = _ask_slurm(request.enclosing_job_id)
-        return fit_within(request, _JOB_VARIABLE, nodes, shapes, dry_run)
+            nodes, shapes, partition = _ask_slurm(request.enclosing_job_id)
+        return fit_within(request, _JOB_VARIABLE, nodes, shapes, dry_run, partition)
 
     def environment(self) -> dict[str, str]:
         is_of_job = re.compile(JOB_VARIABLES).fullmatch
@@ -69,17 +72,35 @@ def parse_allocation(text: str) -> tuple[int, list[NodeShape]]:
     return int(nodes[1]) if nodes else 0, shapes
 
 
-def _ask_slurm(job_id: str) -> tuple[int, list[NodeShape]]:
+def _ask_slurm(job_id: str) -> tuple[int, list[NodeShape], str]:
+    """The job's number of nodes, what a step can use of each kind of node, and its partition."""
     text = Client(HERE).call_about_job("scontrol", "--details", "show", "job", job_id)
     if "JobState=RUNNING" not in text:
         raise not_running(_JOB_VARIABLE, job_id)
+    if re.search(r"^JobId=\d+ HetJobId=", text, re.MULTILINE):
+        raise _heterogeneous(job_id)
     nodes, shapes = parse_allocation(text)
     if not shapes:
         raise SchedulerError(f"cannot tell what job {job_id} holds", detail=text)
-    return nodes, [
-        NodeShape(shape.cpus, shape.gpus, shape.memory or shape.cpus * _ASSUMED_MEMORY_PER_CPU)
-        for shape in shapes
-    ]
+    partition = re.search(r"^ +Partition=(\S+)", text, re.MULTILINE)
+    return nodes, [_usable(shape) for shape in shapes], partition[1] if partition else ""
+
+
+def _usable(held: NodeShape) -> NodeShape:
+    """What a step can use of a node's share of the job."""
+    # With --hint=nomultithread, scontrol lists every thread of a core, and a step gets only one.
+    # The variable counts those that a step gets, as in `4(x2),2`.
+    counts = re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
+    cpus = min([held.cpus, *map(int, counts)])
+    return NodeShape(cpus, held.gpus, held.memory or cpus * _ASSUMED_MEMORY_PER_CPU)
+
+
+def _heterogeneous(job_id: str) -> RequestError:
+    return RequestError(
+        f"job {job_id}, which this shell is in, is a heterogeneous job, and launcher cannot run"
+        " inside one",
+        hint=f"an allocation with one component; or unset {_JOB_VARIABLE} to queue a new job",
+    )
 
 
 def _estimate_from_variables(request: Request) -> tuple[int, list[NodeShape]]:

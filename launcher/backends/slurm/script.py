@@ -8,8 +8,24 @@ from launcher.backends.slurm.rules import SlurmRules
 from launcher.config.plan import Plan
 from launcher.util.units import MIB, ceil_div
 
-# sbatch exports these for --gpus-per-task, and they would tie a node's one task to one GPU.
-_INHERITED = ("GPUS_PER_TASK", "TRES_PER_TASK", "TRES_BIND", "GPU_BIND", "NTASKS_PER_NODE")
+# sbatch exports these, and srun would take them for options of its own.
+_INHERITED = (
+    # These would tie a node's one task to one GPU.
+    "GPUS_PER_TASK",
+    "TRES_PER_TASK",
+    "TRES_BIND",
+    "GPU_BIND",
+    "NTASKS_PER_NODE",
+    # A profile may ask for GPUs in these ways, which clash with the step's --gres.
+    "GPUS",
+    "GPUS_PER_NODE",
+    "GPUS_PER_SOCKET",
+    # Over MaxMemPerCPU, Slurm lowers this and gives the job more CPUs than the step asks for.
+    # Without it, the step gets all of the job's memory.
+    "MEM_PER_CPU",
+)
+# Runs srun with the option in $0 only if Slurm gave the job GPUs. At some sites they are no GRES.
+_SRUN_IF_GRES = 'exec srun ${SLURM_JOB_GPUS:+"$0"} "$@"'
 
 
 def directives(plan: Plan, rules: SlurmRules) -> list[str]:
@@ -44,7 +60,16 @@ def directives(plan: Plan, rules: SlurmRules) -> list[str]:
 def srun_command(plan: Plan, script: Path, folder: Path) -> list[str]:
     """Runs one task on each node, with all that node's GPUs, whatever the header asked for."""
     asked = plan.resources
-    command = ["env", *(f"--unset=SLURM_{name}" for name in _INHERITED), "srun"]
+    command = ["env", *(f"--unset=SLURM_{name}" for name in _INHERITED)]
+    # A site's OOMKillStep would end every node when the kernel kills one of Ray's tasks.
+    command.append("SLURM_OOM_KILL_STEP=0")
+    gres = f"--gres=gpu:{asked.gpus}"
+    if not asked.gpus:
+        command.append("srun")
+    elif asked.within:
+        command += ["srun", gres]
+    else:
+        command += ["bash", "-c", _SRUN_IF_GRES, gres]
     if asked.within:
         # The caller's shell may itself be a step that holds every CPU.
         command += [f"--jobid={asked.within}", "--overlap"]
@@ -54,10 +79,6 @@ def srun_command(plan: Plan, script: Path, folder: Path) -> list[str]:
         f"--ntasks={asked.nodes}",
         "--ntasks-per-node=1",
         f"--cpus-per-task={asked.cpus}",
-    ]
-    if asked.gpus:
-        command.append(f"--gres=gpu:{asked.gpus}")
-    command += [
         # Slurm would answer one node's failure with SIGKILL to the rest, before they clean up.
         "--kill-on-bad-exit=0",
         "--wait=0",
