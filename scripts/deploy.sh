@@ -25,7 +25,7 @@ examine() {
   fd377a58) compression=xz ;;
   *) compression=none ;;
   esac
-  [ "$compression" != none ] || head -c 512 "$artifact" | grep -qa ustar ||
+  [ "$compression" != none ] || grep -qa ustar <(head -c 512 "$artifact") ||
     fail "$1 is not a tarball, and only a tarball can be activated in a shell"
   sha256=$(from_manifest sha256)
   glibc=$(from_manifest glibc)

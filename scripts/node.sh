@@ -44,7 +44,7 @@ finish() {
   trap '' TERM INT HUP
   kill "$watcher" 2>/dev/null
   # An agent that ended by itself has saved these.
-  [ -n "$agent" ] && [ "$status" != 0 ] && cp -rT "$short/ray/session_latest/logs" "$here/ray"
+  [ -n "$agent" ] && [ "$status" != 0 ] && cp -RT "$short/ray/session_latest/logs" "$here/ray"
   clear_own_folders
   rm -rf "$here/spill"
   say "cleared"

@@ -41,7 +41,7 @@ probe_apptainer() {
   local -x APPTAINER_CONFIGDIR=$here/apptainer.$rank
   said=$(timeout 10 "$program" --version 2>&1) || { note_lines apptainer-error "$program: $said" && return; }
   note_lines apptainer "$said"
-  timeout 10 "$program" buildcfg 2>/dev/null | grep -q '_SUID_INSTALL=1' && note setuid
+  grep -q '_SUID_INSTALL=1' <(timeout 10 "$program" buildcfg 2>/dev/null) && note setuid
   [[ -r /dev/fuse && -w /dev/fuse ]] && note fuse
   note user-namespaces "$(cat /proc/sys/user/max_user_namespaces 2>/dev/null)"
 }
