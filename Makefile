@@ -10,7 +10,7 @@ RUNS ?= 1000
 SEED ?= 0
 # Tests start launcher hundreds of times, and each would compile it anew.
 PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
-TEST_PACKAGES = apache2-utils bindfs chromium docker-registry gcc git iproute2 libc6-dev munge nginx-light \
+TEST_PACKAGES = apache2-utils bindfs chromium docker-registry environment-modules gcc git iproute2 libc6-dev munge nginx-light \
   openssh-client openssh-server openssl podman python3 skopeo slurm-client slurmctld slurmd strace umoci util-linux
 SHELL_SCRIPTS = scripts/*.sh tests/support/bed/rack.sh tests/support/bed/*-bed tests/support/toy_scheduler/*/*.sh benchmarks/jobs/*.sh .ci/run
 

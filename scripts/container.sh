@@ -4,9 +4,27 @@
 
 copy_image() { verified tee "$prefix"; }
 
-# bind SOURCE TARGET [ro]. --mount takes CSV, which unlike --bind can carry commas and colons.
+# bind SOURCE TARGET [ro]. Only --mount can carry commas and colons, but Singularity lacks it before 3.9.
 bind() {
-  container+=(--mount "type=bind,\"src=${1//\"/\"\"}\",\"dst=${2//\"/\"\"}\"${3:+,ro}")
+  if [[ $1$2 =~ ^[A-Za-z0-9_./@+-]*$ ]]; then
+    container+=(--bind "$1:$2${3:+:ro}")
+  else
+    container+=(--mount "type=bind,\"src=${1//\"/\"\"}\",\"dst=${2//\"/\"\"}\"${3:+,ro}")
+  fi
+}
+
+# The caller's settings for other containers would cut Ray off from the job's variables and processes.
+drop_isolation() {
+  unset {APPTAINER,SINGULARITY}_{CLEANENV,COMPAT,CONTAIN,CONTAINALL,FAKEROOT,NO_MOUNT,WRITABLE}
+  unset {APPTAINER,SINGULARITY}_{,UNSHARE_}{IPC,NET,PID,UTS}
+}
+
+# Copies the host's files of certificates to a folder that the image can see.
+carry_certificates() {
+  local variable
+  for variable in SSL_CERT_FILE REQUESTS_CA_BUNDLE CURL_CA_BUNDLE AWS_CA_BUNDLE; do
+    [ -f "${!variable}" ] && cp "${!variable}" "$temp/$variable.pem" && export "$variable=$temp/$variable.pem"
+  done
 }
 
 # Sets `container` to the command prefix that runs a program inside the staged image.
@@ -14,6 +32,8 @@ prepare_container() {
   local program candidate path index probe
   program=$(command -v apptainer || command -v singularity) || fail "this node has no Apptainer
 try: --format pack, or load it through \`modules\` in the site profile"
+  drop_isolation
+  carry_certificates
   # Apptainer would otherwise keep these in the home and in a TMPDIR that may be shared.
   export APPTAINER_CONFIGDIR=$temp/apptainer APPTAINER_TMPDIR=$temp SINGULARITY_TMPDIR=$temp
   container=("$program" --quiet exec --pwd /)

@@ -70,11 +70,15 @@ processes_of() {
   } 2>/dev/null | cut -d/ -f3 | sort -u
 }
 
-clear_folder() {
+end_processes_of() {
   local pids deadline=$((SECONDS + 5))
   while mapfile -t pids < <(processes_of "$1") && ((${#pids[@]} && SECONDS <= deadline)); do
     kill -KILL "${pids[@]}" 2>/dev/null
   done
+}
+
+# A job's processes write to all of its folders, so end them all before you remove any.
+remove_folder() {
   # Remove `owner` last, so that the next job finishes a cleanup that was interrupted.
   empty_folder "$1" || { chmod -R u+rwX "$1" && empty_folder "$1"; } && rm -rf "$1"
 }
@@ -93,7 +97,8 @@ clear_openmp_marks() {
 
 clear_own_folders() {
   local own
-  for own in "${claimed_folders[@]}"; do clear_folder "$own"; done
+  for own in "${claimed_folders[@]}"; do end_processes_of "$own"; done
+  for own in "${claimed_folders[@]}"; do remove_folder "$own"; done
   clear_openmp_marks
   [ ! -d "$newest_folder" ] || rmdir "$newest_folder"
 }
@@ -103,12 +108,14 @@ is_abandoned() { is_ours_to_clear "$1" && flock -n "$1" true; }
 
 # Clears what this user's killed jobs left under each base given.
 clear_abandoned() {
-  local base old
+  local base old abandoned=()
   for base; do
     for old in "$base"/launcher-??????; do
-      is_ours_to_clear "$old" || continue
-      # shellcheck disable=SC2094 # the folder is opened only to lock it
-      { flock -n 9 && clear_folder "$old" && echo "cleared $old, which a killed job left"; } 9<"$old"
+      is_abandoned "$old" && abandoned+=("$old") && end_processes_of "$old"
     done
+  done 2>/dev/null
+  for old in "${abandoned[@]}"; do
+    # shellcheck disable=SC2094 # the folder is opened only to lock it
+    { flock -n 9 && remove_folder "$old" && echo "cleared $old, which a killed job left"; } 9<"$old"
   done 2>/dev/null
 }

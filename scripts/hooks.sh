@@ -39,6 +39,10 @@ clear_old_broadcasts() { :; }
 # Called on each node at its start. Prints what the node lacks of what was asked for, if anything.
 node_shortfall() { :; }
 
+# Called on each node. If the scheduler limits memory by adding up the job's processes, and not by a
+# cgroup, prints what it counts of each: `resident` or `private` pages.
+polled_memory() { :; }
+
 # is_own_variable NAME. Succeeds for a variable that belongs to one job, and must not reach another.
 is_own_variable() { return 1; }
 

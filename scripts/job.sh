@@ -4,6 +4,10 @@
 # ATTEMPT is the folder of an attempt, or of the nodes that `scale` adds to one.
 # shellcheck disable=SC2154 # the settings come from node.env; see staging/node_bundle.py
 set +euf
+# shellcheck source=scripts/surroundings.sh
+source "${BASH_SOURCE[0]%/*}/surroundings.sh"
+leave_enclosing_cluster
+lift_soft_limits
 _joins=''
 if read -r _joins 2>/dev/null <"$1/joins"; then
   _joins=${1%/*/*}/attempts/$_joins

@@ -34,7 +34,8 @@ logout_clears_shm() {
 start_logout_watch() {
   local own
   for own in "${claimed_folders[@]}"; do
-    [[ $own == /dev/shm/* ]] && logout_clears_shm || continue
+    [[ $own == /dev/shm/* ]] || continue
+    logout_clears_shm || return
     (drop_locks && watch_for_logout "$own") &
     logout_watch=$!
     disown

@@ -3,6 +3,9 @@
 # One node's whole life: stage the artifact, run the agent from it, and leave nothing behind.
 # shellcheck disable=SC2154 # the settings come from node.env; see staging/node_bundle.py
 set +euf # activation scripts read unset variables, and SHELLOPTS may have been exported
+# shellcheck source=scripts/surroundings.sh
+source "${BASH_SOURCE[0]%/*}/surroundings.sh"
+lift_soft_limits
 # shellcheck source=scripts/inherited.sh
 source "${BASH_SOURCE[0]%/*}/inherited.sh"
 attempt=$1 rank=$2 name=$3 runtime=${BASH_SOURCE[0]%/*} phase=staging
@@ -49,11 +52,23 @@ on_watchdog() {
   kill -KILL "$agent" 2>/dev/null
 }
 
+# Saves the ends of the daemons' logs, and of the 32 others that were written last.
+save_last_logs() {
+  local log
+  mkdir -p "$here/ray"
+  {
+    printf '%s\n' {raylet,gcs_server}.{out,err}
+    find "$1/" -maxdepth 1 -type f -size +0 -printf '%T@ %f\n' | sort -rn | head -n 32 | cut -d' ' -f2-
+  } | while read -r log; do
+    [ ! -s "$1/$log" ] || tail -c 1M "$1/$log" >"$here/ray/$log"
+  done
+}
+
 finish() {
   trap '' TERM INT HUP ALRM
   end_logout_watch
   # An agent that ended by itself has saved these.
-  [ -n "$agent" ] && [ "$status" != 0 ] && cp -RT "$short/ray/session_latest/logs" "$here/ray"
+  [ -n "$agent" ] && [ "$status" != 0 ] && save_last_logs "$short/ray/session_latest/logs"
   clear_own_folders
   rm -rf "$here/spill"
   say "cleared"
@@ -119,6 +134,7 @@ arguments=(
   --attempt "$attempt" --rank "$rank" --name "$name" --shell $$
   --staged-at "$prefix" --staged-kb "$staged_kb"
   --short "$short" --temp "$temp" --spill "$spill" --store "$store"
+  --polled-memory "$(polled_memory)"
 )
 (
   drop_locks

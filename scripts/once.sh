@@ -2,6 +2,9 @@
 # once.sh FOLDER COMMAND...
 # Runs COMMAND at most once. Its output and exit code are saved in FOLDER, and replayed on a retry.
 set +eu
+# shellcheck source=scripts/surroundings.sh
+source "${BASH_SOURCE[0]%/*}/surroundings.sh"
+leave_enclosing_cluster
 if mkdir -p "${1%/*}" && mkdir "$1" 2>/dev/null; then
   # The command keeps running if the caller is interrupted or its connection drops.
   (

@@ -2,6 +2,9 @@
 # The hooks for Slurm. hooks.sh says what each is for.
 # shellcheck disable=SC2154 # `artifact`, `gpus` and `sbcast_nodes` come from node.env
 
+# With this, Slurm's commands would use a token that has expired while the job was queued.
+[ -z "$SLURM_JOB_ID" ] || unset SLURM_JWT
+
 enclosing_job_id() { echo "$SLURM_JOB_ID"; }
 
 job_hosts() {
@@ -69,6 +72,16 @@ node_shortfall() {
   echo "Slurm gave this node's step ${#given[@]} of its $gpus GPUs
 before 26.05.3, it does so inside an allocation whose CPUs are on fewer sockets than its GPUs
 try: --gpus ${#given[@]}, an allocation made with --gres-flags=enforce-binding, or \`up\` outside one"
+}
+
+# This reads Slurm's files, as a question from every node would load its controller.
+polled_memory() {
+  local settings file=${SLURM_CONF:-/etc/slurm/slurm.conf}
+  settings=$(grep -his '^[[:space:]]*JobAcctGatherParams' "$file" "${file%/*}"/*.conf | cut -d'#' -f1)
+  case ${settings,,} in
+  *noovermemorykill*) ;;
+  *overmemorykill*) [[ ${settings,,} =~ noshare|usepss ]] && echo private || echo resident ;;
+  esac
 }
 
 is_own_variable() { [[ $1 == SRUN_* || ($1 == SLURM* && $1 != SLURM_CONF*) ]]; }

@@ -3,6 +3,9 @@
 # Saves the caller's variables, functions and umask as code to source. Some schedulers pass none of
 # them on to a job, and added nodes need the head's.
 set +eu
+# shellcheck source=scripts/surroundings.sh
+source "${BASH_SOURCE[0]%/*}/surroundings.sh"
+leave_enclosing_cluster
 (umask 077 && : >"$1") || exit
 {
   declare -fx

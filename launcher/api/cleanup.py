@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import msgspec
@@ -32,8 +32,9 @@ for base in "${ram_bases[@]}" "${disk_bases[@]}"; do
   for old in "$base"/launcher-??????; do
     is_abandoned "$old" && printf 'node-folder %s %s\\0' "$(du -sk "$old" | cut -f1)" "$old"
   done 2>/dev/null
-  [ -n "$3" ] || clear_abandoned "$base" >/dev/null
-done; true"""
+done
+[ -n "$3" ] || clear_abandoned "${ram_bases[@]}" "${disk_bases[@]}" >/dev/null
+true"""
 
 
 class Cleared(msgspec.Struct, frozen=True):
@@ -144,7 +145,11 @@ def _clear_old_builds(cache: Path, seconds: int, dry_run: bool) -> Iterator[Clea
     """Removes this machine's old builds, which is safe because nodes read only the site's copy."""
     for folder in cache.glob("builds/*"):
         is_old = time.time() - folder.stat().st_mtime > seconds
-        with suppress(Timeout, OSError), FileLock(folder / "lock", timeout=0):
+        # Taking the lock touches the folder, which the real run would then find to be new.
+        lock = nullcontext() if is_old and dry_run else FileLock(folder / "lock", timeout=0)
+        if not is_old and not (folder / "work").exists():
+            continue
+        with suppress(Timeout, OSError), lock:
             for path in [folder] if is_old else folder.glob("work"):
                 size = sum(file.lstat().st_size for file in path.rglob("*"))
                 if not dry_run:

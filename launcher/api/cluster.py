@@ -419,11 +419,13 @@ class Cluster:
 
 
 def status_if_reachable(cluster: Cluster) -> Status:
-    """Like `Cluster.status`, but a site that cannot be reached gives the state `unknown`."""
+    """Like `Cluster.status`, but the state is `unknown` if its site or files cannot be read."""
     try:
         return cluster.status()
     except AccessError as error:
         return describe(cluster._store, None, reason=error.message)
+    except OSError as error:
+        return describe(cluster._store, None, reason=str(error))
 
 
 def left_running(error: AccessError, name: str) -> AccessError:

@@ -160,7 +160,7 @@ def _attach(host: Host, folder: Path) -> int:
         if len(answer) == 4:
             node, pid = answer[2:]
             raise SshError(
-                f"lost the connection to {host.ssh}, and the command may still be running on {node}",
+                f"lost the connection to {host.ssh}, and the command may still run on {node}",
                 detail="The new connection reached another login node.",
                 hint=f"`kill {pid}` on {node}, if `ps {pid}` there still shows run.sh",
             )

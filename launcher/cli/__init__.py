@@ -9,12 +9,13 @@ from typing import NoReturn
 
 import click
 
-from launcher.cli.common import Terminated
+from launcher.cli.common import OutputClosed, Terminated
 from launcher.cli.root import cli
 from launcher.errors import FAILURE_CODE, LauncherError
 
 
 def main() -> NoReturn:
+    _reopen_closed_streams()
     words = sys.argv[1:]
     command = []
     if "--" in words:
@@ -33,7 +34,7 @@ def main() -> NoReturn:
     except (click.Abort, KeyboardInterrupt) as error:
         _complain("interrupted")
         code = 143 if isinstance(error.__cause__ or error, Terminated) else 130
-    except BrokenPipeError:
+    except (BrokenPipeError, OutputClosed):
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         code = 141
     except LauncherError as error:
@@ -41,6 +42,13 @@ def main() -> NoReturn:
     except OSError as error:
         code = _complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     sys.exit(code or 0)
+
+
+def _reopen_closed_streams() -> None:
+    """After `>&-`, Python has no such stream, and the next file opened would get its number."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
 
 
 def _complain(text: str) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shlex
-import sys
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +11,14 @@ import click
 
 import launcher
 from launcher.cli.command import Command
-from launcher.cli.common import fields_of, json_option, local_time, print_json, print_table
+from launcher.cli.common import (
+    fields_of,
+    json_option,
+    local_time,
+    print_json,
+    print_table,
+    stream_until_end,
+)
 from launcher.cli.options import lookup_options
 from launcher.util.units import counted, show_size, show_time
 
@@ -129,7 +135,7 @@ def wait(name: str | None, quiet: bool, **place: Any) -> int:
     NAME defaults to the only live cluster, or else the newest. Ctrl-C leaves the cluster running.
     """
     cluster = launcher.get(name, **place)
-    return cluster.wait() if quiet else cluster.wait(sys.stdout.buffer, sys.stderr.buffer)
+    return cluster.wait() if quiet else stream_until_end(cluster)
 
 
 @click.command("exec", cls=Command, examples=["launcher exec -- ray status"])

@@ -11,11 +11,28 @@ import click
 if TYPE_CHECKING:
     import msgspec
 
+    from launcher import Cluster
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 class Terminated(KeyboardInterrupt):
     """SIGTERM, which unwinds just as Ctrl-C does."""
+
+
+class OutputClosed(Exception):
+    """The program that was reading this one's output has ended."""
+
+
+def stream_until_end(cluster: Cluster) -> int:
+    """Copies the command's output to this process's, and returns its exit code."""
+    try:
+        return cluster.wait(sys.stdout.buffer, sys.stderr.buffer)
+    except BrokenPipeError:
+        name = cluster.name
+        hint = f"`launcher wait {name}` follows it again, and `launcher down {name}` stops it"
+        click.echo(f"The output was closed, which does not stop {name}: {hint}", err=True)
+        raise
 
 
 def show_progress() -> None:

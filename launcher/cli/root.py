@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 import click
 
 from launcher import __version__
-from launcher.cli.common import show_progress, write_examples
+from launcher.cli.common import OutputClosed, show_progress, write_examples
 
 
 class Entry(NamedTuple):
@@ -73,6 +73,12 @@ class _LazyCommands(Mapping[str, click.Command]):
 
 
 class _Root(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # Click would turn this into a silent exit code 1
+            raise OutputClosed from None
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, _ENTRIES))
         for topic, entries in TOPICS.items():

@@ -10,6 +10,7 @@ import click
 
 import launcher
 from launcher.cli.command import TakesCommand
+from launcher.cli.common import stream_until_end
 from launcher.cli.options import options_of, setenv_option, topic_option, workdir_option
 from launcher.config.keywords import UpOptions
 from launcher.config.options import DATA
@@ -72,7 +73,7 @@ def up(command: list[str], /, no_auth: bool, detach: bool, dry_run: bool, **opti
     cluster = launcher.up(command, auth=not no_auth, detach=True, **options)
     try:
         if command and not detach:
-            return cluster.wait(sys.stdout.buffer, sys.stderr.buffer)
+            return stream_until_end(cluster)
         if not detach:
             cluster.wait_until_ready()
             log.info("`launcher down %s` ends it", cluster.name)

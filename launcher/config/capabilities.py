@@ -28,3 +28,5 @@ class Capabilities:
     ssh_job_variable: str = ""
     # The variable in which the scheduler gives a job its end, in seconds since 1970.
     end_time_variable: str = ""
+    # A pattern for the variables that describe launcher's own fan-out, such as a node's rank.
+    step_variables: str = ""

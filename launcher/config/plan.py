@@ -172,6 +172,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     one_host: bool = False
     end_time_variable: str = ""
     devices_variable: str = ""
+    step_variables: str = ""
 
     def age(self) -> float:
         """The seconds since the plan was made."""

@@ -74,7 +74,7 @@ ACCELERATORS: dict[GpuVendor, Accelerator] = {
         title="AMD",
         toolkit="ROCm",
         apptainer_flag="--rocm",
-        devices_variable="ROCR_VISIBLE_DEVICES",
+        devices_variable="HIP_VISIBLE_DEVICES",
         device_files="dri/renderD*",
         kubernetes_resource="amd.com/gpu",
     ),

@@ -218,6 +218,11 @@ def container(report: Report, wanted: Wanted) -> Finding:
     if not version:
         seen = report.value("apptainer-error") or "there is no Apptainer"
         return Finding("failed", seen, "--format pack, or load it through `modules` in the profile")
+    if version.startswith("singularity") and release_of(version) < [3, 9]:
+        seen = f"{version} has no --mount, so it cannot bind a path with spaces or commas"
+        return Finding(
+            "warning", seen, "plain paths, a newer one under `modules`, or --format pack"
+        )
     if report.has("setuid"):
         return Finding("ok", f"{version}, setuid")
     if report.value("user-namespaces") == "0":

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from launcher.backends.registry import get_backend
+from launcher.backends.registry import get_backend, load_site, site_names
 from launcher.config.plan import Plan
 from launcher.errors import ConfigError
-from launcher.node.attempt import load
 from launcher.state.model import Status
 from launcher.state.store import ClusterStore
 from launcher.util import paths
@@ -38,16 +37,22 @@ class IndexEntry(msgspec.Struct, frozen=True):
         return store
 
 
+class _RootEntry(msgspec.Struct, frozen=True):
+    """A site's folder on this machine's file systems. It is stored under roots/."""
+
+    root: str
+    version: int = VERSION
+
+
 def remember(store: ClusterStore) -> None:
     """Notes a new cluster, or the site's folder if this machine can read that directly."""
     with suppress(OSError):  # with a full home, --site still finds it
+        paths.make_state_dir()
         root = store.site_root
         if not root or root.host.ssh:
             write_json(file_of(store), IndexEntry(store.ssh, str(store.folder), store.plan))
-            return
-        file = _file("roots", str(root.path))
-        if not file.exists():
-            write_json(file, {"version": 1, "root": str(root.path)})
+        else:
+            write_json(_file("roots", str(root.path)), _RootEntry(str(root.path)))
 
 
 def note_end(store: ClusterStore, final: Status) -> None:
@@ -63,8 +68,27 @@ def forget(store: ClusterStore) -> None:
 
 def local_roots() -> list[Path]:
     """The sites' folders on this machine's own file systems."""
-    notes = map(load, sorted(paths.state_dir().glob("roots/*.json")))
-    return [Path(note["root"]) for note in notes if note]
+    found = []
+    for file in sorted(paths.state_dir().glob("roots/*.json")):
+        try:
+            found.append(Path(read_versioned(file, _RootEntry, VERSION).root))
+        except (ConfigError, OSError) as error:
+            root = _known_root_of(file)
+            if root:
+                found.append(root)
+            else:
+                log.warning("%s; --site still finds that site's clusters", error)
+    return found
+
+
+def _known_root_of(file: Path) -> Path | None:
+    """Finds the folder of a damaged entry among the known sites, by the hash in the file's name."""
+    for name in site_names():
+        with suppress(ConfigError):
+            root = load_site(name).root()
+            if _file("roots", str(root)) == file:
+                return root
+    return None
 
 
 def entries() -> list[IndexEntry]:
@@ -73,7 +97,7 @@ def entries() -> list[IndexEntry]:
     for file in sorted(paths.state_dir().glob("bookmarks/*.json")):
         try:
             found.append(read_versioned(file, IndexEntry, VERSION))
-        except ConfigError as error:
+        except (ConfigError, OSError) as error:
             log.warning("%s", error)
     return found
 

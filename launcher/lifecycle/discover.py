@@ -62,7 +62,7 @@ def _latest_of_each_name(found: list[Found], skip_unreadable: bool) -> list[Foun
         try:
             plan = each.store.plan
             get_backend(plan.backend)  # its plugin may have been uninstalled
-        except ConfigError as error:
+        except (ConfigError, OSError) as error:
             if not skip_unreadable:
                 raise
             log.warning("%s is left out: %s", each.store.location, error)
@@ -125,5 +125,5 @@ def _roots_used_before(request: Request, entries: list[IndexEntry]) -> list[Site
 def _is_at(store: ClusterStore, site: str) -> bool:
     try:
         return store.plan.site == site
-    except ConfigError:
+    except (ConfigError, OSError):
         return False

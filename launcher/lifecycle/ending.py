@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from launcher.backends.base import JobState
 from launcher.errors import FAILURE_CODE
-from launcher.node.attempt import Outcome
+from launcher.node.attempt import MEMORY_FULL, Outcome
 from launcher.state.model import Ending, EndReason
 from launcher.state.store import ClusterStore
 from launcher.util.units import show_size, show_time
@@ -36,6 +36,8 @@ def ending_of(store: ClusterStore, outcome: Outcome, job: JobState) -> Ending:
         return Ending("stopped", "down", 0, "was stopped")
 
     node = _node_at_fault(store, outcome, job)
+    if end_reason == "memory":
+        node = _node_out_of_memory(store) or job.failed_node or node
     phase = outcome.phase.strip("-")
     if end_reason:
         message = _explain(store, end_reason, node)
@@ -52,13 +54,25 @@ def ending_of(store: ClusterStore, outcome: Outcome, job: JobState) -> Ending:
 
 
 def _node_at_fault(store: ClusterStore, outcome: Outcome, job: JobState) -> str:
-    if job.failed_node and outcome.kind != "exited":
+    if job.end_reason == "node-failure" and job.failed_node and outcome.kind != "exited":
         return job.failed_node
     # A scheduler signals every node at once, so the one that says so first is not to blame.
     is_first_witness = job.end_reason and outcome.kind not in ("failed", "lost")
     if outcome.rank is None or is_first_witness:
         return ""
     return store.node_names()[outcome.rank]
+
+
+def _node_out_of_memory(store: ClusterStore) -> str:
+    """The node whose agent saw its memory fill up, or the only one that there is."""
+    names = store.node_names()
+    marks = store.read_files(
+        *(store.attempt.node(rank) / MEMORY_FULL for rank in range(len(names)))
+    )
+    full = [name for name, mark in zip(names, marks, strict=True) if mark is not None]
+    if full:
+        return full[0]
+    return names[0] if len(names) == 1 else ""
 
 
 def _explain(store: ClusterStore, end_reason: EndReason, node: str) -> str:
@@ -70,8 +84,9 @@ def _explain(store: ClusterStore, end_reason: EndReason, node: str) -> str:
             return f"reached its walltime{limit}\ntry: a longer --time{restarts}"
         case "memory":
             memory = show_size(asked.memory)
+            where = f"on {node}" if node else "a node"
             return (
-                f"was killed for using more than its {memory} of memory a node\ntry: more --memory"
+                f"was killed for using more than its {memory} of memory {where}\ntry: more --memory"
             )
         case "cancelled":
             return "was cancelled through the scheduler"

@@ -18,6 +18,7 @@ from launcher.errors import ClusterError, RequestError
 from launcher.lifecycle import cluster_index
 from launcher.lifecycle.reconcile import reconcile
 from launcher.node.constants import RAY_NEEDS
+from launcher.node.variables import CLUSTER_VARIABLES
 from launcher.staging.draft import Draft
 from launcher.staging.environment import Needs, Source
 from launcher.staging.s3 import S3Storage
@@ -92,6 +93,7 @@ def plan_cluster(
         max_restarts=_max_restarts(request, command, resources),
         one_host=backend.caps.one_host,
         end_time_variable=backend.caps.end_time_variable,
+        step_variables=backend.caps.step_variables,
         devices_variable=ACCELERATORS[resources.gpu_vendor].devices_variable,
     )
     draft = Draft(request, plan, source, folder, variables, storage)
@@ -141,6 +143,8 @@ def _announce(draft: Draft) -> None:
         log.info("Asking %s for %s", plan.site, plan.resources)
     if plan.idle_timeout:
         log.info("It ends once idle for %s (--idle-timeout)", show_time(plan.idle_timeout))
+    for name in sorted(draft.variables.keys() & set(CLUSTER_VARIABLES)):
+        log.warning("--setenv %s does nothing: the cluster sets that variable itself", name)
     if not plan.auth:
         log.warning("without a token, anyone who can reach the nodes can run code as you")
 

@@ -11,8 +11,10 @@ from typing import Callable
 
 from .attempt import FAILURE_CODE, Outcome, OutcomeKind
 from .children import TICK, Children, is_alive
-from .context import NodeContext, NodeError, NodeLostError, log
+from .context import NodeContext, log
+from .errors import NodeError, NodeLostError
 from .liveness import AwakeClock, start_heartbeat
+from .memory import start_memory_guard
 from .ray_node import RayNode
 from .schema import NodeFacts
 from .storage import StorageCheck
@@ -95,7 +97,8 @@ class Agent:
                     "try: --workdir with a folder that the nodes share"
                 ) from None
             self.context.raise_limits()
-            self.env = {**self.context.environment(), "PWD": workdir}
+            self.env = self.context.environment()
+            start_memory_guard(self.context, self.env)
             self.storage_check.start(self.env)
             self.run()
         except AttemptEnded as ended:

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, cast
 FAILURE_CODE = 125
 RESERVE = 4096  # bytes that `up` sets aside, so that an outcome can be written on a full disk
 AGAIN_CODE = 75  # EX_TEMPFAIL: a command that was warned of the walltime asks for a restart
+MEMORY_FULL = "memory-full"  # a file in a node's folder, while the node is at its limit
 _FIRST_SIGNAL_CODE = 128
 
 OutcomeKind = Literal[

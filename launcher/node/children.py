@@ -88,13 +88,13 @@ class Children:
 
         They have nothing to save, and are slow to exit.
         """
-        self._daemons = set(_descendants(os.getpid()))
+        self._daemons = set(descendants(os.getpid()))
 
     def end_all(self, grace: float) -> None:
         """Sends SIGTERM to every descendant, and SIGKILL after at most `grace` seconds."""
         if _signal_descendants(signal.SIGTERM):
             time.sleep(TICK)  # lets the raylet tell the GCS that it is leaving
-        self.wait(lambda: self._daemons.issuperset(_descendants(os.getpid())), grace)
+        self.wait(lambda: self._daemons.issuperset(descendants(os.getpid())), grace)
         self.wait(lambda: not _signal_descendants(signal.SIGKILL), 5)
 
 
@@ -122,7 +122,7 @@ def processes_handling(number: int, root: int) -> list[int]:
     its exit trap.
     """
     found = []
-    for pid in [root, *_descendants(root)]:
+    for pid in [root, *descendants(root)]:
         with suppress(OSError), open(f"/proc/{pid}/status", errors="replace") as file:
             caught = int(file.read().partition("\nSigCgt:")[2].split()[0], 16) << 1
             if caught >> number & 1 and not caught >> signal.SIGVTALRM & 1:
@@ -130,7 +130,7 @@ def processes_handling(number: int, root: int) -> list[int]:
     return found
 
 
-def _descendants(root: int) -> list[int]:
+def descendants(root: int) -> list[int]:
     children_of: dict[int, list[int]] = {}
     for pid, (parent, _) in _process_table().items():
         children_of.setdefault(parent, []).append(pid)
@@ -141,7 +141,7 @@ def _descendants(root: int) -> list[int]:
 
 
 def _signal_descendants(number: int) -> int:
-    found = _descendants(os.getpid())
+    found = descendants(os.getpid())
     for pid in found:
         with suppress(OSError):
             os.kill(pid, number)

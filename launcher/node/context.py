@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from . import network, variables
 from .attempt import Attempt, load
 from .constants import (
     HEAD_OVERHEAD,
@@ -21,15 +22,8 @@ from .constants import (
     release_of,
     split_memory,
 )
+from .errors import NodeError
 from .schema import Plan, RayShare, Secrets, WorkerJob
-
-
-class NodeError(Exception):
-    """This node cannot go on. The text is for the user."""
-
-
-class NodeLostError(NodeError):
-    """A node that was working has been lost. A restart of the cluster may help."""
 
 
 class Ports(NamedTuple):
@@ -46,35 +40,6 @@ def log(text: str) -> None:
     """Writes a line to the node's log."""
     with suppress(OSError):  # a full disk must not end the node
         os.write(1, f"{time.strftime('%H:%M:%S')} {text}\n".encode(errors="replace"))
-
-
-def drop_foreign_packages(env: dict[str, str]) -> str:
-    """Removes package folders from PYTHONPATH. Returns the first of them, or "" if there is none.
-
-    `module load` adds such folders, and they would shadow the locked packages.
-    """
-    folders = env.get("PYTHONPATH", "").split(":")
-    foreign = [f for f in folders if f.rstrip("/").endswith(("site-packages", "dist-packages"))]
-    if foreign:
-        env["PYTHONPATH"] = ":".join(folder for folder in folders if folder not in foreign)
-    return next(iter(foreign), "")
-
-
-def hide_launchers_venv(env: dict[str, str], links: Path) -> None:
-    """Takes launcher's virtual environment off PATH, since its tools belong to another Python.
-
-    The folder `links` takes its place, with a symbolic link to `launcher` alone.
-    """
-    folders = env.get("PATH", "").split(":")
-    for position, folder in enumerate(folders):
-        program = os.path.join(folder, "launcher")
-        is_venv = os.path.isabs(folder) and os.path.exists(os.path.join(folder, "../pyvenv.cfg"))
-        if is_venv and os.path.isfile(program):
-            links.mkdir(exist_ok=True)
-            with suppress(FileExistsError):
-                (links / "launcher").symlink_to(program)
-            folders[position] = str(links)
-            env["PATH"] = ":".join(folders)
 
 
 def ray_version() -> str:
@@ -95,6 +60,7 @@ class NodeContext:
         options = "attempt rank name shell staged-at staged-kb short temp spill store"
         for option in options.split():
             parser.add_argument(f"--{option}", required=True)
+        parser.add_argument("--polled-memory", default="")
         given = parser.parse_args(argv)
         self.attempt = Attempt(Path(given.attempt))
         self.rank = int(given.rank)
@@ -122,6 +88,8 @@ class NodeContext:
         self.is_head = not self.rank and not self.worker_job
         self.may_restart = int(self.head_attempt.folder.name) <= self.plan["max_restarts"]
         self.one_host = self.plan["one_host"]
+        self.has_job_memory_limit = not self.one_host
+        self.polled_memory: str = given.polled_memory  # see the hook of this name in hooks.sh
         self.ports = Ports()
         self.dashboard_host = "127.0.0.1"
         self.address = ""  # if empty, the nodes find out which address works
@@ -149,65 +117,49 @@ class NodeContext:
 
     def environment(self) -> dict[str, str]:
         """Returns the environment variables for Ray, its tasks and the command."""
-        env = {**self.plan["variables"], **self._inherited(), **self.secrets["environment"]}
-        for stray in (
-            "RAY_ADDRESS",
-            "RAY_API_SERVER_ADDRESS",
-            "RAY_AUTH_TOKEN",
-            "RAY_REDIS_ADDRESS",
-        ):
-            env.pop(stray, None)
+        plan = self.plan
+        setenv = self.secrets["environment"]
+        defaults = variables.ray_defaults(self.resources["cpus"], plan["timeline"])
+        links = self.temp_dir / "bin"
+        env = variables.inherited(links, setenv, self.notice, plan["step_variables"])
+        env.update(self._variables_of_this_node())
+        variables.keep_one_gpu_variable(env, plan["devices_variable"])
+        env = variables.combine(defaults, plan["variables"], env, setenv, own=self._own_variables())
+        env.update(variables.proxy_exceptions(env, network.local_names()))
+        variables.record_additions(env, setenv)
+        return env
+
+    def _variables_of_this_node(self) -> dict[str, str]:
+        """Returns the variables whose inherited values were meant for another place."""
         (self.temp_dir / "tmp").mkdir(exist_ok=True)
-        env.update(
-            LAUNCHER_CLUSTER=self.plan["name"],
-            LAUNCHER_NODE_NAME=self.name,
-            LAUNCHER_OUTPUT_DIR=str(self.attempt.output),
-            TMPDIR=self.secrets["environment"].get("TMPDIR", str(self.temp_dir / "tmp")),
-            RAY_TMPDIR=str(self.socket_dir),
-            DASHBOARD_METRIC_PORT="0",
-            AUTOSCALER_METRIC_PORT="0",
-            **NO_USAGE_REPORT,
-            **self._authentication(),
-        )
-        env.setdefault("PYTHONUNBUFFERED", "1")
-        if sys.version_info < (3, 10):
-            # There, subprocess uses fork(), and gRPC's fork handlers sometimes crash Ray's agent.
-            env.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-        # Ray sizes these pools by the host's cores, of which the job may have few.
-        for pool in (
-            "num_server_call_thread",
-            "gcs_server_rpc_server_thread_num",
-            "gcs_server_rpc_client_thread_num",
-        ):
-            env.setdefault(f"RAY_{pool}", str(max(1, self.resources["cpus"] // 4)))
-        # A raylet often calls its own store a moment too soon, and would then sleep for a second.
-        env.setdefault("RAY_raylet_client_connect_timeout_milliseconds", "100")
-        env.setdefault("RAY_raylet_client_num_connect_attempts", "100")
-        if self.plan["timeline"]:
-            env.update(RAY_PROFILING="1", RAY_task_events_report_interval_ms="100")
+        env = {"TMPDIR": str(self.temp_dir / "tmp")}
         if self.one_host:
             # Despite the name, this is what keeps Ray on the loopback address on Linux too.
             env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-        if self.one_host and self.plan["devices_variable"]:
             slot = self.rank + (self.worker_job["first"] if self.worker_job else 0)
             first = slot * self.resources["gpus"]
             devices = self.resources["devices"][first : first + self.resources["gpus"]]
             env[self.plan["devices_variable"]] = ",".join(devices)
         return env
 
+    def _own_variables(self) -> dict[str, str]:
+        return {
+            "LAUNCHER_CLUSTER": self.plan["name"],
+            "LAUNCHER_NODE_DIR": os.environ.get("LAUNCHER_NODE_DIR", str(self.temp_dir)),
+            "LAUNCHER_NODE_NAME": self.name,
+            "LAUNCHER_OUTPUT_DIR": str(self.attempt.output),
+            "RAY_TMPDIR": str(self.socket_dir),
+            "AUTOSCALER_METRIC_PORT": "0",
+            "DASHBOARD_METRIC_PORT": "0",
+            "PWD": self.plan["workdir"],
+            **NO_USAGE_REPORT,
+            **self._authentication(),
+        }
+
     def notice(self, text: str) -> None:
         """Saves a remark that clients show to the user."""
         with suppress(OSError), (self.folder / "notices").open("a") as file:
             print(text, file=file)
-
-    def _inherited(self) -> dict[str, str]:
-        env = dict(os.environ)
-        hide_launchers_venv(env, self.temp_dir / "bin")
-        if "PYTHONPATH" not in self.secrets["environment"]:
-            foreign = drop_foreign_packages(env)
-            if foreign:
-                self.notice(f"left {foreign} out of PYTHONPATH; --setenv PYTHONPATH keeps it")
-        return env
 
     def _authentication(self) -> dict[str, str]:
         if not self.plan["auth"]:

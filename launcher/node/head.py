@@ -9,13 +9,14 @@ import threading
 from contextlib import closing, suppress
 from typing import Any
 
-from . import network
+from . import network, variables
 from .agent import Agent, AttemptEnded
 from .attempt import AGAIN_CODE, Outcome, publish
 from .children import Child
 from .commands import launch_error, serve_exec
 from .constants import RELEASED
-from .context import NodeContext, NodeError, log, ray_version
+from .context import NodeContext, log, ray_version
+from .errors import NodeError
 from .limits import IdleTimeout, Lease, Walltime
 from .members import Member, Members
 from .output_pipe import OutputPipe
@@ -53,9 +54,6 @@ class Head(Agent):
         self.wait_for(lambda: self.storage_check.passed, "the storage has not answered")
 
         self.env["RAY_ADDRESS"] = self.ray.gcs
-        # Ray sets this for each task, but libraries in a command would count the host's cores.
-        self.env.setdefault("OMP_NUM_THREADS", str(self.context.resources["cpus"]))
-        self.env.update(self._walltime.variables(), LAUNCHER_ATTEMPT=self.attempt.folder.name)
         self._publish_ready()
         if self.context.plan["command"]:
             raise AttemptEnded(self._outcome_of(self._run_command()))
@@ -172,13 +170,30 @@ class Head(Agent):
             except OSError:
                 self._members.changed.set()
 
+    def _command_environment(self) -> dict[str, str]:
+        """Returns the variables of a command, which are the tasks' and a few more."""
+        env = {
+            # Ray sets this for each task, but libraries in a command would count the host's cores.
+            "OMP_NUM_THREADS": str(self.context.resources["cpus"]),
+            **self.env,
+            **self._walltime.variables(),
+            "LAUNCHER_ATTEMPT": self.attempt.folder.name,
+            "RAY_DASHBOARD_ADDRESS": self.ray.dashboard,
+        }
+        nodes = self._members.listing(self._own_entry)["nodes"]
+        hosts = [host for node in nodes for host in (node["name"], node["address"])]
+        env.update(variables.proxy_exceptions(env, hosts))
+        variables.record_additions(env, self.context.secrets["environment"])
+        return env
+
     def _run_command(self) -> int:
+        env = self._command_environment()
         argv = self.context.plan["command"]
         self._outputs = [OutputPipe(self.attempt.stdout), OutputPipe(self.attempt.stderr)]
         with self._outputs[0].writer as out, self._outputs[1].writer as err:
             try:
                 command = self.children.spawn(
-                    argv, env=self.env, stdin=subprocess.DEVNULL, stdout=out, stderr=err
+                    argv, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err
                 )
             except OSError as error:
                 code, message = launch_error(argv, error)
@@ -224,13 +239,13 @@ class Head(Agent):
             return
         elif action == "exec":
             with self._idle_timeout.in_use():
-                serve_exec(link, request["argv"], self.env, self.children)
+                serve_exec(link, request["argv"], self._command_environment(), self.children)
         elif action == "dashboard":
             self._relay(link, int(self.ray.dashboard.rpartition(":")[2]))
         elif action == "client":
             self._idle_timeout.touch()
             try:
-                self._relay(link, self._client_server.port(self.env))
+                self._relay(link, self._client_server.port(self._command_environment()))
             except NodeError as failure:
                 link.send_message(failure=str(failure))
         elif action == "drain":

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import fcntl
+import ipaddress
 import socket
 import struct
 from contextlib import suppress
 
-from .context import NodeError
+from .errors import NodeError
 
 LOOPBACK = "127.0.0.1"
 _GET_FLAGS = 0x8913  # SIOCGIFFLAGS
 _GET_ADDRESS = 0x8915  # SIOCGIFADDR
+_GET_NETMASK = 0x891B  # SIOCGIFNETMASK
 _UP = 1  # IFF_UP
+_MOST_LISTED = 256
 
 
 def candidates(interface: str) -> list[str]:
     """Returns the addresses that other nodes might reach, likeliest first, or `interface`'s own."""
-    by_interface = _interfaces()
+    by_interface = {name: str(each.ip) for name, each in _interfaces().items()}
     if interface:
         if interface not in by_interface:
             raise NodeError(
@@ -33,6 +36,20 @@ def candidates(interface: str) -> list[str]:
     return own or [LOOPBACK]
 
 
+def local_names() -> list[str]:
+    """Returns this node's names and its networks, in the forms that `no_proxy` takes.
+
+    Nodes may yet be added from those networks. Python's urllib reads no ranges, so the addresses
+    of a small network are also listed one by one.
+    """
+    names = ["localhost", LOOPBACK, socket.gethostname()]
+    for interface in _interfaces().values():
+        names += [str(interface.ip), str(interface.network)]
+        if interface.network.num_addresses <= _MOST_LISTED:
+            names += map(str, interface.network.hosts())
+    return names
+
+
 def address_towards(address: str) -> str:
     """Returns our address on the route to `address`. Connecting a UDP socket sends nothing."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
@@ -46,13 +63,15 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _interfaces() -> dict[str, str]:
-    """Returns the IPv4 address of each interface that is up."""
+def _interfaces() -> dict[str, ipaddress.IPv4Interface]:
+    """Returns the IPv4 address and network of each interface that is up."""
     found = {}
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
             request = struct.pack("40s", name.encode())
             with suppress(OSError):  # it has no IPv4 address
                 if struct.unpack_from("H", fcntl.ioctl(probe, _GET_FLAGS, request), 16)[0] & _UP:
-                    found[name] = socket.inet_ntoa(fcntl.ioctl(probe, _GET_ADDRESS, request)[20:24])
+                    address = socket.inet_ntoa(fcntl.ioctl(probe, _GET_ADDRESS, request)[20:24])
+                    mask = socket.inet_ntoa(fcntl.ioctl(probe, _GET_NETMASK, request)[20:24])
+                    found[name] = ipaddress.IPv4Interface(f"{address}/{mask}")
     return found

@@ -13,7 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from .attempt import Attempt, load
-from .context import NodeContext, NodeError
+from .context import NodeContext
+from .errors import NodeError
 from .pod_common import FileTail, every
 from .pod_head import PodHead
 from .pod_layout import CLUSTER, INPUTS, PORTS, WORKDIR, kube_settings
@@ -93,6 +94,7 @@ class PodContext(NodeContext):
             "spill": temp / "spill",
         }
         super().__init__([f"--{option}={value}" for option, value in given.items()])
+        self.has_job_memory_limit = False  # Ray's own monitor sees a container's limit
         self.ports = PORTS
         self.address = os.environ["LAUNCHER_POD_IP"]
         self.spill_dir = temp / "spill"  # for an older Ray too: every pod has this path

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, Callable
 
 from .attempt import FAILURE_CODE, Outcome, OutcomeKind
-from .context import NodeContext, NodeError, NodeLostError, log
+from .context import NodeContext, log
+from .errors import NodeError, NodeLostError
 from .head import Head
 from .limits import Lease
 from .members import Member

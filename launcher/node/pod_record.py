@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from .attempt import Attempt
-from .context import NodeError
+from .errors import NodeError
 from .pod_layout import CLUSTER, INPUTS, kube_settings
 from .schema import Plan
 

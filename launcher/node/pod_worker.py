@@ -7,7 +7,8 @@ import threading
 from contextlib import suppress
 
 from .attempt import Outcome, publish
-from .context import NodeContext, NodeError
+from .context import NodeContext
+from .errors import NodeError
 from .pod_common import SIGNALLED, FileTail, every
 from .pod_layout import PORTS
 from .worker import Worker

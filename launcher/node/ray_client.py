@@ -10,7 +10,8 @@ from contextlib import suppress
 from . import network
 from .attempt import tail
 from .children import TICK, Child, Children
-from .context import NodeContext, NodeError
+from .context import NodeContext
+from .errors import NodeError
 from .ray_node import agent_command
 
 _START_SECONDS = 120

@@ -10,9 +10,11 @@ from contextlib import suppress
 from . import network
 from .attempt import load, tail
 from .children import Child, Children, is_stopped
-from .context import NodeContext, NodeError, NodeLostError, log, ray_release
+from .context import NodeContext, log, ray_release
+from .errors import NodeError, NodeLostError
 from .log_copy import LogCopy
 from .schema import NodeFacts, RayShare, StartRequest
+from .variables import proxy_exceptions
 
 
 def agent_command(*arguments: str) -> list[str]:
@@ -38,12 +40,14 @@ class RayNode:
         self._starter: Child | None = None
         self._daemons: dict[str, Child] = {}
         self._address = ""
+        self._env: dict[str, str] = {}
         self._share: RayShare  # set by `start`
 
     def preload(self, env: dict[str, str]) -> None:
         """Starts the process that imports Ray and then waits for `start`."""
         role = "head" if self._context.is_head else "worker"
         argv = agent_command("ray-start", role, str(self._context.socket_dir))
+        self._env = env
         self._starter = self._children.spawn(argv, env=env, stdin=subprocess.PIPE)
 
     def start(self, address: str, head: str | None) -> None:
@@ -83,6 +87,7 @@ class RayNode:
         log("ray start " + " ".join(flags))
         request: StartRequest = {
             "flags": flags,
+            "variables": proxy_exceptions(self._env, [head.partition(":")[0]] if head else []),
             "address": address,
             "temp_dir": str(self._temp_dir),
             "dashboard_home": str(context.socket_dir / "dashboard-home"),

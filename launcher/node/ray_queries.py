@@ -17,6 +17,7 @@ from .context import log
 from .network import LOOPBACK, free_port
 
 _TIMEOUT_SECONDS = 30
+_MOST_TASKS = 10_000  # the longest list that Ray gives
 _NOT_WORK = ("memory", "object_store_memory")
 # Ray Data's own actors, which go on calling themselves after the user's work has ended.
 _HOUSEKEEPING = ("_StatsActor.", "AutoscalingRequester.", "_AutoscalingCoordinatorActor.")
@@ -144,14 +145,25 @@ def _quiet_seconds(gcs: Any, dashboard: str) -> float:
         return float(min(node.idle_duration_ms for node in nodes) / 1000)
 
     # Objects, or actors that hold no resources, keep a node from being idle in Ray's sense.
-    query = f"{dashboard}/api/v0/tasks?limit=10000&detail=1&timeout={_TIMEOUT_SECONDS}"
-    tasks = _get_json(query)["data"]["result"]["result"]
+    query = f"{dashboard}/api/v0/tasks?limit={_MOST_TASKS}&detail=1&timeout={_TIMEOUT_SECONDS}"
+    answer = _get_json(query)["data"]["result"]
+    if not _is_whole(answer):
+        log("Ray cannot list all of its tasks, so the cluster does not count as idle")
+        return 0
+    tasks = answer["result"]
     work = [task for task in tasks if not (task["name"] or "").startswith(_HOUSEKEEPING)]
     if any(task["state"] not in ("FINISHED", "FAILED", "NIL") for task in work):
         return 0
     last = max((task["end_time_ms"] or 0 for task in work), default=0) / 1000
     idle = [node.idle_duration_ms / 1000 for node in nodes if node.status == node_status.IDLE]
     return float(max(0, min([time.time() - last, *idle])))
+
+
+def _is_whole(answer: dict[str, Any]) -> bool:
+    """Returns whether a list of Ray's has every task. Ray does not say when it has cut one off."""
+    limit = min(_MOST_TASKS, int(os.environ.get("RAY_MAX_LIMIT_FROM_DATA_SOURCE", _MOST_TASKS)))
+    has_failed = answer.get("warnings") or answer.get("partial_failure_warning")
+    return not has_failed and answer["total"] <= len(answer["result"]) < limit
 
 
 def _has_resources_in_use(node: Any) -> bool:

@@ -60,6 +60,7 @@ def start() -> None:
     has_cli = ray_internals.require(_CLI, otherwise="the `ray` program starts it, unpatched")
     _resume_collection()
     request: StartRequest = json.load(sys.stdin)
+    os.environ.update(request["variables"])
     # The client cannot inspect every image, and an old Ray would silently ignore the token.
     if os.environ["RAY_AUTH_MODE"] == "token" and not ray_internals.exists(_AUTHENTICATION):
         sys.exit("this Ray has no token authentication: use 2.52 or newer, or --no-auth")

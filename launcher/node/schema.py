@@ -47,6 +47,7 @@ class Plan(TypedDict):
     one_host: bool
     end_time_variable: str
     devices_variable: str
+    step_variables: str
 
 
 class Secrets(TypedDict):
@@ -67,6 +68,7 @@ class StartRequest(TypedDict):
     """What the agent sends to the process that runs `ray start`, once it knows the addresses."""
 
     flags: list[str]
+    variables: dict[str, str]  # those that were not known when the process was started
     address: str
     temp_dir: str
     dashboard_home: str

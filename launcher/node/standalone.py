@@ -10,11 +10,10 @@ import sys
 from contextlib import closing, suppress
 from pathlib import Path
 
-from . import network
+from . import network, variables
 from .attempt import load, publish
 from .commands import launch_error
 from .constants import NO_USAGE_REPORT
-from .context import drop_foreign_packages, hide_launchers_venv
 from .wire import Link, serve_forever
 
 
@@ -22,12 +21,11 @@ def run() -> None:
     """Executes the command in the given JSON file, with a cluster's environment variables."""
     file = Path(sys.argv[1])
     request = load(file)
-    env = dict(os.environ)
     file.unlink()  # it holds the values of --setenv
-    drop_foreign_packages(env)
-    hide_launchers_venv(env, Path(env["LAUNCHER_NODE_DIR"], "bin"))
+    setenv = request["environment"]
     os.chdir(request["workdir"])
-    env = {**request["defaults"], **env, **request["environment"], **NO_USAGE_REPORT}
+    env = variables.inherited(Path(os.environ["LAUNCHER_NODE_DIR"], "bin"), setenv, _warn)
+    env = {**request["defaults"], **env, **setenv, **NO_USAGE_REPORT}
     for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
     try:
@@ -36,6 +34,10 @@ def run() -> None:
         code, message = launch_error(request["command"], error)
         os.write(2, message)
         sys.exit(code)
+
+
+def _warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr, flush=True)
 
 
 def serve_job_shell() -> None:

@@ -6,7 +6,8 @@ import os
 import threading
 from pathlib import Path
 
-from .context import NodeContext, NodeError
+from .context import NodeContext
+from .errors import NodeError
 
 _TIMEOUT_SECONDS = 10
 _CERTIFICATE_VARIABLES = ("AWS_CA_BUNDLE", "SSL_CERT_FILE")  # botocore's, and pyarrow's

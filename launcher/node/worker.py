@@ -10,7 +10,8 @@ from . import network
 from .agent import Agent, AttemptEnded
 from .attempt import Attempt, Outcome, has_appeared, load
 from .constants import DRAINED
-from .context import NodeContext, NodeError, log
+from .context import NodeContext, log
+from .errors import NodeError
 from .ray_node import agent_command
 from .wire import Link
 

@@ -30,6 +30,10 @@ PLAIN_WORD = r"^[A-Za-z0-9_.+@,:/=-]*\Z"
 Plain = Annotated[str, msgspec.Meta(pattern=PLAIN_WORD)]
 Directive = Annotated[str, msgspec.Meta(pattern=r"^-[^\r\n]*\Z")]
 Command = Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
+# zsh and tcsh pass on no functions, so bash has to define `module` itself.
+_DEFINE_MODULE = (
+    '[ -z "$MODULESHOME" ] || type module &>/dev/null || source "$MODULESHOME/init/bash"'
+)
 
 
 def in_bytes(size: Quantity | None) -> int:
@@ -195,8 +199,11 @@ class Site(msgspec.Struct, frozen=True):
         return next(table for table in msgspec.structs.astuple(self) if type(table) is kind)
 
     def load_modules_command(self) -> str:
-        """Returns the line of bash that loads the profile's modules, or "" if there are none."""
-        return f"module load {shlex.join(self.modules)} || exit 125" if self.modules else ""
+        """Returns the bash code that loads the profile's modules, or "" if there are none."""
+        load = f"module load {shlex.join(self.modules)} || exit 125" if self.modules else ""
+        if load or re.search(r"\bmodule\b", self.prologue):
+            return f"{_DEFINE_MODULE}\n{load}".strip()
+        return ""
 
     def scratch_dir(self, environ: Mapping[str, str] = os.environ) -> Path | None:
         """Returns the first entry of `scratch` whose environment variables are all set, or None."""

@@ -20,6 +20,8 @@ from launcher.util import paths
 # The prefix of a path that is at the site already, as in --artifact site:PATH.
 IN_PLACE = "site:"
 _INSIDE_WORKSPACE = "launcher"
+# The folders above it may be new too, and whoever can write to those can replace it.
+_MAKE_ROOT = '(umask 077 && mkdir -p "$1"); mkdir -p "$1/data"'
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class SiteFolder:
         """
         root = self.find() or workspaces.allocate(self.host, self.rules) / _INSIDE_WORKSPACE
         try:
-            self.host.check_output('mkdir -p -m 700 "$1"; mkdir -p "$1/data"', root)
+            self.host.check_output(_MAKE_ROOT, root)
         except OSError as error:
             raise ConfigError(
                 f"cannot make {root}: {str(error).rpartition(': ')[2]}",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -13,9 +14,11 @@ from launcher.hosts import HERE, Host, node_behind
 from launcher.node.attempt import Attempt, Outcome
 from launcher.state.head_client import Route
 from launcher.state.model import Allocation, Secrets
+from launcher.state.salvage import salvaged_plan
 from launcher.state.store import ClusterStore, SiteRoot, parse_json
 from launcher.util import paths
 from launcher.util.files import parse_versioned
+from launcher.util.progress import log
 
 _CLUSTERS = "clusters"
 
@@ -39,7 +42,12 @@ class FolderStore(ClusterStore):
     def plan(self) -> Plan:
         if not self._plan:
             data = self.read_cached(self.attempt.plan)[0] or b""
-            self._plan = parse_versioned(data, str(self.attempt.plan), Plan, VERSION)
+            if not parse_json(data, dict[str, Any]):
+                self._plan = salvaged_plan(self.host, self.folder)
+            if self._plan:
+                log.warning("%s is damaged, so some details are unknown", self.attempt.plan)
+            else:
+                self._plan = parse_versioned(data, str(self.attempt.plan), Plan, VERSION)
         return self._plan
 
     @property

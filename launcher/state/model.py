@@ -139,6 +139,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
             return None
         summary, _, detail = ending.message.partition("\n")
         log = f"launcher logs {self.name}"
+        if ending.cause == "memory" and ending.node:
+            log += f" --node {ending.node}"
         if ending.cause != "failure":
             return ClusterError(f"{self.name} {summary}", detail=detail, log=log)
         phase = f" while {ending.phase}" if ending.phase else ""

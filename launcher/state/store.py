@@ -250,12 +250,11 @@ class ClusterStore(ABC):
 
 
 def parse_json(data: bytes | None, model: type[T]) -> T | None:
-    """Returns None for a missing file, and for one that a crash of the storage has emptied."""
+    """Returns None for a missing file, and for one that a crash of the storage has damaged."""
     try:
-        document = json.loads(data or b"")
-    except ValueError:
+        return msgspec.convert(json.loads(data or b""), model)
+    except (ValueError, msgspec.ValidationError):
         return None
-    return msgspec.convert(document, model)
 
 
 def _as_word(data: bytes | None) -> str:

@@ -20,6 +20,8 @@ from launcher.errors import ConfigError
 T = TypeVar("T")
 TEXT_LIMIT = 1 << 20
 _ABANDONED_AFTER_SECONDS = 3600
+# So much of a name fits in that of its temporary file, even at four bytes a character.
+_NAME_KEPT = 56
 
 
 def _read_start(path: Path, size: int) -> bytes:
@@ -74,7 +76,7 @@ def invisible_hint(text: str) -> str:
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write to, and renames it to `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    partial = path.with_name(f".{path.name[:_NAME_KEPT]}.{secrets.token_hex(4)}.partial")
     try:
         yield partial
         os.replace(partial, path)
@@ -88,7 +90,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
 
 def clear_partials(path: Path) -> None:
     """Removes temporary files that a killed writer of `path` left over an hour ago."""
-    for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+    for partial in path.parent.glob(f".{glob.escape(path.name[:_NAME_KEPT])}.*.partial"):
         with suppress(OSError):
             if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
                 partial.unlink()

@@ -48,6 +48,14 @@ def state_dir(environ: Mapping[str, str] = os.environ) -> Path:
     return _xdg("XDG_STATE_HOME", environ) or home(environ) / ".local/state/launcher"
 
 
+def make_state_dir() -> None:
+    """Creates the state folder for its owner alone, whatever the umask."""
+    folder = state_dir()
+    for each in reversed([folder, *folder.parents]):
+        if not each.exists():
+            each.mkdir(0o700, exist_ok=True)
+
+
 def cache_dir(scratch: Path | None = None, environ: Mapping[str, str] = os.environ) -> Path:
     """Returns the cache folder. It grows to gigabytes, so `scratch` is preferred to the home."""
     default = scratch / "cache" if scratch else home(environ) / ".cache/launcher"

@@ -97,8 +97,9 @@ class Scheduler(Protocol):
     profile: Path | None = None  # a site profile to offer under its file's name
     Rules: type[msgspec.Struct] = NoRules  # its table in a profile; each field needs a default
     in_allocation: InAllocation | None = None
-    ssh_job_variable: str = ""  # see Capabilities for these two
+    ssh_job_variable: str = ""  # see Capabilities for these three
     end_time_variable: str = ""
+    step_variables: str = ""
 
     def header(self, job: BatchJob, site: Site) -> list[str]:
         """The lines of the job script that follow its first: the directives, above all."""
@@ -170,4 +171,5 @@ def capabilities_of(scheduler: Scheduler, queued: bool) -> Capabilities:
         hooks=scheduler.hooks,
         ssh_job_variable=scheduler.ssh_job_variable,
         end_time_variable=scheduler.end_time_variable,
+        step_variables=scheduler.step_variables,
     )

@@ -80,6 +80,7 @@ class ConfigMaps:
                 suffix: {key: each.get(key, {}) for key in ("data", "binaryData")}
                 for suffix, each in maps.items()
             }
+            paths.make_state_dir()
             write_json(self._copy, {"version": 1, "maps": contents}, 0o600)
 
     def _get(self, suffix: str) -> Object:

@@ -54,6 +54,7 @@ class Pbs(Scheduler):
     Rules = PbsRules
     in_allocation = PbsStep()
     ssh_job_variable = JOB_VARIABLE
+    step_variables = "PBS_(NODENUM|VNODENUM|TASKNUM)"
 
     def header(self, job: BatchJob, site: Site) -> list[str]:
         variables = shlex.quote(str(job.variables))

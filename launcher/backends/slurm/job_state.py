@@ -76,6 +76,9 @@ def poll(job: BatchJob, job_id: str) -> JobState:
     if end_reason in (None, "cancelled"):
         end_reason = _FINAL_STATES.get(state) or end_reason
     failed_node = _failed_node(client, job, nodes) if end_reason == "node-failure" else ""
+    if end_reason == "memory":
+        logged = re.search(r"(\S+): tasks? \S+: Out Of Memory", job.host.tail(job.log, 200))
+        failed_node = logged[1] if logged else ""
     if state not in _FINAL_STATES:
         return JobState("running", state, end_reason, failed_node=failed_node)
     return JobState("ended", f"{state} {reason}".strip(), end_reason, failed_node=failed_node)

@@ -43,6 +43,7 @@ class Slurm(Scheduler):
     Rules = SlurmRules
     in_allocation = SlurmStep()
     end_time_variable = "SLURM_JOB_END_TIME"
+    step_variables = variables.STEP_VARIABLES
 
     def identify(self, host: Host, site: Site) -> str:
         return commands.identify(host, site.rules(SlurmRules).directives)

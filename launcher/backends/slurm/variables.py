@@ -1,4 +1,4 @@
-"""The caller's environment variables that Slurm's commands must not see."""
+"""The environment variables that Slurm's commands, or the user's programs, must not see."""
 
 from __future__ import annotations
 
@@ -9,6 +9,12 @@ JOB_VARIABLES = r"SRUN_.*|SLURM_(?!(?:CONF|CONF_SERVER|JWT|CLUSTER_NAME)$).*"
 # A user's SQUEUE_PARTITION or SCANCEL_STATE would hide the job from us, and SLURM_CLUSTERS would
 # send the question to another cluster than the one that sbatch was sent to.
 FILTER_VARIABLES = r"(?:SQUEUE|SCANCEL|SACCT|SINFO|SCONTROL)_.*|SLURM_CLUSTERS"
+# Libraries such as Lightning would take the rank of launcher's srun for their own.
+STEP_VARIABLES = (
+    r"SRUN_.*|SLURM_(PROCID|LOCALID|NODEID|GTIDS|TASK_PID|NPROCS|NTASKS.*|TASKS_PER_NODE"
+    r"|STEP.*|SRUN_.*|PTY_.*|LAUNCH_NODE_IPADDR|(CPU|MEM)_BIND.*|DISTRIBUTION|MPI_TYPE"
+    r"|EXPORT_ENV|OVERLAP|OOM_KILL_STEP)"
+)
 # sbatch lets these SBATCH_* variables override the script's own directives.
 _OVERRIDES = (
     "JOB_NAME|TIMELIMIT|MEM_PER_.*|GRES|GPUS.*|CPUS_PER_GPU|TRES_PER_TASK|REQUEUE|ARRAY_INX|WAIT"

@@ -74,9 +74,13 @@ def test_scancel(slurm, name):
 
 def test_a_kill_for_memory_is_named(slurm, name):
     hog = "import time; data = b'x' * (2 << 30); time.sleep(600)"
-    done = slurm.up(name, "--memory", "2G", "--", "python", "-c", hog, code=125)
-    assert "more than its 2G of memory" in done.stderr
-    slurm.up(name, "--", "true")  # Slurm used SIGKILL, so it may fall to this job to clear up
+    done = slurm.up(name, "--memory", "2G", "--", "python", "-c", hog, nodes=2, code=125)
+    assert "more than its 2G of memory on n1" in done.stderr
+    assert f"log: launcher logs {name} --node n1" in done.stderr
+    assert "M in python (pid" in slurm.launcher("logs", name, "--node", "n1").stdout
+    slurm.up(
+        name, "--", "true", nodes=2
+    )  # Slurm used SIGKILL, so it may fall to this job to clear up
     slurm.assert_clean()
 
 

@@ -73,3 +73,22 @@ def test_idle_timeout_spares_busy_clusters_and_ends_queued_additions(slurm, driv
     assert slurm.status(name)["ending"]["message"] == "was idle for 8s"
     assert slurm.launcher("wait", name).returncode == 0
     slurm.assert_clean()
+
+
+def test_a_call_that_is_hidden_behind_many_others_is_not_idleness(local, driver_python, name):
+    """Ray lists 10,000 tasks at most. The limit is lowered here, so that fewer calls will do."""
+    lowered = ["--setenv", "RAY_MAX_LIMIT_FROM_DATA_SOURCE=20"]
+    local.up(name, "--idle-timeout", "5s", *lowered, "--detach")
+    keeper = local.start(
+        "exec", name, "--", "sh", "-c", f"until [ -e {name}.go ]; do sleep .2; done"
+    )
+    with Session(local, driver_python) as user:
+        user(f"import ray, time\nlauncher.get({name!r}).connect()\n0")
+        user("class Sleeper: nap = lambda _, seconds: time.sleep(seconds) or 'done'\n0")
+        user("slow, quick = (ray.remote(Sleeper).remote() for _ in 'ab')\n0")
+        naps = "ray.get([quick.nap.remote(0) for _ in range(200)])"
+        user(f"{naps}\ncall = slow.nap.remote(12)\n{naps}\n0")
+        local.write(f"{name}.go", "")
+        assert user("ray.get(call)") == "done"
+        assert "Ray cannot list all of its tasks" in local.launcher("logs", name).stdout
+    assert keeper.finish().returncode == 0

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from helpers import SYSTEM_PATH, TESTS
@@ -17,12 +18,15 @@ def test_delftblue_runs_three_nodes_from_the_sif_by_default(slurm, name, apptain
     odd = slurm.work / 'a, "b" $c'
     slurm.run("mkdir", odd)
     script = f"""
-python jobs/report.py "$@"
+python jobs/report.py "$@"; cp "$SSL_CERT_FILE" {name}.pem
 echo kept > /scratch/alice/{name}; echo kept > /writable/file; ! touch /read-only/other
 """
     words = ["--mount", f"{odd}:/writable", "--mount", f"{odd}:/read-only:ro", "--setenv", "A=$B"]
     words += ["--timeline", "--", "sh", "-ec", script, "-", "$HOME `id`", ""]
-    seen = json.loads(slurm.up(name, *words, nodes=3, env={**apptainer, "prefix": "$x"}).stdout)
+    caller = {**apptainer, "prefix": "$x", "SSL_CERT_FILE": "/etc/debian_version"}
+    caller |= dict.fromkeys(["APPTAINER_CONTAINALL", "APPTAINER_PID", "APPTAINER_CLEANENV"], "1")
+    seen = json.loads(slurm.up(name, *words, nodes=3, env=caller).stdout)
+    assert (slurm.work / f"{name}.pem").read_text() == Path("/etc/debian_version").read_text()
     assert seen["argv"] == ["$HOME `id`", ""]
     assert sorted(seen["nodes"]) == ["n1", "n2", "n3"]
     for node in seen["nodes"].values():
@@ -60,7 +64,9 @@ def test_gpus_add_nv_and_scancel_leaves_no_mount(slurm, name, apptainer):
     client = slurm.start(*slurm.up_words(name, *words), env={"PATH": f"{shim}:{apptainer['PATH']}"})
     slurm.run("scancel", slurm.await_output(name, "0,1")["job"])
     assert "cancelled through the scheduler" in client.finish().stderr
-    assert " --nv " in (slurm.work / f"{name}.argv").read_text()
+    argv = (slurm.work / f"{name}.argv").read_text().split()
+    assert "--nv" in argv
+    assert "--mount" not in argv  # which Singularity lacks before 3.9
     slurm.assert_clean()
 
 

@@ -85,6 +85,7 @@ def test_this_machines_dead_node_folders_and_old_builds(root, tmp_path, cli):
     dead = write(tmp_path / "shm/launcher-abcdef/owner").parent
     old, new = (write(tmp_path / f"cache/launcher/builds/{key}/a.sif").parent for key in "ab")
     age(old, 30)
+    assert str(old) in cli("gc", "--dry-run").stdout
     done = cli("gc")
     assert [path.exists() for path in (dead, old, new)] == [False, False, True]
     assert str(dead) in done.stdout

@@ -209,6 +209,12 @@ APPTAINER = "apptainer|apptainer version 1.4.5"
         (node_checks.container, [APPTAINER], {"format": "sif"}, "warning .* /dev/fuse"),
         (node_checks.container, [APPTAINER, "user-namespaces|0"], {"format": "sif"}, "failed"),
         (node_checks.container, [APPTAINER, "setuid"], {"format": "sif"}, "ok"),
+        (
+            node_checks.container,
+            ["apptainer|singularity-ce version 3.8.4"],
+            {"format": "sif"},
+            "warning .* no --mount",
+        ),
         (node_checks.network, ["peer|n2", "answer|10.0.0.2|present"], {}, "warning .* no perl"),
         (node_checks.gpu, ["gpu|A100, 8.0"], {"gpus": 2}, "failed it sees 1 GPU of 2"),
     ],

@@ -1,0 +1,110 @@
+import random
+import re
+import urllib.request
+
+import pytest
+from helpers import TESTS
+
+from launcher.node import log_copy, ray_queries, variables
+from launcher.node.memory import limiting_cgroup
+
+CUDA, HIP, ROCR = (f"{name}_VISIBLE_DEVICES" for name in ("CUDA", "HIP", "ROCR"))
+
+
+@pytest.mark.parametrize(
+    ("own", "given", "kept"),
+    [
+        (CUDA, {CUDA: "2,3", ROCR: "2,3", "GPU_DEVICE_ORDINAL": "2,3"}, {CUDA: "2,3"}),
+        (HIP, {CUDA: "2,3", ROCR: "2,3", HIP: "0"}, {HIP: "2,3"}),
+        (CUDA, {ROCR: "1"}, {HIP: "1"}),  # the profile does not say that the GPUs are AMD's
+        (CUDA, {"ZE_AFFINITY_MASK": "1"}, {"ZE_AFFINITY_MASK": "1"}),
+    ],
+)
+def test_one_variable_lists_the_gpus(own, given, kept):
+    variables.keep_one_gpu_variable(given, own)
+    assert given == kept
+
+
+def test_proxy_exceptions_keep_the_users_own():
+    assert variables.proxy_exceptions({"no_proxy": "a", "http_proxy": ""}, ["b"]) == {}
+    env = {"ALL_PROXY": "x", "no_proxy": "a, c", "NO_PROXY": "d"}
+    assert variables.proxy_exceptions(env, ["b", "a"])["NO_PROXY"] == "a,c,d,b"
+    everything = variables.proxy_exceptions({"http_proxy": "x", "no_proxy": "*"}, ["b"])
+    assert urllib.request.proxy_bypass_environment("any", {"no": everything["no_proxy"]})
+
+
+def test_the_manual_lists_the_clusters_own_variables():
+    page = (TESTS.parent / "docs/variables.md").read_text()
+    section = page.partition("## The cluster's own variables")[2].partition("\n## ")[0]
+    rows = "".join(re.findall(r"^\|[^|]*", section, re.M))
+    assert set(re.findall(r"`(\w+)`", rows)) == set(variables.CLUSTER_VARIABLES)
+
+
+@pytest.mark.parametrize(
+    ("membership", "top", "limit_file", "usage_file", "prefix"),
+    [
+        ("0::/job/step/task", "", "memory.max", "memory.current", ""),
+        (
+            "5:cpu,cpuacct:/other\n4:memory:/job/step/task",
+            "memory",
+            "memory.limit_in_bytes",
+            "memory.usage_in_bytes",
+            "total_",
+        ),
+    ],
+    ids=["v2", "v1"],
+)
+def test_the_jobs_cgroup_is_found(tmp_path, membership, top, limit_file, usage_file, prefix):
+    """Plain files stand in for the kernel's."""
+    unlimited = "max" if not top else 1 << 62
+    for path, limit, usage in (
+        ("job", 900, 700),
+        ("job/step", 900, 5),
+        ("job/step/task", unlimited, 5),
+    ):
+        folder = tmp_path / top / path
+        folder.mkdir(parents=True)
+        (folder / limit_file).write_text(f"{limit}\n")
+        (folder / usage_file).write_text(f"{usage}\n")
+        (folder / "memory.stat").write_text(f"{prefix}active_file 100\n{prefix}inactive_file 50\n")
+    cgroup = limiting_cgroup(membership, tmp_path, host_memory=1000)
+    assert (cgroup.limit, cgroup.used()) == (900, 550)
+    assert limiting_cgroup(membership, tmp_path, host_memory=900) is None
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_copy_of_a_log_is_whole_or_has_both_ends(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(log_copy, "FILE_LIMIT", 1000)
+    monkeypatch.setattr(log_copy, "WORKERS_LIMIT", 2500)
+    dice = random.Random(seed)
+    source, target = tmp_path / "from", tmp_path / "to"
+    source.mkdir()
+    copier = log_copy.LogCopy(source, target)
+    for _ in range(40):
+        name = dice.choice(["raylet.out", *(f"worker-{number}.out" for number in range(5))])
+        with (source / name).open("ab") as log:
+            log.write(dice.randbytes(dice.choice([1, 200, 700])))
+        copier.copy_new()
+        assert sum(copy.stat().st_size for copy in target.glob("worker-*")) <= 2500
+        for copy in target.glob("*.out"):
+            whole = (source / copy.name).read_bytes()
+            start, gap, end = copy.read_bytes().partition(log_copy._GAP)
+            assert whole.startswith(start)
+            if copy.name == "raylet.out":
+                assert whole.endswith(end) and bool(gap) == (len(whole) > 1000)
+                assert copy.stat().st_size == min(len(whole), 1000)
+            else:
+                assert end in whole
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_whole"),
+    [
+        ({"total": 2, "result": [{}] * 2}, True),
+        ({"total": 10_000, "result": [{}] * 10_000}, False),
+        ({"total": 3, "result": [{}] * 2}, False),
+        ({"total": 0, "result": [], "warnings": ["the GCS did not answer"]}, False),
+    ],
+)
+def test_a_cut_off_or_failed_list_of_tasks_is_noticed(answer, is_whole):
+    assert ray_queries._is_whole(answer) == is_whole
