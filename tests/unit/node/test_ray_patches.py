@@ -23,7 +23,7 @@ from launcher.api import ray_driver
 
 logging.basicConfig()
 ray_driver._use_token(Names(plan=Names(auth=True), secrets=lambda: Names(token="secret")))
-with ray_driver._as_given([Names(address="127.0.0.1")]):
+with ray_driver._pinned_address(Names(address="127.0.0.1")):
     ray.record(address=ray.own_address())
 ray.record(afterwards=ray.own_address())
 """
