@@ -53,6 +53,9 @@ end_fan_out() {
   next_signal=KILL
 } 2>/dev/null
 
+# A client that lost the scheduler's answer can find the job by this, even after its end.
+[ -z "$queued" ] || enclosing_job_id >"$attempt/job-id"
+
 fan_out='' next_signal=''
 trap end_fan_out ALRM
 bash "$runtime/watch-job.sh" "$attempt" $$ "$_joins" &
@@ -82,6 +85,11 @@ rm -f "$attempt/variables.sh"
 
 kind=failed
 exists "$attempt/ready.json" && kind=lost
+for node in "$attempt"/nodes/*; do
+  exists "$attempt/outcome" && break
+  exists "$node/name" && ! exists "$node/left" &&
+    claim_outcome "$attempt" lost - "${node##*/}" "the node was lost: its script was killed"
+done
 claim_outcome "$attempt" "$kind" - - "the nodes ended (code ${status:-unknown}) and none said why"
 read -r kind code _ <"$attempt/outcome"
 if [ -n "$_joins" ]; then

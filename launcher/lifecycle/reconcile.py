@@ -178,8 +178,8 @@ def _finalize(store: ClusterStore, job: JobState, attempt: AttemptState) -> Endi
     elif outcome.kind == "signalled" and not job.end_reason:
         if job.state != "ended":
             return None  # the scheduler is about to say why
-        if outcome.rank and not attempt.finished:
-            # The scheduler ends the workers once the job script has died with the head's host.
+        if outcome.rank is not None and not attempt.finished:
+            # The scheduler ends the nodes once the job script has died on the head's host.
             outcome = outcome._replace(kind="lost", rank=0, message="the node was lost")
     backend = get_backend(store.plan.backend)
     if backend.schedule_restart(store, job.end_reason):

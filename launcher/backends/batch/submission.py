@@ -16,10 +16,12 @@ _AWAIT_ANSWER = "while [[ -d $1 && ! -e $1/code ]] && ((++tries < 650)); do slee
 
 
 def find_job_id(scheduler: Scheduler, job: BatchJob) -> str:
-    """The id in the submit command's answer, or else that of the job with this unique name."""
+    """The id in the submit command's answer or the job's own note, or else found by its name."""
     answer = job.host.read(job.submission / "stdout")[0] or b""
     ids = re.findall(scheduler.job_id_pattern, answer.decode(errors="replace"), re.MULTILINE)
-    ids = ids or scheduler.find_by_name(job).split()
+    if not ids:
+        note = job.host.read(job.folder / "job-id", awaited_in=job.folder)[0] or b""
+        ids = note.decode(errors="replace").split() or scheduler.find_by_name(job).split()
     return str(ids[-1]) if ids else ""
 
 
@@ -33,8 +35,8 @@ def submit_job(scheduler: Scheduler, job: BatchJob) -> str:
             if job_id := find_job_id(scheduler, job):
                 return job_id
         raise
-    silence = ""
     for _ in polling(backoff(1, 2, 15), job.plan.lost_timeout):
+        silence = ""
         try:
             if job_id := find_job_id(scheduler, job):
                 return job_id

@@ -45,6 +45,15 @@ def processes_of(run, target):
     return found
 
 
+def resume_wrappers(pid):
+    """nsenter stops itself when its child is stopped, and is not resumed with it."""
+    with suppress(OSError):
+        for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+            if Path(f"/proc/{child}/comm").read_text() == "nsenter\n":
+                resume_wrappers(child)
+        os.kill(int(pid), signal.SIGCONT)
+
+
 def _send(pids, number):
     for pid in pids:
         with suppress(ProcessLookupError):

@@ -65,6 +65,8 @@ class Run:
     def signal_client(self, name):
         script = f"kill -{name} {int(self.client.note.read_text())}"
         self.hit = not self.user.run("bash", "-c", script, code=None).returncode
+        if name != "STOP":
+            faults.resume_wrappers(self.client.process.pid)
 
     def assert_nothing_lasts(self):
         """Returns whether anything was left for the next job to clear."""
