@@ -64,6 +64,7 @@ test-all: $(VENV)/.installed-dev
 chaos: $(VENV)/.installed-dev
 	$(PYTEST) -n 5 --maxprocesses=$(RUNS) --dist load --maxschedchunk=1 --chaos-runs=$(RUNS) --chaos-seed=$(SEED) \
 	  tests/integration/clusters/test_chaos.py $(ARGS)
+
 # Tests that need one of these programs are skipped without it. Run this as root, on Debian or Ubuntu.
 test-packages:
 	@dpkg -s $(TEST_PACKAGES) >/dev/null 2>&1 || { apt-get update -qq && \
