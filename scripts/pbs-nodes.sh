@@ -14,13 +14,19 @@ fail() {
   exit 1
 }
 
+# pbsdsh numbers its tasks by the lines of the node file, which may repeat a host.
+rank_named_in() {
+  [[ $1 =~ task\ (0x[0-9A-Fa-f]+) ]] || { echo - && return; }
+  echo $(($(head -n $((BASH_REMATCH[1] + 1)) "$PBS_NODEFILE" | uniq | wc -l) - 1))
+}
+
 # When a task fails, pbsdsh waits for the others and exits 0, so only its output shows the failure.
 notice_failures() {
   local line
   while IFS= read -r line; do
     printf '%s\n' "$line"
     [[ $line == *'exit status'* && ! -e $attempt/addition.json ]] && ! exists "$attempt/ready.json" &&
-      claim_outcome "$attempt" lost - - "a node was killed, or its script could not start"
+      claim_outcome "$attempt" lost - "$(rank_named_in "$line")" "a node was killed, or its script could not start"
   done
 }
 

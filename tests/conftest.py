@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import uv
+from filelock import FileLock
 from helpers import (
     DOWNLOADS,
     TESTS,
@@ -22,6 +23,7 @@ from hypothesis import settings
 from launcher.build import builder
 
 RELEASED_COMMIT = "03d07fc"
+RUN_FOLDER = "TEST_RUN_FOLDER"  # the variable that tells the workers of the run's folder
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -33,6 +35,14 @@ def pytest_addoption(parser):
     parser.addoption("--all-faults", action="store_true", help="every fault in every phase")
     parser.addoption("--chaos-runs", type=int, default=12, help="how many runs test_chaos makes")
     parser.addoption("--chaos-seed", type=int, default=0, help="the seed of its first run")
+
+
+def pytest_configure(config):
+    """The run's folder is readable by the test user, and outside /tmp, which each host replaces."""
+    if not hasattr(config, "workerinput"):
+        folder = os.environ[RUN_FOLDER] = tempfile.mkdtemp(prefix="lt-", dir="/var/tmp")
+        os.chmod(folder, 0o755)
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 def wants_extended(config):
@@ -153,26 +163,28 @@ def ray_cpu(built):
 
 @pytest.fixture(scope="session")
 def workspace():
-    """Readable by the test user, and outside /tmp, which each test host replaces."""
-    folder = Path(tempfile.mkdtemp(prefix="lt-", dir="/var/tmp"))
+    """This worker's own folder."""
+    folder = Path(os.environ[RUN_FOLDER], os.environ.get("PYTEST_XDIST_WORKER", "main"))
+    folder.mkdir(exist_ok=True)
     folder.chmod(0o755)
-    yield folder
-    shutil.rmtree(folder, ignore_errors=True)
+    return folder
 
 
 @pytest.fixture(scope="session")
-def conda_tools(workspace):
+def conda_tools():
     """A folder for PATH with Apptainer and actionlint, and not the zstd that comes with them."""
-    prefix = from_conda_forge(workspace / "tools", "apptainer", "actionlint")
-    for program in prefix.glob("bin/*zstd*"):
-        program.unlink()
-    return prefix / "bin"
+
+    def install(prefix):
+        for program in from_conda_forge(prefix, "apptainer", "actionlint").glob("bin/*zstd*"):
+            program.unlink()
+
+    return made_once("tools", install) / "bin"
 
 
 @pytest.fixture(scope="session")
-def pixi(workspace):
+def pixi():
     """Runs the real pixi in a folder, as a project's author would."""
-    program = from_conda_forge(workspace / "pixi", "pixi") / "bin/pixi"
+    program = made_once("pixi", lambda prefix: from_conda_forge(prefix, "pixi")) / "bin/pixi"
 
     def run(folder, *words):
         # Unless it is given a map of conda's names to pip's, it fetches one from its own site.
@@ -184,24 +196,42 @@ def pixi(workspace):
 
 
 @pytest.fixture(scope="session")
-def driver_python(workspace, installed, ray_cpu):
+def driver_python(installed, ray_cpu):
     """A notebook user's Python: the cluster's own version and Ray, with launcher and Jupyter."""
-    python = unpack(ray_cpu.path, workspace / "driver") / "bin/python"
-    install = ["pip", "install", "--python", python, "--link-mode=copy", "ipykernel", "nbclient"]
-    subprocess.run([uv.find_uv_bin(), "--quiet", *install, *installed.glob("*.whl")], check=True)
-    give_to_user(python.parents[1])
-    return python
+
+    def install(prefix):
+        python = unpack(ray_cpu.path, prefix) / "bin/python"
+        words = ["pip", "install", "--python", python, "--link-mode=copy", "ipykernel", "nbclient"]
+        subprocess.run([uv.find_uv_bin(), "--quiet", *words, *installed.glob("*.whl")], check=True)
+        give_to_user(prefix)
+
+    return made_once("driver", install) / "bin/python"
 
 
 @pytest.fixture(scope="session")
-def installed(workspace):
-    return install_launcher(workspace / "installed")
+def installed():
+    return made_once("installed", install_launcher)
 
 
 @pytest.fixture(scope="session")
-def released(workspace):
+def released():
     """The `launcher` program of the last release, built from this repository's history."""
-    source = workspace / "released-source"
-    output_of("git", "-c", "safe.directory=*", "clone", "--quiet", TESTS.parent, source)
-    output_of("git", "-C", source, "checkout", "--quiet", RELEASED_COMMIT)
-    return install_launcher(workspace / "released", source) / "venv/bin/launcher"
+
+    def install(folder):
+        source = folder.with_name("released-source")
+        output_of("git", "-c", "safe.directory=*", "clone", "--quiet", TESTS.parent, source)
+        output_of("git", "-C", source, "checkout", "--quiet", RELEASED_COMMIT)
+        install_launcher(folder, source)
+
+    return made_once("released", install) / "venv/bin/launcher"
+
+
+def made_once(name, make):
+    """A folder that the workers share. The first to need it calls `make` with its path."""
+    folder = Path(os.environ[RUN_FOLDER], name)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.with_suffix(".done").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            make(folder)
+            folder.with_suffix(".done").touch()
+    return folder
