@@ -10,8 +10,9 @@ RUNS ?= 1000
 SEED ?= 0
 # Tests start launcher hundreds of times, and each would compile it anew.
 PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
-TEST_PACKAGES = apache2-utils bindfs chromium docker-registry environment-modules gcc git iproute2 libc6-dev munge nginx-light \
-  openssh-client openssh-server openssl podman python3 skopeo slurm-client slurmctld slurmd strace umoci util-linux
+TEST_PACKAGES = apache2-utils bindfs chromium debootstrap docker-registry environment-modules gcc git \
+  iproute2 libc6-dev munge nginx-light openssh-client openssh-server openssl podman python3 skopeo \
+  slurm-client slurmctld slurmd strace umoci util-linux
 SHELL_SCRIPTS = scripts/*.sh tests/support/bed/rack.sh tests/support/bed/*-bed tests/support/toy_scheduler/*/*.sh benchmarks/jobs/*.sh .ci/run
 
 .PHONY: help setup demo image sif pack release push test test-all chaos test-packages
@@ -27,6 +28,7 @@ help:
 	@echo "make push           Build the image, and push it to IMAGE=REGISTRY/PROJECT/NAME:TAG."
 	@echo "make test           Run the core tests. ARGS='-k word' goes to pytest."
 	@echo "make test-all       Run the extended tests too."
+	@echo "make chaos          Inject a random fault into each of RUNS=$(RUNS) starts. Needs root."
 	@echo "make test-packages  Install the programs that the tests use, such as Slurm. Needs root."
 	@echo "make lint           Run ruff, mypy, import-linter and shellcheck."
 	@echo "make reference      Regenerate docs/reference from the commands and the API."
@@ -62,7 +64,7 @@ test-all: $(VENV)/.installed-dev
 	$(PYTEST) --extended $(ARGS)
 
 chaos: $(VENV)/.installed-dev
-	$(PYTEST) -n 5 --maxprocesses=$(RUNS) --dist load --maxschedchunk=1 --chaos-runs=$(RUNS) --chaos-seed=$(SEED) \
+	$(PYTEST) -n 6 --maxprocesses=$(RUNS) --dist load --maxschedchunk=1 --chaos-runs=$(RUNS) --chaos-seed=$(SEED) \
 	  tests/integration/clusters/test_chaos.py $(ARGS)
 
 # Tests that need one of these programs are skipped without it. Run this as root, on Debian or Ubuntu.

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from launcher.api.jobs import jobs_at
     from launcher.api.login_node import run, stage
     from launcher.api.lookup import get, list_statuses, ls
-    from launcher.api.sites import SiteDescription, describe_site, list_sites
+    from launcher.api.sites import SiteDescription, describe_site, list_sites, site_setup
     from launcher.api.start import dry_run, up
     from launcher.build.artifact import Artifact, Manifest, Package, Part
     from launcher.config.plan import NodeGroup, NodeShape, Resources
@@ -98,6 +98,7 @@ __all__ = [
     "push_artifact",
     "release_artifacts",
     "run",
+    "site_setup",
     "stage",
     "up",
 ]
@@ -139,6 +140,7 @@ _HOMES = {
     "push_artifact": "api.artifacts",
     "release_artifacts": "api.environments",
     "run": "api.login_node",
+    "site_setup": "api.sites",
     "stage": "api.login_node",
     "up": "api.start",
 }

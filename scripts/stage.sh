@@ -162,7 +162,7 @@ extract() {
 
 # Replaces this shell with the artifact's Python, in its activated environment.
 exec_python() {
-  unset CONDA_PREFIX CONDA_DEFAULT_ENV CONDA_SHLVL VIRTUAL_ENV PYTHONHOME RAY_ENV_ACTIVATED
+  unset CONDA_PREFIX CONDA_DEFAULT_ENV CONDA_SHLVL VIRTUAL_ENV PYTHONHOME RAY_{ENV,IMAGE}_ACTIVATED LAUNCHER_KEEP_PYTHONPATH
   export PYTHONNOUSERSITE=1
   [ "$format" = sif ] && exec_container_python "$@"
   with_inherited activate_and_exec "$prefix/bin/python" "$@"

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import uv
 from filelock import FileLock
+from foreign import debian_layers, write_image
 from helpers import (
     DOWNLOADS,
     TESTS,
@@ -19,6 +20,7 @@ from helpers import (
     unpack,
 )
 from hypothesis import settings
+from registries import free_address, registry_command, running_registry
 
 from launcher.build import builder
 
@@ -224,6 +226,46 @@ def released():
         install_launcher(folder, source)
 
     return made_once("released", install) / "venv/bin/launcher"
+
+
+@pytest.fixture(scope="session")
+def debian_image():
+    """An OCI archive of Debian with Ray from pip."""
+
+    def make(folder):
+        folder.mkdir()
+        write_image(folder / "image.tar", debian_layers(folder))
+
+    return made_once("debian", make) / "image.tar"
+
+
+@pytest.fixture(scope="session")
+def on_debian(debian_image, installed):
+    """Artifacts with that image as their base, by kind of project and format.
+
+    They are built here, because the beds reach no package index.
+    """
+    projects = ("pip", "conda")
+
+    def make(folder):
+        for kind in projects:
+            (folder / kind).mkdir(parents=True)
+        (folder / "pip/requirements.txt").write_text("ray[default]\ntqdm\n")
+        shutil.copy(TESTS.parent / "envs/ray-cpu/environment.yaml", folder / "conda")
+        address = free_address()
+        image, launcher = f"{address}/debian:12", installed / "venv/bin/launcher"
+        with running_registry(registry_command(folder, address), folder):
+            output_of(launcher, "push", debian_image, "--image", image)
+            for kind, formats in (("pip", ["sif", "oci"]), ("conda", ["sif"])):
+                words = [f"--format={format}" for format in formats]
+                output_of(launcher, "build", "--base", image, *words, cwd=folder / kind)
+
+    folder = made_once("on-debian", make)
+    patterns = {"sif": "dist/*.sif", "oci": "dist/*.oci.tar"}
+    return {
+        kind: {format: next((folder / kind).glob(each), None) for format, each in patterns.items()}
+        for kind in projects
+    }
 
 
 def made_once(name, make):

@@ -105,8 +105,8 @@ def push_artifact(
         PublishError: The registry cannot be reached, or refused the image.
     """
     # These load the Docker SDK and requests, which inspecting a file does not need.
+    from launcher.oci.reference import Reference
     from launcher.publish import registry
-    from launcher.publish.reference import Reference
 
     if bool(image) == bool(site) or not (image or artifact):
         raise ConfigError("give [ARTIFACT] --image REF, or ARTIFACT --site SITE")

@@ -103,6 +103,7 @@ def gc(
         cleared += _run_script(root.host, script, root.path, seconds, dry_run=dry_run)
     cleared += _clear_node_folders(request.site, dry_run)
     cleared += _clear_old_builds(cache_for(request), seconds, dry_run)
+    cleared += _clear_old_layers(cache_for(request), seconds, dry_run)
     return list(dict.fromkeys(cleared))
 
 
@@ -155,3 +156,19 @@ def _clear_old_builds(cache: Path, seconds: int, dry_run: bool) -> Iterator[Clea
                 if not dry_run:
                     shutil.rmtree(path)
                 yield Cleared("build" if is_old else "unfinished", str(path), size)
+
+
+def _clear_old_layers(cache: Path, seconds: int, dry_run: bool) -> Iterator[Cleared]:
+    """Removes the parts of pulled images that no build has used for a while."""
+    for path in cache.glob("images/*"):
+        with suppress(FileNotFoundError):
+            used = path.with_suffix(".used")
+            is_partial = path.suffix == ".partial"  # another process may be writing it
+            age = time.time() - (used if used.exists() else path).stat().st_mtime
+            if age <= (max(seconds, 3600) if is_partial else seconds) or path == used:
+                continue
+            size = path.stat().st_size
+            if not dry_run:
+                path.unlink()
+                used.unlink(missing_ok=True)
+            yield Cleared("unfinished" if is_partial else "layer", str(path), size)

@@ -60,7 +60,8 @@ def lock_environment(
         check: Whether to change nothing, and only check that the lock is up to date.
         upgrade: Whether to take the newest versions that the environment allows.
         site: The site whose settings, cache and glibc version to use.
-        **options: What to take from the project: `python`, `extras`, `groups`, `default_groups`.
+        **options: What to take from the project: `python`, `extras`, `groups`, `default_groups`
+            and `base`.
 
     Returns:
         The path of the lock file, and what it pins.
@@ -101,7 +102,7 @@ def build_artifacts(
         env: As for `lock_environment`, or the name of a shipped environment. Default: the project
             in the current folder, or else ray-cpu.
         formats: Any of `pack` (a tarball), `sif` (an Apptainer image) and `oci` (a Docker image).
-            Default: `pack`, or only `oci` with `load`.
+            Default: `pack`, or only `oci` with `load` or a base.
         output: The folder to write the artifacts and their manifests to.
         prefix: The path of an installed conda environment to pack, instead of building `env`.
         load: Whether to build the `oci` format and load it into Docker or podman, if one runs.
@@ -121,9 +122,9 @@ def build_artifacts(
         raise ConfigError("give ENV or --prefix PATH, not both")
     if prefix == "":
         raise ConfigError("--prefix is empty")
-    formats = _chosen_formats(formats, load)
     notebook.show_progress()
     request = resolve_request(site, env=env and str(env), **options)
+    formats = _chosen_formats(formats, load) or ["oci" if request.options.base else "pack"]
     if prefix:
         built = _build_from_prefix(request, prefix, formats, paths.expand_user(output))
     else:
@@ -151,7 +152,8 @@ def release_artifacts(
             which is replaced.
         part_size: Larger files are split into parts of this size. The default suits GitHub.
         site: The site whose settings, cache and glibc version to use.
-        **options: What to take from the project: `python`, `extras`, `groups`, `default_groups`.
+        **options: What to take from the project: `python`, `extras`, `groups`, `default_groups`
+            and `base`.
 
     Returns:
         The folder of the release.
@@ -181,12 +183,12 @@ def _chosen_formats(formats: Sequence[str], load: bool) -> list[str]:
             raise ConfigError(f"there is no format {format!r}", hint=suggest(str(format), SUFFIXES))
     if load:
         chosen.append("oci")
-    return list(dict.fromkeys(chosen)) or ["pack"]
+    return list(dict.fromkeys(chosen))
 
 
 def _find_spec(request: Request, default: str | None) -> Spec:
     found = find_environment(request, default)
-    if found.passed_over or found.spec.kind != "conda":
+    if found.passed_over or found.spec.kind != "conda" or found.spec.selection.base:
         log.info("Using %s", found.description)
     return found.spec
 
@@ -200,6 +202,7 @@ def _build_from_spec(request: Request, formats: Sequence[str], output: Path) -> 
     on_site = builds_on_site(request)
     cache = cache_for(request)
     spec = _find_spec(request, _DEFAULT_ENVIRONMENT)
+    builder.require_formats(spec, formats)
     output.mkdir(parents=True, exist_ok=True)
     lock = locking.ensure_lock(spec, cache)
     _warn_about_ray(lock.ray, spec)

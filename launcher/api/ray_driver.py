@@ -92,7 +92,9 @@ def connect(
         address, close = _forward_to_client_server(store)
     try:
         # Ray would also compare Python's patch version, which affects neither pickles nor bytecode.
+        # A workbench may have RAY_USE_TLS set for another cluster.
         with (
+            _environment_variables(**({} if here else {"RAY_USE_TLS": None})),
             _environment_variables(RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL="minor"),
             _pinned_address(here),
         ):

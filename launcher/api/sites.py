@@ -5,15 +5,20 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from launcher.backends.registry import get_backend, load_site, site_names
+from launcher.api.signatures import takes_options
+from launcher.backends.registry import backend_for, get_backend, load_site, site_names
+from launcher.config.keywords import SetupOptions
 from launcher.config.plan import Resources
 from launcher.errors import ConfigError, RequestError
-from launcher.lifecycle.request import of_size
+from launcher.lifecycle.request import of_size, resolve_request
 from launcher.util.progress import log
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class SiteDescription(msgspec.Struct, frozen=True):
@@ -78,3 +83,20 @@ def describe_site(site: str | Path) -> SiteDescription:
         uses_defaults=not caps.one_host,
         sizes=sizes,
     )
+
+
+@takes_options(SetupOptions)
+def site_setup(*, site: str | Path | None = None, **options: Unpack[SetupOptions]) -> str:
+    """Returns what a namespace's admin must apply once, so that users with `edit` can run `up`.
+
+    Args:
+        **options: Which namespace: `namespace` and `context`.
+
+    Returns:
+        A service account, a Role and a RoleBinding, as YAML.
+
+    Raises:
+        ConfigError: The site needs no such setup, or an option is not valid.
+    """
+    request = resolve_request(site, **options)
+    return backend_for(request).admin_setup(request)

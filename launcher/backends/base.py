@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 from launcher.config.capabilities import Capabilities
 from launcher.config.plan import Mount, Plan, Resources
 from launcher.config.request import Request
-from launcher.errors import SchedulerError
+from launcher.errors import ConfigError, SchedulerError
 from launcher.state.model import EndReason, Members
 from launcher.state.store import ClusterStore, SiteRoot, StoreT
 
@@ -73,6 +73,10 @@ class Scaler(Protocol):
 
     def has_released(self, ids: list[str], members: Members) -> bool:
         """Whether the site has taken back these nodes, which have left the cluster."""
+
+    def require_scalable(self) -> None:
+        """Raises RequestError if changing the number of nodes would harm the cluster."""
+        return
 
     def progress(self, members: Members) -> ScalingProgress:
         """Reads what the cluster's own state says of added nodes, without asking a scheduler."""
@@ -140,6 +144,11 @@ class Backend(Protocol[StoreT]):
     def validate(self, draft: Draft) -> None:
         """Refuses what is sure to fail, without contacting anything."""
         return
+
+    def admin_setup(self, request: Request) -> str:
+        """What an administrator must apply once, for users with few rights. It contacts nothing."""
+        hint = "--site openshift or --site kubernetes"
+        raise ConfigError(f"{request.site.name} needs no setup by an admin", hint=hint)
 
     def enclosing_job_id(self) -> str:
         """The id of the job that this process runs in, if it is one of this backend's."""

@@ -32,7 +32,7 @@ class Package(msgspec.Struct, frozen=True):
     Attributes:
         name: The package's name.
         version: Its version.
-        source: Where it came from: `conda` or `pip`.
+        source: Where it came from: `conda`, `pip`, or `base` for a base image.
     """
 
     name: str
@@ -91,7 +91,8 @@ class Manifest(Contents, frozen=True, kw_only=True):
         ray: The version of Ray. It is empty if it is not known.
         cuda: The version of CUDA, or None if no CUDA package was found.
         lock: The digest of the lock that it was built from, or None if it had no lock.
-        image_digest: The digest of an OCI image, or None for the other formats.
+        image_digest: The digest of an OCI image, or of the one that a SIF was converted from.
+            Otherwise None.
         packages: The packages that are installed in it, as far as they are known.
         glibc: The oldest glibc that it runs on. It is empty unless its lock needs one newer than
             2.28.

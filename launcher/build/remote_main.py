@@ -15,10 +15,13 @@ from urllib.parse import urlsplit
 import msgspec
 
 from launcher.build import builder
+from launcher.build.artifact import Artifact
+from launcher.build.foreign.conversion import sif_of
 from launcher.build.lock.lockfile import Lock
-from launcher.build.spec.environment import Kind, Line, Spec
+from launcher.build.spec.environment import Kind, Line, Selection, Spec
 from launcher.build.spec.requirements import PipSection, ProjectRules
 from launcher.errors import BuildError, LauncherError
+from launcher.oci.image import PulledImage
 from launcher.util.files import write_json
 from launcher.util.progress import log
 
@@ -26,9 +29,18 @@ WHEELS = "wheels"
 _NO_NETWORK = r"(?i)dns error|lookup address|error sending request|unreachable|connection refused"
 
 
-class BuildOrder(msgspec.Struct, frozen=True):
-    """What the client sends: a parsed spec, its lock, and the paths on the login node to use."""
+class Places(msgspec.Struct, frozen=True):
+    """The paths to use on the login node."""
 
+    cache: str
+    artifacts: str  # the folder for the result, which is named after its SHA-256
+    receipt: str  # the file for the result's manifest, which is written last
+
+
+class BuildOrder(msgspec.Struct, frozen=True, tag=True):
+    """Asks for an artifact of a parsed spec and its lock."""
+
+    places: Places
     file: str
     name: str
     channels: tuple[str, ...]
@@ -37,11 +49,20 @@ class BuildOrder(msgspec.Struct, frozen=True):
     kind: Kind
     project_rules: ProjectRules
     variables: dict[str, str]
+    base: str
     lock: Lock
     format: str
-    cache: str
-    artifacts: str  # the folder for the result, which is named after its SHA-256
-    receipt: str  # the file for the result's manifest, which is written last
+
+
+class ConversionOrder(msgspec.Struct, frozen=True, tag=True):
+    """Asks for a SIF of an image that the client has put in the cache."""
+
+    places: Places
+    name: str
+    digest: str
+
+
+Order = BuildOrder | ConversionOrder
 
 
 class IndexUnreachableError(BuildError):
@@ -51,11 +72,14 @@ class IndexUnreachableError(BuildError):
 def main() -> None:
     """Builds the order in the folder that is the first argument."""
     folder = Path(sys.argv[1])
-    order = msgspec.convert(json.loads((folder / "order.json").read_bytes()), BuildOrder)
+    order: Order = msgspec.convert(json.loads((folder / "order.json").read_bytes()), Order)
     log.addHandler(_SendToClient())
     log.setLevel(logging.INFO)
     try:
-        _build(order, folder)
+        places = order.places
+        built = _build(order, folder) if isinstance(order, BuildOrder) else _convert(order)
+        built.copy_to(Path(places.artifacts, built.manifest.sha256), Path(places.cache))
+        write_json(Path(places.receipt), built.manifest)
     except LauncherError as error:
         offline = isinstance(error, IndexUnreachableError) or bool(
             re.search(_NO_NETWORK, error.detail)
@@ -65,8 +89,15 @@ def main() -> None:
         _send(error=str(error), detail="", hint="", offline=False)
 
 
-def _build(order: BuildOrder, folder: Path) -> None:
-    cache = Path(order.cache)
+def _convert(order: ConversionOrder) -> Artifact:
+    image = PulledImage.from_cache(order.name, order.digest, Path(order.places.cache))
+    if not image:
+        raise BuildError(f"{order.name} has gone from the cache", hint="run it again")
+    return sif_of(image)
+
+
+def _build(order: BuildOrder, folder: Path) -> Artifact:
+    cache = Path(order.places.cache)
     spec = Spec(
         path=Path(order.file),
         name=order.name,
@@ -75,12 +106,11 @@ def _build(order: BuildOrder, folder: Path) -> None:
         pip=PipSection(folder, options=order.pip_options, project=order.project_rules),
         variables=order.variables,
         kind=order.kind,
+        selection=Selection(base=order.base),
     )
     if not (cache / "builds" / builder.build_key(spec, order.lock)).exists():
         _require_index(spec, order.lock, cache)
-    built = builder.build(spec, order.lock, cache, order.format)
-    built.copy_to(Path(order.artifacts, built.manifest.sha256), cache)
-    write_json(Path(order.receipt), built.manifest)
+    return builder.build(spec, order.lock, cache, order.format)
 
 
 def _require_index(spec: Spec, lock: Lock, cache: Path) -> None:

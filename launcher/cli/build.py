@@ -52,7 +52,7 @@ def lock(**options: Any) -> None:
     multiple=True,
     metavar="pack|sif|oci",
     help="Build a tarball (pack), an Apptainer image (sif) or a Docker image (oci). May be "
-    "repeated. Default: pack.",
+    "repeated. Default: pack, or oci with --base.",
 )
 @click.option(
     "--prefix",

@@ -46,6 +46,7 @@ TOPICS = {
     "Work with sites": {
         "sites": Entry("sites:sites", "List the site profiles, or show one."),
         "doctor": Entry("doctor:doctor", "Check a site before you wait in its queue."),
+        "setup": Entry("setup:setup", "Print what a namespace's admin must apply once."),
         "run": Entry("interactive:run", "Run a command in an environment on the login node."),
         "stage": Entry("interactive:stage", "Activate an environment in an interactive job."),
         "gc": Entry("clusters:gc", "Delete unused artifacts, and what crashes left behind."),

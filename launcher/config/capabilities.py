@@ -16,7 +16,7 @@ class Capabilities:
     shared_files: bool = True
     # The formats of artifact that the nodes can run.
     formats: tuple[str, ...] = ("pack", "sif")
-    # Those of config.options.BACKEND_OPTIONS that it honours.
+    # Those of config.options.BACKEND_OPTIONS and PER_SITE_OPTIONS that are its own.
     options: frozenset[str] = frozenset()
     # A cluster's name may not begin with a digit.
     names_start_with_letter: bool = False

@@ -26,6 +26,11 @@ class LookupOptions(FolderOptions, total=False):
     namespace: str | None
 
 
+class SetupOptions(TypedDict, total=False):
+    namespace: str | None
+    context: str | None
+
+
 class SelectionOptions(TypedDict, total=False):
     """What to take from a project."""
 
@@ -33,6 +38,7 @@ class SelectionOptions(TypedDict, total=False):
     extras: Sequence[str] | None
     groups: Sequence[str] | None
     default_groups: bool | None
+    base: str | None
 
 
 class _SourceOptions(SelectionOptions, total=False):
@@ -46,6 +52,7 @@ class _BuilderOptions(TypedDict, total=False):
 
 class _FormatOptions(TypedDict, total=False):
     format: str | None
+    image: str | None
 
 
 class BuildOptions(SshOptions, SelectionOptions, _BuilderOptions, total=False):
@@ -69,7 +76,6 @@ class DoctorOptions(LookupOptions, _SourceOptions, _FormatOptions, total=False):
     gpus: int | None
     memory: str | None
     time: str | None
-    image: str | None
     registry: str | None
     context: str | None
 

@@ -53,6 +53,8 @@ class Option:
     is_path: bool = False  # in a settings file, it is relative to that file
     is_source: bool = False  # it says what to run from
     needs_backend: bool = False  # only some backends can honour it
+    # As a setting it must be under [sites.NAME], unless the backend lists it among its own options.
+    is_per_site: bool = False
     # These follow from the field's type.
     choices: tuple[str, ...] = ()
     is_list: bool = False
@@ -143,6 +145,15 @@ class Options(msgspec.Struct, frozen=True):
             negation="Leave out the default dependency groups, such as `dev`.",
         ),
     ] = None
+    base: Annotated[
+        str | None,
+        Option(
+            ENVIRONMENT,
+            "IMAGE",
+            "Build on top of this image in a registry. If the environment has only pip packages, "
+            "the image's own Python and packages are kept.",
+        ),
+    ] = None
     artifact: Annotated[
         str | None,
         Option(
@@ -152,6 +163,17 @@ class Options(msgspec.Struct, frozen=True):
             "site:PATH is at the site, and is not copied.",
             is_path=True,
             is_source=True,
+        ),
+    ] = None
+    image: Annotated[
+        str | None,
+        Option(
+            ENVIRONMENT,
+            "REF",
+            "Use an image in a registry that has Python and ray[default]. Off Kubernetes it is "
+            "converted to a SIF.",
+            is_source=True,
+            is_per_site=True,
         ),
     ] = None
     format: Annotated[
@@ -272,16 +294,6 @@ class Options(msgspec.Struct, frozen=True):
         Option(DATA, "FILE", "The certificate of the storage's private CA.", is_path=True),
     ] = None
 
-    image: Annotated[
-        str | None,
-        Option(
-            PODS,
-            "REF",
-            "Use an image that is in a registry already.",
-            is_source=True,
-            needs_backend=True,
-        ),
-    ] = None
     registry: Annotated[
         str | None,
         Option(
@@ -382,7 +394,7 @@ class Options(msgspec.Struct, frozen=True):
         sources = [getattr(self, name) for name in SOURCES]
         if sum(source is not None for source in sources) > 1:
             raise ConfigError(f"give only one of {', '.join(SOURCES)}")
-        if "" in sources:  # as from a variable that is not set
+        if "" in (*sources, self.base):  # as from a variable that is not set
             raise ConfigError("the name of the environment, artifact or image is empty")
         if self.python is not None and not re.fullmatch(r"3\.\d\d?(\.\d{1,3})?", self.python):
             raise ConfigError(f"{self.python!r} is not a version of Python", hint="3.12, or 3.12.4")
@@ -466,4 +478,5 @@ CHOICES = tuple(name for name, option in OPTIONS.items() if option.choices)
 # A source in a stronger setting replaces a weaker source of any kind.
 SOURCES = tuple(name for name, option in OPTIONS.items() if option.is_source)
 BACKEND_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.needs_backend)
+PER_SITE_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.is_per_site)
 _PARSERS = {name: option.parse for name, option in OPTIONS.items() if option.parse}

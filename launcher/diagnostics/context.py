@@ -11,6 +11,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from launcher.config.options import SOURCES
 from launcher.config.plan import Plan
 from launcher.config.request import Request
 from launcher.diagnostics.checklist import Finding, NamedCheck
@@ -74,7 +75,7 @@ class CheckContext:
 
     def draft_with(self, name: str | None, command: Sequence[str], **changes: object) -> Draft:
         """Plans the request with other options, which must name an artifact or an image."""
-        options = replace(self.request.options, **{"env": None, "artifact": None, **changes})
+        options = replace(self.request.options, **{**dict.fromkeys(SOURCES), **changes})
         explicit = self.request.explicit_options - set(SELECTING)
         request = dataclasses.replace(self.request, options=options, explicit_options=explicit)
         log.addFilter(_is_warning)  # hides the progress message about requesting nodes
@@ -90,7 +91,7 @@ class CheckContext:
 
     def environment_check(self, after: Sequence[str] = ()) -> NamedCheck:
         """Returns the check that the site can run the environment."""
-        fix = "another --env or --artifact"
+        fix = "another --env, --artifact or --image"
         return NamedCheck("environment", self._check_environment, after, fix)
 
     def _check_request(self) -> Finding:

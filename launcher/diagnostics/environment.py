@@ -71,6 +71,8 @@ def describe_environment(source: Source) -> Environment:
     request = source.request
     if source.spec:
         return _from_spec(source, source.spec)
+    if request.options.image:
+        return Environment(source.name, "sif", "is pulled and converted by `up`, and was not read")
     given = request.options.artifact or ""
     if re.match("https?://", given):
         format = "sif" if source.name.endswith(".sif") else ""
@@ -91,6 +93,8 @@ def _from_spec(source: Source, spec: Spec) -> Environment:
     request = source.request
     builder_name = request.host.ssh if builds_on_site(request) else "this machine"
     format = _format_to_build(request)
+    if source.needs_container and format == "pack":
+        format = "sif"
     try:
         lock = checked_lock(spec)
     except BuildError as error:

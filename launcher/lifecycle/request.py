@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from launcher.config.options import (
     COUNTS,
     LISTS,
     PATHS,
+    PER_SITE_OPTIONS,
     SOURCES,
     SWITCHES,
     Options,
@@ -48,24 +50,25 @@ def resolve_request(site: str | Path | None, **arguments: object) -> Request:
     backend = get_backend(profile.backend)
     given = {key: value for key, value in arguments.items() if value not in (None, (), [])}
     given |= {key: [given[key]] for key in LISTS if isinstance(given.get(key), str)}
+    unsupported = set(BACKEND_OPTIONS) - backend.caps.options
+    only_per_site = set(PER_SITE_OPTIONS) - backend.caps.options
     layers = []
     for path, document in files:
-        layers.append(_options_in(document, path.parent))
+        layers.append(_without(only_per_site, _options_in(document, path.parent)))
         known = {profile.name, *site_names()}
         for name, table in document.get("sites", {}).items():
             if match_choice(name, known) == profile.name:
                 layers.append(_options_in(table, path.parent))
             elif match_choice(name, known) not in known:
                 log.warning("%s: [sites.%s] does not name a known site", path, name)
-    layers.append(_from_environment())
-    unsupported = set(BACKEND_OPTIONS) - backend.caps.options
-    layers = [{k: v for k, v in layer.items() if k not in unsupported} for layer in layers]
+    layers.append(_without(only_per_site, _from_environment()))
+    layers = [_without(unsupported, layer) for layer in layers]
     merged: dict[str, Any] = {}
     for layer in [*layers, given]:
         if any(key in layer for key in SOURCES):
-            merged = {key: value for key, value in merged.items() if key not in SOURCES}
+            merged = _without(SOURCES, merged)
         if "size" in layer:  # a size overrides the CPUs, GPUs and memory of earlier layers
-            merged = {key: value for key, value in merged.items() if key not in _SET_BY_SIZE}
+            merged = _without(_SET_BY_SIZE, merged)
         merged |= layer
     if isinstance(merged.get("size"), str):
         merged["size"] = match_choice(merged["size"], profile.sizes)
@@ -81,6 +84,10 @@ def of_size(site: Site, name: str) -> Request:
     """Returns a request for one node of the named size, ignoring the user's settings."""
     options = Options(size=name, **_implied_by_size(site, name))
     return Request(site, options, get_backend(site.backend).caps)
+
+
+def _without(names: Collection[str], layer: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in layer.items() if key not in names}
 
 
 def _implied_by_size(site: Site, name: object) -> dict[str, Any]:

@@ -31,6 +31,8 @@ def scale(store: ClusterStore, nodes: int, wait: bool, drain_seconds: int | None
     staying = [node for node in members.workers if not node.draining]
     pending = scaler.pending(members)
     surplus = 1 + len(staying) + pending - nodes
+    if surplus:
+        scaler.require_scalable()
     if surplus < 0:
         log.info("Adding %s to %s", counted(-surplus, "node"), store.plan.name)
         scaler.add(-surplus, members)

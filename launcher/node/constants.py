@@ -13,6 +13,8 @@ RAY_NEEDS = HEAD_OVERHEAD + 512 * MIB
 # With statistics off, Ray still reports that they are off, so the URL has no host.
 # Images carry these too: a change means raising RECIPE in build/builder.py.
 NO_USAGE_REPORT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "nowhere:"}
+# An image sets this variable if PYTHONPATH is its own, and not the caller's.
+KEEP_PYTHONPATH = "LAUNCHER_KEEP_PYTHONPATH"
 # The reason that a node gives for leaving when `scale` has removed it.
 DRAINED = "was drained"
 # What the lease file holds once the cluster no longer depends on its owner.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import shutil
 import signal
@@ -13,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from .attempt import Attempt, load
+from .constants import KEEP_PYTHONPATH
 from .context import NodeContext
 from .errors import NodeError
 from .pod_common import FileTail, every
@@ -57,6 +59,13 @@ def main(role: str) -> None:
         os.dup2(container_log, 1)
         os.dup2(container_log, 2)
         os.execv(sys.executable, agent_command(f"{role}-pod"))
+
+
+def _suit_any_user() -> None:
+    """OpenShift runs an image as a user that it knows nothing of, with no home and no name."""
+    if not os.access(os.path.expanduser("~"), os.W_OK):
+        os.environ["HOME"] = "/tmp"
+    os.environ.setdefault("USER", "ray")
 
 
 def _next_attempt() -> int:
@@ -112,6 +121,11 @@ class PodContext(NodeContext):
 
     def prepare(self) -> None:
         """Creates the output and data folders, and unpacks the working folder's snapshot once."""
+        if not importlib.util.find_spec("ray"):
+            hint = "--base in place of --image, for a project that lists ray[default]"
+            raise NodeError(f"the image has no Ray in its {sys.executable}\ntry: {hint}")
+        _suit_any_user()
+        os.environ[KEEP_PYTHONPATH] = "1"  # a pod inherits nothing from the caller
         self.attempt.output.mkdir(parents=True, exist_ok=True)
         if "LAUNCHER_DATA_DIR" in self.plan["variables"]:
             Path(self.plan["variables"]["LAUNCHER_DATA_DIR"]).mkdir(parents=True, exist_ok=True)

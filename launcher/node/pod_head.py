@@ -18,11 +18,13 @@ from .limits import Lease
 from .members import Member
 from .pod_common import SIGNALLED, every
 from .pod_layout import CLUSTER, kube_settings
-from .pod_record import CAPACITY, CLAIM, PodRecord, key_of, retry_api
+from .pod_record import CAPACITY, CLAIM, HANDOVERS, PodRecord, key_of, retry_api
+from .pod_tls import await_certificate
 from .wire import STDOUT, Link
 
 _CLEANUP_SECONDS = 300  # how long after the walltime the timer removes the cluster
 _TIMER_SECONDS = 1800  # long enough to outlast an outage of the API
+_MOST_HANDOVERS = 3
 _QUEUE_SECONDS = 7 * 86400
 
 
@@ -57,7 +59,28 @@ class PodHead(Head):
         every(_TIMER_SECONDS / 6, self._extend_timer)
         every(0.2, lambda: self._save_locked(self._record.save_state))
         every(30, lambda: self._save_locked(self._save_recent_logs))
+        await_certificate(self)
         super().run()
+
+    def check_health(self) -> None:
+        if self.signalled and not (self.attempt.ready.exists() or self.attempt.outcome()):
+            with suppress(NodeError):
+                retry_api(self._hand_over, 5)
+        super().check_health()
+
+    def _hand_over(self) -> None:
+        """Leaves the attempt to the pod that replaces this one, since nothing has run yet.
+
+        OpenShift AI 2 deletes a first head that lacks a pull secret, and Kueue may preempt a start.
+        """
+        with self._saving:
+            saved = self._record.saved()
+            handovers = int(saved.get(HANDOVERS, 0))
+            if CLAIM in saved or handovers >= _MOST_HANDOVERS:
+                return
+            self._extend_timer_for_restart()
+            self._record.retract_state(handovers + 1)
+            os._exit(0)  # the workers must not be told to stop
 
     def outcome(self, kind: OutcomeKind, message: str, rank: int | None = None) -> Outcome:
         if kind == "signalled":

@@ -26,6 +26,7 @@ OFFSETS = "offsets.json"
 RESULTS = "results.tar.gz"
 # The key for an outcome that a client sets. The head never writes it, so it needs no lock.
 CLAIM = "claim"
+HANDOVERS = "handovers"  # how many heads were deleted before the cluster was ready
 CAPACITY = 950_000  # a ConfigMap holds 1 MiB
 _MAX_READ_BYTES = 32 << 20
 
@@ -96,6 +97,11 @@ class PodRecord:
         if texts != self._sent:
             self._call("PATCH", self._config_map(""), {"data": texts})
             self._sent = texts
+
+    def retract_state(self, handovers: int) -> None:
+        """Removes what this head has saved, so that the next one starts the attempt anew."""
+        change = {**dict.fromkeys(self._sent), HANDOVERS: str(handovers)}
+        self._call("PATCH", self._config_map(""), {"data": change})
 
     def save_logs(self, room: int = CAPACITY) -> None:
         """Saves the ends of the nodes' logs and of the command's output, in `room` bytes."""

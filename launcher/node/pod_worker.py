@@ -11,6 +11,7 @@ from .context import NodeContext
 from .errors import NodeError
 from .pod_common import SIGNALLED, FileTail, every
 from .pod_layout import PORTS
+from .pod_tls import await_certificate
 from .worker import Worker
 
 
@@ -27,6 +28,10 @@ class PodWorker(Worker):
         """Whether the pod should join again, for the next attempt or as an added node."""
         is_over = self.told_to_stop and not self.context.plan["max_restarts"]
         return not self.draining and not is_over
+
+    def run(self) -> None:
+        await_certificate(self)
+        super().run()
 
     def poll_outcome(self) -> None:
         """Does nothing, since there is no shared folder to read an outcome from."""

@@ -30,6 +30,7 @@ _NODE_STATUS = f"{_AUTOSCALER}.NodeStatus"
 _PREEMPTION = f"{_AUTOSCALER}.DRAIN_NODE_REASON_PREEMPTION"
 _ACTOR_ALIVE = "ray.core.generated.gcs_pb2.ActorTableData.ALIVE"
 _CLIENT_SERVER = "ray.util.client.server.server.main"
+_CLIENT_LISTENER = "ray.util.client.server.proxier.add_port_to_grpc_server"
 _CLIENT_PORT = "ray.util.client.server.proxier.ProxyManager._get_unused_port"
 
 
@@ -102,6 +103,9 @@ def serve_clients() -> None:
     # Ray counts up from 23000 for each client's own server, as does every cluster on this host.
     if ray_internals.require(_CLIENT_PORT, otherwise="it picks the clients' ports itself"):
         ray_internals.replace(_CLIENT_PORT, lambda *_, **__: free_port())
+    # Clients arrive through the head's own port, and have no certificate for Ray's mutual TLS.
+    if ray_internals.require(_CLIENT_LISTENER, otherwise="a client needs a certificate under TLS"):
+        ray_internals.replace(_CLIENT_LISTENER, lambda server, at: server.add_insecure_port(at))
     runtime_env_agent = f"http://{head.node_manager_address}:{head.runtime_env_agent_port}"
     sys.argv[1:] = [
         f"--address={os.environ['RAY_ADDRESS']}",

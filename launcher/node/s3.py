@@ -39,6 +39,9 @@ class Unreachable(Exception):
 
 def complete_keys(env: dict[str, str]) -> None:
     """Sets both AWS's and MinIO's names from either, since libraries read one or the other."""
+    connection = env.get("AWS_S3_ENDPOINT", "").strip()  # as OpenShift AI's connections name it
+    if connection and not env.get("AWS_ENDPOINT_URL"):
+        env["AWS_ENDPOINT_URL"] = connection if "://" in connection else f"https://{connection}"
     for aws, minio in (
         ("AWS_ACCESS_KEY_ID", "MINIO_ACCESS_KEY"),
         ("AWS_SECRET_ACCESS_KEY", "MINIO_SECRET_ACCESS_KEY"),
@@ -52,8 +55,8 @@ def complete_keys(env: dict[str, str]) -> None:
     if env.get("AWS_ENDPOINT_URL_S3"):
         env.setdefault("MINIO_URL", env["AWS_ENDPOINT_URL_S3"])
     if env.get("MINIO_URL"):  # with no region, pyarrow would ask AWS for the bucket's
-        env.setdefault("AWS_DEFAULT_REGION", "us-east-1")
-        env.setdefault("AWS_REGION", env["AWS_DEFAULT_REGION"])
+        for name in ("AWS_DEFAULT_REGION", "AWS_REGION"):
+            env[name] = env.get(name) or "us-east-1"
     env.setdefault("AWS_EC2_METADATA_DISABLED", "true")
 
 
@@ -98,7 +101,13 @@ def signed_headers(
 ) -> dict[str, str]:
     """Returns the headers of AWS Signature Version 4, for a request with no body or query."""
     parts = urlsplit(url)
-    headers = {"host": parts.netloc, "x-amz-content-sha256": _EMPTY_SHA256, "x-amz-date": now}
+    headers = {
+        # urllib would add one, and Ceph refuses a request whose Content-Type is not signed.
+        "content-type": "application/octet-stream",
+        "host": parts.netloc,
+        "x-amz-content-sha256": _EMPTY_SHA256,
+        "x-amz-date": now,
+    }
     if env.get("AWS_SESSION_TOKEN"):
         headers["x-amz-security-token"] = env["AWS_SESSION_TOKEN"]
     names = ";".join(headers)

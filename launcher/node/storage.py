@@ -43,6 +43,7 @@ class StorageCheck:
             raise NodeError(
                 f"this node has no keys for {self._storage}\n"
                 "try: export AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or a --secret with them"
+                "; OpenShift AI does not give the head the role of a --service-account"
             )
 
     def check(self) -> None:

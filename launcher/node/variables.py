@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable, Iterable, Mapping
 
-from .constants import NO_USAGE_REPORT
+from .constants import KEEP_PYTHONPATH, NO_USAGE_REPORT
 
 Variables = Mapping[str, str]
 
@@ -68,7 +68,9 @@ def inherited(
     is_dropped = re.compile(f"{_OF_THE_CALLER}|{unwanted}").fullmatch
     env = {name: value for name, value in os.environ.items() if not is_dropped(name)}
     hide_launchers_venv(env, links)
-    foreign = _drop_foreign_packages(env)
+    foreign = "" if env.pop(KEEP_PYTHONPATH, "") else _drop_foreign_packages(env)
+    if "LAUNCHER_IMAGE_NOTICE" in env:  # see oci/activation.py
+        notice(env.pop("LAUNCHER_IMAGE_NOTICE"))
     if foreign and "PYTHONPATH" not in setenv:
         notice(f"left {foreign} out of PYTHONPATH; --setenv PYTHONPATH keeps it")
     for name in _CERTIFICATE_VARIABLES:
@@ -158,7 +160,8 @@ def hide_launchers_venv(env: dict[str, str], links: Path) -> None:
     for position, folder in enumerate(folders):
         program = os.path.join(folder, "launcher")
         is_venv = os.path.isabs(folder) and os.path.exists(os.path.join(folder, "../pyvenv.cfg"))
-        if is_venv and os.path.isfile(program):
+        is_ours = os.path.dirname(folder) == sys.prefix  # an image may have launcher beside Ray
+        if is_venv and not is_ours and os.path.isfile(program):
             links.mkdir(exist_ok=True)
             with suppress(FileExistsError):
                 (links / "launcher").symlink_to(program)

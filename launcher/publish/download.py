@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +17,7 @@ from launcher.build.formats.inspect import open_artifact
 from launcher.errors import ArtifactError
 from launcher.util.files import TEXT_LIMIT, atomic_path, clear_partials, parse_versioned, write_json
 from launcher.util.hashing import CHUNK, remember, sha256_of
-from launcher.util.http import TIMEOUT, cause_of, open_session, with_retries
+from launcher.util.http import TIMEOUT, cause_of, download, open_session, with_retries
 from launcher.util.progress import step
 from launcher.util.subprocess import without_credentials
 
@@ -99,7 +100,7 @@ def _download_parts(
         for url, part in parts.items():
             start = file.tell()
             part_hash = hashlib.sha256()
-            with_retries(_download_part, session, url, part, file, start, advance)
+            _download_part(session, url, part, file, advance)
             file.seek(start)
             while chunk := file.read(CHUNK):
                 part_hash.update(chunk)
@@ -109,36 +110,27 @@ def _download_parts(
 
 
 def _download_part(
-    session: requests.Session,
-    url: str,
-    part: Part,
-    file: BinaryIO,
-    start: int,
-    advance: Callable[[int], None],
+    session: requests.Session, url: str, part: Part, file: BinaryIO, advance: Callable[[int], None]
 ) -> None:
-    """Appends one part to `file`. It resumes an earlier try if the server supports ranges."""
-    done = file.tell() - start
-    headers = {"Accept-Encoding": "identity"}
-    if done:
-        headers["Range"] = f"bytes={done}-"
-    with session.get(url, headers=headers, stream=True, timeout=TIMEOUT) as response:
+    def get(headers: dict[str, str]) -> requests.Response:
+        response = session.get(url, headers=headers, stream=True, timeout=TIMEOUT)
         _require_success(response, part.name)
-        if response.status_code != 206:
-            advance(-done)
-            file.seek(start)
-            file.truncate()
-        for chunk in response.iter_content(CHUNK):
-            advance(file.write(chunk))
-            if part.size and file.tell() - start > part.size:
-                raise ArtifactError(f"{part.name} is larger than its manifest says")
+        return response
+
+    start = file.tell()
+    download(get, file, part.size or math.inf, advance)
+    if part.size and file.tell() - start > part.size:
+        raise ArtifactError(f"{part.name} is larger than its manifest says")
 
 
 def _require_success(response: requests.Response, what: str) -> None:
     status = f"{what}: {response.status_code} {response.reason}"
-    if response.status_code >= 500:
-        raise requests.HTTPError(status)  # `with_retries` retries this
-    if not response.ok:
-        raise ArtifactError(f"cannot fetch {status}")
+    if response.ok:
+        return
+    response.close()
+    if response.status_code >= 500 or response.status_code == 429:
+        raise requests.HTTPError(status, response=response)  # `with_retries` retries this
+    raise ArtifactError(f"cannot fetch {status}")
 
 
 def _require_hash(what: str, found: str, expected: str) -> None:

@@ -38,6 +38,9 @@ def load_image(path: Path) -> str | None:
                 for line in engine.api.load_image(_chunks(path, advance)):
                     if "error" in line:
                         raise PublishError(failure, detail=line["error"])
+                    # Docker's containerd store reports this as progress, and then succeeds.
+                    if "Error unpacking image" in line.get("stream", ""):
+                        raise PublishError(failure, detail=line["stream"])
             engine.images.get(tag)
         except _ENGINE_ERRORS as error:
             raise PublishError(failure, detail=str(error)) from None

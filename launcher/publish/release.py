@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from launcher.build import builder
-from launcher.build.artifact import SUFFIXES, Artifact, Part, manifest_path
+from launcher.build.artifact import Artifact, Part, manifest_path
 from launcher.build.lock.locking import checked_lock
 from launcher.build.spec.environment import Spec
 from launcher.errors import ConfigError
@@ -38,7 +38,7 @@ def write_release(specs: Sequence[Spec], folder: Path, part_size: int, cache: Pa
     try:
         sums: dict[str, str] = {}
         for spec, lock in zip(specs, locks, strict=True):
-            artifacts = builder.build_all(spec, lock, list(SUFFIXES), cache)
+            artifacts = builder.build_all(spec, lock, builder.formats_of(spec), cache)
             for artifact in artifacts:
                 for part in _write_parts(artifact, draft, part_size):
                     sums[part.name] = part.sha256

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import uuid
 from collections.abc import Iterable
 from typing import Any
@@ -11,7 +12,7 @@ from msgspec import structs
 
 from launcher.build import toolbox
 from launcher.build.artifact import Artifact
-from launcher.build.lock.lockfile import CondaPackage, Lock, PipPackage
+from launcher.build.lock.lockfile import CondaPackage, Lock, LockedBase, PipPackage
 from launcher.version import __version__
 
 Document = dict[str, Any]
@@ -20,12 +21,11 @@ TOOL = "ray-site-launcher"
 
 def bill_of_materials(name: str, lock: Lock, artifacts: Iterable[Artifact]) -> Document:
     """Returns the SBOM of an environment, with the packages that launcher adds to its artifacts."""
-    system = toolbox.system_packages(lock.target.glibc)
-    groups = {
-        "environment": lock,
-        "system layer of the images": structs.replace(lock, conda=tuple(system), pip=()),
-        "decompressor of the tarball": toolbox.recipe("zstd")[1],
-    }
+    groups = {"environment": lock}
+    if not lock.base:
+        system = tuple(toolbox.system_packages(lock.target.glibc))
+        groups["system layer of the images"] = structs.replace(lock, conda=system, pip=())
+        groups["decompressor of the tarball"] = toolbox.recipe("zstd")[1]
     components: dict[str, Document] = {}
     dependencies: dict[str, set[str]] = {}
     for group, locked in groups.items():
@@ -38,6 +38,8 @@ def bill_of_materials(name: str, lock: Lock, artifacts: Iterable[Artifact]) -> D
             dependencies.setdefault(conda[package.name]["purl"], set()).update(
                 conda[each]["purl"] for each in names
             )
+    if lock.base:
+        components["base"] = _base_component(lock.base)
     files = [
         {"type": "file", "name": item.path.name, "hashes": _hashes(item.manifest.sha256)}
         for item in artifacts
@@ -62,6 +64,13 @@ def bill_of_materials(name: str, lock: Lock, artifacts: Iterable[Artifact]) -> D
             {"ref": ref, "dependsOn": sorted(refs)} for ref, refs in dependencies.items()
         ],
     }
+
+
+def _base_component(base: LockedBase) -> Document:
+    """Names the base as a whole. What is in it is for its vendor's own SBOM to say."""
+    name = re.split("[:@]", base.image)[0]
+    purl = f"pkg:oci/{name}@{quote(base.digest)}"
+    return {"type": "container", "bom-ref": purl, "name": name, "purl": purl}
 
 
 def _conda_component(package: CondaPackage) -> Document:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -36,7 +37,7 @@ from launcher.util import paths
 from launcher.util.progress import log
 
 # The options that choose which parts of a project are built.
-SELECTING = ("python", "extras", "groups", "default_groups")
+SELECTING = ("python", "extras", "groups", "default_groups", "base")
 
 
 @dataclass(frozen=True)
@@ -112,23 +113,45 @@ class Source:
         if request.options.artifact or request.options.image:
             if any(option in request.explicit_options for option in SELECTING):
                 message = (
-                    "--python, --extra and --group choose what to build, and this is built already"
+                    "--python, --extra, --group and --base choose what to build, and this is "
+                    "built already"
                 )
                 raise ConfigError(message, hint="leave them out, or give --env")
-            return cls(request, needs, None)
+            source = cls(request, needs, None)
+            source._check_image_options()
+            return source
         gpus = needs.resources.gpus if needs.resources else request.options.gpus
         is_here = not (str(workdir).startswith(IN_PLACE) and request.host.ssh)
         script = site_path(str(workdir or ".")) / script_of(command) if is_here else None
         found = find_environment(request, "ray-cuda" if gpus else "ray-cpu", script=script)
         spec = found.spec
+        source = cls(request, needs, found)
+        source._check_image_options()
         if needs.resources and not ACCELERATORS[needs.resources.gpu_vendor].runs_cuda:
             with suppress(BuildError):  # without a lock file, this is checked after locking
                 needs.check_versions(spec.name, None, checked_lock(spec).cuda)
-        return cls(request, needs, found)
+        return source
 
     @property
     def spec(self) -> Spec | None:
         return self.found.spec if self.found else None
+
+    @property
+    def needs_container(self) -> bool:
+        """Whether it is an image or has a base, so that no tarball can hold it."""
+        return bool(self.request.options.image or (self.spec and self.spec.selection.base))
+
+    def _check_image_options(self) -> None:
+        if not self.needs_container:
+            return
+        request = self.request
+        if request.options.image:
+            from launcher.oci.reference import Reference  # it loads the Docker SDK
+
+            Reference.parse_source(request.options.image)
+        self.needs.check_format("sif")
+        if "format" in request.explicit_options and request.options.format != "sif":
+            raise ConfigError("an image cannot become a tarball", hint="leave out --format")
 
     def announce(self) -> None:
         if self.found:
@@ -157,6 +180,8 @@ class Source:
         cache = cache_for(request)
         if self.spec:
             return self._build_for_site(self.spec, root, cache)
+        if request.options.image:
+            return self._convert_for_site(request.options.image, root, cache)
         in_place = self._given.startswith(IN_PLACE)
         artifact = open_given(self._given, request)
         found = artifact.manifest
@@ -200,7 +225,28 @@ class Source:
             from launcher.staging.remote_build import build_on_site
 
             return build_on_site(self.request, root, spec, lock, format, cache)
-        artifact = builder.build(spec, lock, cache, format)
+        return self._send(builder.build(spec, lock, cache, format), root, cache)
+
+    def _convert_for_site(self, name: str, root: Path, cache: Path) -> Artifact:
+        """Pulls an image here, where the user's registry login is, and makes a SIF of it."""
+        from launcher.build.foreign.conversion import sif_of
+        from launcher.oci import pull
+        from launcher.oci.reference import Reference
+
+        on_site = builds_on_site(self.request)
+        reference = Reference.parse_source(name)
+        image = pull.resolve(reference, cache)
+        fetch_layers = partial(pull.fetch_layers, reference, image)
+        if on_site:
+            from launcher.staging.remote_build import convert_on_site
+
+            artifact = convert_on_site(self.request, root, image, fetch_layers)
+        else:
+            artifact = sif_of(image, fetch_layers)
+        self.needs.check_versions(name, artifact.manifest.ray, artifact.manifest.cuda)
+        return artifact if on_site else self._send(artifact, root, cache)
+
+    def _send(self, artifact: Artifact, root: Path, cache: Path) -> Artifact:
         with suppress(OSError):
             os.utime(artifact.path.parent)  # tells `gc` that it is in use
         return copy_to_site(artifact, self.request.host, root, cache)
@@ -214,6 +260,8 @@ class Source:
         host = self.request.host
         if self.needs.tarball:
             return "pack"
+        if self.needs_container:
+            return "sif"
         if self.request.options.format:
             return self.request.options.format
         if site.format == "sif" and not has_apptainer(host, site):
@@ -237,9 +285,18 @@ def find_environment(
         extras=tuple(sorted(set(map(canonicalize_name, options.extras or ())))),
         groups=tuple(sorted(set(map(canonicalize_name, options.groups or ())))),
         default_groups=options.default_groups is not False,
+        base=_base_name(options.base) if options.base else "",
     )
     found = Search(selection, request.explicit_options, script).find(env or options.env, default)
+    if selection.base:  # it has its own glibc, whatever the site's is
+        return found
     return replace(found, spec=replace(found.spec, site_glibc=glibc_minor(request.site.glibc)))
+
+
+def _base_name(text: str) -> str:
+    from launcher.oci.reference import Reference  # it loads the Docker SDK
+
+    return str(Reference.parse_source(text))
 
 
 def builds_on_site(request: Request) -> bool:

@@ -6,20 +6,24 @@ import json
 import os
 import re
 import secrets
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from launcher.build import builder, remote_bundle
 from launcher.build.artifact import MANIFEST_VERSION, SUFFIXES, Artifact, Manifest, manifest_path
+from launcher.build.foreign.base import Base
+from launcher.build.foreign.conversion import conversion_key
 from launcher.build.formats.inspect import open_artifact
 from launcher.build.lock.lockfile import Lock
 from launcher.build.pip import sources
-from launcher.build.remote_main import WHEELS, BuildOrder
+from launcher.build.remote_main import WHEELS, BuildOrder, ConversionOrder, Order, Places
 from launcher.build.spec.environment import Spec
 from launcher.config.platform import TARGET
 from launcher.config.request import Request
 from launcher.errors import BuildError
 from launcher.hosts import Host, transfer
+from launcher.oci.image import PulledImage, blob_path
 from launcher.staging.site_folder import SiteFolder
 from launcher.util import paths
 from launcher.util.files import encode_json, parse_versioned, write_json
@@ -43,37 +47,78 @@ def build_on_site(
     The path of the result is on the site's host. Raises BuildError if the build fails.
     """
     host = request.host
-    home = root / "builder"
-    receipt = home / f"{builder.build_key(spec, lock)}.{format}.json"
+
+    def prepare(places: Places, folder: Path) -> BuildOrder:
+        _send_wheels(host, spec, lock, folder / WHEELS, cache)
+        _send_sources(host, spec, lock, Path(places.cache), cache)
+        if lock.base:
+            base = Base.pull(spec.selection.base, lock.base.digest, bool(lock.base.python), cache)
+            _send_image(host, base.image, Path(places.cache))
+        return BuildOrder(
+            places=places,
+            file=str(spec.path),
+            name=spec.name,
+            channels=spec.channels,
+            conda=spec.conda,
+            pip_options=_pip_options(spec),
+            kind=spec.kind,
+            project_rules=spec.pip.project,
+            variables=spec.variables,
+            base=spec.selection.base,
+            lock=lock,
+            format=format,
+        )
+
+    builder.require_formats(spec, [format])
+    receipt = root / "builder" / f"{builder.build_key(spec, lock)}.{format}.json"
     built = _built_artifact(host, receipt, root, cache)
     if built:
         return built
-    _require_buildable(request, spec, lock)
+    _require_builder(request)
+    _require_reachable_sources(host, spec, lock)
+    return _have_built(request, root, spec.name, receipt, prepare, cache)
 
-    python = _send_python(host, home, cache)
+
+def convert_on_site(
+    request: Request, root: Path, image: PulledImage, fetch_layers: Callable[[], None]
+) -> Artifact:
+    """Has the login node make a SIF of an image, whose layers are pulled here and sent to it."""
+
+    def prepare(places: Places, folder: Path) -> ConversionOrder:
+        fetch_layers()
+        _send_image(request.host, image, Path(places.cache))
+        return ConversionOrder(places, image.name, image.digest)
+
+    receipt = root / "builder" / f"{conversion_key(image)}.sif.json"
+    built = _built_artifact(request.host, receipt, root, image.cache)
+    if built:
+        return built
+    _require_builder(request)
+    return _have_built(request, root, image.name, receipt, prepare, image.cache)
+
+
+def _have_built(
+    request: Request,
+    root: Path,
+    name: str,
+    receipt: Path,
+    prepare: Callable[[Places, Path], Order],
+    cache: Path,
+) -> Artifact:
+    """Sends the builder and runs it. `prepare` sends the inputs, and returns the order."""
+    host = request.host
+    python = _send_python(host, receipt.parent, cache)
     in_scratch = not root.is_relative_to(paths.state_dir(host.environ))
-    order = BuildOrder(
-        file=str(spec.path),
-        name=spec.name,
-        channels=spec.channels,
-        conda=spec.conda,
-        pip_options=_pip_options(spec),
-        kind=spec.kind,
-        project_rules=spec.pip.project,
-        variables=spec.variables,
-        lock=lock,
-        format=format,
+    places = Places(
         cache=str(paths.cache_dir(root if in_scratch else None, host.environ)),
         artifacts=str(root / "artifacts"),
         receipt=str(receipt),
     )
-    folder = home / f"order-{secrets.token_hex(8)}"
-    files = {**remote_bundle.own_files(), "order.json": encode_json(order), f"{WHEELS}/": b""}
-    transfer.install(host, folder, files)
+    folder = receipt.parent / f"order-{secrets.token_hex(8)}"
+    transfer.install(host, folder, {**remote_bundle.own_files(), f"{WHEELS}/": b""})
     try:
-        _send_wheels(host, spec, lock, folder / WHEELS, cache)
-        _send_sources(host, spec, lock, Path(order.cache), cache)
-        with step(f"Building {spec.name} on {host.ssh}"):
+        host.write(folder / "order.json", encode_json(prepare(places, folder)))
+        with step(f"Building {name} on {host.ssh}"):
             failure = host.retry(lambda: _run_builder(host, python, folder))
     finally:
         host.shell('rm -rf "$1"', folder)
@@ -100,11 +145,18 @@ def build_and_fetch(
     return open_artifact(target, cache)
 
 
-def _require_buildable(request: Request, spec: Spec, lock: Lock) -> None:
-    """Raises BuildError if the login node cannot build this environment."""
+def _require_builder(request: Request) -> None:
+    """Raises BuildError if the login node cannot build anything."""
     host = request.host
     if request.site.login_offline:
         raise _offline_error(request, "its profile says `login_offline = true`")
+    system = host.check_output("uname -sm").decode().strip()
+    if system != f"{TARGET.system} {TARGET.machine}":
+        raise BuildError(f"builds need {TARGET}, and {host.ssh} is {system}")
+
+
+def _require_reachable_sources(host: Host, spec: Spec, lock: Lock) -> None:
+    """Raises BuildError if the environment needs a folder that only this machine has."""
     for channel in spec.channels:
         if channel.startswith(("/", ".", "file:")):
             raise BuildError(
@@ -118,9 +170,14 @@ def _require_buildable(request: Request, spec: Spec, lock: Lock) -> None:
                 "local folder",
                 hint="--find-links with the path of a folder of wheels, which are sent along",
             )
-    system = host.check_output("uname -sm").decode().strip()
-    if system != f"{TARGET.system} {TARGET.machine}":
-        raise BuildError(f"builds need {TARGET}, and {host.ssh} is {system}")
+
+
+def _send_image(host: Host, image: PulledImage, remote_cache: Path) -> None:
+    """Uploads an image's blobs, so that the login node needs no login for its registry."""
+    for file in image.files:
+        target = blob_path(file.name, remote_cache)
+        host.check_output('mkdir -p "$1"', target.parent)
+        transfer.upload(host, file, target, image.cache, what=f"a part of {image.name}")
 
 
 def _send_wheels(host: Host, spec: Spec, lock: Lock, target: Path, cache: Path) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import ssl
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -19,7 +19,9 @@ from launcher.util.progress import log
 _MINIO_PAIR = {"MINIO_ACCESS_KEY", "MINIO_SECRET_ACCESS_KEY"}
 _MINIO = {*_MINIO_PAIR, "MINIO_URL"}
 _AWS_PAIR = {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"}
-_AWS_ENDPOINTS = {"AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"}
+_AWS_ENDPOINTS = {"AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_S3_ENDPOINT"}
+_ENDPOINTS = {"MINIO_URL", *_AWS_ENDPOINTS}
+_REGIONS = {"AWS_REGION", "AWS_DEFAULT_REGION"}
 _KEYS = {*_AWS_PAIR, "AWS_SESSION_TOKEN", *_MINIO_PAIR}
 # These variables name files and profiles that exist only on this machine.
 _LOCAL = r"AWS_(CA_BUNDLE|(DEFAULT_)?PROFILE|\w+_FILE|CONTAINER_\w+|ROLE_\w+)"
@@ -41,9 +43,12 @@ class S3Storage:
 
     @classmethod
     def of(
-        cls, request: Request, given: Mapping[str, str], ambient: Mapping[str, str] = os.environ
+        cls, request: Request, given: Mapping[str, str], held: Set[str] = frozenset()
     ) -> S3Storage:
-        """Returns the storage for a request. `given`, from --setenv, overrides `ambient`.
+        """Returns the storage for a request.
+
+        `given`, from --setenv, overrides this process's variables. So do the variables that the
+        nodes get from Secrets, whose names are `held`.
 
         Raises ConfigError for a malformed address, and StorageError if there are no keys.
         """
@@ -57,9 +62,15 @@ class S3Storage:
                 f"{re.sub('//.*@', '//', options.storage)!r} is not a valid S3 location",
                 hint="--storage s3://BUCKET/PREFIX, with the endpoint in AWS_ENDPOINT_URL",
             )
-        if given.keys() >= _MINIO_PAIR or given.keys() >= _AWS_PAIR:
-            ambient = {name: value for name, value in ambient.items() if name not in _KEYS}
+        # Keys from two places must not be mixed, and the shell's may be for anything.
+        named = given.keys() | held
+        ignored = set(_KEYS) if named >= _MINIO_PAIR or named >= _AWS_PAIR else set()
+        if held & _ENDPOINTS:
+            ignored |= _ENDPOINTS | _REGIONS
+        ambient = {name: value for name, value in os.environ.items() if name not in ignored}
         variables = _s3_variables({**ambient, **given})
+        if held & _REGIONS and not given.keys() & _REGIONS:
+            variables = {name: value for name, value in variables.items() if name not in _REGIONS}
         has_keys = variables.keys() >= _AWS_PAIR
         if not (has_keys or options.secrets or options.service_account):
             raise StorageError(
@@ -104,7 +115,7 @@ def _s3_variables(environ: Mapping[str, str]) -> dict[str, str]:
         found["AWS_ACCESS_KEY_ID"] = minio_key
         found["AWS_SECRET_ACCESS_KEY"] = found["MINIO_SECRET_ACCESS_KEY"]
         found["AWS_SESSION_TOKEN"] = ""
-    for name in found.keys() & {"MINIO_URL", *_AWS_ENDPOINTS}:
+    for name in found.keys() & _ENDPOINTS:
         scheme = "" if "://" in found[name] else "https://"
         found[name] = scheme + found[name].rstrip("/")
         if not re.fullmatch(r"https?://[^\s@]+", found[name]) or not urlsplit(found[name]).netloc:

@@ -22,6 +22,8 @@ from helpers import (
 )
 from stubbed import stub_artifact
 
+from launcher.build import toolbox
+
 also_local = pytest.mark.parametrize("place", ["local", "slurm", "pbs"], indirect=True)
 SECOND_CLUSTER = """
 ClusterName={name}
@@ -70,6 +72,14 @@ class Place:
     @property
     def stub_file(self):
         return Path(self.stub.removeprefix("site:"))
+
+    def share_tools(self, downloads):
+        """Lets this place write a SIF, as it cannot download the tools for that."""
+        tools = toolbox.installed("tools", downloads)
+        own = self.folder / "xdg/cache/launcher/tools"
+        if not (own / tools.name).exists():
+            shutil.copytree(tools, own / tools.name, symlinks=True)
+            give_to_user(own)
 
     def argv(self, words, host=None, env=None):
         variables = {

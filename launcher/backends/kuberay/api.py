@@ -26,6 +26,7 @@ from launcher.util.progress import log
 from launcher.util.retry import Retrying
 
 Object = dict[str, Any]
+_KUEUE = "kueue.x-k8s.io/v1beta1"
 GROUPS = {
     "configmaps": "v1",
     "secrets": "v1",
@@ -40,8 +41,8 @@ GROUPS = {
     "routes": "route.openshift.io/v1",
     "httproutes": "gateway.networking.k8s.io/v1",
     "gateways": "gateway.networking.k8s.io/v1",
-    "localqueues": "kueue.x-k8s.io/v1beta1",
-    "workloads": "kueue.x-k8s.io/v1beta1",
+    "localqueues": _KUEUE,
+    "workloads": _KUEUE,
 }
 _PING_SECONDS = 10
 _TIMEOUT = urllib3.Timeout(connect=10, read=60)
@@ -70,6 +71,12 @@ class Api:
             return str(review["status"]["userInfo"].get("username", ""))
         found = self.call("GET", "/apis/user.openshift.io/v1/users/~", absent=(403, 404))
         return str(found["metadata"]["name"]) if found else ""
+
+    @cached_property
+    def _kueue_version(self) -> str:
+        """Kueue's API is still in beta, and a server may have only its older or its newer form."""
+        found = self.call("GET", f"/apis/{_KUEUE.partition('/')[0]}", absent=(403, 404))
+        return str(found["preferredVersion"]["groupVersion"]) if found else _KUEUE
 
     def get(self, kind: str, name: str) -> Object | None:
         """Returns an object, or None if it does not exist."""
@@ -115,7 +122,8 @@ class Api:
     def path(self, kind: str, name: str = "", namespace: str | None = None) -> str:
         """Returns the URL path of an object or a collection. An empty `namespace` means all."""
         namespace = self.namespace if namespace is None else namespace
-        group = "/api/v1" if GROUPS[kind] == "v1" else f"/apis/{GROUPS[kind]}"
+        version = self._kueue_version if GROUPS[kind] == _KUEUE else GROUPS[kind]
+        group = "/api/v1" if version == "v1" else f"/apis/{version}"
         scope = f"/namespaces/{namespace}" if namespace else ""
         return f"{group}{scope}/{kind}/{name}".rstrip("/")
 
@@ -190,7 +198,7 @@ class Api:
         if status == 401 or "system:anonymous" in message:
             return AccessError(f"your login to {server} has expired or is not valid", hint=LOG_IN)
         if status == 403 and re.search(r"cannot \w+ (resource|path)|attempting to grant", message):
-            hint = f"ask for the `admin` role in {self.namespace}, or give another --namespace"
+            hint = f"ask for the `edit` role in {self.namespace}, or give another --namespace"
             return AccessError(f"you lack a right in {self.namespace}", detail=message, hint=hint)
         return RequestError(f"{server} refused the request ({status})", detail=message)
 

@@ -13,13 +13,13 @@ from launcher.backends.base import Backend, JobState, NameCheck, Scaler
 from launcher.backends.fitting import fit
 from launcher.backends.kuberay import manifests, pod_status, replicas
 from launcher.backends.kuberay.api import Api, Object
-from launcher.backends.kuberay.login import log_in
+from launcher.backends.kuberay.login import current_namespace, log_in
 from launcher.backends.kuberay.placement import placement_of
 from launcher.backends.kuberay.routes import working_route
 from launcher.backends.kuberay.scaler import ReplicaScaler
 from launcher.backends.kuberay.store import ConfigMapStore, stores_in
 from launcher.config.capabilities import Capabilities
-from launcher.config.options import BACKEND_OPTIONS
+from launcher.config.options import BACKEND_OPTIONS, PER_SITE_OPTIONS
 from launcher.config.plan import Mount, NodeShape, Plan, Resources
 from launcher.config.request import Request
 from launcher.errors import AccessError, ConfigError, RequestError, TransientError
@@ -46,7 +46,7 @@ class KubeRayBackend(Backend[ConfigMapStore]):
     caps = Capabilities(
         shared_files=False,
         formats=("oci",),
-        options=frozenset(BACKEND_OPTIONS),
+        options=frozenset((*BACKEND_OPTIONS, *PER_SITE_OPTIONS)),
         names_start_with_letter=True,
     )
 
@@ -85,6 +85,13 @@ class KubeRayBackend(Backend[ConfigMapStore]):
         from launcher.backends.kuberay import creation
 
         return manifests.as_yaml(creation.preview(draft))
+
+    def admin_setup(self, request: Request) -> str:
+        options = request.options
+        namespace = options.namespace or current_namespace(options.context)
+        if not re.fullmatch(manifests.OBJECT_NAME, namespace):
+            raise ConfigError(f"{namespace!r} cannot name anything on Kubernetes")
+        return manifests.as_yaml(manifests.shared_account(namespace))
 
     def create(self, draft: Draft, require_free_name: NameCheck) -> ConfigMapStore:
         from launcher.backends.kuberay import creation

@@ -11,7 +11,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from launcher.backends.base import NameCheck
-from launcher.backends.kuberay import image, login, manifests, patching, preflight
+from launcher.backends.kuberay import (
+    image,
+    login,
+    manifests,
+    patching,
+    preflight,
+    pull_access,
+    rights,
+)
 from launcher.backends.kuberay.api import Api, Object
 from launcher.backends.kuberay.manifests import SECRET_CAPACITY, PodInputs
 from launcher.backends.kuberay.placement import Placement, placed
@@ -20,11 +28,13 @@ from launcher.backends.kuberay.store import ConfigMapStore
 from launcher.config.plan import Plan, now
 from launcher.errors import ConfigError, RequestError
 from launcher.node.pod_layout import WORKDIR
+from launcher.oci.image import RunSettings
 from launcher.staging import env_defaults, node_bundle
 from launcher.staging.draft import Draft
 from launcher.staging.s3 import S3Storage
 from launcher.staging.site_folder import IN_PLACE
 from launcher.util import paths
+from launcher.util.progress import log
 from launcher.util.units import MIB, show_size
 
 _WORKDIR_LIMIT = 16 * MIB
@@ -80,20 +90,36 @@ def create_store(draft: Draft, require_free_name: NameCheck) -> ConfigMapStore:
         resource_prefix="",
         image="unknown",
     )
+    preflight.require_kuberay(api)
+    uses_shared_account = rights.require_rights(api)
     queue = draft.plan.resources.partition or preflight.default_queue(api)
     plan = _complete_plan(draft, placement, queue)
-    preflight.require_fit(api, plan, _pod_inputs(draft, plan, workdir=[]), require_free_name)
-    if draft.storage.url and preflight.holds_storage_keys(api, options.secrets or ()):
-        # The user named that Secret, whereas the keys in their shell may be for anything.
-        storage = S3Storage.of(draft.request, draft.variables, ambient={})
-        draft = dataclasses.replace(draft, storage=storage)
+    inputs = _pod_inputs(draft, plan, workdir=[])
+    queue = preflight.require_fit(api, plan, inputs, require_free_name)
+    if queue != draft.plan.resources.partition:
+        log.info("Using the namespace's default queue, %s", queue)
+    if draft.storage.url:
+        held = preflight.variables_in(api, options.secrets or ())
+        draft = dataclasses.replace(
+            draft, storage=S3Storage.of(draft.request, draft.variables, held)
+        )
     draft.storage.check()
 
     workdir = _packed_workdir(draft)
-    plan = _complete_plan(draft, replace(placement, image=image.pushed_image(draft.source)), queue)
+    pod_image = image.pushed_image(draft.source, user.server)
+    plan = _complete_plan(draft, replace(placement, image=pod_image.name), queue)
+    inputs = dataclasses.replace(
+        _pod_inputs(draft, plan, workdir),
+        uses_shared_account=uses_shared_account,
+        pull_secrets=pull_access.pull_secrets_of(api, inputs.service_account),
+        image_settings=pod_image.settings or RunSettings(),
+        needs_user=_may_be_root(pod_image.settings) and not preflight.assigns_users(api),
+    )
     preflight.take_name(api, plan.name, require_free_name)
     store = ConfigMapStore(plan, api)
-    store.unsent = _running_objects(plan, _pod_inputs(draft, plan, workdir))
+    store.unsent = _running_objects(plan, inputs)
+    if pod_image.pulled_as:
+        pull_access.warn_if_private(api, pod_image.pulled_as, store.unsent[-1])
     first, *others = manifests.config_maps(plan)
     owner = api.create(first) or api.get("configmaps", store.prefix)
     assert owner
@@ -104,6 +130,11 @@ def create_store(draft: Draft, require_free_name: NameCheck) -> ConfigMapStore:
         store.discard()
         raise
     return store
+
+
+def _may_be_root(settings: RunSettings | None) -> bool:
+    """Returns whether Kubernetes would refuse the image's user. It cannot look a name up."""
+    return settings is not None and not re.match(r"0*[1-9]\d*(:|$)", settings.user or "")
 
 
 def _complete_plan(draft: Draft, placement: Placement, queue: str) -> Plan:

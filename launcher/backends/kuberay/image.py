@@ -4,19 +4,31 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
+from dataclasses import dataclass, replace
 
+import msgspec
+
+from launcher.backends.kuberay.pull_access import address_for_pods
 from launcher.backends.kuberay.rules import KubernetesRules
 from launcher.build import builder
 from launcher.build.artifact import Artifact
+from launcher.build.formats.oci_archive import OciArchive
 from launcher.build.lock.locking import ensure_lock
-from launcher.errors import ArtifactError, ConfigError, PublishError, RequestError
+from launcher.errors import ArtifactError, ConfigError, RequestError
+from launcher.oci import pull
+from launcher.oci.image import RunSettings
+from launcher.oci.reference import Reference
 from launcher.publish import registry
-from launcher.publish.reference import Reference
 from launcher.staging.environment import Source, open_given
 from launcher.staging.site_folder import cache_for
 from launcher.util.progress import log
 
-_DIGEST = r"@sha256:[0-9a-f]{64}"
+
+@dataclass(frozen=True)
+class PodImage:
+    name: str  # as the pods pull it
+    settings: RunSettings | None = None  # None if this machine cannot read them
+    pulled_as: Reference | None = None  # if this machine has reached it under the pods' name
 
 
 def planned_image(source: Source) -> str:
@@ -27,8 +39,7 @@ def planned_image(source: Source) -> str:
     """
     options = source.request.options
     if options.image:
-        Reference.parse(re.sub(f"{_DIGEST}$", "", options.image))
-        return options.image.removeprefix("docker://")
+        return options.image.strip().removeprefix("docker://")
     if not options.registry:
         raise RequestError(
             f"the pods need {source.name} as an image in a registry",
@@ -37,35 +48,58 @@ def planned_image(source: Source) -> str:
     return f"{_target(source, source.name, 'planned').name}@sha256:..."
 
 
-def pushed_image(source: Source) -> str:
+def pushed_image(source: Source, server: str) -> PodImage:
     """Returns the image for the pods, after building and pushing it if --image is not given.
 
     It is pinned by digest where possible, so that every pod runs the same image.
     """
     if source.request.options.image:
-        return _pinned(planned_image(source))
+        return _given(source, server)
     artifact = _artifact(source)
     target = _target(source, artifact.manifest.name, _tag(artifact.manifest.image_digest or ""))
-    return _for_pods(source, target, registry.push(artifact.path, target))
+    pushed = Reference.parse_source(registry.push(artifact.path, target))
+    settings = msgspec.convert(OciArchive(artifact.path).config.get("config") or {}, RunSettings)
+    return _for_pods(pushed, _pull_registry(source, target, server), settings)
 
 
 def pushed_before(source: Source, name: str, digest: str) -> str:
-    """Returns what `pushed_image` would if the registry has that digest, and otherwise ""."""
+    """Returns the name of the environment's image if the registry has it, and otherwise ""."""
     target = _target(source, name, _tag(digest))
-    with suppress(PublishError):
-        if registry.digest_of(target) == digest:
-            return _for_pods(source, target, f"{target.name}@{digest}")
+    with suppress(ArtifactError):
+        if pull.digest_of(target) == digest:
+            return str(replace(target, registry=_pull_registry(source, target, ""), digest=digest))
     return ""
+
+
+def _given(source: Source, server: str) -> PodImage:
+    """Pins --image and reads its settings. The nodes may reach it even if this machine cannot."""
+    name = planned_image(source)
+    reference = Reference.parse_source(name)
+    address = address_for_pods(reference.registry, server)
+    try:
+        reference = replace(reference, digest=pull.digest_of(reference))
+        settings = pull.resolve(reference, cache_for(source.request)).settings
+    except ArtifactError as error:
+        pulled_by = "its digest" if reference.digest else "its tag, which may change"
+        log.warning("%s, so the pods try to pull it by %s", error.message, pulled_by)
+        name = str(reference) if reference.digest else name
+        return PodImage(name.replace(reference.registry, address, 1))
+    return _for_pods(reference, address, settings)
+
+
+def _for_pods(reference: Reference, address: str, settings: RunSettings) -> PodImage:
+    pulled_as = reference if address == reference.registry else None
+    return PodImage(str(replace(reference, registry=address)), settings, pulled_as)
+
+
+def _pull_registry(source: Source, target: Reference, server: str) -> str:
+    """Returns the name under which pods reach the registry that launcher pushes to."""
+    named = source.request.site.rules(KubernetesRules).pull_registry
+    return named or address_for_pods(target.registry, server)
 
 
 def _tag(digest: str) -> str:
     return digest.partition(":")[2][:12]
-
-
-def _for_pods(source: Source, target: Reference, pinned: str) -> str:
-    """Swaps in the profile's `pull_registry`, if pods reach the registry under another name."""
-    pull_registry = source.request.site.rules(KubernetesRules).pull_registry
-    return pinned.replace(target.registry, pull_registry, 1) if pull_registry else pinned
 
 
 def _artifact(source: Source) -> Artifact:
@@ -91,14 +125,3 @@ def _target(source: Source, name: str, tag: str) -> Reference:
     except ConfigError:
         hint = "--registry HOST/PROJECT, in lower case and with no https://"
         raise ConfigError(f"{place!r} is not a valid registry path", hint=hint) from None
-
-
-def _pinned(image: str) -> str:
-    if re.search(f"{_DIGEST}$", image):
-        return image
-    reference = Reference.parse(image)
-    try:
-        return f"{reference.name}@{registry.digest_of(reference)}"
-    except PublishError as error:
-        log.warning("%s, so the pods pull it by its tag, which may change", error.message)
-        return image

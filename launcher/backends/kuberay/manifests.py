@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
@@ -19,6 +19,8 @@ from launcher.backends.kuberay.placement import placement_of
 from launcher.config.plan import Mount, NodeGroup, NodeShape, Plan
 from launcher.config.platform import ACCELERATORS
 from launcher.node.pod_layout import HOME, INPUTS, PORTS
+from launcher.oci.activation import activation
+from launcher.oci.image import RunSettings
 from launcher.state.model import Secrets
 from launcher.util.files import encode_json
 from launcher.util.units import MIB, ceil_div
@@ -31,6 +33,7 @@ PART_LABEL = "launcher/part"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 ROLE_LABEL = "ray.io/node-type"
 RECORD_SUFFIXES = ("", "-logs", "-results")
+SHARED_ACCOUNT = "launcher-head"  # made by an admin, for users who may not create Roles
 SECRET_CAPACITY = 900_000  # a Secret holds 1 MiB
 _RBAC = "rbac.authorization.k8s.io"
 _RESTRICTED = {
@@ -40,6 +43,17 @@ _RESTRICTED = {
     "runAsNonRoot": True,
     "seccompProfile": {"type": "RuntimeDefault"},
 }
+_ANY_USER = {"runAsUser": 1000, "runAsGroup": 0}
+_PROBE: Object = {
+    "httpGet": {"path": "/api/local_raylet_healthz", "port": PORTS.health},
+    "periodSeconds": 5,
+    "timeoutSeconds": 5,
+}
+NO_PYTHON = "the image has no Python on its PATH"
+_START = f"""\
+python=$(command -v python || command -v python3) ||
+  {{ echo "{NO_PYTHON}" | tee /dev/termination-log; exit 1; }}
+exec "$python" -I {INPUTS}/inputs/agent.pyz"""
 
 
 @dataclass(frozen=True)
@@ -54,6 +68,10 @@ class PodInputs:
     user_secrets: Sequence[str] = ()
     service_account: str = ""
     patches: Sequence[Object] = ()
+    pull_secrets: Sequence[str] = ()
+    uses_shared_account: bool = False
+    image_settings: RunSettings = field(default_factory=RunSettings)  # as far as they are known
+    needs_user: bool = False  # whether nothing else gives the pods a user other than root
 
 
 def config_maps(plan: Plan) -> list[Object]:
@@ -83,17 +101,8 @@ def supports(plan: Plan, inputs: PodInputs) -> list[Object]:
     # The head's token is a Secret, since the user or OpenShift AI may choose the pod's own account.
     token = _object(plan, "v1", "Secret", "-api")
     token["type"] = "kubernetes.io/service-account-token"
-    token["metadata"]["annotations"] = {"kubernetes.io/service-account.name": prefix}
-
-    # The head may write the cluster's state, and end the cluster by deleting the timer.
-    role = _object(plan, f"{_RBAC}/v1", "Role")
-    role["rules"] = [
-        _rule("", "configmaps", [prefix + suffix for suffix in RECORD_SUFFIXES], ["get", "patch"]),
-        _rule("batch", "jobs", [prefix], ["get", "patch", "delete"]),
-    ]
-    binding = _object(plan, f"{_RBAC}/v1", "RoleBinding")
-    binding["roleRef"] = {"apiGroup": _RBAC, "kind": "Role", "name": prefix}
-    binding["subjects"] = [{"kind": "ServiceAccount", "name": prefix}]
+    account = SHARED_ACCOUNT if inputs.uses_shared_account else prefix
+    token["metadata"]["annotations"] = {"kubernetes.io/service-account.name": account}
 
     files = {
         "agent.pyz": inputs.agent,
@@ -104,7 +113,31 @@ def supports(plan: Plan, inputs: PodInputs) -> list[Object]:
     secrets = [_secret(plan, "", files)]
     for number, piece in enumerate(inputs.workdir):
         secrets.append(_secret(plan, f"-{number}", {f"workdir.{number:03}": piece}))
-    return [_object(plan, "v1", "ServiceAccount"), token, role, binding, *secrets]
+    if inputs.uses_shared_account:
+        return [token, *secrets]
+    records = [prefix + suffix for suffix in RECORD_SUFFIXES]
+    return [*_head_account(_metadata(plan), records, [prefix]), token, *secrets]
+
+
+def shared_account(namespace: str) -> list[Object]:
+    """Returns an account for the heads of any cluster. It can do less than the `edit` role."""
+    return _head_account({"name": SHARED_ACCOUNT, "namespace": namespace}, [], [])
+
+
+def _head_account(metadata: Object, records: list[str], timers: list[str]) -> list[Object]:
+    """A head may write its cluster's state, and end the cluster by deleting the timer."""
+    rules = [
+        _rule("", "configmaps", records, ["get", "patch"]),
+        _rule("batch", "jobs", timers, ["get", "patch", "delete"]),
+    ]
+    rbac = {"apiVersion": f"{_RBAC}/v1", "metadata": metadata}
+    role = {"apiGroup": _RBAC, "kind": "Role", "name": metadata["name"]}
+    subjects = [{"kind": "ServiceAccount", "name": metadata["name"]}]
+    return [
+        {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata},
+        {"kind": "Role", **rbac, "rules": rules},
+        {"kind": "RoleBinding", **rbac, "roleRef": role, "subjects": subjects},
+    ]
 
 
 def ray_cluster(plan: Plan, inputs: PodInputs) -> Object:
@@ -154,13 +187,15 @@ def _pod_template(plan: Plan, inputs: PodInputs, role: str, shape: NodeShape) ->
     container: Object = {
         "name": "ray",
         "image": placement_of(plan).image,
-        # Starting through bash activates the image's environment.
-        "command": ["/bin/bash", "-c", f"exec python -I {INPUTS}/inputs/agent.pyz {role}-pod"],
+        "command": _command(inputs.image_settings, role),
         "env": _variables(plan, shape),
         "envFrom": [{"secretRef": {"name": name}} for name in inputs.user_secrets],
         "resources": {"requests": amounts, "limits": amounts},
-        "securityContext": _RESTRICTED,
+        "securityContext": _RESTRICTED | (_ANY_USER if inputs.needs_user else {}),
         "volumeMounts": mounts,
+        # KubeRay's own probes are as patient, but need wget in the image.
+        "readinessProbe": _PROBE | {"initialDelaySeconds": 10, "failureThreshold": 10},
+        "livenessProbe": _PROBE | {"initialDelaySeconds": 30, "failureThreshold": 120},
     }
     if role == "head":  # these become the ports of its Service
         ports = {"gcs-server": PORTS.gcs, "dashboard": PORTS.dashboard, "launcher": PORTS.agent}
@@ -174,10 +209,20 @@ def _pod_template(plan: Plan, inputs: PodInputs, role: str, shape: NodeShape) ->
     }
     if inputs.service_account:
         spec["serviceAccountName"] = inputs.service_account
+    if inputs.pull_secrets:
+        spec["imagePullSecrets"] = [{"name": name} for name in inputs.pull_secrets]
     template = {"metadata": {"labels": _labels(plan)}, "spec": spec}
     for patch in inputs.patches:
         template = apply_patch(template, patch)
     return template
+
+
+def _command(settings: RunSettings, role: str) -> list[str]:
+    """Starts the agent in the image's own environment. bash reads the image's BASH_ENV."""
+    entry_point = activation(settings) if settings.entrypoint else ""
+    # Kubernetes expands $(NAME) in a command, and reads $$ as $.
+    script = entry_point.replace("$", "$$") + f"{_START} {role}-pod"
+    return ["/bin/bash", "-c", script]
 
 
 def _variables(plan: Plan, shape: NodeShape) -> list[Object]:
@@ -235,7 +280,8 @@ def _volume_source(mount: Mount) -> Object:
 
 
 def _rule(group: str, resource: str, names: list[str], verbs: list[str]) -> Object:
-    return {"apiGroups": [group], "resources": [resource], "resourceNames": names, "verbs": verbs}
+    rule = {"apiGroups": [group], "resources": [resource], "verbs": verbs}
+    return rule | {"resourceNames": names} if names else rule
 
 
 def _secret(plan: Plan, suffix: str, files: Mapping[str, bytes]) -> Object:
@@ -244,13 +290,13 @@ def _secret(plan: Plan, suffix: str, files: Mapping[str, bytes]) -> Object:
 
 
 def _object(plan: Plan, version: str, kind: str, suffix: str = "") -> Object:
+    return {"apiVersion": version, "kind": kind, "metadata": _metadata(plan, suffix)}
+
+
+def _metadata(plan: Plan, suffix: str = "") -> Object:
     placement = placement_of(plan)
-    metadata = {
-        "name": placement.resource_prefix + suffix,
-        "namespace": placement.namespace,
-        "labels": _labels(plan),
-    }
-    return {"apiVersion": version, "kind": kind, "metadata": metadata}
+    name = placement.resource_prefix + suffix
+    return {"name": name, "namespace": placement.namespace, "labels": _labels(plan)}
 
 
 def _labels(plan: Plan) -> dict[str, str]:

@@ -7,18 +7,34 @@ import time
 from datetime import datetime
 
 from launcher.backends.base import JobState
+from launcher.backends.kuberay import openshift_ai
 from launcher.backends.kuberay.api import Object
-from launcher.backends.kuberay.manifests import QUEUE_LABEL, ROLE_LABEL
+from launcher.backends.kuberay.manifests import NO_PYTHON, QUEUE_LABEL, ROLE_LABEL
 from launcher.backends.kuberay.store import ConfigMapStore
 
+FIX_FOLLOWS = "; try: "  # in a pending reason, which is one line
 _OPERATOR_SECONDS = 15  # how long KubeRay may take to create pods before that is reported
 _NORMAL_WAITING_REASONS = ("", "ContainerCreating", "PodInitializing")
 _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName")
 # Pending reasons that waiting will not resolve.
 _UNSCHEDULABLE = (
     "violates PodSecurity|security context constraint|is invalid|InvalidImageName"
-    "|cannot use the Kubernetes API"
+    f"|cannot use the Kubernetes API|runAsNonRoot|{NO_PYTHON}"
 )
+# What a container runtime says of a pull that will fail again, each with its fix.
+_PULL_FIXES = {
+    r"x509|certificate": "a registry that the nodes trust; `pull_registry` in the profile can name "
+    "its address inside the cluster",
+    r"unauthorized|authentication required|denied|forbidden|authorization failed|no basic auth": (
+        "check its name; for a private image: oc create secret docker-registry NAME "
+        "--from-file=.dockerconfigjson=FILE, and oc secrets link default NAME --for=pull"
+    ),
+    r"no match(ing manifest)? for .*platform|no matching manifest|no image found in": (
+        "an image for the nodes' architecture"
+    ),
+    r"manifest unknown|name unknown|: not found": "check the image's name and tag",
+}
+_PULL_SECONDS = 10  # in which OpenShift AI 2 may replace a head that lacks a pull secret
 
 
 def job_state(store: ConfigMapStore, cluster: Object) -> JobState:
@@ -30,16 +46,25 @@ def job_state(store: ConfigMapStore, cluster: Object) -> JobState:
             message = condition.get("message", "")
             if quota := re.search(r"(exceeded|failed) quota: (.*)", message):
                 return _pending(f"quota {quota[2]}")
+            if openshift_ai.AWAITS_LOGIN in message:
+                return _pending("OpenShift AI is setting up the cluster's login")
             return _pending(f"a pod was refused: {message}")
-    if pods := store.pods():
+    pods = store.pods()
+    if pods:
         reason = next(filter(None, (_pod_reason(store, pod) for pod in pods)), "")
+        reason = reason or openshift_ai.certificate_reason(store, cluster, pods)
+        youngest = min(_age(pod["metadata"]["creationTimestamp"]) for pod in pods)
+        if reason.startswith("image pull") and FIX_FOLLOWS in reason:
+            return _pending(reason, unschedulable=youngest > _PULL_SECONDS)
         # The timer's deadline allows for a long wait in Kueue, but admitted pods may hold GPUs.
         late = _age(pods[0]["metadata"]["creationTimestamp"]) > store.plan.start_timeout
         return _pending(reason, unschedulable=late and not store.read_state().started)
     if _age(cluster["metadata"]["creationTimestamp"]) < _OPERATOR_SECONDS:
         return _pending("")
     return _pending(
-        _last_warning(store, cluster) or "KubeRay has made no pods; is its operator running?"
+        openshift_ai.certificate_reason(store, cluster, pods)
+        or _last_warning(store, cluster)
+        or "KubeRay has made no pods; is its operator running?"
     )
 
 
@@ -91,7 +116,13 @@ def _pod_reason(store: ConfigMapStore, pod: Object) -> str:
         reason = waiting.get("reason", "")
         message = waiting.get("message", "")
         if reason in _PULL_ERRORS:
-            return f"image pull: {reason}: {message}"
+            # While it backs off, only the events have the cause.
+            return _pull_reason(
+                _last_warning(store, pod, "Failed to pull") or f"{reason}: {message}"
+            )
+        if "runAsNonRoot" in message:
+            patch = "a --pod-patch that gives the container `ray` a securityContext.runAsUser"
+            return f"{message}{FIX_FOLLOWS}{patch}"
         if last := each.get("lastState", {}).get("terminated"):
             return last.get("message") or (
                 f"the container {each['name']} keeps ending, with code {last['exitCode']}; "
@@ -104,7 +135,15 @@ def _pod_reason(store: ConfigMapStore, pod: Object) -> str:
     return ""
 
 
-def _last_warning(store: ConfigMapStore, about: Object) -> str:
+def _pull_reason(cause: str) -> str:
+    said = re.sub(r'"[^"]*"', "", cause)  # without the image's name, which may hold any word
+    fixes = (fix for pattern, fix in _PULL_FIXES.items() if re.search(pattern, said, re.I))
+    fix = next(fixes, "")
+    return f"image pull: {cause}{FIX_FOLLOWS}{fix}" if fix else f"image pull: {cause}"
+
+
+def _last_warning(store: ConfigMapStore, about: Object, beginning: str = "") -> str:
     selector = f"involvedObject.uid={about['metadata']['uid']},type=Warning"
     events = store.api.find_if_allowed("events", fieldSelector=selector)
-    return str(events[-1].get("message", "")) if events else ""
+    messages = [str(event.get("message", "")) for event in events]
+    return next((text for text in reversed(messages) if text.startswith(beginning)), "")

@@ -10,32 +10,23 @@ from launcher.backends.kuberay.api import Api
 from launcher.backends.kuberay.manifests import PodInputs
 from launcher.backends.kuberay.store import stores_in
 from launcher.config.plan import Mount, Plan
-from launcher.errors import AccessError, ClusterError, RequestError
-from launcher.util.progress import log
+from launcher.errors import ClusterError, RequestError
 
-_RIGHTS = {
-    "rayclusters": ("create", "get", "delete"),
-    "configmaps": ("create", "get", "list", "patch", "delete"),
-    "secrets": ("create", "get"),
-    "jobs": ("create", "get", "patch", "delete"),
-    "serviceaccounts": ("create",),
-    "roles": ("create",),
-    "rolebindings": ("create",),
-    "pods": ("list",),
-    "pods/portforward": ("get",),
-}
 _KINDS = {"pvc": "persistentvolumeclaims", "secret": "secrets", "configmap": "configmaps"}
 
 
-def require_fit(api: Api, plan: Plan, inputs: PodInputs, require_free_name: NameCheck) -> None:
-    """Raises an error if the namespace is certain to reject the cluster."""
-    require_kuberay(api)
-    require_rights(api)
+def require_fit(api: Api, plan: Plan, inputs: PodInputs, require_free_name: NameCheck) -> str:
+    """Raises an error if the namespace is certain to reject the cluster.
+
+    Returns the Kueue queue that the cluster would be in, which the server may have chosen.
+    """
     _require_free_name(api, plan.name, require_free_name)
     require_referenced_objects(api, inputs.user_secrets, inputs.service_account, plan.mounts)
     # A server-side dry run finds a bad pod patch now, rather than after a long build.
-    for body in (manifests.timer(plan, inputs), manifests.ray_cluster(plan, inputs)):
-        api.create(body, dryRun="All")
+    api.create(manifests.timer(plan, inputs), dryRun="All")
+    accepted = api.create(manifests.ray_cluster(plan, inputs), dryRun="All") or {}
+    labels = accepted.get("metadata", {}).get("labels", {})
+    return str(labels.get(manifests.QUEUE_LABEL, plan.resources.partition))
 
 
 def require_kuberay(api: Api) -> None:
@@ -45,21 +36,6 @@ def require_kuberay(api: Api) -> None:
         raise RequestError(
             f"{api.login.server} has no KubeRay: the CRD of ray.io/v1 RayClusters is missing",
             hint="ask its administrators for the KubeRay operator, or Ray in OpenShift AI",
-        )
-
-
-def require_rights(api: Api) -> None:
-    """Raises AccessError, listing the missing verbs, if RBAC forbids anything that `up` does."""
-    missing = []
-    for kind, verbs in _RIGHTS.items():
-        denied = [verb for verb in verbs if not api.is_allowed(verb, kind)]
-        if denied:
-            missing.append(f"{kind}: {', '.join(denied)}")
-    if missing:
-        raise AccessError(
-            f"you lack rights in the namespace {api.namespace}, or it does not exist",
-            detail="\n".join(missing),
-            hint="another --namespace; or ask for the `admin` role there, and for RayClusters",
         )
 
 
@@ -78,19 +54,27 @@ def require_referenced_objects(
             raise RequestError(f"{api.namespace} has no {kind[:-1]} {name}")
 
 
-def holds_storage_keys(api: Api, secrets: Sequence[str]) -> bool:
-    """Returns whether one of the named Secrets has an S3 access key."""
-    held = {key for name in secrets for key in (api.get("secrets", name) or {}).get("data", {})}
-    return bool(held & {"AWS_ACCESS_KEY_ID", "MINIO_ACCESS_KEY"})
+def variables_in(api: Api, secrets: Sequence[str]) -> set[str]:
+    """Returns the names of the variables to which these Secrets give a value."""
+    found = ((api.get("secrets", name) or {}).get("data", {}) for name in secrets)
+    return {key for data in found for key, value in data.items() if value}
 
 
 def default_queue(api: Api) -> str:
-    """Returns the name of the namespace's default Kueue queue, or "" if it has none."""
-    for queue in api.find_if_allowed("localqueues"):
-        if queue["metadata"].get("annotations", {}).get("kueue.x-k8s.io/default-queue") == "true":
-            log.info("Using the namespace's default queue, %s", queue["metadata"]["name"])
-            return str(queue["metadata"]["name"])
-    return ""
+    """Returns the name of the namespace's default Kueue queue, or "" if it has none.
+
+    CodeFlare marks it with an annotation, and Kueue and OpenShift AI name it `default`.
+    """
+    queues = [queue["metadata"] for queue in api.find_if_allowed("localqueues")]
+    mark = ("kueue.x-k8s.io/default-queue", "true")
+    marked = [queue for queue in queues if mark in queue.get("annotations", {}).items()]
+    named = [queue for queue in queues if queue["name"] == "default"]
+    return next((str(queue["name"]) for queue in [*marked, *named]), "")
+
+
+def assigns_users(api: Api) -> bool:
+    """Returns whether the server chooses each pod's user, as OpenShift does."""
+    return bool(api.call("GET", "/apis/security.openshift.io/v1", absent=(403, 404)))
 
 
 def take_name(api: Api, name: str, require_free_name: NameCheck) -> None:

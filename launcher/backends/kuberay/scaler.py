@@ -5,8 +5,9 @@ from __future__ import annotations
 from launcher.backends.base import Scaler
 from launcher.backends.kuberay import pod_status, replicas
 from launcher.backends.kuberay.api import Object
+from launcher.backends.kuberay.manifests import QUEUE_LABEL
 from launcher.backends.kuberay.store import ConfigMapStore
-from launcher.errors import ClusterError
+from launcher.errors import ClusterError, RequestError
 from launcher.node.constants import DRAINED
 from launcher.state.model import Departure, Members
 
@@ -21,6 +22,15 @@ class ReplicaScaler(Scaler):
             self._left_before = members.left
         group = self._group()
         return max(0, group.replicas - len(group.drained_pods(members)) - len(members.workers))
+
+    def require_scalable(self) -> None:
+        queue = self._cluster()["metadata"]["labels"].get(QUEUE_LABEL)
+        if queue:
+            raise RequestError(
+                f"{self._store.plan.name} is in the Kueue queue {queue}, so its size is fixed",
+                detail="Kueue would end all of its pods if their number changed",
+                hint="a new cluster with the --nodes that you need",
+            )
 
     def add(self, count: int, members: Members) -> None:
         self._group().change(count)

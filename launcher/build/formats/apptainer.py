@@ -11,12 +11,15 @@ from pathlib import Path
 from launcher.errors import ArtifactError, BuildError, last_lines
 from launcher.util.progress import log, step
 
-_CHECK = """
+CHECK_OWN = """
 set -e
 ray --version
 python -c 'import ssl, ray.dashboard.optional_deps'
 ldd /opt/env/lib/python*/site-packages/ray/core/src/ray/{raylet/raylet,gcs/gcs_server} >/tmp/needs
 ! grep 'not found' /tmp/needs
+"""
+CHECK_FOREIGN = """
+"$(command -v python || command -v python3 || echo python)" -Ic 'import ray.dashboard.optional_deps'
 """
 # Apptainer's errors that mean that this machine cannot start any container.
 _HOST_PROBLEM = r"(FATAL|ERROR).*(namespace|capabilit|not permitted|user account|fuse)"
@@ -26,10 +29,10 @@ def find_apptainer() -> str | None:
     return shutil.which("apptainer") or shutil.which("singularity")
 
 
-def check_sif(path: Path) -> None:
+def check_sif(path: Path, script: str) -> None:
     """Raises BuildError if Ray does not load in a SIF. Without Apptainer, it only logs that."""
     try:
-        if run_inside(path, ["bash", "-c", _CHECK]) is None:
+        if run_inside(path, ["sh", "-c", script]) is None:
             log.info("The SIF was not run: this machine has no Apptainer that can start it")
     except ArtifactError as error:
         raise BuildError("the SIF failed its check", detail=error.detail) from None

@@ -31,7 +31,7 @@ _MAGIC = {
     b"BZh": "bzip2",
     b"\xfd7zXZ": "xz",
 }
-_READERS: dict[str, Callable[[IO[bytes]], Any]] = {
+READERS: dict[str, Callable[[IO[bytes]], Any]] = {
     "gzip": gzip.open,
     "zstd": lambda f: zstandard.ZstdDecompressor().stream_reader(f, read_across_frames=True),
     "bzip2": bz2.open,
@@ -41,7 +41,7 @@ _READERS: dict[str, Callable[[IO[bytes]], Any]] = {
 _CONDA_PACKAGE = re.compile(r"conda-meta/(.+)-([^-]+)-[^-]+\.json")
 _DISTRIBUTION = re.compile(r"lib/python[^/]+/site-packages/([^-/]+)-([^-/]+)\.dist-info")
 _EXTENSION = re.compile(r"lib/python[^/]+/lib-dynload/\w+\.cpython-\w+-([\w-]+)\.so")
-_READ_ERRORS = (
+READ_ERRORS = (
     tarfile.TarError,
     EOFError,
     OSError,
@@ -59,9 +59,14 @@ def is_oci_archive(path: Path) -> bool:
     return False
 
 
+def compression_in(start: bytes) -> str:
+    """Detects a file's compression from its first bytes."""
+    return next((name for magic, name in _MAGIC.items() if start.startswith(magic)), "none")
+
+
 def compression_of(path: Path, start: bytes) -> str:
-    """Detects a tarball's compression from `start`, the first bytes of the file."""
-    compression = next((name for magic, name in _MAGIC.items() if start.startswith(magic)), "none")
+    """Returns a tarball's compression. Raises ArtifactError if the file is not a tarball."""
+    compression = compression_in(start)
     if compression == "none" and b"ustar" not in start:
         raise ArtifactError(f"{path} is not a tarball or a SIF", hint="launcher build")
     return compression
@@ -71,8 +76,8 @@ def read_pack(path: Path, start: bytes) -> Contents:
     compression = compression_of(path, start)
     try:
         with path.open("rb") as file:
-            names, unpacked_size = _list_members(_READERS[compression](file))
-    except _READ_ERRORS as error:
+            names, unpacked_size = _list_members(READERS[compression](file))
+    except READ_ERRORS as error:
         raise ArtifactError(
             f"{path} is cut off or damaged", detail=str(error), hint="copy or pack it again"
         ) from None
@@ -111,12 +116,12 @@ def from_names(path: Path, compression: str, names: list[str], unpacked_size: in
     )
 
 
-def require_default_extra(path: Path, packages: Iterable[str]) -> None:
+def require_default_extra(path: Path | str, packages: Iterable[str], hint: str = "") -> None:
     if missing := DEFAULT_EXTRA - {canonicalize_name(name) for name in packages}:
         raise ArtifactError(
             f"Ray in {path} lacks its `default` extra, which the dashboard and jobs need",
             detail=f"missing: {', '.join(sorted(missing))}",
-            hint="pip install 'ray[default]' in it, and pack or build it again",
+            hint=hint or "pip install 'ray[default]' in it, and pack or build it again",
         )
 
 

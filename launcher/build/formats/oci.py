@@ -7,15 +7,18 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from launcher.build import toolbox
 from launcher.build.artifact import CONTENTS_NAME, Contents
 from launcher.build.formats import layers
+from launcher.build.formats.inspect_pack import compression_in
 from launcher.build.formats.rootfs import ACTIVATION, USER_ID, Image
 from launcher.build.formats.tarball import Entries, Tarball, compressing, size_of
 from launcher.config.platform import TARGET
+from launcher.oci.image import PulledImage, blob_path
 from launcher.util.files import atomic_path, write_file
 from launcher.util.hashing import remember, sha256_of
 from launcher.util.progress import step
@@ -32,18 +35,26 @@ _CREATED = "1980-01-01T00:00:00Z"
 
 @dataclass(frozen=True)
 class _Layer:
-    name: str
+    name: str  # empty for a layer of the base
     diff_id: str  # the SHA-256 of the uncompressed tar file
     digest: str  # the SHA-256 of the compressed one
     path: Path
     unpacked_size: int
+    compression: str = "gzip"
+
+    @property
+    def descriptor(self) -> dict[str, object]:
+        kind = "layer.v1.tar" if self.compression == "none" else f"layer.v1.tar+{self.compression}"
+        return _descriptor(kind, self.digest, self.path.stat().st_size)
 
 
 def write_oci(image: Image, output: Path, cache: Path) -> Contents:
     """Writes the image to `output`, and returns its contents with the image's digest."""
     parts = {"system": image.system, **layers.split(image.environment)}
+    if image.base:
+        parts = {name: image.base.own_folders() | entries for name, entries in parts.items()}
     with step(f"Writing {len(parts)} image layers", sum(map(size_of, parts.values()))) as advance:
-        written = []
+        written = _layers_of(image.base.image) if image.base else []
         for name, entries in parts.items():
             written.append(_write_layer(name, entries, cache))
             advance(size_of(entries))
@@ -54,10 +65,7 @@ def write_oci(image: Image, output: Path, cache: Path) -> Contents:
             "schemaVersion": 2,
             "mediaType": f"{_TYPE}.manifest.v1+json",
             "config": _descriptor("config.v1+json", _sha256(config), len(config)),
-            "layers": [
-                _descriptor("layer.v1.tar+gzip", layer.digest, layer.path.stat().st_size)
-                for layer in written
-            ],
+            "layers": [layer.descriptor for layer in written],
             "annotations": image.labels,
         }
     )
@@ -65,7 +73,7 @@ def write_oci(image: Image, output: Path, cache: Path) -> Contents:
         image.contents,
         format="oci",
         compression="gzip",
-        unpacked_size=sum(layer.unpacked_size for layer in written),
+        unpacked_size=0 if image.base else sum(layer.unpacked_size for layer in written),
         image_digest=f"sha256:{_sha256(manifest)}",
     )
     tag = f"localhost/{re.sub(r'[^a-z0-9]+', '-', contents.name.lower()).strip('-')}:latest"
@@ -88,13 +96,46 @@ def write_oci(image: Image, output: Path, cache: Path) -> Contents:
         archive.add_folder("blobs/sha256")
         for blob in (manifest, config):
             archive.add_file(f"blobs/sha256/{_sha256(blob)}", blob)
-        for layer in written:
-            archive.add(layer.path, f"blobs/sha256/{layer.digest}")
+        for digest, path in {layer.digest: layer.path for layer in written}.items():
+            archive.add(path, f"blobs/sha256/{digest}")
         archive.finish()
     return contents
 
 
+def _layers_of(base: PulledImage) -> list[_Layer]:
+    """Returns a base's layers as they are, so that whoever has them need not pull them."""
+    found = []
+    for layer, diff_id in zip(base.manifest.layers, base.config.rootfs.diff_ids, strict=True):
+        path = blob_path(layer.digest, base.cache)
+        with path.open("rb") as file:
+            compression = compression_in(file.read(8))
+        found.append(_Layer("", diff_id.removeprefix("sha256:"), path.name, path, 0, compression))
+    return found
+
+
 def _config(image: Image, written: list[_Layer]) -> dict[str, object]:
+    base = image.base.image.whole_config() if image.base else {}
+    history = base.get("history") or [{} for layer in written if not layer.name]
+    history += [{"created": _CREATED, "created_by": layer.name} for layer in written if layer.name]
+    return {
+        "architecture": TARGET.oci_architecture,
+        "os": "linux",
+        "created": _CREATED,
+        "config": _settings_on(base.get("config") or {}, image) if base else _own_settings(image),
+        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{layer.diff_id}" for layer in written]},
+        "history": history,
+    }
+
+
+def _settings_on(base: dict[str, Any], image: Image) -> dict[str, object]:
+    return base | {
+        "Env": [f"{name}={value}" for name, value in image.variables.items()],
+        "Entrypoint": image.entry_point,
+        "Labels": (base.get("Labels") or {}) | image.labels,
+    }
+
+
+def _own_settings(image: Image) -> dict[str, object]:
     variables = {
         # Any UID may run this, with no passwd entry and only /tmp to write to.
         "HOME": "/tmp",
@@ -110,19 +151,12 @@ def _config(image: Image, written: list[_Layer]) -> dict[str, object]:
             "LD_LIBRARY_PATH": ":".join(_DRIVER_FOLDERS),
         }
     return {
-        "architecture": TARGET.oci_architecture,
-        "os": "linux",
-        "created": _CREATED,
-        "config": {
-            "User": f"{USER_ID}:0",
-            "Env": [f"{name}={value}" for name, value in (variables | image.variables).items()],
-            "Entrypoint": ["/bin/bash", "-c", 'exec "$@"', "--"],
-            "Cmd": ["bash"],
-            "WorkingDir": "/tmp",
-            "Labels": image.labels,
-        },
-        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{layer.diff_id}" for layer in written]},
-        "history": [{"created": _CREATED, "created_by": layer.name} for layer in written],
+        "User": f"{USER_ID}:0",
+        "Env": [f"{name}={value}" for name, value in (variables | image.variables).items()],
+        "Entrypoint": image.entry_point,
+        "Cmd": ["bash"],
+        "WorkingDir": "/tmp",
+        "Labels": image.labels,
     }
 
 

@@ -57,6 +57,10 @@ class OciArchive:
         if f"sha256:{digest.hexdigest()}" != descriptor["digest"]:
             raise ArtifactError(f"{self.path} has been altered", detail=descriptor["digest"])
 
+    def part_of(self, descriptor: dict[str, Any], start: int, end: int) -> Iterator[bytes]:
+        """Yields the bytes of a blob from `start` up to `end`, which nothing verifies."""
+        return self._read(_blob_path(descriptor), start, end)
+
     def _image_in(self, index: dict[str, Any]) -> dict[str, Any]:
         wanted = TARGET.oci_architecture
         # Several tags may name one image, and BuildKit adds attestations for no platform.
@@ -74,12 +78,13 @@ class OciArchive:
             return self._image_in(json.loads(b"".join(self.blob(entry))))
         return entry
 
-    def _read(self, name: str) -> Iterator[bytes]:
+    def _read(self, name: str, start: int = 0, end: int | None = None) -> Iterator[bytes]:
         member = self._members[name]
+        end = member.size if end is None else end
         with self.path.open("rb") as file:
-            file.seek(member.offset_data)
-            for done in range(0, member.size, CHUNK):
-                yield file.read(min(CHUNK, member.size - done))
+            file.seek(member.offset_data + start)
+            for done in range(start, end, CHUNK):
+                yield file.read(min(CHUNK, end - done))
 
 
 def _blob_path(descriptor: dict[str, Any]) -> str:

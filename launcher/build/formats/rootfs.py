@@ -9,6 +9,7 @@ from pathlib import Path
 from launcher.build import toolbox
 from launcher.build.artifact import Contents
 from launcher.build.conda import solve as conda
+from launcher.build.foreign.base import Base
 from launcher.build.formats.tarball import Entries, Folder, Link, Text
 from launcher.build.target import glibc_minor
 from launcher.build.tree.install import PREFIX, VARIABLES_SCRIPT, walk
@@ -17,6 +18,7 @@ from launcher.node.constants import NO_USAGE_REPORT
 from launcher.version import __version__
 
 ACTIVATION = "/etc/profile.d/ray-env.sh"  # scripts/container.sh reads it too
+_ACTIVATION_ON_BASE = f"{PREFIX}/etc/activate.bash"  # ACTIVATION must suit the base's own sh
 USER_ID = 1000
 _SYSROOT = f"{TARGET.machine}-conda-linux-gnu/sysroot"
 # The files of glibc's package that programs need at run time, and their paths in the image.
@@ -57,20 +59,31 @@ class Image:
     environment: Path
     contents: Contents
     user_variables: dict[str, str]
+    base: Base | None = None  # if there is one, `system` only joins the environment to it
 
     def environment_entries(self) -> Entries:
         return {f"{PREFIX[1:]}/{name}": self.environment / name for name in walk(self.environment)}
 
     @property
+    def has_own_python(self) -> bool:
+        return not (self.base and self.base.runs_own_python)
+
+    @property
+    def entry_point(self) -> tuple[str, ...]:
+        """Starting through bash reads BASH_ENV, which activates the environment."""
+        if self.base and not self.has_own_python:
+            return self.base.image.settings.entrypoint or ()
+        return ("/bin/bash", "-c", 'exec "$@"', "--")
+
+    @property
     def variables(self) -> dict[str, str]:
-        return {
-            "PATH": f"{PREFIX}/bin:/usr/local/nvidia/bin:/usr/local/bin:/usr/sbin:/usr/bin",
-            "CONDA_PREFIX": PREFIX,
-            "LANG": "C.UTF-8",
-            "PYTHONNOUSERSITE": "1",
-            **NO_USAGE_REPORT,
-            **dict(sorted(self.user_variables.items())),
-        }
+        path = f"{PREFIX}/bin:/usr/local/nvidia/bin:/usr/local/bin:/usr/sbin:/usr/bin"
+        variables = self.base.variables() if self.base else {"PATH": path}
+        if self.has_own_python:
+            variables |= {"CONDA_PREFIX": PREFIX, "LANG": "C.UTF-8", "PYTHONNOUSERSITE": "1"}
+            if self.base:
+                variables["BASH_ENV"] = _ACTIVATION_ON_BASE
+        return variables | NO_USAGE_REPORT | dict(sorted(self.user_variables.items()))
 
     @property
     def labels(self) -> dict[str, str]:
@@ -85,6 +98,13 @@ class Image:
             "org.opencontainers.image.revision": contents.lock or "",
             "io.ray-site-launcher.version": __version__,
         }
+
+
+def joined_to(base: Base) -> Entries:
+    """Returns what takes the place of the system layer on a base."""
+    if base.runs_own_python:
+        return base.joining_entries()
+    return {_ACTIVATION_ON_BASE[1:]: Text(_ACTIVATE)}
 
 
 def install_system(folder: Path, floor: str, cache: Path) -> Entries:

@@ -35,6 +35,8 @@ class Link:
 @dataclass(frozen=True)
 class Folder:
     mode: int = 0o755
+    uid: int = 0
+    gid: int = 0
 
 
 # Maps each name in an archive to a file on disk, or to a file, link or folder to generate.
@@ -60,7 +62,7 @@ class Tarball:
             self.add_folder(target)
         else:
             with open(source, "rb") as file:
-                self._add_stream(target, file, status.st_size, _normalized_mode(status.st_mode))
+                self.add_stream(target, file, status.st_size, _normalized_mode(status.st_mode))
 
     def add_all(self, entries: Entries, advance: Callable[[int], None] = lambda _: None) -> None:
         """Adds the entries in order of their names, with every folder above them."""
@@ -78,39 +80,42 @@ class Tarball:
             elif isinstance(entry, Link):
                 self.add_link(name, entry.destination)
             else:
-                self.add_folder(name, entry.mode)
+                self._header(name, tarfile.DIRTYPE, entry.mode, uid=entry.uid, gid=entry.gid)
 
     def add_bytes(self, source: str | Path, data: bytes, target: str) -> None:
         self.add_file(target, data, _normalized_mode(os.stat(source).st_mode))
 
     def add_file(self, target: str, data: bytes, mode: int = 0o644) -> None:
-        self._add_stream(target, io.BytesIO(data), len(data), mode)
+        self.add_stream(target, io.BytesIO(data), len(data), mode)
 
     def add_folder(self, target: str, mode: int = 0o755) -> None:
         self._header(target, tarfile.DIRTYPE, mode)
 
     def add_link(self, target: str, destination: str) -> None:
-        self._header(target, tarfile.SYMTYPE, 0o777, destination=destination)
+        self._header(target, tarfile.SYMTYPE, 0o777, linkname=destination)
+
+    def add_hard_link(self, target: str, original: str) -> None:
+        self._header(target, tarfile.LNKTYPE, 0o644, linkname=original)
 
     def finish(self) -> None:
         self._stream.write(bytes(2 * tarfile.BLOCKSIZE))
 
-    def _add_stream(self, target: str, file: IO[bytes], size: int, mode: int) -> None:
-        self._header(target, tarfile.REGTYPE, mode, size)
+    def add_stream(
+        self, target: str, file: IO[bytes], size: int, mode: int, mtime: int = EPOCH
+    ) -> None:
+        self._header(target, tarfile.REGTYPE, mode, size=size, mtime=mtime)
         while chunk := file.read(CHUNK):
             self._stream.write(chunk)
         self._stream.write(bytes(-size % tarfile.BLOCKSIZE))
         self.unpacked_size += in_pages(size)
 
-    def _header(
-        self, target: str, kind: bytes, mode: int, size: int = 0, destination: str = ""
-    ) -> None:
+    def _header(self, target: str, kind: bytes, mode: int, **fields: int | str) -> None:
         info = tarfile.TarInfo(target)
         info.type = kind
         info.mode = mode
-        info.size = size
-        info.linkname = destination
         info.mtime = EPOCH
+        for name, value in fields.items():
+            setattr(info, name, value)
         self._stream.write(info.tobuf(tarfile.GNU_FORMAT, "utf-8"))
 
 

@@ -10,9 +10,10 @@ from typing import Annotated
 import msgspec
 
 from launcher.build.target import Target, glibc_minor
+from launcher.oci.image import Digest
 from launcher.util.files import read_versioned, write_file
 
-VERSION = 3
+VERSION = 4
 # The index alias of a file that is downloaded from its URL in the project's own lock.
 FROM_PROJECT = "project"
 CUDA_PACKAGES = ("cuda-version", "cudatoolkit", "nvidia-cuda-runtime-cu12", "nvidia-cuda-runtime")
@@ -65,6 +66,17 @@ class PipPackage(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"{self.name}=={self.version} --hash=sha256:{self.sha256}"
 
 
+class LockedBase(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The image under an environment. The versions are empty unless its own Python runs."""
+
+    image: str  # the last part of its name, with the tag
+    digest: Digest
+    python: Annotated[str, msgspec.Meta(pattern=r"^(3\.\d+(\.\d+)?)?\Z")] = ""
+    ray: str = ""
+    cuda: str = ""
+    build_with: tuple[CondaPackage, ...] = ()  # a Python like the base's, for installing
+
+
 class Lock(msgspec.Struct, frozen=True, omit_defaults=True):
     version: int
     spec: Sha256  # the fingerprint of the spec that it was made from
@@ -72,6 +84,7 @@ class Lock(msgspec.Struct, frozen=True, omit_defaults=True):
     conda: tuple[CondaPackage, ...]
     pip: tuple[PipPackage, ...]
     glibc: Annotated[str, msgspec.Meta(pattern=r"^(2\.[23]\d)?\Z")] = ""  # empty unless above 2.28
+    base: LockedBase | None = None
 
     @property
     def target(self) -> Target:
@@ -80,9 +93,11 @@ class Lock(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def digest(self) -> str:
         """A hash of the locked packages. It does not depend on the spec or the file's layout."""
-        locked = [self.platform, self.conda, self.pip]
+        locked: list[object] = [self.platform, self.conda, self.pip]
         if self.glibc:
             locked.append(self.glibc)
+        if self.base:
+            locked.append(self.base)
         return hashlib.sha256(msgspec.json.encode(locked)).hexdigest()
 
     def version_of(self, *names: str) -> str | None:
@@ -93,15 +108,18 @@ class Lock(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def python(self) -> str | None:
-        return self.version_of("python")
+        return self.version_of("python") or self._from_base("python")
 
     @property
     def ray(self) -> str | None:
-        return self.version_of("ray", "ray-core")
+        return self.version_of("ray", "ray-core") or self._from_base("ray")
 
     @property
     def cuda(self) -> str | None:
-        return self.version_of(*CUDA_PACKAGES)
+        return self.version_of(*CUDA_PACKAGES) or self._from_base("cuda")
+
+    def _from_base(self, name: str) -> str | None:
+        return getattr(self.base, name, "") or None
 
 
 def version_for(packages: tuple[PipPackage, ...], glibc: str = "") -> int:

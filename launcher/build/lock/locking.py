@@ -56,13 +56,16 @@ def warn_if_tokenless(ray: str | None) -> None:
 def _lock_command(spec: Spec) -> str:
     selection = spec.selection
     python = [f"--python={selection.python}"] if selection.python else []
+    base = [f"--base={selection.base}"] if selection.base else []
     # A pyproject.toml alone would mean uv's lock, if it has both.
     file = spec.project_lock.path if spec.project_lock and spec.kind == "pixi" else spec.path
-    return shlex.join(["launcher", "lock", str(file), *python, *selection.flags])
+    return shlex.join(["launcher", "lock", str(file), *python, *base, *selection.flags])
 
 
 def _what_changed(spec: Spec, lock: Lock) -> str:
     """Names the input that has changed since the lock was made, or returns "" if none has."""
+    if lock.base and lock.base.image != spec.selection.base_label:
+        return "the base image"
     if not spec.has_fingerprint(lock.spec):
         own_lock = spec.project_lock.path if spec.project_lock else spec.path
         return " or ".join(dict.fromkeys([spec.path.name, own_lock.name]))

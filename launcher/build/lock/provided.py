@@ -32,12 +32,19 @@ _METADATA = re.compile(
 
 
 class Distribution(msgspec.Struct, frozen=True):
-    """A Python distribution that the conda package `conda_name` installs."""
+    """A Python distribution that the conda package `conda_name` installs.
+
+    That name is empty for one that a base image has.
+    """
 
     name: str
     version: str
     conda_name: str
     extras: tuple[str, ...]  # the metadata lines that define its extras
+
+    @property
+    def origin(self) -> str:
+        return f"the conda package {self.conda_name}" if self.conda_name else "the base image"
 
     def stub_in(self, folder: Path) -> str:
         """Writes an empty wheel that represents it for uv, and returns a constraint on that wheel.
@@ -80,7 +87,8 @@ def provided_by(spec: Spec, packages: Sequence[CondaPackage], cache: Path) -> li
                 detail=channels.explain(error),
                 hint=f"check that the channel {package.channel}, or its mirror here, has that file",
             ) from None
-        found = [d for text in texts if text and (d := _parse(text, package))]
+        decoded = (text.decode(errors="replace") for text in texts if text)
+        found = list(filter(None, (parse_metadata(text, package.name) for text in decoded)))
         write_json(cached, found)
         return found
 
@@ -110,8 +118,8 @@ def _uses_python(package: CondaPackage) -> bool:
     return any(re.match(r"python\b(?!-)", dependency) for dependency in package.depends)
 
 
-def _parse(text: bytes, package: CondaPackage) -> Distribution | None:
-    headers = HeaderParser().parsestr(text.decode(errors="replace"))
+def parse_metadata(text: str, conda_name: str) -> Distribution | None:
+    headers = HeaderParser().parsestr(text)
     try:
         version = str(Version(headers.get("Version", "")))
     except InvalidVersion:
@@ -120,4 +128,4 @@ def _parse(text: bytes, package: CondaPackage) -> Distribution | None:
     extras += [
         f"Requires-Dist: {r}" for r in headers.get_all("Requires-Dist", []) if "extra ==" in r
     ]
-    return Distribution(canonicalize_name(headers["Name"]), version, package.name, tuple(extras))
+    return Distribution(canonicalize_name(headers["Name"]), version, conda_name, tuple(extras))

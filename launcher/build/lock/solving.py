@@ -6,11 +6,15 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from msgspec import structs
+
 from launcher.build.conda import solve as conda
 from launcher.build.conda.interpreter import interpreter, this_platform
-from launcher.build.lock import following, holdbacks, ray_needs, staleness
+from launcher.build.foreign.base import Base
+from launcher.build.lock import following, holdbacks, on_base, ray_needs, staleness
 from launcher.build.lock.conda_half import CondaHalf
-from launcher.build.lock.lockfile import Lock, PipPackage, version_for
+from launcher.build.lock.lockfile import Lock, LockedBase, PipPackage, version_for
+from launcher.build.lock.on_base import BaseHalf
 from launcher.build.lock.provided import versions_of
 from launcher.build.pip import source_builds
 from launcher.build.pip.indexes import check_logins
@@ -31,14 +35,64 @@ Packages = Sequence[PipPackage]
 def solve(spec: Spec, old: Lock | None, cache: Path) -> Lock:
     """Returns a lock for `spec`, which keeps every version of the `old` one that still fits."""
     ray_needs.refuse_ray_1(spec)
-    half = _conda_half(spec, old, cache)
+    base = _base(spec, old, cache) if spec.selection.base else None
+    if base and base.runs_own_python:
+        build_with = old.base.build_with if old and old.base else ()
+        half: CondaHalf = BaseHalf.of(spec, base, build_with, cache)
+    else:
+        half = _conda_half(spec, old, cache)
     keep = old.pip if old else ()
     with tempfile.TemporaryDirectory(prefix="launcher-lock-") as work:
         if spec.project_lock:
             packages = _follow_project_lock(spec.project_lock, half, keep, Path(work).resolve())
+        elif isinstance(half, BaseHalf):
+            packages = _solve_on_base(half, keep, Path(work).resolve())
         else:
             half, packages = _solve_pip(half, keep, Path(work).resolve())
-    return _lock(spec, half, packages)
+    if isinstance(half, BaseHalf):
+        on_base.warn_of_replaced(half, packages)
+    lock = _lock(spec, half, packages)
+    return _with_base(lock, spec, base) if base else lock
+
+
+def _base(spec: Spec, old: Lock | None, cache: Path) -> Base:
+    """Pulls the base. A tag keeps the digest that it was locked at, as a package does."""
+    name = spec.selection.base
+    before = old.base if old else None
+    digest = before.digest if before and before.image == spec.selection.base_label else ""
+    base = Base.pull(name, digest, spec.runs_base_python, cache)
+    if base.facts.glibc < spec.glibc:
+        message = f"{spec.path} asks for glibc 2.{spec.glibc}, and {name} has 2.{base.facts.glibc}"
+        raise BuildError(message, hint="a newer base")
+    return base
+
+
+def _with_base(lock: Lock, spec: Spec, base: Base) -> Lock:
+    locked = LockedBase(spec.selection.base_label, base.image.digest)
+    if not base.runs_own_python:
+        return structs.replace(lock, version=4, base=locked)
+    locked = structs.replace(
+        locked,
+        python=base.python.version,
+        ray=base.facts.version_of("ray"),
+        cuda=base.facts.cuda,
+        build_with=lock.conda,
+    )
+    return structs.replace(lock, version=4, base=locked, conda=())
+
+
+def _solve_on_base(half: BaseHalf, keep: Packages, work: Path) -> Packages:
+    check_logins(half.spec)
+    solver = _solver(half, keep, work)
+    packages = on_base.solve_additions(half, solver)
+    versions = versions_of(half.provided, packages)
+    ray_needs.require_ray(half.spec, versions)
+    if ray_needs.lacks_default_extra(versions):
+        solver.added.append(f"ray[default]=={versions['ray']}")
+        packages = on_base.solve_additions(half, solver)
+        ray_needs.log_default_extra_added(versions["ray"])
+    warn_of_source_builds(half.spec, packages, (), half.target)
+    return packages
 
 
 def _lock(spec: Spec, half: CondaHalf, packages: Packages) -> Lock:
@@ -64,6 +118,8 @@ def _follow_project_lock(
 ) -> Packages:
     resolver = _resolver(half, work)
     pins = following.applicable_pins(lock, resolver)
+    if isinstance(half, BaseHalf):
+        pins = on_base.pins_to_add(half, pins)
     _allow_environment(resolver, half, lambda: following.packages_from_files(resolver, pins, keep))
     staleness.require_fresh(lock, resolver, half.provided)
     names = {each.name for each in half.provided} | {pin.name for pin in pins}

@@ -35,10 +35,17 @@ def explained(error: BuildError, spec: Spec, provided: Sequence[Distribution]) -
     ]
     clashing = [each for each in provided if each.name in words]
     facts = [f"{line.where}: {redact(line.text, ())}" for line in [*lines, *indexes]]
-    facts += [f"conda provides {d.name} {d.version} (package {d.conda_name})" for d in clashing]
+    facts += [
+        f"conda provides {each.name} {each.version} (package {each.conda_name})"
+        if each.conda_name
+        else f"the base image has {each.name} {each.version}, which is kept"
+        for each in clashing
+    ]
     hint = "check the names on those lines, and loosen their pins" if lines else error.hint
     if indexes:
         hint = "check that index, and its password if it needs one; or remove the line"
+    elif clashing and spec.runs_base_python:
+        hint = "loosen the pin to allow the base's version, or another tag of the base"
     elif clashing:
         hint = "pin the conda package to a version that pip accepts, or list it in one section only"
     hint = _hint_for_the_cause(spec, error, bool(indexes)) or hint

@@ -33,6 +33,11 @@ class PipSolver:
         self._direct_requirements: list[str] = []
         self._overrides: list[str] = []
 
+    @property
+    def own_projects(self) -> Collection[str]:
+        """The names of the folders, commits and files that `examine_sources` has found."""
+        return self._projects.keys()
+
     def examine_sources(self) -> None:
         """Fetches the folders, commits and files that the spec lists as requirements."""
         if self.spec.uv_project:  # uv finds out which of its sources are needed
@@ -63,7 +68,7 @@ class PipSolver:
         of the other packages, it replaces as few of them as it can.
         """
         question = replace(self._question(provided, loose), target=target)
-        if pinned:
+        if pinned is not None:
             exact = [f"{name}=={version}" for name, version in pinned.items() if version]
             conda_versions = {each.name: each.version for each in provided}
             question = replace(
@@ -90,7 +95,7 @@ class PipSolver:
         """Returns the pip packages for the lock. None of them replaces a conda package."""
         spec = self.spec
         resolver = self.resolver
-        from_conda = {each.name: f"the conda package {each.conda_name}" for each in provided}
+        from_conda = {each.name: each.origin for each in provided}
         for name in self._projects.keys() & from_conda.keys():
             raise _duplicate_error(self._projects[name][1], name, from_conda[name])
         try:

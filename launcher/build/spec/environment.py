@@ -30,12 +30,18 @@ class Line:
 
 @dataclass(frozen=True)
 class Selection:
-    """The Python, extras and groups that the user chose. Each selection has its own lock."""
+    """The Python, extras, groups and base that the user chose. Each selection has its own lock."""
 
     python: str = ""
     extras: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
     default_groups: bool = True
+    base: str = ""  # the name of an image in a registry
+
+    @property
+    def base_label(self) -> str:
+        """The base's name without its host or its project, which a mirror would change."""
+        return self.base.rpartition("/")[2]
 
     @property
     def label(self) -> str:
@@ -45,6 +51,8 @@ class Selection:
         words += [f"group-{name}" for name in self.groups]
         if not self.default_groups:
             words.append("no-default-groups")
+        if self.base:
+            words.append(f"base-{re.split('[:@]', self.base_label)[0]}")
         label = "".join(f".{word}" for word in words)
         too_long_for_a_file = len(label) > 150
         return f".{_sha256(label)[:16]}" if too_long_for_a_file else label
@@ -105,6 +113,14 @@ class Spec:
     @property
     def has_pip_half(self) -> bool:
         return bool(self.pip.requirements or self.pip.direct or self.uv_project)
+
+    @property
+    def runs_base_python(self) -> bool:
+        """Whether it has a base, and asks for pip packages alone."""
+        # Where the file is not conda's or pixi's, the one conda dependency is its range of Pythons.
+        implied = 0 if self.kind in ("conda", "pixi") else 1
+        has_conda = len(self.conda) > implied or self.kind == "pixi"
+        return bool(self.selection.base) and not has_conda
 
     @property
     def fingerprint(self) -> str:

@@ -38,6 +38,8 @@ class Found:
         text = f"the shipped {spec.name}" if paths.is_shipped(spec.path) else _shown(spec.path)
         if spec.project_lock and spec.project_lock.path != spec.path:
             text += f" with {_shown(spec.project_lock.path)}"
+        if spec.selection.base:
+            text += f" on {spec.selection.base}"
         if spec.selection.flags:
             text += f" ({' '.join(spec.selection.flags).replace('=', ' ')})"
         return "; passed over ".join([text, *self.passed_over])
@@ -85,9 +87,9 @@ class Search:
                     others[folder / "pyproject.toml"] = "but for its [tool.launcher]"
                 return Found(spec, (*_listed(others), *_unread_locks(spec)))
         # A user who chooses an extra or a Python means the project, even if it lacks Ray.
-        is_meant = not default or any(
-            name in self.explicit_options for name in (*_CHOICES, "python")
-        )
+        # With a base, Ray may be the base's.
+        has_choice = any(name in self.explicit_options for name in (*_CHOICES, "python"))
+        is_meant = not default or has_choice or self.selection.base
         if files and is_meant:
             spec = self._read(files[0])
             return Found(spec, _unread_locks(spec))
@@ -148,12 +150,17 @@ class Search:
                 raise ConfigError(
                     f"{_shown(path)} has no extras or groups", hint=f"leave out {flag}"
                 )
-            selection = Selection(selection.python)
+            selection = Selection(selection.python, base=selection.base)
         if kind_of(path) == "pixi" and "python" not in self.explicit_options:
             selection = replace(selection, python="")
         return read_spec(path, selection)
 
     def _shipped(self, name: str) -> Spec:
+        if self.selection.base:
+            raise ConfigError(
+                f"--base needs a project of your own to lock, and not the shipped {name}",
+                hint="echo 'ray[default]' > requirements.txt",
+            )
         path = paths.shipped("envs") / name / YAML_NAMES[0]
         spec = replace(self, selection=Selection())._read(path)
         has_it = any(line.text == f"python={self.selection.python}" for line in spec.conda)

@@ -37,7 +37,7 @@ def choose_python(
     if not asked and not fitting:
         message = f"{required.where}: launcher knows of no Python {allowed} that Ray runs on"
         raise ConfigError(message, hint=f"allow Python {PYTHONS[0]}, or name one with --python")
-    if not asked and pins:
+    if not asked and pins and not selection.base:
         asked = Line(min(fitting, key=lambda minor: _obstacles(pins, minor)), required.where)
     bounds = sorted(map(conda_bound, allowed))
     if not asked:

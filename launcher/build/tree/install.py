@@ -68,7 +68,7 @@ def install_tree(spec: Spec, lock: Lock, root: Path, cache: Path) -> Tree:
     with step(f"Installing {counted(len(lock.pip), 'pip package')}"):
         order = pip.install(spec, lock, root, cache)
         contested = overlaps.contested(root)
-        _fix_entry_points(root)
+        fix_entry_points(root)
     winners = overlaps.winners(contested, order)
     overlaps.warn(root, contested, winners)
     relocatable = {
@@ -111,7 +111,7 @@ def clean_conda_meta(root: Path, lock: Lock) -> None:
         (root / leftover).unlink(missing_ok=True)
 
 
-def _fix_entry_points(root: Path) -> None:
+def fix_entry_points(root: Path) -> None:
     """Points the shebang of pip's scripts at PREFIX, and updates their hashes in RECORD.
 
     uv writes the path of the scratch folder. If that is long or has a space, it goes through

@@ -5,10 +5,14 @@ import os
 import subprocess
 import sys
 from contextlib import closing
+from http.server import BaseHTTPRequestHandler
 
 import docker
 import pytest
-from helpers import TESTS, eventually, needs, output_of
+from helpers import TESTS, eventually, needs, output_of, serving
+
+from launcher import PublishError
+from launcher.publish.engine import load_image
 
 TAG = "localhost/ray-cpu:latest"
 TASK = """
@@ -115,3 +119,37 @@ tar -czf - healthz | tar -xzmf - -C /dev/shm; find /dev/shm -type f | sed s,.*/,
 locale charmap; test -s /etc/ssl/certs/ca-certificates.crt; ldconfig -p >/dev/null
 """
     assert pod("/bin/bash", "-ec", script).split() == ["success", "healthz", "UTF-8"]
+
+
+def test_kuberays_init_container_fits_its_256_mebibytes(pod):
+    script = """
+import resource, subprocess
+check = ["timeout", "8", "ray", "health-check", "--address", "127.0.0.1:1"]
+subprocess.run(check, capture_output=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10)
+"""
+    assert 30 < int(pod("python", "-c", script)) < 200
+
+
+def test_an_engine_that_fails_to_unpack_and_says_so_as_progress(built, monkeypatch):
+    """A stand-in for Docker's containerd store."""
+
+    class Engine(BaseHTTPRequestHandler):
+        def answer(self, status, body):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+        def do_GET(self):
+            self.answer(200 if self.path.endswith("/version") else 404, {"ApiVersion": "1.44"})
+
+        def do_POST(self):
+            while size := int(self.rfile.readline(), 16):
+                self.rfile.read(size + 2)
+            self.rfile.readline()
+            self.answer(200, {"stream": f"Error unpacking image {TAG}: no space left on device"})
+
+    with serving(Engine) as address:
+        monkeypatch.setenv("DOCKER_HOST", f"tcp://{address}")
+        with pytest.raises(PublishError, match="no space left on device"):
+            load_image(built["oci"].path)

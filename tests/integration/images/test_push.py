@@ -1,62 +1,24 @@
 """Pushing to Debian's docker-registry, on loopback."""
 
 import base64
-import http.client
-import json
-import socket
+import os
 import ssl
 import subprocess
-from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from helpers import eventually, needs, output_of, serving
+from foreign import layer, write_image
+from helpers import needs, output_of
 from hypothesis import given
 from hypothesis import strategies as st
+from registries import PASSWORD, USER, front, in_turn
 
-from launcher import ConfigError
+from launcher import ConfigError, PublishError, push_artifact
 from launcher.build.formats.oci_archive import OciArchive
 from launcher.build.spec.finding import Search
-from launcher.publish.reference import Reference
-
-USER, PASSWORD = "ada", "pass:wörd"
-BASIC = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
-
-
-@pytest.fixture(scope="module")
-def registry(tmp_path_factory):
-    needs("docker-registry", "htpasswd", "skopeo")
-    folder = tmp_path_factory.mktemp("registry")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    (folder / "users").write_text(output_of("htpasswd", "-Bbn", USER, PASSWORD))
-    settings = {
-        "version": "0.1",
-        "storage": {"filesystem": {"rootdirectory": str(folder)}},
-        "http": {"addr": address, "relativeurls": True},
-        "auth": {"htpasswd": {"realm": "tests", "path": f"{folder}/users"}},
-    }
-    (folder / "config.yml").write_text(json.dumps(settings))
-    command = ["docker-registry", "serve", folder / "config.yml"]
-    with (
-        (folder / "log").open("w") as log,
-        subprocess.Popen(command, stdout=log, stderr=log) as server,
-    ):
-        eventually(lambda: "listening on" in (folder / "log").read_text())
-        yield address
-        server.terminate()
-
-
-@pytest.fixture
-def log_in(tmp_path, monkeypatch):
-    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
-    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
-    monkeypatch.setenv("REGISTRY_AUTH_FILE", str(tmp_path / "podman.json"))
-
-    def write(key, auth=BASIC, file="config.json"):
-        (tmp_path / file).write_text(json.dumps({"auths": {key: {"auth": auth}}}))
-
-    return write
+from launcher.oci.reference import Reference
+from launcher.util import http
 
 
 def skopeo(*words):
@@ -113,56 +75,65 @@ def test_what_cannot_be_pushed(cli, built, log_in):
     assert "dist/ holds 0 images" in cli("push", "--image", "127.0.0.1:1/a", code=125).stderr
 
 
-def token_front(registry, uploads, tls=None):
-    """A stand-in for a token service, before the real registry. `uploads` scripts its faults."""
+@pytest.fixture
+def large(tmp_path, monkeypatch):
+    """An image whose one layer takes three chunks, and that no registry has yet."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    write_image(tmp_path / "large.tar", [layer({"large": os.urandom(33 << 20)})])
+    return tmp_path / "large.tar"
 
-    scheme = "https" if tls else "http"
 
-    class Front(BaseHTTPRequestHandler):
-        token = "first"
+def test_an_upload_resumes_after_a_break_and_in_a_later_push(cli, large, registry, log_in):
+    faults = in_turn("PATCH", None, "hang up", None, (403, {}, b"over quota"))
+    starts = []
 
-        def answer(self, status, headers=(), body=b""):
-            self.send_response(status)
-            for name, value in {"Content-Length": len(body), **dict(headers)}.items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body)
+    def note(request):
+        if request.command == "PATCH":
+            starts.append(int(request.headers["Content-Range"].partition("-")[0]) >> 20)
+        return faults(request)
 
-        def parse_request(self):
-            if self.raw_requestline.startswith(b"\x16"):  # TLS, which is tried first
-                self.wfile.write(b"HTTP/1.0 400 Bad Request\r\n\r\n")
-                return False
-            return super().parse_request()
+    with front(registry, note) as address:
+        log_in(address)
+        push = ["push", large, "--image", f"{address}/team/resumed:1"]
+        assert "over quota" in cli(*push, code=125).stderr
+        assert "Resuming after the 32M" in cli(*push).stderr
+    assert starts == [0, 16, 16, 32, 32]
+    assert has_tag(f"{registry}/team/resumed:1")
 
-        def serve(self):
-            if self.command == "PUT" and uploads[:1] == ["hang up"]:
-                return uploads.pop(0)
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            if self.path.startswith("/token") and self.headers["Authorization"] == f"Basic {BASIC}":
-                return self.answer(200, body=json.dumps({"token": Front.token}).encode())
-            fault = uploads.pop(0) if self.command == "PUT" and uploads else None
-            Front.token = "second" if fault == "expire" else Front.token
-            if self.headers["Authorization"] != f"Bearer {Front.token}":
-                challenge = f'Bearer realm="{scheme}://{self.headers["Host"]}/token",service="s"'
-                return self.answer(401, {"WWW-Authenticate": challenge})
-            if fault:
-                return self.answer(fault, body=b"over quota")
-            upstream = http.client.HTTPConnection(registry)
-            headers = {**self.headers, "Authorization": f"Basic {BASIC}"}
-            upstream.request(self.command, self.path, body, headers)
-            reply = upstream.getresponse()
-            self.answer(reply.status, reply.getheaders(), reply.read())
-            return upstream.close()
 
-        do_GET = do_HEAD = do_POST = do_PUT = serve
+@pytest.mark.parametrize(
+    ("limit", "answer"),
+    [(4 << 20, (416,)), (0, (405,)), (0, (202, {"Range": "0-0"}))],
+    ids=["small", "none", "dropped"],
+)
+def test_a_registry_that_refuses_chunks_gets_what_it_takes(
+    cli, large, registry, log_in, limit, answer
+):
+    def refuse(request):
+        return answer if request.command == "PATCH" and len(request.body) > limit else None
 
-    return serving(Front, tls)
+    with front(registry, refuse) as address:
+        log_in(address)
+        pinned = cli("push", large, "--image", f"{address}/team/chunks:1").stdout.strip()
+    assert has_tag(pinned.replace(address, registry))
+
+
+def test_retry_after_is_obeyed_within_reason(large, registry, log_in, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(http, "time", SimpleNamespace(sleep=pauses.append))
+    busy = [(429, {"Retry-After": text}) for text in ("90", "soon", "86400")]
+    with front(registry, in_turn("POST", *busy)) as address:
+        log_in(address)
+        with pytest.raises(PublishError, match="429 Too Many Requests"):
+            push_artifact(large, image=f"{address}/team/busy:1")
+    assert pauses == [90, 2]
 
 
 def test_a_failed_push_moves_no_tag_and_the_next_goes_on_from_there(cli, built, registry, log_in):
-    with token_front(registry, [None, None, 413, 503, "expire"]) as front:
-        log_in(f"{front}/team", file="podman.json")
-        push = ["push", built["oci"].path, "--image", f"{front}/team/bumpy:1"]
+    faults = in_turn("PUT", None, None, (413, {}, b"over quota"), (503,), "expire")
+    with front(registry, faults) as address:
+        log_in(f"{address}/team", file="podman.json")
+        push = ["push", built["oci"].path, "--image", f"{address}/team/bumpy:1"]
         assert "over quota" in cli(*push, code=125).stderr
         assert not has_tag(f"{registry}/team/bumpy:1")
         assert "has 2 of" in cli(*push).stderr
@@ -179,11 +150,11 @@ def test_a_private_ca_is_trusted_from_podmans_folder(
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain("ca.crt", "key")
     monkeypatch.setenv("HOME", str(tmp_path))
-    with token_front(registry, [None, "hang up"], context) as front:
-        log_in(front)
-        push = ["push", built["oci"].path, "--image", f"{front}/team/secure"]
+    with front(registry, in_turn("PUT", None, "hang up"), context) as address:
+        log_in(address)
+        push = ["push", built["oci"].path, "--image", f"{address}/team/secure"]
         assert "for a private CA" in cli(*push, code=125).stderr
-        (trusted := tmp_path / ".config/containers/certs.d" / front).mkdir(parents=True)
+        (trusted := tmp_path / ".config/containers/certs.d" / address).mkdir(parents=True)
         (tmp_path / "ca.crt").rename(trusted / "ca.crt")
         assert cli(*push).stdout.strip().endswith(built["oci"].manifest.image_digest)
 

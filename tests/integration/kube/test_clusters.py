@@ -99,7 +99,7 @@ def test_with_restarts_it_outlasts_its_head_pod(openshift, name):
 
 
 def test_while_waiting_it_says_why_and_ctrl_c_leaves_nothing(openshift, name):
-    bed, nowhere = openshift.bed, f"{openshift.registry}/nosuch@sha256:{'0' * 64}"
+    bed, nowhere = openshift.bed, f"127.0.0.1:1/unreachable@sha256:{'0' * 64}"
     bed.kubectl("create", "quota", "small", "--hard=requests.cpu=1")
     eventually(lambda: bed.get("quota/small")["status"])
     up = ["up", "--site", "openshift", "--name", name, "--image", nowhere]
@@ -112,7 +112,7 @@ def test_while_waiting_it_says_why_and_ctrl_c_leaves_nothing(openshift, name):
     assert (
         bed.get(f"raycluster/{name}")["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "gpus"
     )
-    # Kueue cannot be installed. Suspending and resuming is all that it does to a RayCluster.
+    # Suspending and resuming is all that Kueue does to a RayCluster.
     suspend = ["patch", f"raycluster/{name}", "--type=merge", "--patch"]
     bed.kubectl(*suspend, '{"spec": {"suspend": true}}')
     await_reason("the Kueue queue gpus has not admitted it")

@@ -39,7 +39,9 @@ def live(client):
     words += ["--mount", "pvc:data:/data", "--secret", "own", "--service-account", "own"]
     words += ["--pod-patch", client.write("patch.yaml", PATCH), "--setenv", f"KEY={SECRET}"]
     words += ["--storage", "s3://bucket/runs", "--storage-ca", bed.authority]
-    client.up(NAME, *words, nodes=2, env={**keys, "MINIO_URL": bed.start_minio("bucket", tls=True)})
+    site = client.profile("[kubernetes]\nroutes = true")
+    env = {**keys, "MINIO_URL": bed.start_minio("bucket", tls=True)}
+    client.up(NAME, *words, site=site, nodes=2, env=env)
     client.proxy = client.start_proxy(NAME)
     yield client
     client.launcher("down", NAME)
@@ -79,13 +81,13 @@ def test_every_option_reaches_the_pods(live):
     assert pod["spec"]["containers"][0]["image"].endswith(live.digest)
 
 
-def test_kuberays_own_probes_pass(live):
+def test_the_probes_pass_and_need_no_wget(live):
     eventually(lambda: live.bed.get(f"raycluster/{NAME}")["status"].get("readyWorkerReplicas"))
-    assert "wget" in json.dumps(live.pods(NAME, "worker")[0]["spec"]["containers"][0])
+    assert "wget" not in json.dumps(live.pods(NAME, "worker")[0]["spec"]["containers"][0])
 
 
 def test_ls_status_logs_and_a_taken_name(live):
-    assert re.search(rf"^{NAME} +openshift +running +2 ", live.launcher("ls").stdout, re.M)
+    assert re.search(rf"^{NAME} +\S+ +running +2 ", live.launcher("ls").stdout, re.M)
     assert (
         "a head with 1 CPU, 3G and 1 worker with 2 CPUs, 2 GPUs" in live.launcher("status").stdout
     )

@@ -9,13 +9,13 @@ import secrets
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 from helpers import AS_USER, SYSTEM_PATH, TESTS, USER_ID, eventually, give_to_user, needs
 
-from kube import control_plane
+from kube import control_plane, kueue_stand_in
 from kube.layout import (
     CLIENT,
     GATEWAY,
@@ -104,16 +104,51 @@ class KubeBed:
         marker = self.state / "old-operator"
         marker.touch() if old else marker.unlink(missing_ok=True)
         self.apply(*(control_plane.crd(file, old) for file in control_plane.CRD_FILES))
+        eventually(lambda: (found := self._probe()) and old != ("authOptions" in found["spec"]))
+
+    def _probe(self):
+        """What the server makes of a RayCluster in a dry run, or None if it refuses it."""
         head = {"rayStartParams": {}, "template": {}}
         probe = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": {"name": "probe"}}
         probe["spec"] = {"authOptions": {"mode": "token"}, "headGroupSpec": head}
         path = f"/apis/ray.io/v1/namespaces/{NAMESPACE}/rayclusters?dryRun=All"
+        done = self.kubectl("create", "--raw", path, "-f-", stdin=json.dumps(probe), code=None)
+        return None if done.returncode else json.loads(done.stdout)
 
-        def in_force():
-            done = self.kubectl("create", "--raw", path, "-f-", stdin=json.dumps(probe), code=None)
-            return not done.returncode and old != ("authOptions" in json.loads(done.stdout)["spec"])
+    @contextmanager
+    def marked(self, name, text=""):
+        """The stand-ins read such a file each time that they act."""
+        (self.state / name).write_text(text)
+        try:
+            yield
+        finally:
+            (self.state / name).unlink()
 
-        eventually(in_force)
+    def openshift_ai(self, version):
+        return self.marked("openshift-ai", version)
+
+    @contextmanager
+    def default_queue(self):
+        """Kueue puts each new RayCluster in a queue that the user cannot list."""
+
+        def is_in_force():
+            return (self._probe() or {}).get("spec", {}).get("suspend")
+
+        self.apply(*kueue_stand_in.DEFAULT_QUEUE)
+        try:
+            eventually(is_in_force)
+            with self.marked("kueue"):
+                yield
+        finally:
+            self.kubectl("delete", "mutatingadmissionpolicybinding", "kueue")
+            eventually(lambda: not is_in_force())
+
+    def give_role(self, role):
+        """Makes alice an `admin` of the namespace, or gives her `edit` in place of that."""
+        self.kubectl("delete", "rolebinding", "alice-admin")
+        self.kubectl("create", "rolebinding", "alice-admin", "--clusterrole", role, "--user=alice")
+        wanted = "roles" if role == "admin" else "jobs"
+        self._await_success("auth", "can-i", "create", wanted, user="alice")
 
     def make_claim(self, name):
         """A bound PersistentVolumeClaim. Gives the folder behind it."""

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import contextmanager
 from functools import cached_property
 
 from helpers import SYSTEM_PATH, TESTS, eventually, give_to_user, needs
@@ -60,6 +61,22 @@ class Client(Place):
 
     def up_words(self, name, *words, **options):
         return super().up_words(name, "--image", self.image, *words, **options)
+
+    @contextmanager
+    def as_editor(self, set_up=True):
+        self.bed.give_role("edit")
+        try:
+            if set_up:
+                self.set_up_for_editors()
+            yield
+        finally:
+            self.stop_everything()
+            self.bed.kubectl("delete", "sa,role,rolebinding", "launcher-head", "--ignore-not-found")
+            self.bed.give_role("admin")
+
+    def set_up_for_editors(self):
+        objects = self.launcher("setup", "--site", "openshift").stdout
+        self.bed.kubectl("apply", "--filename=-", stdin=objects)
 
     def objects(self):
         return set(self.bed.kubectl("get", KINDS, "--output=name").stdout.split())

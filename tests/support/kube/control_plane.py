@@ -90,6 +90,9 @@ API_SERVER = [
     "--disable-admission-plugins=TaintNodesByCondition,StorageObjectInUseProtection",
     # The node stand-in speaks WebSocket, and these would turn it into SPDY.
     "--feature-gates=TranslateStreamCloseWebsocketRequests=false,PortForwardWebsockets=false",
+    # A policy stands in for Kueue's webhook.
+    "--feature-gates=MutatingAdmissionPolicy=true",
+    "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
 ]
 AS_ADMIN = ["--kubeconfig=../admin.kubeconfig", "--leader-elect=false", "--secure-port=0"]
 SCHEDULER = ["kube-scheduler", *AS_ADMIN]

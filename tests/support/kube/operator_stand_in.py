@@ -6,8 +6,9 @@ import secrets
 import sys
 from pathlib import Path
 
-from kube import ray_pods
+from kube import kueue_stand_in, ray_pods
 from kube.api import Api, Refused, beside, set_condition
+from kube.openshift_ai import OpenShiftAi
 
 CLUSTERS = "/apis/ray.io/v1/rayclusters"
 KEEP_HEAD_DOWN = "ray.io/disable-provisioned-head-restart"
@@ -43,8 +44,9 @@ def readiness(pod):
 
 
 class Reconciliation:
-    def __init__(self, api, cluster, old):
+    def __init__(self, api, cluster, old, openshift_ai):
         self.api, self.cluster, self.old = api, cluster, old
+        self.openshift_ai = openshift_ai
         self.name, self.spec = cluster["metadata"]["name"], cluster["spec"]
         self.groups = self.spec.get("workerGroupSpecs", [])
         self.conditions = {c["type"]: c for c in cluster.get("status", {}).get("conditions", [])}
@@ -74,6 +76,8 @@ class Reconciliation:
 
     async def create(self, group):
         pod = ray_pods.ray_pod(self.cluster, group, self.old)
+        if self.openshift_ai:
+            self.openshift_ai.adapt(pod)
         try:
             await self.api.call("POST", beside(self.cluster, "pods"), pod)
         except Refused as refusal:
@@ -98,6 +102,9 @@ class Reconciliation:
             body["metadata"] = ray_pods.owned(self.cluster, name=secret)
             await self.ensure("secrets", body)
         await self.ensure("services", ray_pods.head_service(self.cluster, self.old))
+        if self.openshift_ai and (failure := await self.openshift_ai.prepare(await self.pods())):
+            set_condition(self.conditions, "ReplicaFailure", True, "FailedCreateHeadPod", failure)
+            raise Refused({"message": failure, "code": 0})
         if self.holds(SUSPENDING):
             await self.delete(await self.pods())
         elif not (self.holds(SUSPENDED) or self.spec.get("suspend")) and await self.adjust_head():
@@ -195,8 +202,15 @@ async def main(state):
 
     async def reconcile_all():
         old, again = (state / "old-operator").exists(), False
-        for cluster in await api.items(CLUSTERS):
-            metadata, work = cluster["metadata"], Reconciliation(api, cluster, old)
+        flavour = state / "openshift-ai"
+        version = flavour.read_text() if flavour.exists() else ""
+        clusters = [] if (state / "real-operator").exists() else await api.items(CLUSTERS)
+        for cluster in clusters:
+            openshift_ai = version and OpenShiftAi(api, state, version, cluster)
+            metadata, work = cluster["metadata"], Reconciliation(api, cluster, old, openshift_ai)
+            again |= (state / "hold-certificates").exists()
+            if (state / "kueue").exists():
+                await kueue_stand_in.reconcile(api, cluster)
             if fault := work.fault():  # KubeRay writes no status for these, only an event
                 if (metadata["uid"], fault) not in warned:
                     warned.add((metadata["uid"], fault))

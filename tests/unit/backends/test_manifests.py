@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.backends.kuberay.patching import apply_patch, read_patch
+from launcher.lifecycle.request import resolve_request
 from launcher.util import paths
 
 UP = ["up", "--site", "openshift", "--dry-run"]
@@ -60,7 +61,9 @@ def test_a_dry_run_shows_no_secret_and_keeps_text_as_text(cli, monkeypatch):
             [*IMAGE, "--storage", "s3://key:secret@bucket"],
             "'s3://bucket' is not a valid S3 location",
         ),
-        ([*IMAGE, "--site", "slurm"], "--image has no meaning on slurm"),
+        (["--registry", "r.example/a", "--site", "slurm"], "--registry has no meaning on slurm"),
+        ([*IMAGE, "--site", "slurm", "--format", "pack"], "an image cannot become a tarball"),
+        (["--image", "dist/Own.sif"], "try: --artifact, for a file"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(cli, words, complaint):
@@ -71,6 +74,16 @@ def test_standing_kubernetes_settings_do_not_trouble_other_sites(cli, tmp_path):
     (tmp_path / "launcher.toml").write_text('image = "registry.example/a/b"\nsecrets = ["s"]')
     assert cli("up", "--site", "slurm", "--dry-run").stdout.startswith("#!/bin/bash")
     assert "registry.example/a/b" in cli(*UP).stdout
+
+
+def test_off_kubernetes_an_image_counts_only_for_its_own_site(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LAUNCHER_IMAGE", "r.example/variable")
+    settings = 'image = "r.example/top"\n[sites.pbs]\nimage = "r.example/pbs"'
+    (tmp_path / "launcher.toml").write_text(settings)
+    found = [resolve_request(site).options.image for site in ("slurm", "pbs", "openshift")]
+    assert found == [None, "r.example/pbs", "r.example/variable"]
+    assert resolve_request("slurm", image="r.example/given").options.image == "r.example/given"
 
 
 def test_a_patch_merges_by_name_and_null_removes(tmp_path):

@@ -122,7 +122,8 @@ _raylet = Names(
 )
 dashboard = Names(utils=Names(get_all_modules=str, DashboardAgentModule=object))
 scripts = Names(scripts=Names(cli=Names(main=start)))
-client_server = Names(server=Names(main=serve_clients), proxier=Names(ProxyManager=proxy_manager))
+proxier = Names(ProxyManager=proxy_manager, add_port_to_grpc_server=None)
+client_server = Names(server=Names(main=serve_clients), proxier=proxier)
 util = Names(client=Names(server=client_server))
 
 lacks = os.environ["LACKS"]

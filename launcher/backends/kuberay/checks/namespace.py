@@ -9,15 +9,16 @@ from functools import cached_property, partial
 
 from kubernetes.utils import parse_quantity
 
-from launcher.backends.kuberay import creation, image, login, preflight
+from launcher.backends.kuberay import creation, image, login, preflight, rights
 from launcher.backends.kuberay.api import Api, Object
 from launcher.backends.kuberay.checks import pod_checks
 from launcher.backends.kuberay.checks.trial import Trial
+from launcher.backends.kuberay.manifests import SHARED_ACCOUNT
 from launcher.diagnostics.checklist import Finding, NamedCheck
 from launcher.diagnostics.context import CheckContext
-from launcher.errors import PublishError, RequestError, suggest
-from launcher.publish import registry
-from launcher.publish.reference import Reference
+from launcher.errors import ArtifactError, RequestError, suggest
+from launcher.oci import pull
+from launcher.oci.reference import Reference
 from launcher.util.units import show_size
 
 
@@ -90,10 +91,10 @@ class Namespace:
         return Finding("ok", "the CRD for ray.io/v1 RayClusters is installed")
 
     def check_rights(self) -> Finding:
-        preflight.require_rights(self._api)
-        return Finding(
-            "ok", f"you have the permissions that a cluster needs in {self._api.namespace}"
-        )
+        seen = f"you have the permissions that a cluster needs in {self._api.namespace}"
+        if rights.require_rights(self._api):
+            seen += f", with the account {SHARED_ACCOUNT} that an admin has set up"
+        return Finding("ok", seen)
 
     def check_queue(self) -> Finding:
         named = self.context.plan.resources.partition
@@ -171,8 +172,9 @@ class Namespace:
         if "@" in planned:
             return Finding("skipped", f"{planned} is pinned, and `up` takes it as it is")
         try:
-            return Finding("ok", f"{planned} is {registry.digest_of(Reference.parse(planned))}")
-        except PublishError as error:
+            digest = pull.digest_of(Reference.parse_source(planned))
+            return Finding("ok", f"{planned} is {digest}")
+        except ArtifactError as error:
             fix = "check its name; the nodes may be able to pull it even if this machine cannot"
             return Finding("warning", error.message, fix)
 

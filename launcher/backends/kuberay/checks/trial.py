@@ -14,6 +14,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from launcher.backends.kuberay.checks.pod_checks import NETWORK_FIX
+from launcher.backends.kuberay.pod_status import FIX_FOLLOWS
 from launcher.backends.kuberay.store import ConfigMapStore
 from launcher.build.lock.lockfile import CUDA_PACKAGES
 from launcher.diagnostics import node_checks
@@ -28,7 +29,8 @@ from launcher.util import paths
 from launcher.util.progress import log
 
 _JOIN_SECONDS = 120
-_IMAGE_FIX = "use an --image that launcher built or one based on it, and do not patch its command"
+_IMAGE_FIX = "an --image with bash, Python and ray[default], and no patch of its command"
+_ANY_PYTHON = ("sh", "-c", 'exec "$(command -v python || command -v python3)" "$@"', "-")
 _NODES_FIX = "a pod patch that selects other nodes"
 # Pending reasons that fail the check at once, with their fixes; `up` would keep waiting on them.
 # For any other reason, such as a queue, a quota or a busy node, the check waits too.
@@ -68,7 +70,7 @@ class Trial:
         nodes_given = "nodes" in context.request.explicit_options
         return context.draft_with(
             name=f"doctor-{secrets.token_hex(2)}",
-            command=["python", "-c", program, notes, *CUDA_PACKAGES],
+            command=[*_ANY_PYTHON, "-c", program, notes, *CUDA_PACKAGES],
             image=image,
             nodes=context.plan.resources.nodes if nodes_given else 2,
             # The time counts from the head's start, when a worker may still be fetching the image.
@@ -84,7 +86,9 @@ class Trial:
             for pattern, fix in _FAULTS.items():
                 if re.search(pattern, status.reason):
                     # Drop the advice to read the pod's logs, as the pod is about to be deleted.
-                    return Finding("failed", status.reason.partition("; see `kubectl")[0], fix)
+                    reason = status.reason.partition("; see `kubectl")[0]
+                    seen, _, own_fix = reason.partition(FIX_FOLLOWS)
+                    return Finding("failed", seen, own_fix or fix)
             if status.state != "starting" or status.reason:
                 deadline = float("inf")
             elif deadline == float("inf") and _all_pods_run(store):

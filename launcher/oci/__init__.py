@@ -1,0 +1,1 @@
+"""Container images in a registry: their names, the distribution API, and pulling."""

@@ -1,0 +1,46 @@
+"""A stand-in for Kueue, with quota for everything. It follows what Kueue 0.19 did on this bed."""
+
+from kube.api import beside
+
+QUEUE = "kueue.x-k8s.io/queue-name"
+ADMITTED = "bed.test/admitted-workers"
+_POLICY = {"apiVersion": "admissionregistration.k8s.io/v1beta1", "metadata": {"name": "kueue"}}
+_RULE = {"apiGroups": ["ray.io"], "apiVersions": ["v1"], "resources": ["rayclusters"]}
+_DEFAULT = f"""Object{{
+  metadata: Object.metadata{{labels: {{"{QUEUE}": "default"}}}}, spec: Object.spec{{suspend: true}}
+}}"""
+# Kueue's webhook, in a namespace that has a LocalQueue named `default`.
+DEFAULT_QUEUE = [
+    _POLICY
+    | {
+        "kind": "MutatingAdmissionPolicy",
+        "spec": {
+            "matchConstraints": {"resourceRules": [_RULE | {"operations": ["CREATE"]}]},
+            "reinvocationPolicy": "Never",
+            "mutations": [
+                {"patchType": "ApplyConfiguration", "applyConfiguration": {"expression": _DEFAULT}}
+            ],
+        },
+    },
+    _POLICY | {"kind": "MutatingAdmissionPolicyBinding", "spec": {"policyName": "kueue"}},
+]
+
+
+async def reconcile(api, cluster):
+    """Admits a suspended cluster. One whose size then changes is suspended, and admitted anew."""
+    metadata, spec = cluster["metadata"], cluster["spec"]
+    if QUEUE not in metadata.get("labels", {}):
+        return
+    workers = str([group["replicas"] for group in spec["workerGroupSpecs"]])
+    if spec.get("suspend"):
+        if await api.items(
+            beside(cluster, f"pods?labelSelector=ray.io/cluster={metadata['name']}")
+        ):
+            return
+        change = {"metadata": {"annotations": {ADMITTED: workers}}, "spec": {"suspend": False}}
+    elif metadata["annotations"].get(ADMITTED) != workers:
+        change = {"spec": {"suspend": True}}
+    else:
+        return
+    path = f"/apis/ray.io/v1/namespaces/{metadata['namespace']}/rayclusters/{metadata['name']}"
+    await api.call("PATCH", path, change, kind="merge-patch+json", unless=[404])
