@@ -114,13 +114,13 @@ class _Body:
     """A request body that has a length, and can be streamed again after a new login."""
 
     size: int
-    read: Callable[[], Iterator[bytes]]
+    pieces: Callable[[], Iterator[bytes]]
 
     def __len__(self) -> int:
         return self.size
 
     def __iter__(self) -> Iterator[bytes]:
-        return self.read()
+        return self.pieces()
 
 
 def _location(response: requests.Response) -> str:

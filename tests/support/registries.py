@@ -64,6 +64,9 @@ def front(registry, fault, tls=None):
                 return False
             return super().parse_request()
 
+        def log_message(self, *_):
+            pass
+
         def serve(self):
             self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             if self.path.startswith("/token") and self.headers["Authorization"] == f"Basic {BASIC}":

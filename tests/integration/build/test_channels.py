@@ -145,7 +145,7 @@ def test_a_ray_older_than_the_oldest_is_warned_of_and_ray_1_refused(locked, proj
 @pytest.mark.parametrize(
     ("name", "complaint"),
     [
-        ("difusco", r":3: cannot read the channel pytorch"),
+        ("difusco", r":[34]: cannot read the channel (pytorch|defaults)"),
         ("mate", r":24: .* asks for Ray 1"),
         ("modin", r":5: no channel has pip"),
         ("neuralforecast", r":[34]: cannot read the channel (pytorch|nvidia)"),

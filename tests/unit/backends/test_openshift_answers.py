@@ -1,10 +1,9 @@
 """What launcher makes of OpenShift's names, certificates and messages."""
 
-from importlib import metadata
-
+import msgspec
 import pytest
 import yaml
-from helpers import needs, output_of
+from helpers import TESTS, needs, output_of
 from packaging.requirements import Requirement
 
 from launcher.backends.kuberay.pod_status import FIX_FOLLOWS, _pull_reason
@@ -51,7 +50,8 @@ def test_a_certificate_names_an_address_in_either_way(tmp_path):
 
 
 def test_the_broken_releases_of_the_client_are_excluded():
-    needed = map(Requirement, metadata.requires("ray-site-launcher"))
+    project = msgspec.toml.decode((TESTS.parent / "pyproject.toml").read_bytes())["project"]
+    needed = map(Requirement, project["dependencies"])
     allowed = next(each.specifier for each in needed if each.name == "kubernetes")
     assert list(allowed.filter(["33.1.0", "34.1.0", "35.0.0", "36.0.0"])) == ["33.1.0"]
 
