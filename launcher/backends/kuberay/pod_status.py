@@ -136,7 +136,9 @@ def _pod_reason(store: ConfigMapStore, pod: Object) -> str:
 
 
 def _pull_reason(cause: str) -> str:
-    said = re.sub(r'"[^"]*"', "", cause)  # without the image's name, which may hold any word
+    said = re.sub(
+        r"[^\s\"]*/[^\s\"]*", "", cause
+    )  # without the image's name, which may hold any word
     fixes = (fix for pattern, fix in _PULL_FIXES.items() if re.search(pattern, said, re.I))
     fix = next(fixes, "")
     return f"image pull: {cause}{FIX_FOLLOWS}{fix}" if fix else f"image pull: {cause}"

@@ -37,8 +37,11 @@ def test_pi_runs_for_an_editor_in_the_default_queue_once_the_certificates_are_ri
             client = openshift.start(*words)
             await_line(client, "Using the namespace's default queue, default")
             await_line(client, "has yet to add the pods' addresses to their certificates")
-            assert bed.get("jobs")["items"][0]["spec"]["activeDeadlineSeconds"] > 0
-            eventually(lambda: "waiting, because" in openshift.launcher("logs", name).stdout)
+            record = bed.get("configmaps", "-llauncher/part=record")["items"][0]["data"]
+            assert json.loads(record["plan.json"])["resources"]["partition"] == "default"
+            eventually(
+                lambda: "waiting, because" in openshift.launcher("logs", name, "--job").stdout
+            )
             first = openshift.pods(name, "head")[0]["metadata"]["name"]
             bed.kubectl("delete", "pod", first)  # as 2.x does to one that lacks a pull secret
         await_line(client, "is ready on")

@@ -204,8 +204,7 @@ async def main(state):
         old, again = (state / "old-operator").exists(), False
         flavour = state / "openshift-ai"
         version = flavour.read_text() if flavour.exists() else ""
-        clusters = [] if (state / "real-operator").exists() else await api.items(CLUSTERS)
-        for cluster in clusters:
+        for cluster in await api.items(CLUSTERS):
             openshift_ai = version and OpenShiftAi(api, state, version, cluster)
             metadata, work = cluster["metadata"], Reconciliation(api, cluster, old, openshift_ai)
             again |= (state / "hold-certificates").exists()
