@@ -15,6 +15,7 @@ from launcher.util.files import read_versioned
 
 V1 = Path(__file__).parent / "v1"
 V3 = V1.with_name("v3")
+V4 = V1.with_name("v4")
 
 
 def test_a_lock_is_still_fresh():
@@ -82,3 +83,9 @@ def test_a_cluster_that_was_restarted_and_grew():
     assert output.getvalue() == b"attempt 1\nattempt 2\n"
     events = ("attempt 1 of 2 lost a node, so it starts again", "n2 was drained")
     assert launcher.get("grown").status().events == events
+
+
+def test_a_lock_on_a_base_is_still_fresh_and_holds_for_any_mirror():
+    for base in ("registry.test/vendor/torch:24.05", "mirror.test/torch:24.05"):
+        lock = checked_lock(read_spec(V4 / "requirements.txt", Selection(base=base)))
+        assert (lock.version, lock.ray, lock.version_of("six")) == (4, "99.0", "1.17.0")

@@ -7,7 +7,10 @@ from contextlib import contextmanager
 import pytest
 from foreign import VENDOR_SETTINGS, vendor_layers, write_image
 from helpers import SYSTEM_PATH, give_to_user
+from mirror import VARIABLES, mirror
 from registries import registry_command, running_registry
+
+from launcher.build import toolbox
 
 REGISTRY = "127.0.0.1:5000"
 REPORT = """
@@ -69,6 +72,31 @@ def test_an_image_runs_with_its_variables_and_a_second_run_pulls_nothing(
         assert log.read_text().count('"GET /v2/vendor') == fetched
         assert "Writing the SIF" not in again.stderr
     slurm.assert_clean()
+
+
+@pytest.mark.extended
+def test_a_client_that_cannot_build_pulls_and_the_login_node_converts(
+    laptop, name, conda_tools, downloads, tmp_path
+):
+    rack = laptop.rack
+    write_image(tmp_path / "vendor.tar", vendor_layers(), VENDOR_SETTINGS)
+    settings = rack.folder / "state/profile.d/images.sh"
+    exports = {**VARIABLES, "PATH": f"$PATH:{conda_tools}"}
+    settings.write_text("".join(f"export {key}={value}\n" for key, value in exports.items()))
+    recipes = map(toolbox.recipe, ("builder", "tools"))
+    try:
+        with (
+            mirror(rack, list(recipes), downloads),
+            serving_image(laptop, tmp_path / "vendor.tar", downloads) as (image, _),
+        ):
+            words = ["--image", image, "--build-on", "site", "--", "python", "-c", REPORT]
+            first, again = (laptop.up(name, *words, env=VARIABLES) for _ in range(2))
+    finally:
+        settings.unlink()
+    assert json.loads(first.stdout)[:2] == ["/opt/vendor", False]
+    assert f"Building {image} on site" in first.stderr
+    assert again.stdout == first.stdout
+    assert "Uploading a part" not in again.stderr
 
 
 @pytest.mark.extended

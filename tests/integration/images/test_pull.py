@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import requests
@@ -16,6 +17,7 @@ from helpers import needs, output_of
 from registries import PASSWORD, USER, front
 
 import launcher
+from launcher.backends.kuberay.pull_access import warn_if_private
 from launcher.build import toolbox
 from launcher.build.foreign.conversion import sif_of
 from launcher.build.foreign.facts import read_image
@@ -176,6 +178,21 @@ def test_a_wrong_digest_a_missing_tag_and_a_refused_login(pushed, refusal, regis
     assert "wrong-word" not in said
     log_in("elsewhere.test")
     assert "refused a pull with no login" in refusal(name)
+
+
+def test_pods_with_no_pull_secret_for_a_private_image_are_warned(pushed, registry, caplog):
+    image = Reference.parse_source(pushed(WITH_RAY))
+
+    def is_warned(secrets_registry):
+        login = base64.b64encode(json.dumps({"auths": {secrets_registry: {}}}).encode())
+        api_stand_in = SimpleNamespace(get=lambda *_: {"data": {".dockerconfigjson": login}})
+        pod = {"spec": {"imagePullSecrets": [{"name": "puller"}]}}
+        caplog.clear()
+        warn_if_private(api_stand_in, image, {"spec": {"headGroupSpec": {"template": pod}}})
+        return "oc secrets link" in caplog.text
+
+    assert is_warned("elsewhere.test")
+    assert not is_warned(registry)
 
 
 def test_a_layer_that_the_registry_has_damaged(pushed, refusal, registry_folder, tmp_path):
