@@ -92,7 +92,7 @@ def test_a_bad_conda_package(cli, project, line, complaint):
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"), [("<<<<<<< HEAD", "is damaged"), ('{"version": 4}', "format version 4")]
+    ("text", "complaint"), [("<<<<<<< HEAD", "is damaged"), ('{"version": 9}', "format version 9")]
 )
 def test_a_lock_that_cannot_be_read_is_not_overwritten(cli, project, text, complaint):
     path = project()

@@ -118,7 +118,8 @@ def test_a_uv_project_runs_from_a_tarball_a_sif_and_a_laptop(
 @pytest.mark.parametrize("file", ["requirements.txt", "pixi.toml", "run.py"])
 def test_each_other_kind_of_project_runs_a_task(slurm, name, pixi, downloads, file):
     texts = {"requirements.txt": "ray\niniconfig\n", "pixi.toml": PIXI, "run.py": SCRIPT + RUN}
-    folder = write(slurm.work / name, {"run.py": RUN, file: texts[file]})
+    # The first and the last have one name and the same packages, so they share a build.
+    folder = write(slurm.work / name / "run", {"run.py": RUN, file: texts[file]})
     if file == "pixi.toml":
         pixi(folder, "lock")
     command = ["--format", "pack", "--", "python", "run.py", "iniconfig"]

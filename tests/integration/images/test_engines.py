@@ -141,7 +141,10 @@ def test_an_engine_that_fails_to_unpack_and_says_so_as_progress(built, monkeypat
             self.wfile.write(json.dumps(body).encode())
 
         def do_GET(self):
-            self.answer(200 if self.path.endswith("/version") else 404, {"ApiVersion": "1.44"})
+            if self.path.endswith("/version"):
+                self.answer(200, {"ApiVersion": "1.44"})
+            else:
+                self.answer(404, {"message": "No such image"})
 
         def do_POST(self):
             while size := int(self.rfile.readline(), 16):

@@ -93,7 +93,7 @@ def test_every_help_text_is_written_as_sentences(name):
 def test_every_example_parses(name):
     assert COMMANDS[name].examples
     for example in COMMANDS[name].examples:
-        arguments = re.search(rf"launcher {name}(.*?)( -- |\)|$)", example)[1]
+        arguments = re.search(rf"launcher {name}(.*?)( -- | \| |\)|$)", example)[1]
         assert not COMMANDS[name].make_context(name, shlex.split(arguments)).args
 
 

@@ -94,8 +94,8 @@ def test_this_machine_is_probed_whatever_its_folder_is_called_and_nothing_is_lef
 def test_an_option_that_means_nothing_is_an_error_and_not_a_result():
     with pytest.raises(launcher.ConfigError, match="has no unit"):
         doctor(memory="8")
-    with pytest.raises(launcher.RequestError, match="--image has no meaning"):
-        doctor(image="example.test/ray")
+    with pytest.raises(launcher.RequestError, match="--namespace has no meaning"):
+        doctor(namespace="team")
 
 
 def test_a_fault_in_the_request_and_one_in_the_environment_are_both_told():
