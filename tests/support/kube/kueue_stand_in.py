@@ -5,7 +5,9 @@ from kube.api import beside
 QUEUE = "kueue.x-k8s.io/queue-name"
 ADMITTED = "bed.test/admitted-workers"
 _POLICY = {"apiVersion": "admissionregistration.k8s.io/v1beta1", "metadata": {"name": "kueue"}}
-_RULE = {"apiGroups": ["ray.io"], "apiVersions": ["v1"], "resources": ["rayclusters"]}
+# Kueue takes launcher's timer too, as a workload of no pods.
+_RULE = {"apiGroups": ["ray.io", "batch"], "apiVersions": ["v1"]}
+_RULE["resources"] = ["rayclusters", "jobs"]
 _DEFAULT = f"""Object{{
   metadata: Object.metadata{{labels: {{"{QUEUE}": "default"}}}}, spec: Object.spec{{suspend: true}}
 }}"""
@@ -31,6 +33,13 @@ async def reconcile(api, cluster):
     metadata, spec = cluster["metadata"], cluster["spec"]
     if QUEUE not in metadata.get("labels", {}):
         return
+    timer = (
+        f"/apis/batch/v1/namespaces/{metadata['namespace']}/jobs/"
+        + metadata["ownerReferences"][0]["name"]
+    )
+    await api.call(
+        "PATCH", timer, {"spec": {"suspend": False}}, kind="merge-patch+json", unless=[404]
+    )
     workers = str([group["replicas"] for group in spec["workerGroupSpecs"]])
     if spec.get("suspend"):
         if await api.items(
