@@ -18,6 +18,8 @@ _PATH = rf"{_PATH_COMPONENT}(?:/{_PATH_COMPONENT})*"
 _TAG = r"\w[\w.-]{0,127}"
 _LONGEST_NAME = 500
 _HOST = r"(?:[A-Za-z0-9.-]+|\[[0-9a-fA-F:]+\])(?::[0-9]{1,5})?"
+# `ray.sif` is also a valid name on Docker Hub, which is not where its user would have us look.
+_FILE = re.compile(r"[./~].*|[^:]*\.(sif|tar|tgz|zst|gz)")
 DIGEST = r"sha256:[0-9a-f]{64}"
 HUB: str = docker.auth.INDEX_NAME
 
@@ -46,8 +48,8 @@ class Reference:
     def parse_source(cls, text: str) -> Reference:
         """Parses the name of an image to pull. Raises ConfigError if it is not one."""
         reference = cls._match(text)
-        if not reference:
-            is_file = text.endswith((".sif", ".tar", ".zst", ".gz"))
+        is_file = _FILE.fullmatch(text.strip())
+        if is_file or not reference:
             hint = "REGISTRY/PROJECT/NAME:TAG or NAME@sha256:DIGEST, in lower case and no https://"
             raise ConfigError(
                 f"{text!r:.300} is not the name of an image in a registry",

@@ -81,7 +81,9 @@ def _check_apptainer(context: CheckContext) -> Finding:
     result = context.host.shell(f"{site.load_modules_command()}\n{script}")
     if is_sif and not result.code:
         return Finding("ok", result.text)
-    fix = "load it through `modules` in the site profile, or --format pack"
+    fix = "load it through `modules` in the site profile"
+    if not context.source.needs_container:
+        fix += ", or --format pack"
     if not is_sif:
         return Finding("warning", "there is none here, so the nodes get a tarball", fix)
     said = result.stderr.strip() or "there is none here"

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from launcher.errors import ConfigError
 from launcher.oci.activation import activation
 from launcher.oci.image import RunSettings
 from launcher.oci.reference import Reference
@@ -55,3 +56,10 @@ def test_its_words_stay_text(text):
 )
 def test_names_are_completed_as_docker_does(text, whole):
     assert str(Reference.parse_source(text)) == whole
+
+
+@pytest.mark.parametrize("text", ["ray.sif", "images/ray.sif", "../ray", "~/ray", "ray.oci.tar"])
+def test_a_file_is_not_looked_for_in_a_registry(text):
+    with pytest.raises(ConfigError) as refusal:
+        Reference.parse_source(text)
+    assert "--artifact" in refusal.value.hint
