@@ -44,10 +44,13 @@ claim_folder() {
   # Assign a global at once, so that a signal's trap can always find the folder and remove it.
   newest_folder=$(mktemp -d "$1/launcher-XXXXXX") || return
   folder=$newest_folder
-  exec {lock}<"$folder"
+  exec {lock}<"$folder" && flock "$lock"
+  local locking=$?
+  # If this job stalled before it had the lock, another has taken the folder for abandoned.
+  [ -d "$folder" ] || { claim_folder "$1"; return; }
   claimed_bases+=("$1") claimed_folders+=("$folder") claimed_locks+=("$lock")
-  # Other jobs ignore a folder with no `owner` file, so create that only once the lock is held.
-  flock "$lock" && : >"$folder/owner"
+  # Other jobs clear a folder with an `owner` file, so create that only once the lock is held.
+  ((locking)) || : >"$folder/owner"
   [ -w "$folder" ]
 }
 
@@ -103,7 +106,9 @@ clear_own_folders() {
   [ ! -d "$newest_folder" ] || rmdir "$newest_folder"
 }
 
-is_ours_to_clear() { [[ -O $1 && ! -L $1 && -f $1/owner ]]; }
+# A job that is killed as it makes or removes a folder leaves it empty, with no `owner` file.
+was_left_empty() { [ -n "$(find "$1" -maxdepth 0 -type d -perm 700 -empty ! -newermt '2 seconds ago')" ]; }
+is_ours_to_clear() { [[ -O $1 && ! -L $1 ]] && { [ -f "$1/owner" ] || was_left_empty "$1"; }; }
 is_abandoned() { is_ours_to_clear "$1" && flock -n "$1" true; }
 
 # Clears what this user's killed jobs left under each base given.

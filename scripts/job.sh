@@ -53,6 +53,14 @@ end_fan_out() {
   next_signal=KILL
 } 2>/dev/null
 
+may_go_again() {
+  goes_again "$attempt" && return
+  # The signal may have ended the very programs that were deciding.
+  [ -e "$attempt/signalled" ] && goes_again "$attempt" && return
+  # The scheduler may have yet to say why it signalled, so the next job decides.
+  [[ $kind == signalled || ($kind == lost && -e $attempt/signalled) ]] && explains_signals_late
+}
+
 # A client that lost the scheduler's answer can find the job by this, even after its end.
 [ -z "$queued" ] || enclosing_job_id >"$attempt/job-id"
 
@@ -72,6 +80,7 @@ fi
 
 # The nodes get the scheduler's signal too. Ending here first would cut their clean-up short.
 trap on_signal TERM INT HUP
+[ -z "$queued" ] || echo "${HOSTNAME%%.*}" >"$attempt/host"
 printf '%(%s)T\n' -1 >"$attempt/started"
 (with_inherited exec bash "$runtime/variables.sh" "$attempt/variables.sh")
 broadcast_artifact
@@ -96,9 +105,7 @@ if [ -n "$_joins" ]; then
   code=0 # each node says how it ended
 else
   withdraw_worker_jobs "$cluster"
-  # After a signal the scheduler may have yet to say why, so the next job decides.
-  goes_again "$attempt" || { [ "$kind" = signalled ] && explains_signals_late; } ||
-    withdraw_restarts "$cluster" "$number"
+  may_go_again || withdraw_restarts "$cluster" "$number"
 fi
 : >"$attempt/finished"
 if [ -z "$queued" ] && exists "$attempt/again"; then

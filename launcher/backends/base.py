@@ -38,6 +38,7 @@ class JobState:
     unschedulable: bool = False  # it can never start, so whoever watches it withdraws it
     blocked: bool = False  # it will not start unless an administrator changes something
     failed_node: str = ""  # the node whose failure ended it, if the scheduler names one
+    script_killed: bool = False  # the scheduler saw the job script die of SIGKILL
     # Whether the scheduler has a job of this id, and whether that has our unique name.
     found: Literal["ours", "another", "none"] = "ours"
 

@@ -179,8 +179,9 @@ def _finalize(store: ClusterStore, job: JobState, attempt: AttemptState) -> Endi
         if job.state != "ended":
             return None  # the scheduler is about to say why
         if outcome.rank is not None and not attempt.finished:
-            # The scheduler ends the nodes once the job script has died on the head's host.
-            outcome = outcome._replace(kind="lost", rank=0, message="the node was lost")
+            outcome = _blame_head(outcome)
+    elif outcome.kind == "lost" and job.script_killed and not job.end_reason:
+        outcome = _blame_head(outcome)
     backend = get_backend(store.plan.backend)
     if backend.schedule_restart(store, job.end_reason):
         return None
@@ -190,6 +191,11 @@ def _finalize(store: ClusterStore, job: JobState, attempt: AttemptState) -> Endi
     with suppress(OSError):
         store.save_ending(ending)
     return ending
+
+
+def _blame_head(outcome: Outcome) -> Outcome:
+    """The scheduler ends the nodes, in any order, once the job script dies on the head's host."""
+    return outcome._replace(kind="lost", rank=0, message="the node was lost")
 
 
 def _record_silent_end(store: ClusterStore, job: JobState, attempt: AttemptState) -> Outcome:

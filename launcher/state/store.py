@@ -215,6 +215,8 @@ class ClusterStore(ABC):
         """The names of the nodes that this job began with, by rank."""
         ranks = range(self._node_count())
         names = self.read_cached(*(self.attempt.node(rank) / "name" for rank in ranks))
+        if names and not names[0]:  # the job may have died before its first node could say
+            names[:1] = self.read_cached(self.attempt.folder / "host")
         return [_as_word(name) or f"node {rank}" for rank, name in enumerate(names)]
 
     def node_folder(self, node_id: str) -> Path:

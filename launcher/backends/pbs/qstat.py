@@ -83,7 +83,9 @@ def job_from(attributes: Attributes) -> JobState:
     moved_and_over = state == "M" and attributes.get("substate") in ("91", "92", "93")
     if state in ("F", "X") or moved_and_over:
         status = attributes.get("Exit_status")
-        return JobState("ended", f"exit status {status}" if status else "", end_reason)
+        reason = f"exit status {status}" if status else ""
+        # A login shell adds 128 to the signal's number, and PBS itself adds 256.
+        return JobState("ended", reason, end_reason, script_killed=status in ("137", "265"))
     if state in ("Q", "H", "W", "T", "M"):
         reason = comment.removeprefix("Not Running: ") or ("held" if state == "H" else "")
         return JobState("queued", reason, unschedulable=bool(re.match(_UNSCHEDULABLE, comment)))

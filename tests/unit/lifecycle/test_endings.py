@@ -7,6 +7,7 @@ import pytest
 from helpers import TESTS
 
 from launcher.backends.base import JobState
+from launcher.backends.pbs.qstat import job_from
 from launcher.backends.slurm.job_state import logged_end_reason
 from launcher.lifecycle.reconcile import reconcile
 from launcher.state.folder_store import FolderStore
@@ -46,3 +47,13 @@ def test_an_outcome_that_the_storage_showed_late_still_counts(record):
     """A stand-in for NFS's memory of a missing file: the first look finds nothing."""
     early = replace(record.read_state(), outcome=None)
     assert reconcile(record, JobState("ended", "COMPLETED"), early).ending.exit_code == 7
+
+
+def test_a_killed_job_script_is_blamed_on_its_host_and_not_on_the_first_node_to_go(record):
+    folder = record.attempt.folder
+    (folder / "outcome").write_text("lost 125 starting 2\nthe head no longer hears from it")
+    (folder / "finished").unlink()
+    (folder / "nodes/0/name").unlink()
+    (folder / "host").write_text("n1\n")
+    job = job_from({"job_state": "F", "Exit_status": "137"})
+    assert reconcile(record, job).ending.node == "n1"

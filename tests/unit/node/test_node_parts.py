@@ -46,7 +46,7 @@ def test_a_folder_candidate_is_expanded_and_never_run(tmp_path):
 
 
 def test_only_marked_and_unlocked_folders_are_cleared(tmp_path):
-    (tmp_path / "launcher-theirs").mkdir()
+    (tmp_path / "launcher-theirs").mkdir(mode=0o755)
     script = """
 source folders.sh
 (claim_folder "$1"; mkdir "$folder/env"; touch "$folder/env/x"; chmod 500 "$folder/env")
@@ -54,6 +54,27 @@ claim_folder "$1"; clear_abandoned "$1" >/dev/null; echo "${folder##*/}"
 """
     live = bash(script, tmp_path).decode().strip()
     assert {path.name for path in tmp_path.iterdir()} == {live, "launcher-theirs"}
+
+
+def test_a_folder_whose_job_was_killed_before_it_could_mark_it_is_cleared(tmp_path):
+    for name in ("killed", "making", "theirs"):
+        (tmp_path / f"launcher-{name}").mkdir(mode=0o700)
+    (tmp_path / "launcher-theirs/work").touch()
+    for name in ("killed", "theirs"):
+        os.utime(tmp_path / f"launcher-{name}", (0, 0))
+    os.utime(tmp_path / "launcher-making", (2**32, 2**32))
+    bash('source folders.sh; clear_abandoned "$1"', tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {"launcher-making", "launcher-theirs"}
+
+
+def test_a_job_whose_new_folder_was_cleared_makes_another(tmp_path):
+    script = """
+source folders.sh
+flock() { unset -f flock; rmdir "$folder"; }
+claim_folder "$1" && echo "${claimed_folders[*]}"
+"""
+    claimed = bash(script, tmp_path).decode().strip()
+    assert [str(path.parent) for path in tmp_path.glob("*/owner")] == [claimed]
 
 
 def test_the_first_outcome_stands_whichever_language_wrote_it(tmp_path):
