@@ -28,7 +28,8 @@ def unpack(store, source):
     if not image.exists():
         with tempfile.TemporaryDirectory(dir=store) as scratch:
             layout, bundle = f"{scratch}/layout:it", Path(scratch, "bundle")
-            run("skopeo", "copy", "--src-tls-verify=false", source, f"oci:{layout}")
+            options = ["--src-tls-verify=false", "--dest-compress-format=gzip"]  # umoci lacks zstd
+            run("skopeo", "copy", *options, source, f"oci:{layout}")
             run("umoci", "unpack", "--image", layout, bundle)
             config = json.loads(run("skopeo", "inspect", "--config", f"oci:{layout}"))["config"]
             (bundle / "image.json").write_text(json.dumps(config))
