@@ -12,7 +12,7 @@ from helpers import OLD_RAY, unpack_with_tar
 from launcher import LauncherError
 from launcher.build.conda import solve as conda
 from launcher.build.lock.locking import checked_lock
-from launcher.build.pip import solve as pip
+from launcher.build.pip import install as pip
 from launcher.build.spec.finding import Search
 from launcher.build.tree.from_prefix import build_prefix
 
@@ -25,7 +25,7 @@ def listing(folder):
 def test_an_environment_is_packed_as_it_is_and_without_its_passwords(cli, tmp_path, downloads):
     spec, prefix = Search().find(OLD_RAY).spec, tmp_path / "my-env"
     conda.install(spec, checked_lock(spec).conda, prefix, str(prefix), downloads)
-    pip.install(spec, checked_lock(spec).pip, prefix, downloads)
+    pip.install(spec, checked_lock(spec), prefix, downloads)
     library, url = (
         prefix / "lib/python3.9/site-packages",
         "https://me:hunter2@a.invalid/t/hunter2/c",

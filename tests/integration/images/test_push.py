@@ -43,7 +43,7 @@ def test_a_push_round_trips_and_a_small_package_leaves_the_large_layers_alone(
     assert OciArchive(tmp_path / "back.tar").manifest_bytes == OciArchive(first.path).manifest_bytes
     assert cli("push", "back.tar", "--image", f"{registry}/team/ray:1b").stdout.strip() == pinned
 
-    shipped = Search().find("ray-cpu").spec
+    shipped = Search().find("ray-cpu").spec.path
     Path("environment.yaml").write_text(shipped.read_text() + "      - tqdm\n")
     Path("environment.lock").write_bytes(shipped.with_suffix(".lock").read_bytes())
     cli("build", "--format=oci")
