@@ -33,13 +33,10 @@ AS_USER = [] if os.geteuid() else AS_USER
 def eventually(condition, seconds=180):
     """The deadline only keeps a broken test from hanging; it measures nothing."""
     deadline = time.monotonic() + seconds
-    while True:
-        began = time.monotonic()
-        if value := condition():
-            return value
-        assert began < deadline, "the condition never came true"
-        # A condition that runs a program would otherwise take the CPU from what it waits for.
-        time.sleep(min(0.2 + 2 * (time.monotonic() - began), 2))
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.2)
+    return value
 
 
 def give_to_user(folder):
