@@ -178,7 +178,8 @@ class Place:
 
     def assert_clean(self):
         """Files must be gone at once. The job script itself may still be exiting."""
-        assert not any(found["files"] for found in self.leftovers().values()), self.leftovers()
+        left = self.leftovers()
+        assert not any(found["files"] for found in left.values()), left
         try:
             eventually(lambda: not self.leftovers(), 15)
         except AssertionError:

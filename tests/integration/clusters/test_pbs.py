@@ -96,7 +96,7 @@ def test_down_force_ends_a_job_that_ignores_term(pbs, name):
 def test_a_node_whose_script_dies_early_fails_the_job_at_once(pbs, name):
     said = pbs.up(name, nodes=2, env=pbs.on_node(1, "kill -KILL $$"), code=125).stderr
     assert "a node was killed, or its script could not start" in said
-    eventually(lambda: not pbs.leftovers(), 15)  # `up` may return while the job is still ending
+    pbs.assert_clean()
 
 
 @pytest.mark.extended

@@ -7,8 +7,8 @@
 # They also share /scratch/small, which is easily filled, and /scratch/nfs. That is a stand-in for NFS:
 # each host has its own view through bindfs, and remembers for an hour that a name was missing.
 # BED_NODES gives Slurm's bed more nodes.
-# Each host has its own /etc, /tmp (a disk), /dev/shm and process table, and the compute nodes have
-# no zstd or Python. No route leads out, and the machine's own network, mounts, users and cgroups
+# Each host has its own /etc, /tmp and /var/tmp (on a disk), /dev/shm and process table, and the
+# compute nodes have no zstd or Python. No route leads out, and the machine's own network, mounts, users and cgroups
 # stay untouched.
 #
 # A bed sets SELF, BED and FOREIGN_COMMANDS (those its site must lack), defines configure_scheduler,
@@ -101,6 +101,19 @@ remove_commands() {
   done
 }
 
+# Beds that run side by side have the same user, and would find each other's node folders here.
+# The run's own folder is in the machine's /var/tmp, and stays in sight.
+separate_var_tmp() {
+  local own=$STATE/var-tmp-$1 run
+  install -d -m 1777 "$own"
+  [[ $BED =~ ^/var/tmp/[^/]+ ]] || { mount --bind "$own" /var/tmp; return; }
+  run=${BASH_REMATCH[0]}
+  mkdir /run/kept "$own/${run##*/}"
+  mount --rbind "$run" /run/kept
+  mount --bind "$own" /var/tmp
+  mount --move /run/kept "$run"
+}
+
 prepare_host() {
   local host=$1 settings=$2
   hostname "$host"; await test -s "$STATE/$host.pid"; ip link set lo up
@@ -108,6 +121,7 @@ prepare_host() {
   mount -t tmpfs -o mode=755 none /run
   mount -t tmpfs -o "mode=1777,size=${BED_RAMDISK:-4g}" none /dev/shm
   mount --bind "$STATE/tmp-$host" /tmp
+  separate_var_tmp "$host"
   mkdir /run/{small,noexec,sshd}
   mount -t tmpfs -o mode=1777,size=100m none /run/small; mount -t tmpfs -o mode=1777,noexec none /run/noexec
   mknod -m 666 /run/fuse c 10 229; mount --bind /run/fuse /dev/fuse

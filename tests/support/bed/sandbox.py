@@ -8,7 +8,7 @@ import socket
 import struct
 import sys
 
-BIND, NOEXEC = 4096, 8
+BIND, NOEXEC, RECURSIVE = 4096, 8, 16384
 SET_FLAGS, UP = 0x8914, 1
 
 
@@ -25,6 +25,11 @@ socket.sethostname("localhost")
 mount(b"none", b"/dev/shm")
 mount(os.fsencode(sys.argv[1]), b"/tmp", None, BIND, None)
 mount(b"none", b"/run")
+# Other beds' node folders are in the machine's /var/tmp. Only the run's own folder stays in sight.
+run = os.fsencode("/".join(sys.argv[1].split("/")[:4]))
+mount(run, b"/run/kept", None, BIND | RECURSIVE, None)
+mount(b"none", b"/var/tmp")
+mount(b"/run/kept", run, None, BIND | RECURSIVE, None)
 mount(b"none", b"/run/small", options=b"mode=1777,size=100m")
 mount(b"none", b"/run/noexec", flags=NOEXEC)
 if os.path.exists("/dev/fuse"):  # this host stands for those where it cannot be opened
