@@ -2,7 +2,9 @@
 # Stages a SIF and runs programs in it. stage.sh has the parts that are the same for a tarball.
 # shellcheck disable=SC2154 # the settings come from node.env, the folders from node.sh
 
-copy_image() { verified tee "$prefix"; }
+copy_image() {
+  if has_pieces; then stage_pieces; else verified tee "$prefix"; fi
+}
 
 # bind SOURCE TARGET [ro]. Only --mount can carry commas and colons, but Singularity lacks it before 3.9.
 bind() {

@@ -17,7 +17,7 @@ from_manifest() { sed -n "s/^  \"$1\": \"\{0,1\}\([0-9a-f.]*\).*/\1/p" "$artifac
 examine() {
   [ -n "$1" ] || fail "name the tarball: source deploy-env.sh ARTIFACT"
   [ -f "$1" ] || fail "there is no artifact at $1"
-  artifact=$(readlink -f "$1")
+  artifact=$(readlink -f "$1") piece_store='' batches=()
   case $(od -An -tx1 -N4 "$artifact" | tr -d ' ') in
   1f8b*) compression=gzip ;;
   28b52ffd | 5c2a4d18) compression=zstd ;;
@@ -41,6 +41,13 @@ activation() {
   # shellcheck disable=SC2016
   echo 'case $_launcher_flags in *u*) set -u ;; esac; unset _launcher_flags'
   echo 'export PYTHONNOUSERSITE=1 RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=nowhere:'
+  if [ -d "$runtime/projects" ]; then
+    [ ! -d "$runtime/projects/bin" ] || chmod +x "$runtime/projects/bin"/*
+    # shellcheck disable=SC2016
+    printf 'export LAUNCHER_PROJECTS=%q PATH=%q:$PATH\n' "$runtime/projects" "$runtime/projects/bin"
+  else
+    echo 'unset LAUNCHER_PROJECTS'
+  fi
   for ((index = 0; index < ${#defaults[@]}; index += 2)); do
     printf '[ -n "$%s" ] || export %s=%q\n' "{${defaults[index]}+set}" "${defaults[@]:index:2}"
   done
@@ -50,7 +57,8 @@ activation() {
 if [ -f "$runtime/node.env" ]; then source "$runtime/node.env"; fi
 [ "$1" = "$artifact" ] && [ -n "$1" ] || { examine "$1" && unpacker=''; }
 [ -z "$unpacker" ] || touch -c "$runtime/node.env" 2>/dev/null # tells `gc` that it is in use
-identity=$(stat -Lc "%d-%i-%Y" "$artifact")
+identity=$sha256
+[ -n "$piece_store" ] || identity=$(stat -Lc "%d-%i-%Y" "$artifact")
 if [[ $LAUNCHER_STAGED == "$identity:"* && -e ${LAUNCHER_STAGED#*:}/bin/activate ]]; then
   activation "${LAUNCHER_STAGED#*:}"
   exit

@@ -4,7 +4,7 @@
 # Prints KIND KIB PATH for each, ended by NUL. Results and logs are never touched.
 
 root=$1 seconds=$2 dry_run=$3
-DAY=86400
+DAY=86400 would_go=()
 shopt -s nullglob
 cd "$root" 2>/dev/null || exit 0
 
@@ -43,7 +43,7 @@ for folder in clusters/*/[0-9]*; do
 done
 
 for path in clusters/*/.draft-* clusters/*/*/added/.draft-* {runs,staging,builder}/.draft-* \
-  artifacts/.*.{partial,upload} incoming/* incoming/.*.upload builder/order-*; do
+  {artifacts,pieces}/.*.{partial,upload} incoming/* incoming/.*.upload builder/order-*; do
   is_older $((seconds < DAY ? seconds + 600 : DAY)) "$path" && clear unfinished "$path"
 done
 for folder in runs/*; do
@@ -62,22 +62,56 @@ done
 
 wanted=$(wanted_artifacts)
 for path in artifacts/*; do
-  name=${path##*/}
-  [[ $name =~ ^[0-9a-f]{64}$ && $wanted != *"$name"* ]] || continue
-  is_older "$seconds" "$path" "$path.json" || continue
-  if [ -n "$dry_run" ]; then clear artifact "$path"; continue; fi
+  file=${path##*/} name=${path##*/}
+  # An artifact that is kept in pieces has only its manifest here.
+  [ -e "${path%.json}" ] || name=${file%.json}
+  [[ -e $path && $name =~ ^[0-9a-f]{64}$ && $wanted != *"$name"* ]] || continue
+  is_older "$seconds" "$path" "artifacts/$name.json" || continue
+  if [ -n "$dry_run" ]; then
+    clear artifact "$path" "artifacts/$name"
+    would_go+=("artifacts/$name.json")
+    continue
+  fi
   # Rename, then check again. A concurrent `up` writes its folder before it looks for the artifact,
   # so either it finds the artifact missing or this finds its folder.
-  mv "$path" "artifacts/.$name.going" || continue
+  mv "$path" "artifacts/.$file.going" || continue
   if [[ $(wanted_artifacts) == *"$name"* ]]; then
-    mv "artifacts/.$name.going" "$path"
+    mv "artifacts/.$file.going" "$path"
   else
-    clear artifact "artifacts/.$name.going" "$path" && rm -f "$path.json"
+    clear artifact "artifacts/.$file.going" "artifacts/$name" && rm -f "artifacts/$name.json"
     for folder in staging/*; do
       grep -qsxF "sha256=$name" "$folder/runtime/node.env" && clear staging "$folder"
     done
   fi
 done
+
+# Prints the hashes that the manifests of artifacts and the lists of snapshots name, in order.
+named_pieces() {
+  local file lists=()
+  for file in artifacts/*.json artifacts/.*.json.going incoming/*.pieces; do
+    [[ " ${would_go[*]} " == *" $file "* ]] || lists+=("$file")
+  done
+  cat /dev/null "${lists[@]}" 2>/dev/null | grep -oE '[0-9a-f]{64}' | sort -u
+}
+
+# The same two steps as for an artifact: `up` names its pieces before it looks for them.
+clear_pieces() {
+  local unused size going=pieces/.going
+  [ -n "$dry_run" ] || { find "$going" -type f -exec mv -nt pieces {} + && rm -rf "$going"; } 2>/dev/null
+  mapfile -t unused < <(find pieces -maxdepth 1 -name '[0-9a-f]*' ! -newermt "@$(($(date +%s) - seconds + 1))" -printf '%f\n' |
+    sort | comm -23 - <(named_pieces))
+  ((${#unused[@]})) || return 0
+  if [ -n "$dry_run" ]; then
+    size=$(printf 'pieces/%s\0' "${unused[@]}" | du -ck --files0-from=- | tail -n 1)
+    printf 'pieces %s %s\0' "${size%%[!0-9]*}" "$root/pieces"
+    return
+  fi
+  mkdir "$going" || return
+  printf 'pieces/%s\n' "${unused[@]}" | xargs mv -t "$going"
+  find "$going" -type f -printf '%f\n' | sort | comm -12 - <(named_pieces) | sed "s|^|$going/|" | xargs -r mv -t pieces
+  clear pieces "$going" pieces
+}
+[ ! -d pieces ] || clear_pieces
 
 builds=(builder/order-*)
 if ((!${#builds[@]})) && is_older "$seconds" builder; then clear builder builder; fi

@@ -4,6 +4,7 @@
 # Exits 17 if TARGET exists with another token.
 
 untar() { tar -xz --no-same-owner --no-same-permissions "$@"; }
+cat_pieces() { (cd "${snapshot%/*/*}/pieces" && xargs -r cat); }
 is_ours() { [ "$(cat "$1/.token" 2>/dev/null)" = "$token" ]; }
 
 # The token comes last in the input, so an input that was cut short has none.
@@ -14,11 +15,12 @@ fill() {
     source "$draft/runtime/stage.sh" && cut_unpacker "$artifact" "$draft/runtime/unpacker.tar" || return
   fi
   if [ -n "$snapshot" ]; then
-    mkdir "$draft/workdir" && untar --warning=no-timestamp -C "$draft/workdir" <"$snapshot" &&
+    mkdir "$draft/workdir" && cat_pieces <"$snapshot" | untar --warning=no-timestamp -C "$draft/workdir" &&
       : >"$draft/workdir.taken"
   fi
 }
 
+set -o pipefail
 target=$1 token=$2 artifact=$3 snapshot=$4
 (umask 077 && mkdir -p "${target%/*}") && draft=$(mktemp -d "${target%/*}/.draft-XXXXXX") || exit
 fill && mv -T "$draft" "$target"

@@ -108,7 +108,7 @@ is_ram "$temp" && spill=$here/spill
 
 copy=$temp/artifact
 if [[ -O $LAUNCHER_COPY && ! -L $LAUNCHER_COPY ]] && mv "$LAUNCHER_COPY" "$copy"; then
-  [ -n "$LAUNCHER_COPY_FAILED" ] || artifact=$copy
+  [ -n "$LAUNCHER_COPY_FAILED" ] || artifact=$copy piece_store=''
 fi
 unset LAUNCHER_COPY LAUNCHER_COPY_FAILED
 

@@ -21,6 +21,7 @@ trap '[ -n "$command" ] || exit 130' INT
 find_bases
 clear_abandoned "${ram_bases[@]}" "${disk_bases[@]}" >&2
 ram_bases=("${disk_bases[@]}" "${ram_bases[@]}") # prefer disk, as a login node's RAM is shared
+most_workers=8
 claim_short 40 && temp=$folder
 stage </dev/null
 [ "$format" = sif ] && prepare_container

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # The hooks for Slurm. hooks.sh says what each is for.
-# shellcheck disable=SC2154 # `artifact`, `gpus` and `sbcast_nodes` come from node.env
+# shellcheck disable=SC2154 # the settings come from node.env
 
 # With this, Slurm's commands would use a token that has expired while the job was queued.
 [ -z "$SLURM_JOB_ID" ] || unset SLURM_JWT
@@ -56,8 +56,16 @@ killed_rank() {
 broadcast_artifact() {
   ((sbcast_nodes && SLURM_JOB_NUM_NODES >= sbcast_nodes)) || return 0
   export LAUNCHER_COPY=/tmp/launcher-copy-$SLURM_JOB_ID-$RANDOM$RANDOM
-  sbcast "$artifact" "$LAUNCHER_COPY" &
+  broadcast_whole &
   wait $! || export LAUNCHER_COPY_FAILED=1
+  rm -f "$LAUNCHER_COPY-joined"
+}
+
+# sbcast takes one file, so pieces are joined on this node first.
+broadcast_whole() {
+  [ -n "$piece_store" ] || exec sbcast "$artifact" "$LAUNCHER_COPY"
+  (cd "$piece_store" && umask 077 && set -C && cat "${piece_hashes[@]}" >"$LAUNCHER_COPY-joined") &&
+    exec sbcast "$LAUNCHER_COPY-joined" "$LAUNCHER_COPY"
 }
 
 clear_old_broadcasts() {

@@ -81,7 +81,7 @@ stage_under() {
     why="programs cannot be run from $1"
     return 1
   fi
-  [ -r "$artifact" ] || fail "cannot read $artifact
+  [ -r "${piece_store:-$artifact}" ] || fail "cannot read ${piece_store:-$artifact}
 try: keep \`scratch\` in the site profile, and any site: path, on storage that the nodes share"
   # conda-unpack writes this path into the files, so the folder is never renamed afterwards.
   local place=unpack
@@ -109,11 +109,32 @@ verified() {
   wait $!
   status=$?
   read -r found _ <"$folder/sha256"
-  [ "$found" = "${sha256:-$found}" ] || fail "the artifact is cut off or has been altered
-$artifact
-its SHA-256 is $found, not $sha256
-try: run \`launcher up\` again, which checks it and replaces a bad copy"
+  [ "$found" = "${sha256:-$found}" ] || fail_altered "$artifact
+its SHA-256 is $found, not $sha256"
   return "$status"
+}
+
+fail_altered() {
+  fail "the artifact is cut off or has been altered
+$1
+try: run \`launcher up\` again, which checks it and replaces a bad copy"
+}
+
+has_pieces() { ((${#batches[@]})); }
+
+# Verifies and unpacks the artifact's pieces, with a worker for each core, up to `most_workers`.
+stage_pieces() {
+  local workers
+  workers=$(OMP_NUM_THREADS='' OMP_THREAD_LIMIT='' nproc)
+  ((workers <= ${most_workers:=48})) || workers=$most_workers
+  (
+    drop_locks
+    export LAUNCHER_NODE_DIR=$folder
+    exec bash "$runtime/pieces.sh" "$runtime/node.env" "$folder" "$prefix" "$artifact" "$piece_store" "$workers"
+  ) &
+  wait $! && return
+  [ ! -s "$folder/bad-piece" ] || fail_altered "$(<"$folder/bad-piece")"
+  return 1
 }
 
 # OpenSSL uses the processor's SHA instructions, and coreutils mostly does not.
@@ -132,7 +153,7 @@ cut_unpacker() {
   head -c $((size + 8)) "$1" | tail -c +9 >"$2"
 }
 
-# One pass over the artifact feeds both the hash and tar. Nothing in it runs before the hash is known.
+# Without pieces, one pass feeds both the hash and tar. Nothing in it runs before the hash is known.
 unpack() {
   local decompress=("$compression" -dc)
   if [ -f "$unpacker" ]; then
@@ -145,7 +166,7 @@ unpack() {
 try: pack the environment as .tar.gz, or with \`launcher build\`"
   fi
   mkdir "$prefix" || return
-  verified pass_to_tar "${decompress[@]}" || return
+  if has_pieces && [ -f "$unpacker" ]; then stage_pieces; else verified pass_to_tar "${decompress[@]}"; fi || return
   "$prefix/bin/python" -EsS "$prefix/bin/conda-unpack" ||
     fail "the environment's Python does not run on this node"
 }

@@ -14,7 +14,7 @@ from launcher.build.formats.oci_archive import OciArchive
 from launcher.config.keywords import FolderOptions, SshOptions
 from launcher.errors import ArtifactError, ConfigError
 from launcher.lifecycle.request import resolve_request
-from launcher.staging.artifacts import copy_to_site
+from launcher.staging.artifacts import as_whole_file, copy_to_site
 from launcher.staging.environment import open_given
 from launcher.staging.site_folder import IN_PLACE, SiteFolder
 
@@ -118,7 +118,7 @@ def push_artifact(
         host = request.require_login_node()
         folder = SiteFolder.of(request)
         copy = copy_to_site(opened, host, folder.make(), folder.cache())
-        return f"{IN_PLACE}{copy.path}"
+        return f"{IN_PLACE}{as_whole_file(copy, host, folder.cache())}"
     if opened.manifest.format != "oci":
         raise ArtifactError(f"{artifact} is not an OCI image", hint="launcher build --format oci")
     return registry.push(opened.path, reference)

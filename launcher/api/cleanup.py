@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import os
 import shutil
-import time
-from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-from filelock import FileLock, Timeout
 
 from launcher.backends.registry import get_backend
+from launcher.build.cache_cleanup import clear_cache
 from launcher.errors import AccessError, SchedulerError
 from launcher.hosts import HERE, Host
 from launcher.lifecycle import cluster_index
@@ -41,7 +39,7 @@ class Cleared(msgspec.Struct, frozen=True):
     """One thing that `gc` removed, or would remove.
 
     Attributes:
-        kind: What it was, such as `artifact`, `build` or `node-folder`.
+        kind: What it was, such as `artifact`, `pieces`, `build` or `node-folder`.
         name: Its path, with the host in front if that is not this machine.
         size: The bytes that it took.
     """
@@ -102,8 +100,7 @@ def gc(
     for root in dict.fromkeys(roots):
         cleared += _run_script(root.host, script, root.path, seconds, dry_run=dry_run)
     cleared += _clear_node_folders(request.site, dry_run)
-    cleared += _clear_old_builds(cache_for(request), seconds, dry_run)
-    cleared += _clear_old_layers(cache_for(request), seconds, dry_run)
+    cleared += [Cleared(*each) for each in clear_cache(cache_for(request), seconds, dry_run)]
     return list(dict.fromkeys(cleared))
 
 
@@ -140,35 +137,3 @@ def _run_script(
     lines = (os.fsdecode(line).split(" ", 2) for line in result.stdout.split(b"\0") if line)
     prefix = f"{host.ssh}:" if host.ssh else ""
     return [Cleared(kind, prefix + path, int(size) * 1024) for kind, size, path in lines]
-
-
-def _clear_old_builds(cache: Path, seconds: int, dry_run: bool) -> Iterator[Cleared]:
-    """Removes this machine's old builds, which is safe because nodes read only the site's copy."""
-    for folder in cache.glob("builds/*"):
-        is_old = time.time() - folder.stat().st_mtime > seconds
-        # Taking the lock touches the folder, which the real run would then find to be new.
-        lock = nullcontext() if is_old and dry_run else FileLock(folder / "lock", timeout=0)
-        if not is_old and not (folder / "work").exists():
-            continue
-        with suppress(Timeout, OSError), lock:
-            for path in [folder] if is_old else folder.glob("work"):
-                size = sum(file.lstat().st_size for file in path.rglob("*"))
-                if not dry_run:
-                    shutil.rmtree(path)
-                yield Cleared("build" if is_old else "unfinished", str(path), size)
-
-
-def _clear_old_layers(cache: Path, seconds: int, dry_run: bool) -> Iterator[Cleared]:
-    """Removes the parts of pulled images that no build has used for a while."""
-    for path in cache.glob("images/*"):
-        with suppress(FileNotFoundError):
-            used = path.with_suffix(".used")
-            is_partial = path.suffix == ".partial"  # another process may be writing it
-            age = time.time() - (used if used.exists() else path).stat().st_mtime
-            if age <= (max(seconds, 3600) if is_partial else seconds) or path == used:
-                continue
-            size = path.stat().st_size
-            if not dry_run:
-                path.unlink()
-                used.unlink(missing_ok=True)
-            yield Cleared("unfinished" if is_partial else "layer", str(path), size)

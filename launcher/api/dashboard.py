@@ -43,15 +43,19 @@ def open_jobs(store: ClusterStore, check_alive: Callable[[], None]) -> Jobs:
     """Returns a client for a cluster's Jobs API. It calls `check_alive` if the connection drops."""
     from launcher.jobs.client import Jobs
     from launcher.jobs.endpoint import Endpoint
+    from launcher.jobs.projects import project_variables
 
-    offline = store.plan.offline
+    variables_for = partial(project_variables, store.plan)
+    jobs = partial(
+        Jobs, offline=store.plan.offline, check_alive=check_alive, variables_for=variables_for
+    )
     endpoint = get_backend(store.plan.backend).public_dashboard(store)
     if endpoint:
-        return Jobs(endpoint, offline=offline, check_alive=check_alive)
+        return jobs(endpoint)
     tunnel = _tunnel_through_head(store, 0)
     endpoint = Endpoint(tunnel.url, "", tunnel.token, peer=store.plan.name)
     endpoint.connect()
-    return Jobs(endpoint, offline=offline, check_alive=check_alive, on_close=tunnel.close)
+    return jobs(endpoint, on_close=tunnel.close)
 
 
 def job_dashboard(

@@ -210,8 +210,7 @@ def _build_from_spec(request: Request, formats: Sequence[str], output: Path) -> 
         from launcher.staging.remote_build import build_and_fetch
 
         return [build_and_fetch(request, spec, lock, format, output) for format in formats]
-    built = builder.build_all(spec, lock, formats, cache)
-    return [artifact.copy_to(output / artifact.path.name, cache) for artifact in built]
+    return builder.build_all(spec, lock, formats, cache, output)
 
 
 def _build_from_prefix(

@@ -10,14 +10,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from launcher.api.signatures import takes_options
+from launcher.build.artifact import spans_of
 from launcher.config.command import check_command
 from launcher.config.keywords import RunOptions, StageOptions
 from launcher.errors import FAILURE_CODE, ConfigError, SshError
 from launcher.hosts import Host, transfer
 from launcher.lifecycle.request import resolve_request
+from launcher.node.projects import files_for
 from launcher.staging import env_defaults, node_bundle
 from launcher.staging.environment import Needs, Source
+from launcher.staging.projects import Projects
 from launcher.staging.site_folder import SiteFolder
 from launcher.staging.workdir import Workdir
 from launcher.util.files import encode_json
@@ -81,17 +86,19 @@ def run(
     working = Workdir.of(workdir, source, command)
     in_place = working.in_place()
     root = SiteFolder.of(request).make()
-    staged = source.at_site(root)
+    projects = working.projects
+    staged = source.at_site(root, projects)
     folder = root / "runs" / secrets.token_hex(8)
     defaults = env_defaults.defaults(request.site, host, root, setenv, on_node=False)
-    order = {"command": list(command), "workdir": str(in_place or folder / "workdir")}
-    shared = (str(folder), str(order["workdir"]), defaults["LAUNCHER_DATA_DIR"])
+    start_in = str(in_place or folder / "workdir")
+    order = {"command": list(command), "workdir": start_in, "projects": projects.planned}
+    shared = (str(folder), start_in, defaults["LAUNCHER_DATA_DIR"], *projects.live_folders)
     files = {
         **node_bundle.runtime_files(request, staged, shared=shared),
         "order.json": encode_json({**order, "defaults": defaults, "environment": setenv}),
         "start.sh": os.fsencode(_start_script(folder, host, request.site.load_modules_command())),
     }
-    transfer.install(host, folder, files, staged.path, working.send(root))
+    transfer.install(host, folder, files, spans_of(staged)[0].path, working.send(root))
     return _attach(host, folder)
 
 
@@ -115,13 +122,19 @@ def stage(*, site: str | Path | None = None, **options: Unpack[StageOptions]) ->
     source = Source.of(request, Needs(tarball=True))
     source.announce()
     root = SiteFolder.of(request).make()
-    staged = source.at_site(root)
+    # Over ssh, the job's shell has no copy of this folder, so its projects are built in.
+    projects = Projects(None if host.ssh and source.spec else Path.cwd().resolve())
+    staged = source.at_site(root, projects)
     defaults = env_defaults.defaults(request.site, host, root, {}, on_node=True)
     pairs = [word for pair in defaults.items() for word in pair]
     files = node_bundle.runtime_files(request, staged, defaults=pairs)
+    live = files_for(
+        msgspec.to_builtins(projects.planned), str(projects.workdir), "/usr/bin/env python"
+    )
+    files |= {f"runtime/projects/{name}": data for name, data in live.items()}
     folder = root / "staging" / hashlib.sha256(repr(files).encode()).hexdigest()[:16]
     if not host.glob(folder, "runtime"):
-        transfer.install(host, folder, files, staged.path)
+        transfer.install(host, folder, files, spans_of(staged)[0].path)
     if host.ssh:
         log.info("Run this line in your interactive job on %s:", request.site.name)
     return shlex.join(["source", str(folder / "runtime/deploy-env.sh"), str(staged.path)])

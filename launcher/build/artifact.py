@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -15,8 +14,12 @@ from launcher.build.lock.lockfile import Sha256, Word
 from launcher.errors import ArtifactError
 from launcher.node.constants import release_of
 from launcher.util.files import atomic_path, clear_partials, write_json
-from launcher.util.hashing import CHUNK, remember, sha256_of
+from launcher.util.hashing import remember, sha256_of
+from launcher.util.parallel import map_in_threads
+from launcher.util.piece_store import PieceStore
+from launcher.util.pieces import FOLDER, Piece, Span, concatenate, spans_in_file, spans_in_store
 from launcher.util.progress import step
+from launcher.util.units import show_size
 
 MANIFEST_VERSION = 1
 SUFFIXES = {"pack": ".tar.zst", "sif": ".sif", "oci": ".oci.tar"}
@@ -41,16 +44,28 @@ class Package(msgspec.Struct, frozen=True):
 
 
 class Part(msgspec.Struct, frozen=True):
-    """One piece of a released artifact that was too large to publish as one file.
+    """One part of a released artifact that was too large to publish as one file.
 
     Attributes:
-        name: The piece's file name, such as `ray-cuda.sif.part1`.
+        name: The part's file name, such as `ray-cuda.sif.part1`.
         size: Its size, in bytes.
         sha256: Its SHA-256, in hexadecimal.
     """
 
     name: Word
     size: int
+    sha256: Sha256
+
+
+class Project(msgspec.Struct, frozen=True):
+    """A project that was built into an artifact from a folder or a git commit.
+
+    Attributes:
+        name: Its package's name.
+        sha256: The SHA-256 of a tar of its files, as they were for the build.
+    """
+
+    name: str
     sha256: Sha256
 
 
@@ -69,11 +84,12 @@ class Contents(msgspec.Struct, frozen=True, kw_only=True):
     image_digest: str | None = None
     packages: tuple[Package, ...] = ()
     glibc: str = ""
+    projects: tuple[Project, ...] = ()
 
-    def stamped(self, sha256: str, size: int) -> Manifest:
+    def stamped(self, sha256: str, size: int, pieces: Sequence[Piece] = ()) -> Manifest:
         """Returns the manifest of a file that has these contents and this hash and size."""
         fields = {name: getattr(self, name) for name in Contents.__struct_fields__}
-        return Manifest(**fields, sha256=sha256, size=size)
+        return Manifest(**fields, sha256=sha256, size=size, pieces=tuple(pieces))
 
 
 class Manifest(Contents, frozen=True, kw_only=True):
@@ -96,15 +112,38 @@ class Manifest(Contents, frozen=True, kw_only=True):
         packages: The packages that are installed in it, as far as they are known.
         glibc: The oldest glibc that it runs on. It is empty unless its lock needs one newer than
             2.28.
+        projects: The folders and commits that are built into it, with the hash of their files.
         sha256: The file's SHA-256, in hexadecimal.
         size: The file's size, in bytes.
-        parts: The pieces that a release split the file into, in order. It is empty if the file is
+        parts: The parts that a release split the file into, in order. It is empty if the file is
             whole.
+        pieces: The file's bytes, in the runs that it may share with other artifacts. It is empty
+            if the file was not assembled from pieces.
     """
 
     sha256: Sha256
     size: int
     parts: tuple[Part, ...] = ()
+    pieces: tuple[Piece, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.pieces and sum(piece.size for piece in self.pieces) != self.size:
+            raise ValueError("its pieces do not add up to its size")
+        for piece in self.pieces:
+            if piece.holds == "slice" and {"", "..", "."} & set(piece.file.split("/")):
+                raise ValueError(f"{piece.file!r} is not a path inside an environment")
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """An artifact whose pieces are in the cache, and have yet to be joined.
+
+    `check` is given the joined file, and raises BuildError if that does not work.
+    """
+
+    contents: Contents
+    pieces: list[Piece]
+    check: Callable[[Path], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -114,10 +153,13 @@ class Artifact:
     Attributes:
         path: The file's path. For an artifact at a site, it is a path on that site.
         manifest: What the file holds, with its size and hash.
+        store: The folder that has its pieces in place of a file at `path`. It is None for every
+            artifact that the API returns.
     """
 
     path: Path
     manifest: Manifest
+    store: Path | None = None
 
     def copy_to(self, target: Path, cache: Path) -> Artifact:
         """Copies the file and its manifest. A file that is already identical is left as it is.
@@ -142,17 +184,46 @@ class Artifact:
         return Artifact(target, self.manifest)
 
     def _copy_checked(self, target: Path) -> None:
-        digest = hashlib.sha256()
-        with (
-            step(f"Copying {self.path.name} to {target.parent}", self.manifest.size) as advance,
-            self.path.open("rb") as source,
-            target.open("wb") as copy,
-        ):
-            while chunk := source.read(CHUNK):
-                digest.update(chunk)
-                advance(copy.write(chunk))
-        if digest.hexdigest() != self.manifest.sha256:
+        with step(f"Copying {self.path.name} to {target.parent}", self.manifest.size) as advance:
+            sha256 = concatenate(spans_of(self), target, advance)
+        if sha256 != self.manifest.sha256:
             raise ArtifactError(f"{self.path} changed while it was being copied")
+
+
+def spans_of(artifact: Artifact) -> list[Span]:
+    """Returns where the bytes of each piece are. An artifact without pieces has one span."""
+    manifest = artifact.manifest
+    if artifact.store:
+        return spans_in_store(manifest.pieces, artifact.store)
+    return spans_in_file(manifest.pieces, artifact.path) or [Span(artifact.path, 0, manifest.size)]
+
+
+def at_site(manifest: Manifest, root: Path) -> Artifact:
+    """Returns where the site folder `root` keeps an artifact: in pieces, if it has any."""
+    store = root / FOLDER if manifest.pieces else None
+    return Artifact(root / "artifacts" / manifest.sha256, manifest, store)
+
+
+def copy_into(artifact: Artifact, root: Path, cache: Path) -> Artifact:
+    """Copies what a site folder on this machine lacks of an artifact, and returns that copy."""
+    copy = at_site(artifact.manifest, root)
+    if not copy.store:
+        return artifact.copy_to(copy.path, cache)
+    write_json(manifest_path(copy.path), copy.manifest)  # first, so that `gc` keeps its pieces
+    store = PieceStore(copy.store, cache)
+    spans = dict(zip(artifact.manifest.pieces, spans_of(artifact), strict=True))
+    missing = [piece for piece in spans if not store.has([piece])]
+    if missing:
+        size = sum(piece.size for piece in missing)
+        with step(f"Copying {artifact.path.name} ({show_size(size)}) to {root}", size) as advance:
+
+            def add(piece: Piece) -> None:
+                if store.add_span(spans[piece]).sha256 != piece.sha256:
+                    raise ArtifactError(f"{artifact.path} changed while it was being copied")
+                advance(piece.size)
+
+            map_in_threads(add, missing)
+    return copy
 
 
 def unpacker_frame(tar: bytes) -> bytes:

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from launcher.build import builder
-from launcher.build.artifact import Artifact
+from launcher.build.artifact import Artifact, copy_into
 from launcher.build.foreign.conversion import sif_of
 from launcher.build.lock.lockfile import Lock
 from launcher.build.spec.environment import Kind, Line, Selection, Spec
@@ -33,7 +33,7 @@ class Places(msgspec.Struct, frozen=True):
     """The paths to use on the login node."""
 
     cache: str
-    artifacts: str  # the folder for the result, which is named after its SHA-256
+    root: str  # the site's folder, which gets the result
     receipt: str  # the file for the result's manifest, which is written last
 
 
@@ -78,7 +78,7 @@ def main() -> None:
     try:
         places = order.places
         built = _build(order, folder) if isinstance(order, BuildOrder) else _convert(order)
-        built.copy_to(Path(places.artifacts, built.manifest.sha256), Path(places.cache))
+        copy_into(built, Path(places.root), Path(places.cache))
         write_json(Path(places.receipt), built.manifest)
     except LauncherError as error:
         offline = isinstance(error, IndexUnreachableError) or bool(
@@ -110,7 +110,7 @@ def _build(order: BuildOrder, folder: Path) -> Artifact:
     )
     if not (cache / "builds" / builder.build_key(spec, order.lock)).exists():
         _require_index(spec, order.lock, cache)
-    return builder.build(spec, order.lock, cache, order.format)
+    return builder.build_in_pieces(spec, order.lock, cache, order.format)
 
 
 def _require_index(spec: Spec, lock: Lock, cache: Path) -> None:

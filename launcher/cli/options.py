@@ -54,6 +54,10 @@ def setenv_option(meaning: str) -> Decorator:
 
 
 def _flag(name: str, option: Option, text: str) -> Decorator:
+    if not option.metavar:
+        return topic_option(
+            option.topic, *option.flags, name, flag_value=True, default=None, help=text
+        )
     kind: click.ParamType[Any] = click.INT if option.limits else click.STRING
     if option.choices:
         kind = click.Choice(option.choices, case_sensitive=False)

@@ -81,6 +81,7 @@ class DoctorOptions(LookupOptions, _SourceOptions, _FormatOptions, total=False):
 
 
 class UpOptions(DoctorOptions, _BuilderOptions, total=False):
+    snapshot: bool | None
     idle_timeout: str | None
     max_restarts: int | None
     warn_before: str | None

@@ -43,7 +43,7 @@ class Option:
     """What the command line, the API's documentation and the settings know of one option."""
 
     topic: str
-    metavar: str  # empty if its only flag is --no-NAME
+    metavar: str  # empty for a switch
     help: str
     default: str = ""  # in words, because most defaults depend on the site
     flags: tuple[str, ...] = ()  # if not --NAME alone
@@ -280,6 +280,17 @@ class Options(msgspec.Struct, frozen=True):
         ),
     ] = None
 
+    snapshot: Annotated[
+        bool | None,
+        Option(
+            DATA,
+            "",
+            "Run from a copy of the working folder, so that later edits do not reach the job.",
+            default="only where the nodes cannot see the folder",
+            flags=("--snapshot",),
+            negation="Run in the working folder itself, if the nodes can see it.",
+        ),
+    ] = None
     storage: Annotated[
         str | None,
         Option(

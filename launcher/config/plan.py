@@ -132,6 +132,24 @@ class Mount(msgspec.Struct, frozen=True):
     read_only: bool
 
 
+class LiveLayout(msgspec.Struct, frozen=True):
+    """What it takes to run a project from its folder."""
+
+    roots: tuple[str, ...]  # the subfolders for sys.path
+    marker: str  # one file of its code, which shows that a folder holds the project
+    files: dict[str, str]  # its metadata, and the modules that its build writes
+    scripts: dict[str, str]  # its commands, each as MODULE:FUNCTION
+
+
+class PlannedProject(msgspec.Struct, frozen=True):
+    """A project of the user's own. It is built into the artifact unless it is `live`."""
+
+    name: str
+    folder: str  # on the machine that started the cluster
+    relative: str  # to the working folder
+    live: LiveLayout | None = None
+
+
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
     """Times are in seconds, and 0 means that there is no such limit."""
 
@@ -154,6 +172,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     lost_timeout: int
     snapshot: bool = False  # whether the working folder is a copy, inside the cluster's folder
     variables: dict[str, str] = {}  # the site's environment variables; the user's override them
+    projects: tuple[PlannedProject, ...] = ()
     workspace: WorkspaceRules | None = None
     node_ssh: bool = False
     node_domain: str = ""
@@ -174,9 +193,13 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     devices_variable: str = ""
     step_variables: str = ""
 
+    @property
+    def created_at(self) -> float:
+        return datetime.fromisoformat(self.created).timestamp()
+
     def age(self) -> float:
         """The seconds since the plan was made."""
-        return time.time() - datetime.fromisoformat(self.created).timestamp()
+        return time.time() - self.created_at
 
 
 def now() -> str:

@@ -15,6 +15,7 @@ from launcher.build.artifact import (
     check_against,
     manifest_path,
 )
+from launcher.build.build_cache import path_of
 from launcher.build.formats import sif_format
 from launcher.build.lock.locking import checked_lock
 from launcher.build.spec.environment import Spec
@@ -102,9 +103,8 @@ def _from_spec(source: Source, spec: Spec) -> Environment:
         return Environment(spec.name, format, status, fix=error.hint)
     source.needs.check_versions(spec.name, lock.ray, lock.cuda)
     source.check_glibc(format, lock.glibc)
-    folder = cache_for(request) / "builds" / builder.build_key(spec, lock)
-    built = folder / (spec.name + SUFFIXES[format])
-    manifest = _read_manifest(HERE, built) if built.exists() else None
+    built = path_of(builder.build_key(spec, lock), spec.name, format, cache_for(request))
+    manifest = _read_manifest(HERE, built)
     if manifest:
         return _from_manifest(spec.name, manifest, "is built")
     status = f"is locked; {builder_name} will build it"

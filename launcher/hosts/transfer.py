@@ -7,7 +7,7 @@ import io
 import secrets
 import tarfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from launcher.hosts import Host
 from launcher.util import paths
 from launcher.util.files import atomic_path, write_file
 from launcher.util.hashing import sha256_of
+from launcher.util.pieces import Span, read_spans, within
 from launcher.util.progress import log, step
 from launcher.util.units import MIB, show_size
 
@@ -25,8 +26,11 @@ _ALREADY_EXISTS = 17  # an exit code of install.sh
 _PUT = 'dd of="$1" bs=1M seek="$2" oflag=seek_bytes conv=notrunc status=none'
 _BEGIN = """mkdir -p "${1%/*}"; find "${1%/*}" -name '.*.upload' -mtime +7 -delete || true
 stat -c %s "$1" 2>/dev/null || true"""
-_FINISH = """[ -e "$1" ] || exit 0
-if [ "$(sha256sum <"$1")" != "$3  -" ]; then rm -f "$1"
+# OpenSSL uses the processor's SHA instructions, and coreutils mostly does not.
+HASH_INPUT = """if openssl dgst -sha256 -r </dev/null &>/dev/null
+then openssl dgst -sha256 -r; else sha256sum; fi"""
+_FINISH = f"""[ -e "$1" ] || exit 0
+if [[ $({HASH_INPUT} <"$1") != "$3 "* ]]; then rm -f "$1"
 elif mv -f "$1" "$2"; then echo whole; fi"""
 
 
@@ -37,37 +41,45 @@ def upload(host: Host, path: Path, target: Path, cache: Path, what: str = "") ->
     hash twice.
     """
     sha256 = sha256_of(path, cache)
-    size = path.stat().st_size
     partial = target.with_name(f".{target.name}.upload")
     for _ in range(2):  # a resumed upload may turn out to be damaged
         if sha256_at(host, target, cache) == sha256:
             return
-        offset = min(int(host.check_output(_BEGIN, partial) or 0), size)
-        if offset:
-            log.info("Resuming after the %s that %s has", show_size(offset), host.ssh)
-        label = f"Uploading {what or path.name} ({show_size(size)}) to {host.ssh}"
-        with step(label, size) as advance, path.open("rb") as file:
-            advance(file.seek(offset))
-            sizer = _ChunkSizer()
-            while chunk := file.read(sizer.next_size()):
-                host.check_output(_PUT, partial, offset, data=chunk)
-                offset += len(chunk)
-                advance(len(chunk))
-            if host.check_output(_FINISH, partial, target, sha256):
-                _remember(_cache_entry(host, target, cache), sha256)
+        put(host, [Span.whole(path)], partial, what or path.name)
+        if host.check_output(_FINISH, partial, target, sha256):
+            _remember(_cache_entry(host, target, cache), sha256)
     if sha256_at(host, target, cache) != sha256:
         raise ArtifactError(f"{path} arrives at {host.ssh} with other bytes, twice in a row")
 
 
-def download(host: Host, path: Path, size: int, target: Path) -> None:
-    """Copies the file at `path` on the host to `target` on this machine."""
+def put(host: Host, spans: Sequence[Span], partial: Path, what: str) -> None:
+    """Writes the spans to the file `partial` on the host, after what that holds already."""
+    size = sum(span.size for span in spans)
+    offset = min(int(host.check_output(_BEGIN, partial) or 0), size)
+    if offset:
+        log.info("Resuming after the %s that %s has", show_size(offset), host.ssh)
+    with step(f"Uploading {what} ({show_size(size)}) to {host.ssh}", size) as advance:
+        advance(offset)
+        sizer = _ChunkSizer()
+        while chunk := b"".join(read_spans(within(spans, offset, sizer.next_size()))):
+            host.check_output(_PUT, partial, offset, data=chunk)
+            offset += len(chunk)
+            advance(len(chunk))
+
+
+def download(host: Host, spans: Sequence[Span], target: Path) -> None:
+    """Copies spans of the host's files to the one file `target` on this machine."""
+    size = sum(span.size for span in spans)
     with (
         step(f"Downloading {target.name} from {host.ssh}", size) as advance,
         atomic_path(target) as partial,
         partial.open("wb") as file,
     ):
         sizer = _ChunkSizer()
-        while chunk := host.read_from(path, file.tell(), sizer.next_size()):
+        while span := next(within(spans, file.tell(), sizer.next_size()), None):
+            chunk = host.read_from(*span)
+            if not chunk:
+                raise ArtifactError(f"{span.path} on {host.ssh} is missing or cut off")
             advance(file.write(chunk))
 
 
@@ -83,7 +95,7 @@ def sha256_at(host: Host, path: Path, cache: Path) -> str | None:
         return entry.read_text()
     is_named_by_hash = len(path.name) == 64
     with step(f"Checking {'the copy' if is_named_by_hash else path.name} on {host.ssh}"):
-        sha256 = host.check_output('sha256sum <"$1"', path).decode()[:64]
+        sha256 = host.check_output(f'{HASH_INPUT} <"$1"', path).decode()[:64]
     _remember(entry, sha256)
     return sha256
 
@@ -97,9 +109,9 @@ def install(
 ) -> bool:
     """Creates the private folder `target` with `files` in it, atomically.
 
-    `artifact` and `snapshot` are paths on the host. The artifact's unpacker is copied into the
-    folder, and the snapshot is unpacked as `workdir`. Returns False if another caller created the
-    folder first.
+    `artifact` and `snapshot` are paths on the host. The unpacker at the start of `artifact` is
+    copied into the folder. `snapshot` lists the pieces of an archive, which is unpacked as
+    `workdir`. Returns False if another caller created the folder first.
     """
     token = secrets.token_hex(16)
     script = (paths.shipped("scripts") / "install.sh").read_text()

@@ -70,6 +70,7 @@ class Jobs:
         offline: bool = False,
         check_alive: Callable[[], None] = lambda: None,
         on_close: Callable[[], None] = lambda: None,
+        variables_for: Callable[[Path | None], dict[str, str]] = lambda _: {},
     ) -> None:
         """Wraps a dashboard's endpoint.
 
@@ -78,10 +79,13 @@ class Jobs:
             offline: Whether the nodes have no internet, in which case `pip` is refused.
             check_alive: Called when the connection breaks. It raises if the cluster has ended.
             on_close: Called by `close`, for example to close a tunnel.
+            variables_for: Gives the environment variables that the cluster needs a job to have,
+                for the local folder that is submitted with it.
         """
         self._endpoint = endpoint
         self._offline = offline
         self._on_close = on_close
+        self._variables_for = variables_for
         endpoint.retrying.on_break = check_alive
 
     def submit(
@@ -137,6 +141,8 @@ class Jobs:
         if self._exists(job, entrypoint):
             log.info("Job %s exists already, so this attaches to it", job)
             return job
+        if needed := self._variables_for(local_folder):
+            environment["env_vars"] = needed | environment.get("env_vars", {})
         if local_folder:
             environment["working_dir"] = self._upload(local_folder)
         body = {"entrypoint": entrypoint, "submission_id": job, "runtime_env": environment}

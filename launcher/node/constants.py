@@ -13,6 +13,8 @@ RAY_NEEDS = HEAD_OVERHEAD + 512 * MIB
 # With statistics off, Ray still reports that they are off, so the URL has no host.
 # Images carry these too: a change means raising RECIPE in build/builder.py.
 NO_USAGE_REPORT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "nowhere:"}
+# Names the folder that makes editable projects importable; see projects.py.
+PROJECTS_VARIABLE = "LAUNCHER_PROJECTS"
 # An image sets this variable if PYTHONPATH is its own, and not the caller's.
 KEEP_PYTHONPATH = "LAUNCHER_KEEP_PYTHONPATH"
 # The reason that a node gives for leaving when `scale` has removed it.

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from . import network, variables
+from . import network, projects, variables
 from .attempt import Attempt, load
 from .constants import (
     HEAD_OVERHEAD,
@@ -125,6 +125,9 @@ class NodeContext:
         env.update(self._variables_of_this_node())
         variables.keep_one_gpu_variable(env, plan["devices_variable"])
         env = variables.combine(defaults, plan["variables"], env, setenv, own=self._own_variables())
+        env.update(
+            projects.install(plan["projects"], plan["workdir"], self.temp_dir / "projects", env)
+        )
         env.update(variables.proxy_exceptions(env, network.local_names()))
         variables.record_additions(env, setenv)
         return env

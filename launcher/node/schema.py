@@ -24,6 +24,19 @@ class Resources(NodeSize):
     head: NodeSize | None  # if it differs from the workers
 
 
+class LiveLayout(TypedDict):
+    roots: list[str]
+    marker: str
+    files: dict[str, str]
+    scripts: dict[str, str]
+
+
+class Project(TypedDict):
+    name: str
+    relative: str
+    live: LiveLayout | None
+
+
 class Plan(TypedDict):
     """The keys of plan.json that the agent reads. launcher/config/plan.py defines them all."""
 
@@ -39,6 +52,7 @@ class Plan(TypedDict):
     lost_timeout: int
     snapshot: bool
     variables: dict[str, str]
+    projects: list[Project]
     storage: str
     idle_timeout: int
     lease: int

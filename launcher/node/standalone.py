@@ -10,7 +10,7 @@ import sys
 from contextlib import closing, suppress
 from pathlib import Path
 
-from . import network, variables
+from . import network, projects, variables
 from .attempt import load, publish
 from .commands import launch_error
 from .constants import NO_USAGE_REPORT
@@ -24,8 +24,10 @@ def run() -> None:
     file.unlink()  # it holds the values of --setenv
     setenv = request["environment"]
     os.chdir(request["workdir"])
-    env = variables.inherited(Path(os.environ["LAUNCHER_NODE_DIR"], "bin"), setenv, _warn)
+    own = Path(os.environ["LAUNCHER_NODE_DIR"])
+    env = variables.inherited(own / "bin", setenv, _warn)
     env = {**request["defaults"], **env, **setenv, **NO_USAGE_REPORT}
+    env.update(projects.install(request["projects"], request["workdir"], own / "projects", env))
     for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
     try:

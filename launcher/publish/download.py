@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote, unquote, urlsplit, urlunsplit
 
+import msgspec
 import requests
 
 from launcher.build.artifact import MANIFEST_VERSION, Artifact, Manifest, Part, manifest_path
@@ -69,7 +70,7 @@ def fetch(url: str, cache: Path) -> Artifact:
     except requests.RequestException as error:
         raise ArtifactError(f"cannot fetch {shown}", detail=cause_of(error)) from None
     if manifest:
-        write_json(manifest_path(path), manifest.stamped(manifest.sha256, manifest.size))
+        write_json(manifest_path(path), msgspec.structs.replace(manifest, parts=()))
     return open_artifact(path, cache)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from pathlib import Path
@@ -12,13 +13,17 @@ from launcher.build.artifact import (
     Artifact,
     Contents,
     Manifest,
+    at_site,
     check_against,
+    copy_into,
     manifest_path,
+    spans_of,
 )
 from launcher.build.formats import inspect, inspect_pack, sif_format
 from launcher.build.formats.tarball import in_pages
 from launcher.errors import ArtifactError
 from launcher.hosts import Host, transfer
+from launcher.hosts.piece_upload import RemoteFile
 from launcher.sites import Site
 from launcher.util import paths
 from launcher.util.files import encode_json, parse_versioned, read_versioned, write_json
@@ -40,12 +45,48 @@ def copy_to_site(artifact: Artifact, host: Host, root: Path, cache: Path) -> Art
 
     The nodes read this copy, so rebuilding or moving the original does not affect a queued job.
     """
-    target = root / "artifacts" / artifact.manifest.sha256
     if not host.ssh:
-        return artifact.copy_to(target, cache)
-    transfer.upload(host, artifact.path, target, cache)
-    host.write(manifest_path(target), encode_json(artifact.manifest))
-    return Artifact(target, artifact.manifest)
+        return copy_into(artifact, root, cache)
+    copy = at_site(artifact.manifest, root)
+    if copy.store:
+        _mark_as_used(copy, host)
+        _in_pieces(copy, host, cache).upload(spans_of(artifact), artifact.path.name)
+    else:
+        transfer.upload(host, artifact.path, copy.path, cache)
+        _mark_as_used(copy, host)
+    return copy
+
+
+def as_whole_file(copy: Artifact, host: Host, cache: Path) -> Path:
+    """Joins a site's copy of an artifact, if that is in pieces, and returns the file's path."""
+    if copy.store and transfer.sha256_at(host, copy.path, cache) != copy.manifest.sha256:
+        _in_pieces(copy, host, cache).join_into(copy.path)
+    return copy.path
+
+
+def is_intact(copy: Artifact, host: Host, cache: Path) -> bool:
+    """Returns whether a site has the right bytes for an artifact."""
+    if not copy.store:
+        return transfer.sha256_at(host, copy.path, cache) == copy.manifest.sha256
+    _mark_as_used(copy, host)
+    return _in_pieces(copy, host, cache).is_whole()
+
+
+def was_cleared(copy: Artifact, host: Host) -> bool:
+    """Returns whether `gc` has taken an artifact from the site."""
+    file = manifest_path(copy.path) if copy.store else copy.path
+    return not host.glob(file.parent, glob.escape(file.name))
+
+
+def _mark_as_used(copy: Artifact, host: Host) -> None:
+    """Writes the manifest. `gc` keeps the pieces that one names, so it goes before they do."""
+    host.check_output('mkdir -p "$1"', copy.path.parent)
+    host.write(manifest_path(copy.path), encode_json(copy.manifest))
+
+
+def _in_pieces(copy: Artifact, host: Host, cache: Path) -> RemoteFile:
+    assert copy.store
+    return RemoteFile(host, copy.store, copy.manifest.pieces, copy.manifest.sha256, cache)
 
 
 def open_at_site(host: Host, path: Path, cache: Path) -> Artifact:

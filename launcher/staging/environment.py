@@ -32,6 +32,7 @@ from launcher.staging.artifacts import (
     inspect_sif_at_site,
     open_at_site,
 )
+from launcher.staging.projects import Projects
 from launcher.staging.site_folder import IN_PLACE, cache_for
 from launcher.util import paths
 from launcher.util.progress import log
@@ -173,13 +174,18 @@ class Source:
     def _given(self) -> str:
         return self.request.options.artifact or ""
 
-    def at_site(self, root: Path) -> Artifact:
+    def at_site(self, root: Path, projects: Projects) -> Artifact:
         """Returns the artifact at the site, after any locking, building and copying it needs."""
+        if self.spec:
+            return self._build_for_site(self.spec, root, cache_for(self.request), projects)
+        artifact = self._ready_made_at_site(root)
+        projects.compare_with(artifact.manifest, self.name)
+        return artifact
+
+    def _ready_made_at_site(self, root: Path) -> Artifact:
         request = self.request
         host = request.host
         cache = cache_for(request)
-        if self.spec:
-            return self._build_for_site(self.spec, root, cache)
         if request.options.image:
             return self._convert_for_site(request.options.image, root, cache)
         in_place = self._given.startswith(IN_PLACE)
@@ -214,18 +220,19 @@ class Source:
                 f"`launcher lock --upgrade --site {site.name}`",
             )
 
-    def _build_for_site(self, spec: Spec, root: Path, cache: Path) -> Artifact:
+    def _build_for_site(self, spec: Spec, root: Path, cache: Path, projects: Projects) -> Artifact:
         on_site = builds_on_site(self.request)
         format = self._format()
         self.needs.check_format(format)
         lock = ensure_lock(spec, cache)
         self.needs.check_versions(spec.name, lock.ray, lock.cuda)
         self.check_glibc(format, lock.glibc)
+        lock = projects.without_live(spec, lock, cache)
         if on_site:
             from launcher.staging.remote_build import build_on_site
 
             return build_on_site(self.request, root, spec, lock, format, cache)
-        return self._send(builder.build(spec, lock, cache, format), root, cache)
+        return self._send(builder.build_in_pieces(spec, lock, cache, format), root, cache)
 
     def _convert_for_site(self, name: str, root: Path, cache: Path) -> Artifact:
         """Pulls an image here, where the user's registry login is, and makes a SIF of it."""

@@ -15,6 +15,7 @@ from pathlib import Path
 from launcher.build.artifact import Artifact
 from launcher.config.capabilities import Capabilities
 from launcher.config.request import Request
+from launcher.staging.batches import batch_settings
 from launcher.util import paths
 
 ShellValue = str | int | Path | Sequence[str]
@@ -27,6 +28,7 @@ def runtime_files(request: Request, artifact: Artifact, **settings: ShellValue) 
     staged_size = manifest.size if manifest.format == "sif" else manifest.unpacked_size
     text = shell_settings(
         artifact=artifact.path,
+        piece_store=artifact.store or "",
         sha256=manifest.sha256,
         compression=manifest.compression,
         format=manifest.format,
@@ -35,6 +37,7 @@ def runtime_files(request: Request, artifact: Artifact, **settings: ShellValue) 
         binds=site.binds,
         ramdisk=site.ramdisk,
         disk=site.disk,
+        **batch_settings(manifest),
         **settings,
     )
     files = {**scripts(request.caps), "agent.pyz": agent(), "node.env": os.fsencode(text)}

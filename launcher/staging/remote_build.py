@@ -11,7 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from launcher.build import builder, remote_bundle
-from launcher.build.artifact import MANIFEST_VERSION, SUFFIXES, Artifact, Manifest, manifest_path
+from launcher.build.artifact import (
+    MANIFEST_VERSION,
+    SUFFIXES,
+    Artifact,
+    Manifest,
+    at_site,
+    manifest_path,
+    spans_of,
+)
 from launcher.build.foreign.base import Base
 from launcher.build.foreign.conversion import conversion_key
 from launcher.build.formats.inspect import open_artifact
@@ -24,6 +32,7 @@ from launcher.config.request import Request
 from launcher.errors import BuildError
 from launcher.hosts import Host, transfer
 from launcher.oci.image import PulledImage, blob_path
+from launcher.staging.artifacts import is_intact
 from launcher.staging.site_folder import SiteFolder
 from launcher.util import paths
 from launcher.util.files import encode_json, parse_versioned, write_json
@@ -47,6 +56,7 @@ def build_on_site(
     The path of the result is on the site's host. Raises BuildError if the build fails.
     """
     host = request.host
+    lock = builder.with_project_files(spec, lock)
 
     def prepare(places: Places, folder: Path) -> BuildOrder:
         _send_wheels(host, spec, lock, folder / WHEELS, cache)
@@ -111,7 +121,7 @@ def _have_built(
     in_scratch = not root.is_relative_to(paths.state_dir(host.environ))
     places = Places(
         cache=str(paths.cache_dir(root if in_scratch else None, host.environ)),
-        artifacts=str(root / "artifacts"),
+        root=str(root),
         receipt=str(receipt),
     )
     folder = receipt.parent / f"order-{secrets.token_hex(8)}"
@@ -140,7 +150,7 @@ def build_and_fetch(
     cache = folder.cache()
     built = build_on_site(request, folder.make(), spec, lock, format, cache)
     if not (target.exists() and sha256_of(target, cache) == built.manifest.sha256):
-        transfer.download(request.host, built.path, built.manifest.size, target)
+        transfer.download(request.host, spans_of(built), target)
     write_json(manifest_path(target), built.manifest)
     return open_artifact(target, cache)
 
@@ -205,9 +215,8 @@ def _built_artifact(host: Host, receipt: Path, root: Path, cache: Path) -> Artif
     if not text:
         return None
     manifest = parse_versioned(text, str(receipt), Manifest, MANIFEST_VERSION)
-    path = root / "artifacts" / manifest.sha256
-    is_intact = transfer.sha256_at(host, path, cache) == manifest.sha256
-    return Artifact(path, manifest) if is_intact else None
+    built = at_site(manifest, root)
+    return built if is_intact(built, host, cache) else None
 
 
 def _send_python(host: Host, home: Path, cache: Path) -> Path:

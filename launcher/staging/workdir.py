@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from launcher.config.command import require_script, script_of
 from launcher.errors import ConfigError
 from launcher.hosts import Host
 from launcher.staging.environment import Source, site_path
+from launcher.staging.projects import Projects
 from launcher.staging.site_folder import IN_PLACE
 
 if TYPE_CHECKING:
@@ -27,12 +28,14 @@ class Workdir:
         host: The host that runs the site's commands.
         snapshot: The files to copy to the site, or None if the folder is used in place.
         script: For site:PATH, the command's script, which `in_place` checks for.
+        projects: The user's own projects, of which the editable ones may run from this folder.
     """
 
     given: str
     host: Host
     snapshot: Snapshot | None
     script: str = ""
+    projects: Projects = field(default_factory=Projects)
 
     @classmethod
     def of(
@@ -42,19 +45,26 @@ class Workdir:
         text = str(given or ".")
         request = source.request
         is_remote = request.host.ssh or not request.caps.shared_files
+        wants_copy = request.options.snapshot
         if is_remote and text.startswith(IN_PLACE):
+            if wants_copy and "snapshot" in request.explicit_options:
+                message = (
+                    "--snapshot copies a folder of this machine, and --workdir names the site's"
+                )
+                raise ConfigError(message, hint="leave out one of them")
             return cls(text, request.host, None, script_of(command))
         if not (folder := site_path(text)).is_dir():
             raise ConfigError(f"there is no working folder {folder}")
         require_script(command, folder, dry_run)
-        if not is_remote:
-            return cls(str(folder), request.host, None)
+        if not is_remote and not wants_copy:
+            return cls(str(folder), request.host, None, projects=Projects(folder))
         from launcher.staging.snapshot import Snapshot
 
         limit = request.site.snapshot_bytes
         snapshot = Snapshot(folder, limit, source.own_files)
-        _require_sent(script_of(command), folder, snapshot.names())
-        return cls(text, request.host, snapshot)
+        names = snapshot.names()
+        _require_sent(script_of(command), folder, names)
+        return cls(text, request.host, snapshot, projects=Projects(folder, frozenset(names)))
 
     def in_place(self) -> Path | None:
         """Returns the folder's path at the site, or None if a copy is sent instead.
@@ -74,7 +84,7 @@ class Workdir:
         return folder
 
     def send(self, root: Path) -> Path | None:
-        """Uploads the copy, if one is needed, and returns the archive's path at the site."""
+        """Uploads the copy, if one is needed, and returns the path of its list of pieces."""
         return self.snapshot.send(self.host, root) if self.snapshot else None
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import os
 from collections.abc import Callable, Mapping
 
@@ -11,7 +10,7 @@ from msgspec.structs import replace
 from launcher.backends.base import NameCheck
 from launcher.backends.batch.scheduler import Scheduler
 from launcher.backends.batch.submission import identity_of
-from launcher.build.artifact import Artifact
+from launcher.build.artifact import Artifact, spans_of
 from launcher.config.plan import now
 from launcher.config.platform import ACCELERATORS
 from launcher.errors import ClusterError
@@ -20,6 +19,7 @@ from launcher.node.attempt import RESERVE
 from launcher.node.constants import RAY_NEEDS, SMALLEST_STORE
 from launcher.sites import Site
 from launcher.staging import env_defaults, node_bundle
+from launcher.staging.artifacts import was_cleared
 from launcher.staging.draft import Draft
 from launcher.staging.site_folder import SiteFolder
 from launcher.state.folder_store import FolderStore, next_cluster_folder, stores_in
@@ -43,7 +43,8 @@ def create_folder(
     root = SiteRoot(host, site_folder.make(draft.plan.resources.time))
     require_free_name(stores_in(root, name))
     draft.storage.check()
-    artifact = draft.source.at_site(root.path)
+    projects = draft.workdir.projects
+    artifact = draft.source.at_site(root.path, projects)
     snapshot = draft.workdir.send(root.path)
     folder = next_cluster_folder(root, name)
     require_free_name(stores_in(root, name))  # again, as a build takes a while
@@ -56,6 +57,7 @@ def create_folder(
         python=artifact.manifest.python,
         workdir=str(workdir_in_place or FolderStore(folder).working_copy),
         snapshot=bool(snapshot),
+        projects=projects.planned,
         variables=env_defaults.defaults(site, host, root.path, draft.variables, on_node=True),
         workspace=site_folder.rules if site_folder.in_workspace else None,
     )
@@ -78,10 +80,11 @@ def create_folder(
             files[str(log.relative_to(folder))] = b""
 
     # Making the folder is what takes the name: of two who try at once, one fails.
-    if not transfer.install(host, folder, files, artifact.path, snapshot):
+    if not transfer.install(host, folder, files, spans_of(artifact)[0].path, snapshot):
         raise ClusterError(f"another `up` has just taken the name {name}")
-    if not host.glob(artifact.path.parent, glob.escape(artifact.path.name)):
-        draft.source.at_site(root.path)  # `gc` removed it just before the folder could protect it
+    if was_cleared(artifact, host):
+        # `gc` removed it just before the folder could protect it.
+        draft.source.at_site(root.path, projects)
     return store
 
 
@@ -92,12 +95,13 @@ def _runtime_files(
     mounts = []
     for mount in plan.mounts:
         mounts += [mount.source, mount.target, "ro" if mount.read_only else ""]
+    shared = [str(store.folder), plan.workdir, plan.variables["LAUNCHER_DATA_DIR"]]
     return node_bundle.runtime_files(
         draft.request,
         artifact,
         gpus=plan.resources.gpus,
         gpu_flag=ACCELERATORS[plan.resources.gpu_vendor].apptainer_flag,
-        shared=(str(store.folder), plan.workdir, plan.variables["LAUNCHER_DATA_DIR"]),
+        shared=[*shared, *draft.workdir.projects.live_folders],
         mounts=mounts,
         memory_kb=plan.resources.memory // 1024,
         ray_needs_kb=RAY_NEEDS // 1024,

@@ -106,7 +106,7 @@ def create_store(draft: Draft, require_free_name: NameCheck) -> ConfigMapStore:
     draft.storage.check()
 
     workdir = _packed_workdir(draft)
-    pod_image = image.pushed_image(draft.source, user.server)
+    pod_image = image.pushed_image(draft.source, user.server, draft.workdir.projects)
     plan = _complete_plan(draft, replace(placement, image=pod_image.name), queue)
     inputs = dataclasses.replace(
         _pod_inputs(draft, plan, workdir),
@@ -165,6 +165,7 @@ def _complete_plan(draft: Draft, placement: Placement, queue: str) -> Plan:
         workdir=workdir,
         snapshot=bool(draft.workdir.snapshot),
         variables=variables,
+        projects=draft.workdir.projects.planned,
     )
     return placed(plan, placement)
 

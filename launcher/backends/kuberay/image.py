@@ -20,6 +20,7 @@ from launcher.oci.image import RunSettings
 from launcher.oci.reference import Reference
 from launcher.publish import registry
 from launcher.staging.environment import Source, open_given
+from launcher.staging.projects import Projects
 from launcher.staging.site_folder import cache_for
 from launcher.util.progress import log
 
@@ -48,14 +49,14 @@ def planned_image(source: Source) -> str:
     return f"{_target(source, source.name, 'planned').name}@sha256:..."
 
 
-def pushed_image(source: Source, server: str) -> PodImage:
+def pushed_image(source: Source, server: str, projects: Projects) -> PodImage:
     """Returns the image for the pods, after building and pushing it if --image is not given.
 
     It is pinned by digest where possible, so that every pod runs the same image.
     """
     if source.request.options.image:
         return _given(source, server)
-    artifact = _artifact(source)
+    artifact = _artifact(source, projects)
     target = _target(source, artifact.manifest.name, _tag(artifact.manifest.image_digest or ""))
     pushed = Reference.parse_source(registry.push(artifact.path, target))
     settings = msgspec.convert(OciArchive(artifact.path).config.get("config") or {}, RunSettings)
@@ -102,18 +103,21 @@ def _tag(digest: str) -> str:
     return digest.partition(":")[2][:12]
 
 
-def _artifact(source: Source) -> Artifact:
+def _artifact(source: Source, projects: Projects) -> Artifact:
     if source.spec:
         builder.require_build_host()
         cache = cache_for(source.request)
         lock = ensure_lock(source.spec, cache)
         source.needs.check_versions(source.name, lock.ray, lock.cuda)
-        return builder.build(source.spec, lock, cache, "oci")
+        return builder.build(
+            source.spec, projects.without_live(source.spec, lock, cache), cache, "oci"
+        )
     artifact = open_given(source.request.options.artifact or "", source.request)
     if artifact.manifest.format != "oci":
         hint = "the .oci.tar of the same build, or --image"
         raise ArtifactError(f"pods cannot run {source.name}, which is not an OCI image", hint=hint)
     source.needs.check_versions(source.name, artifact.manifest.ray, artifact.manifest.cuda)
+    projects.compare_with(artifact.manifest, source.name)
     return artifact
 
 

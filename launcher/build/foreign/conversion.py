@@ -11,9 +11,11 @@ from pathlib import Path
 
 from launcher.build import builder, toolbox
 from launcher.build.artifact import Artifact, Contents, Package
+from launcher.build.build_cache import Target, cached
 from launcher.build.foreign.facts import ImageFacts, read_image
 from launcher.build.formats.inspect_pack import require_default_extra
 from launcher.build.formats.sif import write_foreign_sif
+from launcher.build.piece_cache import RECIPE
 from launcher.build.spec.environment import file_safe
 from launcher.errors import ArtifactError
 from launcher.oci.image import PulledImage
@@ -23,7 +25,7 @@ from launcher.version import __version__
 def conversion_key(image: PulledImage) -> str:
     """Returns the cache key of an image's SIF: a hash of everything that affects its bytes."""
     tools = toolbox.recipe("tools")[1].digest
-    inputs = [builder.RECIPE, __version__, tools, image.digest, short_name(image)]
+    inputs = [RECIPE, __version__, tools, image.digest, short_name(image)]
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
 
 
@@ -39,15 +41,16 @@ def sif_of(image: PulledImage, fetch_layers: Callable[[], None] = lambda: None) 
     """
     cache = image.cache
 
-    def convert(targets: dict[str, Path], work: Path) -> None:
+    def convert(targets: dict[str, Target], work: Path) -> None:
         fetch_layers()
         files, facts = read_image(image)
         contents = _contents(image, facts)
-        output = work / targets["sif"].name
+        output = work / targets["sif"].path.name
         written = write_foreign_sif(files, image.settings, contents, output, cache)
-        builder.publish(output, written, targets["sif"], cache)
+        targets["sif"].keep_file(output, written, cache)
 
-    return builder.cached(conversion_key(image), short_name(image), ["sif"], cache, convert)[0]
+    builder.require_build_host()
+    return cached(conversion_key(image), short_name(image), ["sif"], cache, convert)[0]
 
 
 def _contents(image: PulledImage, facts: ImageFacts) -> Contents:

@@ -33,9 +33,13 @@ def check_sif(path: Path, script: str) -> None:
     """Raises BuildError if Ray does not load in a SIF. Without Apptainer, it only logs that."""
     try:
         if run_inside(path, ["sh", "-c", script]) is None:
-            log.info("The SIF was not run: this machine has no Apptainer that can start it")
+            log_unchecked()
     except ArtifactError as error:
         raise BuildError("the SIF failed its check", detail=error.detail) from None
+
+
+def log_unchecked() -> None:
+    log.info("The SIF was not run: this machine has no Apptainer that can start it")
 
 
 def run_inside(path: Path, command: list[str]) -> str | None:

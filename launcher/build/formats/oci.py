@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from launcher.build import toolbox
-from launcher.build.artifact import CONTENTS_NAME, Contents
+from launcher.build.artifact import CONTENTS_NAME, Assembly
 from launcher.build.formats import layers
 from launcher.build.formats.inspect_pack import compression_in
 from launcher.build.formats.rootfs import ACTIVATION, USER_ID, Image
-from launcher.build.formats.tarball import Entries, Tarball, compressing, size_of
+from launcher.build.formats.tarball import Entries, HashingSink, Tarball, padding, piped_into
+from launcher.build.piece_cache import Entry, PieceCache
 from launcher.config.platform import TARGET
 from launcher.oci.image import PulledImage, blob_path
-from launcher.util.files import atomic_path, write_file
-from launcher.util.hashing import remember, sha256_of
+from launcher.util.parallel import map_in_threads
+from launcher.util.pieces import Piece, Span
 from launcher.util.progress import step
 
 _TYPE = "application/vnd.oci.image"
@@ -33,31 +36,24 @@ _DRIVER_FOLDERS = (
 _CREATED = "1980-01-01T00:00:00Z"
 
 
-@dataclass(frozen=True)
-class _Layer:
+class _Layer(msgspec.Struct, frozen=True):
     name: str  # empty for a layer of the base
     diff_id: str  # the SHA-256 of the uncompressed tar file
-    digest: str  # the SHA-256 of the compressed one
-    path: Path
+    blob: Piece
     unpacked_size: int
     compression: str = "gzip"
 
     @property
     def descriptor(self) -> dict[str, object]:
         kind = "layer.v1.tar" if self.compression == "none" else f"layer.v1.tar+{self.compression}"
-        return _descriptor(kind, self.digest, self.path.stat().st_size)
+        return _descriptor(kind, self.blob.sha256, self.blob.size)
 
 
-def write_oci(image: Image, output: Path, cache: Path) -> Contents:
-    """Writes the image to `output`, and returns its contents with the image's digest."""
-    parts = {"system": image.system, **layers.split(image.environment)}
-    if image.base:
-        parts = {name: image.base.own_folders() | entries for name, entries in parts.items()}
-    with step(f"Writing {len(parts)} image layers", sum(map(size_of, parts.values()))) as advance:
-        written = _layers_of(image.base.image) if image.base else []
-        for name, entries in parts.items():
-            written.append(_write_layer(name, entries, cache))
-            advance(size_of(entries))
+def assemble_oci(image: Image, cache: Path) -> Assembly:
+    """Returns the pieces of the archive, and its contents with the image's digest."""
+    pieces = PieceCache(cache)
+    written = _layers_of(image.base.image, pieces) if image.base else []
+    written += _own_layers(image, pieces)
 
     config = _encode(_config(image, written))
     manifest = _encode(
@@ -84,33 +80,64 @@ def write_oci(image: Image, output: Path, cache: Path) -> Contents:
     docker_manifest = {
         "Config": f"blobs/sha256/{_sha256(config)}",
         "RepoTags": [tag],
-        "Layers": [f"blobs/sha256/{layer.digest}" for layer in written],
+        "Layers": [f"blobs/sha256/{layer.blob.sha256}" for layer in written],
     }
-    with output.open("wb") as file:
-        archive = Tarball(file)
-        archive.add_file("oci-layout", _encode({"imageLayoutVersion": "1.0.0"}))
-        archive.add_file("index.json", _encode({"schemaVersion": 2, "manifests": [index_entry]}))
-        archive.add_file("manifest.json", _encode([docker_manifest]))
-        archive.add_file(CONTENTS_NAME, msgspec.json.encode(contents))
-        archive.add_folder("blobs")
-        archive.add_folder("blobs/sha256")
-        for blob in (manifest, config):
-            archive.add_file(f"blobs/sha256/{_sha256(blob)}", blob)
-        for digest, path in {layer.digest: layer.path for layer in written}.items():
-            archive.add(path, f"blobs/sha256/{digest}")
-        archive.finish()
-    return contents
+    text = io.BytesIO()  # what lies between two blobs
+    archive = Tarball(text)
+    archive.add_file("oci-layout", _encode({"imageLayoutVersion": "1.0.0"}))
+    archive.add_file("index.json", _encode({"schemaVersion": 2, "manifests": [index_entry]}))
+    archive.add_file("manifest.json", _encode([docker_manifest]))
+    archive.add_file(CONTENTS_NAME, msgspec.json.encode(contents))
+    archive.add_folder("blobs")
+    archive.add_folder("blobs/sha256")
+    for data in (manifest, config):
+        archive.add_file(f"blobs/sha256/{_sha256(data)}", data)
+    in_order = []
+    for blob in dict.fromkeys(layer.blob for layer in written):
+        archive.begin_file(f"blobs/sha256/{blob.sha256}", blob.size, 0o644)
+        in_order += [pieces.add(text.getvalue()), blob]
+        text.seek(0)
+        text.truncate()
+        archive.write(padding(blob.size))
+    archive.finish()
+    return Assembly(contents, [*in_order, pieces.add(text.getvalue())])
 
 
-def _layers_of(base: PulledImage) -> list[_Layer]:
+def _layers_of(base: PulledImage, pieces: PieceCache) -> list[_Layer]:
     """Returns a base's layers as they are, so that whoever has them need not pull them."""
     found = []
     for layer, diff_id in zip(base.manifest.layers, base.config.rootfs.diff_ids, strict=True):
-        path = blob_path(layer.digest, base.cache)
-        with path.open("rb") as file:
+        span = Span.whole(blob_path(layer.digest, base.cache))
+        blob = Piece(span.path.name, span.size)
+        if not pieces.has([blob]):
+            blob = pieces.add_span(span)
+        with span.path.open("rb") as file:
             compression = compression_in(file.read(8))
-        found.append(_Layer("", diff_id.removeprefix("sha256:"), path.name, path, 0, compression))
+        found.append(_Layer("", diff_id.removeprefix("sha256:"), blob, 0, compression))
     return found
+
+
+def _own_layers(image: Image, pieces: PieceCache) -> list[_Layer]:
+    tools = toolbox.installed("tools", pieces.cache)
+    folders = image.base.own_folders() if image.base else {}
+    split = layers.split(image.packages)
+
+    def cached(name: str, identity: object, entries: Callable[[], Entries]) -> _Layer:
+        inputs = ["oci", tools.name, name, repr(folders), identity]
+        compress = partial(_compress, name, tools / "bin/pigz", pieces)
+        return pieces.entry(inputs, Entry[_Layer], lambda: compress(folders | entries())).facts
+
+    size = sum(package.size for package in image.packages)
+    with step(f"Writing {len(split) + 1} image layers", size) as advance:
+
+        def of_packages(name: str) -> _Layer:
+            identities = [package.identity for package in split[name]]
+            layer = cached(name, identities, lambda: image.entries_of(split[name]))
+            advance(sum(package.size for package in split[name]))
+            return layer
+
+        system = cached("system", image.system.identity, image.system.entries)
+        return [system, *map_in_threads(of_packages, list(split))]
 
 
 def _config(image: Image, written: list[_Layer]) -> dict[str, object]:
@@ -160,43 +187,17 @@ def _own_settings(image: Image) -> dict[str, object]:
     }
 
 
-def _write_layer(name: str, entries: Entries, cache: Path) -> _Layer:
-    """Compresses a layer into the cache, unless an earlier build has done so.
-
-    The cache key is the hash of the uncompressed layer, because hashing is much faster than
-    compressing.
-    """
-    hashing = _HashingSink()
-    measured = Tarball(hashing)
-    measured.add_all(entries)
-    measured.finish()
-    diff_id = hashing.digest.hexdigest()
-
-    tools = toolbox.installed("tools", cache)
-    path = cache / "layers" / tools.name / f"{diff_id}.tar.gz"
-    digest_file = path.with_suffix(".sha256")
-    if not (
-        digest_file.exists() and path.exists() and sha256_of(path, cache) == digest_file.read_text()
-    ):
-        # pigz's output is the same for any number of threads above one.
-        command = [f"{tools}/bin/pigz", "-4", "--no-name", "--no-time", "--processes", "4"]
-        with atomic_path(path) as partial:
-            with partial.open("wb") as file, compressing(command, path, file) as tarball:
-                tarball.add_all(entries)
-            digest = sha256_of(partial)
-        remember(path, digest, cache)
-        write_file(digest_file, digest.encode())
-    return _Layer(name, diff_id, digest_file.read_text(), path, measured.unpacked_size)
-
-
-class _HashingSink:
-    """A stream that hashes what is written to it, and keeps nothing else."""
-
-    def __init__(self) -> None:
-        self.digest = hashlib.sha256()
-
-    def write(self, data: bytes, /) -> None:
-        self.digest.update(data)
+def _compress(name: str, pigz: Path, pieces: PieceCache, entries: Entries) -> Entry[_Layer]:
+    # pigz's output is the same for any number of threads above one.
+    command: list[str | Path] = [pigz, "-4", "--no-name", "--no-time", "--processes", "4"]
+    with pieces.draft() as draft:
+        with draft.open("wb") as file, piped_into(command, draft, file) as compressor:
+            uncompressed = HashingSink(compressor)
+            tarball = Tarball(uncompressed)
+            tarball.add_all(entries)
+            tarball.finish()
+        blob = pieces.keep(draft)
+    return Entry([blob], _Layer(name, uncompressed.sha256, blob, tarball.unpacked_size))
 
 
 def _descriptor(kind: str, digest: str, size: int) -> dict[str, object]:

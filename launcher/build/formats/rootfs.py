@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +13,10 @@ from launcher.build.artifact import Contents
 from launcher.build.conda import solve as conda
 from launcher.build.foreign.base import Base
 from launcher.build.formats.tarball import Entries, Folder, Link, Text
+from launcher.build.lock.lockfile import CondaPackage
 from launcher.build.target import glibc_minor
 from launcher.build.tree.install import PREFIX, VARIABLES_SCRIPT, walk
+from launcher.build.tree.packages import PackageFiles
 from launcher.config.platform import TARGET
 from launcher.node.constants import NO_USAGE_REPORT
 from launcher.version import __version__
@@ -52,17 +56,27 @@ fi
 
 
 @dataclass(frozen=True)
+class System:
+    """What an image has beside its environment. `entries` may have to install it first."""
+
+    identity: str  # differs whenever the entries do
+    entries: Callable[[], Entries]
+
+
+@dataclass(frozen=True)
 class Image:
     """What a SIF and an OCI image have in common."""
 
-    system: Entries
+    system: System
     environment: Path
+    packages: list[PackageFiles]
     contents: Contents
     user_variables: dict[str, str]
     base: Base | None = None  # if there is one, `system` only joins the environment to it
 
-    def environment_entries(self) -> Entries:
-        return {f"{PREFIX[1:]}/{name}": self.environment / name for name in walk(self.environment)}
+    def entries_of(self, packages: Iterable[PackageFiles]) -> Entries:
+        names = (name for package in packages for name in package.files)
+        return {f"{PREFIX[1:]}/{name}": self.environment / name for name in names}
 
     @property
     def has_own_python(self) -> bool:
@@ -100,19 +114,25 @@ class Image:
         }
 
 
-def joined_to(base: Base) -> Entries:
+def joined_to(base: Base) -> System:
     """Returns what takes the place of the system layer on a base."""
+    entries: Entries = {_ACTIVATION_ON_BASE[1:]: Text(_ACTIVATE)}
     if base.runs_own_python:
-        return base.joining_entries()
-    return {_ACTIVATION_ON_BASE[1:]: Text(_ACTIVATE)}
+        entries = base.joining_entries()
+    return System(repr(entries), lambda: entries)
 
 
-def install_system(folder: Path, floor: str, cache: Path) -> Entries:
-    """Installs the system layer into `folder`, and returns its entries for an image.
+def own_system(folder: Path, floor: str, cache: Path) -> System:
+    """Returns launcher's system layer, which is installed into `folder` if it is not cached.
 
     `floor` is the oldest glibc that the environment runs on, or empty for the default.
     """
     packages = toolbox.system_packages(glibc_minor(floor))
+    identity = repr([__version__, _skeleton(""), [package.sha256 for package in packages]])
+    return System(identity, functools.cache(lambda: _install_system(folder, packages, cache)))
+
+
+def _install_system(folder: Path, packages: list[CondaPackage], cache: Path) -> Entries:
     glibc = next(package.version for package in packages if package.name.startswith("sysroot_"))
     conda.install(toolbox.recipe("system")[0], packages, folder, "/usr", cache)
     entries: Entries = {"etc/localtime": (folder / "share/zoneinfo/UTC").resolve()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import shlex
 import uuid
@@ -11,26 +12,29 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from launcher.build import toolbox
-from launcher.build.artifact import CONTENTS_NAME, Contents
+from launcher.build.artifact import CONTENTS_NAME, Assembly, Contents
 from launcher.build.foreign.facts import DEFAULT_PATH, read_image
 from launcher.build.foreign.filesystem import FileSystem
-from launcher.build.formats import apptainer, sif_format
+from launcher.build.formats import apptainer, sif_format, squashfs
 from launcher.build.formats.rootfs import ACTIVATION, Image
 from launcher.build.formats.sif_format import FIRST_OBJECT, SifObject
+from launcher.build.formats.squashfs import Layout
 from launcher.build.formats.tarball import (
     EPOCH,
     Entries,
     Folder,
-    Tarball,
     Text,
     compressing,
-    size_of,
 )
+from launcher.build.piece_cache import Entry, PieceCache
+from launcher.build.tree.packages import PackageFiles
 from launcher.node.constants import KEEP_PYTHONPATH
 from launcher.oci.activation import activation
 from launcher.oci.image import RunSettings
+from launcher.util.parallel import map_in_threads
 from launcher.util.progress import step
 
 # With --nv, Apptainer puts the host's driver here, and the image must add it to the path.
@@ -49,23 +53,52 @@ _MOUNT_POINTS: Entries = {
 }
 
 
-def write_sif(image: Image, output: Path, cache: Path) -> Contents:
-    """Writes an environment on launcher's system layer, or on its base."""
-    entries = image.environment_entries()
-    if image.base:
-        files = read_image(image.base.image)[0]
-        files.add(entries | image.system)
-        env = tuple(f"{name}={value}" for name, value in image.variables.items())
-        settings = RunSettings(env, image.entry_point)
-        return write_foreign_sif(files, settings, image.contents, output, cache)
+def assemble_sif(image: Image, cache: Path) -> Assembly:
+    """Returns the pieces of an environment on launcher's system layer."""
+    pieces = PieceCache(cache)
+    tools = toolbox.installed("tools", cache)
 
-    entries = image.system | entries | _apptainer_files(image.variables, image.labels)
-    with step("Writing the SIF", size_of(entries)) as advance:
-        times = ["-repro-time", str(EPOCH)]
-        fill = partial(Tarball.add_all, entries=entries, advance=advance)
-        contents = _write(fill, times, image.contents, output, cache)
-    apptainer.check_sif(output, apptainer.CHECK_OWN)
-    return contents
+    def compressed(identity: str, entries: Callable[[], Entries]) -> Entry[Layout]:
+        def compress() -> Entry[Layout]:
+            return squashfs.compress(entries(), tools / "bin/mksquashfs", pieces)
+
+        return pieces.entry(["sif", tools.name, identity], Entry[Layout], compress)
+
+    with step("Writing the SIF", sum(package.size for package in image.packages)) as advance:
+
+        def of_package(package: PackageFiles) -> Entry[Layout]:
+            entry = compressed(package.identity, lambda: image.entries_of([package]))
+            advance(package.size)
+            return entry
+
+        own_files = _apptainer_files(image.variables, image.labels)
+        parts = [
+            compressed(image.system.identity, image.system.entries),
+            *map_in_threads(of_package, image.packages),
+            compressed(repr(own_files), lambda: own_files),
+        ]
+        superblock, tables = squashfs.join(parts)
+    blocks = [piece for part in parts for piece in part.pieces]
+    size = len(superblock) + sum(piece.size for piece in blocks) + len(tables)
+    contents = _as_sif(image.contents, sum(part.facts.unpacked_size for part in parts))
+    header, description = _around_partition(size, contents)
+    first = pieces.add(header + superblock)
+    last = pieces.add(tables + description)
+    check = partial(apptainer.check_sif, script=apptainer.CHECK_OWN)
+    if not apptainer.find_apptainer():
+        apptainer.log_unchecked()
+        return Assembly(contents, [first, *blocks, last])
+    return Assembly(contents, [first, *blocks, last], check)
+
+
+def write_sif_on_base(image: Image, output: Path, cache: Path) -> Contents:
+    """Writes an environment on somebody else's image. All of it is compressed each time."""
+    assert image.base
+    files = read_image(image.base.image)[0]
+    files.add(image.entries_of(image.packages) | image.system.entries())
+    env = tuple(f"{name}={value}" for name, value in image.variables.items())
+    settings = RunSettings(env, image.entry_point)
+    return write_foreign_sif(files, settings, image.contents, output, cache)
 
 
 def write_foreign_sif(
@@ -82,41 +115,38 @@ def write_foreign_sif(
     defaults = _MOUNT_POINTS | {ACTIVATION[1:]: Text(once)}
     files.add({name: entry for name, entry in defaults.items() if not files.find(name)})
     files.add(_apptainer_files(variables, {}, shell="sh"))
-    with step("Writing the SIF", files.size) as advance:
-        times = ["-mkfs-time", str(EPOCH), "-root-time", str(EPOCH)]
-        written = _write(partial(files.write_to, advance=advance), times, contents, output, cache)
-    apptainer.check_sif(output, f". {ACTIVATION}\n{apptainer.CHECK_FOREIGN}")
-    return written
-
-
-def _write(
-    fill: Callable[[Tarball], None], times: list[str], contents: Contents, output: Path, cache: Path
-) -> Contents:
-    """Writes a squashfs partition and a JSON description, and then the SIF header before them."""
     mksquashfs = toolbox.installed("tools", cache) / "bin/mksquashfs"
     command: list[str | Path] = [mksquashfs, "-", output]
     command += ["-tar", "-noappend", "-offset", str(FIRST_OBJECT), "-quiet", "-no-progress"]
-    # zstd is quicker, but Singularity and Apptainer before 1.4 call such an image corrupted.
-    command += ["-comp", "gzip", "-Xcompression-level", "4", "-mem", "256M", "-exit-on-error"]
-    command += [*times, "-root-mode", "755", "-all-root", "-no-xattrs"]
-    with compressing(command, output) as tar:
-        fill(tar)
+    command += [*squashfs.COMPRESSION, "-mem", "256M", "-exit-on-error"]
+    command += ["-mkfs-time", str(EPOCH), "-root-time", str(EPOCH)]
+    command += ["-root-mode", "755", "-all-root", "-no-xattrs"]
+    with step("Writing the SIF", files.size) as advance, compressing(command, output) as tar:
+        files.write_to(tar, advance=advance)
+    contents = _as_sif(contents, tar.unpacked_size)
+    header, description = _around_partition(output.stat().st_size - FIRST_OBJECT, contents)
+    with output.open("r+b") as file:
+        file.write(header)
+        file.seek(0, os.SEEK_END)
+        file.write(description)
+    apptainer.check_sif(output, f". {ACTIVATION}\n{apptainer.CHECK_FOREIGN}")
+    return contents
 
-    contents = msgspec.structs.replace(
-        contents, format="sif", compression="gzip", unpacked_size=tar.unpacked_size
-    )
+
+def _as_sif(contents: Contents, unpacked_size: int) -> Contents:
+    return replace(contents, format="sif", compression="gzip", unpacked_size=unpacked_size)
+
+
+def _around_partition(size: int, contents: Contents) -> tuple[bytes, bytes]:
+    """Returns the SIF's header, and the description that follows a partition of this size."""
     description = msgspec.json.encode(contents)
-    end = output.stat().st_size
+    end = FIRST_OBJECT + size
     objects = [
-        SifObject(sif_format.PARTITION, "", FIRST_OBJECT, end - FIRST_OBJECT),
+        SifObject(sif_format.PARTITION, "", FIRST_OBJECT, size),
         SifObject(sif_format.JSON, CONTENTS_NAME, end, len(description)),
     ]
     identity = uuid.uuid5(uuid.NAMESPACE_OID, f"{end} {description.decode()}")
-    with output.open("r+b") as file:
-        file.write(sif_format.front_matter(objects, identity))
-        file.seek(end)
-        file.write(description)
-    return contents
+    return sif_format.front_matter(objects, identity), description
 
 
 def _apptainer_files(

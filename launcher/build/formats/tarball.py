@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import os
 import stat
@@ -47,6 +48,23 @@ class Sink(Protocol):
     def write(self, data: bytes, /) -> object: ...
 
 
+class HashingSink:
+    """Hashes what is written to it, and passes that on to `stream` if there is one."""
+
+    def __init__(self, stream: Sink | None = None) -> None:
+        self._stream = stream
+        self._digest = hashlib.sha256()
+
+    def write(self, data: bytes, /) -> None:
+        self._digest.update(data)
+        if self._stream:
+            self._stream.write(data)
+
+    @property
+    def sha256(self) -> str:
+        return self._digest.hexdigest()
+
+
 class Tarball:
     """Writes a tar file to a stream. conda-pack calls `add` and `add_bytes`."""
 
@@ -62,7 +80,7 @@ class Tarball:
             self.add_folder(target)
         else:
             with open(source, "rb") as file:
-                self.add_stream(target, file, status.st_size, _normalized_mode(status.st_mode))
+                self.add_stream(target, file, status.st_size, normalized_mode(status.st_mode))
 
     def add_all(self, entries: Entries, advance: Callable[[int], None] = lambda _: None) -> None:
         """Adds the entries in order of their names, with every folder above them."""
@@ -83,7 +101,7 @@ class Tarball:
                 self._header(name, tarfile.DIRTYPE, entry.mode, uid=entry.uid, gid=entry.gid)
 
     def add_bytes(self, source: str | Path, data: bytes, target: str) -> None:
-        self.add_file(target, data, _normalized_mode(os.stat(source).st_mode))
+        self.add_file(target, data, normalized_mode(os.stat(source).st_mode))
 
     def add_file(self, target: str, data: bytes, mode: int = 0o644) -> None:
         self.add_stream(target, io.BytesIO(data), len(data), mode)
@@ -103,11 +121,18 @@ class Tarball:
     def add_stream(
         self, target: str, file: IO[bytes], size: int, mode: int, mtime: int = EPOCH
     ) -> None:
-        self._header(target, tarfile.REGTYPE, mode, size=size, mtime=mtime)
+        self.begin_file(target, size, mode, mtime)
         while chunk := file.read(CHUNK):
-            self._stream.write(chunk)
-        self._stream.write(bytes(-size % tarfile.BLOCKSIZE))
+            self.write(chunk)
+        self.write(padding(size))
+
+    def begin_file(self, target: str, size: int, mode: int, mtime: int = EPOCH) -> None:
+        """Writes a file's header. Its contents and its `padding` must follow."""
+        self._header(target, tarfile.REGTYPE, mode, size=size, mtime=mtime)
         self.unpacked_size += in_pages(size)
+
+    def write(self, data: bytes) -> None:
+        self._stream.write(data)
 
     def _header(self, target: str, kind: bytes, mode: int, **fields: int | str) -> None:
         info = tarfile.TarInfo(target)
@@ -123,7 +148,17 @@ class Tarball:
 def compressing(
     argv: Sequence[str | Path], product: Path, stdout: IO[bytes] | None = None
 ) -> Iterator[Tarball]:
-    """Yields a tarball that is piped into the command `argv`, and finishes it after the block.
+    """Like `piped_into`, and finishes the tarball after the block."""
+    with piped_into(argv, product, stdout) as tarball:
+        yield tarball
+        tarball.finish()
+
+
+@contextmanager
+def piped_into(
+    argv: Sequence[str | Path], product: Path, stdout: IO[bytes] | None = None
+) -> Iterator[Tarball]:
+    """Yields a tarball that is piped into the command `argv`.
 
     Raises BuildError if the command fails. `product` is the file that the error names.
     """
@@ -134,9 +169,7 @@ def compressing(
         assert compressor.stdin
         try:
             with suppress(BrokenPipeError):  # the compressor's own error is raised below
-                tarball = Tarball(compressor.stdin)
-                yield tarball
-                tarball.finish()
+                yield Tarball(compressor.stdin)
         except BaseException:
             compressor.kill()
             raise
@@ -148,8 +181,9 @@ def compressing(
             raise BuildError(f"cannot write {product}", detail=detail)
 
 
-def size_of(entries: Entries) -> int:
-    return sum(entry.lstat().st_size for entry in entries.values() if isinstance(entry, Path))
+def padding(size: int) -> bytes:
+    """Returns the zeros that follow a file of this size in a tar."""
+    return bytes(-size % tarfile.BLOCKSIZE)
 
 
 def in_pages(size: int) -> int:
@@ -157,5 +191,5 @@ def in_pages(size: int) -> int:
     return size + -size % _PAGE
 
 
-def _normalized_mode(mode: int) -> int:
+def normalized_mode(mode: int) -> int:
     return 0o755 if mode & stat.S_IXUSR else 0o644

@@ -13,9 +13,10 @@ from launcher.build.target import Target, glibc_minor
 from launcher.oci.image import Digest
 from launcher.util.files import read_versioned, write_file
 
-VERSION = 4
+VERSION = 5
 # The index alias of a file that is downloaded from its URL in the project's own lock.
 FROM_PROJECT = "project"
+TREE = "source.tar"  # the `file` of a folder or a commit, which is kept as a tar of its files
 CUDA_PACKAGES = ("cuda-version", "cudatoolkit", "nvidia-cuda-runtime-cu12", "nvidia-cuda-runtime")
 # What Ray's dashboard and Jobs API import; `ray[default]` brings them all.
 DEFAULT_EXTRA = {"aiohttp", "aiohttp-cors", "grpcio", "opencensus", "prometheus-client"}
@@ -51,6 +52,13 @@ class PipPackage(msgspec.Struct, frozen=True, omit_defaults=True):
     build_with: tuple[PipPackage, ...] = ()
     commit: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]*\Z")] = ""  # if the spec names a branch
     origin: str = ""  # a hash of the line that the source came from
+    editable: bool = False  # a folder, whose `sha256` is of its metadata and not of its files
+    files: str = ""  # the hash of those files. A build fills it in, and no lock file has it.
+
+    @property
+    def source_hash(self) -> str:
+        """The SHA-256 of the file that it is built from."""
+        return self.files or self.sha256
 
     @property
     def is_wheel(self) -> bool:
@@ -93,7 +101,8 @@ class Lock(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def digest(self) -> str:
         """A hash of the locked packages. It does not depend on the spec or the file's layout."""
-        locked: list[object] = [self.platform, self.conda, self.pip]
+        pip = [msgspec.structs.replace(package, files="") for package in self.pip]
+        locked: list[object] = [self.platform, self.conda, pip]
         if self.glibc:
             locked.append(self.glibc)
         if self.base:
@@ -124,6 +133,8 @@ class Lock(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def version_for(packages: tuple[PipPackage, ...], glibc: str = "") -> int:
     """Returns the oldest lock format that can hold the packages, so older launchers can read it."""
+    if any(package.editable for package in packages):
+        return 5
     if glibc or any(package.origin or package.index == FROM_PROJECT for package in packages):
         return 3
     return 2 if any(package.index or package.source for package in packages) else 1

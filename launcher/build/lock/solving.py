@@ -16,7 +16,7 @@ from launcher.build.lock.conda_half import CondaHalf
 from launcher.build.lock.lockfile import Lock, LockedBase, PipPackage, version_for
 from launcher.build.lock.on_base import BaseHalf
 from launcher.build.lock.provided import versions_of
-from launcher.build.pip import source_builds
+from launcher.build.pip import source_builds, sources
 from launcher.build.pip.indexes import check_logins
 from launcher.build.pip.install import install
 from launcher.build.pip.resolver import Resolver
@@ -69,8 +69,9 @@ def _base(spec: Spec, old: Lock | None, cache: Path) -> Base:
 
 def _with_base(lock: Lock, spec: Spec, base: Base) -> Lock:
     locked = LockedBase(spec.selection.base_label, base.image.digest)
+    version = max(lock.version, 4)
     if not base.runs_own_python:
-        return structs.replace(lock, version=4, base=locked)
+        return structs.replace(lock, version=version, base=locked)
     locked = structs.replace(
         locked,
         python=base.python.version,
@@ -78,7 +79,7 @@ def _with_base(lock: Lock, spec: Spec, base: Base) -> Lock:
         cuda=base.facts.cuda,
         build_with=lock.conda,
     )
-    return structs.replace(lock, version=4, base=locked, conda=())
+    return structs.replace(lock, version=version, base=locked, conda=())
 
 
 def _solve_on_base(half: BaseHalf, keep: Packages, work: Path) -> Packages:
@@ -96,6 +97,7 @@ def _solve_on_base(half: BaseHalf, keep: Packages, work: Path) -> Packages:
 
 
 def _lock(spec: Spec, half: CondaHalf, packages: Packages) -> Lock:
+    packages = [sources.as_locked(spec, package) for package in packages]
     pip = tuple(sorted(packages, key=lambda package: package.name))
     glibc = f"2.{half.glibc}" if half.glibc > OLDEST_GLIBC else ""
     version = version_for(pip, glibc)

@@ -10,24 +10,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import msgspec
 from packaging.utils import canonicalize_name
 
 from launcher.build.lock.lockfile import FROM_PROJECT, Lock, PipPackage
-from launcher.build.pip import git, overlaps, source_builds, sources
+from launcher.build.piece_cache import Entry, PieceCache
+from launcher.build.pip import overlaps, source_builds, sources
 from launcher.build.pip.indexes import FROM_SETTINGS, Indexes, mirror_is_set, run_uv
+from launcher.build.pip.wheels import build_wheel, write_uv_settings
 from launcher.build.spec.environment import Spec
 from launcher.errors import BuildError
+from launcher.util.pieces import Span
 from launcher.util.progress import log
-
-# The copy that is built has no history, so tools that would ask git are told the locked version.
-_VERSION_VARIABLES = (
-    "SETUPTOOLS_SCM_PRETEND_VERSION",
-    "PDM_BUILD_SCM_VERSION",
-    "POETRY_DYNAMIC_VERSIONING_BYPASS",
-    "UV_DYNAMIC_VERSIONING_BYPASS",
-    "PBR_VERSION",
-)
 
 
 def install(spec: Spec, lock: Lock, prefix: Path, cache: Path, foreign: bool = False) -> list[str]:
@@ -40,7 +33,7 @@ def install(spec: Spec, lock: Lock, prefix: Path, cache: Path, foreign: bool = F
         installer = _Installer(spec, lock, prefix, cache, Path(work), foreign)
         wheels = [package for package in lock.pip if package.is_wheel and not package.source]
         installer.add_wheels(wheels)
-        others = [package for package in lock.pip if package not in wheels]
+        others = [sources.as_it_is_now(spec, each) for each in lock.pip if each not in wheels]
         # Ready wheels go first, since a build may import them.
         others.sort(key=lambda package: not package.is_wheel)
         return [package.name for package in [*wheels, *installer.add_one_by_one(others)]]
@@ -115,11 +108,10 @@ class _Installer:
             flags = [] if self.spec.pip.is_isolated(package.name) else ["--no-build-isolation"]
             # uv would otherwise reuse a wheel that was built against another torch.
             uv_cache /= f"against-{self._environment_key()}"
-        # uv finds this file in the folder that it runs in.
-        (self.work / "uv.toml").write_bytes(msgspec.toml.encode(self.spec.pip.project.build))
+        write_uv_settings(self.spec, self.work)
         try:
             if package.source:
-                wheel = self._wheel_of(package, flags, variables)
+                wheel = self._wheel_of(package, flags, variables, against_environment)
                 self._install([wheel.as_uri()], Indexes(links_only=True))
             else:
                 self._from_index([package], *flags, variables=variables, uv_cache=uv_cache)
@@ -127,29 +119,33 @@ class _Installer:
             error.hint = source_builds.hint_for(self.spec, error) or error.hint
             raise
 
-    def _wheel_of(self, package: PipPackage, flags: list[str], variables: dict[str, str]) -> Path:
-        """Builds from a copy, with the environment's Python and the tools that the lock names."""
-        file = sources.locked_file(self.spec, package, self.cache)
+    def _wheel_of(
+        self,
+        package: PipPackage,
+        flags: list[str],
+        variables: dict[str, str],
+        sees_environment: bool,
+    ) -> Path:
+        """Builds with the environment's Python, unless the same wheel has been built before."""
         if package.is_wheel:
-            return file
-        work = Path(tempfile.mkdtemp(dir=self.work))
-        top = sources.unpack(file, work / "source")
-        failure = f"cannot build {package.name} from its source"
-        tools = {tool.name for tool in package.build_with}
-        if "setuptools-scm" in tools and "hatchling" not in tools and file.name == sources.TREE:
-            git.track_all(top, failure)
-        (work / "tools.txt").write_text("".join(f"{tool.pin}\n" for tool in package.build_with))
-        command = ["build", "--wheel", str(top / package.subdirectory), "--no-sources", *flags]
-        command += ["--out-dir", str(work / "out"), "--python", str(self.prefix / "bin/python")]
-        command += ["--build-constraints", str(work / "tools.txt")]
-        # The project's own settings may insist on another release of uv.
-        command += ["--project", str(self.work)]
-        variables = variables | dict.fromkeys(_VERSION_VARIABLES, package.version)
-        indexes = Indexes.of(self.spec)
-        run_uv(self.spec, indexes, command, self.work, self.cache / "uv", failure, variables)
-        wheel = next((work / "out").glob("*.whl"))
-        if not wheel.name.endswith("-any.whl"):
-            log.warning("%s is compiled on this machine, so its bytes may vary", package.name)
+            return sources.locked_file(self.spec, package, self.cache)
+        pieces = PieceCache(self.cache)
+
+        def build() -> Entry[str]:
+            python = self.prefix / "bin/python"
+            wheel = build_wheel(self.spec, package, python, self.work, self.cache, flags, variables)
+            if not wheel.name.endswith("-any.whl"):
+                log.warning("%s is compiled on this machine, so its bytes may vary", package.name)
+            return Entry([pieces.add_span(Span.whole(wheel))], wheel.name)
+
+        conda = self.lock.conda or (self.lock.base.build_with if self.lock.base else ())
+        seen = [self._environment_key() if sees_environment else "", *(p.sha256 for p in conda)]
+        own = [package.source_hash, package.subdirectory, package.version, flags]
+        tools = [tool.pin for tool in package.build_with]
+        inputs = ["wheel", own, tools, seen, self.spec.pip.project.build]
+        entry = pieces.entry(inputs, Entry[str], build)
+        wheel = Path(tempfile.mkdtemp(dir=self.work), entry.facts)
+        shutil.copyfile(pieces.folder / entry.pieces[0].sha256, wheel)
         return wheel
 
     def _from_index(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import shutil
 import tarfile
@@ -10,13 +9,15 @@ import tempfile
 import zipfile
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from urllib.parse import unquote
 
-from launcher.build.formats.tarball import Entries, Link, Sink, Tarball
-from launcher.build.lock.lockfile import PipPackage
+from msgspec import structs
+
+from launcher.build.formats.tarball import Entries, HashingSink, Link, Sink, Tarball
+from launcher.build.lock.lockfile import TREE, PipPackage
 from launcher.build.pip import git
 from launcher.build.pip.indexes import get
+from launcher.build.pip.metadata import metadata_hash
 from launcher.build.spec.direct import ARCHIVES, Direct
 from launcher.build.spec.environment import LOCK_SUFFIX, YAML_NAMES, Spec
 from launcher.build.spec.placeholders import filled, redact
@@ -24,7 +25,6 @@ from launcher.errors import BuildError, ConfigError
 from launcher.util.hashing import CHUNK, sha256_of
 
 LIMIT = 1 << 30
-TREE = "source.tar"
 # The settings and leftovers of builds and jobs, which are not part of a project's package.
 _IGNORED_AT_TOP = ("build", "dist", "*.log", "*.out", "*.err", "*.[oe][0-9]*[0-9]", "launcher.toml")
 _MANIFESTS = ("*.tar.zst.json", "*.sif.json", "*.oci.tar.json")
@@ -33,7 +33,7 @@ _IGNORED_EVERYWHERE = ("*.egg-info", *_MANIFESTS, ".*.partial", f"*{LOCK_SUFFIX}
 
 def kept_at(package: PipPackage, cache: Path) -> Path:
     """Returns the path of a package's source in the cache."""
-    return cache / "sources" / package.sha256 / package.file
+    return cache / "sources" / package.source_hash / package.file
 
 
 def has_changed(spec: Spec, package: PipPackage) -> str:
@@ -44,19 +44,62 @@ def has_changed(spec: Spec, package: PipPackage) -> str:
     path = _existing(spec, direct)
     if direct.kind == "file":
         return path.name if sha256_of(path) != package.sha256 else ""
-    digest = hashlib.sha256()
-    _write_tar(_project_files(spec, direct), SimpleNamespace(write=digest.update))
-    return f"the project in {path}" if digest.hexdigest() != package.sha256 else ""
+    if package.editable:
+        is_same = as_locked(spec, package) == package and is_editable(spec, package)
+        return "" if is_same else f"the metadata of the project in {path}"
+    return f"the project in {path}" if tree_hash(spec, package) != package.sha256 else ""
+
+
+def is_editable(spec: Spec, package: PipPackage) -> bool:
+    lines = spec.pip.sources().get(package.source, [])
+    return any(line.editable and line.kind == "folder" for line in lines)
+
+
+def as_locked(spec: Spec, package: PipPackage) -> PipPackage:
+    """Returns a package as a lock has it: an editable one with the hash of its metadata."""
+    if not is_editable(spec, package):
+        return package
+    return structs.replace(package, editable=True, sha256=metadata_hash(folder_of(spec, package)))
+
+
+def as_it_is_now(spec: Spec, package: PipPackage) -> PipPackage:
+    """Returns a package as a build needs it: an editable one with the hash of its files too."""
+    if not package.editable or package.files:
+        return package
+    return structs.replace(package, files=tree_hash(spec, package))
+
+
+def folder_of(spec: Spec, package: PipPackage) -> Path:
+    """Returns the folder that has a local project's pyproject.toml or setup.py."""
+    return _existing(spec, _direct_of(spec, package)) / package.subdirectory
+
+
+def files_of(spec: Spec, package: PipPackage) -> dict[str, Path]:
+    """Returns the files that a local project is built from, by their paths in its folder."""
+    inside = f"{package.subdirectory}/" if package.subdirectory else ""
+    files = _project_files(spec, _direct_of(spec, package)).items()
+    return {
+        n.removeprefix(inside): f for n, f in files if n.startswith(inside) and isinstance(f, Path)
+    }
+
+
+def tree_hash(spec: Spec, package: PipPackage) -> str:
+    """Returns the SHA-256 of a tar of a local project's files."""
+    hashing = HashingSink()
+    _write_tar(_project_files(spec, _direct_of(spec, package)), hashing)
+    return hashing.sha256
 
 
 def locked_file(spec: Spec, package: PipPackage, cache: Path) -> Path:
     """Returns the locked source from the cache, and fetches it again if it is not there."""
     kept = kept_at(package, cache)
-    if kept.exists() and sha256_of(kept, cache) == package.sha256:
+    if kept.exists() and sha256_of(kept, cache) == package.source_hash:
         return kept
     direct = _direct_of(spec, package)
     with tempfile.TemporaryDirectory(prefix="launcher-source-") as work:
         found = fetch(spec, direct, Path(work), cache)
+    if found != kept and package.editable:
+        raise BuildError(f"{direct.shown} changed while it was being built", hint="run this again")
     if found != kept:
         raise BuildError(
             f"{direct.where}: {direct.shown} is not what it was when it was locked",

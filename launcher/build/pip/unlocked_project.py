@@ -61,7 +61,7 @@ def examine_sources(
         direct = _declared(spec, pin, resolver.work, keep)
         commit = pin.direct.revision if pin.direct else ""
         found[direct.identity] = projects.examine(resolver, direct, commit, pin)
-    itself = Direct("folder", ".", str(spec.path))
+    itself = Direct("folder", ".", str(spec.path), editable=True)
     if spec.uv_project and spec.uv_project.is_package and itself.identity not in found:
         found[itself.identity] = projects.examine(resolver, itself)
     return list(found.values())

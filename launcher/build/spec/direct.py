@@ -33,6 +33,7 @@ class Direct:
     sha256: str = ""  # from `#sha256=`
     extras: tuple[str, ...] = ()
     marker: str = ""
+    editable: bool = False  # it matters only for a folder
 
     @property
     def shown(self) -> str:
@@ -75,7 +76,7 @@ def is_direct(text: str) -> bool:
     return bool(re.search(r"^[.~$]|[/@]|^file:", start)) or start.split("[")[0].endswith(ARCHIVES)
 
 
-def parse_direct(text: str, where: str) -> Direct:
+def parse_direct(text: str, where: str, editable: bool = False) -> Direct:
     """Parses pip's forms: `.[extra]`, `name[extra] @ URL ; marker`, `URL#egg=name[extra]`."""
     text, *markers = re.split(r"\s;|;\s" if "://" in text else ";", text, maxsplit=1)
     extras = ""
@@ -100,6 +101,7 @@ def parse_direct(text: str, where: str) -> Direct:
         sha256=fragment.get("sha256", "").lower(),
         extras=tuple(sorted(set(re.findall(r"[\w.-]+", extras)))),
         marker=_marker(markers[0], where) if markers else "",
+        editable=editable,
     )
     return direct.within(fragment.get("subdirectory", ""))
 

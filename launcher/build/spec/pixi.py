@@ -41,7 +41,7 @@ def read_pixi(path: Path, selection: Selection) -> Spec:
         raise ConfigError(f"{lock_path} has Python {python or 'of no version'}", hint=hint)
     index = next(filter(None, (options.index_url for options in manifest.pypi_options)), "")
     pins = [
-        replace(_pin(each, lock_path), index=index)
+        replace(_pin(each, lock_path, manifest), index=index)
         for each in packages
         if isinstance(each, rattler.PypiLockedPackage)
     ]
@@ -130,7 +130,7 @@ def _channel_name(url: str) -> str:
     return url.removeprefix(server).rstrip("/")
 
 
-def _pin(package: rattler.PypiLockedPackage, lock: Path) -> Pin:
+def _pin(package: rattler.PypiLockedPackage, lock: Path, manifest: PixiManifest) -> Pin:
     version = "" if package.version == "<dynamic>" else package.version
     pin = Pin(canonicalize_name(package.name), version)
     location = package.location.removeprefix("direct+")
@@ -144,7 +144,9 @@ def _pin(package: rattler.PypiLockedPackage, lock: Path) -> Pin:
     if is_from_an_index or file.name.endswith(".whl"):
         return replace(pin, files=(file,))
     place = f"./{os.path.relpath(file.location, lock.parent)}" if file.is_local else location
-    direct = parse_direct(place, str(lock))
+    is_itself = os.path.normpath(place) == "."
+    is_editable = manifest.pypi_places.get(pin.name, {}).get("editable") is True
+    direct = parse_direct(place, str(lock), editable=is_itself or is_editable)
     return replace(pin, direct=replace(direct, sha256=file.sha256 if direct.kind == "file" else ""))
 
 

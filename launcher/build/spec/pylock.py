@@ -108,6 +108,7 @@ def _pin(entry: dict[str, Any], lock: Path) -> Pin:
             else file.location,
             where=str(lock),
             sha256=file.sha256,
+            editable=source.get("editable") is True,
         )
     return replace(pin, direct=direct.within(source.get("subdirectory", "")))
 

@@ -150,7 +150,7 @@ class PipSection:
         elif text in _SWITCHES:
             self.options.append(text)
         elif name == "--editable" and value:
-            self.direct.append(parse_direct(value, where))
+            self.direct.append(parse_direct(value, where, editable=True))
         elif text not in _NEEDLESS:
             raise ConfigError(
                 f"{where}: the pip option {without_credentials(text)!r} is not supported",

@@ -135,7 +135,7 @@ def _pin(line: str, packages: list[_Node], lock: Path, folder: Path) -> Pin:
         index = node.source.get("registry", {}).get("url", "")
         return Pin(node.name, node.version, node.files(lock.parent), None, marker, index)
 
-    direct = parse_direct(text, str(lock))
+    direct = parse_direct(text, str(lock), editable=line.startswith("-e "))
     if direct.is_here:
         place = direct.path(lock.parent)
         node = next(n for n in packages if n.folder and Path(n.folder).resolve() == place)

@@ -64,9 +64,10 @@ def _spec(
     root.add_rules(section)
     root.add_indexes(section, for_all_packages=True)
     project = _project(kind, own, root, members, selection)
-    folders = [Direct("folder", os.path.relpath(m, path.parent), str(path)) for m in members]
+    places = [os.path.relpath(member, path.parent) for member in members]
     if project.is_package:
-        folders.append(Direct("folder", ".", str(path)))
+        places.append(".")
+    folders = [Direct("folder", place, str(path), editable=True) for place in places]
     if lock:
         named = [section.url(option) for option in section.indexes().values()]
         lock = uv_lock.with_named_indexes(lock, named)

@@ -42,6 +42,7 @@ class _Source(msgspec.Struct):
     url: str = ""
     path: str = ""
     subdirectory: str = ""
+    editable: bool = False
 
 
 class _Index(msgspec.Struct):
@@ -173,7 +174,7 @@ class UvSettings:
                 if source.git:
                     text = f"git+{source.git.removeprefix('git+')}{revision and f'@{revision}'}"
                 if text:
-                    yield parse_direct(text, where).within(source.subdirectory)
+                    yield parse_direct(text, where, source.editable).within(source.subdirectory)
         others = [*table.override_dependencies, *table.constraint_dependencies]
         others = [text for text in (*others, *(table.dev_dependencies or ())) if type(text) is str]
         lines = pyproject.requirements(pyproject.extras, pyproject.groups)

@@ -8,15 +8,14 @@ from launcher.build.conda.interpreter import interpreter
 from launcher.build.lock.lockfile import Lock
 from launcher.build.pip import install as pip
 from launcher.build.spec.environment import Spec
-from launcher.build.tree import bytecode
-from launcher.build.tree.install import PREFIX, fix_entry_points, walk
+from launcher.build.tree.install import Tree, compiled_tree, fix_entry_points
 from launcher.errors import BuildError
 from launcher.util.progress import step
 from launcher.util.subprocess import run_program
 from launcher.util.units import counted
 
 
-def install_additions(spec: Spec, lock: Lock, root: Path, cache: Path) -> None:
+def install_additions(spec: Spec, lock: Lock, root: Path, cache: Path) -> Tree:
     """Installs and compiles them in `root`, with no Python of its own.
 
     The base's Python may not run on this machine, so conda's of the same version does the work.
@@ -33,7 +32,7 @@ def install_additions(spec: Spec, lock: Lock, root: Path, cache: Path) -> None:
     with step(f"Installing {counted(len(lock.pip), 'pip package')}"):
         pip.install(spec, lock, root, cache)
         fix_entry_points(root)
-    with step("Compiling Python files"):
-        bytecode.compile_tree(root, list(walk(root)), PREFIX, skip=set())
+    tree = compiled_tree(root, {}, lock, cache)
     (root / "bin/python").unlink()
     (root / "pyvenv.cfg").unlink()
+    return tree

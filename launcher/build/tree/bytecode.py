@@ -5,50 +5,105 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection
 from pathlib import Path
 
+import msgspec
+
+from launcher.build.piece_cache import Entry, PieceCache
+from launcher.build.tree.packages import Ownership, PackageFiles
 from launcher.errors import BuildError
+from launcher.util.hashing import sha256_of
+from launcher.util.parallel import map_in_threads
 from launcher.util.subprocess import run_program
 
-_SOURCE = re.compile(r"lib/python[^/]+/(site-packages/[^/]+)?.*\.py")
+_SOURCE = re.compile(r"lib/python[^/]+/.*\.py", re.S)
+# Compiles the files that it is given, and prints the paths of the results.
 # Packages carry templates and Python 2 files that do not compile, as pip also finds.
 _COMPILE = """
 import json, py_compile, sys
 mode = py_compile.PycInvalidationMode.UNCHECKED_HASH
+written = []
 for name in json.load(sys.stdin):
     try:
-        py_compile.compile(name, None, sys.argv[1] + "/" + name, True, invalidation_mode=mode)
+        shown = sys.argv[1] + "/" + name
+        written.append(py_compile.compile(name, None, shown, True, invalidation_mode=mode))
     except (py_compile.PyCompileError, FileNotFoundError):
         pass
+json.dump(written, sys.stdout)
 """
+# What the compiler itself imports is among these.
+_NEEDED_FIRST = re.compile(
+    r"lib/python[^/]+/((collections|encodings|importlib|json|pathlib|re|string)/)?[^/]+"
+)
 
 
-def compile_tree(root: Path, names: list[str], prefix: str, skip: set[str]) -> None:
-    """Compiles the Python files among `names`, except those in `skip`, as if at `prefix`.
+def compile_tree(
+    root: Path, ownership: Ownership, prefix: str, skip: Collection[str], cache: Path
+) -> None:
+    """Compiles the Python files of a tree, except those in `skip`, as if it were at `prefix`.
 
     A .pyc depends on what its process compiled before, so each package gets a new process.
     """
-    groups: dict[str, list[str]] = defaultdict(list)
-    for name in names:
-        if name.endswith(".pyc") and "/__pycache__/" in name:
-            # Existing bytecode is validated by modification times, which an artifact does not keep.
-            (root / name).unlink()
-        elif (match := _SOURCE.fullmatch(name)) and name not in skip:
-            groups[match[1] or ""].append(name)
+    _remove_bytecode(root)
+    pieces = PieceCache(cache)
+    python = sha256_of((root / "bin/python").resolve())
+    packages = ownership.packages()
 
-    def compile_group(group: list[str]) -> None:
-        run_program(
-            [root / "bin/python", "-BsS", "-Wignore", "-c", _COMPILE, prefix],
-            error=BuildError,
-            failure="the environment's Python cannot compile its files",
-            env={"PYTHONHASHSEED": "0", "LC_ALL": "C.UTF-8"},
-            cwd=root,
-            stdin=json.dumps(group),
-        )
+    def compile_group(group: tuple[PackageFiles, list[str]]) -> None:
+        package, names = group
+        is_new = []
 
-    # The standard library goes first and alone, because the other compilers load its bytecode.
-    compile_group(groups.pop("", []))
-    with ThreadPoolExecutor(min(8, len(os.sched_getaffinity(0)))) as pool:
-        list(pool.map(compile_group, sorted(groups.values(), key=len, reverse=True)))
+        def make() -> Entry[list[str]]:
+            is_new.append(True)
+            written = _compile(root, names, prefix)
+            contents = [(root / name).read_bytes() for name in written]
+            return Entry([pieces.add(msgspec.msgpack.encode(contents))], written)
+
+        inputs = ["bytecode", python, prefix, package.identity, names]
+        entry = pieces.entry(inputs, Entry[list[str]], make)
+        if not is_new:
+            _restore(root, entry.facts, msgspec.msgpack.decode(pieces.read(entry.pieces[0].sha256)))
+
+    first = []
+    others = []
+    for package in packages:
+        names = [name for name in package.files if _SOURCE.fullmatch(name) and name not in skip]
+        first.append((package, [name for name in names if _NEEDED_FIRST.fullmatch(name)]))
+        others.append((package, [name for name in names if not _NEEDED_FIRST.fullmatch(name)]))
+    # These go first and alone, because the other compilers load their bytecode.
+    for group in first:
+        if group[1]:
+            compile_group(group)
+    others.sort(key=lambda group: len(group[1]), reverse=True)
+    map_in_threads(compile_group, [group for group in others if group[1]])
+
+
+def _remove_bytecode(root: Path) -> None:
+    """Existing bytecode is validated by modification times, which an artifact does not keep."""
+    for folder, _, files in os.walk(root):
+        if "/__pycache__" in folder.removeprefix(str(root)):
+            for name in files:
+                if name.endswith(".pyc"):
+                    os.unlink(os.path.join(folder, name))
+
+
+def _compile(root: Path, names: list[str], prefix: str) -> list[str]:
+    result = run_program(
+        [root / "bin/python", "-BsS", "-Wignore", "-c", _COMPILE, prefix],
+        error=BuildError,
+        failure="the environment's Python cannot compile its files",
+        env={"PYTHONHASHSEED": "0", "LC_ALL": "C.UTF-8"},
+        cwd=root,
+        stdin=json.dumps(names),
+    )
+    written: list[str] = json.loads(result.stdout)
+    return written
+
+
+def _restore(root: Path, names: list[str], contents: list[bytes]) -> None:
+    for folder in {os.path.dirname(name) for name in names}:
+        os.makedirs(f"{root}/{folder}", exist_ok=True)
+    for name, data in zip(names, contents, strict=True):
+        with open(f"{root}/{name}", "wb") as file:
+            file.write(data)

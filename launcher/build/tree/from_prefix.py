@@ -18,11 +18,12 @@ from msgspec.structs import replace
 
 from launcher.build import builder
 from launcher.build.artifact import SUFFIXES, Artifact
+from launcher.build.build_cache import Target, scratch_folder
 from launcher.build.formats.inspect import open_artifact
 from launcher.build.formats.inspect_pack import from_names
 from launcher.build.spec.environment import file_safe
-from launcher.build.tree import bytecode
-from launcher.build.tree.install import PREFIX, Tree, walk
+from launcher.build.tree.install import PREFIX, compiled_tree
+from launcher.build.writing import write_artifacts
 from launcher.errors import BuildError, ConfigError
 from launcher.util.progress import log, step
 from launcher.util.subprocess import without_credentials
@@ -53,22 +54,22 @@ def build_prefix(prefix: Path, formats: Sequence[str], output: Path, cache: Path
     (cache / "builds").mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory(prefix="prefix-", dir=cache / "builds") as folder,
-        builder.scratch_folder(Path(folder, "work")) as work,
+        scratch_folder(Path(folder, "work")) as work,
     ):
         with step(f"Copying {prefix}"):
-            tree = copy_tree(prefix, names, work / "env")
-        with step("Compiling Python files"):
-            bytecode.compile_tree(tree.root, list(walk(tree.root)), PREFIX, set(tree.relocatable))
-        targets = {f: Path(folder, contents.name + SUFFIXES[f]) for f in formats}
-        builder.write_artifacts(tree, contents, None, targets, work, cache)
-        built = [open_artifact(path, cache) for path in targets.values()]
-        return [artifact.copy_to(output / artifact.path.name, cache) for artifact in built]
+            relocatable = copy_tree(prefix, names, work / "env")
+        tree = compiled_tree(work / "env", relocatable, None, cache)
+        files = {format: output / (contents.name + SUFFIXES[format]) for format in formats}
+        targets = {format: Target(file, file) for format, file in files.items()}
+        write_artifacts(tree, contents, None, targets, work, cache)
+        return [open_artifact(file, cache) for file in files.values()]
 
 
-def copy_tree(prefix: Path, names: list[str], root: Path) -> Tree:
+def copy_tree(prefix: Path, names: list[str], root: Path) -> dict[str, File]:
     """Copies the named files to `root`, and rewrites them as if they were installed at PREFIX.
 
-    The files are taken as they are now, including any that pip has replaced.
+    The files are taken as they are now, including any that pip has replaced. Returns those that
+    hold the prefix.
     """
     # Conda writes the path as it was given, which may lead through a link.
     spellings = sorted({bytes(prefix), bytes(prefix.resolve())}, key=len, reverse=True)
@@ -103,7 +104,7 @@ def copy_tree(prefix: Path, names: list[str], root: Path) -> Tree:
     (root / "conda-meta/history").touch()
     if (prefix / "conda-meta/state").exists():
         log.warning("the variables of `conda env config vars` are left out; give `up --setenv`")
-    return Tree(root, relocatable)
+    return relocatable
 
 
 def _refuse_editable(prefix: Path, names: list[str]) -> None:

@@ -22,12 +22,20 @@ from launcher.build.pip import install as pip
 from launcher.build.pip import overlaps
 from launcher.build.spec.environment import Spec
 from launcher.build.tree import bytecode
+from launcher.build.tree.packages import Ownership
+from launcher.node.constants import PROJECTS_VARIABLE
 from launcher.util.progress import log, step
 from launcher.util.units import counted
 
 # The prefix that is written into the tree's files. Staging a tarball replaces it.
 PREFIX = "/opt/env"
 VARIABLES_SCRIPT = "etc/conda/activate.d/zz-environment-variables.sh"
+
+# Unlike PYTHONPATH, this survives a user's own setting of that, and comes after the packages.
+_FIND_PROJECTS = (
+    f"import os, site; folder = os.environ.get({PROJECTS_VARIABLE!r}); "
+    "folder and site.addsitedir(folder)\n"
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,7 @@ class Tree:
     # The files that contain the prefix. Each maps to the package's original, whose placeholder
     # leaves room for a longer path.
     relocatable: dict[str, File]
+    ownership: Ownership
 
 
 def walk(root: Path) -> Iterator[str]:
@@ -77,10 +86,18 @@ def install_tree(spec: Spec, lock: Lock, root: Path, cache: Path) -> Tree:
         if file.prefix_placeholder and _is_installed(file, winners.get(file.target), lock)
     }
     _write_variables(root, spec.variables)
+    return compiled_tree(root, relocatable, lock, cache)
+
+
+def compiled_tree(root: Path, relocatable: dict[str, File], lock: Lock | None, cache: Path) -> Tree:
+    """Lets what is installed at `root` find live projects, and compiles its Python files."""
+    for folder in root.glob("lib/python*/site-packages"):
+        _rewrite(folder / "zz-launcher-projects.pth", _FIND_PROJECTS.encode())
     with step("Compiling Python files"):
+        ownership = Ownership(root, lock)
         # Staging rewrites the relocatable files, and bytecode would keep their old text.
-        bytecode.compile_tree(root, list(walk(root)), PREFIX, skip=set(relocatable))
-    return Tree(root, relocatable)
+        bytecode.compile_tree(root, ownership, PREFIX, relocatable, cache)
+    return Tree(root, relocatable, ownership)
 
 
 def _is_installed(file: File, winner: overlaps.Owner | None, lock: Lock) -> bool:

@@ -1,0 +1,135 @@
+"""Groups a tree's files by the package that installed them. A group is the unit of every cache."""
+
+from __future__ import annotations
+
+import csv
+import hashlib
+import json
+import os
+import re
+import stat
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from launcher.build.lock.lockfile import Lock
+from launcher.util.hashing import sha256_of
+
+_BYTECODE = re.compile(r"__pycache__/([^/]+)\.cpython-\d+t?\.pyc$")
+
+
+@dataclass(frozen=True)
+class PackageFiles:
+    """The files, links and empty folders of one package.
+
+    Attributes:
+        name: Such as `conda: python` or `pip: ray`. It is empty for what no package installed.
+        files: The size of each, by its path in the tree, in an order that depends only on names.
+        identity: A hash that differs whenever the names, the modes or the contents do.
+    """
+
+    name: str
+    files: dict[str, int]
+    identity: str
+
+    @property
+    def size(self) -> int:
+        return sum(self.files.values())
+
+
+def scan(root: Path) -> Iterator[tuple[str, os.stat_result]]:
+    """Yields the path and the status of every file, link and empty folder below `root`."""
+
+    def below(folder: str) -> Iterator[tuple[str, os.stat_result]]:
+        with os.scandir(f"{root}/{folder}") as listing:
+            entries = sorted(listing, key=lambda entry: os.fsencode(entry.name))
+        if folder and not entries:
+            yield folder[:-1], os.lstat(f"{root}/{folder}")
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                yield from below(f"{folder}{entry.name}/")
+            else:
+                yield folder + entry.name, entry.stat(follow_symlinks=False)
+
+    return below("")
+
+
+class Ownership:
+    """Which package each file of an installed tree belongs to.
+
+    Reading gigabytes to learn that they are unchanged would take most of a small rebuild. So a file
+    that came from one locked package is known by that package's hash, and only the others are read.
+    """
+
+    def __init__(self, root: Path, lock: Lock | None = None) -> None:
+        self._root = root
+        self._locked = _locked_hashes(lock) if lock else {}
+        self._owners: dict[str, str] = {}
+        self._must_read: set[str] = set()
+        for owner, record, names in _records(root):
+            self._must_read.add(record)
+            self._must_read.update(name for name in names if name in self._owners)
+            self._owners.update(dict.fromkeys([*names, record], owner))
+
+    def packages(self) -> list[PackageFiles]:
+        """Returns the tree as it is now. The largest package comes first, and the unowned last."""
+        found: dict[str, dict[str, os.stat_result]] = defaultdict(dict)
+        for name, status in scan(self._root):
+            # Bytecode belongs to the package that owns its source file.
+            source = _BYTECODE.sub(r"\1.py", name) if name.endswith(".pyc") else name
+            found[self._owners.get(source, "")][name] = status
+        packages = [self._package(owner, files) for owner, files in found.items()]
+        return sorted(packages, key=lambda each: (not each.name, -each.size, each.name))
+
+    def _package(self, owner: str, files: Mapping[str, os.stat_result]) -> PackageFiles:
+        locked = self._locked.get(owner, "")
+        described: list[object] = [locked]
+        sizes = {}
+        for name, status in files.items():
+            contents = ""
+            sizes[name] = 0
+            if stat.S_ISLNK(status.st_mode):
+                contents = os.readlink(self._root / name)
+            elif stat.S_ISREG(status.st_mode):
+                sizes[name] = status.st_size
+                is_known = name in self._owners and not name.endswith(".pyc")
+                if not (locked and is_known) or name in self._must_read:
+                    contents = sha256_of(self._root / name)
+            mode = stat.S_IFMT(status.st_mode) | (status.st_mode & stat.S_IXUSR)
+            described.append((name, mode, sizes[name], contents))
+        identity = hashlib.sha256(json.dumps(described).encode()).hexdigest()
+        return PackageFiles(owner, sizes, identity)
+
+
+def _locked_hashes(lock: Lock) -> dict[str, str]:
+    """Returns the hashes of the packages that were installed as they were downloaded."""
+    hashes = {f"conda: {package.name}": package.sha256 for package in lock.conda}
+    wheels = (package for package in lock.pip if package.is_wheel)
+    return hashes | {f"pip: {package.name}": package.sha256 for package in wheels}
+
+
+def _records(root: Path) -> Iterator[tuple[str, str, list[str]]]:
+    """Yields each package's name, the path of its list of files, and the paths in that list."""
+    from_conda = set()
+    for record in sorted(root.glob("conda-meta/*.json")):
+        package = json.loads(record.read_bytes())
+        from_conda.update(package["files"])
+        yield f"conda: {package['name']}", f"conda-meta/{record.name}", package["files"]
+    real_root = root.resolve()
+    records = {each.resolve() for each in root.glob("lib/*/site-packages/*.dist-info/RECORD")}
+    for record in sorted(records):
+        inside = record.relative_to(real_root)
+        rows = csv.reader(record.read_text("utf-8", "surrogateescape").splitlines())
+        names = [os.path.normpath(f"{inside.parents[1]}/{row[0]}") for row in rows if row]
+        name = canonicalize_name(record.parent.name.partition("-")[0])
+        # A conda package has such a list too. Pip may have replaced it with one of its own.
+        if str(inside) not in from_conda or not _was_installed_by_conda(record):
+            yield f"pip: {name}", str(inside), names
+
+
+def _was_installed_by_conda(record: Path) -> bool:
+    """Returns whether a list of files is conda's. uv is told to leave no INSTALLER file."""
+    return record.with_name("INSTALLER").exists()

@@ -1,0 +1,83 @@
+"""Checks an installed tree, and writes it in each format."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from launcher.build.artifact import Assembly, Contents
+from launcher.build.build_cache import Target
+from launcher.build.foreign.base import Base
+from launcher.build.formats import oci, pack, rootfs, sif
+from launcher.build.spec.environment import Spec
+from launcher.build.tree import check, gaps, libraries
+from launcher.build.tree.install import Tree, walk
+from launcher.util.progress import step
+
+
+def write_artifacts(
+    tree: Tree,
+    contents: Contents,
+    spec: Spec | None,
+    targets: dict[str, Target],
+    work: Path,
+    cache: Path,
+) -> None:
+    """Writes an environment on launcher's own system layer. `targets` is by format."""
+    root = tree.root
+    shared_libraries = _make_libraries_findable(root)
+    gaps.warn_of_libraries(root, shared_libraries.missing(), spec)
+    gaps.warn_of_compiler(root, [package.name for package in contents.packages], spec)
+    # The check only reads the tree, so it runs beside the rest. Nothing is kept until it passes.
+    with ThreadPoolExecutor(1) as pool:
+        checking = pool.submit(check.check_tree, root)
+
+        def await_check() -> None:
+            with step("Checking that Python and Ray run"):
+                checking.result()
+
+        packages = tree.ownership.packages()
+        system = rootfs.own_system(work / "system", contents.glibc, cache)
+        image = rootfs.Image(system, root, packages, contents, spec.variables if spec else {})
+        writers: dict[str, Callable[[Path], Assembly]] = {
+            "pack": functools.partial(pack.assemble_pack, tree, packages, contents),
+            "sif": functools.partial(sif.assemble_sif, image),
+            "oci": functools.partial(oci.assemble_oci, image),
+        }
+        last_check = functools.cache(await_check)
+        for format, target in targets.items():
+            target.assemble(writers[format](cache), cache, last_check)
+
+
+def write_on_base(
+    tree: Tree,
+    base: Base,
+    contents: Contents,
+    spec: Spec,
+    targets: dict[str, Target],
+    work: Path,
+    cache: Path,
+) -> None:
+    """Writes an environment on somebody else's image."""
+    if not base.runs_own_python:
+        _make_libraries_findable(tree.root)
+        with step("Checking that Python and Ray run"):
+            check.check_tree(tree.root)
+    system = rootfs.joined_to(base)
+    packages = tree.ownership.packages()
+    image = rootfs.Image(system, tree.root, packages, contents, spec.variables, base)
+    for format, target in targets.items():
+        if format == "sif":
+            file = work / target.path.name
+            target.keep_file(file, sif.write_sif_on_base(image, file, cache), cache)
+        else:
+            target.assemble(oci.assemble_oci(image, cache), cache, lambda: None)
+
+
+def _make_libraries_findable(root: Path) -> libraries.Libraries:
+    libraries.prefer_own_libstdcxx(root)
+    found = libraries.Libraries(root, walk(root))
+    found.link_for_wheels()
+    return found
