@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import glob
 import hashlib
+import os
 import platform
 import re
 import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -25,59 +27,76 @@ from launcher.build.artifact import (
     manifest_path,
 )
 from launcher.build.formats.inspect import open_artifact
+from launcher.build.joining import joining
 from launcher.build.piece_cache import PieceCache
 from launcher.errors import BuildError, LauncherError
-from launcher.util.files import atomic_path, clear_partials, read_versioned, write_json
+from launcher.util.files import clear_partials, partial_path, read_versioned, write_json
 from launcher.util.hashing import remember, sha256_of
-from launcher.util.pieces import concatenate, spans_in_store
 from launcher.util.progress import log, step
 
 
-@dataclass(frozen=True)
 class Target:
-    """Where a new artifact goes.
+    """Where a new artifact goes. Use it in a `with` block, which removes what is unfinished.
 
-    Attributes:
-        path: Its path in the cache. The manifest beside that marks the build as finished.
-        file: Where the whole file is wanted, or None if its pieces are enough.
+    `path` is its path in the cache, and the manifest beside that marks the build as finished.
+    `file` is where the whole file is wanted, or None if its pieces are enough.
     """
 
-    path: Path
-    file: Path | None
+    def __init__(self, path: Path, file: Path | None, cache: Path) -> None:
+        self.path = path
+        self._file = file
+        self._cache = cache
+        self._store = PieceCache(cache)
 
-    def keep_file(self, written: Path, contents: Contents, cache: Path) -> None:
+    def __enter__(self) -> Target:
+        with ExitStack() as stack:
+            self._partial = None
+            if self._file:
+                self._file.parent.mkdir(parents=True, exist_ok=True)
+                clear_partials(self._file)
+                self._partial = stack.enter_context(partial_path(self._file))
+            self._joiner = stack.enter_context(joining(self._store, self._partial))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
+        self._stack.__exit__(kind, error, trace)
+
+    def begin_as_last_time(self) -> None:
+        """Begins to join the pieces of the newest build that has the same name and format."""
+        earlier = self.path.parents[1].glob(f"*/{glob.escape(manifest_path(self.path).name)}")
+        with suppress(ValueError, OSError, LauncherError):  # there is none that can be read
+            newest = max(earlier, key=os.path.getmtime)
+            self._joiner.guess(read_versioned(newest, Manifest, MANIFEST_VERSION).pieces)
+
+    def keep_file(self, written: Path, contents: Contents) -> None:
         """Moves a finished file that has no pieces into the cache."""
         written.replace(self.path)
-        manifest = contents.stamped(sha256_of(self.path, cache), self.path.stat().st_size)
+        manifest = contents.stamped(sha256_of(self.path, self._cache), self.path.stat().st_size)
         write_json(manifest_path(self.path), manifest)
 
-    def assemble(self, assembly: Assembly, cache: Path, last_check: Callable[[], None]) -> None:
+    def assemble(self, assembly: Assembly, work: Path, last_check: Callable[[], None]) -> None:
         """Joins and hashes the pieces. If `last_check` then raises an error, nothing is kept."""
-        spans = spans_in_store(assembly.pieces, PieceCache(cache).folder)
-        size = sum(span.size for span in spans)
-        file = self.file or (self.path if assembly.check else None)
-
-        def join(partial: Path | None) -> str:
-            with step(f"Assembling {self.path.name}", size) as advance:
-                sha256 = concatenate(spans, partial, advance)
-            last_check()
-            if partial and assembly.check:
-                assembly.check(partial)
-            return sha256
-
-        if file:
-            clear_partials(file)
-            with atomic_path(file) as partial:
-                sha256 = join(partial)
-                manifest_path(file).unlink(missing_ok=True)
-            remember(file, sha256, cache)
-        else:
-            sha256 = join(None)
-        if file and not self.file:
-            file.unlink()
-        write_json(
-            manifest_path(self.path), assembly.contents.stamped(sha256, size, assembly.pieces)
-        )
+        size = sum(piece.size for piece in assembly.pieces)
+        joined = self._partial
+        joiner = self._joiner
+        if assembly.check and not joined:
+            joiner.stop_guessing()
+            joined = work / self.path.name
+            joiner = self._stack.enter_context(joining(self._store, joined))
+        with step(f"Assembling {self.path.name}", size) as advance:
+            sha256 = joiner.finish(assembly.pieces, advance)
+        last_check()
+        if assembly.check and joined:
+            assembly.check(joined)
+        if self._file and joined:
+            manifest_path(self._file).unlink(missing_ok=True)
+            # ext4 would write the new file to disk before it let that replace another.
+            self._file.unlink(missing_ok=True)
+            joined.rename(self._file)
+            remember(self._file, sha256, self._cache)
+        manifest = assembly.contents.stamped(sha256, size, assembly.pieces)
+        write_json(manifest_path(self.path), manifest)
 
 
 def path_of(key: str, name: str, format: str, cache: Path) -> Path:
@@ -102,14 +121,14 @@ def cached(
     paths = {format: path_of(key, name, format, cache) for format in formats}
     with _locked(folder, name):
         found = {format: _open_cached(path, cache) for format, path in paths.items()}
-        missing = {
-            format: Target(path, output and output / path.name)
-            for format, path in paths.items()
-            if not found[format]
-        }
+        missing = {format: path for format, path in paths.items() if not found[format]}
         if missing:
-            with scratch_folder(folder / "work") as work:
-                make(missing, work)
+            with scratch_folder(folder / "work") as work, ExitStack() as stack:
+                targets = {
+                    format: stack.enter_context(Target(path, output and output / path.name, cache))
+                    for format, path in missing.items()
+                }
+                make(targets, work)
         built = [found[format] or _just_built(path, cache) for format, path in paths.items()]
         if not output:
             return built

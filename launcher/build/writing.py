@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import subprocess
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +14,7 @@ from launcher.build.foreign.base import Base
 from launcher.build.formats import oci, pack, rootfs, sif
 from launcher.build.spec.environment import Spec
 from launcher.build.tree import check, gaps, libraries
-from launcher.build.tree.install import Tree, walk
+from launcher.build.tree.install import Tree
 from launcher.util.progress import step
 
 
@@ -27,14 +28,19 @@ def write_artifacts(
 ) -> None:
     """Writes an environment on launcher's own system layer. `targets` is by format."""
     root = tree.root
-    shared_libraries = _make_libraries_findable(root)
-    gaps.warn_of_libraries(root, shared_libraries.missing(), spec)
-    gaps.warn_of_compiler(root, [package.name for package in contents.packages], spec)
-    # The check only reads the tree, so it runs beside the rest. Nothing is kept until it passes.
-    with ThreadPoolExecutor(1) as pool:
-        checking = pool.submit(check.check_tree, root)
+    shared_libraries = _make_libraries_findable(tree, cache)
 
-        def await_check() -> None:
+    def run_checks() -> None:
+        check.check_tree(root)
+        gaps.warn_of_libraries(root, shared_libraries.missing(), spec)
+        gaps.warn_of_compiler(root, [package.name for package in contents.packages], spec)
+
+    # The checks only read the tree, so they run beside the rest. Nothing is kept until they pass.
+    with ThreadPoolExecutor(1) as pool:
+        checking = pool.submit(run_checks)
+
+        @functools.cache
+        def await_checks() -> None:
             with step("Checking that Python and Ray run"):
                 checking.result()
 
@@ -46,9 +52,10 @@ def write_artifacts(
             "sif": functools.partial(sif.assemble_sif, image),
             "oci": functools.partial(oci.assemble_oci, image),
         }
-        last_check = functools.cache(await_check)
+        assemblies = {format: writers[format](cache) for format in targets}
+        pool.submit(_remove, root)
         for format, target in targets.items():
-            target.assemble(writers[format](cache), cache, last_check)
+            target.assemble(assemblies[format], work, await_checks)
 
 
 def write_on_base(
@@ -62,7 +69,7 @@ def write_on_base(
 ) -> None:
     """Writes an environment on somebody else's image."""
     if not base.runs_own_python:
-        _make_libraries_findable(tree.root)
+        _make_libraries_findable(tree, cache)
         with step("Checking that Python and Ray run"):
             check.check_tree(tree.root)
     system = rootfs.joined_to(base)
@@ -71,13 +78,18 @@ def write_on_base(
     for format, target in targets.items():
         if format == "sif":
             file = work / target.path.name
-            target.keep_file(file, sif.write_sif_on_base(image, file, cache), cache)
+            target.keep_file(file, sif.write_sif_on_base(image, file, cache))
         else:
-            target.assemble(oci.assemble_oci(image, cache), cache, lambda: None)
+            target.assemble(oci.assemble_oci(image, cache), work, lambda: None)
 
 
-def _make_libraries_findable(root: Path) -> libraries.Libraries:
-    libraries.prefer_own_libstdcxx(root)
-    found = libraries.Libraries(root, walk(root))
+def _make_libraries_findable(tree: Tree, cache: Path) -> libraries.Libraries:
+    libraries.prefer_own_libstdcxx(tree.root)
+    found = libraries.Libraries(tree.root, tree.installed, cache)
     found.link_for_wheels()
     return found
+
+
+def _remove(root: Path) -> None:
+    """Removes a tree in another process, which leaves Python's lock to the hashing."""
+    subprocess.run(["rm", "-rf", root], capture_output=True)

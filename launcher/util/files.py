@@ -76,10 +76,17 @@ def invisible_hint(text: str) -> str:
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yields a temporary path to write to, and renames it to `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    with partial_path(path) as partial:
+        yield partial
+        os.replace(partial, path)
+
+
+@contextmanager
+def partial_path(path: Path) -> Iterator[Path]:
+    """Yields a temporary path beside `path`, and removes it afterwards if it is still there."""
     partial = path.with_name(f".{path.name[:_NAME_KEPT]}.{secrets.token_hex(4)}.partial")
     try:
         yield partial
-        os.replace(partial, path)
     except OSError as error:
         if error.filename in (None, str(partial)):
             error.filename = str(path)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import IO, Annotated, Literal, NamedTuple
 
 import msgspec
 
 from launcher.util.hashing import CHUNK
 
 FOLDER = "pieces"  # of a store, both in the cache and in a site's folder
+# Threads take turns at Python's lock after each chunk, so chunks are large.
+_BUFFER = 16 << 20
 
 
 class Piece(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -91,20 +95,47 @@ def concatenate(
 ) -> str:
     """Returns the SHA-256 of the spans as one file, and writes that to `target` if there is one."""
     digest = hashlib.sha256()
-    with ThreadPoolExecutor(1) as pool:
-        # Hashing is the slower of the two, so the copy is made beside it.
-        copying = pool.submit(_copy, spans, target) if target else None
-        for chunk in read_spans(spans):
-            digest.update(chunk)
-            advance(len(chunk))
-        if copying:
-            copying.result()
+    with target.open("wb") if target else nullcontext() as file:
+        Pump(file).run(spans, digest.update, advance)
     return digest.hexdigest()
 
 
-def _copy(spans: Sequence[Span], target: Path) -> None:
-    with target.open("wb") as file:
-        file.writelines(read_spans(spans))
+class Pump:
+    """Reads spans once, both for a hash and for a file, which another thread writes meanwhile."""
+
+    def __init__(self, file: IO[bytes] | None) -> None:
+        self._file = file
+        # Allocating anew for each chunk would cost as much as reading it.
+        self._buffers = itertools.cycle([memoryview(bytearray(_BUFFER)) for _ in range(2)])
+
+    def run(
+        self,
+        spans: Sequence[Span],
+        update_hash: Callable[[memoryview], None],
+        advance: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        with ThreadPoolExecutor(1) as pool:
+            writing = None
+            for chunk in self._chunks(spans):
+                if writing:
+                    writing.result()  # which frees the other buffer
+                writing = pool.submit(self._file.write, chunk) if self._file else None
+                update_hash(chunk)
+                advance(len(chunk))
+            if writing:
+                writing.result()
+        if self._file:
+            self._file.flush()
+
+    def _chunks(self, spans: Sequence[Span]) -> Iterator[memoryview]:
+        for span in spans:
+            with span.path.open("rb") as file:
+                file.seek(span.start)
+                for done in range(0, span.size, _BUFFER):
+                    chunk = next(self._buffers)[: min(_BUFFER, span.size - done)]
+                    if file.readinto(chunk) < len(chunk):
+                        raise _cut_off(span)
+                    yield chunk
 
 
 def _cut_off(span: Span) -> OSError:

@@ -47,7 +47,7 @@ def sif_of(image: PulledImage, fetch_layers: Callable[[], None] = lambda: None) 
         contents = _contents(image, facts)
         output = work / targets["sif"].path.name
         written = write_foreign_sif(files, image.settings, contents, output, cache)
-        targets["sif"].keep_file(output, written, cache)
+        targets["sif"].keep_file(output, written)
 
     builder.require_build_host()
     return cached(conversion_key(image), short_name(image), ["sif"], cache, convert)[0]

@@ -85,13 +85,8 @@ def assemble_oci(image: Image, cache: Path) -> Assembly:
     text = io.BytesIO()  # what lies between two blobs
     archive = Tarball(text)
     archive.add_file("oci-layout", _encode({"imageLayoutVersion": "1.0.0"}))
-    archive.add_file("index.json", _encode({"schemaVersion": 2, "manifests": [index_entry]}))
-    archive.add_file("manifest.json", _encode([docker_manifest]))
-    archive.add_file(CONTENTS_NAME, msgspec.json.encode(contents))
     archive.add_folder("blobs")
     archive.add_folder("blobs/sha256")
-    for data in (manifest, config):
-        archive.add_file(f"blobs/sha256/{_sha256(data)}", data)
     in_order = []
     for blob in dict.fromkeys(layer.blob for layer in written):
         archive.begin_file(f"blobs/sha256/{blob.sha256}", blob.size, 0o644)
@@ -99,6 +94,12 @@ def assemble_oci(image: Image, cache: Path) -> Assembly:
         text.seek(0)
         text.truncate()
         archive.write(padding(blob.size))
+    # These come last, so that two images with the same large layers begin with the same bytes.
+    for data in (manifest, config):
+        archive.add_file(f"blobs/sha256/{_sha256(data)}", data)
+    archive.add_file("index.json", _encode({"schemaVersion": 2, "manifests": [index_entry]}))
+    archive.add_file("manifest.json", _encode([docker_manifest]))
+    archive.add_file(CONTENTS_NAME, msgspec.json.encode(contents))
     archive.finish()
     return Assembly(contents, [*in_order, pieces.add(text.getvalue())])
 

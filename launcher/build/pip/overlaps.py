@@ -105,4 +105,4 @@ def _pip_files(record: Path, library: Path) -> Iterator[tuple[str, Owner, str]]:
         algorithm, _, digest = "".join(row[1:2]).partition("=")
         is_sha256 = algorithm == "sha256" and len(digest) == 43
         sha256 = base64.urlsafe_b64decode(f"{digest}=").hex() if is_sha256 else ""
-        yield os.path.normpath(library / row[0]), owner, sha256
+        yield os.path.normpath(f"{library}/{row[0]}"), owner, sha256

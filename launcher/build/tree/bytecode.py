@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from launcher.build.piece_cache import Entry, PieceCache
-from launcher.build.tree.packages import Ownership, PackageFiles
+from launcher.build.tree.packages import PackageFiles
 from launcher.errors import BuildError
 from launcher.util.hashing import sha256_of
 from launcher.util.parallel import map_in_threads
@@ -39,16 +39,16 @@ _NEEDED_FIRST = re.compile(
 
 
 def compile_tree(
-    root: Path, ownership: Ownership, prefix: str, skip: Collection[str], cache: Path
-) -> None:
+    root: Path, packages: list[PackageFiles], prefix: str, skip: Collection[str], cache: Path
+) -> dict[str, str]:
     """Compiles the Python files of a tree, except those in `skip`, as if it were at `prefix`.
 
     A .pyc depends on what its process compiled before, so each package gets a new process.
+    Returns, for each .pyc, a hash that differs whenever its contents do.
     """
-    _remove_bytecode(root)
     pieces = PieceCache(cache)
     python = sha256_of((root / "bin/python").resolve())
-    packages = ownership.packages()
+    hashes: dict[str, str] = {}
 
     def compile_group(group: tuple[PackageFiles, list[str]]) -> None:
         package, names = group
@@ -62,6 +62,7 @@ def compile_tree(
 
         inputs = ["bytecode", python, prefix, package.identity, names]
         entry = pieces.entry(inputs, Entry[list[str]], make)
+        hashes.update(dict.fromkeys(entry.facts, entry.pieces[0].sha256))
         if not is_new:
             _restore(root, entry.facts, msgspec.msgpack.decode(pieces.read(entry.pieces[0].sha256)))
 
@@ -77,9 +78,10 @@ def compile_tree(
             compile_group(group)
     others.sort(key=lambda group: len(group[1]), reverse=True)
     map_in_threads(compile_group, [group for group in others if group[1]])
+    return hashes
 
 
-def _remove_bytecode(root: Path) -> None:
+def remove_bytecode(root: Path) -> None:
     """Existing bytecode is validated by modification times, which an artifact does not keep."""
     for folder, _, files in os.walk(root):
         if "/__pycache__" in folder.removeprefix(str(root)):

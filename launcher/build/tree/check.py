@@ -8,6 +8,12 @@ from launcher.errors import BuildError
 from launcher.util.subprocess import run_program
 
 _PIN_HINT = "pin the package that the message points to at a version that this Ray supports"
+# One process imports Ray once.
+_ALL_AT_ONCE = """
+import ctypes, runpy, ssl, sys, ray.dashboard.optional_deps
+sys.argv = [sys.argv[1], "start", "--help"]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 def check_tree(root: Path) -> None:
@@ -21,9 +27,13 @@ def check_tree(root: Path) -> None:
             argv, error=BuildError, failure=failure, hint=hint, env=env | extra, timeout=600
         ).stdout
 
-    run("Python does not run", python, "-IB", "-c", "import ctypes, ssl", hint="")
-    run("Ray's command line does not run", python, "-IB", root / "bin/ray", "start", "--help")
-    run("Ray's dashboard does not load", python, "-IB", "-c", "import ray.dashboard.optional_deps")
+    try:
+        run("", python, "-IB", "-c", _ALL_AT_ONCE, root / "bin/ray")
+    except BuildError:  # one by one, they say which part it was
+        run("Python does not run", python, "-IB", "-c", "import ctypes, ssl", hint="")
+        run("Ray's command line does not run", python, "-IB", root / "bin/ray", "start", "--help")
+        dashboard = "import ray.dashboard.optional_deps"
+        run("Ray's dashboard does not load", python, "-IB", "-c", dashboard)
     if not any(root.glob("lib/python*/site-packages/ray/dashboard/client/build")):
         raise BuildError(
             "the build failed its check: Ray's dashboard has no pages, so it cannot start",

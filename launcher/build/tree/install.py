@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import rattler
 from conda_pack import CondaEnv, File
 
@@ -22,7 +23,7 @@ from launcher.build.pip import install as pip
 from launcher.build.pip import overlaps
 from launcher.build.spec.environment import Spec
 from launcher.build.tree import bytecode
-from launcher.build.tree.packages import Ownership
+from launcher.build.tree.packages import Ownership, PackageFiles
 from launcher.node.constants import PROJECTS_VARIABLE
 from launcher.util.progress import log, step
 from launcher.util.units import counted
@@ -47,6 +48,7 @@ class Tree:
     # leaves room for a longer path.
     relocatable: dict[str, File]
     ownership: Ownership
+    installed: list[PackageFiles]  # as they were before bytecode and links were added
 
 
 def walk(root: Path) -> Iterator[str]:
@@ -95,9 +97,11 @@ def compiled_tree(root: Path, relocatable: dict[str, File], lock: Lock | None, c
         _rewrite(folder / "zz-launcher-projects.pth", _FIND_PROJECTS.encode())
     with step("Compiling Python files"):
         ownership = Ownership(root, lock)
+        bytecode.remove_bytecode(root)
+        installed = ownership.packages()
         # Staging rewrites the relocatable files, and bytecode would keep their old text.
-        bytecode.compile_tree(root, ownership, PREFIX, relocatable, cache)
-    return Tree(root, relocatable, ownership)
+        ownership.vouch_for(bytecode.compile_tree(root, installed, PREFIX, relocatable, cache))
+    return Tree(root, relocatable, ownership, installed)
 
 
 def _is_installed(file: File, winner: overlaps.Owner | None, lock: Lock) -> bool:
@@ -121,7 +125,7 @@ def clean_conda_meta(root: Path, lock: Lock) -> None:
         record["extracted_package_dir"] = record["package_tarball_full_path"] = ""
         record["files"].sort()
         record["paths_data"]["paths"].sort(key=lambda entry: entry["_path"])
-        _rewrite(path, json.dumps(record, indent=1, sort_keys=True).encode())
+        _rewrite(path, msgspec.json.format(json.dumps(record, sort_keys=True).encode(), indent=1))
     _rewrite(root / "conda-meta/history", b"")
     shutil.rmtree(root / "__clobbers__", ignore_errors=True)
     for leftover in (".lock", ".guard", "CACHEDIR.TAG"):
@@ -141,9 +145,11 @@ def fix_entry_points(root: Path) -> None:
         lines = record.read_bytes().splitlines(keepends=True)
         original = list(lines)
         for number, line in enumerate(lines):
+            if not line.startswith(b"../../../bin/"):
+                continue
             name = line.rsplit(b",", 2)[0]
             script = root / os.fsdecode(name.removeprefix(b"../../../"))
-            if not name.startswith(b"../../../bin/") or not script.is_file():
+            if not script.is_file():
                 continue
             text = script.read_bytes()
             if match := shebang.match(text):

@@ -6,7 +6,7 @@ import mmap
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,8 @@ from elftools.common.exceptions import ELFError
 from elftools.elf.dynamic import DynamicSegment
 from elftools.elf.elffile import ELFFile
 
+from launcher.build.piece_cache import Entry, PieceCache
+from launcher.build.tree.packages import PackageFiles
 from launcher.config.platform import TARGET
 
 # Every node has these, and so does the system layer of an image.
@@ -61,9 +63,17 @@ class Libraries:
     A library counts as present wherever it is in the tree, because packages preload their own.
     """
 
-    def __init__(self, root: Path, names: Iterable[str]) -> None:
+    def __init__(self, root: Path, packages: Sequence[PackageFiles], cache: Path) -> None:
         self._root = root
-        self._files = [name for name in names if ".so" in os.path.basename(name)]
+        self._real_root = root.resolve()
+        self._cache = PieceCache(cache)
+        self._packages = {
+            name: package
+            for package in packages
+            for name in package.files
+            if ".so" in name.rpartition("/")[2]
+        }
+        self._files = sorted(self._packages)
         self._sections: dict[str, _DynamicSection] = {}
         self._by_name: dict[str, list[str]] = defaultdict(list)
         for file in self._files:
@@ -113,9 +123,23 @@ class Libraries:
         return files
 
     def _section_of(self, file: str) -> _DynamicSection:
+        if os.path.islink(self._root / file):  # what it leads to may be another package's
+            real = os.path.relpath(os.path.realpath(self._root / file), self._real_root)
+            if real not in self._packages or os.path.islink(self._root / real):
+                return _read_dynamic_section(self._root / file)
+            file = real
         if file not in self._sections:
-            self._sections[file] = _read_dynamic_section(self._root / file)
+            self._sections |= self._sections_in(self._packages[file])
         return self._sections[file]
+
+    def _sections_in(self, package: PackageFiles) -> dict[str, _DynamicSection]:
+        def read() -> Entry[dict[str, _DynamicSection]]:
+            named = (file for file in package.files if file in self._packages)
+            files = (file for file in named if not os.path.islink(self._root / file))
+            return Entry([], {file: _read_dynamic_section(self._root / file) for file in files})
+
+        inputs = ["libraries", package.identity]
+        return self._cache.entry(inputs, Entry[dict[str, _DynamicSection]], read).facts
 
     def _runpath_in_tree(self, file: str) -> Iterator[Path]:
         origin = str((self._root / file).resolve().parent)

@@ -69,13 +69,21 @@ class Ownership:
         self._locked = _locked_hashes(lock) if lock else {}
         self._owners: dict[str, str] = {}
         self._must_read: set[str] = set()
+        self._hashes: dict[str, str] = {}
         for owner, record, names in _records(root):
             self._must_read.add(record)
             self._must_read.update(name for name in names if name in self._owners)
             self._owners.update(dict.fromkeys([*names, record], owner))
 
+    def vouch_for(self, hashes: Mapping[str, str]) -> None:
+        """Takes a hash for each of some new files, so that they need not be read."""
+        self._hashes.update(hashes)
+
     def packages(self) -> list[PackageFiles]:
-        """Returns the tree as it is now. The largest package comes first, and the unowned last."""
+        """Returns the tree as it is now. The largest package comes first, and the unowned last.
+
+        Files may be added between two calls, but none may change.
+        """
         found: dict[str, dict[str, os.stat_result]] = defaultdict(dict)
         for name, status in scan(self._root):
             # Bytecode belongs to the package that owns its source file.
@@ -97,7 +105,8 @@ class Ownership:
                 sizes[name] = status.st_size
                 is_known = name in self._owners and not name.endswith(".pyc")
                 if not (locked and is_known) or name in self._must_read:
-                    contents = sha256_of(self._root / name)
+                    contents = self._hashes.get(name) or sha256_of(self._root / name)
+                    self._hashes[name] = contents
             mode = stat.S_IFMT(status.st_mode) | (status.st_mode & stat.S_IXUSR)
             described.append((name, mode, sizes[name], contents))
         identity = hashlib.sha256(json.dumps(described).encode()).hexdigest()
