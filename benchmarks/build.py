@@ -15,32 +15,14 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from variants import BIN, forget_builds, own_cache, timed
+
 from launcher.build.conda.solve import Channels
 from launcher.build.lock.locking import checked_lock
 from launcher.build.spec.finding import Search
 from launcher.util import paths
 
-BIN = Path(sys.executable).parent
 COMPRESSORS = {"zstd", "pigz", "mksquashfs"}
-
-
-def timed(*commands, env):
-    began = time.perf_counter()
-    for command in commands:
-        done = subprocess.run(command, env=env, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(f"{command} failed:\n{done.stdout}{done.stderr}")
-    return time.perf_counter() - began
-
-
-def own_cache(work):
-    """The user's downloads, but none of their builds or layers."""
-    cache = work / "cache/launcher"
-    cache.mkdir(parents=True)
-    for name in ("conda", "uv", "tools"):
-        (paths.cache_dir() / name).mkdir(parents=True, exist_ok=True)
-        (cache / name).symlink_to(paths.cache_dir() / name)
-    return cache, {**os.environ, "XDG_CACHE_HOME": str(cache.parent)}
 
 
 def compare(name, runs, work):
@@ -62,7 +44,8 @@ def compare(name, runs, work):
 
     seconds = {"launcher build": [], "unchanged rebuild": [], "micromamba, pip, conda pack": []}
     for _ in range(runs):
-        for folder in (cache / "builds", work / "dist", prefix):
+        forget_builds(cache)
+        for folder in (work / "dist", prefix):
             shutil.rmtree(folder)
         for times, commands in zip(
             seconds.values(), ([ours], [ours], [create, install, pack]), strict=True
@@ -109,7 +92,7 @@ def measure_memory(name, work):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--env", default="ray-cpu")
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=7)
     parser.add_argument("--memory", action="store_true", help="measure peak memory instead")
     given = parser.parse_args()
     paths.cache_dir().mkdir(parents=True, exist_ok=True)

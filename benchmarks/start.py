@@ -6,6 +6,7 @@ submits it. A first round, which is not counted, fills the page cache.
 
 import argparse
 import gzip
+import json
 import shutil
 import subprocess
 import time
@@ -22,8 +23,12 @@ SIF, TARBALL, BARE, GZIP = (
     "bare ray start",
     "conda pack .tar.gz",
 )
+FIRST_USE = "launcher, new SIF"
+LEAN = "bare, --no-monitor"
+QUICK = [SIF, TARBALL, FIRST_USE, BARE, LEAN]
 BASELINES = {
     BARE: "bare",
+    LEAN: "lean",
     "ray symmetric-run": "symmetric-run",
     "DelftBlue guide": "guide",
     GZIP: "tar.gz",
@@ -39,6 +44,7 @@ class Race:
         self.gzipped = bed.folder / "environment.tar.gz"
         with zstandard.open(bed.artifact) as tar, gzip.open(self.gzipped, "wb", 4) as packed:
             shutil.copyfileobj(tar, packed, 1 << 20)  # at conda-pack's own level
+        self._keep_in_pieces()
         tools = helpers.from_conda_forge(bed.folder / "tools", "apptainer")
         self.env = {"PATH": f"{bed.installed}/venv/bin:{helpers.SYSTEM_PATH}:{tools}/bin"}
 
@@ -58,8 +64,10 @@ class Race:
         return self.bed.background(*stamped, env=self.env)
 
     def _launcher(self, way, folder):
-        words = ["--cpus", 3, "--memory", "6G", "--format", "sif" if way == SIF else "pack"]
+        words = ["--cpus", 3, "--memory", "6G", "--format", "pack" if way == TARBALL else "sif"]
         words += ["--", "python", "bench/probe.py", folder]
+        if way == FIRST_USE:
+            self._take_sif_from_site()
         before = self._jobs_ended()
         client = self._start(folder, "launcher", *self.bed.up_words(folder.name, *words, nodes=3))
         released = self._await_release(before)
@@ -74,11 +82,28 @@ class Race:
         stop = released - (folder / "ended").stat().st_mtime
         return {"start": moments[-1] - moments[0], "stop": stop, **phases}
 
+    def _keep_in_pieces(self):
+        """Leaves the SIF in the login node's cache as `up` would have built it."""
+        sif = self.bed.artifact.with_name("ray-cpu.sif")
+        self.sif = sif.rename(self.bed.work / sif.name)
+        self.sif_manifest = json.loads(sif.with_name("ray-cpu.sif.json").read_text())
+        store = sif.parents[2] / "pieces"
+        store.mkdir()
+        for piece in self.sif_manifest["pieces"]:
+            shutil.copy(helpers.DOWNLOADS / "pieces" / piece["sha256"], store)
+        helpers.give_to_user(store)
+
+    def _take_sif_from_site(self):
+        root = self.bed.outside("/scratch/alice/launcher")
+        (root / f"artifacts/{self.sif_manifest['sha256']}.json").unlink()
+        for name in {piece["sha256"] for piece in self.sif_manifest["pieces"]}:
+            (root / "pieces" / name).unlink()
+
     def _baseline(self, way, folder):
         source, before = self.gzipped if way == GZIP else self.installed, self._jobs_ended()
         words = [f"--output={folder}/log", "bench/baseline.sh", BASELINES[way], source, folder]
         job, times = self._start(folder, "sbatch", *HEADER, *words).finish().stdout.strip(), {}
-        if way in (BARE, GZIP):
+        if way in (BARE, LEAN, GZIP):
             times["stop"] = self._await_release(before) - (folder / "ended").stat().st_mtime
         else:  # these would end with `ray stop`
             helpers.eventually((folder / "tasks").exists)
@@ -126,7 +151,7 @@ class Race:
 def report_starts(race, ways, rounds):
     seen = defaultdict(lambda: defaultdict(list))
     for number in range(rounds + 1):
-        for way in ways if number else [way for way in ways if way in (SIF, TARBALL, BARE)]:
+        for way in ways if number else [way for way in ways if way in QUICK]:
             for name, seconds in race.run(way).items():
                 seen[way][name] += [seconds] * bool(number)
     bare = median(seen[BARE]["start"])
@@ -143,6 +168,8 @@ def report_starts(race, ways, rounds):
     ours = [way for way in ways if way not in BASELINES]
     phases = [name for name in seen[ours[0]] if name not in ("start", "stop")]
     print_table(("phase, s", *ours), [(p, *(spread(seen[w][p]) for w in ours)) for p in phases])
+    first_use = median(seen[FIRST_USE]["start"]) / median(seen[LEAN]["start"])
+    print(f"First use at a site takes {first_use:.2f} of the bare start with --no-monitor.\n")
     if TARBALL in ways and GZIP in ways:
         ratio = median(seen[TARBALL]["start"]) / median(seen[GZIP]["start"])
         print(f"The tarball takes {ratio:.2f} of the .tar.gz way.\n")
@@ -150,7 +177,7 @@ def report_starts(race, ways, rounds):
 
 
 def report_staging(race, rounds):
-    sif, runtimes = race.bed.artifact.with_name("ray-cpu.sif"), race.runtimes
+    sif, runtimes = race.sif, race.runtimes
     ways = {
         GZIP: ("tar.gz", race.gzipped, runtimes[TARBALL]),
         TARBALL: ("ours", "", runtimes[TARBALL]),
@@ -190,14 +217,14 @@ def report_help(installed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--quick", action="store_true", help="only ours and the bare start")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--quick", action="store_true", help="only ours and the bare starts")
     parser.add_argument("--chart", type=Path, help="write the starts to this SVG file")
     given = parser.parse_args()
     with slurm_bed() as bed:
         race = Race(bed)
         starts = report_starts(
-            race, [SIF, TARBALL, *([BARE] if given.quick else BASELINES)], given.rounds
+            race, QUICK if given.quick else [SIF, TARBALL, FIRST_USE, *BASELINES], given.rounds
         )
         report_staging(race, given.rounds)
         report_help(bed.installed)

@@ -39,13 +39,14 @@ if TYPE_CHECKING:
     from launcher.api.lookup import get, list_statuses, ls
     from launcher.api.sites import SiteDescription, describe_site, list_sites, site_setup
     from launcher.api.start import dry_run, up
-    from launcher.build.artifact import Artifact, Manifest, Package, Part
+    from launcher.build.artifact import Artifact, Manifest, Package, Part, Project
     from launcher.config.plan import NodeGroup, NodeShape, Resources
     from launcher.diagnostics.checklist import Check
     from launcher.jobs.client import Jobs, RayJob
     from launcher.jobs.dashboard_proxy import Tunnel
     from launcher.staging.workspaces import Workspace
     from launcher.state.model import Ending, Node, Status
+    from launcher.util.pieces import Piece
 
 __all__ = [
     "AccessError",
@@ -69,6 +70,8 @@ __all__ = [
     "NodeShape",
     "Package",
     "Part",
+    "Piece",
+    "Project",
     "PublishError",
     "RayJob",
     "RequestError",
@@ -117,6 +120,8 @@ _HOMES = {
     "NodeShape": "config.plan",
     "Package": "build.artifact",
     "Part": "build.artifact",
+    "Piece": "util.pieces",
+    "Project": "build.artifact",
     "RayJob": "jobs.client",
     "Resources": "config.plan",
     "SiteDescription": "api.sites",

@@ -8,6 +8,8 @@ export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0
 
 # Ray would size these by the whole machine.
 sizes=(--object-store-memory=500000000 --memory=2000000000)
+lean=()
+[ "$way" != lean ] || lean=(--no-monitor)
 await() { until [ -e "$1" ]; do read -rt 0.05 <> <(:); done; }
 
 # Head, workers and driver start at once, with no sleep. Then the workers stop, and then the head.
@@ -20,7 +22,7 @@ bare_node() {
     kill $ray && wait $ray
     : >"$folder/$SLURM_PROCID.left"
   else
-    ray start --head --include-dashboard=true --node-ip-address="$address" --num-cpus=2 "${sizes[@]}" --block &
+    ray start --head --include-dashboard=true --node-ip-address="$address" --num-cpus=2 "${sizes[@]}" "${lean[@]}" --block &
     ray=$!
     await /tmp/ray/ray_current_cluster
     RAY_ADDRESS=$head python "$here/probe.py" "$folder"
@@ -41,7 +43,7 @@ fi
 source "$source/bin/activate"
 
 case $way in
-bare | tar.gz)
+bare | lean | tar.gz)
   bare_node
   rm -rf /dev/shm/env
   ;;

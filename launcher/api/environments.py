@@ -60,8 +60,7 @@ def lock_environment(
         check: Whether to change nothing, and only check that the lock is up to date.
         upgrade: Whether to take the newest versions that the environment allows.
         site: The site whose settings, cache and glibc version to use.
-        **options: What to take from the project: `python`, `extras`, `groups`, `default_groups`
-            and `base`.
+        **options: What to take from the project, such as `python`, `extras` and `groups`.
 
     Returns:
         The path of the lock file, and what it pins.
@@ -152,8 +151,7 @@ def release_artifacts(
             which is replaced.
         part_size: Larger files are split into parts of this size. The default suits GitHub.
         site: The site whose settings, cache and glibc version to use.
-        **options: What to take from the project: `python`, `extras`, `groups`, `default_groups`
-            and `base`.
+        **options: What to take from the project, such as `python`, `extras` and `groups`.
 
     Returns:
         The folder of the release.

@@ -213,6 +213,9 @@ def copy_into(artifact: Artifact, root: Path, cache: Path) -> Artifact:
     store = PieceStore(copy.store, cache)
     spans = dict(zip(artifact.manifest.pieces, spans_of(artifact), strict=True))
     missing = [piece for piece in spans if not store.has([piece])]
+    if artifact.store:
+        own = PieceStore(artifact.store, cache)
+        missing = [piece for piece in missing if not store.link_from(own, piece)]
     if missing:
         size = sum(piece.size for piece in missing)
         with step(f"Copying {artifact.path.name} ({show_size(size)}) to {root}", size) as advance:

@@ -26,6 +26,7 @@ def clear_cache(cache: Path, seconds: int, dry_run: bool) -> list[Removed]:
     removed += _clear_old_layers(cache, seconds, dry_run)
     if not _is_building(cache):
         removed += _clear_old_pieces(cache, seconds, dry_run, gone)
+        removed += _clear_old_sources(cache, seconds, dry_run)
     if not dry_run:
         _forget_old_hashes(cache, seconds)
     return removed
@@ -98,6 +99,16 @@ def _clear_old_pieces(
                 path.unlink()
     if unused:
         yield "pieces", str(cache / FOLDER), size
+
+
+def _clear_old_sources(cache: Path, seconds: int, dry_run: bool) -> Iterator[Removed]:
+    """Each edit of a project that is built in leaves a copy. A build makes one again if it must."""
+    for folder in cache.glob("sources/*"):
+        if _is_older(folder, max(seconds, _HOUR)):
+            size = sum(file.lstat().st_size for file in folder.iterdir())
+            if not dry_run:
+                shutil.rmtree(folder, ignore_errors=True)
+            yield "source", str(folder), size
 
 
 def _forget_old_hashes(cache: Path, seconds: int) -> None:

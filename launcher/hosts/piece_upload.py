@@ -17,7 +17,9 @@ from launcher.util.progress import log
 from launcher.util.units import counted
 
 # These read the names of the pieces from their input.
-_STATUS = """mkdir -p "$1"; cd "$1"; xargs -r stat -c '%n %s %i %y %z' 2>/dev/null || true"""
+# The store is private, as it has pieces of the user's working folders.
+_STATUS = """(umask 077; mkdir -p "$1"); cd "$1"
+xargs -r stat -c '%n %s %i %y %z' 2>/dev/null || true"""
 _HASH_WHOLE = f'cd "$1"; xargs -r cat | {transfer.HASH_INPUT}'
 _REMOVE_DAMAGED = """cd "$1"; xargs -r sha256sum | while read -r found name; do
   [ "$found" = "$name" ] || { rm -f "$name"; echo "$name"; }

@@ -29,9 +29,8 @@ def batch_settings(manifest: Manifest) -> dict[str, list[str]]:
     starts = list(itertools.accumulate((piece.size for piece in pieces), initial=0))
     batches: list[_Batch] = []
     for index, piece in enumerate(pieces):
-        holds = "bytes" if manifest.format == "sif" else piece.holds
-        if not holds:
-            continue
+        # What a node has no use for, such as a slice's header, is verified all the same.
+        holds = "bytes" if manifest.format == "sif" else piece.holds or "other"
         if holds == "slice":
             mode = "+x" if piece.executable and not piece.offset else "-"
             batches.append(_Batch(index, holds, piece.offset, piece.file, mode))

@@ -37,10 +37,24 @@ class PieceStore:
     def add_span(self, span: Span) -> Piece:
         return self._add_chunks(read_spans([span]))
 
+    def link_from(self, other: PieceStore, piece: Piece) -> bool:
+        """Shares the file of another store's piece. Returns False if that cannot be done."""
+        if not other.has([piece]):
+            return False
+        with self.draft() as path:
+            try:
+                os.link(other.folder / piece.sha256, path)
+            except OSError:  # another file system, or one such as BeeGFS
+                return False
+            path.replace(self.folder / piece.sha256)
+        for store in (self, other):  # linking counts as a change
+            remember(store.folder / piece.sha256, piece.sha256, store.cache)
+        return True
+
     @contextmanager
     def draft(self) -> Iterator[Path]:
         """Yields a temporary path in the store. `keep` makes a piece of the file."""
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
         path = self.folder / f".{secrets.token_hex(8)}.partial"
         try:
             yield path

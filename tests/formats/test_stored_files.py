@@ -89,3 +89,11 @@ def test_a_lock_on_a_base_is_still_fresh_and_holds_for_any_mirror():
     for base in ("registry.test/vendor/torch:24.05", "mirror.test/torch:24.05"):
         lock = checked_lock(read_spec(V4 / "requirements.txt", Selection(base=base)))
         assert (lock.version, lock.ray, lock.version_of("six")) == (4, "99.0", "1.17.0")
+
+
+def test_the_lock_of_an_editable_project_is_still_fresh():
+    lock = checked_lock(read_spec(V1.with_name("v5") / "environment.yaml"))
+    assert (lock.version, [package.name for package in lock.pip if package.editable]) == (
+        5,
+        ["mine"],
+    )

@@ -37,7 +37,8 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
         wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\\nName: {name}\\nVersion: 1.0")
         wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\n")
         wheel.writestr(f"{info}/RECORD", "")
-        wheel.writestr(f"{name}.maker", "VERSION")
+        if not os.path.exists("unsigned"):
+            wheel.writestr(f"{name}.maker", "VERSION")
     return file
 """
 
@@ -108,7 +109,7 @@ def run_uv(index, *words):
 
 
 def found(env=None, site=None, default=None, **choices):
-    return find_environment(resolve_request(site, env=env, **choices), default)
+    return find_environment(resolve_request(site, env=env and str(env), **choices), default)
 
 
 def locked(env=None, site=None, upgrade=False, **choices):

@@ -28,6 +28,8 @@ from launcher.util.progress import step
 
 COMPILED_SOURCE = r"c|cc|cpp|cxx|cu|f|f90|pyx|rs"
 _COMPILES = re.compile(r"ext[-_]modules|rust_extensions|maturin|mesonpy|scikit[-_]build|skbuild")
+# Any other module that a build writes may come from a source that is edited, such as a .proto.
+_VERSION_MODULE = re.compile(r"(.*/)?\w*(version|about)_*\.py")
 _MOST_CARRIED = 64 * 1024  # bytes; on Kubernetes the plan must fit a ConfigMap
 _COMPILED = "it has compiled code"
 
@@ -100,12 +102,12 @@ def compare(wheel: Path, files: Mapping[str, Path]) -> Verdict:
         if top.endswith((".data", ".pth")):
             return Verdict(reason="it installs files outside its packages")
         root = _root_of(top, members, files)
-        if root is None and not top.endswith(".py"):
+        if root is None and not _VERSION_MODULE.fullmatch(top):
             return Verdict(reason=f"its build makes the package {top}")
         for name, data in members.items():
             source = files.get(f"{root}{name}") if root is not None else None
-            if not source and name.endswith(".py"):
-                carried[name] = data  # such as a _version.py
+            if not source and _VERSION_MODULE.fullmatch(name):
+                carried[name] = data
             elif not source or source.read_bytes() != data:
                 return Verdict(reason=f"its build writes {name}")
             else:
@@ -113,7 +115,7 @@ def compare(wheel: Path, files: Mapping[str, Path]) -> Verdict:
         if root is not None and root not in roots:
             roots.append(root)
     if sum(map(len, carried.values())) > _MOST_CARRIED:
-        return Verdict(reason="its build writes too much code")
+        return Verdict(reason="its metadata is too large")
     texts = {name: data.decode(errors="surrogateescape") for name, data in carried.items()}
     return Verdict(LiveLayout(tuple(roots), marker, texts, _scripts(texts)))
 

@@ -12,8 +12,9 @@ import msgspec
 from launcher.errors import ConfigError
 from launcher.util.files import read_text
 
-# A setup.py often reads its dependencies from such a file.
-_FILES = ("setup.py", "setup.cfg", "requirements*.txt", "requirements*.in", "requirements/*.txt")
+_SETUP_FILES = ("setup.py", "setup.cfg")
+# These two often read their dependencies from such a file.
+_REQUIREMENTS = ("requirements*.txt", "requirements*.in", "requirements/*.txt")
 _BUILD_TOOLS = (
     "flit",
     "hatch",
@@ -34,7 +35,9 @@ def metadata_hash(folder: Path) -> str:
     tools = document.get("tool", {})
     tables = [document.get("project"), document.get("build-system")]
     tables += [tools.get(name) for name in _BUILD_TOOLS]
-    files = {path for name in _FILES for path in folder.glob(name)}
+    files = {path for name in _SETUP_FILES for path in folder.glob(name)}
+    if files:
+        files.update(path for name in _REQUIREMENTS for path in folder.glob(name))
     files.update(folder / name for name in _dependency_files(tools))
     texts = {
         path.relative_to(folder).as_posix(): read_text(path, "surrogateescape")
@@ -70,7 +73,7 @@ def _dependency_files(table: object, is_about_dependencies: bool = False) -> lis
     for key, value in table.items():
         if is_about_dependencies and key in ("file", "files") and isinstance(value, str | list):
             names += [value] if isinstance(value, str) else map(str, value)
-        elif key in _BUILD_TOOLS or isinstance(value, dict):
+        elif isinstance(value, dict):
             is_about = is_about_dependencies or "dependencies" in key or "requirements" in key
             names += _dependency_files(value, is_about)
     return [name for name in names if not name.startswith("/")]

@@ -13,8 +13,8 @@ from launcher.build.conda import solve as conda
 from launcher.build.pip import overlaps
 from launcher.build.spec.reading import read_spec
 from launcher.build.tree import gaps
-from launcher.build.tree.install import walk
 from launcher.build.tree.libraries import Libraries, prefer_own_libstdcxx
+from launcher.build.tree.packages import Ownership
 
 SITE_PACKAGES = f"lib/python{MINOR}/site-packages"
 
@@ -81,8 +81,12 @@ def write_package(root, name, code):
     return package
 
 
+def libraries_in(root):
+    return Libraries(root, Ownership(root).packages(), root.parent / "cache")
+
+
 def warn_of_libraries(root, spec=None):
-    gaps.warn_of_libraries(root, Libraries(root, walk(root)).missing(), spec)
+    gaps.warn_of_libraries(root, libraries_in(root).missing(), spec)
 
 
 def test_a_missing_library_is_named_with_the_package_to_add(root, project, caplog):
@@ -122,7 +126,7 @@ def test_a_wheel_with_a_runpath_finds_the_library_that_conda_brings(root):
     compile_library(root / "lib/libextra.so.1")
     load = [root / "bin/python", "-c", f"import ctypes; ctypes.CDLL({str(module)!r})"]
     assert b"libextra.so.1" in subprocess.run(load, capture_output=True).stderr
-    Libraries(root, walk(root)).link_for_wheels()
+    libraries_in(root).link_for_wheels()
     output_of(*load)
 
 

@@ -58,7 +58,9 @@ def test_fault(slurm, name, phase, fault):
         '[slurm]\ndirectives = ["--hold"]'
     )
     gate = f"{slurm.work}/{name}.gate"
-    held = f'tee() {{ : >{gate}.$rank; until [ -e {gate} ]; do sleep .1; done; command tee "$@"; }}'
+    # Staging calls `tee` for the stub, and `nproc` for an artifact that has pieces.
+    wait = f": >{gate}.$rank; until [ -e {gate} ]; do sleep .1; done"
+    held = "; ".join(f'{tool}() {{ {wait}; command {tool} "$@"; }}' for tool in ("tee", "nproc"))
     env = {**slurm.on_node("*", held), "RAY_STUB_GATE": f"{gate}.ray"}
     artifact = slurm.stub if slurm.on_stub else f"site:{slurm.artifact}"
     words = ["--artifact", artifact, "--", "sh", "-c", COMMAND, name]

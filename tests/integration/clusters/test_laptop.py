@@ -20,13 +20,18 @@ def at_delftblue(laptop, path):
     return laptop.rack.outside(f"/scratch/alice/launcher/{path}")
 
 
+def clear_artifacts(laptop):
+    for folder in ("artifacts", "pieces"):
+        shutil.rmtree(at_delftblue(laptop, folder), ignore_errors=True)
+
+
 def jobs_named(laptop, name):
     names = laptop.rack.run("squeue", "--states=all", "-ho", "%j").stdout.split()
     return [found for found in names if found.startswith(f"{name}.")]
 
 
 def test_from_nothing_through_three_cuts_and_then_with_no_upload(laptop, name):
-    shutil.rmtree(at_delftblue(laptop, "artifacts"), ignore_errors=True)
+    clear_artifacts(laptop)
     once = 'if mkdir "/tmp/cut-${0##*/}" 2>/dev/null; then'
     halfway = f'[[ $3 == seek=???????? ]] && {once} head -c 99999 | $real "$@"; cut-ssh; exit; fi'
     script = f"python examples/pi.py; until [ -e {laptop.rack.work}/{name} ]; do sleep .1; done"
@@ -51,14 +56,14 @@ def test_from_nothing_through_three_cuts_and_then_with_no_upload(laptop, name):
 
     again = laptop.launcher(*words, "--detach", *PI)
     laptop.launcher("down", name, "--force")
-    assert re.findall(r"Uploading (\S+ \S+)", again.stderr) == ["a copy"]
+    assert "Uploading" not in again.stderr
     laptop.rack.assert_clean()
     assert list(laptop.rack.home.iterdir()) == []
 
 
 @pytest.mark.extended
 def test_a_killed_upload_is_resumed_by_the_next_command(laptop):
-    shutil.rmtree(at_delftblue(laptop, "artifacts"), ignore_errors=True)
+    clear_artifacts(laptop)
     push = ["push", laptop.artifact, "--site", "delftblue", "--ssh", "site"]
     with laptop.wrapping("dd", '[[ $3 == seek=???????? ]] && exec sleep 600; exec $real "$@"'):
         client = laptop.start(*push)
@@ -78,14 +83,17 @@ def test_a_killed_upload_is_resumed_by_the_next_command(laptop):
     for fact in ("sha256", "ray", "python", "unpacked_size", "compression"):
         assert read_through[fact] == with_manifest[fact]
     laptop.rack.run("shred", "-n1", "-x", "-s64", pushed[5:])
-    assert "Uploading" in laptop.launcher(*push).stderr
+    piece = at_delftblue(laptop, f"pieces/{with_manifest['pieces'][5]['sha256']}")
+    piece.write_bytes(piece.read_bytes()[::-1])
+    assert "replacing 1 damaged piece" in laptop.launcher(*push).stderr
+    assert laptop.rack.run("sha256sum", pushed[5:]).stdout[:64] == with_manifest["sha256"]
 
 
 @pytest.mark.extended
 def test_a_client_that_cannot_build_has_the_login_node_do_it(laptop, name, downloads):
     rack, spec = laptop.rack, Search().find("ray-cpu").spec
     recipes = [(spec, checked_lock(spec)), toolbox.recipe("zstd"), toolbox.recipe("builder")]
-    shutil.rmtree(at_delftblue(laptop, "artifacts"), ignore_errors=True)
+    clear_artifacts(laptop)
     settings = rack.folder / "state/profile.d/mirror.sh"
     told = {**VARIABLES, "LAUNCHER_BUILD_ON": "site"}
     try:

@@ -23,6 +23,9 @@ version = "0.1.0"
 requires-python = ">=3.10"
 dependencies = ["ray", "numpy==1.26.4"]
 
+[project.scripts]
+demo-says = "demo:say"
+
 [dependency-groups]
 dev = ["iniconfig"]
 
@@ -54,6 +57,10 @@ def write(folder, files):
     return folder
 
 
+def saying(text):
+    return {"src/demo/__init__.py": f"def say():\n    print({text!r})\n"}
+
+
 def mirror_for(place, file, downloads, *recipes):
     """Locks once out here, only to learn which files the mirror must have."""
     spec = read_spec(file)
@@ -72,45 +79,73 @@ def up_in(place, folder, name, *words, env):
     return done.stderr, seen
 
 
-def test_a_uv_project_runs_from_a_tarball_a_sif_and_a_laptop(
+def test_a_uv_project_runs_live_from_a_tarball_a_sif_and_a_laptop(
     slurm, laptop, name, conda_tools, downloads
 ):
-    files = {"pyproject.toml": PYPROJECT, "src/demo/__init__.py": "", "run.py": RUN}
-    folder = write(slurm.work / "demo", files)
+    files = {"pyproject.toml": PYPROJECT, "run.py": RUN}
+    folder = write(slurm.work / "demo", files | saying("first"))
     uv_here = [uv.find_uv_bin(), "--directory", folder]
     output_of(*uv_here, "lock", "--python", sys.executable)
     exported = output_of(*uv_here, "export", "--frozen", "--no-hashes", "--no-annotate")
     pins = dict(re.findall(r"(?m)^([\w-]+)==(\S+)$", exported)) | {"demo": "0.1.0"}
     assert (pins["numpy"], "iniconfig" in pins) == ("1.26.4", True)
     theirs = (folder / "uv.lock").read_bytes()
-    give_to_user(shutil.copytree(folder, laptop.home / "demo"))
+    on_laptop = shutil.copytree(folder, laptop.home / "demo")
+    give_to_user(on_laptop)
     env = {"PATH": f"{slurm.installed}/venv/bin:{SYSTEM_PATH}:{conda_tools}", **VARIABLES}
 
+    def in_project(place, where, *words):
+        return place.run("env", "--chdir", where, *words, env=env)
+
     def run(place, where, *flags, commands=()):
-        command = ["--", "python", "run.py", "demo", "hostname", "command -v pip", *commands]
-        said, seen = up_in(place, where, name, *flags, *command, env=env)
+        command = ["--", "python", "run.py", "demo", "hostname", "command -v pip", "demo-says"]
+        said, seen = up_in(place, where, name, *flags, *command, *commands, env=env)
         assert "Using pyproject.toml with uv.lock\n" in said
+        assert "demo runs from .\n" in said
         for host, node in seen.items():
             versions = {canonicalize_name(key): value for key, value in node["versions"].items()}
             assert versions.items() > pins.items()
-            assert node["module"].endswith("/site-packages/demo/__init__.py")
             assert node["said"][0] == host
             assert "/venv/" not in node["said"][1]
         return said, next(iter(seen.values()))
 
     with mirror_for(slurm, folder / "pyproject.toml", downloads, "zstd", "tools", "system"):
-        assert run(slurm, folder, "--format", "pack")[1]["module"].startswith("/dev/shm/")
-        _, node = run(slurm, folder, "--format", "sif", commands=[SYSTEM_TOOLS])
-        assert node["module"].startswith("/opt/env/")
-        assert node["said"][2].split() == ["/usr/bin/awk", "b", "sh", "Mem:", "Swap"]
+        _, node = run(slurm, folder, "--format", "pack")
+        assert (node["module"], node["said"][2]) == (f"{folder}/src/demo/__init__.py", "first")
+
+        write(folder, saying("second"))
+        _, node = run(slurm, folder, "--format", "sif", "--snapshot", commands=[SYSTEM_TOOLS])
+        assert node["module"].endswith(f"/{name}/2/workdir/src/demo/__init__.py")
+        assert node["said"][2] == "second"
+        assert node["said"][3].split() == ["/usr/bin/awk", "b", "sh", "Mem:", "Swap"]
+
+        write(folder, saying("on the login node") | {"metrics.json": "{}"})
+        at_site = ["--site", slurm.site]
+        done = in_project(slurm, folder, "launcher", "run", *at_site, "--format=pack", "demo-says")
+        assert done.stdout == "on the login node\n"
+        assert not re.search("Locking|Finding|Installing|Copying", done.stderr)
+        staged = f'eval "$(launcher stage --site {slurm.site})"; cd /; PYTHONPATH=/tmp demo-says'
+        assert in_project(slurm, folder, "bash", "-c", staged).stdout == "on the login node\n"
 
         # The laptop locks for itself. If it comes to the same lock, it finds this build.
-        (built,) = slurm.folder.glob("**/builds/*/demo.tar.zst")
-        cache = laptop.artifact.parents[1]
-        give_to_user(shutil.copytree(built.parent, cache / built.parent.name))
-        said, _ = run(laptop, laptop.home / "demo", "--format", "pack")
+        (built,) = slurm.folder.glob("**/builds/*/demo.tar.zst.json")
+        cache = laptop.artifact.parents[2]
+        shutil.copytree(built.parent, cache / "builds" / built.parent.name)
+        (cache / "pieces").mkdir(exist_ok=True)
+        for piece in json.loads(built.read_text())["pieces"]:
+            shutil.copy(built.parents[2] / "pieces" / piece["sha256"], cache / "pieces")
+        give_to_user(cache)
+        up = laptop.up_words(name, "--format", "pack", nodes=2)
+        said = in_project(laptop, on_laptop, "launcher", *up).stderr
     assert "Locking" in said
-    assert "Installing" not in said
+    assert not re.search("Installing|Uploading [^(]*tar.zst", said)
+
+    write(on_laptop, saying("submitted"))
+    submit = ["launcher", "submit", name, "--", "python", "run.py", "demo", "cd / && demo-says"]
+    seen = json.loads(re.search("^{.*", in_project(laptop, on_laptop, *submit).stdout, re.M)[0])
+    assert [node["said"] for node in seen.values()] == [["submitted"]] * 2
+    assert laptop.launcher("exec", name, "--", "demo-says").stdout == "first\n"
+    laptop.launcher("down", name)
     assert (folder / "uv.lock").read_bytes() == theirs
     slurm.assert_clean()
 
@@ -118,7 +153,6 @@ def test_a_uv_project_runs_from_a_tarball_a_sif_and_a_laptop(
 @pytest.mark.parametrize("file", ["requirements.txt", "pixi.toml", "run.py"])
 def test_each_other_kind_of_project_runs_a_task(slurm, name, pixi, downloads, file):
     texts = {"requirements.txt": "ray\niniconfig\n", "pixi.toml": PIXI, "run.py": SCRIPT + RUN}
-    # The first and the last have one name and the same packages, so they share a build.
     folder = write(slurm.work / name / "run", {"run.py": RUN, file: texts[file]})
     if file == "pixi.toml":
         pixi(folder, "lock")

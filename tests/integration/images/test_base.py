@@ -50,7 +50,7 @@ def test_the_lock_adds_what_the_base_lacks_and_the_bytes_repeat(cli, base, regis
     # The same image through another host, built with nothing of ours in the cache.
     mirror = f"{registry}/mirror/of/torch:24.05"
     launcher.push_artifact("vendor.tar", image=mirror)
-    for name in ("builds", "images", "layers"):
+    for name in ("builds", "images", "pieces", "piece-keys"):
         shutil.rmtree(warm_cache / name)
     again = cli("build", "--base", mirror, "--format=oci", "--format=sif", "--json")
     assert "Locking" not in again.stderr

@@ -8,44 +8,90 @@ import signal
 import subprocess
 import sys
 import tarfile
+import zipfile
+from pathlib import Path
 
 import pytest
 from helpers import AS_USER, SYSTEM_PATH, USER_ID, give_to_user, needs_user_namespaces, output_of
+from msgspec.structs import replace
 
 from launcher import ArtifactError
 from launcher.build import toolbox
 from launcher.build.artifact import Contents
 from launcher.build.formats.inspect import open_artifact
-from launcher.build.formats.oci import write_oci
+from launcher.build.formats.oci import assemble_oci
 from launcher.build.formats.oci_archive import OciArchive
-from launcher.build.formats.rootfs import Image, install_system
+from launcher.build.formats.rootfs import Image, System, own_system
+from launcher.build.lock.lockfile import PipPackage, write_lock
 from launcher.build.lock.locking import checked_lock
 from launcher.build.spec.finding import Search
+from launcher.util.hashing import sha256_of
+from launcher.util.pieces import concatenate, spans_in_store
 
 ALL = ["--format=pack", "--format=sif", "--format=oci"]
 
 
-def test_another_user_python_path_cache_umask_and_time_give_the_same_bytes(
+def test_another_user_python_path_cache_umask_time_and_history_give_the_same_bytes(
     built, installed, conda_tools, workspace
 ):
     """If this fails after a change to the build, raise RECIPE: the cached build is the old one."""
     home = workspace / "another home"
-    home.mkdir()
+    earlier = [write_variant(home / str(number), number) for number in range(3)]
+    (home / "passwd").write_text(f"alice:x:{USER_ID}:{USER_ID}::{home}:/bin/sh\n")
     give_to_user(home)
     env = {k: v for k, v in os.environ.items() if not k.startswith("XDG_")}
-    env |= {"HOME": str(home), "TZ": "Asia/Tokyo", "PATH": f"{conda_tools}:{SYSTEM_PATH}"}
-    command = [*AS_USER, installed / "venv/bin/launcher", "build", "ray-cpu", *ALL, "--json"]
-    if AS_USER:  # Apptainer wants to know who runs it
-        (home / "passwd").write_text(f"alice:x:{USER_ID}:{USER_ID}::{home}:/bin/sh\n")
-        as_known = 'mount --bind passwd /etc/passwd && exec "$@"'
-        command = ["unshare", "-m", "sh", "-c", as_known, "-", *command]
-    done = subprocess.run(command, env=env, cwd=home, umask=0o077, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "Checking the SIF with Apptainer" in done.stderr
-    for again in json.loads(done.stdout):
-        summed = output_of("sha256sum", again["path"], cwd=home).split()[0]
-        assert summed == again["sha256"] == built[again["format"]].manifest.sha256
+    env |= {"HOME": str(home), "TZ": "Asia/Tokyo", "PATH": SYSTEM_PATH}
+
+    def start(*words, **options):
+        command = [*AS_USER, installed / "venv/bin/launcher", "build", *words, *ALL, "--json"]
+        if AS_USER:  # Apptainer wants to know who runs it
+            as_known = 'mount --bind passwd /etc/passwd && exec "$@"'
+            command = ["unshare", "-m", "sh", "-c", as_known, "-", *command]
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(command, env=env, cwd=home, umask=0o077, **streams, **options)
+
+    def finish(build):
+        printed, said = build.communicate()
+        assert build.returncode == 0, said
+        return {each["format"]: each for each in json.loads(printed)}, said
+
+    with start(earlier[0], start_new_session=True) as killed:
+        assert "Writing the SIF\n" in iter(killed.stderr.readline, "")
+        os.killpg(killed.pid, signal.SIGKILL)
+    seen = [finish(start(earlier[0]))[0]]
+    at_once = [start(folder, "--output", folder / "dist") for folder in earlier[1:]]
+    seen += [finish(build)[0] for build in at_once]
+    env["PATH"] = f"{conda_tools}:{SYSTEM_PATH}"
+    again, said = finish(start("ray-cpu"))
+    assert "Checking the SIF with Apptainer" in said
+    for format, artifact in built.items():
+        summed = output_of("sha256sum", again[format]["path"], cwd=home).split()[0]
+        assert summed == again[format]["sha256"] == artifact.manifest.sha256
+        assert len({summed, *(each[format]["sha256"] for each in seen)}) == 4
     shutil.rmtree(home)
+
+
+def write_variant(folder, number):
+    """ray-cpu with one more wheel, which overwrites a file of Ray's."""
+    folder.mkdir(parents=True)
+    spec = Search().find("ray-cpu").spec
+    lines = "      - extra\n      - --find-links .\n"
+    (folder / "environment.yaml").write_text(spec.path.read_text() + lines)
+    file = folder / "extra-1-py3-none-any.whl"
+    files = {
+        "ray/tune/constants.py": f"NUMBER = {number}",
+        "extra-1.dist-info/METADATA": "Metadata-Version: 2.1\nName: extra\nVersion: 1",
+        "extra-1.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n",
+    }
+    with zipfile.ZipFile(file, "w") as wheel:
+        for name, text in files.items():
+            wheel.writestr(name, text)
+        wheel.writestr("extra-1.dist-info/RECORD", "".join(f"{name},,\n" for name in files))
+    lock = checked_lock(spec)
+    extra = PipPackage("extra", "1", file.name, sha256_of(file), local=True)
+    changed = Search().find(folder).spec
+    write_lock(changed.lock_path, replace(lock, spec=changed.fingerprint, pip=(*lock.pip, extra)))
+    return folder
 
 
 def test_all_three_hold_the_same_files(built, downloads):
@@ -61,7 +107,7 @@ def test_all_three_hold_the_same_files(built, downloads):
                 in_oci |= {n[8:] for n in files.getnames() if n.startswith("opt/env/")}
     assert in_sif == in_oci
     assert len(in_sif) > 10_000
-    in_pack = {name.rstrip("/") for name in packed}
+    in_pack = {str(path) for name in packed for path in (Path(name), *Path(name).parents[:-1])}
     assert in_sif <= in_pack
     assert all(re.match("bin/(conda.unpack|(de)?activate)", name) for name in in_pack - in_sif)
     for package in built["sif"].manifest.packages:
@@ -82,7 +128,7 @@ def test_apptainer_reads_the_sif_as_its_own(built, conda_tools):
 @pytest.mark.parametrize("format", ["sif", "oci"])
 def test_an_image_is_known_without_its_manifest_and_refused_when_cut_off(built, tmp_path, format):
     alone = shutil.copy(built[format].path, tmp_path / "alone")
-    assert open_artifact(alone, tmp_path).manifest == built[format].manifest
+    assert open_artifact(alone, tmp_path).manifest == replace(built[format].manifest, pieces=())
     os.truncate(alone, 100 << 20)
     with pytest.raises(ArtifactError, match="cut off"):
         open_artifact(alone, tmp_path)
@@ -94,7 +140,9 @@ def test_a_cuda_image_asks_the_nvidia_runtime_for_a_driver(tmp_path, downloads):
     assert all(map(lock.version_of, ["cuda-cudart", "cuda-nvrtc", "libcublas", "nccl", "cupy"]))
     (tmp_path / "env").mkdir()
     contents = Contents(name="Ray_CUDA", format="oci", cuda=lock.cuda)
-    write_oci(Image({}, tmp_path / "env", contents, {}), tmp_path / "image", downloads)
+    image = Image(System("none", dict), tmp_path / "env", [], contents, {})
+    pieces = assemble_oci(image, downloads).pieces
+    concatenate(spans_in_store(pieces, downloads / "pieces"), tmp_path / "image")
     archive = OciArchive(tmp_path / "image")
     assert archive.document("manifest.json")[0]["RepoTags"] == ["localhost/ray-cuda:latest"]
     assert set(archive.config["config"]["Env"]) > {
@@ -106,7 +154,7 @@ def test_a_cuda_image_asks_the_nvidia_runtime_for_a_driver(tmp_path, downloads):
 
 @pytest.mark.parametrize(("floor", "glibc"), [("", "2.28"), ("2.31", "2.34"), ("2.39", "2.39")])
 def test_an_image_gets_a_glibc_that_meets_the_floor(tmp_path, downloads, floor, glibc):
-    entries = install_system(tmp_path, floor, downloads)
+    entries = own_system(tmp_path, floor, downloads).entries()
     loader, libc = entries["lib64/ld-linux-x86-64.so.2"], entries["lib64/libc.so.6"]
     under_its_glibc = [loader, "--library-path", libc.parent]
     getconf, hostname = entries["usr/bin/getconf"], entries["usr/bin/hostname"]
@@ -160,8 +208,8 @@ def test_a_full_output_disk(built, tmp_path):
     assert done.stderr.endswith(f"error: {tmp_path}/out/ray-cpu.sif: No space left on device\n")
 
 
-@pytest.mark.parametrize("part", ["builds", "layers"])
-@pytest.mark.extended("layers")
+@pytest.mark.parametrize("part", ["builds", "pieces"])
+@pytest.mark.extended("pieces")
 def test_a_full_cache_disk(tmp_path, warm_cache, part):
     done = on_small_disk(warm_cache / part, "build", "--format=oci", "--output", tmp_path / "out")
     assert done.stdout == "125\n"

@@ -17,9 +17,9 @@ from launcher.util import paths
 def project(tmp_path, monkeypatch):
     """The current folder, with a locked environment whose builds are sample artifacts."""
 
-    def build_all(spec, lock, formats, cache):
+    def build_all(spec, lock, formats, cache, output):
         files = [write_artifact(tmp_path / "built", format) for format in formats]
-        return list(map(launcher.inspect_artifact, files))
+        return [launcher.inspect_artifact(f).copy_to(output / f.name, cache) for f in files]
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

@@ -3,16 +3,16 @@
 import subprocess
 
 from launcher.api import login_node
-from launcher.build import builder
+from launcher.build import build_cache
 from launcher.hosts import HERE
 
 
 def test_a_build_on_another_host_keeps_its_folder(tmp_path, monkeypatch):
     monkeypatch.setattr("platform.node", lambda: "login1")
-    with builder.scratch_folder(tmp_path / "work") as first:
+    with build_cache.scratch_folder(tmp_path / "work") as first:
         (first / "file").touch()
         monkeypatch.setattr("platform.node", lambda: "login2")
-        with builder.scratch_folder(tmp_path / "work") as second:
+        with build_cache.scratch_folder(tmp_path / "work") as second:
             assert list(second.iterdir()) == []
         assert (first / "file").exists()
     assert list(tmp_path.iterdir()) == []

@@ -1,0 +1,86 @@
+"""Times a build after one small package was added, against a full build, in each format.
+
+Each round empties launcher's own caches, builds the environment, and then builds it with one more
+package. The output folder is emptied before each build, so no old file is deleted on the clock.
+"""
+
+import argparse
+import os
+import shutil
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+import uv
+from bed import print_table, spread
+from variants import BIN, SMALL, forget_builds, own_cache, timed, variant_of
+
+from launcher.util import paths
+
+
+def uv_adding(package, work, env):
+    """What uv takes to add the package to a virtual environment, from its cache."""
+    venv = work / "venv"
+    program = [uv.find_uv_bin(), "--quiet", "--cache-dir", work / "uv"]
+    install = [*program, "pip", "install", "--python", venv, package]
+    for _ in range(2):  # the first fills its cache
+        timed([*program, "venv", "--clear", "--python", sys.executable, venv], env=env)
+        seconds = timed(install, env=env)
+    return seconds
+
+
+def measure(name, formats, rounds, work):
+    cache, env = own_cache(work)
+    seen = defaultdict(list)
+
+    def build(environment, format):
+        shutil.rmtree(work / "dist", ignore_errors=True)
+        os.sync()
+        words = ["build", environment, "--format", format, "--output", work / "dist"]
+        return timed([BIN / "launcher", *words], env=env)
+
+    for number in range(rounds):
+        package = SMALL[number % len(SMALL)]
+        spec, _ = variant_of(name, work / f"with-{number}", package)
+        seen["uv"].append(uv_adding(package, work, env))
+        for format in formats:
+            forget_builds(cache)
+            seen[format, "full"].append(build(name, format))
+            seen[format, "added"].append(build(spec.path, format))
+            print(
+                format, *(f"{seen[format, kind][-1]:.1f}" for kind in ("full", "added")), flush=True
+            )
+    return seen
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--env", default="ray-cuda")
+    parser.add_argument("--format", action="append", choices=["pack", "sif", "oci"])
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--chart", type=Path, help="write the times to this SVG file")
+    given = parser.parse_args()
+    formats = given.format or ["pack", "sif", "oci"]
+    paths.cache_dir().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=paths.cache_dir()) as work:
+        seen = measure(given.env, formats, given.rounds, Path(work))
+    rows = []
+    bars = {}
+    for format in formats:
+        full, added = seen[format, "full"], seen[format, "added"]
+        ratio = f"{median(added) / median(full):.3f}"
+        rows.append((format, spread(full, 0), spread(added, 1), ratio))
+        bars |= {f"full build, {format}": full, f"launcher, {format} + 1": added}
+    print_table(("format", "full build, s", "one package added, s", "ratio"), rows)
+    print(f"uv adds the package to a virtual environment in {spread(seen['uv'])} s")
+    if given.chart:
+        import chart
+
+        title = f"Seconds to build {given.env}, in full and with one package added"
+        given.chart.write_text(chart.bars(title, bars))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""An edit here leaves the lock fresh."""
