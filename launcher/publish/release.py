@@ -31,7 +31,7 @@ def write_release(specs: Sequence[Spec], folder: Path, part_size: int, cache: Pa
     if len({spec.name for spec in specs}) < len(specs):
         raise ConfigError("two of these environments have the same name")
     _require_replaceable(folder)
-    locks = [checked_lock(spec) for spec in specs]
+    locks = [builder.with_project_files(spec, checked_lock(spec)) for spec in specs]
     draft = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)

@@ -84,7 +84,7 @@ def _conda_component(package: CondaPackage) -> Document:
 
 def _pip_component(package: PipPackage) -> Document:
     if package.source:  # a scanner would confuse it with a PyPI package of the same name
-        return _component(package, "generic", {"checksum": f"sha256:{package.sha256}"})
+        return _component(package, "generic", {"checksum": f"sha256:{package.source_hash}"})
     return _component(package, "pypi", {"file_name": package.file})
 
 
@@ -98,7 +98,9 @@ def _component(
         "name": package.name,
         "version": package.version,
         "purl": purl,
-        "hashes": _hashes(package.sha256),
+        "hashes": _hashes(
+            package.source_hash if isinstance(package, PipPackage) else package.sha256
+        ),
         "properties": [],
     }
 

@@ -17,7 +17,7 @@ from launcher.util import paths
 def project(tmp_path, monkeypatch):
     """The current folder, with a locked environment whose builds are sample artifacts."""
 
-    def build_all(spec, lock, formats, cache, output):
+    def build_all(spec, lock, formats, cache, output=tmp_path / "cached"):
         files = [write_artifact(tmp_path / "built", format) for format in formats]
         return [launcher.inspect_artifact(f).copy_to(output / f.name, cache) for f in files]
 
