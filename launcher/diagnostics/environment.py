@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import structs
+
 from launcher.build import builder
 from launcher.build.artifact import (
     MANIFEST_VERSION,
@@ -103,7 +105,9 @@ def _from_spec(source: Source, spec: Spec) -> Environment:
         return Environment(spec.name, format, status, fix=error.hint)
     source.needs.check_versions(spec.name, lock.ray, lock.cuda)
     source.check_glibc(format, lock.glibc)
-    built = path_of(builder.build_key(spec, lock), spec.name, format, cache_for(request))
+    # `up` leaves editable projects out of the artifact where it can.
+    rest = structs.replace(lock, pip=tuple(package for package in lock.pip if not package.editable))
+    built = path_of(builder.build_key(spec, rest), spec.name, format, cache_for(request))
     manifest = _read_manifest(HERE, built)
     if manifest:
         return _from_manifest(spec.name, manifest, "is built")

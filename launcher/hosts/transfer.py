@@ -58,7 +58,8 @@ def put(host: Host, spans: Sequence[Span], partial: Path, what: str) -> None:
     offset = min(int(host.check_output(_BEGIN, partial) or 0), size)
     if offset:
         log.info("Resuming after the %s that %s has", show_size(offset), host.ssh)
-    with step(f"Uploading {what} ({show_size(size)}) to {host.ssh}", size) as advance:
+    label = f"Uploading {what} ({show_size(size)}) to {host.ssh}"
+    with step(label if host.ssh else f"Saving {what} ({show_size(size)})", size) as advance:
         advance(offset)
         sizer = _ChunkSizer()
         while chunk := b"".join(read_spans(within(spans, offset, sizer.next_size()))):

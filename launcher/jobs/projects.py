@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from launcher.build.file_listing import Listing
-from launcher.build.pip.editable import COMPILED_SOURCE
-from launcher.build.pip.sources import LIMIT
 from launcher.config.plan import Plan, PlannedProject
 from launcher.errors import ConfigError
 from launcher.node.project_hook import SUBMITTED
 from launcher.util.progress import log
 
-_CODE = re.compile(rf".*\.(py|h|hpp|cuh|{COMPILED_SOURCE})", re.S)
+_CODE = re.compile(r".*\.(py|pyx|c|cc|cpp|cxx|cu|cuh|f|f90|h|hpp|rs)", re.S)
 
 
 def project_variables(plan: Plan, workdir: Path | None) -> dict[str, str]:
@@ -46,7 +45,7 @@ def _place_in(workdir: Path, project: PlannedProject) -> str | None:
 def _warn_if_edited(project: PlannedProject, plan: Plan) -> None:
     folder = Path(project.folder)
     with suppress(ConfigError, OSError):  # the folder may be on another machine
-        code = (name for name in Listing(folder, LIMIT).names() if _CODE.fullmatch(str(name)))
+        code = (name for name in Listing(folder, sys.maxsize).names() if _CODE.fullmatch(str(name)))
         edited = next((n for n in code if (folder / n).stat().st_mtime > plan.created_at), None)
         if edited:
             advice = f"--workdir {folder}" if project.live else "start the cluster again"

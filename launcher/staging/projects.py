@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 
 from launcher.build.artifact import Manifest
 from launcher.build.lock.lockfile import Lock, PipPackage, read_lock
+from launcher.build.pip import metadata
 from launcher.build.spec.environment import Spec
 from launcher.build.spec.finding import Search
 from launcher.config.plan import PlannedProject
@@ -95,8 +96,6 @@ def _copies_in(manifest: Manifest, workdir: Path | None) -> Iterator[tuple[str, 
     """Yields each local project that an artifact has, its folder, and whether they are the same."""
     if not workdir:
         return
-    from launcher.build.pip import metadata, sources
-
     installed = {canonicalize_name(package.name) for package in manifest.packages}
     recorded = {project.name: project.sha256 for project in manifest.projects}
     seen = set()
@@ -105,6 +104,8 @@ def _copies_in(manifest: Manifest, workdir: Path | None) -> Iterator[tuple[str, 
         lock = read_lock(spec.lock_path)
         for package in _local_packages(spec, lock):
             if package.name in installed:
+                from launcher.build.pip import sources
+
                 # An artifact of an earlier release records only its lock, which has the hash.
                 locked = package.sha256 if manifest.lock == lock.digest else ""
                 is_same = recorded.get(package.name, locked) == sources.tree_hash(spec, package)

@@ -56,6 +56,9 @@ class Workdir:
         if not (folder := site_path(text)).is_dir():
             raise ConfigError(f"there is no working folder {folder}")
         require_script(command, folder, dry_run)
+        if is_remote and wants_copy is False and "snapshot" in request.explicit_options:
+            message = f"--no-snapshot cannot be honoured, as the nodes do not see {folder}"
+            raise ConfigError(message, hint="--workdir site:PATH, for a folder that they do see")
         if not is_remote and not wants_copy:
             return cls(str(folder), request.host, None, projects=Projects(folder))
         from launcher.staging.snapshot import Snapshot

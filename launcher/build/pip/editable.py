@@ -7,6 +7,7 @@ it with the folder. What the folder lacks, such as the metadata, travels with th
 from __future__ import annotations
 
 import configparser
+import functools
 import re
 import tempfile
 import zipfile
@@ -26,7 +27,7 @@ from launcher.errors import BuildError
 from launcher.util.files import read_text
 from launcher.util.progress import step
 
-COMPILED_SOURCE = r"c|cc|cpp|cxx|cu|f|f90|pyx|rs"
+_COMPILED_SOURCE = re.compile(r".*\.(c|cc|cpp|cxx|cu|f|f90|pyx|rs)", re.S)
 _COMPILES = re.compile(r"ext[-_]modules|rust_extensions|maturin|mesonpy|scikit[-_]build|skbuild")
 # Any other module that a build writes may come from a source that is edited, such as a .proto.
 _VERSION_MODULE = re.compile(r"(.*/)?\w*(version|about)_*\.py")
@@ -44,9 +45,9 @@ class Verdict(msgspec.Struct, frozen=True):
 def examine(spec: Spec, lock: Lock, package: PipPackage, cache: Path) -> Verdict:
     """The verdict is cached until the metadata or the names of the top-level packages change."""
     folder = sources.folder_of(spec, package)
-    files = sources.files_of(spec, package)
-    has_compiled_source = any(re.search(rf"\.({COMPILED_SOURCE})$", name) for name in files)
-    if has_compiled_source and _asks_for_a_compiler(folder):
+    # Listing is slow where jobs have filled the folder, so the usual case does without it.
+    files = functools.cache(lambda: sources.files_of(spec, package))
+    if _asks_for_a_compiler(folder) and any(map(_COMPILED_SOURCE.fullmatch, files())):
         return Verdict(reason=_COMPILED)
     if not spec.pip.is_isolated(package.name):
         return Verdict(reason="it is built against the environment")
@@ -65,17 +66,16 @@ def examine(spec: Spec, lock: Lock, package: PipPackage, cache: Path) -> Verdict
             wheel = build_wheel(
                 spec, sources.as_it_is_now(spec, package), python, Path(work), cache
             )
-            return Entry([], compare(wheel, files))
+            return Entry([], compare(wheel, files()))
 
-    packages = [name for name in files if re.fullmatch(r"(\w+/)?\w+/__init__\.py", name)]
+    found = [*folder.glob("*/__init__.py"), *folder.glob("src/*/__init__.py")]
+    packages = sorted(str(path.relative_to(folder)) for path in found)
     tools = [tool.pin for tool in package.build_with]
-    inputs = [metadata_hash(folder), package.version, tools, sorted(packages), has_compiled_source]
+    inputs = ["editable", metadata_hash(folder), package.version, tools, packages]
     try:
-        verdict = PieceCache(cache).entry(["editable", *inputs], Entry[Verdict], make).facts
-        if verdict.layout and verdict.layout.marker and verdict.layout.marker not in files:
-            # It has moved in a way that the inputs do not show, as a lone module can.
-            everything = ["editable", *inputs, sorted(files)]
-            return PieceCache(cache).entry(everything, Entry[Verdict], make).facts
+        verdict = PieceCache(cache).entry(inputs, Entry[Verdict], make).facts
+        if verdict.layout and not (folder / verdict.layout.marker).exists():  # its code has moved
+            return PieceCache(cache).entry([*inputs, sorted(files())], Entry[Verdict], make).facts
     except BuildError:
         # The real build either succeeds, with the environment at hand, or reports this well.
         return Verdict(reason="its wheel cannot be built without the environment")
@@ -93,7 +93,7 @@ def compare(wheel: Path, files: Mapping[str, Path]) -> Verdict:
         by_top_level[name.partition("/")[0]][name] = data
 
     roots = []
-    marker = ""
+    markers = []
     carried: dict[str, bytes] = {}
     for top, members in by_top_level.items():
         if top.endswith(".dist-info"):
@@ -111,12 +111,14 @@ def compare(wheel: Path, files: Mapping[str, Path]) -> Verdict:
             elif not source or source.read_bytes() != data:
                 return Verdict(reason=f"its build writes {name}")
             else:
-                marker = marker or f"{root}{name}"
+                markers.append(f"{root}{name}")
         if root is not None and root not in roots:
             roots.append(root)
     if sum(map(len, carried.values())) > _MOST_CARRIED:
         return Verdict(reason="its metadata is too large")
     texts = {name: data.decode(errors="surrogateescape") for name, data in carried.items()}
+    # A package's __init__.py is the file that is least likely to be renamed.
+    marker = min(markers, key=lambda name: (name.count("/"), "__init__" not in name), default="")
     return Verdict(LiveLayout(tuple(roots), marker, texts, _scripts(texts)))
 
 

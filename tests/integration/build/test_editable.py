@@ -109,6 +109,9 @@ def test_only_metadata_makes_the_lock_stale_and_only_a_baked_build_sees_an_edit(
     assert len(wheels_built(folder)) == built_before
     assert builder.build_key(spec, lock) != baked_key
 
+    os.truncate(write(folder, {"checkpoint": ""}) / "checkpoint", 2 << 30)
+    assert plan(*locked(env), folder) == ((first,), rest)
+
     write_project(folder, more='scripts.go = "mine:go"')
     with pytest.raises(BuildError, match="the metadata of the project in"):
         checked_lock(found(env).spec)
