@@ -31,7 +31,7 @@ def uv_adding(package, work, env):
     return seconds
 
 
-def measure(name, formats, rounds, work):
+def measure(name, formats, rounds, additions, work):
     cache, env = own_cache(work)
     seen = defaultdict(list)
 
@@ -42,16 +42,16 @@ def measure(name, formats, rounds, work):
         return timed([BIN / "launcher", *words], env=env)
 
     for number in range(rounds):
-        package = SMALL[number % len(SMALL)]
-        spec, _ = variant_of(name, work / f"with-{number}", package)
-        seen["uv"].append(uv_adding(package, work, env))
+        packages = [SMALL[(number * additions + each) % len(SMALL)] for each in range(additions)]
+        specs = [variant_of(name, work / package, package)[0] for package in packages]
+        seen["uv"] += [uv_adding(package, work, env) for package in packages]
         for format in formats:
             forget_builds(cache)
-            seen[format, "full"].append(build(name, format))
-            seen[format, "added"].append(build(spec.path, format))
-            print(
-                format, *(f"{seen[format, kind][-1]:.1f}" for kind in ("full", "added")), flush=True
-            )
+            full = build(name, format)
+            added = [build(spec.path, format) for spec in specs]
+            print(format, *(f"{seconds:.1f}" for seconds in (full, *added)), flush=True)
+            seen[format, "full"].append(full)
+            seen[format, "added"] += added
     return seen
 
 
@@ -60,12 +60,13 @@ def main():
     parser.add_argument("--env", default="ray-cuda")
     parser.add_argument("--format", action="append", choices=["pack", "sif", "oci"])
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--additions", type=int, default=1, help="small builds after each full one")
     parser.add_argument("--chart", type=Path, help="write the times to this SVG file")
     given = parser.parse_args()
     formats = given.format or ["pack", "sif", "oci"]
     paths.cache_dir().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=paths.cache_dir()) as work:
-        seen = measure(given.env, formats, given.rounds, Path(work))
+        seen = measure(given.env, formats, given.rounds, given.additions, Path(work))
     rows = []
     bars = {}
     for format in formats:

@@ -90,5 +90,6 @@ def _temp_parent(path: Path) -> Path | None:
 
     Without FUSE the image is unpacked, and its own folder is more likely to have room than /tmp.
     """
+    path = path.absolute()
     is_usable = re.fullmatch(r"[\w./-]+", str(path)) and os.access(path.parent, os.W_OK)
     return path.parent if is_usable else None

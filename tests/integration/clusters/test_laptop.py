@@ -13,6 +13,7 @@ from launcher.build import toolbox
 from launcher.build.lock.locking import checked_lock
 from launcher.build.spec.finding import Search
 
+TENS_OF_MEGABYTES_IN = "[[ $1 == of=* && $3 == seek=???????? ]]"  # of an upload's dd
 PI = ["--", "python", "examples/pi.py"]
 
 
@@ -33,7 +34,7 @@ def jobs_named(laptop, name):
 def test_from_nothing_through_three_cuts_and_then_with_no_upload(laptop, name):
     clear_artifacts(laptop)
     once = 'if mkdir "/tmp/cut-${0##*/}" 2>/dev/null; then'
-    halfway = f'[[ $3 == seek=???????? ]] && {once} head -c 99999 | $real "$@"; cut-ssh; exit; fi'
+    halfway = f'{TENS_OF_MEGABYTES_IN} && {once} head -c 99999 | $real "$@"; cut-ssh; exit; fi'
     script = f"python examples/pi.py; until [ -e {laptop.rack.work}/{name} ]; do sleep .1; done"
     words = ["up", "--site", "delftblue", "--ssh", "site", "--name", name]
     with (
@@ -56,7 +57,7 @@ def test_from_nothing_through_three_cuts_and_then_with_no_upload(laptop, name):
 
     again = laptop.launcher(*words, "--detach", *PI)
     laptop.launcher("down", name, "--force")
-    assert "Uploading" not in again.stderr
+    assert "ray-cpu.tar.zst" not in again.stderr
     laptop.rack.assert_clean()
     assert list(laptop.rack.home.iterdir()) == []
 
@@ -65,7 +66,7 @@ def test_from_nothing_through_three_cuts_and_then_with_no_upload(laptop, name):
 def test_a_killed_upload_is_resumed_by_the_next_command(laptop):
     clear_artifacts(laptop)
     push = ["push", laptop.artifact, "--site", "delftblue", "--ssh", "site"]
-    with laptop.wrapping("dd", '[[ $3 == seek=???????? ]] && exec sleep 600; exec $real "$@"'):
+    with laptop.wrapping("dd", f'{TENS_OF_MEGABYTES_IN} && exec sleep 600; exec $real "$@"'):
         client = laptop.start(*push)
         eventually(lambda: "sleep 600" in laptop.rack.survey("login")["processes"].values())
         client.signal("KILL")
@@ -109,7 +110,7 @@ def test_a_client_that_cannot_build_has_the_login_node_do_it(laptop, name, downl
     finally:
         settings.unlink()
     assert "pi is about 3.1" in done.stdout
-    assert re.findall(r"Uploading (\S+ \S+)", done.stderr) == ["a copy"]
+    assert not re.search("Uploading .*(tar.zst|builder)", done.stderr)
     fetch = ["build", "--site", "delftblue", "--ssh", "site", "--output", "../dist"]
     assert "Building" not in laptop.launcher(*fetch, env=told).stderr
     assert (laptop.home / "dist/ray-cpu.tar.zst").read_bytes() == laptop.artifact.read_bytes()

@@ -121,7 +121,9 @@ def test_a_uv_project_runs_live_from_a_tarball_a_sif_and_a_laptop(
 
         write(folder, saying("on the login node") | {"metrics.json": "{}"})
         at_site = ["--site", slurm.site]
-        done = in_project(slurm, folder, "launcher", "run", *at_site, "--format=pack", "demo-says")
+        done = in_project(
+            slurm, folder, "launcher", "run", *at_site, "--format=pack", "--", "demo-says"
+        )
         assert done.stdout == "on the login node\n"
         assert not re.search("Locking|Finding|Installing|Copying", done.stderr)
         staged = f'eval "$(launcher stage --site {slurm.site})"; cd /; PYTHONPATH=/tmp demo-says'
