@@ -11,9 +11,8 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -27,7 +26,7 @@ from launcher.build.artifact import (
     manifest_path,
 )
 from launcher.build.formats.inspect import open_artifact
-from launcher.build.joining import joining
+from launcher.build.joining import Joiner
 from launcher.build.piece_cache import PieceCache
 from launcher.errors import BuildError, LauncherError
 from launcher.util.files import clear_partials, partial_path, read_versioned, write_json
@@ -36,7 +35,7 @@ from launcher.util.progress import log, step
 
 
 class Target:
-    """Where a new artifact goes. Use it in a `with` block, which removes what is unfinished.
+    """Where a new artifact goes. Use it in a `with` block, which ends its background work.
 
     `path` is its path in the cache, and the manifest beside that marks the build as finished.
     `file` is where the whole file is wanted, or None if its pieces are enough.
@@ -46,24 +45,16 @@ class Target:
         self.path = path
         self._file = file
         self._cache = cache
-        self._store = PieceCache(cache)
+        self._joiner = Joiner(PieceCache(cache))
 
     def __enter__(self) -> Target:
-        with ExitStack() as stack:
-            self._partial = None
-            if self._file:
-                self._file.parent.mkdir(parents=True, exist_ok=True)
-                clear_partials(self._file)
-                self._partial = stack.enter_context(partial_path(self._file))
-            self._joiner = stack.enter_context(joining(self._store, self._partial))
-            self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
-        self._stack.__exit__(kind, error, trace)
+    def __exit__(self, *_: object) -> None:
+        self._joiner.stop_guessing()
 
     def begin_as_last_time(self) -> None:
-        """Begins to join the pieces of the newest build that has the same name and format."""
+        """Begins to hash the pieces of the newest build that has the same name and format."""
         earlier = self.path.parents[1].glob(f"*/{glob.escape(manifest_path(self.path).name)}")
         with suppress(ValueError, OSError, LauncherError):  # there is none that can be read
             newest = max(earlier, key=os.path.getmtime)
@@ -78,23 +69,23 @@ class Target:
     def assemble(self, assembly: Assembly, work: Path, last_check: Callable[[], None]) -> None:
         """Joins and hashes the pieces. If `last_check` then raises an error, nothing is kept."""
         size = sum(piece.size for piece in assembly.pieces)
-        joined = self._partial
-        joiner = self._joiner
-        if assembly.check and not joined:
-            joiner.stop_guessing()
-            joined = work / self.path.name
-            joiner = self._stack.enter_context(joining(self._store, joined))
-        with step(f"Assembling {self.path.name}", size) as advance:
-            sha256 = joiner.finish(assembly.pieces, advance)
-        last_check()
-        if assembly.check and joined:
-            assembly.check(joined)
-        if self._file and joined:
-            manifest_path(self._file).unlink(missing_ok=True)
-            # ext4 would write the new file to disk before it let that replace another.
-            self._file.unlink(missing_ok=True)
-            joined.rename(self._file)
-            remember(self._file, sha256, self._cache)
+        # A check needs the whole file, even if nothing else does.
+        file = self._file or (work / self.path.name if assembly.check else None)
+        if file:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            clear_partials(file)
+        with partial_path(file) if file else nullcontext() as partial:
+            with step(f"Assembling {self.path.name}", size) as advance:
+                sha256 = self._joiner.join(assembly.pieces, partial, advance)
+            last_check()
+            if partial and assembly.check:
+                assembly.check(partial)
+            if partial and self._file:
+                manifest_path(self._file).unlink(missing_ok=True)
+                # ext4 would write the new file to disk before it let that replace another.
+                self._file.unlink(missing_ok=True)
+                partial.rename(self._file)
+                remember(self._file, sha256, self._cache)
         manifest = assembly.contents.stamped(sha256, size, assembly.pieces)
         write_json(manifest_path(self.path), manifest)
 

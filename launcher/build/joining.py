@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 import hashlib
+import mmap
+import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
 from launcher.util.piece_store import PieceStore
-from launcher.util.pieces import Piece, Pump, spans_in_store
+from launcher.util.pieces import Piece
+from launcher.util.units import MIB
+
+# This thread has to wait for Python's lock after each window, so windows are large.
+_WINDOW = 32 * MIB
 
 
 class Joiner:
-    """Hashes pieces as one file, and writes them to `file` if there is one.
+    """Hashes pieces as one file.
 
-    That takes most of a small rebuild. So while the packages are being installed, it works through
-    the pieces of an earlier build, and then keeps as much of that work as the new build shares.
+    That takes most of a small rebuild. So while the packages are being installed, it hashes the
+    pieces of an earlier build, and then keeps as much of that work as the new build shares.
     """
 
-    def __init__(self, store: PieceStore, file: IO[bytes] | None) -> None:
+    def __init__(self, store: PieceStore) -> None:
         self._store = store
-        self._file = file
-        self._pump = Pump(file)
-        self._joined: list[Piece] = []
+        self._hashed: list[str] = []
         self._digests = [hashlib.sha256()]  # before the first piece, and after each
         self._is_guessing = threading.Event()
         self._pool = ThreadPoolExecutor(1)
@@ -38,35 +41,46 @@ class Joiner:
         self._is_guessing.clear()
         self._pool.shutdown()
 
-    def finish(self, pieces: Sequence[Piece], advance: Callable[[int], None]) -> str:
-        """Returns the SHA-256 of `pieces`. The guess has no effect on that, or on the file."""
+    def join(
+        self, pieces: Sequence[Piece], file: Path | None, advance: Callable[[int], None]
+    ) -> str:
+        """Returns the SHA-256 of `pieces`, and writes them to `file`. A guess changes neither."""
         self.stop_guessing()
-        pairs = zip(self._joined, pieces, strict=False)
-        differing = (n for n, (old, new) in enumerate(pairs) if old.sha256 != new.sha256)
-        shared = next(differing, min(len(self._joined), len(pieces)))
-        size = sum(piece.size for piece in pieces[:shared])
-        advance(size)
-        if self._file:
-            self._file.seek(size)
-            self._file.truncate()
-        digest = self._digests[shared]
-        self._pump.run(spans_in_store(pieces[shared:], self._store.folder), digest.update, advance)
+        pairs = zip(self._hashed, pieces, strict=False)
+        differing = (number for number, (old, new) in enumerate(pairs) if old != new.sha256)
+        shared = next(differing, min(len(self._hashed), len(pieces)))
+        advance(sum(piece.size for piece in pieces[:shared]))
+        digest = self._digests[shared].copy()
+        with ThreadPoolExecutor(1) as pool:
+            writing = pool.submit(self._write, pieces, file) if file else None
+            for piece in pieces[shared:]:
+                self._hash(piece, digest.update)
+                advance(piece.size)
+            if writing:
+                writing.result()
         return digest.hexdigest()
 
     def _work_ahead(self, pieces: Sequence[Piece]) -> None:
-        with suppress(OSError):  # `finish` meets it again, if it matters
+        with suppress(OSError, ValueError):  # `join` meets it again, if it matters
             for piece in pieces:
                 if not self._is_guessing.is_set() or not self._store.has([piece]):
                     return
                 digest = self._digests[-1].copy()
-                self._pump.run(spans_in_store([piece], self._store.folder), digest.update)
+                self._hash(piece, digest.update)
                 self._digests.append(digest)
-                self._joined.append(piece)
+                self._hashed.append(piece.sha256)
 
+    def _hash(self, piece: Piece, update: Callable[[mmap.mmap], None]) -> None:
+        with (self._store.folder / piece.sha256).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            for start in range(0, size, _WINDOW):
+                length = min(_WINDOW, size - start)
+                with mmap.mmap(file.fileno(), length, offset=start, prot=mmap.PROT_READ) as window:
+                    update(window)
 
-@contextmanager
-def joining(store: PieceStore, path: Path | None) -> Iterator[Joiner]:
-    with ExitStack() as stack:
-        joiner = Joiner(store, stack.enter_context(path.open("wb")) if path else None)
-        stack.callback(joiner.stop_guessing)
-        yield joiner
+    def _write(self, pieces: Sequence[Piece], path: Path) -> None:
+        with path.open("wb") as file:
+            for piece in pieces:
+                with (self._store.folder / piece.sha256).open("rb") as source:
+                    while os.sendfile(file.fileno(), source.fileno(), None, _WINDOW):
+                        pass

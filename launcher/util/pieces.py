@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
-import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
-from typing import IO, Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
 from launcher.util.hashing import CHUNK
 
 FOLDER = "pieces"  # of a store, both in the cache and in a site's folder
-# Threads take turns at Python's lock after each chunk, so chunks are large.
-_BUFFER = 16 << 20
 
 
 class Piece(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -85,7 +80,7 @@ def read_spans(spans: Sequence[Span] | Iterator[Span]) -> Iterator[bytes]:
             while left:
                 chunk = file.read(min(CHUNK, left))
                 if not chunk:
-                    raise _cut_off(span)
+                    raise OSError(f"{span.path} has become shorter while it was being read")
                 left -= len(chunk)
                 yield chunk
 
@@ -96,47 +91,9 @@ def concatenate(
     """Returns the SHA-256 of the spans as one file, and writes that to `target` if there is one."""
     digest = hashlib.sha256()
     with target.open("wb") if target else nullcontext() as file:
-        Pump(file).run(spans, digest.update, advance)
+        for chunk in read_spans(spans):
+            digest.update(chunk)
+            if file:
+                file.write(chunk)
+            advance(len(chunk))
     return digest.hexdigest()
-
-
-class Pump:
-    """Reads spans once, both for a hash and for a file, which another thread writes meanwhile."""
-
-    def __init__(self, file: IO[bytes] | None) -> None:
-        self._file = file
-        # Allocating anew for each chunk would cost as much as reading it.
-        self._buffers = itertools.cycle([memoryview(bytearray(_BUFFER)) for _ in range(2)])
-
-    def run(
-        self,
-        spans: Sequence[Span],
-        update_hash: Callable[[memoryview], None],
-        advance: Callable[[int], None] = lambda _: None,
-    ) -> None:
-        with ThreadPoolExecutor(1) as pool:
-            writing = None
-            for chunk in self._chunks(spans):
-                if writing:
-                    writing.result()  # which frees the other buffer
-                writing = pool.submit(self._file.write, chunk) if self._file else None
-                update_hash(chunk)
-                advance(len(chunk))
-            if writing:
-                writing.result()
-        if self._file:
-            self._file.flush()
-
-    def _chunks(self, spans: Sequence[Span]) -> Iterator[memoryview]:
-        for span in spans:
-            with span.path.open("rb") as file:
-                file.seek(span.start)
-                for done in range(0, span.size, _BUFFER):
-                    chunk = next(self._buffers)[: min(_BUFFER, span.size - done)]
-                    if file.readinto(chunk) < len(chunk):
-                        raise _cut_off(span)
-                    yield chunk
-
-
-def _cut_off(span: Span) -> OSError:
-    return OSError(f"{os.fsdecode(span.path)} has become shorter while it was being read")

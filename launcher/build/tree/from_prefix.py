@@ -9,7 +9,6 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 
 from conda_pack import CondaEnv, CondaPackException, File
@@ -56,15 +55,12 @@ def build_prefix(prefix: Path, formats: Sequence[str], output: Path, cache: Path
     with (
         tempfile.TemporaryDirectory(prefix="prefix-", dir=cache / "builds") as folder,
         scratch_folder(Path(folder, "work")) as work,
-        ExitStack() as stack,
     ):
         with step(f"Copying {prefix}"):
             relocatable = copy_tree(prefix, names, work / "env")
         tree = compiled_tree(work / "env", relocatable, None, cache)
         files = {format: output / (contents.name + SUFFIXES[format]) for format in formats}
-        targets = {
-            format: stack.enter_context(Target(file, file, cache)) for format, file in files.items()
-        }
+        targets = {format: Target(file, file, cache) for format, file in files.items()}
         write_artifacts(tree, contents, None, targets, work, cache)
         return [open_artifact(file, cache) for file in files.values()]
 
