@@ -1,5 +1,7 @@
 """A quick part of benchmarks/scale.py. Slurm is real and Ray is a stub."""
 
+import re
+
 import pytest
 from places import Slurm
 from stubbed import counted_start
@@ -30,3 +32,13 @@ def test_sbcast_spares_the_shared_storage_and_leaves_no_copy(rack):
     assert counted_start(rack, "enough", rack.stub, 3, site)[0]["sbcast"] == 1
     assert "staging /tmp/launcher-" in rack.launcher("logs", "enough", "--node", "n3").stdout
     rack.assert_clean()
+
+
+def test_sbcast_sends_an_artifact_that_the_site_keeps_in_pieces(slurm, name):
+    """The node stops once it has staged, as Ray's start would add nothing."""
+    site = slurm.profile("[slurm]\nsbcast_nodes = 1")
+    stop = slurm.on_node(0, "ulimit -n 200")
+    assert "ulimit -n" in slurm.up(name, site=site, env=stop, code=125).stderr
+    log = slurm.launcher("logs", name, "--node", "n1").stdout
+    assert re.search(r"staging /tmp/launcher-\w+/artifact\n.* staged to", log)
+    slurm.assert_clean()

@@ -1,9 +1,10 @@
 """Clusters that the last release started, in the hands of this code."""
 
 import json
+import shutil
 
 import pytest
-from helpers import eventually
+from helpers import eventually, give_to_user, output_of
 from places import also_local
 
 # They need this repository's history, which a shallow clone lacks.
@@ -50,3 +51,14 @@ def test_its_queued_restarts_and_added_nodes_end_with_it(slurm, released, name):
     finally:
         slurm.as_root("login", "scontrol", "update", "PartitionName=compute", "State=UP")
     slurm.launcher("wait", name, code=7)
+
+
+@pytest.mark.extended
+def test_its_tarball_still_runs(slurm, name, released, warm_cache, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    dist = slurm.work / name
+    output_of(released, "build", "ray-cpu", "--output", dist)
+    give_to_user(dist)
+    words = ["--artifact", dist / "ray-cpu.tar.zst", "--", "python", "examples/pi.py"]
+    assert "pi is about 3.1" in slurm.up(name, *words).stdout
+    shutil.rmtree(dist)

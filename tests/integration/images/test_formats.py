@@ -212,6 +212,8 @@ def test_a_full_output_disk(built, tmp_path):
 @pytest.mark.extended("pieces")
 def test_a_full_cache_disk(tmp_path, warm_cache, part):
     done = on_small_disk(warm_cache / part, "build", "--format=oci", "--output", tmp_path / "out")
-    assert done.stdout == "125\n"
+    code, *left = done.stdout.split()
+    assert code == "125"
+    assert all(re.search("/pieces/[0-9a-f]{64}$", path) for path in left)  # whole, for next time
     assert f"error: the disk that holds {warm_cache} is full" in done.stderr
     assert finished_files(tmp_path / "out", *warm_cache.glob("builds/*")) == []
