@@ -102,7 +102,7 @@ def report_edits(loop, rounds):
     print(f"`uv sync` after the same edit: {spread(seen['uv'])} s\n", flush=True)
 
 
-def report_uploads(loop, name, format, rounds):
+def report_uploads(loop, name, format, variants):
     dist = loop.laptop.home / "dist"
     work = loop.bed.folder / f"variants-{format}"
 
@@ -118,7 +118,7 @@ def report_uploads(loop, name, format, rounds):
         shutil.rmtree(loop.bed.outside(f"/scratch/alice/launcher/{folder}"), ignore_errors=True)
     first, manifest = send("first")
     room_of_one = loop.room_at_site()
-    shares = [send(package, package)[0] / manifest.size for package in SMALL[:rounds]]
+    shares = [send(package, package)[0] / manifest.size for package in SMALL[:variants]]
     room = loop.room_at_site() / room_of_one
     second, other = send("second", "pandas", "scipy")
     differs = sum(piece.size for piece in set(other.pieces) - set(manifest.pieces))
@@ -138,13 +138,14 @@ def main():
     parser.add_argument("--env", default="ray-cuda", help="the environment that is uploaded")
     parser.add_argument("--format", action="append", choices=["pack", "sif"])
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--variants", type=int, default=7, help="how many are uploaded")
     parser.add_argument("--quick", action="store_true", help="only the edits")
     given = parser.parse_args()
     with slurm_bed() as bed:
         loop = Loop(bed)
         report_edits(loop, given.rounds)
         for format in () if given.quick else given.format or ["pack", "sif"]:
-            report_uploads(loop, given.env, format, given.rounds)
+            report_uploads(loop, given.env, format, given.variants)
 
 
 if __name__ == "__main__":

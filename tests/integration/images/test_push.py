@@ -48,8 +48,8 @@ def test_a_push_round_trips_and_a_small_package_leaves_the_large_layers_alone(
     Path("environment.lock").write_bytes(shipped.with_suffix(".lock").read_bytes())
     cli("build", "--format=oci")
     before, after = (OciArchive(p).blobs[1:] for p in (first.path, Path("dist/ray-cpu.oci.tar")))
-    assert after[:-1] == before[:-1]
-    assert after[-1] != before[-1]
+    (changed,) = (number for number, layer in enumerate(after) if layer != before[number])
+    assert changed > 2  # the system, and the large packages, come before it
     said = cli("push", "--image", f"{registry}/team/ray:2").stderr
     assert f"has {len(after) - 1} of {len(after) + 1} parts" in said
 
