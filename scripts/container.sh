@@ -3,7 +3,7 @@
 # shellcheck disable=SC2154 # the settings come from node.env, the folders from node.sh
 
 copy_image() {
-  if has_pieces; then stage_pieces; else verified tee "$prefix"; fi
+  if can_stage_in_parallel; then stage_pieces; else verified tee "$prefix"; fi
 }
 
 # bind SOURCE TARGET [ro]. Only --mount can carry commas and colons, but Singularity lacks it before 3.9.

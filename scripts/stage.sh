@@ -104,7 +104,11 @@ verified() {
     drop_locks
     export LAUNCHER_NODE_DIR=$folder
     set -o pipefail
-    "$@" <"$artifact" | hash_input >&7
+    if [ -n "$piece_store" ]; then
+      (cd "$piece_store" && cat "${piece_hashes[@]}") | "$@"
+    else
+      "$@" <"$artifact"
+    fi | hash_input >&7
   ) 7<>"$folder/sha256" &
   wait $!
   status=$?
@@ -120,13 +124,16 @@ $1
 try: run \`launcher up\` again, which checks it and replaces a bad copy"
 }
 
-has_pieces() { ((${#batches[@]})); }
-
-# Verifies and unpacks the artifact's pieces, with a worker for each core, up to `most_workers`.
-stage_pieces() {
-  local workers
+# Sets `workers`. On two cores one pass is quicker, as it starts far fewer programs.
+can_stage_in_parallel() {
+  ((${#batches[@]})) || return
   workers=$(OMP_NUM_THREADS='' OMP_THREAD_LIMIT='' nproc)
   ((workers <= ${most_workers:=48})) || workers=$most_workers
+  ((workers > 2))
+}
+
+# Verifies and unpacks the artifact's pieces side by side.
+stage_pieces() {
   (
     drop_locks
     export LAUNCHER_NODE_DIR=$folder
@@ -153,7 +160,7 @@ cut_unpacker() {
   head -c $((size + 8)) "$1" | tail -c +9 >"$2"
 }
 
-# Without pieces, one pass feeds both the hash and tar. Nothing in it runs before the hash is known.
+# Whichever way it is unpacked, nothing in the artifact runs before it has been verified.
 unpack() {
   local decompress=("$compression" -dc)
   if [ -f "$unpacker" ]; then
@@ -166,7 +173,7 @@ unpack() {
 try: pack the environment as .tar.gz, or with \`launcher build\`"
   fi
   mkdir "$prefix" || return
-  if has_pieces && [ -f "$unpacker" ]; then stage_pieces; else verified pass_to_tar "${decompress[@]}"; fi || return
+  if can_stage_in_parallel && [ -f "$unpacker" ]; then stage_pieces; else verified pass_to_tar "${decompress[@]}"; fi || return
   "$prefix/bin/python" -EsS "$prefix/bin/conda-unpack" ||
     fail "the environment's Python does not run on this node"
 }

@@ -58,7 +58,7 @@ def test_fault(slurm, name, phase, fault):
         '[slurm]\ndirectives = ["--hold"]'
     )
     gate = f"{slurm.work}/{name}.gate"
-    # Staging calls `tee` for the stub, and `nproc` for an artifact that has pieces.
+    # Staging calls `tee` for the stub, and `nproc` first for an artifact that has pieces.
     wait = f": >{gate}.$rank; until [ -e {gate} ]; do sleep .1; done"
     held = "; ".join(f'{tool}() {{ {wait}; command {tool} "$@"; }}' for tool in ("tee", "nproc"))
     env = {**slurm.on_node("*", held), "RAY_STUB_GATE": f"{gate}.ray"}

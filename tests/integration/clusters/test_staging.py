@@ -14,6 +14,7 @@ from launcher.build.pip import install as pip
 from launcher.build.spec.finding import Search
 
 WHERE = ["--", "sh", "-c", 'echo "$CONDA_PREFIX $TMPDIR"']
+FOUR_CORES = "nproc() { echo 4; }"
 OLD_GETCONF = """#!/bin/sh
 if [ "$1" = GNU_LIBC_VERSION ]; then echo glibc 2.28; else exec /usr/bin/getconf "$@"; fi
 """
@@ -69,13 +70,21 @@ def test_each_node_verifies_the_artifact(place, name, damage):
     shutil.copy(original, copy)
     shutil.copy(f"{original}.json", f"{copy}.json")
     give_to_user(copy)
-    after_submitting = place.on_node(0, f"{damage} {copy}")
+    after_submitting = place.on_node(0, f"{FOUR_CORES}; {damage} {copy}")
     done = place.up(name, "--artifact", f"site:{copy}", env=after_submitting, code=125)
     assert f"failed while staging on {place.node_names(1)[0]}" in done.stderr
     assert "cut off or has been altered" in done.stderr
     assert done.stderr.count("error:") == 1
     place.assert_clean()
     copy.unlink()
+
+
+@pytest.mark.parametrize("cores", [2, 4])
+def test_the_sites_pieces_are_staged_in_one_pass_or_side_by_side(slurm, name, cores):
+    """The agent runs from what was staged, and refuses the low limit before it starts Ray."""
+    node = slurm.on_node(0, f"nproc() {{ echo {cores}; }}; ulimit -n 200")
+    assert "ulimit -n" in slurm.up(name, env=node, code=125).stderr
+    slurm.assert_clean()
 
 
 def test_a_node_refuses_a_tarball_that_needs_a_newer_glibc(slurm, name):
