@@ -5,13 +5,12 @@ from __future__ import annotations
 import hashlib
 import secrets
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.errors import ArtifactError
 from launcher.hosts import Host, transfer
-from launcher.util.files import write_file
+from launcher.util.hashing import hash_entry, save_hash
 from launcher.util.pieces import Piece, Span
 from launcher.util.progress import log
 from launcher.util.units import counted
@@ -94,14 +93,12 @@ class RemoteFile:
         """The host reads the pieces once. The answer holds for as long as none of them changes."""
         if self._missing(status):
             return False
-        identity = ascii((self.host.ssh, self.store, self.sha256, status)).encode()
-        entry = self.cache / "digests" / hashlib.sha256(identity).hexdigest()
+        entry = hash_entry((self.host.ssh, self.store, self.sha256, status), self.cache)
         if entry.exists():
             return True
         if self.host.shell(_HASH_WHOLE, self.store, data=self._names).text[:64] != self.sha256:
             return False
-        with suppress(OSError):  # the cache is only an optimization
-            write_file(entry, self.sha256.encode())
+        save_hash(entry, self.sha256)
         return True
 
     def _send(self, spans: dict[str, Span], missing: list[str], what: str) -> None:

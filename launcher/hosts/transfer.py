@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 import secrets
 import tarfile
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from launcher.errors import ArtifactError
 from launcher.hosts import Host
 from launcher.util import paths
-from launcher.util.files import atomic_path, write_file
-from launcher.util.hashing import sha256_of
+from launcher.util.files import atomic_path
+from launcher.util.hashing import hash_entry, save_hash, sha256_of
 from launcher.util.pieces import Span, read_spans, within
 from launcher.util.progress import log, step
 from launcher.util.units import MIB, show_size
@@ -47,7 +45,7 @@ def upload(host: Host, path: Path, target: Path, cache: Path, what: str = "") ->
             return
         put(host, [Span.whole(path)], partial, what or path.name)
         if host.check_output(_FINISH, partial, target, sha256):
-            _remember(_cache_entry(host, target, cache), sha256)
+            save_hash(_cache_entry(host, target, cache), sha256)
     if sha256_at(host, target, cache) != sha256:
         raise ArtifactError(f"{path} arrives at {host.ssh} with other bytes, twice in a row")
 
@@ -97,7 +95,7 @@ def sha256_at(host: Host, path: Path, cache: Path) -> str | None:
     is_named_by_hash = len(path.name) == 64
     with step(f"Checking {'the copy' if is_named_by_hash else path.name} on {host.ssh}"):
         sha256 = host.check_output(f'{HASH_INPUT} <"$1"', path).decode()[:64]
-    _remember(entry, sha256)
+    save_hash(entry, sha256)
     return sha256
 
 
@@ -139,14 +137,7 @@ def _tar(files: Mapping[str, bytes]) -> bytes:
 
 def _cache_entry(host: Host, path: Path, cache: Path) -> Path | None:
     stat = host.check_output("""[ ! -f "$1" ] || stat -Lc '%i %s %y %z' "$1" """, path)
-    identity = ascii((host.ssh, path, stat)).encode()
-    return cache / "digests" / hashlib.sha256(identity).hexdigest() if stat else None
-
-
-def _remember(entry: Path | None, sha256: str) -> None:
-    with suppress(OSError):  # the cache is only an optimization
-        if entry:
-            write_file(entry, sha256.encode())
+    return hash_entry((host.ssh, path, stat), cache) if stat else None
 
 
 class _ChunkSizer:

@@ -27,12 +27,23 @@ def sha256_of(path: Path, cache: Path | None = None) -> str:
 
 def remember(path: Path, sha256: str, cache: Path) -> None:
     """Caches the hash of a file as it is now, for `sha256_of`."""
+    with suppress(OSError):  # the file has gone again
+        save_hash(_cache_entry(path, cache), sha256)
+
+
+def hash_entry(identity: object, cache: Path) -> Path:
+    """Returns where a file's hash is cached. `identity` must change whenever the file does."""
+    return cache / "digests" / hashlib.sha256(ascii(identity).encode()).hexdigest()
+
+
+def save_hash(entry: Path | None, sha256: str) -> None:
     with suppress(OSError):  # the cache is only an optimization
-        write_file(_cache_entry(path, cache), sha256.encode())
+        if entry:
+            write_file(entry, sha256.encode())
 
 
 def _cache_entry(path: Path, cache: Path) -> Path:
     # Every write moves ctime, and unlike mtime it cannot be set back.
     stat = path.stat()
     identity = (path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    return cache / "digests" / hashlib.sha256(ascii(identity).encode()).hexdigest()
+    return hash_entry(identity, cache)

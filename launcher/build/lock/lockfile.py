@@ -109,6 +109,11 @@ class Lock(msgspec.Struct, frozen=True, omit_defaults=True):
             locked.append(self.base)
         return hashlib.sha256(msgspec.json.encode(locked)).hexdigest()
 
+    @property
+    def conda_for_building(self) -> tuple[CondaPackage, ...]:
+        """The packages of the Python that builds wheels: its own, or one like its base's."""
+        return self.conda or (self.base.build_with if self.base else ())
+
     def version_of(self, *names: str) -> str | None:
         """Returns the version of the first of `names` that is locked, or None."""
         versions = {package.name: package.version for package in self.conda}

@@ -60,9 +60,7 @@ def examine(spec: Spec, lock: Lock, package: PipPackage, cache: Path) -> Verdict
             step(f"Finding the packages and commands of {package.name}"),
             tempfile.TemporaryDirectory(prefix="launcher-editable-") as work,
         ):
-            python = interpreter(
-                spec, lock.conda or (lock.base and lock.base.build_with) or (), cache
-            )
+            python = interpreter(spec, lock.conda_for_building, cache)
             wheel = build_wheel(
                 spec, sources.as_it_is_now(spec, package), python, Path(work), cache
             )

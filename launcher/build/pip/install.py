@@ -138,7 +138,7 @@ class _Installer:
                 log.warning("%s is compiled on this machine, so its bytes may vary", package.name)
             return Entry([pieces.add_span(Span.whole(wheel))], wheel.name)
 
-        conda = self.lock.conda or (self.lock.base.build_with if self.lock.base else ())
+        conda = self.lock.conda_for_building
         seen = [self._environment_key() if sees_environment else "", *(p.sha256 for p in conda)]
         own = [package.source_hash, package.subdirectory, package.version, flags]
         tools = [tool.pin for tool in package.build_with]
