@@ -11,7 +11,7 @@ WORKER_OVERHEAD = 512 * MIB
 SMALLEST_STORE = 80 * MIB
 RAY_NEEDS = HEAD_OVERHEAD + 512 * MIB
 # With statistics off, Ray still reports that they are off, so the URL has no host.
-# Images carry these too: a change means raising RECIPE in build/builder.py.
+# Images carry these too: a change means raising RECIPE in build/piece_cache.py.
 NO_USAGE_REPORT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "nowhere:"}
 # Names the folder that makes editable projects importable; see projects.py.
 PROJECTS_VARIABLE = "LAUNCHER_PROJECTS"

@@ -22,7 +22,14 @@ from msgspec.structs import replace
 
 from launcher.build import toolbox
 from launcher.build.artifact import Assembly, Contents, unpacker_frame
-from launcher.build.formats.tarball import Tarball, in_pages, normalized_mode, padding, piped_into
+from launcher.build.formats.tarball import (
+    Tarball,
+    folders_above,
+    in_pages,
+    normalized_mode,
+    padding,
+    piped_into,
+)
 from launcher.build.piece_cache import Entry, PieceCache
 from launcher.build.tree.install import PREFIX, Tree
 from launcher.build.tree.packages import PackageFiles
@@ -76,7 +83,7 @@ class _Writer:
     def scripts(self, prefixes: list[tuple[str, str, str]]) -> Entry[_Facts]:
         """Writes conda-pack's own scripts, and the end of the tar."""
         pieces: list[Piece] = []
-        with self._frame(pieces, holds="members") as tarball:
+        with self._members_frame(pieces, ["bin/conda-unpack"]) as tarball:
             packer = Packer(PREFIX, tarball)
             packer.prefixes = sorted(prefixes)
             packer.finish()
@@ -93,7 +100,7 @@ class _Writer:
         # conda-pack may rewrite a text file as it adds it, so that is never sliced.
         large = [n for n in names if package.files[n] > _SLICE and files[n].file_mode != "text"]
         for batch in _in_batches({n: package.files[n] for n in names if n not in large}):
-            with self._frame(pieces, holds="members") as tarball:
+            with self._members_frame(pieces, batch) as tarball:
                 packer = Packer(PREFIX, tarball)
                 for name in batch:
                     packer.add(files[name])
@@ -121,6 +128,17 @@ class _Writer:
             with self._frame(pieces) as tarball:
                 tarball.write(padding(size))
         return in_pages(size)
+
+    @contextmanager
+    def _members_frame(self, pieces: list[Piece], names: list[str]) -> Iterator[Tarball]:
+        """Begins a frame with the folders above `names`.
+
+        GNU tar would make a missing folder by itself, but fails if another tar makes it first.
+        """
+        with self._frame(pieces, holds="members") as tarball:
+            for folder in folders_above(names):
+                tarball.add_folder(folder)
+            yield tarball
 
     @contextmanager
     def _frame(self, pieces: list[Piece], **role: object) -> Iterator[Tarball]:

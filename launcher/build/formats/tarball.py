@@ -9,7 +9,7 @@ import stat
 import subprocess
 import tarfile
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,10 +84,8 @@ class Tarball:
 
     def add_all(self, entries: Entries, advance: Callable[[int], None] = lambda _: None) -> None:
         """Adds the entries in order of their names, with every folder above them."""
-        with_parents = dict(entries)
-        for name in entries:
-            while (name := os.path.dirname(name)) and name not in with_parents:
-                with_parents[name] = Folder()
+        with_parents: Entries = dict.fromkeys(folders_above(entries), Folder())
+        with_parents.update(entries)
         for name in sorted(with_parents, key=lambda name: os.fsencode(name).split(b"/")):
             entry = with_parents[name]
             if isinstance(entry, Path):
@@ -179,6 +177,15 @@ def piped_into(
             messages.seek(0)
             detail = last_lines(messages.read().decode(errors="replace"))
             raise BuildError(f"cannot write {product}", detail=detail)
+
+
+def folders_above(names: Iterable[str]) -> list[str]:
+    """Returns every folder that is above one of `names`, parents before their children."""
+    folders = set()
+    for name in names:
+        while (name := name.rpartition("/")[0]) and name not in folders:
+            folders.add(name)
+    return sorted(folders)
 
 
 def padding(size: int) -> bytes:

@@ -235,3 +235,17 @@ def test_a_node_stages_pieces_side_by_side_and_verifies_each(build, tmp_path, do
     cut = Artifact(shutil.copy(whole.path, tmp_path / "cut"), whole.manifest)
     os.truncate(cut.path, whole.manifest.size - 1)
     assert "has the SHA-256" in stage(cut, tmp_path / "short", downloads)[1]
+
+
+def test_tars_side_by_side_do_not_race_to_make_a_folder(build, tmp_path, downloads):
+    size = 150_000  # too large for two packages to share a batch
+    sharing = {
+        name: {f"d{number}/a/b/{name}": b"" for number in range(300)} | {name: noise(name, size)}
+        for name in "vwxyz"
+    }
+    artifact = build(sharing, formats=["pack"])["pack"]
+    expected = write_tree(tmp_path / "expected", sharing)
+    for attempt in range(8):
+        staged, refusal = stage(artifact, tmp_path / str(attempt), downloads)
+        assert refusal == ""
+        assert output_of("diff", "-r", staged / "lib", expected / "lib") == ""
