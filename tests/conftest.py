@@ -1,4 +1,6 @@
+import importlib
 import os
+import pkgutil
 import shutil
 import subprocess
 import sys
@@ -22,6 +24,7 @@ from helpers import (
 from hypothesis import settings
 from registries import free_address, registry_command, running_registry
 
+import launcher
 from launcher.build import builder
 
 RELEASED_COMMIT = "03d07fc"
@@ -45,6 +48,14 @@ def pytest_configure(config):
         folder = os.environ[RUN_FOLDER] = tempfile.mkdtemp(prefix="lt-", dir="/var/tmp")
         os.chmod(folder, 0o755)
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_collection_finish():
+    """A module that is first imported while a test has patched another keeps the patch for good."""
+    programs = ("__main__", "pod_probe", "project_hook")  # these run as they are imported
+    for module in pkgutil.walk_packages(launcher.__path__, "launcher."):
+        if not module.name.endswith(programs):
+            importlib.import_module(module.name)
 
 
 def wants_extended(config):
