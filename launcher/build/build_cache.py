@@ -180,9 +180,11 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
     except (BuildError, OSError) as error:
         # Each tool reports a full disk in its own words, and some do not report it at all.
         reports_full_disk = re.search("No space left|quota exceeded", str(error))
-        if reports_full_disk or not shutil.disk_usage(work).free:
+        cache = parent.parents[2]
+        file = Path(getattr(error, "filename", None) or cache)  # it may be the output instead
+        if file.is_relative_to(cache) and (reports_full_disk or not shutil.disk_usage(work).free):
             raise BuildError(
-                f"the disk that holds {parent.parents[2]} is full",
+                f"the disk that holds {cache} is full",
                 detail=error.detail if isinstance(error, BuildError) else str(error),
                 hint="free some room, or set XDG_CACHE_HOME to a larger disk",
             ) from None

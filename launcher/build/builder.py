@@ -97,9 +97,8 @@ def _cached(
 
 
 def _build(spec: Spec, lock: Lock, cache: Path, targets: dict[str, Target], work: Path) -> None:
-    for format, target in targets.items():
-        if format != "sif":  # that begins with its size, so no two have the same start
-            target.begin_as_last_time()
+    for target in targets.values():
+        target.begin_as_last_time()
     from launcher.build.tree.install import install_tree
     from launcher.build.writing import write_artifacts
 

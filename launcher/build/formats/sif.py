@@ -28,6 +28,7 @@ from launcher.build.formats.tarball import (
     Folder,
     Text,
     compressing,
+    in_pages,
 )
 from launcher.build.piece_cache import Entry, PieceCache
 from launcher.build.tree.packages import PackageFiles
@@ -36,7 +37,9 @@ from launcher.oci.activation import activation
 from launcher.oci.image import RunSettings
 from launcher.util.parallel import map_in_threads
 from launcher.util.progress import step
+from launcher.util.units import MIB
 
+_ZEROS = MIB // 4  # the size of a piece of padding
 # With --nv, Apptainer puts the host's driver here, and the image must add it to the path.
 _DRIVER_PATH = (
     'export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/.singularity.d/libs"\n'
@@ -77,8 +80,10 @@ def assemble_sif(image: Image, cache: Path) -> Assembly:
             *map_in_threads(of_package, image.packages),
             compressed(repr(own_files), lambda: own_files),
         ]
-        superblock, tables = squashfs.join(parts)
+        superblock, zeros, tables = squashfs.join(parts)
     blocks = [piece for part in parts for piece in part.pieces]
+    # A site needs only one copy of a piece that is repeated.
+    blocks += [pieces.add(bytes(min(_ZEROS, left))) for left in range(zeros, 0, -_ZEROS)]
     size = len(superblock) + sum(piece.size for piece in blocks) + len(tables)
     contents = _as_sif(image.contents, sum(part.facts.unpacked_size for part in parts))
     header, description = _around_partition(size, contents)
@@ -140,12 +145,13 @@ def _as_sif(contents: Contents, unpacked_size: int) -> Contents:
 def _around_partition(size: int, contents: Contents) -> tuple[bytes, bytes]:
     """Returns the SIF's header, and the description that follows a partition of this size."""
     description = msgspec.json.encode(contents)
+    description = description.ljust(in_pages(len(description)))  # as squashfs.join rounds its sizes
     end = FIRST_OBJECT + size
     objects = [
         SifObject(sif_format.PARTITION, "", FIRST_OBJECT, size),
         SifObject(sif_format.JSON, CONTENTS_NAME, end, len(description)),
     ]
-    identity = uuid.uuid5(uuid.NAMESPACE_OID, f"{end} {description.decode()}")
+    identity = uuid.uuid5(uuid.NAMESPACE_OID, f"{end} {contents.name}")
     return sif_format.front_matter(objects, identity), description
 
 

@@ -125,10 +125,14 @@ def compress(entries: Entries, mksquashfs: Path, cache: PieceCache) -> Entry[Lay
         return Entry([cache.add_span(span) for span in spans], Layout(nodes, fragments))
 
 
-def join(packages: Sequence[Entry[Layout]]) -> tuple[bytes, bytes]:
-    """Returns what goes before and after the packages' pieces to make one file system.
+def join(packages: Sequence[Entry[Layout]]) -> tuple[bytes, int, bytes]:
+    """Returns what makes one file system of the packages' pieces.
 
-    If two packages have the same path, the later one's counts.
+    The superblock goes before them. A number of zeros, and then the tables, go after them. If two
+    packages have the same path, the later one's counts.
+
+    Every size in the superblock is rounded up, so that a small change seldom alters it. The hash of
+    a new image can then begin before the image is known; see joining.py.
     """
     nodes = {"": Node("folder", 0o755)}
     fragments: list[bytes] = []
@@ -142,10 +146,13 @@ def join(packages: Sequence[Entry[Layout]]) -> tuple[bytes, bytes]:
             fragments.append(_FRAGMENT.pack(position + start, size, 0))
         position += sum(piece.size for piece in package.pieces)
 
+    zeros = _rounded_up(position, significant_bits=8) - position
+    position += zeros
+    fragments += [bytes(_FRAGMENT.size)] * (_rounded_up(len(fragments)) - len(fragments))
     tree = _TreeWriter(nodes)
     tables = bytearray(_as_table(tree.inodes))
     folder_table = position + len(tables)
-    tables += _as_table(tree.listings)
+    tables += _as_table(tree.listings.ljust(_rounded_up(len(tree.listings)), b"\0"))
     indexes = []
     for table in (b"".join(fragments), struct.pack("<I", 0)):  # the one id is root's
         first = position + len(tables)
@@ -156,7 +163,7 @@ def join(packages: Sequence[Entry[Layout]]) -> tuple[bytes, bytes]:
     size = position + len(tables)
     header = _Superblock(
         magic=b"hsqs",
-        inodes=len(nodes),
+        inodes=_rounded_up(len(nodes)),
         time=EPOCH,
         block_size=1 << _BLOCK_LOG,
         fragments=len(fragments),
@@ -175,7 +182,12 @@ def join(packages: Sequence[Entry[Layout]]) -> tuple[bytes, bytes]:
         fragment_table=indexes[0],
         export_table=_NO_TABLE,
     )
-    return _SUPERBLOCK.pack(*header), bytes(tables) + bytes(in_pages(size) - size)
+    return _SUPERBLOCK.pack(*header), zeros, bytes(tables) + bytes(in_pages(size) - size)
+
+
+def _rounded_up(number: int, significant_bits: int = 5) -> int:
+    step = 1 << max(number.bit_length() - significant_bits, 0)
+    return number + -number % step
 
 
 class _TreeWriter:
@@ -192,7 +204,7 @@ class _TreeWriter:
             self._children[name.rpartition("/")[0]].append(name)
         self.inodes = bytearray()
         self.listings = bytearray()
-        self.root = self._write("", len(nodes) + 1)
+        self.root = self._write("", _rounded_up(len(nodes)) + 1)
 
     def _write(self, name: str, parent: int) -> int:
         """Writes an inode and all below it, and returns its offset in the table."""
@@ -208,6 +220,8 @@ class _TreeWriter:
             kind += _EXTENDED
             body = _LARGE_FILE.pack(node.start, node.size, 0, 1, node.fragment, node.offset, _NONE)
             body += struct.pack(f"<{len(node.blocks)}I", *node.blocks)
+        if not name:  # the superblock has the root's offset
+            self.inodes = self.inodes.ljust(_rounded_up(len(self.inodes)), b"\0")
         offset = len(self.inodes)
         self.inodes += _INODE.pack(kind, node.mode, 0, 0, EPOCH, self._numbers[name]) + body
         return offset

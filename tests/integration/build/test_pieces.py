@@ -1,5 +1,6 @@
 """Artifacts that are assembled from cached pieces, on a small tree with awkward files."""
 
+import errno
 import hashlib
 import os
 import random
@@ -15,7 +16,7 @@ from helpers import output_of
 import launcher
 from launcher.build import toolbox
 from launcher.build.artifact import Artifact, Contents, copy_into
-from launcher.build.build_cache import cached
+from launcher.build.build_cache import cached, scratch_folder
 from launcher.build.formats import oci, pack, sif, squashfs
 from launcher.build.formats.oci_archive import OciArchive
 from launcher.build.formats.rootfs import Image, System
@@ -249,3 +250,17 @@ def test_tars_side_by_side_do_not_race_to_make_a_folder(build, tmp_path, downloa
         staged, refusal = stage(artifact, tmp_path / str(attempt), downloads)
         assert refusal == ""
         assert output_of("diff", "-r", staged / "lib", expected / "lib") == ""
+
+
+def test_a_small_package_seldom_changes_the_start_of_a_sif(build):
+    """That lets the hash of the last build's pieces count for the next."""
+    built = [build(variant(0) | {"more": {"m.py": noise(0, n)}}, formats=["sif"]) for n in range(6)]
+    manifests = [each["sif"].manifest for each in built]
+    assert len({manifest.sha256 for manifest in manifests}) == 6
+    assert len({manifest.pieces[0] for manifest in manifests}) <= 2
+
+
+def test_a_full_output_disk_is_not_taken_for_the_caches(tmp_path):
+    full = OSError(errno.ENOSPC, "No space left on device", str(tmp_path / "dist/tiny.sif"))
+    with pytest.raises(OSError, match="dist/tiny"), scratch_folder(tmp_path / "cache/builds/a/w"):
+        raise full
