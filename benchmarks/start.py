@@ -11,9 +11,11 @@ import shutil
 import subprocess
 import time
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from statistics import median
 
+import cpu_profile
 import zstandard
 from bed import agent_peak, helpers, print_table, slurm_bed, spread
 
@@ -176,6 +178,17 @@ def report_starts(race, ways, rounds):
     return {way: seen[way]["start"] for way in ways}
 
 
+def report_profile(race):
+    ways = [SIF, TARBALL, BARE]
+    found = {}
+    for way in [*ways, *ways]:  # the first turn fills the page cache
+        tasks = race.bed.work / f"run-{race.runs + 1}/tasks"
+        found[way] = cpu_profile.profile(partial(race.run, way), tasks.exists)
+    groups = [*cpu_profile.GROUPS, *list(found[SIF])[-2:]]
+    rows = [(group, *(f"{found[way][group]:.1f}" for way in ways)) for group in groups]
+    print_table(("CPU seconds of three nodes", *ways), rows)
+
+
 def report_staging(race, rounds):
     sif, runtimes = race.sif, race.runtimes
     ways = {
@@ -220,9 +233,13 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--quick", action="store_true", help="only ours and the bare starts")
     parser.add_argument("--chart", type=Path, help="write the starts to this SVG file")
+    parser.add_argument("--profile", action="store_true", help="only say what uses the CPUs")
     given = parser.parse_args()
     with slurm_bed() as bed:
         race = Race(bed)
+        if given.profile:
+            report_profile(race)
+            return
         starts = report_starts(
             race, QUICK if given.quick else [SIF, TARBALL, FIRST_USE, *BASELINES], given.rounds
         )
