@@ -37,7 +37,13 @@ if TYPE_CHECKING:
     from launcher.api.jobs import jobs_at
     from launcher.api.login_node import run, stage
     from launcher.api.lookup import get, list_statuses, ls
-    from launcher.api.sites import SiteDescription, describe_site, list_sites, site_setup
+    from launcher.api.sites import (
+        SiteDescription,
+        describe_site,
+        detect_site,
+        list_sites,
+        site_setup,
+    )
     from launcher.api.start import dry_run, up
     from launcher.build.artifact import Artifact, Manifest, Package, Part, Project
     from launcher.config.plan import NodeGroup, NodeShape, Resources
@@ -86,6 +92,7 @@ __all__ = [
     "Workspace",
     "build_artifacts",
     "describe_site",
+    "detect_site",
     "doctor",
     "dry_run",
     "gc",
@@ -130,6 +137,7 @@ _HOMES = {
     "Workspace": "staging.workspaces",
     "build_artifacts": "api.environments",
     "describe_site": "api.sites",
+    "detect_site": "api.sites",
     "doctor": "api.doctor",
     "dry_run": "api.start",
     "gc": "api.cleanup",

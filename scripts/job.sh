@@ -27,11 +27,24 @@ source "$runtime/withdraw.sh"
 # shellcheck source=/dev/null
 source "$runtime/node.env"
 
+# The scheduler only waits for the end of --after's jobs, as any one of them may be the last.
+check_predecessor() {
+  local other kind code name=${after%/*}
+  [ -n "$after" ] || return
+  for other in "$after"/attempts/*; do
+    exists "$other/outcome" && read -r kind code _ <"$other/outcome"
+    [ "$kind $code" != "exited 0" ] || return
+  done
+  claim_outcome "$attempt" refused - - "did not start, because ${name##*/} did not succeed"
+  unwanted_code=125
+}
+
 is_wanted() {
   local before=$cluster/attempts/$((number - 1))
   if [ -n "$_joins" ]; then
     ! exists "$_joins/outcome" && ! exists "$_joins/finished"
   elif ((number == 1)); then
+    check_predecessor
     ! exists "$attempt/outcome"
   else
     exists "$before/started" && await_end_cause "$before"
@@ -64,7 +77,7 @@ may_go_again() {
 # A client that lost the scheduler's answer can find the job by this, even after its end.
 [ -z "$queued" ] || enclosing_job_id >"$attempt/job-id"
 
-fan_out='' next_signal=''
+fan_out='' next_signal='' unwanted_code=0
 trap end_fan_out ALRM
 bash "$runtime/watch-job.sh" "$attempt" $$ "$_joins" &
 watchdog=$!
@@ -75,7 +88,7 @@ if ! is_wanted; then
   [ -n "$_joins" ] || withdraw_restarts "$cluster" "$number"
   claim_outcome "$attempt" stopped - - '' 0
   : >"$attempt/finished"
-  exit 0
+  exit "$unwanted_code"
 fi
 
 # The nodes get the scheduler's signal too. Ending here first would cut their clean-up short.

@@ -1,8 +1,9 @@
-"""`list_sites` and `describe_site`: the site profiles, and what each can give."""
+"""Lists, describes and detects site profiles."""
 
 from __future__ import annotations
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,11 +11,14 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from launcher.api.signatures import takes_options
-from launcher.backends.registry import backend_for, get_backend, load_site, site_names
+from launcher.backends.registry import backend_for, get_backend, load_site, scheduler_on, site_names
 from launcher.config.keywords import SetupOptions
 from launcher.config.plan import Resources
 from launcher.errors import ConfigError, RequestError
+from launcher.hosts import Host, host_at
 from launcher.lifecycle.request import of_size, resolve_request
+from launcher.util import paths
+from launcher.util.files import write_file
 from launcher.util.progress import log
 
 if TYPE_CHECKING:
@@ -83,6 +87,52 @@ def describe_site(site: str | Path) -> SiteDescription:
         uses_defaults=not caps.one_host,
         sizes=sizes,
     )
+
+
+def detect_site(*, ssh: str | None = None, save: str | None = None) -> str:
+    """Writes a commented profile from what a site's Slurm or PBS says. No job is submitted.
+
+    Args:
+        ssh: The site's login node, as ssh takes it. Default: this machine.
+        save: The name under which to keep the profile, for `site`. Default: it is only returned.
+
+    Returns:
+        The profile, as TOML.
+
+    Raises:
+        ConfigError: The host has no scheduler, or a site has that name already.
+        SchedulerError: The scheduler does not answer.
+        AccessError: The host cannot be reached.
+    """
+    from launcher.sites.detected import profile_text
+
+    if ssh == "":
+        raise ConfigError("the name of the host for ssh is empty")
+    file = None if save is None else _new_profile_file(save)
+    host = host_at(ssh or "")
+    text = profile_text(scheduler_on(host).detect(host), host.ssh, _scratch_on(host))
+    if file:
+        write_file(file, text.encode())
+        log.info("Saved %s\n  next: launcher doctor --site %s --deep", file, save)
+    return text
+
+
+def _new_profile_file(name: str) -> Path:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,39}", name):
+        raise ConfigError(f"{name!r} cannot name a site", hint="letters, digits and dashes")
+    file = paths.config_dir() / "sites" / f"{name}.toml"
+    if name.lower() in map(str.lower, site_names()):
+        hint = f"another name; or remove {file}" if file.exists() else "another name"
+        raise ConfigError(f"there is a site named {name} already", hint=hint)
+    return file
+
+
+def _scratch_on(host: Host) -> str:
+    """Returns a folder for launcher in the first usual place for scratch files that exists."""
+    for place in ("$SCRATCH", "/scratch/$USER", "/scratch-shared/$USER", "/work/$USER"):
+        if not host.shell(f'[[ -d "{place}" && -w "{place}" && "{place}" != */ ]]').code:
+            return f"{place}/launcher"
+    return ""
 
 
 @takes_options(SetupOptions)

@@ -35,6 +35,7 @@ class JobState:
     reason: str = ""  # the scheduler's own words
     end_reason: EndReason | None = None  # why the scheduler ended it, if it did
     pending_reason: str = ""  # why some of its nodes have not started, though others may have
+    expected_start: float | None = None  # of a queued job, in seconds since 1970
     unschedulable: bool = False  # it can never start, so whoever watches it withdraws it
     blocked: bool = False  # it will not start unless an administrator changes something
     failed_node: str = ""  # the node whose failure ended it, if the scheduler names one

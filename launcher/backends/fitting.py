@@ -38,9 +38,11 @@ def fit(request: Request, cpus_follow_gpus: bool = False) -> Resources:
             f"the profile of {site.name} has no partition {named!r}",
             hint=f"{suggest(named, site.partitions)}; or add it to a profile of your own",
         )
-    wants_gpus = bool(options.gpus)
-    suitable = [name for name, each in site.partitions.items() if bool(each.gpus) == wants_gpus]
+    suitable = [name for name, each in site.partitions.items() if _suits(each, options)]
     choices = [name for name in suitable if site.partitions[name].automatic]
+    if options.gpu_model and site.partitions:
+        _require_gpu_model(site, options, named, suitable)
+        choices = choices or suitable  # naming the model is as good as naming its partition
     if named or not site.partitions:
         choices = [named]
     causes = []
@@ -53,13 +55,54 @@ def fit(request: Request, cpus_follow_gpus: bool = False) -> Resources:
     fixes = [f"--partition {name}" for name in suitable if not any(problems_of(options, name))]
     changes = [_changes_to_fit(problems_of, options, name) for name in choices]
     nearest = min(filter(None, changes), key=len, default={})
+    if "gpus" in nearest and options.gpu_model:
+        nearest["gpus"] = f"{options.gpu_model}:{nearest['gpus']}"
     if nearest:
         fixes.insert(0, " ".join(f"--{option} {value}" for option, value in nearest.items()))
     raise RequestError(
         f"{site.name} cannot meet this request",
         detail="\n".join(causes)
-        or f"it has no automatic partition {'with' if options.gpus else 'without'} GPUs",
+        or f"it has no automatic partition {'with' if options.gpu_count else 'without'} GPUs",
         hint=", or ".join(fixes) or f"launcher sites {site.name}",
+    )
+
+
+def _suits(partition: Partition, options: Options) -> bool:
+    """Returns whether a partition is of the right kind: for GPUs of that model, or for none."""
+    if not options.gpu_count:
+        return not partition.gpus or partition.gpus_optional
+    return bool(partition.gpus) and _gpu_type(partition, options.gpu_model) is not None
+
+
+def _gpu_type(partition: Partition, model: str) -> str | None:
+    """Returns the type of GPU to ask the scheduler for, or None if the partition lacks `model`.
+
+    The type is empty if any GPU of the partition will do.
+    """
+    types = partition.gpu_types
+    if not model:
+        return types[0] if len(types) == 1 else ""
+    if match_choice(model, types) in types:
+        return match_choice(model, types)
+    # v100 finds V100S and nvidia_v100, but a10 does not find A100.
+    is_named = re.compile(rf"(?i)(?<![a-z0-9]){re.escape(model)}(?![0-9])").search
+    if types:
+        return next(filter(is_named, sorted(types, key=len)), None)
+    if partition.gpu_model:
+        return "" if is_named(partition.gpu_model) else None
+    return model  # the profile does not know, so the scheduler decides
+
+
+def _require_gpu_model(site: Site, options: Options, named: str, suitable: list[str]) -> None:
+    if named in suitable or (suitable and not named):
+        return
+    every = site.partitions.values()
+    models = dict.fromkeys(name for each in every for name in each.gpu_types or [each.gpu_model])
+    known = ", ".join(filter(None, models))
+    raise RequestError(
+        f"{named or site.name} has no GPU of the model {options.gpu_model}",
+        detail=f"the profile of {site.name} knows {known or 'no model'}",
+        hint=f"--partition {suitable[0]}" if suitable else f"--gpus {options.gpu_count}",
     )
 
 
@@ -68,7 +111,8 @@ def _resources(site: Site, options: Options, name: str) -> Resources:
     partition = site.partitions.get(name, Partition())
     defaults = site.defaults
     size = site.sizes.get(options.size or "", Size())
-    gpus = partition.gpus if partition.whole and options.gpus is None else options.gpus or 0
+    gpus = partition.gpus if partition.whole and options.gpus is None else options.gpu_count or 0
+    gpu_type = (_gpu_type(partition, options.gpu_model) or "") if gpus else ""
     default_cpus = gpus * defaults.cpus_per_gpu if gpus else defaults.cpus
     default_cpus = (partition.whole and partition.cpus) or size.cpus or default_cpus
     cpus = options.cpus or min(default_cpus, partition.cpus or default_cpus)
@@ -90,8 +134,13 @@ def _resources(site: Site, options: Options, name: str) -> Resources:
         time=options.seconds or defaults.seconds,
         partition=name,
         account=account,
-        gpu_model=partition.gpu_model if gpus else "",
+        gpu_model=(partition.gpu_model or gpu_type) if gpus else "",
         gpu_vendor=partition.gpu_vendor,
+        gpu_type=gpu_type,
+        qos=partition.qos if options.qos is None else options.qos,
+        constraint=partition.constraint if options.constraint is None else options.constraint,
+        reservation=partition.reservation if options.reservation is None else options.reservation,
+        directives=(*partition.directives, *(options.directives or ())),
     )
 
 
@@ -116,7 +165,7 @@ def _problems(site: Site, cpus_follow_gpus: bool, options: Options, name: str) -
     """Yields each limit of the partition `name` that the request exceeds."""
     asked = _resources(site, options, name)
     partition = site.partitions.get(name, Partition())
-    if partition.gpus and not asked.gpus and not partition.whole:
+    if partition.gpus and not (asked.gpus or partition.whole or partition.gpus_optional):
         yield "is for jobs with GPUs", {"gpus": 1}
     for option, noun, count, limit in (
         ("gpus", "GPU", asked.gpus, partition.gpus if site.partitions else None),

@@ -35,9 +35,10 @@ class LocalBackend(FolderBackend):
         if system != TARGET.system:
             raise RequestError(f"a local cluster needs {TARGET.system}, and this is {system}")
         request.refuse_options("on this machine", "account", "partition")
+        request.refuse_gpu_model("on this machine")
         options = request.options
         nodes = options.nodes or 1
-        gpus = options.gpus or 0
+        gpus = options.gpu_count or 0
 
         cores = len(os.sched_getaffinity(0))
         cpus = max(1, cores // nodes)

@@ -20,6 +20,7 @@ from launcher.backends.pbs.scheduler import Pbs
 from launcher.backends.slurm.scheduler import Slurm
 from launcher.config.request import Request
 from launcher.errors import AccessError, ConfigError
+from launcher.hosts import Host
 from launcher.sites.loading import Profiles
 from launcher.sites.model import Site, with_rules
 from launcher.util.progress import log
@@ -58,6 +59,16 @@ def load_site(reference: str | Path) -> Site:
 
 def site_names() -> list[str]:
     return _profiles().names()
+
+
+def scheduler_on(host: Host) -> Scheduler:
+    """The scheduler whose commands a host has. Slurm comes first, as it may bring a qsub too."""
+    for scheduler in _schedulers().values():
+        if host.has_program(scheduler.submit_program):
+            return scheduler
+    programs = " or ".join(scheduler.submit_program for scheduler in _schedulers().values())
+    hint = "--ssh USER@HOST with the site's login node, or run launcher there"
+    raise ConfigError(f"{host.ssh or 'this machine'} has no {programs}", hint=hint)
 
 
 def default_site() -> str:

@@ -20,7 +20,7 @@ from launcher.cli.common import (
     stream_until_end,
 )
 from launcher.cli.options import lookup_options
-from launcher.util.units import counted, show_size, show_time
+from launcher.util.units import counted, show_moment, show_size, show_time
 
 name_argument = click.argument("name", required=False)
 _ENDED_SHOWN = 5
@@ -80,6 +80,7 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
         "state": f"{found.state}: {_remark(found)}".removesuffix(": "),
         "site": found.site + (f", job {found.job}" if found.job else ""),
         "created": local_time(found.created),
+        "starts": found.expected_start and f"{show_moment(found.expected_start)}, Slurm expects",
         "asked for": found.resources,
         "to come": found.pending and counted(found.pending, "node"),
         "attempt": found.max_restarts and f"{found.attempt} of at most {found.max_restarts + 1}",

@@ -11,12 +11,30 @@ from launcher.cli.command import Command
 from launcher.cli.common import json_option, print_json, print_table
 
 
-@click.command(cls=Command, examples=["launcher sites", "launcher sites delftblue"])
+@click.command(
+    cls=Command,
+    examples=[
+        "launcher sites",
+        "launcher sites delftblue",
+        "launcher sites --detect --ssh USER@HOST --save mine",
+    ],
+)
 @click.argument("site", required=False)
+@click.option(
+    "--detect", is_flag=True, help="Print a new profile, made from what Slurm or PBS says."
+)
+@click.option("--ssh", metavar="HOST", help="Detect on this login node. Default: this machine.")
+@click.option("--save", metavar="NAME", help="Keep the detected profile, for --site NAME.")
 @json_option
-def sites(site: str | None, as_json: bool) -> None:
-    """List the site profiles, or show one with its sizes and partitions."""
-    if site and as_json:
+def sites(site: str | None, detect: bool, ssh: str | None, save: str | None, as_json: bool) -> None:
+    """List the site profiles, show one with its sizes and partitions, or detect a new one."""
+    if detect and site:
+        raise click.UsageError("--detect takes no SITE; name the new profile with --save")
+    if not detect and (ssh is not None or save is not None):
+        raise click.UsageError("--ssh and --save are for --detect")
+    if detect:
+        _print_detected(launcher.detect_site(ssh=ssh, save=save), as_json)
+    elif site and as_json:
         print_json(launcher.describe_site(site).profile)
     elif site:
         _print_site(launcher.describe_site(site))
@@ -27,6 +45,15 @@ def sites(site: str | None, as_json: bool) -> None:
             (each["name"], each["backend"], each["description"]) for each in launcher.list_sites()
         ]
         print_table(rows, ("SITE", "BACKEND", "DESCRIPTION"))
+
+
+def _print_detected(text: str, as_json: bool) -> None:
+    import msgspec
+
+    if as_json:
+        print_json(msgspec.toml.decode(text))
+    else:
+        click.echo(text, nl=False)
 
 
 def _print_site(site: launcher.SiteDescription) -> None:
@@ -66,11 +93,12 @@ def _print_site(site: launcher.SiteDescription) -> None:
 
 def _partition_row(name: str, partition: dict[str, Any]) -> list[object]:
     per_cpu = partition["max_memory_per_cpu"]
+    model = partition["gpu_model"] or " or ".join(partition["gpu_types"]) or "GPU"
     return [
         name,
         partition["cpus"] or "-",
         f"{per_cpu} a CPU" if per_cpu else partition["memory"] or "-",
-        f"{partition['gpus']} x {partition['gpu_model'] or 'GPU'}" if partition["gpus"] else "-",
+        f"{partition['gpus']} x {model}" if partition["gpus"] else "-",
         partition["max_time"] or "-",
         "automatically" if partition["automatic"] else "by name",
     ]

@@ -73,14 +73,21 @@ class DoctorOptions(LookupOptions, _SourceOptions, _FormatOptions, total=False):
     nodes: int | None
     size: str | None
     cpus: int | None
-    gpus: int | None
+    gpus: int | str | None
     memory: str | None
     time: str | None
+    qos: str | None
+    constraint: str | None
+    reservation: str | None
+    directives: Sequence[str] | None
     registry: str | None
     context: str | None
 
 
 class UpOptions(DoctorOptions, _BuilderOptions, total=False):
+    object_store_memory: str | None
+    resources: Sequence[str] | dict[str, float] | None
+    after: str | None
     snapshot: bool | None
     idle_timeout: str | None
     max_restarts: int | None

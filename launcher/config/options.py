@@ -12,30 +12,23 @@ from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 
+from launcher.config.plan import check_name
+from launcher.config.values import parse_gpus, parse_resources, parse_timeout
 from launcher.errors import ConfigError
-from launcher.sites.model import Quantity, WorkspaceRules
+from launcher.sites.model import Quantity, WorkspaceRules, check_slurm_words
 from launcher.util.units import parse_size, parse_time
 
 SITE = "Site"
 ENVIRONMENT = "Environment"
 RESOURCES = "Resources"
+SCHEDULER = "Slurm and PBS"
 LIFETIME = "Lifetime"
 DATA = "Files and variables"
 PODS = "Kubernetes only"
 # The headings of `--help`, in the order that it shows them.
-TOPICS = (SITE, ENVIRONMENT, RESOURCES, LIFETIME, DATA, PODS)
+TOPICS = (SITE, ENVIRONMENT, RESOURCES, SCHEDULER, LIFETIME, DATA, PODS)
 _CPUS = (1, 10_000)
 _GPUS = (0, 64)
-
-
-def parse_timeout(text: str) -> int:
-    """Returns the seconds in a time such as `30m`, or 0 for `never`."""
-    if text.strip().lower() == "never":
-        return 0
-    try:
-        return parse_time(text)
-    except ConfigError as error:
-        raise ConfigError(error.message, hint=f"{error.hint}; or never") from None
 
 
 @dataclass(frozen=True)
@@ -50,6 +43,7 @@ class Option:
     negation: str = ""  # the help of --no-NAME, which sets the option to False
     limits: tuple[int, int] | None = None  # of a whole number
     parse: Callable[[str], int] | None = None  # of a size or a time
+    separator: str = r"[,\s]+"  # between the items of a list in an environment variable
     is_path: bool = False  # in a settings file, it is relative to that file
     is_source: bool = False  # it says what to run from
     needs_backend: bool = False  # only some backends can honour it
@@ -218,13 +212,12 @@ class Options(msgspec.Struct, frozen=True):
         Option(RESOURCES, "N", "CPUs for each node.", default="the site's", limits=_CPUS),
     ] = None
     gpus: Annotated[
-        int | None,
+        int | str | None,
         Option(
             RESOURCES,
-            "N",
-            "GPUs for each node.",
+            "[MODEL:]N",
+            "GPUs for each node, such as 2, or a100:2 on Slurm and PBS.",
             default="0, unless whole nodes with GPUs are allocated",
-            limits=_GPUS,
         ),
     ] = None
     memory: Annotated[
@@ -235,6 +228,76 @@ class Options(msgspec.Struct, frozen=True):
             "Memory for each node, such as 8G. Files staged in RAM count against it.",
             default="the site's",
             parse=parse_size,
+        ),
+    ] = None
+    object_store_memory: Annotated[
+        Quantity | None,
+        Option(
+            RESOURCES,
+            "SIZE",
+            "The part of each node's memory that is Ray's object store.",
+            default="30% of what staging and Ray's own processes leave",
+            parse=parse_size,
+        ),
+    ] = None
+    resources: Annotated[
+        tuple[str, ...] | dict[str, float] | None,
+        Option(
+            RESOURCES,
+            "KEY=N",
+            "Custom Ray resources for each node, such as licence=2.",
+            flags=("--resource",),
+        ),
+    ] = None
+
+    qos: Annotated[
+        str | None,
+        Option(
+            SCHEDULER,
+            "NAME",
+            "Slurm's quality of service for the job.",
+            default="the partition's",
+            needs_backend=True,
+        ),
+    ] = None
+    constraint: Annotated[
+        str | None,
+        Option(
+            SCHEDULER,
+            "FEATURES",
+            "The features that Slurm's nodes must have, such as a100|h100.",
+            default="the partition's",
+            needs_backend=True,
+        ),
+    ] = None
+    reservation: Annotated[
+        str | None,
+        Option(
+            SCHEDULER,
+            "NAME",
+            "The Slurm reservation to run in.",
+            default="the partition's",
+            needs_backend=True,
+        ),
+    ] = None
+    directives: Annotated[
+        tuple[str, ...] | None,
+        Option(
+            SCHEDULER,
+            "TEXT",
+            "More #SBATCH or #PBS lines for the job script, with one option in each.",
+            flags=("--directive",),
+            separator=r"\s+(?=-)",
+            needs_backend=True,
+        ),
+    ] = None
+    after: Annotated[
+        str | None,
+        Option(
+            SCHEDULER,
+            "NAME",
+            "Wait in the queue for this cluster, and run only if its command has succeeded.",
+            needs_backend=True,
         ),
     ] = None
 
@@ -422,6 +485,29 @@ class Options(msgspec.Struct, frozen=True):
                 raise ConfigError(f"{name} must be from {least} to {most:,}, not {count!s:.20}")
         for name in _PARSERS:
             self._parsed(name)
+        if not _GPUS[0] <= (self.gpu_count or 0) <= _GPUS[1]:
+            message = f"gpus must be from {_GPUS[0]} to {_GPUS[1]}, not {self.gpu_count!s:.20}"
+            raise ConfigError(message)
+        parse_resources(self.resources or ())
+        check_slurm_words(self.qos, self.constraint, self.reservation)
+        if self.after is not None:
+            check_name(self.after)
+
+    @property
+    def gpu_count(self) -> int | None:
+        return None if self.gpus is None else parse_gpus(self.gpus)[1]
+
+    @property
+    def gpu_model(self) -> str:
+        return parse_gpus(self.gpus or 0)[0]
+
+    @property
+    def custom_resources(self) -> dict[str, int]:
+        return parse_resources(self.resources or ())
+
+    @property
+    def object_store_bytes(self) -> int | None:
+        return self._parsed("object_store_memory")
 
     @property
     def memory_bytes(self) -> int | None:
@@ -489,5 +575,6 @@ CHOICES = tuple(name for name, option in OPTIONS.items() if option.choices)
 # A source in a stronger setting replaces a weaker source of any kind.
 SOURCES = tuple(name for name, option in OPTIONS.items() if option.is_source)
 BACKEND_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.needs_backend)
+POD_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.topic == PODS)
 PER_SITE_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.is_per_site)
 _PARSERS = {name: option.parse for name, option in OPTIONS.items() if option.parse}

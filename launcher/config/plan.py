@@ -76,6 +76,13 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
         devices: This machine's GPUs, where no scheduler hands them out.
         within: The job whose allocation the cluster is a part of, if there is one.
         head: The head's `cpus`, `gpus` and `memory`, if they differ from the workers'.
+        gpu_type: The scheduler's name for the model of GPU, if the job asks for one.
+        qos: Slurm's quality of service.
+        constraint: The features that Slurm's nodes must have.
+        reservation: The Slurm reservation.
+        directives: The partition's and the user's own directives.
+        custom: The custom Ray resources of each node.
+        object_store: The size of each node's object store in bytes, or 0 if the node chooses it.
     """
 
     nodes: int
@@ -90,6 +97,16 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     devices: tuple[str, ...] = ()
     within: str = ""
     head: NodeShape | None = None
+    gpu_type: str = ""
+    qos: str = ""
+    constraint: str = ""
+    reservation: str = ""
+    directives: tuple[str, ...] = ()
+    custom: dict[str, int] = {}
+    object_store: int = 0
+
+    def __hash__(self) -> int:
+        return hash((self.nodes, self.shape))  # `custom` has no hash
 
     @property
     def shape(self) -> NodeShape:
@@ -120,7 +137,8 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
                 text += f" each ({self.shape.describe(self.nodes)} in all)"
         if self.partition:
             text += f" on {self.partition}"
-            text += f" ({self.gpu_model})" if self.gpu_model else ""
+        if self.gpu_model:
+            text += f" ({self.gpu_model})"
         if self.time:
             text += f" for {show_time(self.time)}"
         return text
@@ -186,6 +204,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     lease: int = 0
     warn_before: int = 0
     max_restarts: int = 0
+    after: str = ""  # the folder of the cluster whose command must have succeeded first
     scheduler: str = ""  # which Slurm or PBS took its jobs; see Scheduler.identify
     # For the agent, which knows no backend and no GPU vendor.
     one_host: bool = False

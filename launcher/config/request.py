@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from launcher.config.capabilities import Capabilities
-from launcher.config.options import BACKEND_OPTIONS, Options
+from launcher.config.options import BACKEND_OPTIONS, OPTIONS, Options
 from launcher.errors import ConfigError, RequestError
 from launcher.hosts import Host, host_at
 from launcher.sites.model import Site, Size
@@ -65,8 +65,14 @@ class Request:
         """Raises RequestError if one of `options` was given as an argument."""
         for option in options:
             if option in self.explicit_options:
-                flag = option.replace("_", "-").replace("secrets", "secret")
-                raise RequestError(f"--{flag} has no meaning {where}", hint="leave it out")
+                flag = OPTIONS[option].flags[0]
+                raise RequestError(f"{flag} has no meaning {where}", hint="leave it out")
+
+    def refuse_gpu_model(self, where: str, hint: str = "") -> None:
+        """Raises RequestError if the model of GPU was given as an argument."""
+        if self.options.gpu_model and "gpus" in self.explicit_options:
+            hint = hint or f"--gpus {self.options.gpu_count}"
+            raise RequestError(f"the model of GPU cannot be chosen {where}", hint=hint)
 
     def refuse_foreign_options(self) -> None:
         """Raises RequestError for an argument that only another backend takes."""

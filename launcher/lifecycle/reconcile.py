@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from launcher.backends.base import ForeignJobError, JobState, ScalingProgress
 from launcher.backends.registry import get_backend
 from launcher.errors import FAILURE_CODE, SchedulerError
@@ -51,7 +53,10 @@ def reconcile(
         scaler = get_backend(store.plan.backend).scaler(store)
         waiting = scaler.poll_worker_jobs(attempt.members)
         reason = f"added nodes wait: {waiting}" if waiting else ""
-    return describe(store, attempt, state, reason, ending)
+    status = describe(store, attempt, state, reason, ending)
+    if status.state == "queued":
+        return replace(status, expected_start=job.expected_start)
+    return status
 
 
 def describe(

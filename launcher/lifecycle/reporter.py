@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections import Counter, defaultdict
 
 from launcher.node.constants import DRAINED
 from launcher.state.model import Status
 from launcher.util.progress import log
-from launcher.util.units import counted
+from launcher.util.units import counted, show_moment, show_size
 
 _NAMES_SHOWN = 6
+_NEWS_SECONDS = 120
 
 
 class ProgressReporter:
@@ -20,6 +22,7 @@ class ProgressReporter:
         """What `known` shows is not reported."""
         self._logged: set[str] = set()
         self._has_reported_nodes = known is not None
+        self._estimate = 0.0
         self._attempt = known.attempt if known else 1
         self._events = Counter(known.events if known else ())
 
@@ -43,9 +46,17 @@ class ProgressReporter:
             self._log_once(f"Staging {status.environment} to {nodes}")
         elif status.state == "starting":
             self._log_once("Starting Ray")
+        self._report_estimate(status.expected_start)
         if status.nodes and not self._has_reported_nodes:
             self._has_reported_nodes = True
             _report_nodes(status)
+
+    def _report_estimate(self, start: float | None) -> None:
+        # Slurm works it out anew every half minute, and small changes are no news.
+        wait = (start or 0) - time.time()
+        if start and wait > _NEWS_SECONDS and abs(start - self._estimate) > _NEWS_SECONDS:
+            self._estimate = start
+            log.info("Slurm expects it to start %s", show_moment(start))
 
     def _log_once(self, line: str, prefix: str = "") -> None:
         if line not in self._logged:
@@ -62,7 +73,19 @@ def _report_nodes(status: Status) -> None:
         log.warning("%s: %s", _shortened(names), notice)
     if status.state == "running":
         names = [node.name for node in status.nodes]
-        log.info("%s is ready on %s", status.name, _shortened(names))
+        log.info("%s is ready on %s, with %s", status.name, _shortened(names), _totals(status))
+
+
+def _totals(status: Status) -> str:
+    """What Ray can hand out, which is less than the nodes have."""
+    nodes = status.nodes
+    amounts = [counted(sum(node.cpus for node in nodes), "CPU")]
+    if gpus := sum(node.gpus for node in nodes):
+        amounts.append(counted(gpus, "GPU"))
+    amounts += [f"{name}={each * len(nodes)}" for name, each in status.resources.custom.items()]
+    amounts.append(f"{show_size(sum(node.heap for node in nodes))} of heap")
+    store = show_size(sum(node.object_store for node in nodes))
+    return f"{', '.join(amounts)} and {store} of object store"
 
 
 def _shortened(names: list[str]) -> str:

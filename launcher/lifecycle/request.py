@@ -20,6 +20,7 @@ from launcher.config.options import (
     CHOICES,
     COUNTS,
     LISTS,
+    OPTIONS,
     PATHS,
     PER_SITE_OPTIONS,
     SOURCES,
@@ -139,7 +140,7 @@ def _from_environment() -> dict[str, Any]:
             try:
                 layer[key] = int(text) if key in COUNTS else text
                 if key in LISTS:
-                    layer[key] = text.replace(",", " ").split()
+                    layer[key] = list(filter(None, re.split(OPTIONS[key].separator, text)))
                 if key in SWITCHES:
                     layer[key] = _BOOLEANS.get(text.lower(), text)
                 if key in CHOICES:

@@ -8,16 +8,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from launcher.backends.registry import backend_for, get_backend
 from launcher.config.command import check_command
-from launcher.config.options import parse_timeout
 from launcher.config.plan import Plan, Resources, check_name, now
 from launcher.config.platform import ACCELERATORS
 from launcher.config.request import Request
+from launcher.config.values import parse_timeout
 from launcher.errors import ClusterError, RequestError
 from launcher.lifecycle import cluster_index
 from launcher.lifecycle.reconcile import reconcile
-from launcher.node.constants import RAY_NEEDS
+from launcher.node.constants import RAY_NEEDS, SMALLEST_STORE
 from launcher.node.variables import CLUSTER_VARIABLES
 from launcher.staging.draft import Draft
 from launcher.staging.environment import Needs, Source
@@ -26,7 +28,7 @@ from launcher.staging.site_folder import SiteFolder
 from launcher.staging.workdir import Workdir
 from launcher.state.store import ClusterStore
 from launcher.util.progress import log
-from launcher.util.units import show_size, show_time
+from launcher.util.units import MIB, ceil_div, show_size, show_time
 
 _DEFAULT_IDLE_SECONDS = 30 * 60
 _DEFAULT_WARNING_SECONDS = 120
@@ -62,6 +64,7 @@ def plan_cluster(
             f"Ray cannot start in {show_size(resources.memory)} of memory a node",
             hint=f"--memory {show_size(RAY_NEEDS)} or more",
         )
+    resources = _with_rays_share(request, resources)
     needs = Needs(tokens=auth, mounts=bool(mounts), resources=resources)
     source = Source.of(request, needs, command, workdir)
     # With a mount, the script is not looked for, since the mount may bring it.
@@ -125,6 +128,20 @@ def submit(store: ClusterStore) -> None:
         raise
 
 
+def _with_rays_share(request: Request, resources: Resources) -> Resources:
+    """Adds what only Ray needs to know, which is the same on every backend."""
+    store = request.options.object_store_bytes or 0
+    memory = min(resources.memory, resources.head_group.shape.memory)
+    if store and store < SMALLEST_STORE:
+        raise RequestError(f"Ray's object store needs at least {show_size(SMALLEST_STORE)}")
+    if store and store + RAY_NEEDS > memory:
+        raise RequestError(
+            f"an object store of {show_size(store)} leaves Ray too little of {show_size(memory)}",
+            hint=f"--memory {ceil_div(store + RAY_NEEDS, MIB)}M or more",
+        )
+    return replace(resources, custom=request.options.custom_resources, object_store=store)
+
+
 def _require_all_ended(namesakes: Iterable[ClusterStore]) -> None:
     for status in map(reconcile, namesakes):
         if not status.ending:
@@ -141,6 +158,8 @@ def _announce(draft: Draft) -> None:
         log.info("Using job %s: %s", plan.resources.within, plan.resources)
     else:
         log.info("Asking %s for %s", plan.site, plan.resources)
+    if plan.queued and draft.request.options.after:
+        log.info("It starts once %s has succeeded", draft.request.options.after)
     if plan.idle_timeout:
         log.info("It ends once idle for %s (--idle-timeout)", show_time(plan.idle_timeout))
     for name in sorted(draft.variables.keys() & set(CLUSTER_VARIABLES)):

@@ -16,6 +16,7 @@ from . import network, projects, variables
 from .attempt import Attempt, load
 from .constants import (
     HEAD_OVERHEAD,
+    MIB,
     NO_USAGE_REPORT,
     WORKER_OVERHEAD,
     limits_needed,
@@ -107,12 +108,24 @@ class NodeContext:
         if self.is_head and self.plan["command"] and cpus > 1:
             cpus -= 1
         room = shutil.disk_usage(self.store_dir).free
+        if self.one_host:
+            room //= self.resources["nodes"]
         store, heap = split_memory(
             self.resources["memory"],
             self.staged_bytes,
             HEAD_OVERHEAD if self.is_head else WORKER_OVERHEAD,
-            room // self.resources["nodes"] if self.one_host else room,
+            room,
         )
+        wanted = self.resources["object_store"]
+        if wanted > min(room, store + heap):
+            raise NodeError(
+                f"there is room for an object store of {min(room, store + heap) // MIB}M in "
+                f"{self.store_dir}, not {wanted // MIB}M\n"
+                "try: less --object-store-memory, or more --memory"
+            )
+        if wanted:
+            heap += store - wanted
+            store = wanted
         return {"cpus": cpus, "gpus": self.resources["gpus"], "heap": heap, "object_store": store}
 
     def environment(self) -> dict[str, str]:

@@ -72,6 +72,8 @@ class RayNode:
         if not context.ports.health and ray_release() < [2, 55]:
             # Given 0, an older Ray listens on one port and looks for a job's logs on another.
             options["dashboard-agent-listen-port"] = network.free_port()
+        if context.resources["custom"]:
+            options["resources"] = json.dumps(context.resources["custom"])
         if context.ports.metrics:
             options["metrics-export-port"] = context.ports.metrics
         if head:

@@ -22,6 +22,8 @@ class Resources(NodeSize):
     partition: str
     devices: list[str]  # the machine's GPUs, if all the nodes share one
     head: NodeSize | None  # if it differs from the workers
+    custom: dict[str, int]  # Ray's custom resources
+    object_store: int  # in bytes; 0 if the node chooses
 
 
 class LiveLayout(TypedDict):

@@ -46,6 +46,18 @@ def in_seconds(time: Quantity | None) -> int:
     return 0 if time is None else parse_time(str(time))
 
 
+def check_slurm_words(qos: str | None, constraint: str | None, reservation: str | None) -> None:
+    """Raises ConfigError unless each value can stand in a directive without quotes."""
+    for what, word, pattern in (
+        ("QOS", qos, PLAIN_WORD),
+        ("constraint", constraint, r"[A-Za-z0-9_.+@,:/=&|!*()\[\]-]*"),
+        ("reservation", reservation, PLAIN_WORD),
+    ):
+        if word and not re.fullmatch(pattern, word):
+            hint = "write it without spaces or quotes"
+            raise ConfigError(f"{word!r:.80} cannot be a {what} of Slurm", hint=hint)
+
+
 class Partition(msgspec.Struct, frozen=True):
     """The limits of one partition or queue. Only the scheduler checks a limit that is left out."""
 
@@ -55,6 +67,8 @@ class Partition(msgspec.Struct, frozen=True):
     memory_per_cpu: Quantity | None = None
     gpus: Annotated[int, msgspec.Meta(ge=0)] = 0
     gpu_model: str = ""
+    gpu_types: tuple[Plain, ...] = ()
+    gpus_optional: bool = False
     max_nodes: Count | None = None
     max_time: Quantity | None = None
     automatic: bool = True
@@ -62,8 +76,13 @@ class Partition(msgspec.Struct, frozen=True):
     whole: bool = False
     queue: Plain | None = None
     select: Plain = ""
+    qos: str = ""
+    constraint: str = ""
+    reservation: str = ""
+    directives: tuple[Directive, ...] = ()
 
     def __post_init__(self) -> None:
+        check_slurm_words(self.qos, self.constraint, self.reservation)
         for size in (self.memory, self.max_memory_per_cpu, self.memory_per_cpu):
             in_bytes(size)
         in_seconds(self.max_time)
@@ -193,6 +212,11 @@ class Site(msgspec.Struct, frozen=True):
     @property
     def snapshot_bytes(self) -> int:
         return in_bytes(self.snapshot_limit)
+
+    def queue_of(self, partition: str) -> str:
+        """Returns the scheduler's name for a partition. It is empty for the scheduler's default."""
+        queue = self.partitions.get(partition, Partition()).queue
+        return partition if queue is None else queue
 
     def rules(self, kind: type[RulesT]) -> RulesT:
         """Returns the profile's table for one backend, given the class that describes the table."""

@@ -121,7 +121,7 @@ class Source:
             source = cls(request, needs, None)
             source._check_image_options()
             return source
-        gpus = needs.resources.gpus if needs.resources else request.options.gpus
+        gpus = needs.resources.gpus if needs.resources else request.options.gpu_count
         is_here = not (str(workdir).startswith(IN_PLACE) and request.host.ssh)
         script = site_path(str(workdir or ".")) / script_of(command) if is_here else None
         found = find_environment(request, "ray-cuda" if gpus else "ray-cpu", script=script)

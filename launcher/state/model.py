@@ -82,6 +82,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
         state: `queued`, `staging`, `starting`, `running` or `stopping`; `succeeded`, `failed` or
             `stopped` once it has ended; or `unknown` if the site does not answer.
         reason: Why it is waiting, or why its state is unknown.
+        expected_start: When Slurm expects a queued job to start, in seconds since 1970.
         ending: How it ended, or None if it has not.
         job: The scheduler's id for its job.
         created: When it was submitted, in ISO 8601.
@@ -107,6 +108,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     site: str
     state: State
     reason: str = ""
+    expected_start: float | None = None
     ending: Ending | None = None
     job: str = ""
     created: str

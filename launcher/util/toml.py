@@ -25,7 +25,16 @@ else:
 T = TypeVar("T")
 VERSION = 1
 # These keys take a list, or a single string that stands for a list of one.
-_ONE_OR_MORE = ("extras", "groups", "secrets", "conda", "channels")
+_ONE_OR_MORE = (
+    "extras",
+    "groups",
+    "secrets",
+    "conda",
+    "channels",
+    "directives",
+    "resources",
+    "gpu_types",
+)
 Keys = tuple[str, ...]
 # Very long dotted keys are rejected first, because the parser takes quadratic time on them.
 _DEEP_KEY = re.compile(r"""^[ \t\[]*(?:(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.[ \t]*){50}""", re.M)

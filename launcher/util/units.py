@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from fractions import Fraction
 
 from launcher.errors import ConfigError
@@ -93,6 +94,15 @@ def show_time(seconds: int) -> str:
     """Formats seconds as a time such as `1h30m`."""
     parts = zip((seconds // 3600, seconds // 60 % 60, seconds % 60), "hms", strict=True)
     return "".join(f"{count}{unit}" for count, unit in parts if count) or "0s"
+
+
+def show_moment(moment: float) -> str:
+    """Formats a coming time in this machine's time zone, such as `at 2027-01-05 14:30 (in 2h)`."""
+    minutes = round((moment - time.time()) / 60)
+    if minutes < 1:
+        return "at any moment"
+    clock = time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
+    return f"at {clock} (in {show_time(60 * minutes)})"
 
 
 def counted(count: int, noun: str) -> str:

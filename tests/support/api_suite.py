@@ -79,6 +79,7 @@ class Session:
 def owner(site, driver_python):
     place, options = site
     options = {"site": place.site, "name": NAME, "cpus": 1, "memory": "3G", **options}
+    options |= {"resources": {"licence": 2}, "object_store_memory": "200M"}
     with Session(place, driver_python) as session:
         session(f"cluster = launcher.up(size='small', lease='20s', **{options!r})\n0")
         yield session
@@ -92,6 +93,8 @@ def test_connect_is_native_on_a_node_and_a_client_elsewhere(owner):
     asked = "(os.environ['LAUNCHER_CLUSTER'], ray.get_runtime_context().namespace)"
     assert owner(f"ray.get(ray.remote(lambda: {asked}).remote())") == [NAME, "ours"]
     assert owner("cluster.connect() is cluster.connect()")
+    totals = owner("ray.cluster_resources()")
+    assert (totals["licence"], totals["object_store_memory"]) == (2, 200 << 20)
 
 
 def test_another_python_is_told_so_with_the_fix(owner):
@@ -122,6 +125,7 @@ def test_it_grows_to_three_nodes_and_back_while_tasks_run_and_none_is_lost(owner
         names = second(f"again = launcher.get({NAME!r})\n[n.name for n in again.scale(3).nodes]")
         assert len(set(names)) == 3
         assert second("again.connect()\nimport ray\nray.cluster_resources()['CPU']") == 3
+        assert second("ray.cluster_resources()['licence']") == 6
     eventually(lambda: len(set(owner("ray.get(gate.arrivals.remote())"))) == 3)
 
     assert owner("[n.draining for n in cluster.scale(1, wait=False).nodes]") == [False, True, True]

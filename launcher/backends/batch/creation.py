@@ -13,7 +13,7 @@ from launcher.backends.batch.submission import identity_of
 from launcher.build.artifact import Artifact, spans_of
 from launcher.config.plan import now
 from launcher.config.platform import ACCELERATORS
-from launcher.errors import ClusterError
+from launcher.errors import ClusterError, RequestError
 from launcher.hosts import transfer
 from launcher.node.attempt import RESERVE
 from launcher.node.constants import RAY_NEEDS, SMALLEST_STORE
@@ -42,6 +42,8 @@ def create_folder(
     workdir_in_place = draft.workdir.in_place()
     root = SiteRoot(host, site_folder.make(draft.plan.resources.time))
     require_free_name(stores_in(root, name))
+    after = draft.request.options.after if draft.plan.queued else None
+    predecessor = _predecessor(root, after).location if after else ""
     draft.storage.check()
     projects = draft.workdir.projects
     artifact = draft.source.at_site(root.path, projects)
@@ -52,6 +54,7 @@ def create_folder(
     plan = replace(
         draft.plan,
         created=now(),
+        after=predecessor,
         scheduler=identity_of(scheduler, host, site),
         ray=artifact.manifest.ray,
         python=artifact.manifest.python,
@@ -88,6 +91,23 @@ def create_folder(
     return store
 
 
+def _predecessor(root: SiteRoot, name: str) -> FolderStore:
+    """Returns the latest cluster of this name. Raises RequestError if it cannot succeed."""
+    namesakes = stores_in(root, name)
+    if not namesakes:
+        hint = "`launcher ls --all` lists the clusters; start that one first, with --detach"
+        raise RequestError(f"there is no cluster named {name} at this site", hint=hint)
+    (store,) = namesakes
+    if not store.plan.command:
+        raise RequestError(f"{name} has no command whose success could be waited for")
+    state = store.advance_to_latest_attempt()
+    has_failed = state.outcome and state.outcome.exited_by_itself and state.outcome.code
+    if has_failed or (state.ending and state.ending.state != "succeeded"):
+        hint = f"`launcher status {name}` says why; run it again, or leave out --after"
+        raise RequestError(f"{name} has ended without success", hint=hint)
+    return store
+
+
 def _runtime_files(
     draft: Draft, store: FolderStore, artifact: Artifact, hook_settings: Mapping[str, str | int]
 ) -> dict[str, bytes]:
@@ -104,8 +124,9 @@ def _runtime_files(
         shared=[*shared, *draft.workdir.projects.live_folders],
         mounts=mounts,
         memory_kb=plan.resources.memory // 1024,
-        ray_needs_kb=RAY_NEEDS // 1024,
-        store_needs_kb=2 * SMALLEST_STORE // 1024,
+        ray_needs_kb=(RAY_NEEDS + plan.resources.object_store) // 1024,
+        store_needs_kb=max(2 * SMALLEST_STORE, plan.resources.object_store) // 1024,
+        after=plan.after,
         queued="1" if plan.queued else "",
         start_timeout=plan.start_timeout,
         lost_timeout=plan.lost_timeout,

@@ -72,7 +72,8 @@ def fit_within(
     """
     job = request.enclosing_job_id
     where = f"inside the allocation of job {job}"
-    request.refuse_options(where, "account", "partition", "max_restarts")
+    request.refuse_options(where, "account", "partition", "max_restarts", *request.caps.options)
+    request.refuse_gpu_model(where)
     if len(set(shapes)) > 1:
         log.warning("the nodes of job %s differ; each gives Ray what the smallest has", job)
     options = request.options
@@ -82,7 +83,7 @@ def fit_within(
     asked = Resources(
         nodes=options.nodes or nodes,
         cpus=options.cpus or min(cpus, request.size.cpus or cpus),
-        gpus=gpus if options.gpus is None else options.gpus,
+        gpus=gpus if options.gpu_count is None else options.gpu_count,
         memory=options.memory_bytes or min(memory, request.size.memory_bytes or memory),
         time=options.seconds,
         gpu_vendor=_gpu_vendor(request.site, partition),

@@ -16,7 +16,7 @@ from launcher.backends.batch.submission import (
     require_submit_program,
     submit_job,
 )
-from launcher.backends.batch.worker_job import worker_jobs_of
+from launcher.backends.batch.worker_job import WorkerJob, worker_jobs_of
 from launcher.config.plan import Resources
 from launcher.config.request import Request
 from launcher.errors import RequestError, SchedulerError
@@ -70,9 +70,10 @@ class QueuedBackend(FolderBackend):
         title = self.scheduler.title
         earlier = (store.at_attempt(n).allocation() for n in range(1, store.attempt_number))
         after = [allocation.job for allocation in earlier if allocation]
-        job = dataclasses.replace(BatchJob.of(store), after=after)
+        awaited = after or self._jobs_of_predecessor(store)
+        job = dataclasses.replace(BatchJob.of(store), after=awaited)
         job_id = submit_job(self.scheduler, job)
-        first_word = None if after else self.scheduler.confirm(job, job_id)
+        first_word = None if awaited else self.scheduler.confirm(job, job_id)
         if first_word and first_word.unschedulable:
             self.cancel(store)
             raise RequestError(
@@ -130,6 +131,21 @@ class QueuedBackend(FolderBackend):
 
     def shells_in_job(self, request: Request, job_id: str) -> Iterator[NodeShell]:
         return self.scheduler.shells_in_job(request.host, request.site, job_id)
+
+    def _jobs_of_predecessor(self, store: FolderStore) -> list[str]:
+        """The jobs of --after's cluster that have not ended. job.sh checks that one succeeded."""
+        if not store.plan.after or isinstance(store, WorkerJob):
+            return []
+        first = FolderStore(Path(store.plan.after), store.host).at_attempt(1)
+        attempts = [first, *first.later_attempts()]
+        unfinished = [each for each in attempts if not each.read_state().finished]
+        if unfinished and not first.plan.queued:
+            raise RequestError(f"{first.plan.name} is not a job that {self.scheduler.title} has")
+        try:
+            return [self._job_id(each) for each in unfinished if self.poll(each).state != "ended"]
+        except SchedulerError as error:
+            message = f"cannot wait for {first.plan.name}: {error.message}"
+            raise RequestError(message, detail=error.detail) from None
 
     def _queue_restarts(self, store: FolderStore) -> None:
         """Queues each restart behind the one before, as nobody may be there to do it later."""

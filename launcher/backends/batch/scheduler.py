@@ -14,6 +14,7 @@ from launcher.backends.fitting import fit
 from launcher.config.capabilities import Capabilities
 from launcher.config.plan import Plan, Resources
 from launcher.config.request import Request
+from launcher.errors import ConfigError, RequestError
 from launcher.hosts import CommandResult, Host
 from launcher.sites import Site
 from launcher.state.folder_store import FolderStore
@@ -21,6 +22,7 @@ from launcher.state.folder_store import FolderStore
 if TYPE_CHECKING:
     from launcher.diagnostics.checklist import NamedCheck
     from launcher.diagnostics.context import CheckContext
+    from launcher.sites.detected import DetectedSite
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +99,8 @@ class Scheduler(Protocol):
     profile: Path | None = None  # a site profile to offer under its file's name
     Rules: type[msgspec.Struct] = NoRules  # its table in a profile; each field needs a default
     in_allocation: InAllocation | None = None
+    # Which of qos, constraint, reservation and directives its header takes from `plan.resources`.
+    options: frozenset[str] = frozenset()
     ssh_job_variable: str = ""  # see Capabilities for these three
     end_time_variable: str = ""
     step_variables: str = ""
@@ -137,7 +141,16 @@ class Scheduler(Protocol):
         """
 
     def resolve_resources(self, request: Request) -> Resources:
-        return fit(request)
+        """Raises RequestError or ConfigError for a request that the site cannot meet."""
+        asked = fit(request)
+        if asked.gpu_type:
+            hint = f"--gpus {asked.gpus}, with the --partition that has it"
+            raise RequestError(f"{self.title} cannot be asked for a model of GPU", hint=hint)
+        return asked
+
+    def detect(self, host: Host) -> DetectedSite:
+        """For `sites --detect`: the partitions and nodes of the cluster that `host` belongs to."""
+        raise ConfigError(f"a profile cannot be detected for {self.title}", hint="write one")
 
     def confirm(self, job: BatchJob, job_id: str) -> JobState | None:
         """For a scheduler that takes impossible jobs: its first word on one just submitted."""
@@ -168,6 +181,7 @@ def capabilities_of(scheduler: Scheduler, queued: bool) -> Capabilities:
     return Capabilities(
         queued=queued,
         submit_program=scheduler.submit_program,
+        options=scheduler.options | {"after"},
         hooks=scheduler.hooks,
         ssh_job_variable=scheduler.ssh_job_variable,
         end_time_variable=scheduler.end_time_variable,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,7 @@ from launcher.backends.kuberay.routes import working_route
 from launcher.backends.kuberay.scaler import ReplicaScaler
 from launcher.backends.kuberay.store import ConfigMapStore, stores_in
 from launcher.config.capabilities import Capabilities
-from launcher.config.options import BACKEND_OPTIONS, PER_SITE_OPTIONS
+from launcher.config.options import PER_SITE_OPTIONS, POD_OPTIONS
 from launcher.config.plan import Mount, NodeShape, Plan, Resources
 from launcher.config.request import Request
 from launcher.errors import AccessError, ConfigError, RequestError, TransientError
@@ -46,14 +47,15 @@ class KubeRayBackend(Backend[ConfigMapStore]):
     caps = Capabilities(
         shared_files=False,
         formats=("oci",),
-        options=frozenset((*BACKEND_OPTIONS, *PER_SITE_OPTIONS)),
+        options=frozenset((*POD_OPTIONS, *PER_SITE_OPTIONS)),
         names_start_with_letter=True,
     )
 
     def resolve_resources(self, request: Request, dry_run: bool) -> Resources:
         request.refuse_options("on Kubernetes", "account", "format")
-        options = request.options
-        asked = replace(fit(request), account="")
+        request.refuse_gpu_model("on Kubernetes", "a nodeSelector in --pod-patch")
+        options = replace(request.options, gpus=request.options.gpu_count)
+        asked = replace(fit(dataclasses.replace(request, options=options)), account="")
         head = NodeShape(
             cpus=options.head_cpus or asked.cpus,
             gpus=asked.gpus if options.head_gpus is None else options.head_gpus,

@@ -11,6 +11,7 @@ from launcher.sites.model import Directive, Plain
 class PbsRules(msgspec.Struct, frozen=True):
     place: Plain = "scatter"
     gpus: Plain = "ngpus"
+    gpu_type: Plain = ""  # the resource that names a chunk's model of GPU
     directives: tuple[Directive, ...] = ()
 
     def __post_init__(self) -> None:

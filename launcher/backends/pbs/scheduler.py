@@ -11,14 +11,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from launcher.backends.base import JobState, NodeShell
 from launcher.backends.batch.scheduler import BatchJob, Scheduler
 from launcher.backends.batch.submission import refusal
-from launcher.backends.pbs import qstat
+from launcher.backends.fitting import fit
+from launcher.backends.pbs import own_directives, qstat
 from launcher.backends.pbs.in_allocation import JOB_VARIABLE, PbsStep
 from launcher.backends.pbs.rules import PbsRules
 from launcher.backends.pbs.script import HIDDEN_FROM_QSUB, directives
-from launcher.errors import RequestError, SchedulerError
+from launcher.config.plan import Resources
+from launcher.config.request import Request
+from launcher.errors import ConfigError, RequestError, SchedulerError
 from launcher.hosts import Host, node_behind
 from launcher.sites import Site
 from launcher.state.head_client import Route
@@ -29,6 +34,7 @@ from launcher.util.retry import backoff, polling
 if TYPE_CHECKING:
     from launcher.diagnostics.checklist import NamedCheck
     from launcher.diagnostics.context import CheckContext
+    from launcher.sites.detected import DetectedSite
 
 _CONFIRM_SECONDS = 3
 # After these errors of qsub, the job may exist all the same.
@@ -55,6 +61,26 @@ class Pbs(Scheduler):
     in_allocation = PbsStep()
     ssh_job_variable = JOB_VARIABLE
     step_variables = "PBS_(NODENUM|VNODENUM|TASKNUM)"
+    options = frozenset(("directives",))
+
+    def resolve_resources(self, request: Request) -> Resources:
+        asked = fit(request)
+        if asked.qos or asked.constraint or asked.reservation:
+            raise ConfigError(
+                f"the partition {asked.partition} has a key that is for Slurm",
+                hint="select, queue or directives, in place of qos, constraint and reservation",
+            )
+        if asked.gpu_type and not request.site.rules(PbsRules).gpu_type:
+            raise RequestError(
+                f"the profile of {request.site.name} does not say how to ask for a model of GPU",
+                hint='name the resource under [pbs], as in gpu_type = "gpu_model"',
+            )
+        return replace(asked, directives=tuple(map(own_directives.checked, asked.directives)))
+
+    def detect(self, host: Host) -> DetectedSite:
+        from launcher.backends.pbs.detection import detect
+
+        return detect(host)
 
     def header(self, job: BatchJob, site: Site) -> list[str]:
         variables = shlex.quote(str(job.variables))

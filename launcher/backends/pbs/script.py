@@ -21,10 +21,12 @@ def directives(plan: Plan, site: Site) -> list[str]:
         chunk += [f"ncpus={asked.cpus}", f"mem={ceil_div(asked.memory, MIB)}mb"]
         if asked.gpus and rules.gpus:
             chunk.append(f"{rules.gpus}={asked.gpus}")
+    if asked.gpu_type:
+        chunk.append(f"{rules.gpu_type}={asked.gpu_type}")
     seconds = asked.time or 0
     values = {
         "-N ": plan.job_name,
-        "-q ": asked.partition if partition.queue is None else partition.queue,
+        "-q ": site.queue_of(asked.partition),
         "-A ": asked.account,
         "-l select=": ":".join(filter(None, chunk)),
         # By default, PBS puts several chunks on one host.
@@ -34,4 +36,4 @@ def directives(plan: Plan, site: Site) -> list[str]:
         "-j ": "oe",
     }
     lines = [option + value for option, value in values.items() if value]
-    return [f"#PBS {line}" for line in [*lines, *rules.directives]]
+    return [f"#PBS {line}" for line in [*lines, *rules.directives, *asked.directives]]

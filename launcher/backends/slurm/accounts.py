@@ -24,7 +24,8 @@ def account_of(context: CheckContext) -> str:
 
 def partition_of(context: CheckContext) -> str:
     """Returns the partition that the job asks for, or "" if it uses Slurm's default."""
-    named = profile_directive(context, "partition") or context.plan.resources.partition
+    queue = context.site.queue_of(context.plan.resources.partition)
+    named = profile_directive(context, "partition") or queue
     return named or context.host.environ.get("SBATCH_PARTITION", "")
 
 

@@ -10,7 +10,6 @@ from launcher.backends.slurm.accounts import account_of, enforced_limits, partit
 from launcher.backends.slurm.commands import Client
 from launcher.backends.slurm.outage import outage
 from launcher.backends.slurm.policy import check_policy
-from launcher.backends.slurm.rules import SlurmRules
 from launcher.backends.slurm.script import directives
 from launcher.backends.slurm.variables import hidden_from_sbatch
 from launcher.diagnostics.checklist import Finding, NamedCheck, fix_for
@@ -76,7 +75,7 @@ def check_account(context: CheckContext) -> Finding:
 
 def check_header(context: CheckContext) -> Finding:
     """Tests the job's directives with `sbatch --test-only`."""
-    header = directives(context.plan, context.site.rules(SlurmRules))
+    header = directives(context.plan, context.site)
     script = "\n".join(["#!/bin/bash", *header, "true"])
     argv = ["bash", "-c", 'exec "$@" <<<"$0"', script, *_TEST_ONLY]
     hidden = f"{hidden_from_sbatch(context.plan.resources)}|SLURM_TIME_FORMAT"

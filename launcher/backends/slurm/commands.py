@@ -20,6 +20,7 @@ class Client:
 
     host: Host
     identity: str = ""
+    times_in_seconds: bool = False  # since 1970; otherwise they are in the site's own time zone
 
     @property
     def options(self) -> list[str]:
@@ -28,7 +29,9 @@ class Client:
 
     def call(self, program: str, *arguments: str) -> str:
         """Returns a command's output. Raises SchedulerError if it fails."""
-        result = self.host.run([program, *self.options, *arguments], without=FILTER_VARIABLES)
+        setting = ["env", "SLURM_TIME_FORMAT=%s"] if self.times_in_seconds else []
+        argv = [*setting, program, *self.options, *arguments]
+        result = self.host.run(argv, without=FILTER_VARIABLES)
         if result.code:
             raise SchedulerError(f"{program} failed", detail=result.error_text)
         return re.sub(r"^CLUSTER: .*\n", "", result.text, flags=re.MULTILINE)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.backends.base import JobState
@@ -64,11 +65,12 @@ _BLOCKED = r"Partition(NodeLimit|Config)|Invalid(Account|QOS)"
 
 
 def poll(job: BatchJob, job_id: str) -> JobState:
-    client = Client(job.host, job.plan.scheduler)
-    state, reason, nodes, name = _look_up(client, job_id, job.plan.job_name)
+    client = Client(job.host, job.plan.scheduler, times_in_seconds=True)
+    state, reason, placement, name = _look_up(client, job_id, job.plan.job_name)
+    nodes, _, start = placement.partition("@")
     is_ours = name == job.plan.job_name
     if is_ours and state in _WAITING_STATES:
-        return waiting_for(reason)
+        return replace(waiting_for(reason), expected_start=int(start) if start.isdigit() else None)
     end_reason = logged_end_reason(job.host, job.log)
     if not is_ours:
         return JobState("ended", end_reason=end_reason, found="another" if state else "none")
@@ -102,10 +104,10 @@ def logged_end_reason(host: Host, log: Path) -> EndReason | None:
 
 
 def _look_up(client: Client, job_id: str, job_name: str) -> tuple[str, str, str, str]:
-    """A job's state, reason, nodes and name. All are empty if Slurm knows no such job."""
+    """A job's state, reason, NODES@START and name. All are empty if Slurm knows no such job."""
     if not job_id:
         return "", "", "", ""
-    answer = client.call_about_job(*SQUEUE, f"--jobs={job_id}", "--format=%T|%r|%N|%j")
+    answer = client.call_about_job(*SQUEUE, f"--jobs={job_id}", "--format=%T|%r|%N@%S|%j")
     match = re.match(r"(\w+)\|(.*?)\|(.*?)\|(.*)", answer.strip())
     if match:
         return match[1], "" if match[2] == "None" else match[2], match[3], match[4]

@@ -93,7 +93,8 @@ def _accounting_limits(
         return
     _, default_qos, wall, tres = rows[0]
     job_qos = (
-        profile_directive(context, "qos")
+        context.plan.resources.qos
+        or profile_directive(context, "qos")
         or host.environ.get("SBATCH_QOS")
         or default_qos
         or "normal"

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from launcher.backends.base import JobState, NodeShell
 from launcher.backends.batch.scheduler import BatchJob, Scheduler
 from launcher.backends.batch.submission import refusal
 from launcher.backends.fitting import fit
-from launcher.backends.slurm import commands, job_state, variables
+from launcher.backends.slurm import commands, job_state, own_directives, variables
 from launcher.backends.slurm.commands import SQUEUE, Client
 from launcher.backends.slurm.in_allocation import SlurmStep
 from launcher.backends.slurm.rules import SlurmRules
@@ -26,6 +28,7 @@ from launcher.util import paths
 if TYPE_CHECKING:
     from launcher.diagnostics.checklist import NamedCheck
     from launcher.diagnostics.context import CheckContext
+    from launcher.sites.detected import DetectedSite
 
 # After these errors of sbatch, the job may exist all the same.
 _UNCLEAR_ANSWER = (
@@ -42,6 +45,7 @@ class Slurm(Scheduler):
     hooks = paths.shipped("scripts") / "slurm.sh"
     Rules = SlurmRules
     in_allocation = SlurmStep()
+    options = frozenset(("qos", "constraint", "reservation", "directives"))
     end_time_variable = "SLURM_JOB_END_TIME"
     step_variables = variables.STEP_VARIABLES
 
@@ -49,10 +53,17 @@ class Slurm(Scheduler):
         return commands.identify(host, site.rules(SlurmRules).directives)
 
     def resolve_resources(self, request: Request) -> Resources:
-        return fit(request, cpus_follow_gpus=request.site.rules(SlurmRules).gpus == "one-per-task")
+        rules = request.site.rules(SlurmRules)
+        asked = fit(request, cpus_follow_gpus=rules.gpus == "one-per-task")
+        return replace(asked, directives=own_directives.checked(asked, rules))
+
+    def detect(self, host: Host) -> DetectedSite:
+        from launcher.backends.slurm.detection import detect
+
+        return detect(Client(host))
 
     def header(self, job: BatchJob, site: Site) -> list[str]:
-        return directives(job.plan, site.rules(SlurmRules))
+        return directives(job.plan, site)
 
     def fan_out(self, job: BatchJob, script: Path) -> list[str]:
         return srun_command(job.plan, script, job.folder)
@@ -69,7 +80,8 @@ class Slurm(Scheduler):
             argv.append("--dependency=afterany:" + ":".join(job.after))
         if job.avoid:
             # A small partition may have no other hosts, and then a node shares one.
-            exclude = f"--exclude={','.join(job.avoid)}"
+            hosts = [*own_directives.excluded_nodes(job.plan.resources), *job.avoid]
+            exclude = f"--exclude={','.join(hosts)}"
             trial = [*argv, exclude, "--test-only", str(job.script)]
             if not job.host.run(trial, without=variables.JOB_VARIABLES).code:
                 argv.append(exclude)

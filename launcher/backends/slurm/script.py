@@ -6,6 +6,7 @@ from pathlib import Path
 
 from launcher.backends.slurm.rules import SlurmRules
 from launcher.config.plan import Plan
+from launcher.sites import Site
 from launcher.util.units import MIB, ceil_div
 
 # sbatch exports these, and srun would take them for options of its own.
@@ -28,9 +29,11 @@ _INHERITED = (
 _SRUN_IF_GRES = 'exec srun ${SLURM_JOB_GPUS:+"$0"} "$@"'
 
 
-def directives(plan: Plan, rules: SlurmRules) -> list[str]:
-    """The #SBATCH lines."""
+def directives(plan: Plan, site: Site) -> list[str]:
+    """The #SBATCH lines. Of two that disagree, Slurm takes the later."""
     asked = plan.resources
+    rules = site.rules(SlurmRules)
+    typed = f"{asked.gpu_type}:" if asked.gpu_type else ""
     task_per_gpu = rules.gpus == "one-per-task" and asked.gpus > 0
     tasks = asked.gpus if task_per_gpu else 1
     minutes = ceil_div(asked.time or 0, 60)
@@ -39,7 +42,7 @@ def directives(plan: Plan, rules: SlurmRules) -> list[str]:
     has_several_tasks = asked.nodes * tasks > 1
     values = {
         "job-name": plan.job_name,
-        "partition": asked.partition,
+        "partition": site.queue_of(asked.partition),
         "account": asked.account,
         "time": f"{minutes // 60:02}:{minutes % 60:02}:00",
         "nodes": asked.nodes if has_several_tasks else None,
@@ -48,13 +51,15 @@ def directives(plan: Plan, rules: SlurmRules) -> list[str]:
         "cpus-per-task": asked.cpus // tasks,
         "mem-per-cpu": f"{per_cpu}M" if rules.memory == "per-cpu" else None,
         "mem": f"{ceil_div(asked.memory, MIB)}M" if rules.memory == "per-node" else None,
-        "gpus-per-task": 1 if task_per_gpu else None,
-        "gres": f"gpu:{asked.gpus}" if asked.gpus and not task_per_gpu else None,
+        "gpus-per-task": f"{typed}1" if task_per_gpu else None,
+        "gres": f"gpu:{typed}{asked.gpus}" if asked.gpus and not task_per_gpu else None,
     }
     lines = [f"--{name}={value}" for name, value in values.items() if value]
     lines.append("--no-requeue")
     kept = [line for line in lines if line.partition("=")[0] not in rules.drop]
-    return [f"#SBATCH {line}" for line in [*kept, *rules.directives]]
+    choices = {"qos": asked.qos, "constraint": asked.constraint, "reservation": asked.reservation}
+    chosen = [f"--{name}={value}" for name, value in choices.items() if value]
+    return [f"#SBATCH {line}" for line in [*kept, *rules.directives, *chosen, *asked.directives]]
 
 
 def srun_command(plan: Plan, script: Path, folder: Path) -> list[str]:
@@ -63,7 +68,7 @@ def srun_command(plan: Plan, script: Path, folder: Path) -> list[str]:
     command = ["env", *(f"--unset=SLURM_{name}" for name in _INHERITED)]
     # A site's OOMKillStep would end every node when the kernel kills one of Ray's tasks.
     command.append("SLURM_OOM_KILL_STEP=0")
-    gres = f"--gres=gpu:{asked.gpus}"
+    gres = ":".join(filter(None, ["--gres=gpu", asked.gpu_type, str(asked.gpus)]))
     if not asked.gpus:
         command.append("srun")
     elif asked.within:

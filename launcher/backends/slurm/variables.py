@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from launcher.backends.slurm.own_directives import added_options
 from launcher.config.plan import Resources
 
 # srun and sbatch would take the variables of the caller's own job for options.
@@ -25,8 +26,8 @@ _OVERRIDES = (
 def hidden_from_sbatch(asked: Resources) -> str:
     """A pattern for the environment variables that would change the header."""
     names = [_OVERRIDES]
-    if asked.account:
-        names.append("ACCOUNT")
-    if asked.partition:
-        names.append("PARTITION")
+    for option in ("account", "partition", "qos", "constraint", "reservation"):
+        if getattr(asked, option):
+            names.append(option.upper())
+    names += [option.upper().replace("-", "_") for option in added_options(asked)]
     return f"{JOB_VARIABLES}|SBATCH_(?:{'|'.join(names)})"

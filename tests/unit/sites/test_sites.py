@@ -1,8 +1,11 @@
 import json
+import re
 from unittest.mock import Mock
 
 import pytest
+from helpers import TESTS
 
+import launcher
 from launcher import ConfigError
 from launcher.backends.registry import load_site
 from launcher.config.options import Options
@@ -154,3 +157,13 @@ def test_a_long_file_is_parsed_once_to_find_a_late_mistake(monkeypatch):
     with pytest.raises(ConfigError, match=":489: nodes must be from 1"):
         resolve_request(None)
     assert parse.call_count == 1
+
+
+def test_the_manuals_profiles_for_other_sites_give_a_job(tmp_path):
+    manual = (TESTS.parent / "docs/sites.md").read_text()
+    examples = re.findall(r"(?s)```toml\n(.*?)```", manual.partition("### Examples")[2])
+    expected = ["--partition=gpu_a100", "--partition=small-g", "--constraint=gpu"]
+    for example, line in zip(examples, expected, strict=True):
+        (tmp_path / "site.toml").write_text(example)
+        site = tmp_path / "site.toml"
+        assert f"#SBATCH {line}\n" in launcher.dry_run(site=site, ssh=False, gpus=1, env="ray-cpu")

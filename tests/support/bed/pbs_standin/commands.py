@@ -1,12 +1,14 @@
 """The commands. Each returns its exit code, or raises a Refusal."""
 
 import getopt
+import json
 import os
 import select
 import signal
 import sys
 
 from . import listing
+from .resources import CAPACITY, NODE_TYPE, NODES
 from .submission import submission
 from .wire import SERVER, USER, Refusal, ask, receive, send
 
@@ -51,12 +53,18 @@ def qsub(words):
 
 
 def qstat(words):
-    options, names = parse(words, "BfF:wx")
+    options, names = parse(words, "BfF:Qwx")
     if "-f" not in options:
         raise Refusal(2, "conflicting options." if "-F" in options else "the stand-in needs -f")
     if "-B" in options:
         connect(255)
-        return print(f"Server: {SERVER}\n    server_state = Active")
+        return print(f"Server: {SERVER}\n    server_state = Active\n    default_queue = workq")
+    if "-Q" in options:
+        connect(255)
+        queue = {"queue_type": "Execution", "enabled": "True", "started": "True"}
+        test = {**queue, "resources_max": {"walltime": "00:25:00"}}
+        queues = {"workq": queue, "test": test, "closed": {**queue, "enabled": "False"}}
+        return print(json.dumps({"Queue": queues}))
     jobs, finished_too = {}, "-x" in options
 
     def look_up(name):
@@ -76,6 +84,14 @@ def qstat(words):
     finally:
         text = listing.as_json(jobs) if "-F" in options else listing.as_text(jobs, "-w" in options)
         print(text, end="")
+
+
+def pbsnodes(words):
+    if words != ["-a", "-F", "json"]:
+        raise Refusal(2, "the stand-in needs -a -F json")
+    connect()
+    available = {**CAPACITY, "mem": f"{CAPACITY['mem']}kb", "node_type": NODE_TYPE}
+    print(json.dumps({"nodes": {node: {"resources_available": available} for node in NODES}}))
 
 
 def qselect(words):
