@@ -5,6 +5,7 @@ package. The output folder is emptied before each build, so no old file is delet
 """
 
 import argparse
+import json
 import os
 import shutil
 import sys
@@ -31,6 +32,13 @@ def uv_adding(package, work, env):
     return seconds
 
 
+def percent_new(manifest, earlier):
+    """How much of an artifact a site lacks if it has the earlier one."""
+    sizes = {piece["sha256"]: piece["size"] for piece in manifest["pieces"]}
+    lacking = sizes.keys() - {piece["sha256"] for piece in earlier["pieces"]}
+    return 100 * sum(map(sizes.get, lacking)) / manifest["size"]
+
+
 def measure(name, formats, rounds, additions, work):
     cache, env = own_cache(work)
     seen = defaultdict(list)
@@ -39,7 +47,9 @@ def measure(name, formats, rounds, additions, work):
         shutil.rmtree(work / "dist", ignore_errors=True)
         os.sync()
         words = ["build", environment, "--format", format, "--output", work / "dist"]
-        return timed([BIN / "launcher", *words], env=env)
+        seconds = timed([BIN / "launcher", *words], env=env)
+        (manifest,) = (work / "dist").glob("*.json")
+        return seconds, json.loads(manifest.read_text())
 
     for number in range(rounds):
         packages = [SMALL[(number * additions + each) % len(SMALL)] for each in range(additions)]
@@ -47,8 +57,9 @@ def measure(name, formats, rounds, additions, work):
         seen["uv"] += [uv_adding(package, work, env) for package in packages]
         for format in formats:
             forget_builds(cache)
-            full = build(name, format)
-            added = [build(spec.path, format) for spec in specs]
+            full, first = build(name, format)
+            added, manifests = zip(*(build(spec.path, format) for spec in specs), strict=True)
+            seen[format, "new"] += [percent_new(each, first) for each in manifests]
             print(format, *(f"{seconds:.1f}" for seconds in (full, *added)), flush=True)
             seen[format, "full"].append(full)
             seen[format, "added"] += added
@@ -72,9 +83,9 @@ def main():
     for format in formats:
         full, added = seen[format, "full"], seen[format, "added"]
         ratio = f"{median(added) / median(full):.3f}"
-        rows.append((format, spread(full, 0), spread(added, 1), ratio))
+        rows.append((format, spread(full, 0), spread(added, 1), ratio, spread(seen[format, "new"])))
         bars |= {f"full build, {format}": full, f"launcher, {format} + 1": added}
-    print_table(("format", "full build, s", "one package added, s", "ratio"), rows)
+    print_table(("format", "full build, s", "one package added, s", "ratio", "new pieces, %"), rows)
     print(f"uv adds the package to a virtual environment in {spread(seen['uv'])} s")
     if given.chart:
         import chart

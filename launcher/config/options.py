@@ -285,7 +285,7 @@ class Options(msgspec.Struct, frozen=True):
         Option(
             SCHEDULER,
             "TEXT",
-            "More #SBATCH or #PBS lines for the job script, with one option in each.",
+            "More directives for the job script, with one of the scheduler's options in each.",
             flags=("--directive",),
             separator=r"\s+(?=-)",
             needs_backend=True,

@@ -108,6 +108,9 @@ def test_a_command_still_takes_the_same_flags_and_arguments(name):
     released = RELEASED["commands"][name]
     now = describe_command(command)
     assert now["arguments"] == released["arguments"]
+    if "--gpus" in released["flags"]:  # it takes a model too, and every integer is a text
+        assert now["flags"]["--gpus"]["takes"] == "text"
+        now["flags"]["--gpus"]["takes"] = "integer"
     assert {flag: now["flags"].get(flag) for flag in released["flags"]} == released["flags"]
     assert not [f for f in now["flags"].keys() - released["flags"] if now["flags"][f]["required"]]
 

@@ -81,6 +81,23 @@ class Place:
             shutil.copytree(tools, own / tools.name, symlinks=True)
             give_to_user(own)
 
+    def share_pieces(self, artifacts, downloads):
+        """Spares this place from compiling and compressing the packages of `artifacts` again."""
+        known = {piece.sha256 for artifact in artifacts for piece in artifact.manifest.pieces}
+        cache = self.folder / "xdg/cache/launcher"
+        for listing in (downloads / "piece-keys").glob("[!.]*"):
+            description, *pieces = listing.read_text().split()
+            facts = (downloads / "pieces" / description).read_bytes()
+            if known.issuperset(pieces) or facts.endswith(b'.pyc"]}'):
+                files = [downloads / "pieces" / name for name in (description, *pieces)]
+                for file in (*files, listing):
+                    copy = cache / file.relative_to(downloads)
+                    copy.parent.mkdir(exist_ok=True)
+                    if not copy.exists():
+                        shutil.copy(file, copy)
+        for folder in cache.glob("piece*"):
+            give_to_user(folder)
+
     def argv(self, words, host=None, env=None):
         variables = {
             "PATH": f"{self.installed}/venv/bin:{self.folder}/state/bin:{SYSTEM_PATH}",
@@ -191,7 +208,22 @@ class Place:
         output_of("rm", "-rf", "--", *found)
         return [path.name for path in found]
 
+    def may_have_live_clusters(self):
+        """Looks at the files, as `launcher ls` after every test would be a twentieth of the run."""
+        state = self.folder / "xdg/state/launcher"
+        if not self.outside or any(state.glob("bookmarks/*")):
+            return True
+        roots = [json.loads(file.read_text())["root"] for file in state.glob("roots/*.json")]
+        folders = [state / "local", self.outside("/scratch/alice/launcher")]
+        folders += map(self.outside, roots)
+        if not all(self.outside(root).exists() for root in roots):
+            return True
+        plans = (plan for folder in folders for plan in folder.glob("clusters/*/*/plan.json"))
+        return not all(any(plan.parent.glob("attempts/*/ended.json")) for plan in plans)
+
     def stop_everything(self):
+        if not self.may_have_live_clusters():
+            return
         for status in json.loads(self.launcher("ls", "--json").stdout):
             if not status["ending"]:
                 self.launcher("down", status["name"], "--force")

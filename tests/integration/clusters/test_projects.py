@@ -50,6 +50,11 @@ SCRIPT = '# /// script\n# dependencies = ["ray", "iniconfig"]\n# ///\n'
 SYSTEM_TOOLS = "which awk && echo a b | awk '{print $2}' && ps -o comm= $$ && free | cut -c-4"
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _cached_packages(slurm_host, built, downloads):
+    slurm_host.share_pieces([built["pack"], built["sif"]], downloads)
+
+
 def write(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -72,14 +72,14 @@ def test_another_user_python_path_cache_umask_time_and_history_give_the_same_byt
 
 
 def write_variant(folder, number):
-    """ray-cpu with one more wheel, which overwrites a file of Ray's."""
+    """ray-cpu with one more wheel, which overwrites a file of another."""
     folder.mkdir(parents=True)
     spec = Search().find("ray-cpu").spec
     lines = "      - extra\n      - --find-links .\n"
     (folder / "environment.yaml").write_text(spec.path.read_text() + lines)
     file = folder / "extra-1-py3-none-any.whl"
     files = {
-        "ray/tune/constants.py": f"NUMBER = {number}",
+        "requests/help.py": f"NUMBER = {number}",
         "extra-1.dist-info/METADATA": "Metadata-Version: 2.1\nName: extra\nVersion: 1",
         "extra-1.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n",
     }

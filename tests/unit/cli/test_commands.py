@@ -72,6 +72,7 @@ def test_the_help_is_grouped_by_topic_and_ends_in_examples(cli):
         "Site",
         "Environment",
         "Resources",
+        "Slurm and PBS",
         "Lifetime",
         "Files and variables",
         "Kubernetes only",
@@ -119,7 +120,7 @@ def test_flags_reach_the_api_under_the_names_of_its_keywords(keywords_of):
     flags = "--queue gpu --gpus 0 --format SIF --extra a --extra b --no-ssh --no-default-groups"
     assert keywords_of(*flags.split(), "--no-auth", "--mount", "/a") == {
         "partition": "gpu",
-        "gpus": 0,
+        "gpus": "0",
         "format": "sif",
         "extras": ("a", "b"),
         "ssh": False,
