@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import mmap
 import os
@@ -80,6 +81,10 @@ class Joiner:
 
     def _write(self, pieces: Sequence[Piece], path: Path) -> None:
         with path.open("wb") as file:
+            # This spares ext4 a reservation for each page. A failure does no harm, whereas
+            # os.posix_fallocate would write the whole file twice where the call is not supported.
+            size = ctypes.c_long(sum(piece.size for piece in pieces))
+            ctypes.CDLL(None).fallocate(file.fileno(), 0, ctypes.c_long(0), size)
             for piece in pieces:
                 with (self._store.folder / piece.sha256).open("rb") as source:
                     while os.sendfile(file.fileno(), source.fileno(), None, _WINDOW):
