@@ -29,7 +29,13 @@ from launcher.build.formats.inspect import open_artifact
 from launcher.build.joining import Joiner
 from launcher.build.piece_cache import PieceCache
 from launcher.errors import BuildError, LauncherError
-from launcher.util.files import clear_partials, partial_path, read_versioned, write_json
+from launcher.util.files import (
+    clear_partials,
+    partial_beside,
+    partial_path,
+    read_versioned,
+    write_json,
+)
 from launcher.util.hashing import remember, sha256_of
 from launcher.util.progress import log, step
 
@@ -46,19 +52,26 @@ class Target:
         self._file = file
         self._cache = cache
         self._joiner = Joiner(PieceCache(cache))
+        self._partial: Path | None = None  # the file, if it was begun before its pieces were known
 
     def __enter__(self) -> Target:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._joiner.stop_guessing()
+        if self._partial:
+            self._partial.unlink(missing_ok=True)
 
     def begin_as_last_time(self) -> None:
-        """Begins to hash the pieces of the newest build that has the same name and format."""
+        """Begins to join the pieces of the newest build that has the same name and format."""
         earlier = self.path.parents[1].glob(f"*/{glob.escape(manifest_path(self.path).name)}")
         with suppress(ValueError, OSError, LauncherError):  # there is none that can be read
             newest = max(earlier, key=os.path.getmtime)
-            self._joiner.guess(read_versioned(newest, Manifest, MANIFEST_VERSION).pieces)
+            pieces = read_versioned(newest, Manifest, MANIFEST_VERSION).pieces
+            if self._file and pieces:
+                self._file.parent.mkdir(parents=True, exist_ok=True)
+                self._partial = partial_beside(self._file)
+            self._joiner.guess(pieces, self._partial)
 
     def keep_file(self, written: Path, contents: Contents) -> None:
         """Moves a finished file that has no pieces into the cache."""
@@ -74,7 +87,7 @@ class Target:
         if file:
             file.parent.mkdir(parents=True, exist_ok=True)
             clear_partials(file)
-        with partial_path(file) if file else nullcontext() as partial:
+        with partial_path(file, self._partial) if file else nullcontext() as partial:
             with step(f"Assembling {self.path.name}", size) as advance:
                 sha256 = self._joiner.join(assembly.pieces, partial, advance)
             last_check()

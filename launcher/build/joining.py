@@ -21,22 +21,24 @@ _WINDOW = 32 * MIB
 
 
 class Joiner:
-    """Hashes pieces as one file.
+    """Hashes and writes pieces as one file.
 
-    That takes most of a small rebuild. So while the packages are being installed, it hashes the
-    pieces of an earlier build, and then keeps as much of that work as the new build shares.
+    That takes most of a small rebuild. So while the packages are being installed, it does so with
+    the pieces of an earlier build, and then keeps as much of that work as the new build shares.
     """
 
     def __init__(self, store: PieceStore) -> None:
         self._store = store
         self._hashed: list[str] = []
+        self._written = 0  # how many of those are in the file
         self._digests = [hashlib.sha256()]  # before the first piece, and after each
         self._is_guessing = threading.Event()
         self._pool = ThreadPoolExecutor(1)
 
-    def guess(self, pieces: Sequence[Piece]) -> None:
+    def guess(self, pieces: Sequence[Piece], file: Path | None) -> None:
+        """`file` must be the one that `join` gets."""
         self._is_guessing.set()
-        self._pool.submit(self._work_ahead, pieces)
+        self._pool.submit(self._work_ahead, pieces, file)
 
     def stop_guessing(self) -> None:
         self._is_guessing.clear()
@@ -53,7 +55,8 @@ class Joiner:
         advance(sum(piece.size for piece in pieces[:shared]))
         digest = self._digests[shared].copy()
         with ThreadPoolExecutor(1) as pool:
-            writing = pool.submit(self._write, pieces, file) if file else None
+            self._written = min(shared, self._written) if file and file.exists() else 0
+            writing = pool.submit(self._write, pieces, file, lambda: True) if file else None
             for piece in pieces[shared:]:
                 self._hash(piece, digest.update)
                 advance(piece.size)
@@ -61,7 +64,7 @@ class Joiner:
                 writing.result()
         return digest.hexdigest()
 
-    def _work_ahead(self, pieces: Sequence[Piece]) -> None:
+    def _work_ahead(self, pieces: Sequence[Piece], file: Path | None) -> None:
         with suppress(OSError, ValueError):  # `join` meets it again, if it matters
             for piece in pieces:
                 if not self._is_guessing.is_set() or not self._store.has([piece]):
@@ -70,6 +73,8 @@ class Joiner:
                 self._hash(piece, digest.update)
                 self._digests.append(digest)
                 self._hashed.append(piece.sha256)
+            if file:
+                self._write(pieces, file, self._is_guessing.is_set)
 
     def _hash(self, piece: Piece, update: Callable[[mmap.mmap], None]) -> None:
         with (self._store.folder / piece.sha256).open("rb") as file:
@@ -79,13 +84,19 @@ class Joiner:
                 with mmap.mmap(file.fileno(), length, offset=start, prot=mmap.PROT_READ) as window:
                     update(window)
 
-    def _write(self, pieces: Sequence[Piece], path: Path) -> None:
-        with path.open("wb") as file:
+    def _write(self, pieces: Sequence[Piece], path: Path, goes_on: Callable[[], bool]) -> None:
+        """Writes the pieces that the file does not have yet."""
+        with path.open("r+b" if self._written else "wb", buffering=0) as file:
             # This spares ext4 a reservation for each page. A failure does no harm, whereas
             # os.posix_fallocate would write the whole file twice where the call is not supported.
             size = ctypes.c_long(sum(piece.size for piece in pieces))
             ctypes.CDLL(None).fallocate(file.fileno(), 0, ctypes.c_long(0), size)
-            for piece in pieces:
+            file.seek(sum(piece.size for piece in pieces[: self._written]))
+            for piece in pieces[self._written :]:
+                if not goes_on():
+                    return
                 with (self._store.folder / piece.sha256).open("rb") as source:
                     while os.sendfile(file.fileno(), source.fileno(), None, _WINDOW):
                         pass
+                self._written += 1
+            file.truncate()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import subprocess
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from launcher.build.artifact import Assembly, Contents
@@ -30,19 +30,19 @@ def write_artifacts(
     root = tree.root
     shared_libraries = _make_libraries_findable(tree, cache)
 
-    def run_checks() -> None:
-        check.check_tree(root)
+    def warn_of_gaps() -> None:
         gaps.warn_of_libraries(root, shared_libraries.missing(), spec)
         gaps.warn_of_compiler(root, [package.name for package in contents.packages], spec)
 
     # The checks only read the tree, so they run beside the rest. Nothing is kept until they pass.
-    with ThreadPoolExecutor(1) as pool:
-        checking = pool.submit(run_checks)
+    with ThreadPoolExecutor(3) as pool:
+        checks = [pool.submit(check.check_tree, root), pool.submit(warn_of_gaps)]
 
         @functools.cache
         def await_checks() -> None:
             with step("Checking that Python and Ray run"):
-                checking.result()
+                for each in checks:
+                    each.result()
 
         packages = tree.ownership.packages()
         system = rootfs.own_system(work / "system", contents.glibc, cache)
@@ -53,7 +53,7 @@ def write_artifacts(
             "oci": functools.partial(oci.assemble_oci, image),
         }
         assemblies = {format: writers[format](cache) for format in targets}
-        pool.submit(_remove, root)
+        pool.submit(_remove, root, after=checks)
         for format, target in targets.items():
             target.assemble(assemblies[format], work, await_checks)
 
@@ -90,6 +90,7 @@ def _make_libraries_findable(tree: Tree, cache: Path) -> libraries.Libraries:
     return found
 
 
-def _remove(root: Path) -> None:
+def _remove(root: Path, after: list[Future[None]]) -> None:
     """Removes a tree in another process, which leaves Python's lock to the hashing."""
+    wait(after)
     subprocess.run(["rm", "-rf", root], capture_output=True)

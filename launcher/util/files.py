@@ -81,10 +81,15 @@ def atomic_path(path: Path) -> Iterator[Path]:
         os.replace(partial, path)
 
 
+def partial_beside(path: Path) -> Path:
+    """Returns a new temporary path that `clear_partials` knows as one of `path`."""
+    return path.with_name(f".{path.name[:_NAME_KEPT]}.{secrets.token_hex(4)}.partial")
+
+
 @contextmanager
-def partial_path(path: Path) -> Iterator[Path]:
-    """Yields a temporary path beside `path`, and removes it afterwards if it is still there."""
-    partial = path.with_name(f".{path.name[:_NAME_KEPT]}.{secrets.token_hex(4)}.partial")
+def partial_path(path: Path, begun: Path | None = None) -> Iterator[Path]:
+    """Yields `begun` or a new temporary path, and removes it afterwards if it is still there."""
+    partial = begun or partial_beside(path)
     try:
         yield partial
     except OSError as error:

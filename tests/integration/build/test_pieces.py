@@ -11,7 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import output_of
+from helpers import eventually, output_of
 
 import launcher
 from launcher.build import toolbox
@@ -21,11 +21,13 @@ from launcher.build.formats import oci, pack, sif, squashfs
 from launcher.build.formats.oci_archive import OciArchive
 from launcher.build.formats.rootfs import Image, System
 from launcher.build.formats.tarball import Folder, Link, Text
+from launcher.build.joining import Joiner
 from launcher.build.tree.install import Tree
 from launcher.build.tree.packages import Ownership
 from launcher.staging.batches import batch_settings
 from launcher.staging.node_bundle import shell_settings
 from launcher.util import paths
+from launcher.util.piece_store import PieceStore
 
 SITE = "lib/python3.12/site-packages"
 FORMATS = ["pack", "sif", "oci"]
@@ -264,3 +266,18 @@ def test_a_full_output_disk_is_not_taken_for_the_caches(tmp_path):
     full = OSError(errno.ENOSPC, "No space left on device", str(tmp_path / "dist/tiny.sif"))
     with pytest.raises(OSError, match="dist/tiny"), scratch_folder(tmp_path / "cache/builds/a/w"):
         raise full
+
+
+@pytest.mark.parametrize("guessed", ["", "abc", "ab", "abcd", "adc", "dddd"])
+def test_what_was_written_ahead_on_a_guess_never_shows_in_the_file(tmp_path, guessed):
+    store = PieceStore(tmp_path / "pieces", tmp_path)
+    data = {name: noise(name, 5000 + ord(name)) for name in "abcd"}
+    pieces = {name: store.add(contents) for name, contents in data.items()}
+    file = tmp_path / "joined"
+    joiner = Joiner(store)
+    joiner.guess([pieces[name] for name in guessed], file)
+    ahead = b"".join(map(data.get, guessed))
+    eventually(lambda: file.exists() and file.read_bytes() == ahead)
+    sha256 = joiner.join([pieces[name] for name in "abc"], file, lambda _: None)
+    assert file.read_bytes() == data["a"] + data["b"] + data["c"]
+    assert sha256 == hashlib.sha256(file.read_bytes()).hexdigest()
