@@ -33,7 +33,8 @@ help:
 	@echo "make lint           Run ruff, mypy, import-linter and shellcheck."
 	@echo "make reference      Regenerate docs/reference from the commands and the API."
 	@echo "make bench          Time starts on a three-node Slurm against the alternatives. Needs root."
-	@echo "                    BENCH= chooses another: loop, rebuild, build, staging, sif_choices, scale or lock."
+	@echo "                    BENCH= chooses another: loop, rebuild, build, staging, sif_choices, scale,"
+	@echo "                    autoscaling or lock."
 	@echo "make clean          Delete $(VENV) and dist."
 
 setup: $(VENV)/.installed

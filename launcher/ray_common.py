@@ -218,7 +218,8 @@ def _usable(clusters: list[Cluster]) -> list[Cluster]:
 
 def _node_count(cluster: Cluster) -> int:
     status = cluster.wait_until_ready()
-    return sum(not node.draining for node in status.nodes) + status.pending
+    unnamed = [node for node in status.nodes if node.group not in status.resources.groups]
+    return sum(not node.draining for node in unnamed) + status.pending
 
 
 def _check_count(name: str, value: object) -> None:

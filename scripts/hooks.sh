@@ -11,6 +11,17 @@ job_hosts() { echo "$HOSTNAME"; }
 # cancel_job JOB_ID JOB_NAME. Cancels a queued job if it has that name. Where nodes may not, the next client does it.
 cancel_job() { :; }
 
+# find_job JOB_NAME. Prints the id of the user's queued or running job of that name, if there is one.
+# Fails if the scheduler does not answer.
+find_job() { return 1; }
+
+# submit_job FOLDER JOB_NAME SECONDS. Queues FOLDER/job.sh from a node, with that walltime, and prints
+# its id. It runs the scheduler's command through `submit_once`.
+submit_job() { echo "this scheduler takes no job from a node" >&2 && return 1; }
+
+# try_submission SCRIPT. Succeeds if this node may submit that job, and leaves none. Otherwise it prints why.
+try_submission() { submit_job 2>&1; }
+
 # release_hosts HOST... Gives hosts back while the job goes on. Prints why, and fails, if it cannot.
 release_hosts() { echo "this scheduler cannot shrink a job" && return 1; }
 

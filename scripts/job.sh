@@ -1,7 +1,7 @@
 #!/bin/bash
 # job.sh ATTEMPT FAN_OUT...
 # Runs FAN_OUT, which starts node.sh on every node, and exits with the cluster's own code.
-# ATTEMPT is the folder of an attempt, or of the nodes that `scale` adds to one.
+# ATTEMPT is the folder of an attempt, or of a further job that brings one more nodes.
 # shellcheck disable=SC2154 # the settings come from node.env; see staging/node_bundle.py
 set +euf
 # shellcheck source=scripts/surroundings.sh
@@ -39,14 +39,23 @@ check_predecessor() {
   unwanted_code=125
 }
 
+# A group's job is also free to start once the head's has been cancelled in the queue.
+head_was_cancelled() {
+  local name found id_file=$cluster/allocations/${_joins##*/}.id
+  ! exists "$_joins/started" && exists "$id_file" && read -r _ name <"$id_file" || return
+  found=$(find_job "$name") && [ -z "$found" ]
+}
+
 is_wanted() {
   local before=$cluster/attempts/$((number - 1))
   if [ -n "$_joins" ]; then
-    ! exists "$_joins/outcome" && ! exists "$_joins/finished"
+    ! exists "$attempt/outcome" && ! exists "$_joins/outcome" && ! exists "$_joins/finished" &&
+      ! head_was_cancelled
   elif ((number == 1)); then
     check_predecessor
     ! exists "$attempt/outcome"
   else
+    withdraw_worker_jobs "$cluster" $((number - 1)) # its script may have died before it could
     exists "$before/started" && await_end_cause "$before"
     ! exists "$attempt/outcome" && goes_again "$before"
   fi
@@ -85,8 +94,11 @@ disown
 trap 'kill -KILL "$watchdog" 2>/dev/null' EXIT
 
 if ! is_wanted; then
-  [ -n "$_joins" ] || withdraw_restarts "$cluster" "$number"
   claim_outcome "$attempt" stopped - - '' 0
+  if [ -z "$_joins" ]; then
+    withdraw_worker_jobs "$cluster" "$number"
+    withdraw_restarts "$cluster" "$number"
+  fi
   : >"$attempt/finished"
   exit "$unwanted_code"
 fi
@@ -96,6 +108,10 @@ trap on_signal TERM INT HUP
 [ -z "$queued" ] || echo "${HOSTNAME%%.*}" >"$attempt/host"
 printf '%(%s)T\n' -1 >"$attempt/started"
 (with_inherited exec bash "$runtime/variables.sh" "$attempt/variables.sh")
+if [[ -n $head_calls && -z $_joins ]]; then
+  bash "$runtime/serve-head.sh" "$attempt" $$ &
+  disown
+fi
 broadcast_artifact
 with_inherited exec "$@" &
 fan_out=$!
@@ -117,7 +133,7 @@ read -r kind code _ <"$attempt/outcome"
 if [ -n "$_joins" ]; then
   code=0 # each node says how it ended
 else
-  withdraw_worker_jobs "$cluster"
+  withdraw_worker_jobs "$cluster" "$number"
   may_go_again || withdraw_restarts "$cluster" "$number"
 fi
 : >"$attempt/finished"

@@ -26,6 +26,8 @@ source "$runtime/stage.sh"
 source "$runtime/container.sh"
 # shellcheck source=/dev/null
 source "$runtime/node.env"
+# shellcheck source=/dev/null
+[ ! -e "$attempt/size.env" ] || source "$attempt/size.env"
 
 say() { printf '%(%H:%M:%S)T %s\n' -1 "$1"; }
 notice() { say "$1" && echo "$1" >>"$here/notices"; }

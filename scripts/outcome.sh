@@ -18,7 +18,7 @@ claim_outcome() {
 # The end of an added or a draining node is its own, and not that of the whole job.
 claim_node_outcome() {
   local whose=$1
-  [[ -e $1/addition.json || -e $1/nodes/$4/draining ]] && whose=$1/nodes/$4
+  [[ (-e $1/addition.json && ! -e $1/required) || -e $1/nodes/$4/draining ]] && whose=$1/nodes/$4
   claim_outcome "$whose" "${@:2}"
 }
 

@@ -22,10 +22,12 @@ rank_named_in() {
 
 # When a task fails, pbsdsh waits for the others and exits 0, so only its output shows the failure.
 notice_failures() {
-  local line
+  local line head=$attempt
+  [ ! -e "$attempt/addition.json" ] || head=''
+  [ ! -e "$attempt/required" ] || head=${attempt%/*/*}/attempts/$(<"$attempt/joins")
   while IFS= read -r line; do
     printf '%s\n' "$line"
-    [[ $line == *'exit status'* && ! -e $attempt/addition.json ]] && ! exists "$attempt/ready.json" &&
+    [[ $line == *'exit status'* && -n $head ]] && ! exists "$head/ready.json" &&
       claim_outcome "$attempt" lost - "$(rank_named_in "$line")" "a node was killed, or its script could not start"
   done
 }

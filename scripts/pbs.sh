@@ -7,6 +7,22 @@ job_hosts() { cut -d. -f1 "$PBS_NODEFILE" | uniq; }
 
 cancel_job() { timeout 20 qselect -N "$2" | grep -q "^${1%%.*}\b" && timeout 20 qdel "$1"; } 2>/dev/null
 
+find_job() { timeout 20 qselect -u "$(id -un)" -N "$1"; }
+
+submit_job() {
+  (umask 077 && cp "${attempt:?}/variables.sh" "$1/submit.variables") || return
+  # shellcheck disable=SC2016 # for the shell inside
+  submit_once env ${PBS_CONF_FILE:+"PBS_CONF_FILE=$PBS_CONF_FILE"} bash -c 'cd "$0" && exec "$@"' "$1/submit" \
+    qsub -f -o pbs.out -N "$2" -l "walltime=$3" "$1/job.sh"
+}
+
+# PBS has no trial run, so the job is held and deleted.
+try_submission() {
+  local said
+  said=$(unset TMPDIR && timeout 20 qsub -f -h -o /dev/null "$1" 2>&1) || { echo "$said" && return 1; }
+  timeout 20 qdel "${said##*$'\n'}" 2>&1
+}
+
 release_hosts() { timeout 60 pbs_release_nodes -j "$PBS_JOBID" "$@"; }
 
 # pbs_output ATTEMPT. Prints the path of PBS's own copy of the job's output.

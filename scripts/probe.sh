@@ -6,6 +6,8 @@ set +eu
 here=$1 rank=$2 name=$3 runtime=${BASH_SOURCE[0]%/*} listener=''
 # shellcheck source=scripts/folders.sh
 source "$runtime/folders.sh"
+# shellcheck source=scripts/hooks.sh
+source "$runtime/hooks.sh"
 # shellcheck source=scripts/logind.sh
 source "$runtime/logind.sh"
 # shellcheck source=scripts/stage.sh
@@ -115,6 +117,12 @@ probe_network() {
   echo called >>"$peer_file"
 }
 
+# An autoscaling head submits jobs from the first node of its own.
+probe_submission() {
+  local said
+  if said=$(try_submission "$here/job.sh"); then note submits; else note_lines submit-error "${said:0:300}"; fi
+}
+
 finish() {
   trap '' TERM INT HUP
   [ -n "$listener" ] && kill "$listener" 2>/dev/null
@@ -137,6 +145,7 @@ probe_bases disk "${disk_bases[@]}"
 logout_clears_shm && note remove-ipc
 probe_apptainer
 ((gpus)) && probe_gpus
+[[ $rank == 0 && -n $queued ]] && probe_submission
 note end
 # Keep listening until the previous node has tried to connect.
 ((count == 1)) || await_line "$here/listener.$rank" '^called$' 30 || true

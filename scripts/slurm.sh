@@ -13,6 +13,29 @@ job_hosts() {
 
 cancel_job() { env -u SCANCEL_STATE -u SCANCEL_PARTITION timeout 20 scancel --quiet "--name=$2" "$1"; }
 
+find_job() (
+  unset "${!SQUEUE_@}" SLURM_CLUSTERS
+  timeout 20 squeue --noheader "--user=$UID" "--name=$1" --format=%i
+)
+
+submit_job() {
+  local option log=$1/job.log hidden=()
+  # The caller's SBATCH_QOS, say, would override a directive that the head's job did not have.
+  while read -r option; do
+    option=${option^^}
+    hidden+=("--unset=SBATCH_${option//-/_}")
+  done < <(sed -n 's/^#SBATCH --\([a-z-]*\).*/\1/p' "$1/job.sh")
+  # In --output, % starts a pattern unless the name has a backslash.
+  if [[ $log == *\\* ]]; then log=${log//\\/\\\\}; else log=${log//%/%%}; fi
+  submit_once env "${hidden[@]}" sbatch --parsable "--chdir=${1%/*/*}" "--job-name=$2" "--output=$log" \
+    "--time=$((($3 + 59) / 60))" "$1/job.sh"
+}
+
+try_submission() (
+  for _name in $(compgen -e); do ! is_own_variable "$_name" || unset "$_name"; done
+  timeout 20 sbatch --test-only "$1" 2>&1
+)
+
 release_hosts() {
   local kept
   kept=$(timeout 60 squeue --noheader --jobs="$SLURM_JOB_ID" --format=%N | xargs scontrol show hostnames |

@@ -47,6 +47,7 @@ while ! exists "$attempt/outcome"; do
   if [ -n "$joins" ]; then
     exists "$joins/outcome" && claim_outcome "$attempt" stopped - - '' 0
     exists "$attempt/nodes" || notice_late_start
+    [ -e "$attempt/required" ] && ! exists "$joins/ready.json" && notice_killed_node
   elif ! exists "$attempt/ready.json"; then
     notice_killed_node
     notice_late_start

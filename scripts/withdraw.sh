@@ -5,14 +5,17 @@
 withdraw() {
   local job name
   exists "$1" && read -r job name <"$1" || return
-  exists "$2/started" || cancel_job "$job" "$name"
+  exists "$2/started" || exists "$2/finished" || cancel_job "$job" "$name"
 }
 
-# withdraw_worker_jobs CLUSTER. Folders are tried by number, since a listing may be stale.
+# withdraw_worker_jobs CLUSTER ATTEMPT_NUMBER. Folders are tried by number, since a listing may be stale.
 withdraw_worker_jobs() {
-  local number=0
-  while [ -d "$1/added/$((++number))" ]; do
-    withdraw "$1/added/$number/allocation.id" "$1/added/$number"
+  local number=0 folder joins
+  while folder=$1/added/$((++number)) && [ -d "$folder" ]; do
+    read -r joins <"$folder/joins"
+    [ "$joins" = "$2" ] || continue
+    withdraw "$folder/allocation.id" "$folder"
+    exists "$folder/started" || rm -f "$folder/submit.variables"
   done
 }
 
@@ -21,6 +24,7 @@ withdraw_restarts() {
   local number=$2
   while [ -d "$1/attempts/$((number + 1))" ]; do ((++number)); done
   for (( ; number > $2; number--)); do
+    withdraw_worker_jobs "$1" "$number"
     withdraw "$1/allocations/$number.id" "$1/attempts/$number"
     rm -f "$1/allocations/$number.variables"
   done

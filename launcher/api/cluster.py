@@ -21,6 +21,7 @@ from launcher.lifecycle.scale import scale
 from launcher.lifecycle.stop import stop
 from launcher.lifecycle.watch import watch
 from launcher.node.attempt import Attempt
+from launcher.node.constants import UNNAMED_GROUP
 from launcher.sites.model import in_seconds
 from launcher.staging import workspaces
 from launcher.staging.workspaces import Workspace
@@ -118,15 +119,23 @@ class Cluster:
         self._jobs_tunnel = self._jobs_tunnel or self.dashboard()
         return ray_driver.job_client(self._jobs_tunnel)
 
-    def scale(self, nodes: int, *, wait: bool = True, drain_timeout: str | None = None) -> Status:
+    def scale(
+        self,
+        nodes: int,
+        *,
+        wait: bool = True,
+        drain_timeout: str | None = None,
+        workers: str | None = None,
+    ) -> Status:
         """Adds nodes to the cluster, or drains some and gives them back.
 
         A draining node takes no new work, and leaves once it holds no task, actor or object.
 
         Args:
-            nodes: The number of nodes to have, counting the head.
+            nodes: The number of nodes to have, counting the head but no named group.
             wait: Whether to wait until the nodes have joined or left.
             drain_timeout: A time such as `10m`, after which a draining node leaves regardless.
+            workers: The named group to change. `nodes` then counts its nodes alone, and may be 0.
 
         Returns:
             The status afterwards.
@@ -136,11 +145,16 @@ class Cluster:
         """
         if not isinstance(nodes, int):
             raise ConfigError(f"nodes must be a whole number, not {nodes!r}")
-        Options(nodes=nodes)  # it checks the range
+        groups = self._store.plan.resources.groups
+        if workers is not None and workers not in groups:
+            hint = suggest(workers, groups) if groups else "leave out --workers"
+            raise ConfigError(f"{self.name} has no group named {workers!r:.40}", hint=hint)
+        if nodes or not workers:
+            Options(nodes=nodes)  # it checks the range
         drain_seconds = None if drain_timeout is None else in_seconds(drain_timeout)
         self._require_running()
         with self._following():
-            scale(self._store, nodes, wait, drain_seconds)
+            scale(self._store, workers or UNNAMED_GROUP, nodes, wait, drain_seconds)
         return self.status()
 
     def detach(self) -> None:
@@ -395,15 +409,17 @@ class Cluster:
 
     def _node_folder(self, name: str) -> Path:
         store = self._store
-        ids = {each: str(rank) for rank, each in enumerate(store.node_names())}
-        ids |= get_backend(store.plan.backend).scaler(store).node_ids()
+        added = get_backend(store.plan.backend).scaler(store).node_ids()
+        folders = {each: store.node_folder(node_id) for each, node_id in added.items()}
+        folders |= zip(store.node_names(), store.first_node_folders(), strict=True)
         # Where a name was used twice, a node that is there wins over one that has left.
         members = store.read_state().members
-        ids |= {departure.name: departure.id for departure in members.left}
+        ids = {departure.name: departure.id for departure in members.left}
         ids |= {node.name: node.id for node in reversed(members.nodes) if node.id}
-        if name not in ids:
-            raise ClusterError(f"{self.name} has no node {name!r}", hint=suggest(name, ids))
-        return store.node_folder(ids[name])
+        folders |= {each: store.node_folder(node_id) for each, node_id in ids.items()}
+        if name not in folders:
+            raise ClusterError(f"{self.name} has no node {name!r}", hint=suggest(name, folders))
+        return folders[name]
 
     def __enter__(self) -> Cluster:
         return self

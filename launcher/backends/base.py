@@ -10,6 +10,7 @@ from launcher.config.capabilities import Capabilities
 from launcher.config.plan import Mount, Plan, Resources
 from launcher.config.request import Request
 from launcher.errors import ConfigError, SchedulerError
+from launcher.node.constants import UNNAMED_GROUP
 from launcher.state.model import EndReason, Members
 from launcher.state.store import ClusterStore, SiteRoot, StoreT
 
@@ -52,14 +53,14 @@ class ForeignJobError(SchedulerError):
 
 @dataclass(frozen=True)
 class ScalingProgress:
-    """What has become of the nodes that `scale` asked for."""
+    """What has become of the nodes that `scale` or the autoscaler asked for, in all groups."""
 
     pending: int = 0
     failures: tuple[str, ...] = ()  # one message for each that will not come
 
 
 class Scaler(Protocol):
-    """Gets more nodes for one running cluster, and gives them back."""
+    """Gets more nodes for one group of a running cluster, and gives them back."""
 
     def pending(self, members: Members) -> int:
         """The number of nodes that were asked for and have not joined yet."""
@@ -85,7 +86,7 @@ class Scaler(Protocol):
         return ScalingProgress()
 
     def poll_worker_jobs(self, members: Members) -> str:
-        """Records the added nodes that will never come. Returns why the others wait."""
+        """Records the nodes of any group that will never come. Returns why the others wait."""
         return ""
 
     def node_ids(self) -> dict[str, str]:
@@ -104,7 +105,7 @@ class Backend(Protocol[StoreT]):
     caps: Capabilities
 
     def resolve_resources(self, request: Request, dry_run: bool) -> Resources:
-        """What the request comes to at this site.
+        """What the request comes to at this site. It is called for each shape of node.
 
         Raises RequestError, with options that would work, if the site cannot meet it.
         """
@@ -138,10 +139,14 @@ class Backend(Protocol[StoreT]):
     def open(self, plan: Plan, ssh: str, folder: str) -> StoreT:
         """The store of a cluster in this machine's index. It contacts nothing."""
 
-    def scaler(self, store: StoreT) -> Scaler: ...
+    def scaler(self, store: StoreT, group: str = UNNAMED_GROUP) -> Scaler: ...
 
     def checks(self, context: CheckContext) -> Iterator[NamedCheck]:
         """The checks of `doctor`, in order. Each one is run before the next is asked for."""
+
+    def fit_together(self, request: Request, asked: Resources) -> Resources:
+        """Checks or completes what depends on all of a cluster's groups at once."""
+        return asked
 
     def validate(self, draft: Draft) -> None:
         """Refuses what is sure to fail, without contacting anything."""

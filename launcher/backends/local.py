@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import platform
 import shlex
 from contextlib import suppress
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from launcher.backends.base import JobState
 from launcher.backends.batch import process
@@ -17,6 +20,7 @@ from launcher.config.plan import Resources
 from launcher.config.platform import ACCELERATORS, DEFAULT_GPU_VENDOR, TARGET
 from launcher.config.request import Request
 from launcher.errors import RequestError, SchedulerError
+from launcher.node.constants import HEAD_GROUP, UNNAMED_GROUP
 from launcher.sites import Site
 from launcher.state.folder_store import FolderStore
 from launcher.state.model import Allocation
@@ -41,12 +45,13 @@ class LocalBackend(FolderBackend):
         gpus = options.gpu_count or 0
 
         cores = len(os.sched_getaffinity(0))
-        cpus = max(1, cores // nodes)
+        sharing = request.cluster_nodes or nodes
+        cpus = max(1, cores // sharing)
         cpus = options.cpus or min(cpus, request.size.cpus or cpus)
 
         limit = _memory_limit()
         # A fifth is left for whatever else the machine is doing.
-        memory = limit * 4 // 5 // nodes // MIB * MIB
+        memory = limit * 4 // 5 // sharing // MIB * MIB
         memory = options.memory_bytes or min(memory, request.size.memory_bytes or memory)
         if nodes * memory > limit:
             raise RequestError(
@@ -61,19 +66,39 @@ class LocalBackend(FolderBackend):
                 f"this machine has {present}, not {nodes * gpus}",
                 hint=f"--gpus {len(devices) // nodes}, or a --site that has more",
             )
-        if nodes * cpus > cores:
-            present = counted(cores, "core")
-            log.warning("%d CPUs will share this machine's %s", nodes * cpus, present)
         return Resources(
             nodes=nodes, cpus=cpus, gpus=gpus, memory=memory, time=options.seconds, devices=devices
         )
+
+    def fit_together(self, request: Request, asked: Resources) -> Resources:
+        """Gives the head and each named group GPUs of their own. The other workers get the rest."""
+        groups = [asked.head_group, *asked.worker_groups]
+        most = {group.name: group.max_count or group.count for group in groups}
+        cpus = sum(most[group.name] * group.shape.cpus for group in groups)
+        gpus = {group.name: most[group.name] * group.shape.gpus for group in groups}
+        if sum(gpus.values()) > len(asked.devices):
+            present = counted(len(asked.devices), f"{_ACCELERATOR.title} GPU")
+            hint = "fewer nodes with GPUs, or a --site that has more"
+            raise RequestError(f"this machine has {present}, not {sum(gpus.values())}", hint=hint)
+        cores = len(os.sched_getaffinity(0))
+        if cpus > cores:
+            log.warning("%d CPUs will share this machine's %s", cpus, counted(cores, "core"))
+        free = iter(asked.devices)
+
+        def with_devices(name: str) -> Resources:
+            return replace(asked.of_group(name), devices=tuple(itertools.islice(free, gpus[name])))
+
+        head_job = with_devices(HEAD_GROUP) if asked.head_job else None
+        named = {name: with_devices(name) for name in asked.groups}
+        return replace(asked, head_job=head_job, groups=named, devices=tuple(free))
 
     def header(self, job: BatchJob, site: Site) -> list[str]:
         return [f"exec >>{shlex.quote(str(job.log))} 2>&1"]
 
     def fan_out(self, job: BatchJob, script: Path, first_slot: int = 0) -> list[str]:
         nodes = job.plan.resources.nodes
-        words = [job.runtime / "local-nodes.sh", job.folder, nodes, first_slot, script]
+        prefix = "local" if job.group == UNNAMED_GROUP else job.group
+        words = [job.runtime / "local-nodes.sh", job.folder, nodes, first_slot, script, prefix]
         return ["bash", *map(str, words)]
 
     def start_job(self, store: FolderStore) -> Allocation:

@@ -46,7 +46,7 @@ def ls(everything: bool, as_json: bool, **place: Any) -> None:
             s.name,
             s.site,
             s.state,
-            len(s.nodes) if s.state == "running" else s.resources.nodes,
+            len(s.nodes) if s.state == "running" else s.resources.total_nodes,
             s.job or "-",
             local_time(s.created),
             _remark(s),
@@ -97,7 +97,8 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
     if found.nodes:
         click.echo()
         rows = [_node_row(node) for node in found.nodes]
-        print_table(rows, ("NODE", "ADDRESS", "CPUS", "GPUS", "HEAP", "OBJECTS", "STAGED AT"))
+        heading = ("NODE", "GROUP", "ADDRESS", "CPUS", "GPUS", "HEAP", "OBJECTS", "STAGED AT")
+        print_table(rows, heading)
     if found.events:
         click.echo("\n" + "\n".join(found.events))
     if error := found.error():
@@ -153,14 +154,22 @@ def execute(command: list[str], /, words: tuple[str, ...], **place: Any) -> int:
     return launcher.get(words[0] if words else None, **place).exec(command, stdin=0)
 
 
-@click.command(cls=Command, examples=["launcher scale dev --nodes 4"])
+@click.command(
+    cls=Command,
+    examples=["launcher scale dev --nodes 4", "launcher scale dev --workers gpu --nodes 0"],
+)
 @name_argument
 @click.option(
     "--nodes",
     type=int,
     required=True,
     metavar="N",
-    help="The new number of nodes, including the head.",
+    help="The new number of nodes, including the head but no named group.",
+)
+@click.option(
+    "--workers",
+    metavar="GROUP",
+    help="Change this named group. --nodes then counts only its nodes.",
 )
 @click.option(
     "--drain-timeout",
@@ -170,13 +179,19 @@ def execute(command: list[str], /, words: tuple[str, ...], **place: Any) -> int:
 @click.option("--detach", is_flag=True, help="Return as soon as the change has been requested.")
 @lookup_options
 def scale(
-    name: str | None, nodes: int, drain_timeout: str | None, detach: bool, **place: Any
+    name: str | None,
+    nodes: int,
+    workers: str | None,
+    drain_timeout: str | None,
+    detach: bool,
+    **place: Any,
 ) -> None:
     """Add nodes to a running cluster, or drain some and release them.
 
     NAME defaults to the only live cluster. Ctrl-C stops the waiting, but not the change.
     """
-    launcher.get(name, **place).scale(nodes, wait=not detach, drain_timeout=drain_timeout)
+    cluster = launcher.get(name, **place)
+    cluster.scale(nodes, wait=not detach, drain_timeout=drain_timeout, workers=workers)
 
 
 @click.command(cls=Command, examples=["launcher gc --older-than 30d --dry-run"])
@@ -245,6 +260,7 @@ def _node_row(node: launcher.Node) -> tuple[object, ...]:
     draining = f"  (draining: it holds {node.holds or 'tasks'})" if node.draining else ""
     return (
         node.name,
+        node.group or "-",
         node.address,
         node.cpus,
         node.gpus,

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 
 class SshOptions(TypedDict, total=False):
@@ -100,4 +100,7 @@ class UpOptions(DoctorOptions, _BuilderOptions, total=False):
     head_cpus: int | None
     head_gpus: int | None
     head_memory: str | None
+    workers: Sequence[str] | dict[str, dict[str, Any]] | None
+    max_nodes: int | None
+    scale_down_after: str | None
     route: str | None

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 
+from launcher.config.groups import GroupOptions, parse_groups
 from launcher.config.plan import check_name
 from launcher.config.values import parse_gpus, parse_resources, parse_timeout
 from launcher.errors import ConfigError
@@ -21,12 +22,13 @@ from launcher.util.units import parse_size, parse_time
 SITE = "Site"
 ENVIRONMENT = "Environment"
 RESOURCES = "Resources"
+SHAPE = "Head, groups and autoscaling"
 SCHEDULER = "Slurm and PBS"
 LIFETIME = "Lifetime"
 DATA = "Files and variables"
 PODS = "Kubernetes only"
 # The headings of `--help`, in the order that it shows them.
-TOPICS = (SITE, ENVIRONMENT, RESOURCES, SCHEDULER, LIFETIME, DATA, PODS)
+TOPICS = (SITE, ENVIRONMENT, RESOURCES, SHAPE, SCHEDULER, LIFETIME, DATA, PODS)
 _CPUS = (1, 10_000)
 _GPUS = (0, 64)
 
@@ -194,7 +196,7 @@ class Options(msgspec.Struct, frozen=True):
         Option(
             RESOURCES,
             "N",
-            "The number of nodes, including the head.",
+            "The number of nodes, including the head but no named group.",
             default="1, or all of the allocation that this runs in",
             limits=(1, 10_000),
         ),
@@ -247,6 +249,70 @@ class Options(msgspec.Struct, frozen=True):
             "KEY=N",
             "Custom Ray resources for each node, such as licence=2.",
             flags=("--resource",),
+        ),
+    ] = None
+
+    head_cpus: Annotated[
+        int | None,
+        Option(
+            SHAPE,
+            "N",
+            "CPUs for the head node.",
+            default="the same as --cpus",
+            limits=_CPUS,
+            is_per_site=True,
+        ),
+    ] = None
+    head_gpus: Annotated[
+        int | None,
+        Option(
+            SHAPE,
+            "N",
+            "GPUs for the head node.",
+            default="the same as --gpus",
+            limits=_GPUS,
+            is_per_site=True,
+        ),
+    ] = None
+    head_memory: Annotated[
+        Quantity | None,
+        Option(
+            SHAPE,
+            "SIZE",
+            "Memory for the head node.",
+            default="the same as --memory, or on Slurm and PBS the site's for --head-cpus",
+            parse=parse_size,
+            is_per_site=True,
+        ),
+    ] = None
+    workers: Annotated[
+        tuple[str, ...] | dict[str, dict[str, Any]] | None,
+        Option(
+            SHAPE,
+            "NAME:KEY=VALUE,...",
+            "A named group of workers, such as gpu:nodes=0,max=4,gpus=1. The keys are nodes, max, "
+            "size, cpus, gpus, memory, partition and resource.KEY.",
+            separator=r"\s*;\s*|(?<![,:=\s])\s+(?=[\w-]+:)",
+        ),
+    ] = None
+    max_nodes: Annotated[
+        int | None,
+        Option(
+            SHAPE,
+            "N",
+            "Grow from --nodes to at most this many when Ray has work that does not fit.",
+            default="no autoscaling",
+            limits=(1, 10_000),
+        ),
+    ] = None
+    scale_down_after: Annotated[
+        Quantity | None,
+        Option(
+            SHAPE,
+            "TIME",
+            "Give back an autoscaled node once it has been idle for this long, or `never`.",
+            default="1m",
+            parse=parse_timeout,
         ),
     ] = None
 
@@ -421,39 +487,6 @@ class Options(msgspec.Struct, frozen=True):
             needs_backend=True,
         ),
     ] = None
-    head_cpus: Annotated[
-        int | None,
-        Option(
-            PODS,
-            "N",
-            "CPUs for the head node.",
-            default="the same as --cpus",
-            limits=_CPUS,
-            needs_backend=True,
-        ),
-    ] = None
-    head_gpus: Annotated[
-        int | None,
-        Option(
-            PODS,
-            "N",
-            "GPUs for the head node.",
-            default="the same as --gpus",
-            limits=_GPUS,
-            needs_backend=True,
-        ),
-    ] = None
-    head_memory: Annotated[
-        Quantity | None,
-        Option(
-            PODS,
-            "SIZE",
-            "Memory for the head node.",
-            default="the same as --memory",
-            parse=parse_size,
-            needs_backend=True,
-        ),
-    ] = None
     route: Annotated[
         str | None,
         Option(
@@ -492,6 +525,20 @@ class Options(msgspec.Struct, frozen=True):
         check_slurm_words(self.qos, self.constraint, self.reservation)
         if self.after is not None:
             check_name(self.after)
+        for name, group in self.worker_groups.items():
+            try:
+                Options(**group.values)
+            except ConfigError as error:
+                raise ConfigError(f"the group {name}: {error.message}", hint=error.hint) from None
+
+    @property
+    def worker_groups(self) -> dict[str, GroupOptions]:
+        return parse_groups(self.workers or ())
+
+    @property
+    def scale_down_seconds(self) -> int | None:
+        """0 means never."""
+        return self._parsed("scale_down_after")
 
     @property
     def gpu_count(self) -> int | None:
@@ -576,5 +623,6 @@ CHOICES = tuple(name for name, option in OPTIONS.items() if option.choices)
 SOURCES = tuple(name for name, option in OPTIONS.items() if option.is_source)
 BACKEND_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.needs_backend)
 POD_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.topic == PODS)
+SHAPE_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.topic == SHAPE)
 PER_SITE_OPTIONS = tuple(name for name, option in OPTIONS.items() if option.is_per_site)
 _PARSERS = {name: option.parse for name, option in OPTIONS.items() if option.parse}

@@ -14,6 +14,7 @@ import msgspec
 
 from launcher.config.platform import DEFAULT_GPU_VENDOR
 from launcher.errors import ConfigError
+from launcher.node.constants import HEAD_GROUP, UNNAMED_GROUP
 from launcher.sites.model import GpuVendor, WorkspaceRules
 from launcher.util.units import counted, show_size, show_time
 
@@ -50,21 +51,23 @@ class NodeGroup(msgspec.Struct, frozen=True):
     """Nodes that have one shape and one role.
 
     Attributes:
-        name: `head` or `workers`.
+        name: `head`, `workers`, or the name that the user gave it.
         count: The number of nodes that the group starts with.
         shape: What each of them has.
+        max_count: The number that autoscaling may bring it to, or 0 if it is not autoscaled.
     """
 
     name: str
     count: int
     shape: NodeShape
+    max_count: int = 0
 
 
 class Resources(msgspec.Struct, frozen=True, kw_only=True):
     """What a cluster asked its site for.
 
     Attributes:
-        nodes: The number of nodes, counting the head.
+        nodes: The number of nodes, counting the head but not those in `groups`.
         cpus: The CPUs of each node.
         gpus: The GPUs of each node.
         memory: The memory of each node, in bytes.
@@ -83,6 +86,9 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
         directives: The partition's and the user's own directives.
         custom: The custom Ray resources of each node.
         object_store: The size of each node's object store in bytes, or 0 if the node chooses it.
+        max_nodes: The number that autoscaling may bring `nodes` to, or 0 without autoscaling.
+        head_job: All that is asked for the head, if that differs from the workers.
+        groups: All that is asked for each named group of workers.
     """
 
     nodes: int
@@ -104,6 +110,9 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     directives: tuple[str, ...] = ()
     custom: dict[str, int] = {}
     object_store: int = 0
+    max_nodes: int = 0
+    head_job: Resources | None = None
+    groups: dict[str, Resources] = {}
 
     def __hash__(self) -> int:
         return hash((self.nodes, self.shape))  # `custom` has no hash
@@ -116,32 +125,66 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def head_group(self) -> NodeGroup:
         """The head, as a group of one node."""
-        return NodeGroup("head", 1, self.head or self.shape)
+        return NodeGroup(HEAD_GROUP, 1, self.head or self.shape)
 
     @property
     def worker_groups(self) -> tuple[NodeGroup, ...]:
-        """The workers, by shape. A group can be empty."""
-        return (NodeGroup("workers", self.nodes - 1, self.shape),)
+        """The unnamed workers, and then each named group. A group can be empty."""
+        unnamed = NodeGroup(UNNAMED_GROUP, self.nodes - 1, self.shape, max(0, self.max_nodes - 1))
+        named = (NodeGroup(name, g.nodes, g.shape, g.max_nodes) for name, g in self.groups.items())
+        return (unnamed, *named)
+
+    @property
+    def total_nodes(self) -> int:
+        """The number of nodes that the cluster starts with, in all its groups."""
+        return 1 + sum(group.count for group in self.worker_groups)
+
+    @property
+    def is_autoscaled(self) -> bool:
+        """Whether any group grows and shrinks with Ray's demand."""
+        return any(group.max_count for group in self.worker_groups)
+
+    @property
+    def parts(self) -> tuple[Resources, ...]:
+        """What is asked for the head, and then for each of `worker_groups`."""
+        return (self.head_job or self, self, *self.groups.values())
+
+    @property
+    def gpu_part(self) -> Resources:
+        """The first of `parts` that has GPUs, or else the head's."""
+        return next((part for part in self.parts if part.gpus), self.parts[0])
+
+    def of_group(self, name: str) -> Resources:
+        """Returns what is asked for the nodes of one group.
+
+        Args:
+            name: `head`, `workers`, or a name in `groups`.
+        """
+        return self.parts[0] if name == HEAD_GROUP else self.groups.get(name, self)
 
     def __str__(self) -> str:
-        if self.head:
-            parts = [f"a head with {self.head.describe()}"]
-            for group in self.worker_groups:
-                if group.count:
-                    workers = counted(group.count, "worker")
-                    parts.append(f"{workers} with {group.shape.describe()} each")
-            text = " and ".join(parts)
+        if self.head or self.groups or self.max_nodes:
+            groups = [group for group in self.worker_groups if group.count or group.max_count]
+            head = f"a head with {self.head_group.shape.describe()}{self.parts[0]._where()}"
+            parts = [head, *map(self._describe, groups)]
+            text = "; ".join(parts) if len(parts) > 2 else " and ".join(parts)
         else:
             text = f"{counted(self.nodes, 'node')} with {self.shape.describe()}"
             if self.nodes > 1:
                 text += f" each ({self.shape.describe(self.nodes)} in all)"
-        if self.partition:
-            text += f" on {self.partition}"
-        if self.gpu_model:
-            text += f" ({self.gpu_model})"
-        if self.time:
-            text += f" for {show_time(self.time)}"
-        return text
+            text += self._where()
+        return f"{text} for {show_time(self.time)}" if self.time else text
+
+    def _describe(self, group: NodeGroup) -> str:
+        noun = "worker" if group.name == UNNAMED_GROUP else f"{group.name} worker"
+        count = counted(group.max_count or group.count, noun)
+        if group.max_count:
+            count = f"{group.count} to {count}"
+        return f"{count} with {group.shape.describe()} each{self.of_group(group.name)._where()}"
+
+    def _where(self) -> str:
+        text = f" on {self.partition}" if self.partition else ""
+        return f"{text} ({self.gpu_model})" if self.gpu_model else text
 
 
 class Mount(msgspec.Struct, frozen=True):
@@ -201,6 +244,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     ray: str = ""  # the artifact's versions, where they are known before it runs
     python: str = ""
     idle_timeout: int = 0
+    scale_down_after: int = 0
     lease: int = 0
     warn_before: int = 0
     max_restarts: int = 0

@@ -23,6 +23,8 @@ class Request:
     explicit_options: frozenset[str] = frozenset()
     # The job of the site's scheduler that this process runs in, if there is one.
     enclosing_job_id: str = ""
+    # The most nodes that the whole cluster can have, if `options` describe only some of them.
+    cluster_nodes: int = 0
 
     @property
     def size(self) -> Size:

@@ -66,9 +66,7 @@ def _node_at_fault(store: ClusterStore, outcome: Outcome, job: JobState) -> str:
 def _node_out_of_memory(store: ClusterStore) -> str:
     """The node whose agent saw its memory fill up, or the only one that there is."""
     names = store.node_names()
-    marks = store.read_files(
-        *(store.attempt.node(rank) / MEMORY_FULL for rank in range(len(names)))
-    )
+    marks = store.read_files(*(folder / MEMORY_FULL for folder in store.first_node_folders()))
     full = [name for name, mark in zip(names, marks, strict=True) if mark is not None]
     if full:
         return full[0]
@@ -83,10 +81,11 @@ def _explain(store: ClusterStore, end_reason: EndReason, node: str) -> str:
             restarts = ", or more --max-restarts" if store.plan.command else ""
             return f"reached its walltime{limit}\ntry: a longer --time{restarts}"
         case "memory":
-            memory = show_size(asked.memory)
+            memory = show_size(asked.head_group.shape.memory)  # the other groups are other jobs
             where = f"on {node}" if node else "a node"
+            flag = "--head-memory" if asked.head else "--memory"
             return (
-                f"was killed for using more than its {memory} of memory {where}\ntry: more --memory"
+                f"was killed for using more than its {memory} of memory {where}\ntry: more {flag}"
             )
         case "cancelled":
             return "was cancelled through the scheduler"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -11,6 +12,7 @@ from launcher.backends.base import ForeignJobError, JobState, ScalingProgress
 from launcher.backends.registry import get_backend
 from launcher.errors import FAILURE_CODE, SchedulerError
 from launcher.lifecycle.ending import ending_of
+from launcher.lifecycle.reporter import shortened
 from launcher.node.attempt import Outcome
 from launcher.state.model import AttemptState, Ending, EndReason, Ready, State, Status
 from launcher.state.store import ClusterStore
@@ -103,7 +105,7 @@ def describe(
         deadline=ready.deadline,
         warned=known.warned,
         pending=0 if ending else scaling.pending,
-        events=restarts + departures + scaling.failures,
+        events=restarts + known.members.autoscaling + departures + scaling.failures,
     )
 
 
@@ -130,7 +132,25 @@ def poll(store: ClusterStore) -> JobState:
     is_unknown = job.state == "ended" and not store.allocation() and not store.read_state().outcome
     if is_unknown and store.plan.age() < _SUBMIT_SECONDS:
         return JobState("queued", "being submitted")
+    if job.state == "running" and backend.caps.queued:
+        return _with_waiting_groups(store, job)
     return job
+
+
+def _with_waiting_groups(store: ClusterStore, job: JobState) -> JobState:
+    """Adds what a cluster holds and what it waits for, while the jobs of its groups are queued."""
+    asked = store.plan.resources
+    if not (asked.groups or asked.head_job):
+        return job
+    attempt = store.read_state()
+    if attempt.ready or attempt.outcome:
+        return job
+    waiting = get_backend(store.plan.backend).scaler(store).poll_worker_jobs(attempt.members)
+    if not waiting:
+        return job
+    held = [name for name in store.node_names() if not name.startswith("node ")]
+    holding = f"it holds {shortened(held) or 'the head'}"
+    return dataclasses.replace(job, pending_reason=f"{holding}, and {waiting}")
 
 
 def _files_show_end(

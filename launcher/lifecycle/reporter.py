@@ -6,7 +6,7 @@ import logging
 import time
 from collections import Counter, defaultdict
 
-from launcher.node.constants import DRAINED
+from launcher.node.constants import AUTOSCALER_ACTS, DRAINED
 from launcher.state.model import Status
 from launcher.util.progress import log
 from launcher.util.units import counted, show_moment, show_size
@@ -32,7 +32,8 @@ class ProgressReporter:
             self._logged.clear()
             self._has_reported_nodes = False
         for event in (Counter(status.events) - self._events).elements():
-            log.log(logging.INFO if event.endswith(DRAINED) else logging.WARNING, "%s", event)
+            is_routine = event.endswith(DRAINED) or event.startswith(AUTOSCALER_ACTS)
+            log.log(logging.INFO if is_routine else logging.WARNING, "%s", event)
         self._events |= Counter(status.events)
 
         if status.warned and status.state == "running":
@@ -42,7 +43,7 @@ class ProgressReporter:
         elif status.state in ("staging", "starting") and status.reason:
             self._log_once(status.reason, prefix="Waiting: ")
         elif status.state == "staging":
-            nodes = counted(status.resources.nodes, "node")
+            nodes = counted(status.resources.total_nodes, "node")
             self._log_once(f"Staging {status.environment} to {nodes}")
         elif status.state == "starting":
             self._log_once("Starting Ray")
@@ -70,10 +71,10 @@ def _report_nodes(status: Status) -> None:
         for notice in node.notices:
             nodes_by_notice[notice].append(node.name)
     for notice, names in nodes_by_notice.items():
-        log.warning("%s: %s", _shortened(names), notice)
+        log.warning("%s: %s", shortened(names), notice)
     if status.state == "running":
         names = [node.name for node in status.nodes]
-        log.info("%s is ready on %s, with %s", status.name, _shortened(names), _totals(status))
+        log.info("%s is ready on %s, with %s", status.name, shortened(names), _totals(status))
 
 
 def _totals(status: Status) -> str:
@@ -82,13 +83,16 @@ def _totals(status: Status) -> str:
     amounts = [counted(sum(node.cpus for node in nodes), "CPU")]
     if gpus := sum(node.gpus for node in nodes):
         amounts.append(counted(gpus, "GPU"))
-    amounts += [f"{name}={each * len(nodes)}" for name, each in status.resources.custom.items()]
+    custom: Counter[str] = Counter()
+    for node in nodes:
+        custom.update(status.resources.of_group(node.group).custom)
+    amounts += [f"{name}={amount}" for name, amount in custom.items()]
     amounts.append(f"{show_size(sum(node.heap for node in nodes))} of heap")
     store = show_size(sum(node.object_store for node in nodes))
     return f"{', '.join(amounts)} and {store} of object store"
 
 
-def _shortened(names: list[str]) -> str:
+def shortened(names: list[str]) -> str:
     shown = ", ".join(names[:_NAMES_SHOWN])
     others = len(names) - _NAMES_SHOWN
     return f"{shown} and {others} more" if others > 0 else shown

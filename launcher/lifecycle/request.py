@@ -73,7 +73,7 @@ def resolve_request(site: str | Path | None, **arguments: object) -> Request:
         merged |= layer
     if isinstance(merged.get("size"), str):
         merged["size"] = match_choice(merged["size"], profile.sizes)
-    merged = _implied_by_size(profile, merged.get("size")) | merged
+    merged = implied_by_size(profile, merged.get("size")) | merged
     try:
         options = msgspec.convert(merged, Options)
     except msgspec.ValidationError as error:
@@ -83,7 +83,7 @@ def resolve_request(site: str | Path | None, **arguments: object) -> Request:
 
 def of_size(site: Site, name: str) -> Request:
     """Returns a request for one node of the named size, ignoring the user's settings."""
-    options = Options(size=name, **_implied_by_size(site, name))
+    options = Options(size=name, **implied_by_size(site, name))
     return Request(site, options, get_backend(site.backend).caps)
 
 
@@ -91,7 +91,7 @@ def _without(names: Collection[str], layer: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in layer.items() if key not in names}
 
 
-def _implied_by_size(site: Site, name: object) -> dict[str, Any]:
+def implied_by_size(site: Site, name: object) -> dict[str, Any]:
     """Returns a size's GPUs and partition. Its CPUs and memory depend on the partition chosen."""
     if not isinstance(name, str):
         return {}

@@ -13,6 +13,7 @@ from launcher.lifecycle.head import route_to_head
 from launcher.lifecycle.reconcile import describe
 from launcher.lifecycle.reporter import ProgressReporter
 from launcher.lifecycle.watch import watch
+from launcher.node.constants import UNNAMED_GROUP
 from launcher.state.model import Members, Status
 from launcher.state.store import ClusterStore
 from launcher.util.progress import log
@@ -23,14 +24,16 @@ _RELEASE_SECONDS = 90
 _RECORD_SECONDS = 10
 
 
-def scale(store: ClusterStore, nodes: int, wait: bool, drain_seconds: int | None) -> None:
-    """Brings the cluster to `nodes`, counting the head. `Cluster.scale` has the contract."""
-    scaler = get_backend(store.plan.backend).scaler(store)
+def scale(
+    store: ClusterStore, group: str, nodes: int, wait: bool, drain_seconds: int | None
+) -> None:
+    """Brings one group to `nodes`. `Cluster.scale` has the contract."""
+    scaler = get_backend(store.plan.backend).scaler(store, group)
     members = _members(store)
     scaler.poll_worker_jobs(members)
-    staying = [node for node in members.workers if not node.draining]
+    staying = [node for node in members.workers_of(group) if not node.draining]
     pending = scaler.pending(members)
-    surplus = 1 + len(staying) + pending - nodes
+    surplus = _staying(members, group) + pending - nodes
     if surplus:
         scaler.require_scalable()
     if surplus < 0:
@@ -43,15 +46,21 @@ def scale(store: ClusterStore, nodes: int, wait: bool, drain_seconds: int | None
     if leaving:
         log.info("Draining %s", ", ".join(node.name for node in leaving))
     # A drain timeout also applies to the nodes that an earlier call left draining.
-    draining = [node.id for node in members.nodes if node in leaving or node.draining]
+    draining = [node.id for node in members.workers_of(group) if node in leaving or node.draining]
     if draining or unwanted:
         _drain(store, draining + unwanted, drain_seconds)
     if wait:
-        _await_change(store, scaler, nodes, draining, has_timeout=drain_seconds is not None)
+        has_timeout = drain_seconds is not None
+        _await_change(store, scaler, group, nodes, draining, has_timeout)
 
 
 def _await_change(
-    store: ClusterStore, scaler: Scaler, nodes: int, leaving: list[str], has_timeout: bool
+    store: ClusterStore,
+    scaler: Scaler,
+    group: str,
+    nodes: int,
+    leaving: list[str],
+    has_timeout: bool,
 ) -> None:
     """Without a drain timeout, it does not wait for a node that holds actors or objects."""
     before = describe(store, store.read_state())
@@ -86,11 +95,12 @@ def _await_change(
         if scaler.has_released(gone, members) or time.monotonic() > release_deadline:
             after = describe(store, store.read_state(), "running")
             reporter.report(after)
-            _conclude(after, nodes, [event for event in after.events if event not in before.events])
+            new_events = [event for event in after.events if event not in before.events]
+            _conclude(after, group, nodes, new_events)
             return
 
 
-def _conclude(status: Status, nodes: int, new_events: list[str]) -> None:
+def _conclude(status: Status, group: str, nodes: int, new_events: list[str]) -> None:
     for node in status.nodes:
         if node.draining:
             log.warning(
@@ -99,13 +109,20 @@ def _conclude(status: Status, nodes: int, new_events: list[str]) -> None:
                 node.name,
                 node.holds or "tasks",
             )
-    count = sum(not node.draining for node in status.nodes)
+    count = _staying(Members(nodes=status.nodes), group)
+    having = counted(count, "node" if group == UNNAMED_GROUP else f"{group} node")
     if count < nodes:
         raise ClusterError(
-            f"{status.name} goes on with {counted(count, 'node')}, not {nodes}",
+            f"{status.name} goes on with {having}, not {nodes}",
             detail="\n".join(new_events or status.events[-3:]),
         )
-    log.info("%s has %s", status.name, counted(count, "node"))
+    log.info("%s has %s", status.name, having)
+
+
+def _staying(members: Members, group: str) -> int:
+    """Counts a group's nodes as --nodes does, which is with the head for the unnamed workers."""
+    workers = sum(not node.draining for node in members.workers_of(group))
+    return workers + 1 if group == UNNAMED_GROUP else workers
 
 
 def _members(store: ClusterStore) -> Members:

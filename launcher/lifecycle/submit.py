@@ -8,8 +8,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from launcher.backends.registry import backend_for, get_backend
 from launcher.config.command import check_command
 from launcher.config.plan import Plan, Resources, check_name, now
@@ -19,7 +17,7 @@ from launcher.config.values import parse_timeout
 from launcher.errors import ClusterError, RequestError
 from launcher.lifecycle import cluster_index
 from launcher.lifecycle.reconcile import reconcile
-from launcher.node.constants import RAY_NEEDS, SMALLEST_STORE
+from launcher.lifecycle.shape import resolve_cluster
 from launcher.node.variables import CLUSTER_VARIABLES
 from launcher.staging.draft import Draft
 from launcher.staging.environment import Needs, Source
@@ -28,9 +26,10 @@ from launcher.staging.site_folder import SiteFolder
 from launcher.staging.workdir import Workdir
 from launcher.state.store import ClusterStore
 from launcher.util.progress import log
-from launcher.util.units import MIB, ceil_div, show_size, show_time
+from launcher.util.units import show_time
 
 _DEFAULT_IDLE_SECONDS = 30 * 60
+_DEFAULT_SCALE_DOWN_SECONDS = 60
 _DEFAULT_WARNING_SECONDS = 120
 
 
@@ -58,14 +57,8 @@ def plan_cluster(
     request.refuse_foreign_options()
     storage = S3Storage.of(request, variables)
     backend = backend_for(request)
-    resources = backend.resolve_resources(request, dry_run)
-    if resources.memory < RAY_NEEDS:
-        raise RequestError(
-            f"Ray cannot start in {show_size(resources.memory)} of memory a node",
-            hint=f"--memory {show_size(RAY_NEEDS)} or more",
-        )
-    resources = _with_rays_share(request, resources)
-    needs = Needs(tokens=auth, mounts=bool(mounts), resources=resources)
+    resources = resolve_cluster(backend, request, dry_run)
+    needs = Needs(tokens=auth, mounts=bool(mounts), resources=resources.gpu_part)
     source = Source.of(request, needs, command, workdir)
     # With a mount, the script is not looked for, since the mount may bring it.
     folder = Workdir.of(workdir, source, () if mounts else command, dry_run)
@@ -91,13 +84,14 @@ def plan_cluster(
         offline=site.offline,
         storage=storage.url,
         idle_timeout=_idle_timeout(request, command),
+        scale_down_after=_scale_down_after(request, resources),
         lease=parse_timeout(lease),
         warn_before=_warn_before(request, resources.time),
         max_restarts=_max_restarts(request, command, resources),
         one_host=backend.caps.one_host,
         end_time_variable=backend.caps.end_time_variable,
         step_variables=backend.caps.step_variables,
-        devices_variable=ACCELERATORS[resources.gpu_vendor].devices_variable,
+        devices_variable=ACCELERATORS[resources.gpu_part.gpu_vendor].devices_variable,
     )
     draft = Draft(request, plan, source, folder, variables, storage)
     backend.validate(draft)
@@ -126,20 +120,6 @@ def submit(store: ClusterStore) -> None:
         with suppress(OSError):
             cluster_index.forget(store)
         raise
-
-
-def _with_rays_share(request: Request, resources: Resources) -> Resources:
-    """Adds what only Ray needs to know, which is the same on every backend."""
-    store = request.options.object_store_bytes or 0
-    memory = min(resources.memory, resources.head_group.shape.memory)
-    if store and store < SMALLEST_STORE:
-        raise RequestError(f"Ray's object store needs at least {show_size(SMALLEST_STORE)}")
-    if store and store + RAY_NEEDS > memory:
-        raise RequestError(
-            f"an object store of {show_size(store)} leaves Ray too little of {show_size(memory)}",
-            hint=f"--memory {ceil_div(store + RAY_NEEDS, MIB)}M or more",
-        )
-    return replace(resources, custom=request.options.custom_resources, object_store=store)
 
 
 def _require_all_ended(namesakes: Iterable[ClusterStore]) -> None:
@@ -184,6 +164,13 @@ def _idle_timeout(request: Request, command: Sequence[str]) -> int:
         return 0
     seconds = request.options.idle_timeout_seconds
     return _DEFAULT_IDLE_SECONDS if seconds is None else seconds
+
+
+def _scale_down_after(request: Request, resources: Resources) -> int:
+    if not resources.is_autoscaled:
+        return 0
+    seconds = request.options.scale_down_seconds
+    return _DEFAULT_SCALE_DOWN_SECONDS if seconds is None else seconds
 
 
 def _warn_before(request: Request, walltime: int | None) -> int:

@@ -40,6 +40,7 @@ class Agent:
         self.phase = "starting"
         self.signalled = False
         self.clock = AwakeClock()
+        self.start_deadline: float = context.plan["start_timeout"]  # on that clock
         self.late_rank: int | None = None  # another node that this one gave up waiting for
         self._daemons_last_ran = 0.0
         self._next_poll = 0.0
@@ -126,7 +127,7 @@ class Agent:
             self.check_health()
             if condition():
                 return
-            if late and self.clock.read() > self.context.plan["start_timeout"]:
+            if late and self.clock.read() > self.start_deadline:
                 raise NodeError(
                     f"after {self.context.plan['start_timeout']} s, "
                     f"{late if isinstance(late, str) else late()}\n"

@@ -42,7 +42,7 @@ class Outcome(NamedTuple):
 
 
 class Attempt:
-    """The files of one run of a plan, or of one job that `scale` has added to it.
+    """The files of one run of a plan, or of one further job that brings it nodes.
 
     Each file has one writer, except for `outcome`, where the first writer wins.
     """
@@ -54,7 +54,11 @@ class Attempt:
         self.secrets = self.cluster / "secrets.json"
         self.output = self.cluster / "output"
         self.lease = self.cluster / "lease"
+        self.job_templates = self.cluster / "templates.json"
         self.addition = folder / "addition.json"
+        self.submission = folder / "submit"  # of a job in added/
+        self.call = folder / "call"
+        self.answer = folder / "answer"
         self.job_log = folder / "job.log"
         self.started = folder / "started"
         self.head = folder / "head.json"
@@ -71,6 +75,10 @@ class Attempt:
     def numbered(self, number: int) -> Attempt:
         """Returns the attempt of the same cluster that has this number."""
         return Attempt(self.cluster / "attempts" / str(number))
+
+    def added(self, number: int) -> Attempt:
+        """Returns the files of the same cluster's further job that has this number."""
+        return Attempt(self.cluster / "added" / str(number))
 
     def node(self, rank: int) -> Path:
         return self.folder / "nodes" / str(rank)
@@ -136,7 +144,11 @@ def has_appeared(path: Path) -> bool:
 
 def publish(path: Path, value: object) -> None:
     """Writes `value` as JSON, atomically."""
-    _write_temporary(path, json.dumps(value, indent=2)).replace(path)
+    publish_text(path, json.dumps(value, indent=2))
+
+
+def publish_text(path: Path, text: str) -> None:
+    _write_temporary(path, text).replace(path)
 
 
 def load(path: Path) -> Any:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+from typing import Collection
 
 MIB = 1 << 20
 # What Ray's own processes take before any task runs.
@@ -17,8 +19,14 @@ NO_USAGE_REPORT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL":
 PROJECTS_VARIABLE = "LAUNCHER_PROJECTS"
 # An image sets this variable if PYTHONPATH is its own, and not the caller's.
 KEEP_PYTHONPATH = "LAUNCHER_KEEP_PYTHONPATH"
-# The reason that a node gives for leaving when `scale` has removed it.
+# The reason that a node gives for leaving when `scale` or the autoscaler has removed it.
 DRAINED = "was drained"
+# The beginning of the autoscaler's events that are no cause for a warning.
+AUTOSCALER_ACTS = "autoscaling: "
+# Every node has this Ray label, whose value is the name of its group.
+GROUP_LABEL = "launcher/group"
+HEAD_GROUP = "head"
+UNNAMED_GROUP = "workers"
 # What the lease file holds once the cluster no longer depends on its owner.
 RELEASED = "released"
 
@@ -33,6 +41,21 @@ def split_memory(memory: int, staged: int, overhead: int, store_room: int) -> tu
 def limits_needed(cpus: int) -> dict[str, int]:
     """Estimates the open files and the processes that Ray needs, keyed by `ulimit`'s flag."""
     return {"-n": 256 + 8 * cpus, "-u": 400 + 24 * cpus}
+
+
+def first_free_slot(taken: Collection[int], count: int) -> int:
+    """Returns the first of the lowest `count` slots in a row that no node has.
+
+    On one host, a node's slot in its group gives it its name and its GPUs.
+    """
+    starts = itertools.count()
+    return next(first for first in starts if not any(first <= s < first + count for s in taken))
+
+
+def unused_name(host: str, taken: Collection[str]) -> str:
+    """Returns a node's name. A scheduler may put two of a cluster's jobs on one host."""
+    names = (f"{host}+{count}" if count else host for count in itertools.count())
+    return next(name for name in names if name not in taken)
 
 
 def release_of(version: str) -> list[int]:

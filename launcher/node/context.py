@@ -15,15 +15,18 @@ from typing import NamedTuple
 from . import network, projects, variables
 from .attempt import Attempt, load
 from .constants import (
+    HEAD_GROUP,
     HEAD_OVERHEAD,
     MIB,
     NO_USAGE_REPORT,
+    UNNAMED_GROUP,
     WORKER_OVERHEAD,
     limits_needed,
     release_of,
     split_memory,
 )
 from .errors import NodeError
+from .groups import resources_of, worker_groups
 from .schema import Plan, RayShare, Secrets, WorkerJob
 
 
@@ -75,10 +78,9 @@ class NodeContext:
         self.store_dir = Path(given.store)
         self.folder = self.attempt.node(self.rank)
         self.plan: Plan = load(self.attempt.plan)
-        self.resources = self.plan["resources"]
         self.secrets: Secrets = load(self.attempt.secrets)
         self.python = ".".join(map(str, sys.version_info[:3]))
-        # A job that `scale` added has a folder of its own, and finds its head in the attempt's.
+        # A further job has a folder of its own, and finds its head in the attempt's.
         self.worker_job: WorkerJob | None = load(self.attempt.addition)
         if self.worker_job:
             self.head_attempt = self.attempt.numbered(self.worker_job["attempt"])
@@ -87,6 +89,10 @@ class NodeContext:
             self.head_attempt = self.attempt
             self.id = str(self.rank)
         self.is_head = not self.rank and not self.worker_job
+        self.group = HEAD_GROUP if self.is_head else self.group_of_worker()
+        self.resources = resources_of(self.plan["resources"], self.group)
+        # Its rank in the whole cluster, if it is one of the nodes that the cluster begins with.
+        self.cluster_rank = self._cluster_rank()
         self.may_restart = int(self.head_attempt.folder.name) <= self.plan["max_restarts"]
         self.one_host = self.plan["one_host"]
         self.has_job_memory_limit = not self.one_host
@@ -99,6 +105,17 @@ class NodeContext:
             # Older workers always spill to the head's path, so it must be on shared storage.
             self.spill_dir = self.folder / "spill"
 
+    def group_of_worker(self) -> str:
+        return self.worker_job["group"] if self.worker_job else UNNAMED_GROUP
+
+    def _cluster_rank(self) -> int | None:
+        if not self.worker_job:
+            return self.rank
+        if not self.worker_job["required"]:
+            return None
+        groups = worker_groups(self.plan["resources"])
+        return next(group.ranks[self.rank] for group in groups if group.name == self.group)
+
     def prepare(self) -> None:
         """Does any setup that no node script has done. By default there is none."""
 
@@ -109,7 +126,7 @@ class NodeContext:
             cpus -= 1
         room = shutil.disk_usage(self.store_dir).free
         if self.one_host:
-            room //= self.resources["nodes"]
+            room //= worker_groups(self.plan["resources"])[-1].ranks.stop
         store, heap = split_memory(
             self.resources["memory"],
             self.staged_bytes,
@@ -133,6 +150,9 @@ class NodeContext:
         plan = self.plan
         setenv = self.secrets["environment"]
         defaults = variables.ray_defaults(self.resources["cpus"], plan["timeline"])
+        if any(group.most for group in worker_groups(plan["resources"])):
+            # Ray's own monitor would tell the driver that no node can be added.
+            defaults["RAY_SCHEDULER_EVENTS"] = "0"
         links = self.temp_dir / "bin"
         env = variables.inherited(links, setenv, self.notice, plan["step_variables"])
         env.update(self._variables_of_this_node())
@@ -153,6 +173,8 @@ class NodeContext:
             # Despite the name, this is what keeps Ray on the loopback address on Linux too.
             env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
             slot = self.rank + (self.worker_job["first"] if self.worker_job else 0)
+            if self.group == UNNAMED_GROUP and self.plan["resources"]["head_job"]:
+                slot -= 1  # the head has GPUs of its own
             first = slot * self.resources["gpus"]
             devices = self.resources["devices"][first : first + self.resources["gpus"]]
             env[self.plan["devices_variable"]] = ",".join(devices)
@@ -161,6 +183,7 @@ class NodeContext:
     def _own_variables(self) -> dict[str, str]:
         return {
             "LAUNCHER_CLUSTER": self.plan["name"],
+            "LAUNCHER_GROUP": self.group,
             "LAUNCHER_NODE_DIR": os.environ.get("LAUNCHER_NODE_DIR", str(self.temp_dir)),
             "LAUNCHER_NODE_NAME": self.name,
             "LAUNCHER_OUTPUT_DIR": str(self.attempt.output),

@@ -6,24 +6,29 @@ import os
 import socket
 import subprocess
 import threading
+import time
 from contextlib import closing, suppress
 from typing import Any
 
 from . import network, variables
 from .agent import Agent, AttemptEnded
 from .attempt import AGAIN_CODE, Outcome, publish
+from .autoscaler import Autoscaler, NodeSupply
 from .children import Child
 from .commands import launch_error, serve_exec
 from .constants import RELEASED
 from .context import NodeContext, log, ray_version
 from .errors import NodeError
+from .groups import worker_groups
 from .limits import IdleTimeout, Lease, Walltime
 from .members import Member, Members
 from .output_pipe import OutputPipe
 from .ray_client import ClientServer
+from .ray_demand import DemandReader
 from .ray_node import agent_command
 from .schema import ListedNode, MemberList, Ready
 from .wire import Link, pipe, serve_forever
+from .worker_jobs import WorkerJobs
 
 
 class Head(Agent):
@@ -31,7 +36,8 @@ class Head(Agent):
 
     def __init__(self, context: NodeContext) -> None:
         super().__init__(context)
-        self._worker_ranks = range(1, context.resources["nodes"])
+        self._groups = worker_groups(context.plan["resources"])
+        self._worker_ranks = range(1, self._groups[-1].ranks.stop)
         self._members = Members(context.name)
         self._own_entry: ListedNode  # set once the cluster is ready
         self._published_list: MemberList | None = None
@@ -42,10 +48,15 @@ class Head(Agent):
         self._idle_timeout = IdleTimeout(context, self.children)
         self._client_server = ClientServer(context, self.children)
         self._lease: Lease | None = None
+        self._worker_jobs = WorkerJobs(context, self._walltime.end)
+        self._has_started = threading.Event()  # or has given up
+        self._is_stopping = threading.Event()
+        self._next_look_at_groups = 0.0
 
     def run(self) -> None:
         self.ray.preload(self.env)
         self._lease = self.start_lease()
+        self.follow_groups()
         self.ray.start(self._open_port(), head=None)
         self.wait_for(lambda: self.ray.gcs, "Ray has not started")
         self._members.broadcast(gcs=self.ray.gcs)
@@ -55,6 +66,8 @@ class Head(Agent):
 
         self.env["RAY_ADDRESS"] = self.ray.gcs
         self._publish_ready()
+        if any(group.most for group in self._groups):
+            self._start_autoscaler()
         if self.context.plan["command"]:
             raise AttemptEnded(self._outcome_of(self._run_command()))
         self._idle_timeout.touch()
@@ -68,8 +81,12 @@ class Head(Agent):
         super().check_health()
         for member in self._members.all():
             if member.gone and member.is_required:
+                self.check_groups()  # its own job may know more
                 message = f"the node was lost: {member.gone}"
-                raise AttemptEnded(self.outcome("lost", message, int(member.id)))
+                raise AttemptEnded(self.outcome("lost", message, member.rank))
+        if self.phase == "starting" and time.monotonic() >= self._next_look_at_groups:
+            self._next_look_at_groups = time.monotonic() + 1
+            self.check_groups()
         if self._walltime.is_over():
             raise AttemptEnded(self.outcome("walltime", ""))
         if self._lease and self._lease.has_run_out:
@@ -80,7 +97,36 @@ class Head(Agent):
             self._publish_members()
         self.poll_outcome()
 
+    def follow_groups(self) -> None:
+        self._worker_jobs.follow_groups(self._has_started)
+
+    def check_groups(self) -> None:
+        """Raises if the job of a group has ended. Its wait in the queue is no part of the start."""
+        if self._worker_jobs.are_groups_queued:
+            # Its nodes have this long to stage, and as long again to start.
+            self.start_deadline = self.clock.read() + 2 * self.context.plan["start_timeout"]
+        with suppress(OSError):
+            outcome = self._worker_jobs.group_failure()
+            if outcome:
+                raise AttemptEnded(outcome)
+
+    def node_supply(self) -> NodeSupply:
+        return self._worker_jobs
+
+    def _start_autoscaler(self) -> None:
+        autoscaler = Autoscaler(
+            self._groups,
+            self._members,
+            self.node_supply(),
+            staged_bytes=self.context.staged_bytes,
+            scale_down_after=self.context.plan["scale_down_after"],
+        )
+        reader = DemandReader(self.context, self.children, self.env)
+        autoscaler.start(reader.latest, self._is_stopping)
+
     def before_ray_stops(self) -> None:
+        self._has_started.set()
+        self._is_stopping.set()
         was_running = self.phase == "running"
         self.phase = "stopping"
         if self._command:
@@ -142,7 +188,7 @@ class Head(Agent):
         absent = [rank for rank in self._worker_ranks if not self._members.get(rank)]
         late = absent or self.unready_ranks()
         self.late_rank = next(iter(late), None)
-        return "these have not joined: " + ", ".join(map(self.attempt.node_name, late))
+        return "these have not joined: " + ", ".join(map(self._worker_jobs.node_name, late))
 
     def _publish_ready(self) -> None:
         self._own_entry = {**self.facts(), "id": "0"}
@@ -156,6 +202,7 @@ class Head(Agent):
             "deadline": self._walltime.end,
         }
         self.phase = "running"
+        self._has_started.set()
         publish(self.attempt.ready, ready)
         log("the cluster is ready")
 
@@ -232,7 +279,7 @@ class Head(Agent):
         """Serves one request of a worker or a client that has authenticated."""
         action = request["do"]
         if action == "join":
-            self._serve_member(Member(link, request["id"], request["name"], request["via"]))
+            self._serve_member(Member(link, request))
         elif action == "stop":
             self._stop_requested = True
         elif self.phase != "running":

@@ -32,6 +32,10 @@ def main() -> None:
         from . import ray_start
 
         ray_start.start()
+    elif role == "demand":
+        from . import ray_demand
+
+        ray_demand.report_demand()
     else:
         from . import ray_queries
 
@@ -39,6 +43,7 @@ def main() -> None:
             "activity": ray_queries.report_activity,
             "client-server": ray_queries.serve_clients,
             "drain": ray_queries.drain,
+            "drain-if-idle": ray_queries.drain_if_idle,
             "timeline": ray_queries.save_timeline,
         }
         queries[role]()

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
+from collections import deque
 from contextlib import suppress
 from typing import Any
 
+from .constants import unused_name
+from .context import log
 from .schema import DepartedNode, ListedNode, ListedWorker, MemberList, NodeFacts
 from .wire import Link
 
+_MOST_EVENTS = 40
+
 
 class Member:
-    """A worker, as the head sees it. `id` is its rank, or JOB.RANK if `scale` added it."""
+    """A worker, as the head sees it. `id` is its rank, or JOB.RANK if a further job has it."""
 
-    def __init__(self, link: Link, id: str, name: str, via: str) -> None:
+    def __init__(self, link: Link, request: dict[str, Any]) -> None:
         self.link = link
-        self.id = id
-        self.name = name
-        self.via = via  # which of the head's addresses it reached
+        self.id: str = request["id"]
+        self.name: str = request["name"]
+        self.group: str = request["group"]
+        self.rank: int | None = request["rank"]  # only the nodes that the cluster begins with
+        self.via: str = request["via"]  # which of the head's addresses it reached
         self.facts: NodeFacts | None = None  # None until its Ray is up
         self.gone = ""  # how its connection ended, if it has
         self.leaving_reason = ""  # what it said before it left
@@ -29,7 +35,11 @@ class Member:
     @property
     def is_required(self) -> bool:
         """Whether the cluster fails without it."""
-        return self.id.isdigit() and not self.draining
+        return self.rank is not None and not self.draining
+
+    @property
+    def is_up(self) -> bool:
+        return bool(self.facts) and not self.gone
 
     def send_message(self, **message: object) -> None:
         """Ignores a broken connection, which the thread that receives from it will report."""
@@ -39,6 +49,7 @@ class Member:
     def update(self, message: dict[str, Any]) -> None:
         """Takes note of a message from the worker."""
         self.facts = message.get("facts", self.facts)
+        self.draining = self.draining or "draining" in message
         self.holds = message.get("holds", self.holds)
         self.leaving_reason = message.get("leaving", self.leaving_reason)
         self.answered = self.answered or "present" in message
@@ -50,13 +61,15 @@ class Members:
     def __init__(self, head_name: str) -> None:
         self._head_name = head_name
         self._by_id: dict[str, Member] = {}
+        self._by_rank: dict[int | None, Member] = {}
+        self._autoscaling: deque[str] = deque(maxlen=_MOST_EVENTS)
         self._broadcasts: dict[str, object] = {}  # repeated to workers that join later
         self._unwanted: set[str] = set()
         self._lock = threading.Lock()
         self.changed = threading.Event()
 
     def get(self, rank: int) -> Member | None:
-        return self._by_id.get(str(rank))
+        return self._by_rank.get(rank)
 
     def all(self) -> list[Member]:
         return list(self._by_id.values())
@@ -64,11 +77,9 @@ class Members:
     def admit(self, member: Member) -> None:
         """Adds a worker under a name that is not in use, and sends it the earlier broadcasts."""
         with self._lock:
-            # A scheduler may put an added node on a host that has one already.
             taken = {self._head_name, *(other.name for other in self.all() if not other.gone)}
-            names = (f"{member.name}+{count}" for count in itertools.count(1))
-            if member.name in taken:
-                member.name = next(name for name in names if name not in taken)
+            member.name = unused_name(member.name, taken)
+            self._by_rank[member.rank] = member
             self._by_id[member.id] = member
             member.draining = member.id in self._unwanted
             welcome = dict(self._broadcasts)
@@ -91,6 +102,13 @@ class Members:
                 member.draining = True
                 member.send_message(drain=seconds)
         self.changed.set()
+
+    def note(self, event: str, once: bool = False) -> None:
+        """Adds one of the autoscaler's events, which clients show. `once` skips a repeat."""
+        if not (once and event in self._autoscaling):
+            log(event)
+            self._autoscaling.append(event)
+            self.changed.set()
 
     def ping_all(self) -> None:
         for member in self.all():
@@ -118,7 +136,12 @@ class Members:
                 }
                 nodes.append(node)
         nodes.sort(key=_position)
-        return {"nodes": nodes, "left": left, "unwanted": sorted(self._unwanted)}
+        return {
+            "nodes": nodes,
+            "left": left,
+            "unwanted": sorted(self._unwanted),
+            "autoscaling": list(self._autoscaling),
+        }
 
 
 def _position(node: ListedNode) -> tuple[int, list[int]]:

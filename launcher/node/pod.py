@@ -110,14 +110,14 @@ class PodContext(NodeContext):
         settings = kube_settings(self.plan)
         if settings["open_dashboard"]:
             self.dashboard_host = "0.0.0.0"
-        head_size = self.resources["head"]
-        if head_size and not rank:
-            self.resources = {**self.resources, **head_size}
         persistent_dir = settings["lasting"]
         if persistent_dir:
             self.attempt.output = Path(persistent_dir, "output")
         self.ray_logs = Path(persistent_dir, "ray", self.name) if persistent_dir else None
         (self.folder / "name").write_text(self.name)
+
+    def group_of_worker(self) -> str:
+        return os.environ["LAUNCHER_GROUP"]
 
     def prepare(self) -> None:
         """Creates the output and data folders, and unpacks the working folder's snapshot once."""

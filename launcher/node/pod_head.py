@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from .attempt import FAILURE_CODE, Outcome, OutcomeKind
+from .autoscaler import NodeSupply
 from .context import NodeContext, log
 from .errors import NodeError, NodeLostError
 from .head import Head
@@ -19,6 +20,7 @@ from .members import Member
 from .pod_common import SIGNALLED, every
 from .pod_layout import CLUSTER, kube_settings
 from .pod_record import CAPACITY, CLAIM, HANDOVERS, PodRecord, key_of, retry_api
+from .pod_replicas import ReplicaSupply
 from .pod_tls import await_certificate
 from .wire import STDOUT, Link
 
@@ -35,7 +37,9 @@ class PodHead(Head):
         self._restarted = restarted  # whether an earlier container ran in this pod
         self._saving = threading.Lock()
         self._joining = threading.Lock()
-        self._ranks = itertools.count(1)
+        # The first pods of each group to join get its ranks, and any others a later number.
+        self._free_ranks = {group.name: iter(group.ranks) for group in self._groups}
+        self._later_numbers = itertools.count(self._worker_ranks.stop)
         self._read_offsets: dict[Link, dict[Path, int]] = {}  # for each client and file
         self._saved_log_bytes = 0
         self._is_first = False  # whether this is the attempt's first head
@@ -95,6 +99,15 @@ class PodHead(Head):
             self._saving.acquire()  # never released, so that nothing overwrites the final record
             self._save_final_record()
 
+    def follow_groups(self) -> None:
+        """Does nothing, since the RayCluster has the pods of every group."""
+
+    def check_groups(self) -> None:
+        """Does nothing, since a worker pod tells the head of its failure."""
+
+    def node_supply(self) -> NodeSupply:
+        return ReplicaSupply(self._record, self._groups)
+
     def start_lease(self) -> Lease:
         key = key_of(self.attempt.lease)
         return Lease(self.context.plan["lease"], lambda: self._record.saved().get(key, ""))
@@ -138,7 +151,7 @@ class PodHead(Head):
 
     def _extend_timer_for_restart(self) -> None:
         """Allows time for the next start. Kueue may keep a preempted cluster queued for days."""
-        queued = _QUEUE_SECONDS if self.context.resources["partition"] else 0
+        queued = _QUEUE_SECONDS if self.context.plan["resources"]["partition"] else 0
         self._record.set_timer(queued + self.context.plan["start_timeout"])
 
     def _save_results(self) -> None:
@@ -183,8 +196,9 @@ class PodHead(Head):
     def serve(self, link: Link, request: dict[str, Any]) -> None:
         if request["do"] == "join":
             with self._joining:
-                rank = next(self._ranks)
-            request["id"] = str(rank) if rank in self._worker_ranks else f"0.{rank}"
+                request["rank"] = next(self._free_ranks[request["group"]], None)
+                rank = request["rank"] or next(self._later_numbers)
+            request["id"] = str(rank) if request["rank"] else f"0.{rank}"
             self.attempt.node(rank).mkdir(exist_ok=True)
             (self.attempt.node(rank) / "name").write_text(request["name"])
         if request["do"] == "read":

@@ -64,6 +64,7 @@ def compressed_end(path: Path, room: int) -> tuple[int, bytes]:
 class PodRecord:
     """The cluster's three ConfigMaps and its timer, which are all that the pod's token may use.
 
+    An autoscaling head may also change its RayCluster, and list pods.
     The timer is a Job that owns the RayCluster, so that its deadline removes the cluster.
     """
 
@@ -72,6 +73,7 @@ class PodRecord:
         self._name = kube_settings(plan)["stem"]
         self._namespace = kube_settings(plan)["namespace"]
         self._timer = f"/apis/batch/v1/namespaces/{self._namespace}/jobs/{self._name}"
+        self._cluster_name = plan["name"]
         self._restarts = plan["max_restarts"]
         self._sent: dict[str, str] = {}
 
@@ -158,13 +160,27 @@ class PodRecord:
         """Removes the cluster, by deleting the timer that owns its objects."""
         self._call("DELETE", self._timer, {"propagationPolicy": "Background"})
 
+    def ray_cluster_and_pods(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        own = f"labelSelector=launcher/id%3D{self._name}"
+        cluster = self._call("GET", self._ray_cluster())
+        pods = self._call("GET", f"/api/v1/namespaces/{self._namespace}/pods?{own}")
+        return cluster, pods["items"]
+
+    def patch_ray_cluster(self, patch: list[dict[str, Any]]) -> None:
+        self._call("PATCH", self._ray_cluster(), patch)
+
+    def _ray_cluster(self) -> str:
+        return f"/apis/ray.io/v1/namespaces/{self._namespace}/rayclusters/{self._cluster_name}"
+
     def _config_map(self, suffix: str) -> str:
         return f"/api/v1/namespaces/{self._namespace}/configmaps/{self._name}{suffix}"
 
     def _call(self, method: str, path: str, body: object = None) -> Any:
         host = os.environ["KUBERNETES_SERVICE_HOST"]
         port = os.environ["KUBERNETES_SERVICE_PORT"]
-        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        kind = "application/json"
+        if method == "PATCH":
+            kind = f"application/{'json' if isinstance(body, list) else 'merge'}-patch+json"
         token = (INPUTS / "api/token").read_text().strip()
         request = urllib.request.Request(
             f"https://{f'[{host}]' if ':' in host else host}:{port}{path}",

@@ -10,6 +10,7 @@ from contextlib import suppress
 from . import network
 from .attempt import load, tail
 from .children import Child, Children, is_stopped
+from .constants import GROUP_LABEL
 from .context import NodeContext, log, ray_release
 from .errors import NodeError, NodeLostError
 from .log_copy import LogCopy
@@ -72,6 +73,9 @@ class RayNode:
         if not context.ports.health and ray_release() < [2, 55]:
             # Given 0, an older Ray listens on one port and looks for a job's logs on another.
             options["dashboard-agent-listen-port"] = network.free_port()
+        options["labels"] = f"{GROUP_LABEL}={context.group}"
+        if ray_release() < [2, 47]:
+            options["labels"] = json.dumps({GROUP_LABEL: context.group})
         if context.resources["custom"]:
             options["resources"] = json.dumps(context.resources["custom"])
         if context.ports.metrics:
@@ -112,6 +116,8 @@ class RayNode:
             "temp_dir": str(self._temp_dir),
             **self._share,
             "notices": notices,
+            "group": self._context.group,
+            "ray_id": self.node_id,
         }
 
     def is_up(self) -> bool:

@@ -16,7 +16,7 @@ from .attempt import publish
 from .context import log
 from .network import LOOPBACK, free_port
 
-_TIMEOUT_SECONDS = 30
+TIMEOUT_SECONDS = 30
 _MOST_TASKS = 10_000  # the longest list that Ray gives
 _NOT_WORK = ("memory", "object_store_memory")
 # Ray Data's own actors, which go on calling themselves after the user's work has ended.
@@ -24,10 +24,11 @@ _HOUSEKEEPING = ("_StatsActor.", "AutoscalingRequester.", "_AutoscalingCoordinat
 
 _GCS_CLIENT = "ray._raylet.GcsClient"
 _AUTOSCALER = "ray.core.generated.autoscaler_pb2"
-_STATE_REPLY = f"{_AUTOSCALER}.GetClusterResourceStateReply"
-_NODE_STATUS = f"{_AUTOSCALER}.NodeStatus"
+STATE_REPLY = f"{_AUTOSCALER}.GetClusterResourceStateReply"
+NODE_STATUS = f"{_AUTOSCALER}.NodeStatus"
 # This is the only reason for a drain that a busy node accepts.
 _PREEMPTION = f"{_AUTOSCALER}.DRAIN_NODE_REASON_PREEMPTION"
+_IDLENESS = f"{_AUTOSCALER}.DRAIN_NODE_REASON_IDLE_TERMINATION"
 _ACTOR_ALIVE = "ray.core.generated.gcs_pb2.ActorTableData.ALIVE"
 _CLIENT_SERVER = "ray.util.client.server.server.main"
 _CLIENT_LISTENER = "ray.util.client.server.proxier.add_port_to_grpc_server"
@@ -56,8 +57,8 @@ def report_activity() -> None:
     The arguments are the dashboard's URL and the file to write.
     """
     otherwise = "the cluster never counts as idle"
-    gcs = _connect_to_gcs("get_cluster_resource_state", otherwise=otherwise)
-    if gcs is None or not ray_internals.require(_STATE_REPLY, _NODE_STATUS, otherwise=otherwise):
+    gcs = connect_to_gcs("get_cluster_resource_state", otherwise=otherwise)
+    if gcs is None or not ray_internals.require(STATE_REPLY, NODE_STATUS, otherwise=otherwise):
         sys.exit(1)
     publish(Path(sys.argv[2]), _quiet_seconds(gcs, sys.argv[1]))
 
@@ -72,7 +73,7 @@ def drain() -> None:
     if not node_id:
         log(f"this Ray did not tell the node's ID, so {otherwise}")
         _wait_to_be_ended()
-    gcs = _connect_to_gcs("drain_node", otherwise=otherwise)
+    gcs = connect_to_gcs("drain_node", otherwise=otherwise)
     if gcs is None or not ray_internals.require(_PREEMPTION, otherwise=otherwise):
         _wait_to_be_ended()
     reason = ray_internals.get(_PREEMPTION)
@@ -83,7 +84,7 @@ def drain() -> None:
     methods = ("get_cluster_resource_state", "async_get_all_actor_info")
     if not (
         ray_internals.require_methods(gcs, *methods, otherwise=otherwise)
-        and ray_internals.require(_STATE_REPLY, _ACTOR_ALIVE, otherwise=otherwise)
+        and ray_internals.require(STATE_REPLY, _ACTOR_ALIVE, otherwise=otherwise)
     ):
         _wait_to_be_ended()
     while True:
@@ -91,13 +92,27 @@ def drain() -> None:
         publish(Path(sys.argv[2]), _held_by(gcs, node_id))
 
 
+def drain_if_idle() -> None:
+    """Asks the raylet whose ID is the argument to exit. It refuses if it holds work or objects.
+
+    The exit code is 0 if it has agreed.
+    """
+    otherwise = "this node stays when it is idle"
+    gcs = connect_to_gcs("drain_node", otherwise=otherwise)
+    if gcs is None or not ray_internals.require(_IDLENESS, otherwise=otherwise):
+        sys.exit(1)
+    accepted, refusal = gcs.drain_node(sys.argv[1], ray_internals.get(_IDLENESS), "it is idle", 0)
+    if not accepted:
+        sys.exit(f"this node stays: {refusal}")
+
+
 def serve_clients() -> None:
     """Runs the Ray Client server on the loopback address, at the port that the argument gives."""
     otherwise = "Ray Client cannot connect"
-    gcs = _connect_to_gcs("get_all_node_info", otherwise=otherwise)
+    gcs = connect_to_gcs("get_all_node_info", otherwise=otherwise)
     if gcs is None or not ray_internals.require(_CLIENT_SERVER, otherwise=otherwise):
         sys.exit(1)
-    nodes = gcs.get_all_node_info(timeout=_TIMEOUT_SECONDS).values()
+    nodes = gcs.get_all_node_info(timeout=TIMEOUT_SECONDS).values()
     head = next(node for node in nodes if node.is_head_node)
     ray_internals.pin_address(head.node_manager_address)
     # Ray counts up from 23000 for each client's own server, as does every cluster on this host.
@@ -125,7 +140,7 @@ def _wait_to_be_ended() -> NoReturn:
 
 def _held_by(gcs: Any, node_id: bytes) -> str:
     """Returns what keeps a draining node from exiting: "actors", "objects" or "tasks"."""
-    nodes = [node for node in _resource_state(gcs).node_states if node.node_id == node_id]
+    nodes = [node for node in resource_state(gcs).node_states if node.node_id == node_id]
     activity = " ".join(text for node in nodes for text in node.node_activity)
     alive = ray_internals.get(_ACTOR_ALIVE)
     if any(actor.state == alive and actor.node_id == node_id for actor in _live_actors(gcs)):
@@ -136,12 +151,12 @@ def _held_by(gcs: Any, node_id: bytes) -> str:
 
 
 def _quiet_seconds(gcs: Any, dashboard: str) -> float:
-    node_status = ray_internals.get(_NODE_STATUS)
+    node_status = ray_internals.get(NODE_STATUS)
     jobs = _get_json(f"{dashboard}/api/jobs/")
     # A driver that is merely connected is a job to Ray too, and may be a forgotten notebook.
     if any(job["submission_id"] and job["status"] in ("PENDING", "RUNNING") for job in jobs):
         return 0
-    state = _resource_state(gcs)
+    state = resource_state(gcs)
     nodes = [node for node in state.node_states if node.status != node_status.DEAD]
     if state.pending_resource_requests or any(map(_has_resources_in_use, nodes)):
         return 0
@@ -149,7 +164,7 @@ def _quiet_seconds(gcs: Any, dashboard: str) -> float:
         return float(min(node.idle_duration_ms for node in nodes) / 1000)
 
     # Objects, or actors that hold no resources, keep a node from being idle in Ray's sense.
-    query = f"{dashboard}/api/v0/tasks?limit={_MOST_TASKS}&detail=1&timeout={_TIMEOUT_SECONDS}"
+    query = f"{dashboard}/api/v0/tasks?limit={_MOST_TASKS}&detail=1&timeout={TIMEOUT_SECONDS}"
     answer = _get_json(query)["data"]["result"]
     if not _is_whole(answer):
         log("Ray cannot list all of its tasks, so the cluster does not count as idle")
@@ -176,26 +191,24 @@ def _has_resources_in_use(node: Any) -> bool:
     return any(free.get(name, 0) < total[name] for name in total if name not in _NOT_WORK)
 
 
-def _connect_to_gcs(method: str, otherwise: str) -> Any:
-    """Returns a client of the GCS, or None if this Ray has no client with this method."""
+def connect_to_gcs(*methods: str, otherwise: str) -> Any:
+    """Returns a client of the GCS, or None if this Ray has no client with these methods."""
     if not ray_internals.require(_GCS_CLIENT, otherwise=otherwise):
         return None
     gcs = ray_internals.get(_GCS_CLIENT)(address=os.environ["RAY_ADDRESS"])
-    return gcs if ray_internals.require_methods(gcs, method, otherwise=otherwise) else None
+    return gcs if ray_internals.require_methods(gcs, *methods, otherwise=otherwise) else None
 
 
-def _resource_state(gcs: Any) -> Any:
-    reply = gcs.get_cluster_resource_state(_TIMEOUT_SECONDS)
-    return ray_internals.get(_STATE_REPLY).FromString(reply).cluster_resource_state
+def resource_state(gcs: Any) -> Any:
+    reply = gcs.get_cluster_resource_state(TIMEOUT_SECONDS)
+    return ray_internals.get(STATE_REPLY).FromString(reply).cluster_resource_state
 
 
 def _live_actors(gcs: Any) -> Any:
     import asyncio
 
     async def ask() -> Any:
-        return await gcs.async_get_all_actor_info(
-            actor_state_name="ALIVE", timeout=_TIMEOUT_SECONDS
-        )
+        return await gcs.async_get_all_actor_info(actor_state_name="ALIVE", timeout=TIMEOUT_SECONDS)
 
     return asyncio.run(ask()).values()
 
@@ -205,6 +218,6 @@ def _get_json(url: str) -> Any:
     headers = {"Authorization": f"Bearer {Path(path).read_text()}"} if path else {}
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(
-        urllib.request.Request(url, headers=headers), timeout=2 * _TIMEOUT_SECONDS
+        urllib.request.Request(url, headers=headers), timeout=2 * TIMEOUT_SECONDS
     ) as answer:
         return json.load(answer)

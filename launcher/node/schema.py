@@ -8,22 +8,22 @@ from __future__ import annotations
 from typing import TypedDict
 
 
-class NodeSize(TypedDict):
+class Resources(TypedDict):
+    """The size of each node, and of the cluster or of one of its groups."""
+
+    nodes: int
     cpus: int
     gpus: int
     memory: int  # in bytes
-
-
-class Resources(NodeSize):
-    """The size of each node, and of the cluster."""
-
-    nodes: int
     time: int | None  # in seconds
     partition: str
     devices: list[str]  # the machine's GPUs, if all the nodes share one
-    head: NodeSize | None  # if it differs from the workers
+    gpu_model: str
     custom: dict[str, int]  # Ray's custom resources
     object_store: int  # in bytes; 0 if the node chooses
+    max_nodes: int  # 0 without autoscaling
+    head_job: Resources | None  # if the head differs from the workers
+    groups: dict[str, Resources]
 
 
 class LiveLayout(TypedDict):
@@ -43,6 +43,7 @@ class Plan(TypedDict):
     """The keys of plan.json that the agent reads. launcher/config/plan.py defines them all."""
 
     name: str
+    job_name: str
     queued: bool
     resources: Resources
     command: list[str]
@@ -57,6 +58,7 @@ class Plan(TypedDict):
     projects: list[Project]
     storage: str
     idle_timeout: int
+    scale_down_after: int
     lease: int
     warn_before: int
     max_restarts: int
@@ -74,10 +76,57 @@ class Secrets(TypedDict):
 
 
 class WorkerJob(TypedDict):
-    """addition.json, which describes a job that `scale` has added."""
+    """addition.json, which describes a job that brings further nodes."""
 
     attempt: int  # the number of the attempt that its nodes join
-    first: int  # the position of its first node among all those on one host
+    nodes: int
+    first: int  # on one host, the slot of its first node in its group
+    time: int  # in seconds; 0 if there is no limit
+    group: str
+    required: bool  # whether the cluster waits for its nodes, and fails without them
+
+
+class JobTemplates(TypedDict):
+    """templates.json, from which an autoscaling head makes job scripts."""
+
+    number: str  # what stands for the job's number in a script
+    slot: str  # what stands for `first`
+    scripts: dict[str, list[str]]  # for each group: a job of one node, of two, and so on
+    sizes: dict[str, str]  # each group's size.env
+
+
+class Bundle(TypedDict):
+    """Resources that must be on one node, as those of a task are."""
+
+    resources: dict[str, float]
+    selector: list[tuple[str, bool, list[str]]]  # a label, whether it is in the list, and the list
+    count: int
+
+
+class Gang(TypedDict):
+    """A placement group."""
+
+    bundles: list[Bundle]
+    strategy: str  # "spread" for a node each, "pack" for one node, or ""
+
+
+class RayNodeState(TypedDict):
+    id: str  # Ray's
+    is_head: bool
+    total: dict[str, float]
+    free: dict[str, float]
+    labels: dict[str, str]
+    idle_seconds: float
+
+
+class Demand(TypedDict):
+    """What Ray has and what it waits for."""
+
+    time: float  # in seconds since 1970
+    nodes: list[RayNodeState]
+    pending: list[Bundle]  # tasks and actors
+    gangs: list[Gang]
+    requested: list[Bundle]  # from `request_resources`
 
 
 class StartRequest(TypedDict):
@@ -109,6 +158,8 @@ class NodeFacts(RayShare):
     prefix: str  # where the environment is staged
     temp_dir: str
     notices: list[str]
+    group: str
+    ray_id: str
 
 
 class ListedNode(NodeFacts):
@@ -134,6 +185,7 @@ class MemberList(TypedDict):
     nodes: list[ListedNode]  # the head, and then a ListedWorker for each worker
     left: list[DepartedNode]
     unwanted: list[str]  # the IDs of the nodes that were told to drain
+    autoscaling: list[str]  # the autoscaler's latest events
 
 
 class Ready(MemberList):

@@ -9,6 +9,7 @@ from contextlib import suppress
 from . import network
 from .agent import Agent, AttemptEnded
 from .attempt import Attempt, Outcome, has_appeared, load
+from .children import Child
 from .constants import DRAINED
 from .context import NodeContext, log
 from .errors import NodeError
@@ -28,6 +29,8 @@ class Worker(Agent):
         self._connection_error = ""
         self._pinged = False
         self._drain_until = float("inf")
+        self._is_asked_if_idle = False
+        self._idle_drain: Child | None = None  # while it asks Ray to let this node go
 
     def run(self) -> None:
         interface = self.context.plan["interface"]
@@ -38,6 +41,8 @@ class Worker(Agent):
         threading.Thread(target=self._listen, args=(link,), daemon=True).start()
 
         self.wait_for(lambda: self._gcs)  # the head keeps this deadline, and knows who is late
+        if self.context.worker_job:  # the head may have been waiting for another group's job
+            self.start_deadline = self.clock.read() + self.context.plan["start_timeout"]
         if not self.draining:
             address = named[0] if named else self.context.address
             self.ray.start(address or network.address_towards(self._gcs.split(":")[0]), self._gcs)
@@ -45,14 +50,14 @@ class Worker(Agent):
             self.wait_for(lambda: self.storage_check.passed, "the storage has not answered")
             link.send_message(facts=self.facts())
             self.phase = "running"
-            self.wait_for(lambda: self.draining)
+            self.wait_for(lambda: self._leaves_as_idle(link) or self.draining)
             self._drain(link)
         link.send_message(leaving=DRAINED)
 
     def check_health(self) -> None:
         if self.told_to_stop:
             raise AttemptEnded
-        if not (self.draining and self.ray.has_ended()):
+        if not ((self.draining or self._idle_drain) and self.ray.has_ended()):
             super().check_health()
         if self._connection_error:
             message = f"the head was lost: {self._connection_error}"
@@ -64,7 +69,7 @@ class Worker(Agent):
             self.link.send_message(present=True)
 
     def report(self, outcome: Outcome) -> None:
-        if not (self.context.worker_job or self.draining):
+        if self.context.cluster_rank is not None and not self.draining:
             super().report(outcome)
             return
         self.announce_leaving(outcome)
@@ -90,7 +95,12 @@ class Worker(Agent):
         context = self.context
         link = self._connect(seconds)
         link.send_message(
-            do="join", id=context.id, name=context.name, via=link.socket.getpeername()[0]
+            do="join",
+            id=context.id,
+            name=context.name,
+            group=context.group,
+            rank=context.cluster_rank,
+            via=link.socket.getpeername()[0],
         )
         # Longer than the head waits, so that a worker that is cut off does not blame it first.
         link.send_heartbeats(context.plan["lost_timeout"] * 1.5)
@@ -131,6 +141,26 @@ class Worker(Agent):
             retry = time.monotonic() + 0.5
             self.wait_for(lambda: time.monotonic() > retry)  # noqa: B023
 
+    def _leaves_as_idle(self, link: Link) -> bool:
+        """Asks Ray to let this node go, if the head wants that. Returns whether Ray has agreed."""
+        if self._is_asked_if_idle and not self._idle_drain:
+            self._is_asked_if_idle = False
+            argv = agent_command("drain-if-idle", self.ray.node_id)
+            self._idle_drain = self.children.spawn(argv, env={**self.env, "RAY_ADDRESS": self._gcs})
+        if not self._idle_drain or self._idle_drain.code is None:
+            return False
+        has_agreed = self._idle_drain.code == 0
+        if has_agreed:
+            self._mark_draining()
+            link.send_message(draining=True)
+        self._idle_drain = None
+        return has_agreed
+
+    def _mark_draining(self) -> None:
+        self.draining = True
+        with suppress(OSError):
+            (self.context.folder / "draining").touch()
+
     def _drain(self, link: Link) -> None:
         """Waits until Ray's work has left this node, or the drain's time is up."""
         log("draining")
@@ -160,9 +190,8 @@ class Worker(Agent):
                 if "drain" in message:
                     if message["drain"] is not None:
                         self._drain_until = time.monotonic() + message["drain"]
-                    self.draining = True
-                    with suppress(OSError):
-                        (self.context.folder / "draining").touch()
+                    self._mark_draining()
+                self._is_asked_if_idle = self._is_asked_if_idle or "leave_if_idle" in message
                 self._gcs = message.get("gcs", self._gcs)
                 self._pinged = self._pinged or "roll_call" in message
                 self.told_to_stop = "stop" in message

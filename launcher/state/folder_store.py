@@ -6,14 +6,17 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from launcher.config.plan import VERSION, Plan
 from launcher.errors import ClusterError
 from launcher.hosts import HERE, Host, node_behind
 from launcher.node.attempt import Attempt, Outcome
+from launcher.node.constants import HEAD_GROUP, UNNAMED_GROUP
+from launcher.node.groups import GroupJob, group_jobs
 from launcher.state.head_client import Route
-from launcher.state.model import Allocation, Secrets
+from launcher.state.model import Allocation, AttemptState, Secrets
 from launcher.state.salvage import salvaged_plan
 from launcher.state.store import ClusterStore, SiteRoot, parse_json
 from launcher.util import paths
@@ -26,7 +29,8 @@ _CLUSTERS = "clusters"
 class FolderStore(ClusterStore):
     """The folder ROOT/clusters/NAME/N. N counts the uses of the name, so old results stay put."""
 
-    first_slot = 0  # on one host: how many nodes were started before this job's
+    group = UNNAMED_GROUP  # of this job's workers
+    first_slot = 0  # on one host: the place of this job's first node in that group
     avoid: tuple[str, ...] = ()  # hosts that this job should not be given
 
     def __init__(self, folder: Path, host: Host = HERE, plan: Plan | None = None) -> None:
@@ -36,6 +40,7 @@ class FolderStore(ClusterStore):
         self.poll_factor = host.poll_factor
         self.runtime = folder / "runtime"
         self._plan = plan
+        self.ended_worker_jobs: dict[int, AttemptState] = {}  # an autoscaler can leave hundreds
         super().__init__(folder, working_copy=folder / "workdir")
 
     @property
@@ -54,7 +59,13 @@ class FolderStore(ClusterStore):
     def job_plan(self) -> Plan:
         """The plan as this one job is to carry it out. Each job has a name of its own."""
         suffix = f".{self.attempt_number}" if self.attempt_number > 1 else ""
-        return replace(self.plan, job_name=self.plan.job_name + suffix)
+        resources = self.plan.resources.of_group(HEAD_GROUP)
+        return replace(self.plan, job_name=self.plan.job_name + suffix, resources=resources)
+
+    @property
+    def group_jobs(self) -> list[GroupJob]:
+        """The jobs that bring those of this attempt's first nodes that the head's job does not."""
+        return group_jobs(msgspec.to_builtins(self.plan.resources), self.attempt_number)
 
     @property
     def location(self) -> str:
@@ -152,8 +163,11 @@ class FolderStore(ClusterStore):
         self.submission = jobs / f"{number}.submit"  # keeps the scheduler's answer
         self.variables = jobs / f"{number}.variables"  # for a scheduler that passes on none
 
-    def _node_count(self) -> int:
-        return self.job_plan.resources.nodes
+    def first_node_folders(self) -> list[Path]:
+        folders = [self.attempt.node(rank) for rank in range(self.job_plan.resources.nodes)]
+        for job in self.group_jobs:
+            folders += map(self.attempt.added(job.number).node, range(len(job.group.ranks)))
+        return folders
 
 
 def stores_in(root: SiteRoot, name: str | None = None) -> list[FolderStore]:

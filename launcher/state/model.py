@@ -10,6 +10,7 @@ import msgspec
 from launcher.config.plan import Resources
 from launcher.errors import ClusterError
 from launcher.node.attempt import Outcome
+from launcher.node.constants import UNNAMED_GROUP
 
 # Why a scheduler ended a job.
 EndReason = Literal["walltime", "memory", "cancelled", "preempted", "node-failure"]
@@ -53,10 +54,12 @@ class Node(msgspec.Struct, frozen=True):
         object_store: The size of its object store, in bytes.
         prefix: Where the environment is staged.
         notices: Warnings from the node's start.
-        id: Its rank. For a node that `scale` added, the number of that call, a dot and its rank.
+        id: Its rank. For a node of another job than the head's, that job's number, a dot
+            and its rank there.
         draining: Whether it takes no new work, and will leave.
         holds: What keeps a draining node from leaving: `tasks`, `actors` or `objects`.
         temp_dir: Ray's temporary folder on it.
+        group: `head`, `workers`, or the name of its group. It is its Ray label `launcher/group`.
     """
 
     name: str
@@ -71,6 +74,7 @@ class Node(msgspec.Struct, frozen=True):
     draining: bool = False
     holds: str = ""
     temp_dir: str = ""
+    group: str = ""
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):
@@ -100,8 +104,9 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
         idle_timeout: The seconds of idleness after which it ends. 0 means never.
         deadline: When its walltime ends, in seconds since 1970.
         warned: Whether its command has been warned of the walltime.
-        pending: The nodes that `scale` has asked for and that have not joined yet.
-        events: One line for each restart, and for each node that left or failed to come.
+        pending: The nodes that `scale` or the autoscaler has asked for, and that have not joined.
+        events: One line for each restart, for each node that left or failed to come, and for
+            each of the latest things that the autoscaler did or could not do.
     """
 
     name: str
@@ -175,10 +180,15 @@ class Members(msgspec.Struct, frozen=True, kw_only=True):
     left: tuple[Departure, ...] = ()
     # The ids that `scale` has sent away. It is None if the head is too old to be scaled.
     unwanted: tuple[str, ...] | None = None
+    autoscaling: tuple[str, ...] = ()  # the autoscaler's latest events
 
     @property
     def workers(self) -> tuple[Node, ...]:
         return self.nodes[1:]
+
+    def workers_of(self, group: str) -> list[Node]:
+        # The head of an earlier release names no group.
+        return [node for node in self.workers if (node.group or UNNAMED_GROUP) == group]
 
 
 class Ready(Members, frozen=True, kw_only=True):

@@ -15,7 +15,7 @@ import msgspec
 from launcher.config.plan import Plan
 from launcher.hosts import Host, Shell
 from launcher.node.attempt import Attempt, Outcome
-from launcher.node.constants import RELEASED
+from launcher.node.constants import RELEASED, unused_name
 from launcher.state.head_client import Route
 from launcher.state.model import Allocation, AttemptState, Ending, Members, Ready, Secrets
 from launcher.util.files import encode_json
@@ -211,13 +211,19 @@ class ClusterStore(ABC):
     def exists(self) -> bool:
         return self.read_files(self.attempt.plan) != [None]
 
+    def first_node_folders(self) -> list[Path]:
+        """The folders of the nodes that this attempt begins with, by rank."""
+        return [self.attempt.node(rank) for rank in range(self.plan.resources.total_nodes)]
+
     def node_names(self) -> list[str]:
-        """The names of the nodes that this job began with, by rank."""
-        ranks = range(self._node_count())
-        names = self.read_cached(*(self.attempt.node(rank) / "name" for rank in ranks))
+        """The names of those nodes."""
+        names = self.read_cached(*(folder / "name" for folder in self.first_node_folders()))
         if names and not names[0]:  # the job may have died before its first node could say
             names[:1] = self.read_cached(self.attempt.folder / "host")
-        return [_as_word(name) or f"node {rank}" for rank, name in enumerate(names)]
+        unique: dict[str, None] = {}
+        for rank, name in enumerate(names):
+            unique[unused_name(_as_word(name) or f"node {rank}", unique)] = None
+        return list(unique)
 
     def node_folder(self, node_id: str) -> Path:
         """The folder with the log of the node that has this `Node.id`."""
@@ -225,7 +231,7 @@ class ClusterStore(ABC):
         # Nodes that came with no job of their own share the attempt's folder.
         if worker_job in ("", "0"):
             return self.attempt.node(int(rank))
-        return Attempt(self.folder / "added" / worker_job).node(int(rank))
+        return self.attempt.added(int(worker_job)).node(int(rank))
 
     def read_cached(self, *files: Path) -> list[bytes | None]:
         """Like `read_files`, for files that never change once they exist."""
@@ -242,9 +248,6 @@ class ClusterStore(ABC):
         # Without a queue, the first allocation serves every attempt.
         job = number if number == 1 or self.plan.queued else 1
         self._allocation_file = self.folder / "allocations" / f"{job}.json"
-
-    def _node_count(self) -> int:
-        return self.plan.resources.nodes
 
     @property
     def _ending_file(self) -> Path:

@@ -34,6 +34,7 @@ _ONE_OR_MORE = (
     "directives",
     "resources",
     "gpu_types",
+    "workers",
 )
 Keys = tuple[str, ...]
 # Very long dotted keys are rejected first, because the parser takes quadratic time on them.

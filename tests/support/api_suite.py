@@ -80,6 +80,8 @@ def owner(site, driver_python):
     place, options = site
     options = {"site": place.site, "name": NAME, "cpus": 1, "memory": "3G", **options}
     options |= {"resources": {"licence": 2}, "object_store_memory": "200M"}
+    extra = {"max": 2, "cpus": 1, "memory": "3G", "resource": {"rare": 1}}
+    options |= {"workers": {"extra": extra}, "scale_down_after": "4s"}
     with Session(place, driver_python) as session:
         session(f"cluster = launcher.up(size='small', lease='20s', **{options!r})\n0")
         yield session
@@ -137,6 +139,31 @@ def test_it_grows_to_three_nodes_and_back_while_tasks_run_and_none_is_lost(owner
         f"{n} was drained" for n in sorted(names[1:])
     ]
     eventually(lambda: owner.place.nodes_held(NAME) == 1)
+
+
+def test_a_group_grows_from_nothing_for_its_tasks_and_shrinks_once_they_and_their_objects_go(owner):
+    def groups():
+        return owner("[node.group for node in cluster.nodes()]")
+
+    owner("gate = Gate.remote()\nrare = work.options(resources={'rare': 1})\n0")
+    owner("tasks = [rare.remote(number, gate) for number in range(3)]\n0")
+    owner("hopeless = work.options(num_gpus=9).remote(0, gate)\n0")
+    eventually(lambda: len(set(owner("ray.get(gate.arrivals.remote())"))) == 2)
+    labels = "sorted(node['Labels']['launcher/group'] for node in ray.nodes() if node['Alive'])"
+    assert owner(labels) == ["extra", "extra", "head"]
+    unmet = "no group of this cluster can meet the demand for {CPU: 1, GPU: 9}"
+    eventually(lambda: unmet in owner("cluster.status().events"))
+
+    make = "ray.remote(lambda: bytes(1 << 20)).options(max_retries=0, resources={'rare': 1})"
+    owner(f"kept = {make}.remote()\ngate.unlock.remote()\n0")
+    assert owner("ray.get(tasks)") == [0, 1, 2]
+    eventually(lambda: groups() == ["head", "extra"])
+    assert owner("len(ray.get(kept))") == 1 << 20
+    owner("ray.cancel(hopeless)\ndel kept\n0")
+    eventually(lambda: groups() == ["head"])
+    eventually(lambda: owner.place.nodes_held(NAME) == 1)
+    asked = [event for event in owner("cluster.status().events") if "asked for" in event]
+    assert sum(int(event.split()[3]) for event in asked) == 2
 
 
 def test_killing_its_owner_releases_the_nodes(owner):

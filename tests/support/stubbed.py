@@ -50,6 +50,21 @@ def stub_claiming(place, name, **facts):
     return f"site:{copy}"
 
 
+class StubDemand:
+    """Plays `request_resources` for one cluster on the stub. `words` go to its `up`."""
+
+    def __init__(self, place, name):
+        self._folder = place.work / f"{name}.ray"
+        self._folder.mkdir()
+        give_to_user(self._folder)
+        self.words = ["--setenv", f"RAY_STUB_STATE={self._folder}"]
+
+    def request(self, *bundles):
+        draft = self._folder / "draft"
+        draft.write_text(json.dumps(bundles))
+        draft.rename(self._folder / "request.json")
+
+
 def counted_start(slurm, name, artifact, nodes, site=None):
     """Runs `true` on a cluster. Returns the scheduler's calls, and two nodes' on shared storage."""
     calls, folder = slurm.write(f"{name}.calls", ""), slurm.work / f"{name}.bin"

@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING
 from launcher.backends.base import Backend, ForeignJobError, NameCheck, Scaler
 from launcher.backends.batch.scaler import BatchScaler
 from launcher.backends.batch.scheduler import BatchJob, Scheduler
+from launcher.backends.batch.worker_job import required_jobs
 from launcher.config.plan import Mount, Plan
 from launcher.config.request import Request
 from launcher.errors import ConfigError
 from launcher.hosts import host_at
+from launcher.node.constants import UNNAMED_GROUP
 from launcher.sites import Site
 from launcher.sites.model import with_rules
 from launcher.staging.site_folder import IN_PLACE, SiteFolder, remote_roots
@@ -81,7 +83,12 @@ class FolderBackend(Backend[FolderStore]):
             folder = cluster_folder(root, draft.plan.name, 1)
         else:
             folder = next_cluster_folder(SiteRoot(request.host, root), draft.plan.name)
-        return self.job_script(FolderStore(folder, plan=draft.plan), request.site)
+        store = FolderStore(folder, plan=draft.plan)
+        scripts = [self.job_script(store, request.site)]
+        for job in required_jobs(store):
+            title = f"# The job of the group {job.group}, which starts once the head's has:"
+            scripts.append(f"{title}\n{self.job_script(job, request.site)}")
+        return "\n".join(scripts)
 
     def create(self, draft: Draft, require_free_name: NameCheck) -> FolderStore:
         from launcher.backends.batch.creation import create_folder  # it loads the builder
@@ -126,8 +133,8 @@ class FolderBackend(Backend[FolderStore]):
         if answering != recorded:
             raise ForeignJobError(f"its job belongs to {title} {recorded}, and this is {answering}")
 
-    def scaler(self, store: FolderStore) -> Scaler:
-        return BatchScaler(store, self)
+    def scaler(self, store: FolderStore, group: str = UNNAMED_GROUP) -> Scaler:
+        return BatchScaler(store, self, group)
 
     def checks(self, context: CheckContext) -> Iterator[NamedCheck]:
         from launcher.backends.batch.checks import site_checks  # it loads the builder

@@ -44,6 +44,8 @@ def _deep_checks(
     yield NamedCheck("job", probe.run, after=needed)
     if scheduler:
         yield NamedCheck("shared", probe.check_shared, after=["job"])
+    if scheduler and not context.request.is_in_allocation:
+        yield NamedCheck("submit", probe.check_submission, after=["job", "shared"])
 
     def wanted(_: node_checks.Report) -> node_checks.Wanted:
         plan = context.plan

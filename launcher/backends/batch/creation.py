@@ -8,8 +8,10 @@ from collections.abc import Callable, Mapping
 from msgspec.structs import replace
 
 from launcher.backends.base import NameCheck
+from launcher.backends.batch.job_templates import job_templates
 from launcher.backends.batch.scheduler import Scheduler
 from launcher.backends.batch.submission import identity_of
+from launcher.backends.batch.worker_job import required_jobs
 from launcher.build.artifact import Artifact, spans_of
 from launcher.config.plan import now
 from launcher.config.platform import ACCELERATORS
@@ -81,6 +83,13 @@ def create_folder(
         # Clients read these before the job writes them, and NFS would remember their absence.
         for log in (attempt.attempt.stdout, attempt.attempt.stderr, attempt.attempt.job_log):
             files[str(log.relative_to(folder))] = b""
+        for job in required_jobs(attempt):
+            inside = job.attempt.folder.relative_to(folder)
+            own = job.files(job_script(job, site))
+            files |= {str(inside / name): data for name, data in own.items()}
+    if plan.resources.is_autoscaled:
+        files["added/"] = b""
+        files[store.attempt.job_templates.name] = job_templates(store, site, job_script)
 
     # Making the folder is what takes the name: of two who try at once, one fails.
     if not transfer.install(host, folder, files, spans_of(artifact)[0].path, snapshot):
@@ -112,6 +121,7 @@ def _runtime_files(
     draft: Draft, store: FolderStore, artifact: Artifact, hook_settings: Mapping[str, str | int]
 ) -> dict[str, bytes]:
     plan = store.plan
+    head = plan.resources.head_group.shape
     mounts = []
     for mount in plan.mounts:
         mounts += [mount.source, mount.target, "ro" if mount.read_only else ""]
@@ -119,14 +129,15 @@ def _runtime_files(
     return node_bundle.runtime_files(
         draft.request,
         artifact,
-        gpus=plan.resources.gpus,
-        gpu_flag=ACCELERATORS[plan.resources.gpu_vendor].apptainer_flag,
+        gpus=head.gpus,
+        gpu_flag=ACCELERATORS[plan.resources.gpu_part.gpu_vendor].apptainer_flag,
         shared=[*shared, *draft.workdir.projects.live_folders],
         mounts=mounts,
-        memory_kb=plan.resources.memory // 1024,
+        memory_kb=head.memory // 1024,
         ray_needs_kb=(RAY_NEEDS + plan.resources.object_store) // 1024,
         store_needs_kb=max(2 * SMALLEST_STORE, plan.resources.object_store) // 1024,
         after=plan.after,
+        head_calls="1" if store.group_jobs or plan.resources.is_autoscaled else "",
         queued="1" if plan.queued else "",
         start_timeout=plan.start_timeout,
         lost_timeout=plan.lost_timeout,

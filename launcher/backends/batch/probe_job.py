@@ -81,6 +81,19 @@ class ProbeJob:
             return Finding("skipped", "there is no workspace yet, so the job ran from your home")
         return Finding("ok", f"each node reads and writes {self._base}")
 
+    def check_submission(self) -> Finding:
+        report = next((r for r in self.reports if r.has("submits") or r.has("submit-error")), None)
+        if not report:
+            return Finding("skipped", "the job's first node did not report")
+        if report.has("submits"):
+            return Finding("ok", f"{report.node} may submit jobs, as autoscaling needs")
+        seen = f"{report.node} may not submit jobs, so no cluster can autoscale"
+        return Finding(
+            "failed" if self._context.plan.resources.is_autoscaled else "warning",
+            f"{seen}\n{report.value('submit-error')}",
+            "`launcher scale`, in place of --max-nodes and a group's max",
+        )
+
     def _job(self, parent: Path) -> BatchJob:
         folder = parent / "job"  # one level down, so that a half-made folder is removed with it
         return BatchJob(
@@ -117,6 +130,7 @@ class ProbeJob:
         asked = job.plan.resources
         settings = node_bundle.shell_settings(
             within=asked.within,
+            queued="1" if job.plan.queued else "",
             count=asked.nodes,
             gpus=asked.gpus,
             ramdisk=site.ramdisk,

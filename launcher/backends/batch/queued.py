@@ -16,7 +16,7 @@ from launcher.backends.batch.submission import (
     require_submit_program,
     submit_job,
 )
-from launcher.backends.batch.worker_job import WorkerJob, worker_jobs_of
+from launcher.backends.batch.worker_job import WorkerJob, required_jobs, worker_jobs_of
 from launcher.config.plan import Resources
 from launcher.config.request import Request
 from launcher.errors import RequestError, SchedulerError
@@ -24,8 +24,10 @@ from launcher.sites import Site
 from launcher.state.folder_store import FolderStore
 from launcher.state.model import Allocation, EndReason
 from launcher.util.progress import log
+from launcher.util.retry import backoff, polling
 from launcher.util.units import counted
 
+_TAKE_BACK_SECONDS = 60
 # The word that scripts/restart.sh takes for each reason that allows a restart.
 _RESTART_CAUSES: dict[EndReason | None, str] = {
     None: "",
@@ -64,7 +66,16 @@ class QueuedBackend(FolderBackend):
         if not store.allocation():
             store.save_allocation(allocation)
         log.info("Submitted %s as job %s", store.plan.name, allocation.job)
+        try:
+            self._queue_groups(store)
+        except RequestError:
+            self._take_back(store)
+            raise
+        except SchedulerError as error:  # the head's job is in the queue, and must be followed
+            log.warning("a group may not have been queued: %s", error.detail)
         self._queue_restarts(store)
+        if store.group_jobs:
+            self._queue_groups_of_restarts(store)
 
     def start_job(self, store: FolderStore) -> Allocation:
         title = self.scheduler.title
@@ -72,8 +83,12 @@ class QueuedBackend(FolderBackend):
         after = [allocation.job for allocation in earlier if allocation]
         awaited = after or self._jobs_of_predecessor(store)
         job = dataclasses.replace(BatchJob.of(store), after=awaited)
+        if isinstance(store, WorkerJob) and store.request.required:
+            head = FolderStore(store.folder, store.host, store.plan)
+            head_job = self._job_id(head.at_attempt(store.request.attempt))
+            job = dataclasses.replace(job, after_start=head_job)
         job_id = submit_job(self.scheduler, job)
-        first_word = None if awaited else self.scheduler.confirm(job, job_id)
+        first_word = None if awaited or job.after_start else self.scheduler.confirm(job, job_id)
         if first_word and first_word.unschedulable:
             self.cancel(store)
             raise RequestError(
@@ -123,8 +138,8 @@ class QueuedBackend(FolderBackend):
         return sum(attempt.submission in submissions for attempt in later)
 
     def withdraw_queued_jobs(self, store: FolderStore) -> None:
-        # The last restart goes first, or it would be free to start.
-        for other in [*reversed(store.later_attempts()), *worker_jobs_of(store)]:
+        # A job goes before the one that it waits for, or it would be free to start.
+        for other in [*worker_jobs_of(store), *reversed(store.later_attempts())]:
             state = other.read_state()
             if not state.started and not state.finished:
                 self.cancel(other)
@@ -163,6 +178,39 @@ class QueuedBackend(FolderBackend):
             except SchedulerError as error:  # the first job is in the queue, and must be followed
                 log.warning("a restart may not have been queued: %s", error.detail)
                 return
+
+    def _queue_groups_of_restarts(self, store: FolderStore) -> None:
+        for later in store.later_attempts()[: self.queued_restarts(store)]:
+            try:
+                self._queue_groups(later)
+            except (RequestError, SchedulerError) as error:
+                if not store.read_state().outcome:
+                    cause = error.detail or error.message
+                    log.warning("a restart's head will have to submit its own groups: %s", cause)
+                return
+
+    def _queue_groups(self, store: FolderStore) -> None:
+        """Queues an attempt's groups behind its head. Not every site lets a node submit them."""
+        for job in required_jobs(store):
+            try:
+                allocation = self.start_job(job)
+            except RequestError as error:
+                store.host.shell('rm -rf "$@"', job.submission, job.variables)
+                message = f"the group {job.group}: {error.message}"
+                raise RequestError(message, detail=error.detail, hint=error.hint) from None
+            job.save_allocation(allocation)
+            if store.attempt_number == 1:
+                log.info("Submitted the group %s as job %s", job.group, allocation.job)
+
+    def _take_back(self, store: FolderStore) -> None:
+        """Ends the jobs of a cluster that cannot be whole, and waits for its head's to be gone."""
+        store.request_stop()
+        with suppress(SchedulerError):
+            for job in [*reversed(required_jobs(store)), store]:
+                self.cancel(job)
+            for _ in polling(backoff(0.3, 1.5, 5), _TAKE_BACK_SECONDS):
+                if self.poll(store).state == "ended":
+                    return
 
     def _job_id(self, store: FolderStore) -> str:
         """The id of the store's job, or an empty string if there is no such job."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from contextlib import suppress
 from typing import Protocol
@@ -18,16 +17,17 @@ from launcher.backends.batch.worker_job import (
 from launcher.config.capabilities import Capabilities
 from launcher.config.options import Options
 from launcher.config.plan import Resources
+from launcher.config.platform import ACCELERATORS
 from launcher.config.request import Request
 from launcher.errors import FAILURE_CODE, ClusterError, RequestError, SchedulerError
 from launcher.hosts import transfer
 from launcher.node.attempt import Outcome
+from launcher.node.constants import UNNAMED_GROUP, first_free_slot
 from launcher.sites import Site
 from launcher.state.folder_store import FolderStore
 from launcher.state.model import Allocation, Members
-from launcher.util.files import encode_json
 from launcher.util.progress import log
-from launcher.util.units import MIB
+from launcher.util.units import MIB, counted
 
 _CLEAN_UP_SECONDS = 25
 
@@ -46,7 +46,8 @@ class JobRunner(Protocol):
 
 
 class BatchScaler(Scaler):
-    def __init__(self, store: FolderStore, runner: JobRunner) -> None:
+    def __init__(self, store: FolderStore, runner: JobRunner, group: str) -> None:
+        self._group = group
         self._store = store
         self._runner = runner
         self._warned_of: set[str] = set()
@@ -55,7 +56,7 @@ class BatchScaler(Scaler):
         return scaling_progress(self._store, members)
 
     def pending(self, members: Members) -> int:
-        return self.progress(members).pending
+        return sum(len(ids) for _, ids in self._pending_jobs(members))
 
     def add(self, count: int, members: Members) -> None:
         store = self._store
@@ -70,16 +71,16 @@ class BatchScaler(Scaler):
         if plan.queued:  # its nodes must come from the scheduler that has the head
             self._runner.poll(store)
         others = worker_jobs_of(store)
-        first_slot = self._first_free_slot(members, others)
-        self._require_fit(site, count if plan.queued else first_slot + count)
-        request = WorkerRequest(store.attempt_number, count, first_slot, self._seconds_left())
+        first_slot = first_free_slot(self._taken_slots(members, others), count)
+        if plan.queued:
+            self._require_fit(site, count)
+        else:
+            self._require_devices(first_slot + count)
+        seconds = self._seconds_left()
+        request = WorkerRequest(store.attempt_number, count, first_slot, seconds, self._group)
         job = WorkerJob(store, len(others) + 1, request)
         job.avoid = tuple(dict.fromkeys(node.name.partition("+")[0] for node in members.nodes))
-        files = {
-            job.attempt.addition.name: encode_json(request),
-            job.script.name: os.fsencode(self._runner.job_script(job, site)),
-            "joins": f"{request.attempt}\n".encode(),  # for the job script, which reads no JSON
-        }
+        files = job.files(self._runner.job_script(job, site))
         if not transfer.install(store.host, job.attempt.folder, files):
             raise ClusterError(f"another `scale` is changing {plan.name}", hint="call it again")
         try:
@@ -95,7 +96,7 @@ class BatchScaler(Scaler):
 
     def withdraw(self, count: int, members: Members) -> list[str]:
         unwanted: list[str] = []
-        for job, ids in reversed(pending_jobs(self._store, members)):
+        for job, ids in reversed(self._pending_jobs(members)):
             going = ids[len(ids) - min(count, len(ids)) :]
             count -= len(going)
             if not going or job.read_state().started:
@@ -117,8 +118,8 @@ class BatchScaler(Scaler):
         for job, _ in pending_jobs(self._store, members):
             with suppress(SchedulerError, OSError):
                 polled = self._runner.poll(job)
-                if polled.state == "queued":
-                    reason = reason or polled.reason
+                if polled.state == "queued" and not reason:
+                    reason = _why_it_waits(job, polled)
                 if polled.unschedulable or (polled.state == "ended" and job.allocation()):
                     message = f"their job: {polled.end_reason or polled.reason or 'it has ended'}"
                     job.set_outcome_if_unset(Outcome("failed", FAILURE_CODE, message=message))
@@ -147,6 +148,8 @@ class BatchScaler(Scaler):
     def node_ids(self) -> dict[str, str]:
         ids: dict[str, str] = {}
         for job in worker_jobs_of(self._store):
+            if not job.read_state().started:
+                continue
             ids.update(zip(job.node_names(), job.ids, strict=True))
         return ids
 
@@ -173,30 +176,50 @@ class BatchScaler(Scaler):
             return 0
         return max(60, int(ready.deadline - time.time()))
 
-    def _first_free_slot(self, members: Members, jobs: list[WorkerJob]) -> int:
-        """On this machine, a node's slot gives it its name and its GPUs."""
-        ids = [node.id for node in members.nodes]
-        for _, coming in pending_jobs(self._store, members):
+    def _pending_jobs(self, members: Members) -> list[tuple[WorkerJob, list[str]]]:
+        every = pending_jobs(self._store, members)
+        return [(job, ids) for job, ids in every if job.group == self._group]
+
+    def _taken_slots(self, members: Members, jobs: list[WorkerJob]) -> set[int]:
+        ids = [node.id for node in members.workers_of(self._group)]
+        for _, coming in self._pending_jobs(members):
             ids += coming
-        slots = []
+        slots = {0} if self._group == UNNAMED_GROUP else set()  # the head's
         for node_id in ids:
             number, _, rank = node_id.rpartition(".")
             first_slot = jobs[int(number) - 1].first_slot if number else 0
-            slots.append(first_slot + int(rank))
-        return max(slots) + 1
+            slots.add(first_slot + int(rank))
+        return slots
+
+    def _require_devices(self, slots: int) -> None:
+        """On this machine, nothing enforces a share of the CPUs or the memory."""
+        whole = self._store.plan.resources
+        asked = whole.of_group(self._group)
+        head_has_its_own = whole.head_job and self._group == UNNAMED_GROUP
+        needed = (slots - 1 if head_has_its_own else slots) * asked.gpus
+        if needed > len(asked.devices):
+            present = counted(len(asked.devices), f"{ACCELERATORS[asked.gpu_vendor].title} GPU")
+            whose = " for these nodes" if whole.groups or whole.head_job else ""
+            message = f"this machine has {present}{whose}, not {needed}"
+            raise RequestError(message, hint="fewer --nodes")
 
     def _require_fit(self, site: Site, nodes: int) -> None:
-        plan = self._store.plan
-        shape = plan.resources.shape
+        asked = self._store.plan.resources.of_group(self._group)
         options = Options(
             nodes=nodes,
-            cpus=shape.cpus,
-            gpus=shape.gpus,
-            # The first nodes of this machine have most of its memory, and nothing enforces shares.
-            memory=f"{shape.memory // MIB}M" if plan.queued else None,
-            partition=plan.resources.partition or None,
+            cpus=asked.cpus,
+            gpus=asked.gpus,
+            memory=f"{asked.memory // MIB}M",
+            partition=asked.partition or None,
         )
         try:
             self._runner.resolve_resources(Request(site, options, self._runner.caps), False)
         except RequestError as error:
             raise RequestError(error.message, detail=error.detail, hint="fewer --nodes") from None
+
+
+def _why_it_waits(job: WorkerJob, polled: JobState) -> str:
+    if not job.request.required:
+        return polled.reason
+    nodes = counted(job.request.nodes, "node")
+    return f"the group {job.group} is queued for {nodes} ({polled.reason or 'no reason given'})"

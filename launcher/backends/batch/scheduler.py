@@ -16,6 +16,7 @@ from launcher.config.plan import Plan, Resources
 from launcher.config.request import Request
 from launcher.errors import ConfigError, RequestError
 from launcher.hosts import CommandResult, Host
+from launcher.node.constants import UNNAMED_GROUP
 from launcher.sites import Site
 from launcher.state.folder_store import FolderStore
 
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class BatchJob:
-    """One job: a cluster's attempt, the nodes that `scale` adds, or the probe of `doctor`."""
+    """One job: a cluster's attempt, some nodes of a group, or the probe of `doctor`."""
 
     host: Host  # where the scheduler's commands are run; the paths below are on it too
     plan: Plan  # its `job_name` is unique to this job
@@ -38,6 +39,8 @@ class BatchJob:
     submission: Path  # a folder that keeps the submit command's answer
     variables: Path  # free for the caller's variables, if the scheduler passes on none
     after: Sequence[str] = ()  # the jobs that must have ended before this one starts
+    after_start: str = ""  # a job that must have started before this one does
+    group: str = UNNAMED_GROUP  # of its workers
     avoid: Sequence[str] = ()  # hosts that it should not be given, if there are others
 
     @classmethod
@@ -52,6 +55,7 @@ class BatchJob:
             runtime=store.runtime,
             submission=store.submission,
             variables=store.variables,
+            group=store.group,
             avoid=store.avoid,
         )
 

@@ -1,27 +1,32 @@
-"""The jobs that `scale` adds to a cluster, and what has become of their nodes."""
+"""A cluster's jobs besides its head's, and what has become of their nodes."""
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from launcher.backends.base import ScalingProgress
-from launcher.config.plan import Plan
+from launcher.config.plan import Plan, Resources
 from launcher.node.attempt import Attempt, Outcome
+from launcher.node.constants import UNNAMED_GROUP
 from launcher.state.folder_store import FolderStore
-from launcher.state.model import Members
+from launcher.state.model import AttemptState, Members
 from launcher.state.store import parse_json
+from launcher.util.files import encode_json
 
 
 class WorkerRequest(msgspec.Struct, frozen=True):
-    """What one call of `scale` asked for. It is stored as addition.json."""
+    """What `up`, `scale` or the autoscaler asked one job for. It is stored as addition.json."""
 
     attempt: int  # the attempt whose head its nodes join
     nodes: int
     first_slot: int = msgspec.field(name="first")
     time: int  # in seconds; 0 if there is no limit
+    group: str = UNNAMED_GROUP
+    required: bool = False  # whether the cluster waits for its nodes, and fails without them
 
 
 class WorkerJob(FolderStore):
@@ -30,28 +35,48 @@ class WorkerJob(FolderStore):
     def __init__(self, cluster: FolderStore, number: int, request: WorkerRequest) -> None:
         super().__init__(cluster.folder, cluster.host, cluster.plan)
         self._cache = cluster._cache
+        self.ended_worker_jobs = cluster.ended_worker_jobs
         self.number = number
+        self.group = request.group
         self.request = request
         self.first_slot = request.first_slot
-        folder = _folder_of(cluster, number)
-        self.attempt = Attempt(folder)
+        self.attempt = cluster.attempt.added(number)
+        folder = self.attempt.folder
         self.script = folder / "job.sh"
-        self.submission = folder / "submit"
+        self.submission = self.attempt.submission
         self.variables = folder / "submit.variables"
         self._allocation_file = folder / "allocation.json"
 
     @property
     def job_plan(self) -> Plan:
         plan = self.plan
-        resources = replace(
-            plan.resources, nodes=self.request.nodes, time=self.request.time or None
-        )
+        asked = plan.resources.of_group(self.group)
+        resources = replace(asked, nodes=self.request.nodes, time=self.request.time or None)
         return replace(plan, job_name=f"{plan.job_name}.a{self.number}", resources=resources)
 
     @property
     def ids(self) -> list[str]:
         """The `Node.id` of each of its nodes."""
         return [f"{self.number}.{rank}" for rank in range(self.request.nodes)]
+
+    def files(self, script: str) -> dict[str, bytes]:
+        """What its folder holds before it is submitted. The job's scripts read no JSON."""
+        files = {
+            self.attempt.addition.name: encode_json(self.request),
+            self.script.name: os.fsencode(script),
+            "joins": f"{self.request.attempt}\n".encode(),
+            "size.env": size_settings(self.job_plan.resources).encode(),
+        }
+        return files | {"required": b""} if self.request.required else files
+
+    def first_node_folders(self) -> list[Path]:
+        return [self.attempt.node(rank) for rank in range(self.request.nodes)]
+
+    def read_state(self) -> AttemptState:
+        state = self.ended_worker_jobs.get(self.number) or super().read_state()
+        if state.finished or (state.outcome and not state.started):
+            self.ended_worker_jobs[self.number] = state
+        return state
 
     def discard(self) -> None:
         # The folder stays, since later jobs are found by counting up.
@@ -80,7 +105,7 @@ class WorkerJob(FolderStore):
 
         folders = [Attempt(self.node_folder(node_id)) for node_id in missing]
         files = [file for each in folders for file in (each.outcome_file, each.folder / "name")]
-        contents = dict(zip(files, self.read_files(*files), strict=True))
+        contents = dict(zip(files, self.read_cached(*files), strict=True))
         coming = []
         failures = []
         for node_id, folder in zip(missing, folders, strict=True):
@@ -100,7 +125,7 @@ def worker_jobs_of(store: FolderStore) -> list[WorkerJob]:
     found: list[WorkerJob] = []
     while True:
         number = len(found) + 1
-        file = Attempt(_folder_of(store, number)).addition
+        file = store.attempt.added(number).addition
         request = parse_json(store.read_cached(file)[0], WorkerRequest)
         if not request:
             return found
@@ -109,23 +134,37 @@ def worker_jobs_of(store: FolderStore) -> list[WorkerJob]:
 
 def pending_jobs(store: FolderStore, members: Members) -> list[tuple[WorkerJob, list[str]]]:
     """This attempt's jobs that have nodes still to come, each with the ids of those."""
-    found = ((job, job.classify_missing(members)[0]) for job in _of_this_attempt(store))
+    found = ((job, job.classify_missing(members)[0]) for job in jobs_of_attempt(store))
     return [(job, ids) for job, ids in found if ids]
 
 
 def scaling_progress(store: FolderStore, members: Members) -> ScalingProgress:
     pending = 0
     failures: list[str] = []
-    for job in _of_this_attempt(store):
+    for job in jobs_of_attempt(store):
         coming, messages = job.classify_missing(members)
         pending += len(coming)
         failures += messages
     return ScalingProgress(pending, tuple(failures))
 
 
-def _of_this_attempt(store: FolderStore) -> list[WorkerJob]:
+def jobs_of_attempt(store: FolderStore) -> list[WorkerJob]:
     return [job for job in worker_jobs_of(store) if job.request.attempt == store.attempt_number]
 
 
-def _folder_of(cluster: FolderStore, number: int) -> Path:
-    return cluster.folder / "added" / str(number)
+def required_jobs(store: FolderStore) -> list[WorkerJob]:
+    """The jobs that this attempt's groups begin with. They follow from the plan alone."""
+    jobs = []
+    for number, group in store.group_jobs:
+        seconds = store.plan.resources.time or 0
+        nodes = len(group.ranks)
+        request = WorkerRequest(
+            store.attempt_number, nodes, group.first_slot, seconds, group.name, required=True
+        )
+        jobs.append(WorkerJob(store, number, request))
+    return jobs
+
+
+def size_settings(asked: Resources) -> str:
+    """Returns the shell variables that tell a job's nodes how large they are."""
+    return f"gpus={asked.gpus}\nmemory_kb={asked.memory // 1024}\n"

@@ -21,15 +21,14 @@ from launcher.backends.kuberay.scaler import ReplicaScaler
 from launcher.backends.kuberay.store import ConfigMapStore, stores_in
 from launcher.config.capabilities import Capabilities
 from launcher.config.options import PER_SITE_OPTIONS, POD_OPTIONS
-from launcher.config.plan import Mount, NodeShape, Plan, Resources
+from launcher.config.plan import Mount, Plan, Resources
 from launcher.config.request import Request
 from launcher.errors import AccessError, ConfigError, RequestError, TransientError
 from launcher.jobs.endpoint import Endpoint
-from launcher.node.constants import RAY_NEEDS
+from launcher.node.constants import UNNAMED_GROUP
 from launcher.state.model import Allocation
 from launcher.state.store import SiteRoot
 from launcher.util.retry import polling
-from launcher.util.units import show_size
 
 if TYPE_CHECKING:
     from launcher.diagnostics.checklist import NamedCheck
@@ -55,18 +54,14 @@ class KubeRayBackend(Backend[ConfigMapStore]):
         request.refuse_options("on Kubernetes", "account", "format")
         request.refuse_gpu_model("on Kubernetes", "a nodeSelector in --pod-patch")
         options = replace(request.options, gpus=request.options.gpu_count)
-        asked = replace(fit(dataclasses.replace(request, options=options)), account="")
-        head = NodeShape(
-            cpus=options.head_cpus or asked.cpus,
-            gpus=asked.gpus if options.head_gpus is None else options.head_gpus,
-            memory=options.head_memory_bytes or asked.memory,
-        )
-        if options.head_memory and head.memory < RAY_NEEDS:
-            raise RequestError(
-                f"Ray's head cannot start in {show_size(head.memory)}",
-                hint=f"--head-memory {show_size(RAY_NEEDS)} or more",
-            )
-        return asked if head == asked.shape else replace(asked, head=head)
+        return replace(fit(dataclasses.replace(request, options=options)), account="")
+
+    def fit_together(self, request: Request, asked: Resources) -> Resources:
+        for name, group in request.options.worker_groups.items():
+            if group.values.get("partition", asked.partition) != asked.partition:
+                message = f"the group {name} cannot have a queue of its own on Kubernetes"
+                raise RequestError(message, hint="--queue, for the whole cluster")
+        return asked
 
     def parse_mount(self, request: Request, text: str) -> Mount:
         source = rf"(?:pvc|secret|configmap):{manifests.OBJECT_NAME}"
@@ -154,8 +149,8 @@ class KubeRayBackend(Backend[ConfigMapStore]):
     def namespace_of(self, plan: Plan) -> str:
         return placement_of(plan).namespace
 
-    def scaler(self, store: ConfigMapStore) -> Scaler:
-        return ReplicaScaler(store)
+    def scaler(self, store: ConfigMapStore, group: str = UNNAMED_GROUP) -> Scaler:
+        return ReplicaScaler(store, group)
 
     def public_dashboard(self, store: ConfigMapStore) -> Endpoint | None:
         return working_route(store)

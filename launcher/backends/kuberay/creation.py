@@ -54,6 +54,7 @@ def validate(draft: Draft) -> None:
             raise ConfigError(f"{word!r} cannot name anything on Kubernetes")
     if options.route and not re.fullmatch(r"https://[^\s@]+", options.route):
         raise ConfigError("--route is not an address", hint="--route https://HOST/PATH")
+    _refuse_autoscaling_in(queue or "", draft.plan)
     image.planned_image(draft.source)
 
 
@@ -91,11 +92,12 @@ def create_store(draft: Draft, require_free_name: NameCheck) -> ConfigMapStore:
         image="unknown",
     )
     preflight.require_kuberay(api)
-    uses_shared_account = rights.require_rights(api)
+    uses_shared_account = rights.require_rights(api, draft.plan.resources.is_autoscaled)
     queue = draft.plan.resources.partition or preflight.default_queue(api)
     plan = _complete_plan(draft, placement, queue)
     inputs = _pod_inputs(draft, plan, workdir=[])
     queue = preflight.require_fit(api, plan, inputs, require_free_name)
+    _refuse_autoscaling_in(queue, plan)
     if queue != draft.plan.resources.partition:
         log.info("Using the namespace's default queue, %s", queue)
     if draft.storage.url:
@@ -130,6 +132,15 @@ def create_store(draft: Draft, require_free_name: NameCheck) -> ConfigMapStore:
         store.discard()
         raise
     return store
+
+
+def _refuse_autoscaling_in(queue: str, plan: Plan) -> None:
+    if queue and plan.resources.is_autoscaled:
+        raise RequestError(
+            f"a cluster in the Kueue queue {queue} cannot be autoscaled",
+            detail="Kueue would end all of its pods if their number changed",
+            hint="the --nodes that you need, with no --max-nodes and no max in --workers",
+        )
 
 
 def _may_be_root(settings: RunSettings | None) -> bool:

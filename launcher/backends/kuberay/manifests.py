@@ -16,7 +16,7 @@ import yaml
 
 from launcher.backends.kuberay.patching import apply_patch
 from launcher.backends.kuberay.placement import placement_of
-from launcher.config.plan import Mount, NodeGroup, NodeShape, Plan
+from launcher.config.plan import Mount, NodeGroup, Plan
 from launcher.config.platform import ACCELERATORS
 from launcher.node.pod_layout import HOME, INPUTS, PORTS
 from launcher.oci.activation import activation
@@ -116,20 +116,35 @@ def supports(plan: Plan, inputs: PodInputs) -> list[Object]:
     if inputs.uses_shared_account:
         return [token, *secrets]
     records = [prefix + suffix for suffix in RECORD_SUFFIXES]
-    return [*_head_account(_metadata(plan), records, [prefix]), token, *secrets]
+    rules = _head_rules(records, [prefix])
+    if plan.resources.is_autoscaled:
+        rules += _autoscaling_rules([plan.name])
+    return [*_head_account(_metadata(plan), rules), token, *secrets]
 
 
 def shared_account(namespace: str) -> list[Object]:
     """Returns an account for the heads of any cluster. It can do less than the `edit` role."""
-    return _head_account({"name": SHARED_ACCOUNT, "namespace": namespace}, [], [])
+    rules = [*_head_rules([], []), *_autoscaling_rules([])]
+    return _head_account({"name": SHARED_ACCOUNT, "namespace": namespace}, rules)
 
 
-def _head_account(metadata: Object, records: list[str], timers: list[str]) -> list[Object]:
+def _head_rules(records: list[str], timers: list[str]) -> list[Object]:
     """A head may write its cluster's state, and end the cluster by deleting the timer."""
-    rules = [
+    return [
         _rule("", "configmaps", records, ["get", "patch"]),
         _rule("batch", "jobs", timers, ["get", "patch", "delete"]),
     ]
+
+
+def _autoscaling_rules(clusters: list[str]) -> list[Object]:
+    """KubeRay would remove any pod at all, unless the head can name those that it means."""
+    return [
+        _rule("ray.io", "rayclusters", clusters, ["get", "patch"]),
+        _rule("", "pods", [], ["list"]),
+    ]
+
+
+def _head_account(metadata: Object, rules: list[Object]) -> list[Object]:
     rbac = {"apiVersion": f"{_RBAC}/v1", "metadata": metadata}
     role = {"apiGroup": _RBAC, "kind": "Role", "name": metadata["name"]}
     subjects = [{"kind": "ServiceAccount", "name": metadata["name"]}]
@@ -149,7 +164,7 @@ def ray_cluster(plan: Plan, inputs: PodInputs) -> Object:
     cluster["metadata"]["annotations"] = {"ray.io/overwrite-container-cmd": "true"}
     if asked.partition:
         cluster["metadata"]["labels"][QUEUE_LABEL] = asked.partition
-    head = _pod_template(plan, inputs, "head", asked.head_group.shape)
+    head = _pod_template(plan, inputs, "head", asked.head_group)
     cluster["spec"] = {
         "headGroupSpec": {"rayStartParams": {}, "template": head},
         "workerGroupSpecs": [_worker_group(plan, inputs, group) for group in asked.worker_groups],
@@ -175,11 +190,12 @@ def _worker_group(plan: Plan, inputs: PodInputs, group: NodeGroup) -> Object:
         "minReplicas": group.count,
         "maxReplicas": group.count,
         "rayStartParams": {},
-        "template": _pod_template(plan, inputs, "worker", group.shape),
+        "template": _pod_template(plan, inputs, "worker", group),
     }
 
 
-def _pod_template(plan: Plan, inputs: PodInputs, role: str, shape: NodeShape) -> Object:
+def _pod_template(plan: Plan, inputs: PodInputs, role: str, group: NodeGroup) -> Object:
+    shape = group.shape
     amounts = {"cpu": str(shape.cpus), "memory": f"{ceil_div(shape.memory, MIB)}Mi"}
     if shape.gpus:
         amounts[inputs.gpu_resource] = str(shape.gpus)
@@ -188,7 +204,7 @@ def _pod_template(plan: Plan, inputs: PodInputs, role: str, shape: NodeShape) ->
         "name": "ray",
         "image": placement_of(plan).image,
         "command": _command(inputs.image_settings, role),
-        "env": _variables(plan, shape),
+        "env": _variables(plan, group),
         "envFrom": [{"secretRef": {"name": name}} for name in inputs.user_secrets],
         "resources": {"requests": amounts, "limits": amounts},
         "securityContext": _RESTRICTED | (_ANY_USER if inputs.needs_user else {}),
@@ -225,16 +241,17 @@ def _command(settings: RunSettings, role: str) -> list[str]:
     return ["/bin/bash", "-c", script]
 
 
-def _variables(plan: Plan, shape: NodeShape) -> list[Object]:
+def _variables(plan: Plan, group: NodeGroup) -> list[Object]:
     variables: list[Object] = [
         {"name": "LAUNCHER_POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+        {"name": "LAUNCHER_GROUP", "value": group.name},
         # Use environment variables, because KubeRay before 1.5.1 has no `authOptions`.
         {"name": "RAY_AUTH_MODE", "value": "token" if plan.auth else "disabled"},
     ]
     if plan.auth:
         token = {"secretKeyRef": {"name": placement_of(plan).resource_prefix, "key": "token"}}
         variables.append({"name": "RAY_AUTH_TOKEN", "valueFrom": token})
-    if not shape.gpus:
+    if not group.shape.gpus:
         for accelerator in ACCELERATORS.values():
             for name, value in accelerator.hiding_variables:
                 variables.append({"name": name, "value": value})

@@ -18,13 +18,15 @@ _ALWAYS = {
 _FOR_OWN_ACCOUNT = ("serviceaccounts", "roles", "rolebindings")
 
 
-def require_rights(api: Api) -> bool:
+def require_rights(api: Api, autoscales: bool = False) -> bool:
     """Raises AccessError if RBAC forbids what `up` does.
 
     Returns whether the head must use the namespace's shared account.
     """
     missing = []
-    for kind, verbs in _ALWAYS.items():
+    # Nobody can give the head a right that they lack themselves.
+    needed = _ALWAYS | ({"rayclusters": (*_ALWAYS["rayclusters"], "patch")} if autoscales else {})
+    for kind, verbs in needed.items():
         denied = [verb for verb in verbs if not api.is_allowed(verb, kind)]
         if denied:
             missing.append(f"{kind}: {', '.join(denied)}")

@@ -9,19 +9,20 @@ from launcher.backends.kuberay.manifests import QUEUE_LABEL
 from launcher.backends.kuberay.store import ConfigMapStore
 from launcher.errors import ClusterError, RequestError
 from launcher.node.constants import DRAINED
+from launcher.node.pod_replicas import Replicas
 from launcher.state.model import Departure, Members
 
 
 class ReplicaScaler(Scaler):
-    def __init__(self, store: ConfigMapStore) -> None:
+    def __init__(self, store: ConfigMapStore, group: str) -> None:
+        self._group = group
         self._store = store
         self._left_before: tuple[Departure, ...] | None = None
 
     def pending(self, members: Members) -> int:
         if self._left_before is None:  # `scale` asks this first
             self._left_before = members.left
-        group = self._group()
-        return max(0, group.replicas - len(group.drained_pods(members)) - len(members.workers))
+        return self._replicas().coming(self._joined(members), replicas.drained_names(members))
 
     def require_scalable(self) -> None:
         queue = self._cluster()["metadata"]["labels"].get(QUEUE_LABEL)
@@ -33,16 +34,12 @@ class ReplicaScaler(Scaler):
             )
 
     def add(self, count: int, members: Members) -> None:
-        self._group().change(count)
+        replicas.change(self._store, self._replicas().patch(count))
 
     def withdraw(self, count: int, members: Members) -> list[str]:
-        group = self._group()
-        joined = {node.name for node in members.nodes}
-        joined.update(group.drained_pods(members))
-        not_joined = [pod for pod in group.pods() if pod not in joined]
-        # A replica that has no pod yet goes first, and needs no name.
-        without_pod = self.pending(members) - len(not_joined)
-        group.change(-count, delete=not_joined[: max(0, count - without_pod)])
+        drained = replicas.drained_names(members)
+        patch = self._replicas().withdrawal(count, self._joined(members), drained)
+        replicas.change(self._store, patch)
         return []
 
     def pending_reason(self, members: Members) -> str:
@@ -61,8 +58,11 @@ class ReplicaScaler(Scaler):
         names = {departure.name for departure in members.left if departure.id in ids}
         return names.isdisjoint(pod["metadata"]["name"] for pod in self._store.pods())
 
-    def _group(self) -> replicas.WorkerGroup:
-        return replicas.scaled_group(self._store, self._cluster())
+    def _joined(self, members: Members) -> list[str]:
+        return [node.name for node in members.workers_of(self._group)]
+
+    def _replicas(self) -> Replicas:
+        return replicas.replicas_of(self._store, self._cluster(), self._group)
 
     def _cluster(self) -> Object:
         cluster = self._store.ray_cluster()

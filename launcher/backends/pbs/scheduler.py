@@ -109,6 +109,8 @@ class Pbs(Scheduler):
         argv += ["-N", job.plan.job_name]
         if job.after:
             argv += ["-W", "depend=afterany:" + ":".join(job.after)]
+        if job.after_start:
+            argv += ["-W", f"depend=after:{job.after_start}"]
         result = job.submit_once(argv, without=HIDDEN_FROM_QSUB)
         if result.code and not re.search(_UNCLEAR_ANSWER, result.error_text):
             raise refusal(self, result)

@@ -78,6 +78,8 @@ class Slurm(Scheduler):
         argv.append(f"--output={literal_pattern(job.log)}")
         if job.after:
             argv.append("--dependency=afterany:" + ":".join(job.after))
+        if job.after_start:
+            argv.append(f"--dependency=after:{job.after_start}")
         if job.avoid:
             # A small partition may have no other hosts, and then a node shares one.
             hosts = [*own_directives.excluded_nodes(job.plan.resources), *job.avoid]

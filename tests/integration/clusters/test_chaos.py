@@ -59,6 +59,9 @@ def assert_ending_is_true(run):
 
     # Only a script itself is resumed. If one of its subshells was frozen too, the start is late.
     is_late_start = scenario.fault == "freeze" and "`start_timeout`" in ending["message"]
+    if run.may_be_fatal:
+        assert ending["cause"] == "failure", ending
+        return
     assert run.is_fatal or is_late_start, ending
     assert ending["cause"] == ("node-failure" if scenario.fault == "node down" else "failure"), (
         ending
@@ -85,3 +88,4 @@ def test_a_thousand_seeds_bring_every_fault_to_every_kind_of_site():
     counts = Counter((each.scheduler, each.fault, each.target) for each in scenarios)
     assert len(counts) == 2 * (3 * 5 + 5) + 2
     assert {(each.scheduler, each.over_ssh) for each in scenarios} == HOSTS.keys()
+    assert len({(each.shape, each.fault) for each in scenarios}) == 3 * 10

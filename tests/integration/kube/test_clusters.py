@@ -39,6 +39,20 @@ def test_pi_from_a_built_image_and_its_record_outlives_the_pods_until_down(opens
     assert (openshift.home / "pulled/size").read_text() == "1000000 two-pieces\n"
 
 
+def test_the_command_waits_for_a_group_and_fails_with_its_pod(openshift, name):
+    words = ["--head-cpus", 1, "--workers", "gpu:nodes=2,gpus=1,cpus=1,memory=3G", "--detach"]
+    script = "python jobs/gpu_tasks.py && sleep 600"
+    openshift.up(name, *words, "--", "sh", "-c", script)
+    eventually(lambda: '"groups": ["gpu", "gpu"]' in openshift.launcher("logs", name).stdout)
+    nodes = openshift.status(name)["nodes"]
+    assert [(node["id"], node["gpus"]) for node in nodes] == [("0", 0), ("1", 1), ("2", 1)]
+    openshift.bed.kubectl("delete", "pod", nodes[2]["name"], "--wait=false")
+    said = openshift.launcher("wait", name, code=125).stderr
+    assert f"failed while running on {nodes[2]['name']}" in said
+    openshift.launcher("down", name)
+    openshift.assert_clean()
+
+
 @pytest.mark.extended
 def test_a_long_output_arrives_whole_and_its_end_is_kept_with_the_code(openshift, name):
     script = 'head -c 3000000 /dev/urandom | tee "$LAUNCHER_OUTPUT_DIR/model" | base64'

@@ -22,7 +22,7 @@ def inject(run):
 
 def processes_of(run, target):
     """The ids, as this machine knows them, of one part of the run's own first attempt."""
-    rank = str(run.scenario.rank)
+    rank = str(run.rank)
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError, IndexError):
@@ -32,7 +32,7 @@ def processes_of(run, target):
                 is_target = "/src/ray/raylet" in " ".join(words) and marks.issubset(
                     os.fsdecode((process / "environ").read_bytes()).split("\0")
                 )
-            elif not any(word.endswith(f"/{run.name}/1/attempts/1") for word in words):
+            elif not any(word.endswith(f"/{run.name}/1/{run.job_folder}") for word in words):
                 continue
             elif target == "job script":
                 is_target = words[1].endswith("/job.sh")
@@ -91,7 +91,12 @@ def _down(run):
 
 def _scale(run):
     nodes = 1 + (run.scenario.nodes + run.scenario.seed % 2) % 3
-    done = run.user.launcher("scale", run.name, "--nodes", nodes, code=None)
+    words = ["--nodes", nodes]
+    if run.scenario.shape == "group":
+        words = ["--workers", "other", "--nodes", nodes - 1]
+    elif run.scenario.shape == "autoscaled":  # the autoscaler undoes it, so it cannot be awaited
+        words = ["--workers", "other", "--nodes", nodes - 1, "--detach"]
+    done = run.user.launcher("scale", run.name, *words, code=None)
     assert "Traceback" not in done.stderr, done.stderr
     assert run.scenario.races or not done.returncode, done.stderr
     return False
@@ -110,6 +115,11 @@ def _mark_node_down(run):
     run.rack.mark_down(run.victim)
     state = run.rack.run("squeue", "-hj", job, "--states=all", "--format=%T").stdout.strip()
     run.hit = state in ("NODE_FAIL", "COMPLETING")
+    if run.is_in_further_job:  # which may or may not have had the node yet
+        time.sleep(run.scenario.seconds)
+        run.rack.resume(run.victim)
+        run.may_be_fatal = run.scenario.shape == "group"
+        return False
     if run.hit and not run.scenario.restarts:
         run.undo.callback(run.rack.resume, run.victim)
     else:  # the job, or its restart, may need the node

@@ -8,6 +8,7 @@ import uuid
 from contextlib import ExitStack, suppress
 
 from helpers import eventually
+from stubbed import StubDemand
 
 from chaos import faults
 from chaos.scenario import MOMENTS
@@ -34,10 +35,15 @@ class Run:
         self.name = f"c{scenario.seed}-{uuid.uuid4().hex[:6]}"
         self.root = "/scratch/nfs/chaos" if scenario.on_nfs else "/scratch/alice/chaos"
         self.folder = rack.outside(f"{self.root}/clusters/{self.name}/1")
+        # A victim that is not in the head's job is in the first further one.
+        self.is_in_further_job = scenario.shape != "plain" and scenario.rank > 0
+        self.job_folder = "added/1" if self.is_in_further_job else "attempts/1"
+        self.rank = scenario.rank - self.is_in_further_job
         self.victim = rack.node_names(3)[scenario.rank]
         self.flag = rack.work / f"{self.name}.flag"
         self.undo = ExitStack()
         self.hit = True  # unless the fault's target was not there
+        self.may_be_fatal = False  # for a fault whose effect cannot be told at once
         self.client = None
 
     def play(self):
@@ -45,13 +51,15 @@ class Run:
         scenario = self.scenario
         with self.undo:
             self._start()
-            self._await_file(MOMENTS[scenario.moment].format(rank=scenario.rank))
+            self._await_moment()
             time.sleep(scenario.delay)
             outcome = self.folder / "attempts/1/outcome"
             self.had_exited = outcome.exists() and outcome.read_text().startswith("exited")
             if scenario.races:
                 self._let_command_end()
             self.is_fatal = faults.inject(self)
+            if scenario.shape == "autoscaled" and self.is_in_further_job and scenario.target:
+                self.is_fatal = False  # the cluster goes on without a node that was added
             if not self.is_fatal:  # otherwise launcher must notice, or the run hangs
                 self._let_command_end()
             self._await_release()
@@ -95,9 +103,35 @@ class Run:
             self.client.process.communicate()
         for folder in self.folder.parent.parent.glob(f"{self.name}*"):
             shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(self.rack.work / f"{self.name}.ray", ignore_errors=True)
         for entry in self.user.folder.glob("xdg/state/launcher/bookmarks/*.json"):
             if self.name in entry.read_text():
                 entry.unlink()
+
+    def _await_moment(self):
+        scenario = self.scenario
+        self._await_file(MOMENTS[scenario.moment].format(job=self.job_folder, rank=self.rank))
+        if scenario.shape == "autoscaled" and scenario.moment == "running":
+            self._await_file("added/1")
+            if scenario.target or scenario.seed % 2:  # otherwise its nodes are still on their way
+                members = self.folder / "attempts/1/members.json"
+                self._await_file(members)
+                eventually(lambda: len(json.loads(members.read_text())["nodes"]) == scenario.nodes)
+
+    def _shape_words(self):
+        """The flags for the nodes besides the head, and what --nodes is then."""
+        scenario = self.scenario
+        if scenario.shape == "plain":
+            return [], scenario.nodes
+        others = scenario.nodes - 1
+        # Each job gets hosts of its own, so that the victim's is known.
+        words = ["--directive=--exclusive"] if scenario.scheduler == "slurm" else []
+        if scenario.shape == "group":
+            return [*words, "--workers", f"other:nodes={others},cpus=2,memory=4G"], 1
+        demand = StubDemand(self.rack, self.name)
+        demand.request(*others * [{"rare": 1}])
+        group = f"other:max={others},cpus=2,memory=4G,resource.rare=1"
+        return [*words, "--workers", group, *demand.words], 1
 
     def _start(self):
         scenario, rack = self.scenario, self.rack
@@ -113,10 +147,11 @@ class Run:
         if scenario.moment == "stopping":
             self._let_command_end()
         words = ["--artifact", rack.stub, "--workdir", f"site:{rack.work}"]
-        words += ["--max-restarts", scenario.restarts]
+        shape_words, nodes = self._shape_words()
+        words += ["--max-restarts", scenario.restarts, *shape_words]
         words += ["--", "sh", "-c", COMMAND, self.name, scenario.exit_code]
         site = self.user.profile(PROFILE.format(root=self.root))
-        up = self.user.up_words(self.name, *words, site=site, nodes=scenario.nodes)
+        up = self.user.up_words(self.name, *words, site=site, nodes=nodes)
         self.client = self.user.start(*up, env=env)
 
     def _await_file(self, name):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 MOMENTS = {
     "submitted": "allocations/1.submit",
     "started": "attempts/1/started",
-    "staging": "attempts/1/nodes/{rank}/log",
+    "staging": "{job}/nodes/{rank}/log",
     "starting": "attempts/1/head.json",
     "running": "attempts/1/ready.json",
     "stopping": "attempts/1/outcome",
@@ -21,6 +21,7 @@ TARGETS = {
     "raylet": "running",
 }
 OTHER_FAULTS = ["cancel", "down", "scale", "slow scheduler", "failing scheduler"]
+SHAPES = ["plain", "group", "autoscaled"]
 SLURM_FAULTS = ["suspend", "node down"]
 
 
@@ -40,6 +41,7 @@ class Scenario:
     delay: float  # seconds from the moment to the fault
     seconds: float  # how long a passing fault lasts
     races: bool  # whether the command may end while the fault takes effect
+    shape: str  # how the nodes but the head come: in its job, as a group, or by autoscaling
 
 
 def draw(seed):
@@ -71,4 +73,5 @@ def draw(seed):
         # A suspension may outlast `lost_timeout`. Any other silence of that length is a loss.
         seconds=round(dice.uniform(0.5, 16 if fault == "suspend" else 4), 1),
         races=moment == "stopping" or dice.random() < 0.25,
+        shape=dice.choice(SHAPES) if nodes > 1 else "plain",
     )

@@ -17,6 +17,7 @@ OWNER = f"{USER}@{SUBMIT_HOST}"
 class Server:
     def __init__(self, kill_delay):
         self.kill_delay, self.numbers, self.jobs = kill_delay, itertools.count(), {}
+        self.have_started = set()
         self.settings = {"history": False, "answering": True}
 
     def configure(self, changes):
@@ -28,9 +29,14 @@ class Server:
     def schedule(self):
         live = {job.id for job in self.jobs.values() if job.state != "F"}
         for job in list(self.jobs.values()):
-            after = job.attributes.get("depend", "").split(":")[1:]
-            if job.state == "H" and after and not live & set(after):
+            kind, *after = job.attributes.get("depend", "").split(":")
+            if job.state == "H" and kind == "afterany" and not live & set(after):
                 job.enter("Q", 10, Hold_Types="n")
+            elif job.state == "H" and kind == "after":
+                if after[0] in self.have_started:
+                    job.enter("Q", 10, Hold_Types="n")
+                elif after[0] not in live:  # PBS deletes a job whose dependency cannot be met
+                    job.finish(91, "terminated")
             if job.state == "F" and not self.settings["history"]:
                 del self.jobs[job.id]
             elif job.state == "Q" and self.settings["answering"]:
@@ -39,6 +45,7 @@ class Server:
                 )
                 if hosts:
                     job.start(hosts, self.schedule)
+                    self.have_started.add(job.id)
                 else:
                     verdict = "Not Running" if resources.place(job, [])[0] else "Can Never Run"
                     job.attributes["comment"] = f"{verdict}: {reason}"

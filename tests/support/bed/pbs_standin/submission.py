@@ -63,7 +63,7 @@ def submission(words):
     for option, value in (*directives(script), *options):
         if option == "-h":
             attributes["Hold_Types"] = "u"
-        elif option == "-W" and value.startswith("depend=afterany:"):
+        elif option == "-W" and value.startswith(("depend=afterany:", "depend=after:")):
             attributes.update(Hold_Types="s", depend=value.removeprefix("depend="))
         elif option == "-l":
             asked.update(item.partition("=")[::2] for item in value.split(","))

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -11,7 +12,7 @@ PROGRAMS = Path(__file__).parents[1] / "core/src/ray"  # where Ray has its own
 
 
 class Node:
-    gcs_address, node_id = "127.0.0.1:1", "00"
+    gcs_address, node_id = "127.0.0.1:1", os.urandom(8).hex()
 
     def get_logs_dir_path(self):
         return Path(flags["--temp-dir"], "session_latest/logs")
@@ -27,6 +28,10 @@ class Node:
             daemon = subprocess.Popen([PROGRAMS / name / name, "3600"], executable=program)
             program.with_suffix(".pid").write_text(str(daemon.pid))
             (self.get_logs_dir_path() / f"{name}.out").write_text("Raylet of id 00 started\n")
+        if "RAY_STUB_STATE" in os.environ:  # a shared folder, which stands in for the GCS
+            draft = Path(os.environ["RAY_STUB_STATE"], self.node_id)
+            draft.write_text(json.dumps(flags))
+            draft.rename(draft.with_suffix(".node"))
 
 
 def start(words, *_, **__):

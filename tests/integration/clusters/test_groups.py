@@ -1,0 +1,176 @@
+"""A head of its own, named groups of workers, and autoscaling, on batch sites."""
+
+import json
+
+import pytest
+from helpers import TESTS, eventually
+from places import also_local
+from stubbed import StubDemand
+
+from launcher.build import builder
+from launcher.build.lock.locking import checked_lock
+from launcher.build.spec.finding import Search
+
+SMALL = "cpus=2,memory=4G"
+AWAIT_FILE = 'echo "begun $LAUNCHER_ATTEMPT"; until [ -e "$0" ]; do sleep 0.1; done'
+RAYLET = "/lib/python3.10/site-packages/ray/core/src/ray/raylet"
+NOT_FROM_NODES = """[ "${HOSTNAME%%.*}" = login ] && { real "$@"; exit; }
+echo "${0##*/}: error: Access/permission denied" >&2; exit 1"""
+
+
+def own_hosts(place):
+    return place.profile('[pbs]\nplace = "scatter:excl"\n[slurm]\ndirectives = ["--exclusive"]')
+
+
+def groups_of(place, name):
+    return [node["group"] for node in place.status(name)["nodes"]]
+
+
+def await_event(place, name, text):
+    return eventually(lambda: next((e for e in place.status(name)["events"] if text in e), None))
+
+
+def set_partition(slurm, partition, state):
+    slurm.as_root("login", "scontrol", "update", f"PartitionName={partition}", f"State={state}")
+
+
+def test_the_head_has_no_gpu_and_gpu_tasks_run_on_the_groups_nodes(slurm, name):
+    words = ["--site", "delftblue", "--name", name, "--format", "pack", "--cpus", 2]
+    done = slurm.launcher(
+        "up", *words, "--workers", "gpu:nodes=2,gpus=1", "--", "python", "jobs/gpu_tasks.py"
+    )
+    assert json.loads(done.stdout) == {"groups": ["gpu", "gpu"], "nodes": 2, "devices": [1, 1]}
+    assert "2 GPUs" in done.stderr.partition("is ready on")[2]
+    status = slurm.status(name)
+    assert [(n["group"], n["gpus"]) for n in status["nodes"]] == [("head", 0), *2 * [("gpu", 1)]]
+    assert slurm.accounting(status["job"])["Partition"] == "compute"
+    assert slurm.accounting(int(status["job"]) + 1)["Partition"] == "gpu-a100"
+    slurm.assert_clean()
+
+
+@also_local
+@pytest.mark.stub_ray
+def test_a_lost_node_of_a_group_restarts_every_group_and_then_fails_the_command(place, name):
+    words = ["--head-cpus", 1, "--head-memory", "3G", "--workers", f"other:{SMALL}"]
+    words += ["--max-restarts", 1, "--detach", "--", "sh", "-c", AWAIT_FILE, "never"]
+    site = own_hosts(place) if place.site != "local" else None
+    place.up(name, *words, site=site, nodes=2)
+    for attempt in (1, 2):
+        eventually(lambda: f"begun {attempt}" in place.launcher("logs", name).stdout)  # noqa: B023
+        nodes = place.status(name)["nodes"]
+        assert [node["group"] for node in nodes] == ["head", "workers", "other"]
+        victim = nodes[3 - attempt]
+        place.kill(victim, victim["prefix"] + RAYLET)
+    said = place.launcher("wait", name, code=125).stderr
+    assert f"{name} failed while running on {victim['name']}" in said
+    assert "Ray's raylet ended with signal 9" in said
+    assert "launcher/group=workers" in place.launcher("logs", name, "--node", victim["name"]).stdout
+    eventually(lambda: not place.nodes_held(name))
+    place.assert_clean()
+
+
+@pytest.mark.stub_ray
+def test_a_wait_for_a_group_is_said_and_outlasts_the_start_timeout(slurm, name):
+    site = slurm.profile('start_timeout = "8s"')
+    set_partition(slurm, "gpu-a100", "DOWN")
+    try:
+        slurm.up(name, "--workers", f"gpu:gpus=1,{SMALL}", "--detach", site=site)
+        reason = eventually(lambda: "Down" in (r := slurm.status(name)["reason"]) and r)
+        assert reason == "it holds n1, and the group gpu is queued for 1 node (PartitionDown)"
+        slurm.run("sleep", 9)
+        assert slurm.status(name)["state"] == "starting"
+    finally:
+        set_partition(slurm, "gpu-a100", "UP")
+    slurm.await_state(name, "running")
+    done = slurm.launcher("scale", name, "--workers", "gpu", "--nodes", 0)
+    assert f"{name} has 0 gpu nodes" in done.stderr
+    assert (groups_of(slurm, name), slurm.nodes_held(name)) == (["head"], 1)
+    slurm.launcher("scale", name, "--workers", "gpu", "--nodes", 1)
+    assert [node["gpus"] for node in slurm.status(name)["nodes"]] == [0, 1]
+    done = slurm.launcher("scale", name, "--workers", "gup", "--nodes", 1, code=125)
+    assert "try: gpu" in done.stderr
+
+
+@pytest.mark.stub_ray
+def test_a_group_that_is_refused_or_cannot_stage_leaves_no_job(slurm, name):
+    site = slurm.profile("[partitions.missing]\nautomatic = false")
+    done = slurm.up(name, "--workers", "odd:partition=missing", site=site, code=125)
+    assert "the group odd: Slurm refused the job" in done.stderr
+    assert not slurm.nodes_held(name)
+
+    broken = slurm.on_node(1, "ramdisk=; mktemp() { return 1; }")
+    done = slurm.up(name, "--workers", f"odd:nodes=2,{SMALL}", env=broken, code=125)
+    assert f"{name} failed while staging on n" in done.stderr
+    assert "no folder on this node" in done.stderr
+    eventually(lambda: not slurm.nodes_held(name))
+    slurm.assert_clean()
+
+
+@pytest.mark.extended
+@pytest.mark.stub_ray
+def test_with_no_client_the_head_notices_that_its_groups_job_was_cancelled(slurm, name):
+    set_partition(slurm, "gpu-a100", "DOWN")
+    try:
+        slurm.up(name, "--workers", f"gpu:gpus=1,{SMALL}", "--detach")
+        slurm.run("scancel", "--partition=gpu-a100")
+        eventually(lambda: not slurm.nodes_held(name))
+    finally:
+        set_partition(slurm, "gpu-a100", "UP")
+    assert slurm.status(name)["ending"]["message"].startswith("the group gpu did not come")
+
+
+@pytest.mark.stub_ray
+def test_queued_nodes_count_as_coming_and_are_withdrawn_when_the_demand_goes(slurm, name):
+    demand = StubDemand(slurm, name)
+    demand.request({"GPU": 1}, {"GPU": 1}, {"GPU": 8})
+    set_partition(slurm, "gpu-a100", "DOWN")
+    try:
+        words = ["--workers", f"gpu:max=3,gpus=1,{SMALL}", "--time", "1h", *demand.words]
+        slurm.up(name, *words, env={"SBATCH_PARTITION": "compute"})
+        await_event(slurm, name, "can meet the demand for {GPU: 8}")
+        await_event(slurm, name, "asked for 2 nodes of the group gpu")
+        queued = slurm.run("squeue", "-h", "--states=PENDING", "-o", "%D %P %l").stdout
+        assert queued.split() in (["2", "gpu-a100", "1:00:00"], ["2", "gpu-a100", "59:00"])
+        assert slurm.status(name)["pending"] == 2
+        demand.request()
+        eventually(lambda: slurm.nodes_held(name) == 1)
+    finally:
+        set_partition(slurm, "gpu-a100", "UP")
+    await_event(slurm, name, "withdrew the request for 2 nodes")
+    status = slurm.status(name)
+    assert (status["pending"], len(status["events"])) == (0, 3)
+
+
+@pytest.mark.stub_ray
+def test_where_nodes_may_not_submit_groups_start_and_status_and_doctor_say_so(place, name):
+    demand = StubDemand(place, name)
+    demand.request({"rare": 1})
+    groups = ["--workers", f"fixed:{SMALL}", "--workers", f"more:max=1,{SMALL},resource.rare=1"]
+    with place.wrapping_all(["sbatch", "qsub"], NOT_FROM_NODES) as env:
+        place.up(name, *groups, *demand.words, env=env)
+        event = await_event(place, name, "cannot add 1 node of the group more")
+        assert "tries again in 30 s" in event
+        assert "Access/permission denied" in event
+        assert groups_of(place, name) == ["head", "fixed"]
+        place.launcher("down", name)
+        words = ["--site", place.site, "--deep", "--nodes", 1, "--json"]
+        checks = json.loads(place.launcher("doctor", *words, env=env).stdout)
+    (check,) = (each for each in checks if each["name"] == "submit")
+    assert check["state"] == "warning"
+    assert "may not submit jobs" in check["seen"]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("library", ["data", "tune"])
+def test_a_library_drives_a_detached_cluster_from_no_gpus_and_back(slurm, name, downloads, library):
+    spec = Search().find(TESTS / "envs/data-tune").spec
+    artifact = builder.build(spec, checked_lock(spec), downloads)
+    file = artifact.copy_to(slurm.work / artifact.path.name, downloads).path
+    words = ["--artifact", f"site:{file}", "--workers", f"gpu:nodes=0,max=2,gpus=1,{SMALL}"]
+    slurm.up(name, *words, "--scale-down-after", "10s", "--memory", "6G", "--detach")
+    slurm.await_state(name, "running")
+    done = slurm.launcher("exec", name, "--", "python", "jobs/gpu_libraries.py", library)
+    assert json.loads(done.stdout.splitlines()[-1]) == {"is_right": True, "nodes": 2}
+    eventually(lambda: slurm.nodes_held(name) == 1)
+    asked = [event for event in slurm.status(name)["events"] if "asked for" in event]
+    assert sum(int(event.split()[3]) for event in asked) == 2
