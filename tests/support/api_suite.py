@@ -122,7 +122,9 @@ def test_it_shows_itself_as_a_table(owner):
 
 
 def test_it_grows_to_three_nodes_and_back_while_tasks_run_and_none_is_lost(owner, driver_python):
-    owner("gate = Gate.remote()\ntasks = [work.remote(n, gate) for n in range(5)]\n0")
+    # The autoscaled group has no licence, so these tasks do not make it grow.
+    owner("gate = Gate.remote()\nlicensed = work.options(resources={'licence': 1})\n0")
+    owner("tasks = [licensed.remote(n, gate) for n in range(5)]\n0")
     with Session(owner.place, driver_python) as second:
         names = second(f"again = launcher.get({NAME!r})\n[n.name for n in again.scale(3).nodes]")
         assert len(set(names)) == 3
@@ -154,7 +156,9 @@ def test_a_group_grows_from_nothing_for_its_tasks_and_shrinks_once_they_and_thei
     unmet = "no group of this cluster can meet the demand for {CPU: 1, GPU: 9}"
     eventually(lambda: unmet in owner("cluster.status().events"))
 
-    make = "ray.remote(lambda: bytes(1 << 20)).options(max_retries=0, resources={'rare': 1})"
+    # On the job's first host, which could not be given back before the other in any case.
+    first = {"rare": 1, f"node:{owner('cluster.nodes()[1].address')}": 0.01}
+    make = f"ray.remote(lambda: bytes(1 << 20)).options(max_retries=0, resources={first})"
     owner(f"kept = {make}.remote()\ngate.unlock.remote()\n0")
     assert owner("ray.get(tasks)") == [0, 1, 2]
     eventually(lambda: groups() == ["head", "extra"])

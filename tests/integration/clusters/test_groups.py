@@ -14,8 +14,11 @@ from launcher.build.spec.finding import Search
 SMALL = "cpus=2,memory=4G"
 AWAIT_FILE = 'echo "begun $LAUNCHER_ATTEMPT"; until [ -e "$0" ]; do sleep 0.1; done'
 RAYLET = "/lib/python3.10/site-packages/ray/core/src/ray/raylet"
-NOT_FROM_NODES = """[ "${HOSTNAME%%.*}" = login ] && { real "$@"; exit; }
-echo "${0##*/}: error: Access/permission denied" >&2; exit 1"""
+# `real` would leave the wrapper out of the PATH that sbatch passes on.
+NOT_FROM_NODES = """[ "${HOSTNAME%%.*}" = login ] || { echo "Access/permission denied" >&2; exit 1; }
+[[ $0 != */sbatch ]] || exec /usr/bin/sbatch "$@"
+real "$@"
+"""
 
 
 def own_hosts(place):
@@ -35,7 +38,18 @@ def set_partition(slurm, partition, state):
 
 
 def test_the_head_has_no_gpu_and_gpu_tasks_run_on_the_groups_nodes(slurm, name):
-    words = ["--site", "delftblue", "--name", name, "--format", "pack", "--cpus", 2]
+    words = [
+        "--site",
+        "delftblue",
+        "--name",
+        name,
+        "--env",
+        "ray-cpu",
+        "--format",
+        "pack",
+        "--cpus",
+        2,
+    ]
     done = slurm.launcher(
         "up", *words, "--workers", "gpu:nodes=2,gpus=1", "--", "python", "jobs/gpu_tasks.py"
     )

@@ -60,6 +60,7 @@ def test_setup_prints_an_account_that_can_do_less_than_an_editor(cli):
     printed = cli("setup", "--site", "openshift", "--namespace", "team").stdout
     account, role, binding = yaml.safe_load_all(printed)
     assert account["metadata"] == {"name": "launcher-head", "namespace": "team"}
-    assert [rule["resources"] for rule in role["rules"]] == [["configmaps"], ["jobs"]]
+    kinds = [kind for rule in role["rules"] for kind in rule["resources"]]
+    assert kinds == ["configmaps", "jobs", "rayclusters", "pods"]
     assert binding["subjects"][0]["name"] == "launcher-head"
     assert "slurm needs no setup" in cli("setup", "--site", "slurm", code=125).stderr

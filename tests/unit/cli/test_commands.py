@@ -72,6 +72,7 @@ def test_the_help_is_grouped_by_topic_and_ends_in_examples(cli):
         "Site",
         "Environment",
         "Resources",
+        "Head, groups and autoscaling",
         "Slurm and PBS",
         "Lifetime",
         "Files and variables",
