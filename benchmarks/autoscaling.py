@@ -1,12 +1,14 @@
 """Counts the node-seconds of fixed and autoscaled clusters on three-node Slurm. It needs root.
 
-The workload keeps three nodes busy, and then one. Its tasks sleep, so the clusters run side by side.
+The workload keeps three nodes busy, and then one. Its tasks sleep, so the clusters run at once.
 """
 
 import argparse
 import json
 import shutil
-from datetime import datetime
+import threading
+import time
+from collections import Counter
 from pathlib import Path
 
 from bed import helpers, print_table, slurm_bed, spread
@@ -19,19 +21,22 @@ WAYS = {
 }
 
 
-def node_seconds(bed, name):
-    """From Slurm's own records. A job that was made smaller has one for each of its sizes."""
-    total = 0
-    for line in (bed.folder / "state/log/jobs.txt").read_text().splitlines():
-        job = dict(field.split("=", 1) for field in line.split() if "=" in field)
-        if job["Name"].startswith(f"{name}."):
-            start, end = (datetime.fromisoformat(job[key]) for key in ("StartTime", "EndTime"))
-            total += int(job["NodeCnt"]) * (end - start).total_seconds()
-    return total
+def count_node_seconds(bed, used, is_done):
+    """Asks Slurm every second. Its records have only the last size of a job that has shrunk."""
+    last = time.monotonic()
+    while not is_done.wait(1):
+        jobs = bed.run("squeue", "-h", "--states=RUNNING,COMPLETING", "-o", "%j %D").stdout
+        now = time.monotonic()
+        for name, nodes in map(str.split, jobs.splitlines()):
+            used[name.partition(".")[0]] += int(nodes) * (now - last)
+        last = now
 
 
 def compare(bed, wide, narrow):
     command = ["--detach", "--", "python", "bench/phases.py", wide, narrow]
+    used, is_done = Counter(), threading.Event()
+    counter = threading.Thread(target=count_node_seconds, args=(bed, used, is_done), daemon=True)
+    counter.start()
     for name, words in WAYS.items():
         bed.launcher("up", "--site", bed.site, "--name", name, *SIZE, *words, *command)
         bed.await_output(name, "begun")  # so that the starts do not compete for the cores
@@ -40,8 +45,9 @@ def compare(bed, wide, narrow):
         while bed.nodes_held(name):
             bed.run("sleep", 5)
         seconds = float(bed.launcher("wait", name).stdout.split()[-1])
-        used = node_seconds(bed, name)
-        rows.append((name, f"{used:.0f}", f"{used / node_seconds(bed, 'fixed'):.2f}", seconds))
+        rows.append((name, f"{used[name]:.0f}", f"{used[name] / used['fixed']:.2f}", seconds))
+    is_done.set()
+    counter.join()
     print_table(("cluster", "node-seconds", "against fixed", "the command, seconds"), rows)
 
 
@@ -68,7 +74,8 @@ def main():
     with slurm_bed() as bed:
         shutil.copytree(Path(__file__).parent / "jobs", bed.work / "bench")
         helpers.give_to_user(bed.work)
-        reaction(bed, given.rounds)
+        if given.rounds:
+            reaction(bed, given.rounds)
         compare(bed, given.wide, given.narrow)
 
 

@@ -15,7 +15,7 @@ SMALL = "cpus=2,memory=4G"
 AWAIT_FILE = 'echo "begun $LAUNCHER_ATTEMPT"; until [ -e "$0" ]; do sleep 0.1; done'
 RAYLET = "/lib/python3.10/site-packages/ray/core/src/ray/raylet"
 # `real` would leave the wrapper out of the PATH that sbatch passes on.
-NOT_FROM_NODES = """[ "${HOSTNAME%%.*}" = login ] || { echo "Access/permission denied" >&2; exit 1; }
+NOT_FROM_NODES = """[ "${HOSTNAME%%.*}" = login ] || { echo Access/permission denied >&2; exit 1; }
 [[ $0 != */sbatch ]] || exec /usr/bin/sbatch "$@"
 real "$@"
 """
