@@ -97,7 +97,7 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
     if found.nodes:
         click.echo()
         rows = [_node_row(node) for node in found.nodes]
-        heading = ("NODE", "GROUP", "ADDRESS", "CPUS", "GPUS", "HEAP", "OBJECTS", "STAGED AT")
+        heading = ("NODE", "ADDRESS", "CPUS", "GPUS", "HEAP", "OBJECTS", "GROUP", "STAGED AT")
         print_table(rows, heading)
     if found.events:
         click.echo("\n" + "\n".join(found.events))
@@ -260,12 +260,12 @@ def _node_row(node: launcher.Node) -> tuple[object, ...]:
     draining = f"  (draining: it holds {node.holds or 'tasks'})" if node.draining else ""
     return (
         node.name,
-        node.group or "-",
         node.address,
         node.cpus,
         node.gpus,
         show_size(node.heap),
         show_size(node.object_store),
+        node.group or "-",
         node.prefix + draining,
     )
 
