@@ -151,6 +151,8 @@ def test_a_group_grows_from_nothing_for_its_tasks_and_shrinks_once_they_and_thei
     owner("tasks = [rare.remote(number, gate) for number in range(3)]\n0")
     owner("hopeless = work.options(num_gpus=9).remote(0, gate)\n0")
     eventually(lambda: len(set(owner("ray.get(gate.arrivals.remote())"))) == 2)
+    # A node takes tasks a moment before it has told the head that it is up.
+    eventually(lambda: groups() == ["head", "extra", "extra"])
     labels = "sorted(node['Labels']['launcher/group'] for node in ray.nodes() if node['Alive'])"
     assert owner(labels) == ["extra", "extra", "head"]
     unmet = "no group of this cluster can meet the demand for {CPU: 1, GPU: 9}"
