@@ -10,8 +10,8 @@ from typing import Any
 from launcher.errors import ConfigError, suggest
 from launcher.node.constants import HEAD_GROUP, UNNAMED_GROUP
 
-MOST_GROUPS = 16  # Kueue takes 18 sets of pods, and the head and the unnamed workers are two
-_MOST_NODES = 10_000
+_MOST_GROUPS = 16  # Kueue takes 18 sets of pods, and the head and the unnamed workers are two
+MOST_NODES = 10_000
 _KEYS = ("nodes", "max", "size", "cpus", "gpus", "memory", "partition")
 _EXAMPLE = "--workers gpu:nodes=0,max=4,gpus=1"
 
@@ -31,8 +31,8 @@ def parse_groups(given: Iterable[str] | Mapping[str, Mapping[str, Any]]) -> dict
         pairs = [(name, list(_flattened(table))) for name, table in given.items()]
     else:
         pairs = [_split(text) for text in given]
-    if len(pairs) > MOST_GROUPS:
-        raise ConfigError(f"a cluster can have {MOST_GROUPS} groups of workers, not {len(pairs)}")
+    if len(pairs) > _MOST_GROUPS:
+        raise ConfigError(f"a cluster can have {_MOST_GROUPS} groups of workers, not {len(pairs)}")
     groups = {}
     for name, settings in pairs:
         _check_name(name)
@@ -95,7 +95,7 @@ def _group(name: str, settings: list[tuple[str, str]]) -> GroupOptions:
 
 
 def _count(name: str, key: str, text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,5}", text) or int(text) > _MOST_NODES:
-        limits = f"a whole number up to {_MOST_NODES:,}"
+    if not re.fullmatch(r"[0-9]{1,5}", text) or int(text) > MOST_NODES:
+        limits = f"a whole number up to {MOST_NODES:,}"
         raise ConfigError(f"{key} of the group {name} must be {limits}, not {text!r:.20}")
     return int(text)

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 
-from launcher.config.groups import GroupOptions, parse_groups
+from launcher.config.groups import MOST_NODES, GroupOptions, parse_groups
 from launcher.config.plan import check_name
 from launcher.config.values import parse_gpus, parse_resources, parse_timeout
 from launcher.errors import ConfigError
@@ -29,6 +29,7 @@ DATA = "Files and variables"
 PODS = "Kubernetes only"
 # The headings of `--help`, in the order that it shows them.
 TOPICS = (SITE, ENVIRONMENT, RESOURCES, SHAPE, SCHEDULER, LIFETIME, DATA, PODS)
+_NODES = (1, MOST_NODES)
 _CPUS = (1, 10_000)
 _GPUS = (0, 64)
 
@@ -198,7 +199,7 @@ class Options(msgspec.Struct, frozen=True):
             "N",
             "The number of nodes, including the head but no named group.",
             default="1, or all of the allocation that this runs in",
-            limits=(1, 10_000),
+            limits=_NODES,
         ),
     ] = None
     size: Annotated[
@@ -302,7 +303,7 @@ class Options(msgspec.Struct, frozen=True):
             "N",
             "Grow from --nodes to at most this many when Ray has work that does not fit.",
             default="no autoscaling",
-            limits=(1, 10_000),
+            limits=_NODES,
         ),
     ] = None
     scale_down_after: Annotated[

@@ -12,7 +12,7 @@ from collections import deque
 from .attempt import Attempt, publish_text
 from .errors import NodeError
 
-MOST_CALLS_A_MINUTE = 10
+_MOST_CALLS_A_MINUTE = 10
 _ANSWER_SECONDS = 200  # longer than the script gives a submission
 
 
@@ -20,13 +20,13 @@ class HostCalls:
     def __init__(self, attempt: Attempt, is_rationed: bool) -> None:
         self._attempt = attempt
         self._is_rationed = is_rationed
-        self._times: deque[float] = deque(maxlen=MOST_CALLS_A_MINUTE)
+        self._times: deque[float] = deque(maxlen=_MOST_CALLS_A_MINUTE)
         self._lock = threading.Lock()
         self._count = 0
 
     def may_call(self) -> bool:
         """Whether another call now would stay within the rate."""
-        if not self._is_rationed or len(self._times) < MOST_CALLS_A_MINUTE:
+        if not self._is_rationed or len(self._times) < _MOST_CALLS_A_MINUTE:
             return True
         return time.monotonic() > self._times[0] + 60
 

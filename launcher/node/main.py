@@ -10,12 +10,16 @@ def main() -> None:
     role = sys.argv.pop(1)
     if role == "agent":
         from .context import NodeContext
-        from .head import Head
-        from .worker import Worker
 
         context = NodeContext(sys.argv[1:])
-        agent = Head(context) if context.is_head else Worker(context)
-        agent.main()
+        if context.is_head:
+            from .head import Head
+
+            Head(context).main()
+        else:
+            from .worker import Worker
+
+            Worker(context).main()
     elif role in ("head-pod", "worker-pod"):
         from . import pod
 

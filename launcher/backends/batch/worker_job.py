@@ -134,21 +134,21 @@ def worker_jobs_of(store: FolderStore) -> list[WorkerJob]:
 
 def pending_jobs(store: FolderStore, members: Members) -> list[tuple[WorkerJob, list[str]]]:
     """This attempt's jobs that have nodes still to come, each with the ids of those."""
-    found = ((job, job.classify_missing(members)[0]) for job in jobs_of_attempt(store))
+    found = ((job, job.classify_missing(members)[0]) for job in _of_this_attempt(store))
     return [(job, ids) for job, ids in found if ids]
 
 
 def scaling_progress(store: FolderStore, members: Members) -> ScalingProgress:
     pending = 0
     failures: list[str] = []
-    for job in jobs_of_attempt(store):
+    for job in _of_this_attempt(store):
         coming, messages = job.classify_missing(members)
         pending += len(coming)
         failures += messages
     return ScalingProgress(pending, tuple(failures))
 
 
-def jobs_of_attempt(store: FolderStore) -> list[WorkerJob]:
+def _of_this_attempt(store: FolderStore) -> list[WorkerJob]:
     return [job for job in worker_jobs_of(store) if job.request.attempt == store.attempt_number]
 
 
