@@ -15,7 +15,7 @@ TEST_PACKAGES = apache2-utils bindfs chromium debootstrap docker-registry enviro
   slurm-client slurmctld slurmd strace umoci util-linux
 SHELL_SCRIPTS = scripts/*.sh tests/support/bed/rack.sh tests/support/bed/*-bed tests/support/toy_scheduler/*/*.sh benchmarks/jobs/*.sh .ci/run
 
-.PHONY: help setup demo image sif pack release push test test-all chaos test-packages
+.PHONY: help setup demo image sif pack release push test test-all test-gpu chaos test-packages
 .PHONY: lint lint-python lint-shell reference bench clean
 
 help:
@@ -28,6 +28,7 @@ help:
 	@echo "make push           Build the image, and push it to IMAGE=REGISTRY/PROJECT/NAME:TAG."
 	@echo "make test           Run the core tests. ARGS='-k word' goes to pytest."
 	@echo "make test-all       Run the extended tests too."
+	@echo "make test-gpu       Run CuPy and PyTorch on this machine's NVIDIA GPU, from a tarball and a SIF."
 	@echo "make chaos          Inject a random fault into each of RUNS=$(RUNS) starts. Needs root."
 	@echo "make test-packages  Install the programs that the tests use, such as Slurm. Needs root."
 	@echo "make lint           Run ruff, mypy, import-linter and shellcheck."
@@ -63,6 +64,9 @@ test: $(VENV)/.installed-dev
 
 test-all: $(VENV)/.installed-dev
 	$(PYTEST) --extended $(ARGS)
+
+test-gpu: $(VENV)/.installed-dev
+	$(PYTEST) -n 0 tests/gpu $(ARGS)
 
 chaos: $(VENV)/.installed-dev
 	$(PYTEST) -n 6 --maxprocesses=$(RUNS) --dist load --maxschedchunk=1 --chaos-runs=$(RUNS) --chaos-seed=$(SEED) \

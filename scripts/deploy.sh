@@ -8,7 +8,7 @@ runtime=$(cd "$runtime" && pwd)
 # shellcheck source=scripts/hooks.sh
 source "$runtime/hooks.sh"
 # shellcheck disable=SC2016 # expanded where they are used
-ramdisk=(/dev/shm) disk=('$TMPDIR' /tmp /var/tmp) format=pack glibc='' defaults=()
+ramdisk=(/dev/shm) disk=('$TMPDIR' /tmp /var/tmp) format=pack glibc='' same_path='' defaults=()
 
 # Uses sed, as the node may have no Python and the tarball's must not run before it is verified.
 from_manifest() { sed -n "s/^  \"$1\": \"\{0,1\}\([0-9a-f.]*\).*/\1/p" "$artifact.json" 2>/dev/null; }

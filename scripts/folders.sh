@@ -35,24 +35,37 @@ measure() {
 
 is_ram() { measure "$1" && [[ $fs_type == tmpfs || $fs_type == ramfs ]]; }
 
-# Sets `folder` to this job's folder under $1, which is made on first use.
+# claim_folder BASE [NAME]. Sets `folder` to this job's folder under BASE, which is made on first
+# use. It is called NAME if that is free, and otherwise gets a random name.
 claim_folder() {
   local index lock
   for index in "${!claimed_bases[@]}"; do
     [ "${claimed_bases[index]}" = "$1" ] && folder=${claimed_folders[index]} && return
   done
   # Assign a global at once, so that a signal's trap can always find the folder and remove it.
-  newest_folder=$(mktemp -d "$1/launcher-XXXXXX") || return
+  newest_folder=$(make_folder "$@") || return
   folder=$newest_folder
-  exec {lock}<"$folder" && flock "$lock"
+  exec {lock}<"$folder" && flock -w 20 -E 75 "$lock"
   local locking=$?
   # If this job stalled before it had the lock, another has taken the folder for abandoned.
-  [ -d "$folder" ] || { claim_folder "$1"; return; }
-  claimed_bases+=("$1") claimed_folders+=("$folder") claimed_locks+=("$lock")
+  if ((locking == 75)) || [ ! -d "$folder" ] || has_changed_hands "$folder" "$lock"; then
+    claim_folder "$1"
+    return
+  fi
+  claimed_bases+=("$1") claimed_folders+=("$folder") claimed_locks+=("$lock") newest_folder=''
   # Other jobs clear a folder with an `owner` file, so create that only once the lock is held.
   ((locking)) || : >"$folder/owner"
   [ -w "$folder" ]
 }
+
+make_folder() {
+  [ -n "$2" ] && mkdir -m 700 "$1/$2" 2>/dev/null && echo "$1/$2" && return
+  mktemp -d "$1/launcher-XXXXXX"
+}
+
+# has_changed_hands FOLDER DESCRIPTOR. Succeeds if the name has passed to another job's folder since
+# it was opened.
+has_changed_hands() { [[ -n $2 && -e $1 && -e /proc/self/fd/$2 && ! $1 -ef /proc/self/fd/$2 ]]; }
 
 # Closes the locks in a subshell, so that its stray processes do not keep the folders locked.
 drop_locks() {
@@ -78,6 +91,7 @@ end_processes_of() {
   while mapfile -t pids < <(processes_of "$1") && ((${#pids[@]} && SECONDS <= deadline)); do
     kill -KILL "${pids[@]}" 2>/dev/null
   done
+  return 0
 }
 
 # A job's processes write to all of its folders, so end them all before you remove any.
@@ -99,9 +113,13 @@ clear_openmp_marks() {
 }
 
 clear_own_folders() {
-  local own
-  for own in "${claimed_folders[@]}"; do end_processes_of "$own"; done
-  for own in "${claimed_folders[@]}"; do remove_folder "$own"; done
+  local index own lock folders=()
+  for index in "${!claimed_folders[@]}"; do
+    own=${claimed_folders[index]} lock=${claimed_locks[index]}
+    has_changed_hands "$own" "$lock" || folders+=("$own")
+  done
+  for own in "${folders[@]}"; do end_processes_of "$own"; done
+  for own in "${folders[@]}"; do remove_folder "$own"; done
   clear_openmp_marks
   [ ! -d "$newest_folder" ] || rmdir "$newest_folder"
 }
@@ -111,16 +129,21 @@ was_left_empty() { [ -n "$(find "$1" -maxdepth 0 -type d -perm 700 -empty ! -new
 is_ours_to_clear() { [[ -O $1 && ! -L $1 ]] && { [ -f "$1/owner" ] || was_left_empty "$1"; }; }
 is_abandoned() { is_ours_to_clear "$1" && flock -n "$1" true; }
 
+# if_abandoned FUNCTION FOLDER. Holds the folder's lock meanwhile, so that no new job gets its name.
+if_abandoned() {
+  # shellcheck disable=SC2094 # the folder is opened only to lock it
+  is_ours_to_clear "$2" && { flock -n 9 && [ -d "$2" ] && ! has_changed_hands "$2" 9 && "$1" "$2"; } 9<"$2"
+}
+
 # Clears what this user's killed jobs left under each base given.
 clear_abandoned() {
   local base old abandoned=()
   for base; do
     for old in "$base"/launcher-??????; do
-      is_abandoned "$old" && abandoned+=("$old") && end_processes_of "$old"
+      if_abandoned end_processes_of "$old" && abandoned+=("$old")
     done
   done 2>/dev/null
   for old in "${abandoned[@]}"; do
-    # shellcheck disable=SC2094 # the folder is opened only to lock it
-    { flock -n 9 && remove_folder "$old" && echo "cleared $old, which a killed job left"; } 9<"$old"
+    if_abandoned remove_folder "$old" && echo "cleared $old, which a killed job left"
   done 2>/dev/null
 }

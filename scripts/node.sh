@@ -24,6 +24,8 @@ source "$runtime/logind.sh"
 source "$runtime/stage.sh"
 # shellcheck source=scripts/container.sh
 source "$runtime/container.sh"
+# shellcheck source=scripts/libraries.sh
+source "$runtime/libraries.sh"
 # shellcheck source=/dev/null
 source "$runtime/node.env"
 # shellcheck source=/dev/null
@@ -126,6 +128,7 @@ for base in "${ram_bases[@]}"; do
 done
 is_ram "$store" || notice "the object store is on local disk (${store%/*}): no ramdisk has room for it"
 
+gather_libraries
 if [ "$format" = sif ]; then
   begin starting "starting Apptainer, or running the image's activation scripts"
   prepare_container
@@ -136,7 +139,7 @@ arguments=(
   --attempt "$attempt" --rank "$rank" --name "$name" --shell $$
   --staged-at "$prefix" --staged-kb "$staged_kb"
   --short "$short" --temp "$temp" --spill "$spill" --store "$store"
-  --polled-memory "$(polled_memory)"
+  --polled-memory "$(polled_memory)" --libraries "$(IFS=: && echo "${library_folders[*]}")"
 )
 (
   drop_locks

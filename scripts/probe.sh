@@ -145,6 +145,9 @@ probe_bases disk "${disk_bases[@]}"
 logout_clears_shm && note remove-ipc
 probe_apptainer
 ((gpus)) && probe_gpus
+for library in "${libraries[@]}"; do
+  [ -e "$(expanded "$library")" ] || note missing-library "$library"
+done
 [[ $rank == 0 && -n $queued ]] && probe_submission
 note end
 # Keep listening until the previous node has tried to connect.

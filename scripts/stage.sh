@@ -77,7 +77,10 @@ stage_under() {
     why="$1 has $(megabytes "$fs_free") free, and $(megabytes "$2") are needed"
     return 1
   fi
-  if ! claim_folder "$1" || { [ "$format" != sif ] && ! can_run_programs "$folder"; }; then
+  local usual_name=''
+  # Inductor's cache keys hold the environment's path, so a random one would never hit.
+  [ -z "$same_path" ] || printf -v usual_name 'launcher-%06x' $((UID & 0xffffff))
+  if ! claim_folder "$1" "$usual_name" || { [ "$format" != sif ] && ! can_run_programs "$folder"; }; then
     why="programs cannot be run from $1"
     return 1
   fi

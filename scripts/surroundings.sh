@@ -27,8 +27,9 @@ drop_node_folders() {
   if ((${#_kept[@]})); then export "$1=${_kept[*]}"; else unset "$1"; fi
 }
 
-# A scheduler may pass on the login node's soft limits on CPU time and memory.
+# A scheduler may pass on the login node's soft limits on CPU time and memory. RDMA needs
+# locked memory.
 lift_soft_limits() {
   local _flag
-  for _flag in t v d m; do ulimit "-S$_flag" hard; done
+  for _flag in t v d m l; do ulimit "-S$_flag" hard; done
 }

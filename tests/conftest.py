@@ -52,7 +52,12 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     """A module that is first imported while a test has patched another keeps the patch for good."""
-    programs = ("__main__", "pod_probe", "project_hook")  # these run as they are imported
+    programs = (
+        "__main__",
+        "pod_probe",
+        "all_reduce_probe",
+        "project_hook",
+    )  # these run as they are imported
     for module in pkgutil.walk_packages(launcher.__path__, "launcher."):
         if not module.name.endswith(programs):
             importlib.import_module(module.name)

@@ -10,6 +10,7 @@ dependencies:
   - libcublas
   - nccl
   - cupy
+  - rdma-core  # lets NCCL use InfiniBand
   - pip
   - pip:
       - ray[default]

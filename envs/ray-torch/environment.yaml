@@ -5,6 +5,7 @@ channels:
 dependencies:
   - python=3.12
   - gxx  # for torch.compile and Triton
+  - rdma-core  # lets NCCL use InfiniBand
   - pip
   - pip:
       - ray[default,train,tune]

@@ -30,7 +30,9 @@ def doctor(
     """Checks a site for problems that would stop `up` with the same options.
 
     Args:
-        deep: Whether to check the compute nodes too, which submits a short job.
+        deep: Whether to check the compute nodes too, which submits a short job. If the
+            environment has PyTorch, or CuPy and GPUs, it is built, and a second job times an
+            all-reduce in it.
         on_check: A function to call with each result as soon as it is known.
         **options: The options of `launcher doctor`, with underscores for dashes.
 

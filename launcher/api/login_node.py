@@ -94,7 +94,7 @@ def run(
     order = {"command": list(command), "workdir": start_in, "projects": projects.planned}
     shared = (str(folder), start_in, defaults["LAUNCHER_DATA_DIR"], *projects.live_folders)
     files = {
-        **node_bundle.runtime_files(request, staged, shared=shared),
+        **node_bundle.runtime_files(request, staged, shared=shared, same_path=""),
         "order.json": encode_json({**order, "defaults": defaults, "environment": setenv}),
         "start.sh": os.fsencode(_start_script(folder, host, request.site.load_modules_command())),
     }

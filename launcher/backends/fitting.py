@@ -108,7 +108,7 @@ def _require_gpu_model(site: Site, options: Options, named: str, suitable: list[
 
 def _resources(site: Site, options: Options, name: str) -> Resources:
     """Fills in the partition's defaults for the options left out, without checking its limits."""
-    partition = site.partitions.get(name, Partition())
+    partition = site.partitions.get(name, Partition(gpu_vendor=site.gpu_vendor))
     defaults = site.defaults
     size = site.sizes.get(options.size or "", Size())
     gpus = partition.gpus if partition.whole and options.gpus is None else options.gpu_count or 0

@@ -17,17 +17,18 @@ from launcher.backends.batch.backend import FolderBackend
 from launcher.backends.batch.scheduler import BatchJob
 from launcher.config.capabilities import Capabilities
 from launcher.config.plan import Resources
-from launcher.config.platform import ACCELERATORS, DEFAULT_GPU_VENDOR, TARGET
+from launcher.config.platform import ACCELERATORS, DEFAULT_GPU_VENDOR, TARGET, Accelerator
 from launcher.config.request import Request
 from launcher.errors import RequestError, SchedulerError
 from launcher.node.constants import HEAD_GROUP, UNNAMED_GROUP
 from launcher.sites import Site
+from launcher.sites.model import GpuVendor
 from launcher.state.folder_store import FolderStore
 from launcher.state.model import Allocation
 from launcher.util.progress import log
 from launcher.util.units import MIB, counted, show_size
 
-_ACCELERATOR = ACCELERATORS[DEFAULT_GPU_VENDOR]
+_DEVICES = Path("/dev")
 
 
 class LocalBackend(FolderBackend):
@@ -59,15 +60,22 @@ class LocalBackend(FolderBackend):
                 hint=f"--memory {limit // nodes // MIB}M or less",
             )
 
-        devices = _gpu_devices()
+        vendor = _gpu_vendor(request.site)
+        devices = _gpu_devices(ACCELERATORS[vendor])
         if nodes * gpus > len(devices):
-            present = counted(len(devices), f"{_ACCELERATOR.title} GPU")
+            present = counted(len(devices), f"{ACCELERATORS[vendor].title} GPU")
             raise RequestError(
                 f"this machine has {present}, not {nodes * gpus}",
                 hint=f"--gpus {len(devices) // nodes}, or a --site that has more",
             )
         return Resources(
-            nodes=nodes, cpus=cpus, gpus=gpus, memory=memory, time=options.seconds, devices=devices
+            nodes=nodes,
+            cpus=cpus,
+            gpus=gpus,
+            memory=memory,
+            time=options.seconds,
+            devices=devices,
+            gpu_vendor=vendor,
         )
 
     def fit_together(self, request: Request, asked: Resources) -> Resources:
@@ -77,7 +85,7 @@ class LocalBackend(FolderBackend):
         cpus = sum(most[group.name] * group.shape.cpus for group in groups)
         gpus = {group.name: most[group.name] * group.shape.gpus for group in groups}
         if sum(gpus.values()) > len(asked.devices):
-            present = counted(len(asked.devices), f"{_ACCELERATOR.title} GPU")
+            present = counted(len(asked.devices), f"{ACCELERATORS[asked.gpu_vendor].title} GPU")
             hint = "fewer nodes with GPUs, or a --site that has more"
             raise RequestError(f"this machine has {present}, not {sum(gpus.values())}", hint=hint)
         cores = len(os.sched_getaffinity(0))
@@ -127,10 +135,30 @@ def _memory_limit() -> int:
     return min(limits)
 
 
-def _gpu_devices() -> tuple[str, ...]:
+def _gpu_vendor(site: Site) -> GpuVendor:
+    """The profile's vendor if it names another than the usual, or the first that has a driver."""
+    if site.gpu_vendor != DEFAULT_GPU_VENDOR:
+        return site.gpu_vendor
+    for vendor, accelerator in ACCELERATORS.items():
+        if (_DEVICES / accelerator.driver_device).exists():
+            return vendor
+    return DEFAULT_GPU_VENDOR
+
+
+def _gpu_devices(accelerator: Accelerator) -> tuple[str, ...]:
     """The GPUs that this process may use, by the names that select them."""
-    visible = os.environ.get(_ACCELERATOR.devices_variable)
-    if visible is None:
-        count = len(list(Path("/dev").glob(_ACCELERATOR.device_files)))
-        return tuple(map(str, range(count)))
-    return tuple(name for name in visible.split(",") if name not in ("", "-1", "NoDevFiles"))
+    outer = _listed_in(accelerator.outer_variable)
+    listed = _listed_in(accelerator.devices_variable)
+    if listed is not None and outer is not None:
+        return tuple(name for index, name in enumerate(outer) if str(index) in listed)
+    for names in (listed, outer):
+        if names is not None:
+            return names
+    return tuple(map(str, range(len(list(_DEVICES.glob(accelerator.device_files))))))
+
+
+def _listed_in(variable: str) -> tuple[str, ...] | None:
+    if variable not in os.environ:
+        return None
+    names = os.environ[variable].split(",")
+    return tuple(name for name in names if name not in ("", "-1", "NoDevFiles"))

@@ -23,7 +23,8 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None
 def doctor(as_json: bool, **options: Any) -> int:
     """Check a site for problems that would stop `up` with these options, and say how to fix them.
 
-    It builds nothing and leaves nothing behind. It exits with 125 if a check fails.
+    It exits with 125 if a check fails. It builds nothing and leaves nothing behind, except that
+    --deep needs an environment with PyTorch or CuPy at the site, to time an all-reduce.
     """
     checks = launcher.doctor(on_check=None if as_json else _print, **options)
     if as_json:

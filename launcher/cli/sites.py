@@ -74,6 +74,7 @@ def _print_site(site: launcher.SiteDescription) -> None:
         "ramdisk": ", ".join(profile["ramdisk"]) if site.folder else "",
         "disk": ", ".join(profile["disk"]) if site.folder else "",
         "interface": profile["interface"],
+        "fabric": profile["fabric"]["kind"],
         "modules": " ".join(profile["modules"]),
         "defaults": f"{defaults}, {usual['time']}" if site.uses_defaults else "",
     }

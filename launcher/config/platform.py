@@ -52,6 +52,10 @@ class Accelerator:
     devices_variable: str  # says which GPUs a process may use
     device_files: str  # a pattern under /dev that matches one file for each GPU
     kubernetes_resource: str
+    driver_device: str  # a file under /dev that shows that this machine has the driver
+    package_for_ray: str = ""  # what Ray imports to find these GPUs, and does not bring itself
+    # Chooses GPUs before `devices_variable` does, which then counts only those.
+    outer_variable: str = ""
     # What keeps a container that asked for no GPU from seeing its node's.
     hiding_variables: tuple[tuple[str, str], ...] = ()
 
@@ -68,6 +72,7 @@ ACCELERATORS: dict[GpuVendor, Accelerator] = {
         devices_variable="CUDA_VISIBLE_DEVICES",
         device_files="nvidia[0-9]*",
         kubernetes_resource="nvidia.com/gpu",
+        driver_device="nvidiactl",
         hiding_variables=(("NVIDIA_VISIBLE_DEVICES", "void"),),
     ),
     "amd": Accelerator(
@@ -77,6 +82,9 @@ ACCELERATORS: dict[GpuVendor, Accelerator] = {
         devices_variable="HIP_VISIBLE_DEVICES",
         device_files="dri/renderD*",
         kubernetes_resource="amd.com/gpu",
+        driver_device="kfd",
+        package_for_ray="amdsmi",
+        outer_variable="ROCR_VISIBLE_DEVICES",
     ),
 }
 DEFAULT_GPU_VENDOR: GpuVendor = "nvidia"

@@ -13,12 +13,14 @@ from msgspec.structs import replace
 
 from launcher.config.options import SOURCES
 from launcher.config.plan import Plan
+from launcher.config.platform import ACCELERATORS
 from launcher.config.request import Request
 from launcher.diagnostics.checklist import Finding, NamedCheck
 from launcher.diagnostics.environment import Environment, describe_environment
 from launcher.errors import LauncherError
 from launcher.staging.draft import Draft
 from launcher.staging.environment import SELECTING, Needs, Source
+from launcher.staging.gpu_support import gaps, gpu_nodes
 from launcher.staging.site_folder import IN_PLACE
 from launcher.state.model import Status
 from launcher.state.store import ClusterStore
@@ -26,6 +28,8 @@ from launcher.util.progress import log
 from launcher.util.units import show_size
 
 _PLACEHOLDER = "unused.invalid/any:0"  # valid both as a file name and as an image name
+# Runs whichever Python an image has.
+ANY_PYTHON = ("sh", "-c", 'exec "$(command -v python || command -v python3)" "$@"', "-")
 _FORMAT_NAMES = {"pack": "a tarball", "sif": "a SIF", "oci": "an image"}
 # A context manager that starts a cluster, yields its store and a stream of its statuses, and
 # removes the cluster on exit.
@@ -34,7 +38,7 @@ TrialCluster = Callable[[Draft], AbstractContextManager[tuple[ClusterStore, Iter
 
 class Planner(Protocol):
     def __call__(
-        self, request: Request, *, name: str | None, command: Sequence[str], workdir: str
+        self, request: Request, *, name: str | None, command: Sequence[str], workdir: str | None
     ) -> Draft: ...
 
 
@@ -74,13 +78,19 @@ class CheckContext:
         return describe_environment(self.source)
 
     def draft_with(self, name: str | None, command: Sequence[str], **changes: object) -> Draft:
-        """Plans the request with other options, which must name an artifact or an image."""
-        options = replace(self.request.options, **{**dict.fromkeys(SOURCES), **changes})
-        explicit = self.request.explicit_options - set(SELECTING)
+        """Plans the request with other options. An artifact or an image replaces the project."""
+        explicit = self.request.explicit_options
+        workdir: str | None = f"{IN_PLACE}/"
+        if changes.keys() & set(SOURCES):
+            changes = {**dict.fromkeys(SOURCES), **changes}
+            explicit -= set(SELECTING)
+        elif self.source.spec:
+            workdir = None  # as for `up`, so that both use the same artifact
+        options = replace(self.request.options, **changes)
         request = dataclasses.replace(self.request, options=options, explicit_options=explicit)
         log.addFilter(_is_warning)  # hides the progress message about requesting nodes
         try:
-            return self._plan_cluster(request, name=name, command=command, workdir=f"{IN_PLACE}/")
+            return self._plan_cluster(request, name=name, command=command, workdir=workdir)
         finally:
             log.removeFilter(_is_warning)
 
@@ -93,6 +103,28 @@ class CheckContext:
         """Returns the check that the site can run the environment."""
         fix = "another --env, --artifact or --image"
         return NamedCheck("environment", self._check_environment, after, fix)
+
+    def gpu_support_check(self) -> NamedCheck:
+        """Returns the check that the environment can use the GPUs and the site's fabric."""
+        return NamedCheck("gpu-support", self._check_gpu_support, ["request", "environment"])
+
+    def _check_gpu_support(self) -> Finding:
+        asked = self.plan.resources
+        if not asked.gpu_part.gpus:
+            return Finding("skipped", "no GPU was asked for", "--gpus 1")
+        installed = self.environment.installed
+        if not (installed and installed.packages):
+            return Finding("skipped", "the environment's packages are not all known")
+        if "nodes" not in self.request.explicit_options:
+            asked = replace(asked, nodes=max(2, asked.nodes))
+        if found := gaps(self.site, asked, installed):
+            problems, fixes = zip(*found, strict=True)
+            return Finding("warning", "; ".join(problems), "; ".join(fixes))
+        seen = f"{installed.name} lacks nothing known"
+        seen += f" for {ACCELERATORS[asked.gpu_part.gpu_vendor].title} GPUs"
+        if self.site.fabric.kind and gpu_nodes(asked) > 1:
+            seen += f" and {self.site.fabric.title}"
+        return Finding("ok", seen)
 
     def _check_request(self) -> Finding:
         asked = self.plan.resources

@@ -26,6 +26,7 @@ from launcher.errors import ArtifactError, BuildError, ConfigError
 from launcher.hosts import HERE, Host
 from launcher.staging.artifacts import has_apptainer
 from launcher.staging.environment import Source, builds_on_site, site_path
+from launcher.staging.gpu_support import Installed
 from launcher.staging.site_folder import IN_PLACE, cache_for
 from launcher.util.files import parse_versioned
 from launcher.util.units import MIB
@@ -48,6 +49,7 @@ class Environment:
         in_place: Whether it was given as site:PATH, and so needs no copying.
         fix: What to suggest if its lock file is missing or cannot be used.
         glibc: The glibc that a tarball needs, if that is newer than the default.
+        installed: Its packages, if it has a lock or a manifest.
     """
 
     name: str
@@ -62,6 +64,7 @@ class Environment:
     in_place: bool = False
     fix: str = ""
     glibc: str = ""
+    installed: Installed | None = None
 
     @property
     def staged_size(self) -> int:
@@ -112,7 +115,8 @@ def _from_spec(source: Source, spec: Spec) -> Environment:
     if manifest:
         return _from_manifest(spec.name, manifest, "is built")
     status = f"is locked; {builder_name} will build it"
-    return Environment(spec.name, format, status, lock.cuda, glibc=lock.glibc)
+    installed = Installed.in_lock(spec.name, format, lock)
+    return Environment(spec.name, format, status, lock.cuda, glibc=lock.glibc, installed=installed)
 
 
 def _format_to_build(request: Request) -> str:
@@ -157,4 +161,5 @@ def _from_manifest(name: str, manifest: Manifest, status: str) -> Environment:
         image_digest=manifest.image_digest or "",
         built_as=manifest.name,
         glibc=manifest.glibc,
+        installed=Installed.in_artifact(name, manifest),
     )

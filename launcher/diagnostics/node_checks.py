@@ -187,9 +187,12 @@ def room_to_spill(base: Base, wanted: Wanted, fix: str) -> Finding:
 
 
 def network(report: Report, wanted: Wanted) -> Finding:
-    """Checks that the node has the profile's interface, and could connect to the next node."""
+    """Checks that the node has the profile's interface and libraries, and reached the next node."""
     if wanted.one_host:
         return Finding("skipped", "a local cluster listens only on loopback")
+    if missing := report.rows("missing-library"):
+        seen = f"the fabric needs {', '.join(row[0] for row in missing)}, which is not there"
+        return Finding("failed", seen, "correct `fabric.libraries` in the site profile")
     interface = wanted.site.interface
     own = [name for name, _ in report.rows("address")]
     if interface and interface not in own:
@@ -248,6 +251,15 @@ def limits(report: Report, wanted: Wanted) -> Finding:
                 "fewer --cpus, or ask the site to raise the hard limit",
             )
         seen.append(f"{hard} {what}")
+    locked = report.value("ulimit-l")
+    uses_rdma = wanted.site.fabric.kind and wanted.resources.gpus
+    if uses_rdma and locked.isdecimal() and int(locked) * 1024 < GIB:
+        return Finding(
+            "warning",
+            f"`ulimit -l` allows {show_size(int(locked) * 1024)} of locked memory, too little for "
+            + wanted.site.fabric.title,
+            "ask the site to lift the hard limit; a pod needs the capability IPC_LOCK",
+        )
     return Finding("ok", ", ".join(seen))
 
 
@@ -259,7 +271,7 @@ def gpu(report: Report, wanted: Wanted) -> Finding:
     if not asked.gpus:
         return Finding("skipped", "no GPU was asked for", "--gpus 1")
     if not ACCELERATORS[asked.gpu_vendor].runs_cuda:
-        return Finding("skipped", "only NVIDIA's driver is checked")
+        return _amd_gpus(report, wanted)
     elsewhere = wanted.other_nodes
     other = f"{elsewhere}, or tell the site's support"
     if report.has("smi-error"):
@@ -287,6 +299,20 @@ def gpu(report: Report, wanted: Wanted) -> Finding:
         fix = f"cuda-version=12.9 and packages built for it, or {elsewhere}"
         return Finding("failed", f"{seen}, but {has}, which has dropped this GPU", fix)
     return Finding("ok", f"{seen}; {has}")
+
+
+def _amd_gpus(report: Report, wanted: Wanted) -> Finding:
+    other = f"{wanted.other_nodes}, or tell the site's support"
+    if not report.has("kfd"):
+        return Finding("failed", "there is no /dev/kfd, so AMD's driver is not loaded", other)
+    if report.value("kfd") != "usable":
+        fix = "ask the site to add you to the group of that device, usually render"
+        return Finding("failed", "you may not open /dev/kfd", fix)
+    count = len(report.rows("render-device"))
+    if count < wanted.resources.gpus:
+        seen = f"it can open {counted(count, 'GPU')} of {wanted.resources.gpus}"
+        return Finding("failed", seen, other)
+    return Finding("ok", f"AMD's driver, and {counted(count, 'GPU')}")
 
 
 # Each function's name is the name of its check in the output of `doctor`.

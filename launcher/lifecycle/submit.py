@@ -58,7 +58,7 @@ def plan_cluster(
     storage = S3Storage.of(request, variables)
     backend = backend_for(request)
     resources = resolve_cluster(backend, request, dry_run)
-    needs = Needs(tokens=auth, mounts=bool(mounts), resources=resources.gpu_part)
+    needs = Needs(tokens=auth, mounts=bool(mounts), resources=resources)
     source = Source.of(request, needs, command, workdir)
     # With a mount, the script is not looked for, since the mount may bring it.
     folder = Workdir.of(workdir, source, () if mounts else command, dry_run)

@@ -84,6 +84,7 @@ class Agent:
         finally:
             self.children.end_all(grace=1.5)
             self.after_children_end()
+            self.context.release()
             self.ray.log_copy.copy_new()
 
     def _run_to_end(self) -> Outcome | None:

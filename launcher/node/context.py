@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from . import network, projects, variables
+from . import gpus, host_libraries, kernel_caches, network, projects, variables
 from .attempt import Attempt, load
 from .constants import (
     HEAD_GROUP,
@@ -65,6 +65,7 @@ class NodeContext:
         for option in options.split():
             parser.add_argument(f"--{option}", required=True)
         parser.add_argument("--polled-memory", default="")
+        parser.add_argument("--libraries", default="")
         given = parser.parse_args(argv)
         self.attempt = Attempt(Path(given.attempt))
         self.rank = int(given.rank)
@@ -97,6 +98,8 @@ class NodeContext:
         self.one_host = self.plan["one_host"]
         self.has_job_memory_limit = not self.one_host
         self.polled_memory: str = given.polled_memory  # see the hook of this name in hooks.sh
+        self.library_path: str = given.libraries  # the folders of the profile's `fabric.libraries`
+        self._cache_lease: kernel_caches.CacheLease | None = None
         self.ports = Ports()
         self.dashboard_host = "127.0.0.1"
         self.address = ""  # if empty, the nodes find out which address works
@@ -155,9 +158,14 @@ class NodeContext:
             defaults["RAY_SCHEDULER_EVENTS"] = "0"
         links = self.temp_dir / "bin"
         env = variables.inherited(links, setenv, self.notice, plan["step_variables"])
-        env.update(self._variables_of_this_node())
-        variables.keep_one_gpu_variable(env, plan["devices_variable"])
+        self._replace_inherited(env)
         env = variables.combine(defaults, plan["variables"], env, setenv, own=self._own_variables())
+        env = {**self._cache_variables(env.get("LAUNCHER_DATA_DIR")), **env}
+        if self.library_path:
+            folders = [env.get("LD_LIBRARY_PATH"), self.library_path]
+            env["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
+            for problem in host_libraries.problems(self.library_path, env):
+                self.notice(problem)
         env.update(
             projects.install(plan["projects"], plan["workdir"], self.temp_dir / "projects", env)
         )
@@ -165,20 +173,44 @@ class NodeContext:
         variables.record_additions(env, setenv)
         return env
 
-    def _variables_of_this_node(self) -> dict[str, str]:
-        """Returns the variables whose inherited values were meant for another place."""
+    def release(self) -> None:
+        """Gives back what `environment` has taken, once no process of this node is left."""
+        if self._cache_lease:
+            self._cache_lease.release()
+
+    def _replace_inherited(self, env: dict[str, str]) -> None:
+        """Sets the variables whose inherited values were meant for another place."""
         (self.temp_dir / "tmp").mkdir(exist_ok=True)
-        env = {"TMPDIR": str(self.temp_dir / "tmp")}
-        if self.one_host:
-            # Despite the name, this is what keeps Ray on the loopback address on Linux too.
-            env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-            slot = self.rank + (self.worker_job["first"] if self.worker_job else 0)
-            if self.group == UNNAMED_GROUP and self.plan["resources"]["head_job"]:
-                slot -= 1  # the head has GPUs of its own
-            first = slot * self.resources["gpus"]
-            devices = self.resources["devices"][first : first + self.resources["gpus"]]
-            env[self.plan["devices_variable"]] = ",".join(devices)
-        return env
+        env["TMPDIR"] = str(self.temp_dir / "tmp")
+        if not self.one_host:
+            gpus.keep_one_variable(env, self.plan["devices_variable"])
+            return
+        # Despite the name, this is what keeps Ray on the loopback address on Linux too.
+        env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        slot = self.rank + (self.worker_job["first"] if self.worker_job else 0)
+        if self.group == UNNAMED_GROUP and self.plan["resources"]["head_job"]:
+            slot -= 1  # the head has GPUs of its own
+        first = slot * self.resources["gpus"]
+        devices = self.resources["devices"][first : first + self.resources["gpus"]]
+        gpus.assign(env, self.plan["devices_variable"], devices)
+
+    def _cache_variables(self, data_dir: str | None) -> dict[str, str]:
+        """Takes a cache for compiled kernels, and returns the variables that name it."""
+        if not kernel_caches.may_compile(self.resources["gpus"]):
+            return {}
+        local_folder = self.temp_dir / "kernels"
+        if not data_dir:
+            return kernel_caches.variables_for(local_folder)
+        # The same rank gets the same cache in the next job, since ranks may compile other kernels.
+        size = worker_groups(self.plan["resources"])[-1].ranks.stop
+        first = size + self.rank if self.cluster_rank is None else self.cluster_rank
+        try:
+            lease = kernel_caches.CacheLease.take(Path(data_dir, "kernels"), first, size)
+        except OSError as error:
+            self.notice(f"compiled kernels are not kept in {data_dir}: {error.strerror}")
+            return kernel_caches.variables_for(local_folder)
+        self._cache_lease = lease
+        return lease.variables(local_folder, self.notice)
 
     def _own_variables(self) -> dict[str, str]:
         return {

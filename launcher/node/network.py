@@ -50,6 +50,13 @@ def local_names() -> list[str]:
     return names
 
 
+def interface_of(address: str) -> str:
+    """Returns the name of the interface that has this address, or else its network, or ""."""
+    wanted = ipaddress.IPv4Address(address)
+    found = {name: each for name, each in _interfaces().items() if wanted in each.network}
+    return min(found, key=lambda name: found[name].ip != wanted, default="")
+
+
 def address_towards(address: str) -> str:
     """Returns our address on the route to `address`. Connecting a UDP socket sends nothing."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from . import network
+from . import network, variables
 from .attempt import load, tail
 from .children import Child, Children, is_stopped
 from .constants import GROUP_LABEL
@@ -15,7 +15,6 @@ from .context import NodeContext, log, ray_release
 from .errors import NodeError, NodeLostError
 from .log_copy import LogCopy
 from .schema import NodeFacts, RayShare, StartRequest
-from .variables import proxy_exceptions
 
 
 def agent_command(*arguments: str) -> list[str]:
@@ -91,9 +90,11 @@ class RayNode:
         if not head:
             flags += ["--head", "--disable-usage-stats"]
         log("ray start " + " ".join(flags))
+        late_variables = self._add_network_variables(address)
+        head_hosts = [head.partition(":")[0]] if head else []
         request: StartRequest = {
             "flags": flags,
-            "variables": proxy_exceptions(self._env, [head.partition(":")[0]] if head else []),
+            "variables": {**late_variables, **variables.proxy_exceptions(self._env, head_hosts)},
             "address": address,
             "temp_dir": str(self._temp_dir),
             "dashboard_home": str(context.socket_dir / "dashboard-home"),
@@ -107,15 +108,25 @@ class RayNode:
         self._share = share
         self.log_copy.start()
 
+    def _add_network_variables(self, address: str) -> dict[str, str]:
+        """Adds the variables that depend on the node's address, and returns them."""
+        named = self._context.plan["interface"]
+        interface = named or network.interface_of(address)
+        before = dict(self._env)
+        for name, value in variables.network_defaults(address, interface, bool(named)).items():
+            self._env.setdefault(name, value)
+        variables.record_additions(self._env, self._context.secrets["environment"])
+        return dict(self._env.items() - before.items())
+
     def facts(self, notices: list[str]) -> NodeFacts:
-        """Describes this node, once `start` has been called."""
+        """Describes this node, once its Ray is up."""
         return {
             "name": self._context.name,
             "address": self._address,
             "prefix": self._context.staged_at,
             "temp_dir": str(self._temp_dir),
             **self._share,
-            "notices": notices,
+            "notices": [*notices, *load(self._report)["notices"]],
             "group": self._context.group,
             "ray_id": self.node_id,
         }

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from . import prefork, ray_internals
+from . import gpus, prefork, ray_internals
 from .attempt import publish
 from .context import log, ray_release
 from .network import free_port
@@ -35,6 +35,7 @@ _DASHBOARD_ADDRESS = "ray._private.services.get_webui_url_from_internal_kv"
 _MULTI_NODE = "ray._private.ray_constants.ENABLE_RAY_CLUSTER"
 _START_HOOK = "ray._private.ray_constants.RAY_START_HOOK"
 _AUTHENTICATION = "ray._private.authentication"
+_ACCELERATORS = "ray._private.accelerators.get_accelerator_manager_for_resource"
 _IMPORT_MODULES = "ray.dashboard.utils.get_all_modules"
 _AGENT_MODULE = "ray.dashboard.utils.DashboardAgentModule"
 _NODE_MEMBERS = (
@@ -122,7 +123,23 @@ def _report(request: StartRequest, node_id: str | None, dashboard: str | None) -
             publish(Path(request["gcs_report"]), f"{request['address']}:{flags['--port']}")
     if dashboard is None and "--head" in flags:
         dashboard = f"127.0.0.1:{flags['--dashboard-port']}"
-    publish(Path(request["report"]), {"dashboard": dashboard, "node_id": node_id})
+    notices = _gpu_notices() if flags["--num-gpus"] != "0" else []
+    report = {"dashboard": dashboard, "node_id": node_id, "notices": notices}
+    publish(Path(request["report"]), report)
+
+
+def _gpu_notices() -> list[str]:
+    """Ray takes AMD's GPUs for NVIDIA's if it cannot find them, and says nothing."""
+    if gpus.HIP not in os.environ:
+        return []
+    if not ray_internals.require(_ACCELERATORS, otherwise="its choice of vendor is not checked"):
+        return []
+    if ray_internals.get(_ACCELERATORS)("GPU").get_visible_accelerator_ids_env_var() == gpus.HIP:
+        return []
+    return [
+        "Ray does not find the AMD GPUs, so every task sees all of them; "
+        "it needs the package amdsmi and ROCm's libamd_smi, or before Ray 2.56 its librocm_smi64"
+    ]
 
 
 def _choose_port(flags: list[str], name: str) -> None:

@@ -56,9 +56,6 @@ _CERTIFICATE_VARIABLES = (
     "CURL_CA_BUNDLE",
     "AWS_CA_BUNDLE",
 )
-_CUDA = "CUDA_VISIBLE_DEVICES"
-_HIP = "HIP_VISIBLE_DEVICES"
-_ROCR = "ROCR_VISIBLE_DEVICES"
 
 
 def inherited(
@@ -111,20 +108,18 @@ def ray_defaults(cpus: int, timeline: bool) -> dict[str, str]:
     return env
 
 
-def keep_one_gpu_variable(env: dict[str, str], vendors_own: str) -> None:
-    """Leaves the node's GPUs in the one variable that Ray narrows for each task.
+def network_defaults(address: str, interface: str, is_named: bool) -> dict[str, str]:
+    """Returns the variables that put other libraries on the network that Ray uses.
 
-    A scheduler that does not know the vendor sets them all, which libraries such as verl refuse.
+    `is_named` tells whether the profile names the interface. If not, NCCL is left to choose, since
+    it prefers InfiniBand.
     """
-    lists = {name: env.pop(name) for name in (_ROCR, _HIP, _CUDA) if name in env}
-    if not lists:
-        return
-    env.pop("GPU_DEVICE_ORDINAL", None)
-    env.pop("ZE_AFFINITY_MASK", None)
-    if vendors_own == _CUDA and _CUDA in lists:
-        env[_CUDA] = lists[_CUDA]
-    else:
-        env[_HIP] = next(iter(lists.values()))
+    env = {"VLLM_HOST_IP": address}
+    if interface:
+        env["GLOO_SOCKET_IFNAME"] = interface
+    if is_named:
+        env["NCCL_SOCKET_IFNAME"] = interface
+    return env
 
 
 def combine(*weakest_first: Variables, own: Variables) -> dict[str, str]:

@@ -30,7 +30,11 @@ class Profiles:
     def load(self, reference: str | Path) -> Site:
         """Loads a profile by name or path. Raises ConfigError if it is unknown or not valid."""
         path = self._find(str(reference), Path.cwd(), [])
-        site = msgspec.convert({**self._merged(path, []), "name": path.stem}, self.model)
+        document = self._merged(path, [])
+        if "gpu_vendor" in document:
+            for partition in document.get("partitions", {}).values():
+                partition.setdefault("gpu_vendor", document["gpu_vendor"])
+        site = msgspec.convert({**document, "name": path.stem}, self.model)
         if not site.backend:
             hint = f'add the line: extends = "NAME", with one of {", ".join(self.names())}'
             raise ConfigError(f"{path} names no backend", hint=hint)

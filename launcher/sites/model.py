@@ -30,6 +30,13 @@ PLAIN_WORD = r"^[A-Za-z0-9_.+@,:/=-]*\Z"
 Plain = Annotated[str, msgspec.Meta(pattern=PLAIN_WORD)]
 Directive = Annotated[str, msgspec.Meta(pattern=r"^-[^\r\n]*\Z")]
 Command = Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
+_FABRIC_TITLES = {
+    "": "",
+    "infiniband": "InfiniBand",
+    "roce": "RoCE",
+    "slingshot": "Slingshot",
+    "efa": "EFA",
+}
 # zsh and tcsh pass on no functions, so bash has to define `module` itself.
 _DEFINE_MODULE = (
     '[ -z "$MODULESHOME" ] || type module &>/dev/null || source "$MODULESHOME/init/bash"'
@@ -164,6 +171,41 @@ class WorkspaceRules(msgspec.Struct, frozen=True):
             )
 
 
+class Fabric(msgspec.Struct, frozen=True):
+    """The fast network between the nodes, and what NCCL needs of the host to use it."""
+
+    kind: Literal["", "infiniband", "roce", "slingshot", "efa"] = ""
+    libraries: tuple[str, ...] = ()
+    variables: dict[str, str | int] = {}
+
+    def __post_init__(self) -> None:
+        for path in self.libraries:
+            if not re.fullmatch(r"[/$][^:;\0\n]*", path):
+                hint = "a whole path, with no colon or semicolon"
+                raise ConfigError(f"{path!r:.80} cannot be one of a fabric's libraries", hint=hint)
+            if re.fullmatch(r"(/usr)?(/lib(64)?(/[^/]*-linux-gnu)?)?/?", path):
+                raise ConfigError(
+                    f"all of {path} would shadow the environment's own libraries",
+                    hint=f"name its files one by one, such as {path.rstrip('/')}/libcxi.so.1",
+                )
+        for name, value in self.variables.items():
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in str(value):
+                raise ConfigError(f"{name!r:.80} cannot be one of a fabric's variables")
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {name: str(value) for name, value in self.variables.items()}
+
+    @property
+    def title(self) -> str:
+        return _FABRIC_TITLES[self.kind]
+
+    @property
+    def uses_verbs(self) -> bool:
+        """Whether NCCL reaches it through libibverbs. The others need a plugin for libfabric."""
+        return self.kind in ("infiniband", "roce")
+
+
 class Site(msgspec.Struct, frozen=True):
     """A site profile. `with_rules` adds the tables that belong to backends."""
 
@@ -184,12 +226,14 @@ class Site(msgspec.Struct, frozen=True):
     glibc: str = ""
     binds: tuple[str, ...] = ("$SCRATCH",)
     interface: str = ""
+    gpu_vendor: GpuVendor = "nvidia"
     modules: tuple[str, ...] = ()
     prologue: str = ""
     start_timeout: Quantity = "10m"
     lost_timeout: Quantity = "60s"
     defaults: Defaults = Defaults()
     workspace: WorkspaceRules = WorkspaceRules()
+    fabric: Fabric = msgspec.field(default_factory=Fabric)
     partitions: dict[str, Partition] = {}
     sizes: dict[str, Size] = {}
 

@@ -26,13 +26,15 @@ def offline(own: Mapping[str, str]) -> dict[str, str]:
 def defaults(
     site: Site, host: Host, root: Path, given: Mapping[str, str], *, on_node: bool
 ) -> dict[str, str]:
-    """Returns the variables for the data folder and, at an offline site, for model caches.
+    """Returns the variables for the data folder, the fabric and, if offline, the model caches.
 
     `given` holds the variables from --setenv. `on_node` is False for the login node, which stays
     online so that models can be downloaded there.
     """
     data = root / "data"
     variables = {"LAUNCHER_DATA_DIR": str(data)}
+    if on_node:
+        variables |= site.fabric.environment
     if not site.offline:
         return variables
     own = {**host.environ, **given}

@@ -32,6 +32,7 @@ from launcher.staging.artifacts import (
     inspect_sif_at_site,
     open_at_site,
 )
+from launcher.staging.gpu_support import Installed, gaps
 from launcher.staging.projects import Projects
 from launcher.staging.site_folder import IN_PLACE, cache_for
 from launcher.util import paths
@@ -49,7 +50,7 @@ class Needs:
         tokens: Whether its Ray must support token authentication.
         mounts: Whether it must support --mount, which only a SIF does.
         tarball: Whether it must be a tarball, to be activated in a shell.
-        resources: The resources that it will run on, whose GPUs it must be able to use.
+        resources: The cluster that it will run on, whose GPUs it must be able to use.
     """
 
     tokens: bool = False
@@ -78,14 +79,14 @@ class Needs:
             )
         if ray:
             warn_if_unsupported(ray)
-        asked = self.resources
+        asked = self.resources and self.resources.gpu_part
         if not (cuda and asked and asked.gpus):
             return
         gpus = ACCELERATORS[asked.gpu_vendor]
         if not gpus.runs_cuda:
             raise RequestError(
                 f"{name} is built for CUDA {cuda}, which cannot use the "
-                f"{gpus.title} GPUs of {asked.partition}",
+                f"{gpus.title} GPUs of {asked.partition or 'this site'}",
                 hint=f"an --env with {gpus.toolkit} builds of your packages; "
                 "or --gpus 0, for the CPUs alone",
             )
@@ -121,14 +122,15 @@ class Source:
             source = cls(request, needs, None)
             source._check_image_options()
             return source
-        gpus = needs.resources.gpus if needs.resources else request.options.gpu_count
+        part = needs.resources and needs.resources.gpu_part
+        gpus = part.gpus if part else request.options.gpu_count
         is_here = not (str(workdir).startswith(IN_PLACE) and request.host.ssh)
         script = site_path(str(workdir or ".")) / script_of(command) if is_here else None
         found = find_environment(request, "ray-cuda" if gpus else "ray-cpu", script=script)
         spec = found.spec
         source = cls(request, needs, found)
         source._check_image_options()
-        if needs.resources and not ACCELERATORS[needs.resources.gpu_vendor].runs_cuda:
+        if part and not ACCELERATORS[part.gpu_vendor].runs_cuda:
             with suppress(BuildError):  # without a lock file, this is checked after locking
                 needs.check_versions(spec.name, None, checked_lock(spec).cuda)
         return source
@@ -200,12 +202,19 @@ class Source:
         self.needs.check_format(found.format)
         self.needs.check_versions(self.name, found.ray, found.cuda)
         self.check_glibc(found.format, found.glibc)
+        self.warn_of_gaps(Installed.in_artifact(self.name, found))
         if not in_place:
             artifact = copy_to_site(artifact, host, root, cache)
         if not found.ray:
             inside = inspect_sif_at_site(artifact, self.name, host, request.site)
             self.needs.check_versions(self.name, inside.ray, inside.cuda)
         return artifact
+
+    def warn_of_gaps(self, installed: Installed) -> None:
+        """Warns if the environment would use the cluster's GPUs or their network badly."""
+        if self.needs.resources:
+            for gap in gaps(self.request.site, self.needs.resources, installed):
+                log.warning("%s; try: %s", gap.problem, gap.fix)
 
     def check_glibc(self, format: str, needed: str) -> None:
         """Raises RequestError if a tarball needs a newer glibc than the profile declares.
@@ -227,6 +236,7 @@ class Source:
         lock = ensure_lock(spec, cache)
         self.needs.check_versions(spec.name, lock.ray, lock.cuda)
         self.check_glibc(format, lock.glibc)
+        self.warn_of_gaps(Installed.in_lock(spec.name, format, lock))
         lock = projects.without_live(spec, lock, cache)
         if on_site:
             from launcher.staging.remote_build import build_on_site

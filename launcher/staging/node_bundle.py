@@ -35,6 +35,7 @@ def runtime_files(request: Request, artifact: Artifact, **settings: ShellValue) 
         glibc=manifest.glibc,
         needs_kb=staged_size // 1024,
         binds=site.binds,
+        libraries=site.fabric.libraries,
         ramdisk=site.ramdisk,
         disk=site.disk,
         **batch_settings(manifest),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import BinaryIO
@@ -61,3 +62,10 @@ class LogTail:
             log.warning("%s of %s were not kept; the end follows", lost, self._file.name)
             self._offset = gap.offset
             return self._next_chunk()
+
+
+def last_line(store: ClusterStore, file: Path) -> str:
+    """Returns the last line of a log that is not blank."""
+    text = io.BytesIO()
+    LogTail(store, file, text).copy_new_output()
+    return text.getvalue().decode(errors="replace").strip().rpartition("\n")[2]

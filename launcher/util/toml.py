@@ -28,6 +28,7 @@ VERSION = 1
 _ONE_OR_MORE = (
     "extras",
     "groups",
+    "libraries",
     "secrets",
     "conda",
     "channels",
@@ -130,7 +131,12 @@ class TomlFile:
             return [self._coerce(item, item_kind, keys) for item in value]
         if listed and isinstance(value, str) and keys[-1] in _ONE_OR_MORE:
             return [value]
-        return _coerce_scalar(value, kinds)
+        value = _coerce_scalar(value, kinds)
+        if isinstance(kind, inspect.LiteralType) and value not in kind.values:
+            choices = [str(choice) for choice in kind.values if choice]
+            message = f"{self.where(*keys)}: `{'.'.join(keys)}` cannot be {value!r:.80}"
+            raise ConfigError(message, hint=suggest(str(value), choices))
+        return value
 
     def _kind_of(self, table: inspect.Type, keys: Keys) -> inspect.Type:
         if isinstance(table, inspect.DictType):

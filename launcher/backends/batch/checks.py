@@ -9,6 +9,7 @@ from launcher.backends.batch.probe_job import ProbeJob
 from launcher.backends.batch.scheduler import Scheduler
 from launcher.backends.batch.submission import require_submit_program
 from launcher.diagnostics import node_checks
+from launcher.diagnostics.all_reduce import check_all_reduce
 from launcher.diagnostics.checklist import Finding, NamedCheck
 from launcher.diagnostics.context import CheckContext
 from launcher.diagnostics.storage import StorageChecks
@@ -32,6 +33,7 @@ def site_checks(context: CheckContext, scheduler: Scheduler | None) -> Iterator[
     yield NamedCheck("space", storage.check_space, after=["folder", "environment"])
     yield NamedCheck("quota", storage.check_quota, after=["folder", "environment"])
     yield NamedCheck("apptainer", partial(_check_apptainer, context), after=["environment"])
+    yield context.gpu_support_check()
     if context.deep:
         yield from _deep_checks(context, storage, scheduler)
 
@@ -55,6 +57,8 @@ def _deep_checks(
         # The nodes that did report are worth checking, even if others did not.
         after = [] if probe.reports else ["job", "shared"]
         yield NamedCheck(name, partial(node_checks.judge_all, judge, probe.reports, wanted), after)
+    after = ["job", "shared", *node_checks.JUDGES]
+    yield NamedCheck("all-reduce", partial(check_all_reduce, context), after)
 
 
 def _check_login(context: CheckContext, scheduler: Scheduler) -> Finding:

@@ -13,6 +13,7 @@ from launcher.backends.batch.scheduler import Scheduler
 from launcher.backends.batch.submission import identity_of
 from launcher.backends.batch.worker_job import required_jobs
 from launcher.build.artifact import Artifact, spans_of
+from launcher.build.lock.lockfile import TORCH_PACKAGES
 from launcher.config.plan import now
 from launcher.config.platform import ACCELERATORS
 from launcher.errors import ClusterError, RequestError
@@ -126,6 +127,7 @@ def _runtime_files(
     for mount in plan.mounts:
         mounts += [mount.source, mount.target, "ro" if mount.read_only else ""]
     shared = [str(store.folder), plan.workdir, plan.variables["LAUNCHER_DATA_DIR"]]
+    has_torch = any(package.name in TORCH_PACKAGES for package in artifact.manifest.packages)
     return node_bundle.runtime_files(
         draft.request,
         artifact,
@@ -133,6 +135,7 @@ def _runtime_files(
         gpu_flag=ACCELERATORS[plan.resources.gpu_part.gpu_vendor].apptainer_flag,
         shared=[*shared, *draft.workdir.projects.live_folders],
         mounts=mounts,
+        same_path="1" if has_torch and artifact.manifest.format == "pack" else "",
         memory_kb=head.memory // 1024,
         ray_needs_kb=(RAY_NEEDS + plan.resources.object_store) // 1024,
         store_needs_kb=max(2 * SMALLEST_STORE, plan.resources.object_store) // 1024,

@@ -10,7 +10,6 @@ from launcher.backends.batch import process
 from launcher.backends.batch.backend import FolderBackend
 from launcher.backends.batch.scheduler import BatchJob, InAllocation, Scheduler, capabilities_of
 from launcher.config.plan import NodeShape, Resources
-from launcher.config.platform import DEFAULT_GPU_VENDOR
 from launcher.config.request import Request
 from launcher.errors import RequestError
 from launcher.sites import Site
@@ -108,7 +107,7 @@ def _gpu_vendor(site: Site, partition: str) -> GpuVendor:
     if partition in site.partitions:
         return site.partitions[partition].gpu_vendor
     vendors = {each.gpu_vendor for each in site.partitions.values() if each.gpus}
-    return vendors.pop() if len(vendors) == 1 else DEFAULT_GPU_VENDOR
+    return vendors.pop() if len(vendors) == 1 else site.gpu_vendor
 
 
 def not_running(job_variable: str, job: str) -> RequestError:

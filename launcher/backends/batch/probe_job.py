@@ -136,6 +136,7 @@ class ProbeJob:
             ramdisk=site.ramdisk,
             disk=site.disk,
             interface=site.interface,
+            libraries=site.fabric.libraries,
             shared_folder="" if job.plan.one_host else job.folder,
         )
         runtime = node_bundle.scripts(self._context.request.caps)

@@ -17,6 +17,7 @@ from launcher.backends.kuberay.api import Api, Object
 from launcher.backends.kuberay.login import current_namespace, log_in
 from launcher.backends.kuberay.placement import placement_of
 from launcher.backends.kuberay.routes import working_route
+from launcher.backends.kuberay.rules import KubernetesRules
 from launcher.backends.kuberay.scaler import ReplicaScaler
 from launcher.backends.kuberay.store import ConfigMapStore, stores_in
 from launcher.config.capabilities import Capabilities
@@ -54,7 +55,9 @@ class KubeRayBackend(Backend[ConfigMapStore]):
         request.refuse_options("on Kubernetes", "account", "format")
         request.refuse_gpu_model("on Kubernetes", "a nodeSelector in --pod-patch")
         options = replace(request.options, gpus=request.options.gpu_count)
-        return replace(fit(dataclasses.replace(request, options=options)), account="")
+        asked = fit(dataclasses.replace(request, options=options))
+        vendor = request.site.rules(KubernetesRules).vendor_or(asked.gpu_vendor)
+        return replace(asked, account="", gpu_vendor=vendor)
 
     def fit_together(self, request: Request, asked: Resources) -> Resources:
         for name, group in request.options.worker_groups.items():

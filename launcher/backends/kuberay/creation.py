@@ -54,6 +54,9 @@ def validate(draft: Draft) -> None:
             raise ConfigError(f"{word!r} cannot name anything on Kubernetes")
     if options.route and not re.fullmatch(r"https://[^\s@]+", options.route):
         raise ConfigError("--route is not an address", hint="--route https://HOST/PATH")
+    if draft.request.site.fabric.libraries:
+        hint = "put them in the image, or mount them with a pod patch"
+        raise ConfigError("a pod cannot use `fabric.libraries` of the site profile", hint=hint)
     _refuse_autoscaling_in(queue or "", draft.plan)
     image.planned_image(draft.source)
 
@@ -154,6 +157,7 @@ def _complete_plan(draft: Draft, placement: Placement, queue: str) -> Plan:
     route = draft.request.options.route or ""
     prefix = plan.job_name.replace(".", "-")
     variables = env_defaults.offline(draft.variables) if site.offline else {}
+    variables |= site.fabric.environment
     persistent_dir = ""
     pvcs = [each for each in plan.mounts if each.source.startswith("pvc:") and not each.read_only]
     if pvcs:
@@ -193,7 +197,7 @@ def _pod_inputs(draft: Draft, plan: Plan, workdir: Sequence[bytes]) -> PodInputs
         agent=node_bundle.agent(),
         secrets=draft.new_secrets(),
         deadline=queue_seconds + plan.start_timeout,
-        gpu_resource=rules.gpus,
+        gpu_resource=rules.resource_of(plan.resources.gpu_part.gpu_vendor),
         workdir=workdir if plan.snapshot else (),
         user_secrets=options.secrets or (),
         service_account=options.service_account or "",

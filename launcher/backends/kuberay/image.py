@@ -20,6 +20,7 @@ from launcher.oci.image import RunSettings
 from launcher.oci.reference import Reference
 from launcher.publish import registry
 from launcher.staging.environment import Source, open_given
+from launcher.staging.gpu_support import Installed
 from launcher.staging.projects import Projects
 from launcher.staging.site_folder import cache_for
 from launcher.util.progress import log
@@ -109,6 +110,7 @@ def _artifact(source: Source, projects: Projects) -> Artifact:
         cache = cache_for(source.request)
         lock = ensure_lock(source.spec, cache)
         source.needs.check_versions(source.name, lock.ray, lock.cuda)
+        source.warn_of_gaps(Installed.in_lock(source.name, "oci", lock))
         return builder.build(
             source.spec, projects.without_live(source.spec, lock, cache), cache, "oci"
         )
@@ -117,6 +119,7 @@ def _artifact(source: Source, projects: Projects) -> Artifact:
         hint = "the .oci.tar of the same build, or --image"
         raise ArtifactError(f"pods cannot run {source.name}, which is not an OCI image", hint=hint)
     source.needs.check_versions(source.name, artifact.manifest.ray, artifact.manifest.cuda)
+    source.warn_of_gaps(Installed.in_artifact(source.name, artifact.manifest))
     projects.compare_with(artifact.manifest, source.name)
     return artifact
 

@@ -7,11 +7,13 @@ from typing import Any
 import msgspec
 
 from launcher.config.platform import ACCELERATORS, DEFAULT_GPU_VENDOR
-from launcher.sites.model import Quantity, in_seconds
+from launcher.sites.model import GpuVendor, Quantity, in_seconds
+
+_USUAL_GPUS = ACCELERATORS[DEFAULT_GPU_VENDOR].kubernetes_resource
 
 
 class KubernetesRules(msgspec.Struct, frozen=True):
-    gpus: str = ACCELERATORS[DEFAULT_GPU_VENDOR].kubernetes_resource
+    gpus: str = _USUAL_GPUS
     routes: bool = False
     pull_registry: str = ""
     queue_timeout: Quantity = "7d"
@@ -19,6 +21,18 @@ class KubernetesRules(msgspec.Struct, frozen=True):
 
     def __post_init__(self) -> None:
         in_seconds(self.queue_timeout)
+
+    def vendor_or(self, default: GpuVendor) -> GpuVendor:
+        """Returns the vendor that `gpus` implies, if the profile has changed it."""
+        domain = self.gpus.partition("/")[0]
+        for vendor, accelerator in ACCELERATORS.items():
+            if self.gpus != _USUAL_GPUS and accelerator.kubernetes_resource == f"{domain}/gpu":
+                return vendor
+        return default
+
+    def resource_of(self, vendor: GpuVendor) -> str:
+        """Returns the resource that counts a vendor's GPUs."""
+        return ACCELERATORS[vendor].kubernetes_resource if self.gpus == _USUAL_GPUS else self.gpus
 
     @property
     def queue_seconds(self) -> int:

@@ -18,6 +18,7 @@ VERSION = 5
 FROM_PROJECT = "project"
 TREE = "source.tar"  # the `file` of a folder or a commit, which is kept as a tar of its files
 CUDA_PACKAGES = ("cuda-version", "cudatoolkit", "nvidia-cuda-runtime-cu12", "nvidia-cuda-runtime")
+TORCH_PACKAGES = ("torch", "pytorch")
 # What Ray's dashboard and Jobs API import; `ray[default]` brings them all.
 DEFAULT_EXTRA = {"aiohttp", "aiohttp-cors", "grpcio", "opencensus", "prometheus-client"}
 Sha256 = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}$")]

@@ -4,6 +4,8 @@ channels:
 dependencies:
   - python=3.12
   - pytorch=*=cpu_generic*
+  - gxx
+  - rdma-core
   - pip:
       - ray[default,train,tune]
       - s3fs

@@ -1,6 +1,7 @@
 import uuid
 
 import pytest
+from helpers import SYSTEM_PATH
 from laptop import Laptop
 from places import Local, Pbs, Place, Slurm
 
@@ -78,6 +79,12 @@ def pbs(pbs_host):
 def place(request):
     """The suite that every scheduler must pass takes this. `also_local` adds this machine."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def apptainer(installed, conda_tools):
+    """The variables of a user at a site that has Apptainer."""
+    return {"PATH": f"{installed}/venv/bin:{SYSTEM_PATH}:{conda_tools}"}
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 from foreign import VENDOR_SETTINGS, vendor_layers, write_image
-from helpers import SYSTEM_PATH, give_to_user
+from helpers import give_to_user
 from mirror import VARIABLES, mirror
 from registries import registry_command, running_registry
 
@@ -28,11 +28,6 @@ def look():
 for node in ray.nodes():
     print(ray.get(ray.remote(look).options(scheduling_strategy=On(node["NodeID"], False)).remote()))
 """
-
-
-@pytest.fixture
-def apptainer(installed, conda_tools):
-    return {"PATH": f"{installed}/venv/bin:{SYSTEM_PATH}:{conda_tools}"}
 
 
 @contextmanager

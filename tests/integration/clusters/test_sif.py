@@ -5,13 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import SYSTEM_PATH, TESTS
-
-
-@pytest.fixture
-def apptainer(installed, conda_tools):
-    """The variables of a user at a site that has Apptainer."""
-    return {"PATH": f"{installed}/venv/bin:{SYSTEM_PATH}:{conda_tools}"}
+from helpers import TESTS
 
 
 def test_delftblue_runs_three_nodes_from_the_sif_by_default(slurm, name, apptainer):

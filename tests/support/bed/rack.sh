@@ -15,7 +15,7 @@
 # start_scheduler HOST and await_scheduler, and calls rack_main. DOMAIN gives the hosts full names.
 STATE=$BED/state NODES=${BED_NODES:-3}
 mapfile -t HOSTS < <(echo login; seq -f n%g "$NODES")
-NET=10.77.0 OUTER_NET=10.78.0 USER_ID=4242
+NET=10.77.0 OUTER_NET=10.78.0 FAST_NET=10.79.0 USER_ID=4242
 SLOW_POLL=$((NODES > 16 ? 2 : 0)).05 # or hundreds of waiting hosts would starve the rest
 SYSTEM_PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 SLURM_COMMANDS=(sacct sacctmgr salloc sattach sbatch sbcast scancel scontrol sdiag sinfo sprio
@@ -191,11 +191,24 @@ bed_down() {
   kill -KILL "$(<"$STATE/rack.pid")"; await test ! -e "/proc/$init"; rm -f "$STATE"/*.pid
 }
 
+# fast_network up|down. A second network between the nodes, whose interfaces are called ib0.
+fast_network() {
+  local i in_rack=(nsenter -t "$(rack)" -m -p -n)
+  if [ "$1" = up ]; then "${in_rack[@]}" ip link add br1 up type bridge; else "${in_rack[@]}" ip link delete br1; fi
+  for ((i = 1; i <= NODES; i++)); do
+    if [ "$1" = down ]; then enter "n$i" ip link delete ib0; continue; fi
+    "${in_rack[@]}" ip link add "fn$i" master br1 up type veth peer name ib0 netns "$(<"$STATE/n$i.pid")"
+    enter "n$i" ip address add "$FAST_NET.$((10 + i))/24" dev ib0
+    enter "n$i" ip link set ib0 up
+  done
+}
+
 rack_main() {
   case ${1:-} in
   up) POLL=$SLOW_POLL bed_up ;;
   down) bed_down ;;
   run) enter_as_user "${@:2}" ;;
+  fast-network) fast_network "$2" ;;
   restart) restart_scheduler ;;
   root) enter "${@:2}" ;;
   _rack) start_rack ;;

@@ -73,7 +73,7 @@ def test_the_command_prints_a_line_a_check_and_exits_125_for_a_failure(tmp_path)
     done = subprocess.run(argv, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (125, "")
     lines = done.stdout.splitlines()
-    assert [line.split()[0] for line in lines] == ["ok", "failed", "ok", *["skipped"] * 3]
+    assert [line.split()[0] for line in lines] == ["ok", "failed", "ok", *["skipped"] * 4]
     assert re.search("Not a directory  try: name another folder as `scratch`", lines[1])
     assert lines[3].endswith("the folder check failed")
 

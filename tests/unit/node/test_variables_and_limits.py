@@ -5,7 +5,7 @@ import urllib.request
 import pytest
 from helpers import TESTS
 
-from launcher.node import log_copy, ray_queries, variables
+from launcher.node import gpus, log_copy, ray_queries, variables
 from launcher.node.memory import limiting_cgroup
 
 CUDA, HIP, ROCR = (f"{name}_VISIBLE_DEVICES" for name in ("CUDA", "HIP", "ROCR"))
@@ -21,8 +21,26 @@ CUDA, HIP, ROCR = (f"{name}_VISIBLE_DEVICES" for name in ("CUDA", "HIP", "ROCR")
     ],
 )
 def test_one_variable_lists_the_gpus(own, given, kept):
-    variables.keep_one_gpu_variable(given, own)
+    gpus.keep_one_variable(given, own)
     assert given == kept
+
+
+@pytest.mark.parametrize(("usable", "expected"), [(4, "2,3"), (2, "0,1")])
+def test_hip_counts_from_zero_if_the_other_gpus_are_hidden(tmp_path, monkeypatch, usable, expected):
+    """A folder stands in for a device that a cgroup forbids, since neither can be opened."""
+    for number in range(4):
+        device = tmp_path / f"renderD{128 + number}"
+        device.touch() if number >= 4 - usable else device.mkdir()
+    monkeypatch.setattr(gpus, "_RENDER_DEVICES", tmp_path)
+    env = {ROCR: "2,3", CUDA: "2,3"}
+    gpus.keep_one_variable(env, HIP)
+    assert env == {HIP: expected}
+
+
+def test_nodes_on_one_host_keep_no_list_of_the_callers():
+    env = {ROCR: "2,3", "GPU_DEVICE_ORDINAL": "2,3"}
+    gpus.assign(env, HIP, ["3"])
+    assert env == {HIP: "3"}
 
 
 def test_proxy_exceptions_keep_the_users_own():

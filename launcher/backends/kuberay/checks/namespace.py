@@ -14,6 +14,7 @@ from launcher.backends.kuberay.api import Api, Object
 from launcher.backends.kuberay.checks import pod_checks
 from launcher.backends.kuberay.checks.trial import Trial
 from launcher.backends.kuberay.manifests import SHARED_ACCOUNT
+from launcher.diagnostics.all_reduce import check_all_reduce
 from launcher.diagnostics.checklist import Finding, NamedCheck
 from launcher.diagnostics.context import CheckContext
 from launcher.errors import ArtifactError, RequestError, suggest
@@ -35,6 +36,7 @@ def namespace_checks(context: CheckContext) -> Iterator[NamedCheck]:
     yield NamedCheck("manifests", namespace.check_manifests, ["kuberay", "rights", "request"], fix)
     if not context.request.options.image:
         yield context.environment_check()
+        yield context.gpu_support_check()
     fix = "another --image or --registry"
     yield NamedCheck("image", namespace.check_image, ["environment"], fix)
     if context.deep:
@@ -43,6 +45,7 @@ def namespace_checks(context: CheckContext) -> Iterator[NamedCheck]:
         for name, judge in pod_checks.JUDGES.items():
             after = [] if namespace.trial.reports else ["job"]
             yield NamedCheck(name, partial(namespace.trial.judge, judge), after)
+        yield NamedCheck("all-reduce", namespace.check_all_reduce, ["job", *pod_checks.JUDGES])
 
 
 class Namespace:
@@ -185,6 +188,13 @@ class Namespace:
                 "skipped", "the image is not in a registry, and doctor does not push", fix
             )
         return self.trial.run(self._image)
+
+    def check_all_reduce(self) -> Finding:
+        if not self.trial.reports:
+            return Finding("skipped", "no pod was started")
+        if not self.trial.reports[0].has("collectives"):
+            return Finding("skipped", "the image has no PyTorch")
+        return check_all_reduce(self.context, image=self._image)
 
     def _total_resources(self) -> dict[str, Decimal]:
         """Returns the cluster's total of each resource that a quota can limit."""

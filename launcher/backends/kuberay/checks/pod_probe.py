@@ -13,6 +13,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,8 @@ def _probe_pod(script: str, packages: list[str], has_gpus: bool) -> str:
     notes = subprocess.run(argv, env=env, capture_output=True, text=True, errors="replace").stdout
     for kind, folder in (("ramdisk", "/dev/shm"), ("disk", "/tmp")):
         notes += f"{kind}\t{folder}\t{shutil.disk_usage(folder).free // 1024}\t0\t0\n"
+    if find_spec("torch") or (has_gpus and find_spec("cupy")):
+        notes += "collectives\n"
     return f"{notes}cuda\t{_cuda_version(packages)}\nend\n"
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 import re
 import secrets
@@ -19,18 +18,17 @@ from launcher.backends.kuberay.store import ConfigMapStore
 from launcher.build.lock.lockfile import CUDA_PACKAGES
 from launcher.diagnostics import node_checks
 from launcher.diagnostics.checklist import Finding
-from launcher.diagnostics.context import CheckContext
+from launcher.diagnostics.context import ANY_PYTHON, CheckContext
 from launcher.diagnostics.environment import Environment
 from launcher.diagnostics.node_checks import Judge, Report, Wanted
 from launcher.staging.draft import Draft
-from launcher.state.logs import LogTail
+from launcher.state.logs import last_line
 from launcher.state.model import Status
 from launcher.util import paths
 from launcher.util.progress import log
 
 _JOIN_SECONDS = 120
 _IMAGE_FIX = "an --image with bash, Python and ray[default], and no patch of its command"
-_ANY_PYTHON = ("sh", "-c", 'exec "$(command -v python || command -v python3)" "$@"', "-")
 _NODES_FIX = "a pod patch that selects other nodes"
 # Pending reasons that fail the check at once, with their fixes; `up` would keep waiting on them.
 # For any other reason, such as a queue, a quota or a busy node, the check waits too.
@@ -70,7 +68,7 @@ class Trial:
         nodes_given = "nodes" in context.request.explicit_options
         return context.draft_with(
             name=f"doctor-{secrets.token_hex(2)}",
-            command=[*_ANY_PYTHON, "-c", program, notes, *CUDA_PACKAGES],
+            command=[*ANY_PYTHON, "-c", program, notes, *CUDA_PACKAGES],
             image=image,
             nodes=context.plan.resources.nodes if nodes_given else 2,
             # The time counts from the head's start, when a worker may still be fetching the image.
@@ -103,10 +101,10 @@ class Trial:
             raise error
         found = []
         with suppress(ValueError):
-            last = _read_log(store, store.attempt.stdout).strip().rpartition("\n")[2]
+            last = last_line(store, store.attempt.stdout)
             found = [Report.parse(text) for text in json.loads(last)]
         if not found:
-            last_error = _read_log(store, store.attempt.stderr).strip().rpartition("\n")[2]
+            last_error = last_line(store, store.attempt.stderr)
             return Finding(
                 "failed", f"Ray started, and its driver failed: {last_error}", _IMAGE_FIX
             )
@@ -136,9 +134,3 @@ def _all_pods_run(store: ConfigMapStore) -> bool:
         return any("running" in each.get("state", {}) for each in found)
 
     return sum(runs(pod["status"]) for pod in store.pods()) >= store.plan.resources.nodes
-
-
-def _read_log(store: ConfigMapStore, file: Path) -> str:
-    text = io.BytesIO()
-    LogTail(store, file, text).copy_new_output()
-    return text.getvalue().decode(errors="replace")
