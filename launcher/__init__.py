@@ -36,7 +36,9 @@ if TYPE_CHECKING:
     )
     from launcher.api.jobs import jobs_at
     from launcher.api.login_node import run, stage
-    from launcher.api.lookup import get, list_statuses, ls
+    from launcher.api.lookup import get, get_all, list_statuses, ls
+    from launcher.api.names import cluster_names, site_names, size_names
+    from launcher.api.several import down_all, wait_all
     from launcher.api.sites import (
         SiteDescription,
         describe_site,
@@ -91,12 +93,15 @@ __all__ = [
     "VersionError",
     "Workspace",
     "build_artifacts",
+    "cluster_names",
     "describe_site",
     "detect_site",
     "doctor",
+    "down_all",
     "dry_run",
     "gc",
     "get",
+    "get_all",
     "image_layers",
     "inspect_artifact",
     "job_dashboard",
@@ -108,9 +113,12 @@ __all__ = [
     "push_artifact",
     "release_artifacts",
     "run",
+    "site_names",
     "site_setup",
+    "size_names",
     "stage",
     "up",
+    "wait_all",
 ]
 _HOMES = {
     "Artifact": "build.artifact",
@@ -136,12 +144,15 @@ _HOMES = {
     "Tunnel": "jobs.dashboard_proxy",
     "Workspace": "staging.workspaces",
     "build_artifacts": "api.environments",
+    "cluster_names": "api.names",
     "describe_site": "api.sites",
     "detect_site": "api.sites",
     "doctor": "api.doctor",
+    "down_all": "api.several",
     "dry_run": "api.start",
     "gc": "api.cleanup",
     "get": "api.lookup",
+    "get_all": "api.lookup",
     "image_layers": "api.artifacts",
     "inspect_artifact": "api.artifacts",
     "job_dashboard": "api.dashboard",
@@ -153,9 +164,12 @@ _HOMES = {
     "push_artifact": "api.artifacts",
     "release_artifacts": "api.environments",
     "run": "api.login_node",
+    "site_names": "api.names",
     "site_setup": "api.sites",
+    "size_names": "api.names",
     "stage": "api.login_node",
     "up": "api.start",
+    "wait_all": "api.several",
 }
 
 

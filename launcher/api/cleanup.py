@@ -84,7 +84,7 @@ def gc(
             roots.append(SiteRoot(HERE, path))
 
     cleared = []
-    for found in find(site, None, **place):
+    for found in find(site, None, earlier=False, choose=None, **place):
         store = found.store
         if found.final and not site:  # a cluster that has ended is not worth an ssh login
             continue

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
+
+from msgspec.structs import replace
 
 from launcher.api import notebook
 from launcher.api.lease import Lease
@@ -16,7 +18,7 @@ from launcher.errors import AccessError, ClusterError, ConfigError, suggest
 from launcher.lifecycle import cluster_index
 from launcher.lifecycle.head import route_to_head
 from launcher.lifecycle.reconcile import describe, reconcile
-from launcher.lifecycle.reporter import ProgressReporter
+from launcher.lifecycle.reporter import ProgressReporter, shortened
 from launcher.lifecycle.scale import scale
 from launcher.lifecycle.stop import stop
 from launcher.lifecycle.watch import watch
@@ -29,6 +31,7 @@ from launcher.state import head_client
 from launcher.state.logs import LogFollower
 from launcher.state.model import Node, Status
 from launcher.state.store import ClusterStore
+from launcher.state.worker_logs import WorkerTail, worker_tail
 from launcher.util.progress import log
 
 if TYPE_CHECKING:
@@ -45,8 +48,17 @@ class Cluster:
     Get one from `up`, `get` or `ls`. Leaving a `with` block stops the cluster.
     """
 
-    def __init__(self, record: ClusterStore, final: Status | None = None) -> None:
+    def __init__(
+        self,
+        record: ClusterStore,
+        final: Status | None = None,
+        *,
+        run: int = 0,
+        is_latest: bool = True,
+    ) -> None:
         self._store = record
+        self._run = run
+        self._is_latest = is_latest
         self._final = final
         self._lease: Lease | None = None
         self._jobs_tunnel: Tunnel | None = None
@@ -57,17 +69,32 @@ class Cluster:
         return self._store.plan.name
 
     @property
+    def run(self) -> int:
+        """Which use of its name this is, from 1. `get` finds it again as `NAME/N`."""
+        return self._run or self._store.run_number
+
+    @property
+    def reference(self) -> str:
+        """What to call it in a command: its name, or `NAME/N` if that had been used again."""
+        return self.name if self._is_latest else f"{self.name}/{self.run}"
+
+    @property
     def output_dir(self) -> Path:
         """The folder for results at the site. The command knows it as `LAUNCHER_OUTPUT_DIR`."""
         return self._store.attempt.output
 
-    def status(self) -> Status:
+    def status(self, *, or_unknown: bool = False) -> Status:
         """Asks the site for the cluster's present status.
 
+        Args:
+            or_unknown: Whether to return the state `unknown` if the site cannot be reached.
+
         Raises:
-            AccessError: The site cannot be reached.
+            AccessError: The site cannot be reached, and `or_unknown` is not set.
         """
-        return self._final or self._note_if_ended(reconcile(self._store))
+        if or_unknown:
+            return status_if_reachable(self)
+        return self._labelled(self._final or self._note_if_ended(reconcile(self._store)))
 
     def workspace(self) -> Workspace | None:
         """The workspace that holds the cluster's folder, or None if it is not in one."""
@@ -218,6 +245,7 @@ class Cluster:
         node: str | None = None,
         job: bool = False,
         follow: bool = False,
+        workers: bool = False,
     ) -> None:
         """Copies the command's output, during the run or after it.
 
@@ -229,10 +257,17 @@ class Cluster:
             node: The name of a node, to copy that node's own log instead.
             job: Whether to copy what the scheduler and the job script printed instead.
             follow: Whether to go on until the cluster has ended.
+            workers: Whether to copy what Ray's worker processes printed instead, which is the
+                output of tasks and actors. It is that of `node`, or else of each node in turn.
         """
         store = self._store
         out = stdout or sys.stdout.buffer
+        if workers and job:
+            raise ConfigError("ask for the workers' logs or the job's, not both")
         store.advance_to_latest_attempt()
+        if workers:
+            self._copy_worker_logs(node, out, follow)
+            return
         node_folder = None if node is None else self._node_folder(node)
 
         def sinks(attempt: Attempt) -> dict[Path, BinaryIO]:
@@ -245,13 +280,7 @@ class Cluster:
                 return {attempt.node(0) / "log": out}
             return {attempt.stdout: out, attempt.stderr: stderr or sys.stderr.buffer}
 
-        follower = LogFollower(store, sinks)
-        if not follow:
-            follower.copy_new_output()
-            return
-        with self._following():
-            for _ in self._watch():
-                follower.copy_new_output()
+        self._copy_logs([LogFollower(store, sinks)], follow)
 
     def exec(
         self,
@@ -316,7 +345,8 @@ class Cluster:
         Args:
             paths: The files or folders to copy. Default: all of `output_dir`, and what the command
                 wrote in its copy of the working folder.
-            output: The folder to copy them to. Default: `results/NAME`.
+            output: The folder to copy them to. Default: `results/NAME`, or `results/NAME-runN` for
+                an earlier run of the name.
             overwrite: Whether to replace files here that have other contents.
 
         Returns:
@@ -329,7 +359,7 @@ class Cluster:
 
         if isinstance(paths, str | Path):
             paths = [paths]
-        return pull(self._store, [str(path) for path in paths], output, overwrite)
+        return pull(self._store, self.reference, [str(path) for path in paths], output, overwrite)
 
     def down(self, *, force: bool = False) -> Status:
         """Stops the cluster, and waits until its nodes are released. Results and logs stay.
@@ -352,7 +382,7 @@ class Cluster:
                 )
             raise
         cluster_index.note_end(self._store, ended)
-        return ended
+        return self._labelled(ended)
 
     def _require_running(self) -> None:
         """Waits until the cluster is ready. Raises ClusterError if it has ended."""
@@ -363,10 +393,15 @@ class Cluster:
 
     def _require_alive(self) -> None:
         if self._store.read_state().outcome or self.status().ending:
-            raise ClusterError(f"{self.name} has ended", hint=f"launcher status {self.name}")
+            name = self.reference
+            raise ClusterError(f"{name} has ended", hint=f"launcher status {name}")
 
     def _watch(self) -> Iterator[Status]:
-        return map(self._note_if_ended, watch(self._store))
+        return (self._labelled(self._note_if_ended(each)) for each in watch(self._store))
+
+    def _labelled(self, status: Status) -> Status:
+        """Adds what only the search for the cluster could tell: its place among its namesakes."""
+        return replace(status, run=self.run, reference=self.reference)
 
     def _note_if_ended(self, status: Status) -> Status:
         """Keeps the final status of a remote cluster here, so that it never needs a login again."""
@@ -387,7 +422,7 @@ class Cluster:
             with self._store.without_deadline():
                 yield
         except AccessError as error:
-            raise left_running(error, self.name) from None
+            raise left_running(error, self.reference) from None
 
     def _disconnect(self) -> None:
         ray_driver = sys.modules.get("launcher.api.ray_driver")
@@ -401,13 +436,37 @@ class Cluster:
     def _report_timeline(self) -> None:
         root = self._store.site_root
         if not root:
-            log.info("`launcher pull %s` fetches Ray's timeline", self.name)
+            log.info("`launcher pull %s` fetches Ray's timeline", self.reference)
         elif root.host.glob(self.output_dir, "timeline.json"):
             log.info("Saved Ray's timeline to %s", self.output_dir / "timeline.json")
         else:
             log.warning("Ray's timeline could not be saved")
 
+    def _copy_logs(self, readers: Sequence[LogFollower | WorkerTail], follow: bool) -> None:
+        """Copies what there is, and with `follow` what is added until the cluster has ended."""
+        with self._following() if follow else nullcontext():
+            for _ in self._watch() if follow else [None]:
+                for reader in readers:
+                    reader.copy_new_output()
+
+    def _copy_worker_logs(self, node: str | None, out: BinaryIO, follow: bool) -> None:
+        folders = self._node_folders() if node is None else {node: self._node_folder(node)}
+        if follow and len(folders) > 1:
+            hint = f"--node, with one of {shortened(list(folders))}"
+            raise ConfigError("the workers of only one node can be followed", hint=hint)
+        tails = [worker_tail(self._store, folder, name, out) for name, folder in folders.items()]
+        self._copy_logs(tails, follow)
+        if not any(tail.has_output for tail in tails):
+            log.info("No output of Ray's workers has been saved on %s", node or "any node")
+
     def _node_folder(self, name: str) -> Path:
+        folders = self._node_folders()
+        if name not in folders:
+            message = f"{self.reference} has no node {name!r}"
+            raise ClusterError(message, hint=suggest(name, folders))
+        return folders[name]
+
+    def _node_folders(self) -> dict[str, Path]:
         store = self._store
         added = get_backend(store.plan.backend).scaler(store).node_ids()
         folders = {each: store.node_folder(node_id) for each, node_id in added.items()}
@@ -417,9 +476,7 @@ class Cluster:
         ids = {departure.name: departure.id for departure in members.left}
         ids |= {node.name: node.id for node in reversed(members.nodes) if node.id}
         folders |= {each: store.node_folder(node_id) for each, node_id in ids.items()}
-        if name not in folders:
-            raise ClusterError(f"{self.name} has no node {name!r}", hint=suggest(name, folders))
-        return folders[name]
+        return folders
 
     def __enter__(self) -> Cluster:
         return self
@@ -428,7 +485,7 @@ class Cluster:
         self.down()
 
     def __repr__(self) -> str:
-        return f"<Cluster {self.name} on {self._store.plan.site}>"
+        return f"<Cluster {self.reference} on {self._store.plan.site}>"
 
     def _repr_html_(self) -> str:
         return notebook.table(status_if_reachable(self))
@@ -439,9 +496,10 @@ def status_if_reachable(cluster: Cluster) -> Status:
     try:
         return cluster.status()
     except AccessError as error:
-        return describe(cluster._store, None, reason=error.message)
+        reason = error.message
     except OSError as error:
-        return describe(cluster._store, None, reason=str(error))
+        reason = str(error)
+    return cluster._labelled(describe(cluster._store, None, reason=reason))
 
 
 def left_running(error: AccessError, name: str) -> AccessError:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher.api.cluster import Cluster, status_if_reachable
 from launcher.api.signatures import takes_options
 from launcher.config.keywords import LookupOptions
-from launcher.config.plan import check_name
-from launcher.errors import ClusterError, suggest
+from launcher.errors import ClusterError, ConfigError
 from launcher.lifecycle.discover import find
+from launcher.lifecycle.references import candidates
+from launcher.lifecycle.request import resolve_request
+from launcher.lifecycle.runs import Found
 from launcher.state.model import Status
 
 if TYPE_CHECKING:
@@ -18,34 +21,54 @@ if TYPE_CHECKING:
 
 
 @takes_options(LookupOptions)
-def ls(site: str | Path | None = None, **options: Unpack[LookupOptions]) -> list[Cluster]:
+def ls(
+    site: str | Path | None = None,
+    *,
+    name: str | None = None,
+    earlier: bool = False,
+    **options: Unpack[LookupOptions],
+) -> list[Cluster]:
     """Lists the clusters, both live and ended.
 
     Args:
         site: The site to look at. Default: every site that was used from this machine.
+        name: List only the clusters that have the name of this one. It is what `get` takes, and
+            raises the same errors.
+        earlier: Whether to list every run of a name, and not only its latest.
         **options: Where to look: `ssh`, `workspace` and `namespace`.
 
     Returns:
         The clusters, oldest first.
     """
-    found = find(site, None, **options)
-    return [Cluster(each.store, each.final) for each in found]
+    if name is not None:
+        name = candidates(name, site, **options)[-1].store.plan.name
+    return [_cluster(each) for each in find(site, name, earlier=earlier, **options)]
 
 
 @takes_options(LookupOptions)
-def list_statuses(site: str | Path | None = None, **options: Unpack[LookupOptions]) -> list[Status]:
+def list_statuses(
+    site: str | Path | None = None,
+    *,
+    name: str | None = None,
+    earlier: bool = False,
+    **options: Unpack[LookupOptions],
+) -> list[Status]:
     """Returns the status of each cluster that `ls` lists.
 
     If a cluster's site cannot be reached, its state is `unknown` and its `reason` says why.
 
     Args:
         site: The site to look at. Default: every site that was used from this machine.
+        name: List only the clusters that have the name of this one. It is what `get` takes, and
+            raises the same errors.
+        earlier: Whether to list every run of a name, and not only its latest.
         **options: Where to look: `ssh`, `workspace` and `namespace`.
 
     Returns:
         The statuses, oldest cluster first.
     """
-    return [status_if_reachable(cluster) for cluster in ls(site, **options)]
+    clusters = ls(site, name=name, earlier=earlier, **options)
+    return [status_if_reachable(cluster) for cluster in clusters]
 
 
 @takes_options(LookupOptions)
@@ -55,7 +78,8 @@ def get(
     """Finds one cluster, which any process may have started.
 
     Args:
-        name: The name of the cluster. Default: the only live cluster, or else the newest.
+        name: A name for its latest run, `NAME/N` for run number N, or the id of any of the
+            cluster's jobs. Default: the only live cluster, or else the newest.
         site: The site to look at. Default: every site that was used from this machine.
         **options: Where to look: `ssh`, `workspace` and `namespace`.
 
@@ -63,21 +87,55 @@ def get(
         The cluster. It keeps running when this process exits.
 
     Raises:
-        ClusterError: No cluster matches, or several live ones do.
+        ClusterError: No cluster matches, or it is not clear which one is meant.
     """
-    if name is not None:
-        check_name(name)
-    candidates = [Cluster(found.store, found.final) for found in find(site, name, **options)]
-    if not candidates:
-        names = [each.store.plan.name for each in find(site, None, **options)[-8:]] if name else []
-        if name and names:
-            raise ClusterError(f"there is no cluster {name!r}", hint=suggest(name, names))
-        raise ClusterError("there is no cluster", hint="launcher up; or --site, to look elsewhere")
-    if len(candidates) == 1:
-        return candidates[0]
-    live = [(c, status) for c in candidates if not (status := status_if_reachable(c)).ending]
+    clusters = [_cluster(found) for found in candidates(name, site, **options)]
+    if len(clusters) == 1:
+        return clusters[0]
+    live = [(c, status) for c in clusters if not (status := status_if_reachable(c)).ending]
     if len(live) > 1:
         listed = ", ".join(f"{status.name} on {status.site}" for _, status in live)
         hint = "add --site" if name else "name one"
         raise ClusterError(f"there are several clusters: {listed}", hint=hint)
-    return live[0][0] if live else candidates[-1]
+    return live[0][0] if live else clusters[-1]
+
+
+@takes_options(LookupOptions)
+def get_all(
+    names: Sequence[str], site: str | Path | None = None, **options: Unpack[LookupOptions]
+) -> list[Cluster]:
+    """Finds several clusters, or fails without returning any.
+
+    Args:
+        names: What `get` takes, for each of them.
+        site: The site to look at. Default: every site that was used from this machine.
+        **options: Where to look: `ssh`, `workspace` and `namespace`.
+
+    Returns:
+        The clusters, in the order given. One that is named twice is returned once.
+
+    Raises:
+        ClusterError: Some of the names match no cluster, or several. The error has each of them.
+    """
+    if isinstance(names, str):
+        names = [names]
+    if len(names) == 1:
+        return [get(names[0], site, **options)]
+    resolve_request(site, **options)  # a mistake in these is no fault of each name
+    clusters: dict[str, Cluster] = {}
+    problems = []
+    for name in names:
+        try:
+            cluster = get(name, site, **options)
+        except (ClusterError, ConfigError) as error:
+            problems.append(str(error))
+        else:
+            clusters.setdefault(cluster._store.plan.job_name, cluster)
+    if problems:
+        message = f"{len(problems)} of the {len(names)} names cannot be used, so nothing was done"
+        raise ClusterError(message, detail="\n".join(problems))
+    return list(clusters.values())
+
+
+def _cluster(found: Found) -> Cluster:
+    return Cluster(found.store, found.final, run=found.run, is_latest=found.is_latest)

@@ -132,9 +132,12 @@ class Backend(Protocol[StoreT]):
         """
 
     def find(
-        self, request: Request, name: str | None, used_before: Sequence[SiteRoot]
+        self, request: Request, name: str | None, used_before: Sequence[SiteRoot], earlier: bool
     ) -> Sequence[StoreT]:
-        """Logs in to the site, and returns its clusters of that name, or all the user's."""
+        """Logs in to the site, and returns its clusters of that name, or all the user's.
+
+        Without `earlier`, it may leave out the runs whose names have been used again.
+        """
 
     def open(self, plan: Plan, ssh: str, folder: str) -> StoreT:
         """The store of a cluster in this machine's index. It contacts nothing."""

@@ -1,4 +1,4 @@
-"""The commands that act on a cluster that `up` started."""
+"""The commands that act on one cluster that `up` started."""
 
 from __future__ import annotations
 
@@ -17,43 +17,14 @@ from launcher.cli.common import (
     local_time,
     print_json,
     print_table,
-    stream_until_end,
 )
-from launcher.cli.options import lookup_options
-from launcher.util.units import counted, show_moment, show_size, show_time
-
-name_argument = click.argument("name", required=False)
-_ENDED_SHOWN = 5
-
-
-@click.command(cls=Command, examples=["launcher ls", "launcher ls --all --site slurm"])
-@click.option(
-    "--all", "-a", "everything", is_flag=True, help="List every cluster that has ended too."
+from launcher.cli.options import (
+    live_name_argument,
+    lookup_options,
+    name_and_command_argument,
+    name_argument,
 )
-@json_option
-@lookup_options
-def ls(everything: bool, as_json: bool, **place: Any) -> None:
-    """List the live clusters, and the last five that ended."""
-    statuses = launcher.list_statuses(**place)
-    if not everything:
-        hidden = [status.folder for status in statuses if status.ending][:-_ENDED_SHOWN]
-        statuses = [status for status in statuses if status.folder not in hidden]
-    if as_json:
-        print_json(statuses)
-        return
-    rows = [
-        (
-            s.name,
-            s.site,
-            s.state,
-            len(s.nodes) if s.state == "running" else s.resources.total_nodes,
-            s.job or "-",
-            local_time(s.created),
-            _remark(s),
-        )
-        for s in statuses
-    ]
-    print_table(rows, ("NAME", "SITE", "STATE", "NODES", "JOB", "CREATED", "NOTE"))
+from launcher.util.units import counted, show_moment, show_rounded_time, show_size, show_time
 
 
 @click.command(cls=Command, examples=["launcher status", "launcher status dev --json"])
@@ -63,7 +34,7 @@ def ls(everything: bool, as_json: bool, **place: Any) -> None:
 def status(name: str | None, as_json: bool, **place: Any) -> None:
     """Show a cluster's state, its nodes and where its files are.
 
-    NAME defaults to the only live cluster, or else the newest.
+    NAME may also be NAME/N or a job id. It defaults to the only live cluster, or else the newest.
     """
     cluster = launcher.get(name, **place)
     found = cluster.status()
@@ -74,12 +45,15 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
         print_json({**fields_of(found), "workspace": workspace})
         return
     live = found.state == "running"
+    has_namesakes = found.run > 1 or found.reference != found.name
     at = found.ssh and f"{found.ssh}:"
     facts = {
         "name": found.name,
-        "state": f"{found.state}: {_remark(found)}".removesuffix(": "),
+        "run": has_namesakes and f"{found.name}/{found.run}",
+        "state": f"{found.state}: {found.remark}".removesuffix(": "),
         "site": found.site + (f", job {found.job}" if found.job else ""),
         "created": local_time(found.created),
+        "time used": found.time_used and show_rounded_time(found.time_used),
         "starts": found.expected_start and f"{show_moment(found.expected_start)}, Slurm expects",
         "asked for": found.resources,
         "to come": found.pending and counted(found.pending, "node"),
@@ -105,7 +79,14 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
         click.echo(f"\n{error}")
 
 
-@click.command(cls=Command, examples=["launcher logs -f", "launcher logs dev --node n2"])
+@click.command(
+    cls=Command,
+    examples=[
+        "launcher logs -f",
+        "launcher logs dev --node n2",
+        "launcher logs train/2 --node n2 --workers",
+    ],
+)
 @name_argument
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the cluster ends.")
 @click.option(
@@ -114,34 +95,31 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
     help="Print this node's log instead, which covers staging and Ray's start.",
 )
 @click.option(
+    "--workers",
+    is_flag=True,
+    help="Print the logs of Ray's worker processes instead, which hold what tasks and actors "
+    "printed. Without --node, print those of each node in turn.",
+)
+@click.option(
     "--job", is_flag=True, help="Print the output of the scheduler and the job script instead."
 )
 @lookup_options
-def logs(name: str | None, follow: bool, node: str | None, job: bool, **place: Any) -> None:
+def logs(
+    name: str | None, follow: bool, node: str | None, workers: bool, job: bool, **place: Any
+) -> None:
     """Print the output of a cluster's command, during the run or after it.
 
-    NAME defaults to the only live cluster, or else the newest.
+    NAME may also be NAME/N or a job id. It defaults to the only live cluster, or else the newest.
     """
     if node and job:
         raise click.UsageError("give --node or --job, not both")
-    launcher.get(name, **place).logs(node=node, job=job, follow=follow)
-
-
-@click.command(cls=Command, examples=["launcher wait train-3f2a"])
-@name_argument
-@click.option("--quiet", "-q", is_flag=True, help="Do not print the command's output.")
-@lookup_options
-def wait(name: str | None, quiet: bool, **place: Any) -> int:
-    """Stream a cluster's output until it ends, and exit with its command's exit code.
-
-    NAME defaults to the only live cluster, or else the newest. Ctrl-C leaves the cluster running.
-    """
-    cluster = launcher.get(name, **place)
-    return cluster.wait() if quiet else stream_until_end(cluster)
+    if workers and job:
+        raise click.UsageError("give --workers or --job, not both")
+    launcher.get(name, **place).logs(node=node, job=job, follow=follow, workers=workers)
 
 
 @click.command("exec", cls=Command, examples=["launcher exec -- ray status"])
-@click.argument("words", nargs=-1, metavar="[NAME] -- COMMAND...")
+@name_and_command_argument
 @lookup_options
 @click.pass_obj
 def execute(command: list[str], /, words: tuple[str, ...], **place: Any) -> int:
@@ -158,7 +136,7 @@ def execute(command: list[str], /, words: tuple[str, ...], **place: Any) -> int:
     cls=Command,
     examples=["launcher scale dev --nodes 4", "launcher scale dev --workers gpu --nodes 0"],
 )
-@name_argument
+@live_name_argument
 @click.option(
     "--nodes",
     type=int,
@@ -216,22 +194,6 @@ def gc(older_than: str, dry_run: bool, as_json: bool, **place: Any) -> None:
     click.echo(done, err=True)
 
 
-@click.command(cls=Command, examples=["launcher down dev"])
-@name_argument
-@click.option(
-    "--force", is_flag=True, help="Cancel the job at once, without asking the head to stop."
-)
-@lookup_options
-def down(name: str | None, force: bool, **place: Any) -> None:
-    """Stop a cluster and release its nodes. Results and logs are kept.
-
-    NAME defaults to the only live cluster, or else the newest.
-    """
-    ended = launcher.get(name, **place).down(force=force)
-    remark = "" if ended.state == "stopped" else f" ({_remark(ended)})"
-    click.echo(f"{ended.name} {ended.state}{remark}", err=True)
-
-
 @click.command(cls=Command, examples=["launcher pull train-3f2a --path checkpoints"])
 @name_argument
 @click.option(
@@ -241,7 +203,11 @@ def down(name: str | None, force: bool, **place: Any) -> None:
     metavar="PATH",
     help="Copy only this file or folder. May be repeated.",
 )
-@click.option("--output", metavar="DIR", help="The folder to copy to. Default: results/NAME.")
+@click.option(
+    "--output",
+    metavar="DIR",
+    help="The folder to copy to. Default: results/NAME, or results/NAME-runN for an earlier run.",
+)
 @click.option("--overwrite", is_flag=True, help="Replace local files whose contents differ.")
 @lookup_options
 def pull(
@@ -250,7 +216,8 @@ def pull(
     """Copy a cluster's results to this machine, during the run or after it, and list them.
 
     The results are the files in LAUNCHER_OUTPUT_DIR, and those that the command wrote to its copy
-    of the working folder. NAME defaults to the only live cluster, or else the newest.
+    of the working folder. NAME may also be NAME/N or a job id. It defaults to the only live
+    cluster, or else the newest.
     """
     for path in launcher.get(name, **place).pull(paths, output, overwrite=overwrite):
         click.echo(os.fsencode(path))
@@ -268,11 +235,3 @@ def _node_row(node: launcher.Node) -> tuple[object, ...]:
         node.group or "-",
         node.prefix + draining,
     )
-
-
-def _remark(status: launcher.Status) -> str:
-    if not status.ending:
-        return " ".join(status.reason.split())
-    summary = status.ending.message.partition("\n")[0]
-    on_node = status.ending.cause == "failure" and status.ending.node
-    return f"{status.ending.node}: {summary}" if on_node else summary

@@ -29,7 +29,7 @@ def stream_until_end(cluster: Cluster) -> int:
     try:
         return cluster.wait(sys.stdout.buffer, sys.stderr.buffer)
     except BrokenPipeError:
-        name = cluster.name
+        name = cluster.reference
         hint = f"`launcher wait {name}` follows it again, and `launcher down {name}` stops it"
         click.echo(f"The output was closed, which does not stop {name}: {hint}", err=True)
         raise
@@ -81,11 +81,20 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(msgspec.to_builtins(value), indent=2))
 
 
-def print_table(rows: Sequence[Sequence[object]], header: Sequence[str] = ()) -> None:
-    """Plain columns, never wrapped or cut, so that they also suit grep and awk."""
-    cells = [[str(cell) for cell in row] for row in ([header, *rows] if header else rows)]
+def print_table(
+    rows: Sequence[Sequence[object]], header: Sequence[str] = (), err: bool = False
+) -> None:
+    """Plain columns, never wrapped or cut, so that they also suit grep and awk.
+
+    A control character in a cell is written out as an escape.
+    """
+    from launcher.util.text import printable
+
+    cells = [
+        [printable(str(cell)) for cell in row] for row in ([header, *rows] if header else rows)
+    ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for number, row in enumerate(cells):
         line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        line = line.rstrip().encode(errors="replace").decode()
-        click.secho(line, bold=(bool(header) and number == 0) or None)
+        line = line.rstrip()
+        click.secho(line, bold=(bool(header) and number == 0) or None, err=err)

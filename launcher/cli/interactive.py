@@ -14,7 +14,13 @@ import click
 
 import launcher
 from launcher.cli.command import Command, TakesCommand
-from launcher.cli.options import lookup_options, options_of, setenv_option, workdir_option
+from launcher.cli.options import (
+    live_name_argument,
+    lookup_options,
+    options_of,
+    setenv_option,
+    workdir_option,
+)
 from launcher.config.keywords import RunOptions, StageOptions
 from launcher.util.progress import log
 
@@ -22,7 +28,7 @@ from launcher.util.progress import log
 @click.command(
     cls=Command, examples=["launcher dashboard", "launcher dashboard --site slurm --job 1234"]
 )
-@click.argument("name", required=False)
+@live_name_argument
 @click.option(
     "--job",
     metavar="ID",

@@ -9,9 +9,16 @@ from typing import Any
 import click
 
 import launcher
+from launcher.cli import completion
 from launcher.cli.command import Command
 from launcher.cli.common import json_option, local_time, print_json, print_table
-from launcher.cli.options import Callback, lookup_options, setenv_option, topic_option
+from launcher.cli.options import (
+    Callback,
+    lookup_options,
+    name_and_command_argument,
+    setenv_option,
+    topic_option,
+)
 from launcher.config.keywords import LookupOptions
 from launcher.config.options import DATA
 
@@ -70,7 +77,10 @@ def reaching_jobs(callback: Callback) -> Callback:
 
 def of_named_cluster(callback: Callback) -> Callback:
     name_option = click.option(
-        "--name", metavar="NAME", help="The name of the cluster. Default: the only live one."
+        "--name",
+        metavar="NAME",
+        shell_complete=completion.live_clusters,
+        help="The name of the cluster. Default: the only live one.",
     )
     return name_option(reaching_jobs(callback))
 
@@ -82,7 +92,7 @@ def of_named_cluster(callback: Callback) -> Callback:
         "launcher submit --address http://127.0.0.1:8265 -- python train.py",
     ],
 )
-@click.argument("words", nargs=-1, metavar="[NAME] -- COMMAND...")
+@name_and_command_argument
 @topic_option(
     DATA,
     "--workdir",

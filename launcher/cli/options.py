@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from launcher.cli import completion
 from launcher.cli.command import TopicOption
 from launcher.config.keywords import LookupOptions
 from launcher.config.options import DATA, OPTIONS, Option
@@ -16,6 +17,7 @@ from launcher.errors import ConfigError
 
 Callback = Callable[..., Any]
 Decorator = Callable[[Callback], Callback]
+_COMPLETIONS = {"site": completion.sites, "size": completion.sizes, "after": completion.clusters}
 
 
 def options_of(keywords: type, site_help: str = "") -> Decorator:
@@ -68,6 +70,7 @@ def _flag(name: str, option: Option, text: str) -> Decorator:
         type=kind,
         multiple=option.is_list,
         metavar=option.metavar,
+        shell_complete=_COMPLETIONS.get(name),
         help=f"{text} May be repeated." if option.is_list else text,
     )
 
@@ -97,6 +100,15 @@ def _parse_variables(_: object, __: object, words: Sequence[str]) -> dict[str, s
     return found
 
 
+# Pass these to `launcher.get`, which takes a name, NAME/N or a job id.
+name_argument = click.argument("name", required=False, shell_complete=completion.clusters)
+live_name_argument = click.argument("name", required=False, shell_complete=completion.live_clusters)
+name_and_command_argument = click.argument(
+    "words",
+    nargs=-1,
+    metavar="[NAME] -- COMMAND...",
+    shell_complete=completion.live_cluster_before_command,
+)
 lookup_options = options_of(
     LookupOptions,
     site_help="The site to look at: a name from `launcher sites`, or the path to a profile. "

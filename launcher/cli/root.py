@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, MutableMapping
 from importlib import import_module
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import click
 
 from launcher import __version__
 from launcher.cli.common import OutputClosed, show_progress, write_examples
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 
 class Entry(NamedTuple):
@@ -21,13 +24,13 @@ TOPICS = {
     "Start and stop clusters": {
         "up": Entry("up:up", "Start a Ray cluster, and optionally run a command on it."),
         "scale": Entry("clusters:scale", "Add nodes to a cluster, or remove some."),
-        "down": Entry("clusters:down", "Stop a cluster and release its nodes."),
+        "down": Entry("runs:down", "Stop clusters and release their nodes."),
     },
     "Follow clusters": {
-        "ls": Entry("clusters:ls", "List the clusters."),
+        "ls": Entry("runs:ls", "List the clusters."),
         "status": Entry("clusters:status", "Show a cluster's state, nodes and folders."),
         "logs": Entry("clusters:logs", "Print the output of a cluster's command, or a log."),
-        "wait": Entry("clusters:wait", "Stream a cluster's output until it ends."),
+        "wait": Entry("runs:wait", "Stream the output of clusters until they end."),
         "pull": Entry("clusters:pull", "Copy a cluster's results to this machine."),
     },
     "Work on a running cluster": {
@@ -87,6 +90,17 @@ class _Root(click.Group):
                 formatter.write_dl(
                     [(name.ljust(width), entry.summary) for name, entry in entries.items()]
                 )
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        """Offers the commands without importing each of them, as Click would."""
+        from click.shell_completion import CompletionItem
+
+        commands = [
+            CompletionItem(name, help=entry.summary)
+            for name, entry in _ENTRIES.items()
+            if name.startswith(incomplete)
+        ]
+        return commands + click.Command.shell_complete(self, ctx, incomplete)
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         write_examples(formatter, EXAMPLES)

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import launcher
+from launcher.cli import completion
 from launcher.cli.command import Command
 from launcher.cli.common import json_option, print_json, print_table
 
@@ -19,7 +20,7 @@ from launcher.cli.common import json_option, print_json, print_table
         "launcher sites --detect --ssh USER@HOST --save mine",
     ],
 )
-@click.argument("site", required=False)
+@click.argument("site", required=False, shell_complete=completion.sites)
 @click.option(
     "--detect", is_flag=True, help="Print a new profile, made from what Slurm or PBS says."
 )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from launcher.errors import last_lines
 
@@ -36,6 +36,11 @@ class CommandResult:
     def error_text(self) -> str:
         """The end of what the command printed, for an error's detail."""
         return last_lines(self.text + self.stderr, 20) or f"it exited {self.code}"
+
+
+class FileFacts(NamedTuple):
+    size: int
+    modified: float  # in seconds since 1970
 
 
 class Shell(ABC):
@@ -116,6 +121,10 @@ class Host(Shell):
     @abstractmethod
     def glob(self, folder: Path, pattern: str) -> list[Path]:
         """The paths under `folder` that match `pattern`."""
+
+    @abstractmethod
+    def stat(self, *paths: Path) -> dict[Path, FileFacts]:
+        """The size and the time of each of these files that exists, in one round trip."""
 
     @abstractmethod
     def dials(self) -> list[Dial]:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from launcher.hosts.base import Dial, Host, Output, Word
+from launcher.hosts.base import Dial, FileFacts, Host, Output, Word
 from launcher.node.wire import dial
 from launcher.util.files import write_file
 
@@ -71,6 +71,14 @@ class LocalHost(Host):
 
     def glob(self, folder: Path, pattern: str) -> list[Path]:
         return list(folder.glob(pattern))
+
+    def stat(self, *paths: Path) -> dict[Path, FileFacts]:
+        found = {}
+        for path in paths:
+            with suppress(OSError), path.open("rb") as file:  # which makes NFS look again
+                status = os.fstat(file.fileno())
+                found[path] = FileFacts(status.st_size, status.st_mtime)
+        return found
 
     def dials(self) -> list[Dial]:
         return [dial]

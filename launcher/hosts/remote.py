@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 
 from launcher.errors import SshError
-from launcher.hosts.base import Dial, Host, Output, T, Word
+from launcher.hosts.base import Dial, FileFacts, Host, Output, T, Word
 from launcher.hosts.openssh import Connection, ConnectionLost
 from launcher.util.paths import shipped
 from launcher.util.retry import Retrying
@@ -28,6 +28,9 @@ for f in "${@:3}"; do
   is_listed "$f" && [ -f "$f" ] && cat "$f" && printf + || printf -
   printf "$mark"
 done"""
+# Opening a file makes NFS refresh its size and time.
+_STAT_FILES = """for f; do [ -f "$f" ] && : <"$f" && printf '%s\\0' "$f"; done |
+  LC_ALL=C xargs -0r stat -L --printf '%s %.9Y %n\\0' --"""
 # Joins stdin and stdout to a TCP port, and ends when either side does.
 RELAY = """exec 3<>"/dev/tcp/$1/$2" || exit
 { cat >&3; kill $$; } <&0 >/dev/null 2>&1 &
@@ -99,6 +102,11 @@ class SshHost(Host):
         script = 'IFS=; for f in "$1"/$2; do [ ! -e "$f" ] || printf "%s\\0" "$f"; done'
         names = self.check_output(script, folder, pattern).split(b"\0")
         return [Path(os.fsdecode(name)) for name in names if name]
+
+    def stat(self, *paths: Path) -> dict[Path, FileFacts]:
+        output = self.shell(_STAT_FILES, *paths).stdout
+        rows = (os.fsdecode(row).split(" ", 2) for row in output.split(b"\0") if row)
+        return {Path(name): FileFacts(int(size), float(time)) for size, time, name in rows}
 
     def dials(self) -> list[Dial]:
         def forward(address: str, port: int) -> socket.socket:

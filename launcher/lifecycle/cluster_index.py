@@ -7,10 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from launcher.backends.registry import get_backend, load_site, site_names
 from launcher.config.plan import Plan
-from launcher.errors import ConfigError
+from launcher.errors import AccessError, ConfigError
 from launcher.state.model import Status
 from launcher.state.store import ClusterStore
 from launcher.util import paths
@@ -31,6 +32,8 @@ class IndexEntry(msgspec.Struct, frozen=True):
     plan: Plan
     final: Status | None = None
     version: int = VERSION
+    run: int = 0  # see ClusterStore.run_number
+    jobs: tuple[str, ...] = ()  # the ids of all its jobs, once it has ended
 
     def open(self) -> ClusterStore:
         store: ClusterStore = get_backend(self.plan.backend).open(self.plan, self.ssh, self.folder)
@@ -50,16 +53,28 @@ def remember(store: ClusterStore) -> None:
         paths.make_state_dir()
         root = store.site_root
         if not root or root.host.ssh:
-            write_json(file_of(store), IndexEntry(store.ssh, str(store.folder), store.plan))
+            write_json(file_of(store), _entry_of(store))
         else:
             write_json(_file("roots", str(root.path)), _RootEntry(str(root.path)))
 
 
 def note_end(store: ClusterStore, final: Status) -> None:
+    """Saves what it takes to list the cluster, and to find it by a job id, without a login."""
     file = file_of(store)
     with suppress(OSError):
-        if file.exists():
-            write_json(file, IndexEntry(store.ssh, str(store.folder), store.plan, final))
+        if not file.exists():
+            return
+        with suppress(ConfigError):
+            if read_versioned(file, IndexEntry, VERSION).final:
+                return
+        jobs: list[str] = []
+        with suppress(AccessError, OSError):
+            jobs = store.job_ids()
+        write_json(file, replace(_entry_of(store), final=final, jobs=tuple(jobs)))
+
+
+def _entry_of(store: ClusterStore) -> IndexEntry:
+    return IndexEntry(store.ssh, str(store.folder), store.plan, run=store.run_number)
 
 
 def forget(store: ClusterStore) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from launcher.errors import ClusterError
 from launcher.hosts import Shell
+from launcher.lifecycle.ray_results import mention_ray_results
 from launcher.state.store import ClusterStore
 from launcher.util import paths
 from launcher.util.files import atomic_path, write_file
@@ -36,20 +37,19 @@ class _File:
 
 
 def pull(
-    store: ClusterStore, wanted: list[str], output: str | Path | None, overwrite: bool
+    store: ClusterStore, name: str, wanted: list[str], output: str | Path | None, overwrite: bool
 ) -> list[Path]:
     """Copies the results, or the `wanted` paths, to `output`, and returns the files written.
 
-    Raises ClusterError, after copying the rest, if a file cannot be read or if a local file
-    differs and `overwrite` is not set.
+    `name` is the cluster's, or NAME/N for an earlier run. Raises ClusterError, after copying the
+    rest, if a file cannot be read or if a local file differs and `overwrite` is not set.
     """
-    name = store.plan.name
     if not store.exists():
         raise ClusterError(
             f"the folder of {name} is gone: {store.location}",
             detail="its workspace may have expired, or the site has cleaned its scratch space",
         )
-    folder = paths.expand_user(output or Path("results", name))
+    folder = paths.expand_user(output or Path("results", name.replace("/", "-run")))
     problems: list[str] = []
     saved = store.saved_results(wanted)
     if saved is not None:
@@ -72,6 +72,8 @@ def pull(
         same = len(files) - len(new) - len(differing)
         rest = f"; {same} were there already" if same else ""
         log.info("Pulled %s to %s%s", counted(len(to_fetch) - len(failed), "file"), folder, rest)
+    if not wanted:
+        mention_ray_results(store, name, has_shell=saved is None)
     if problems:
         raise ClusterError(
             "some files could not be read at the site", detail=_first_lines(problems)

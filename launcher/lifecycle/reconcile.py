@@ -106,6 +106,9 @@ def describe(
         warned=known.warned,
         pending=0 if ending else scaling.pending,
         events=restarts + known.members.autoscaling + departures + scaling.failures,
+        run=store.run_number,
+        reference=plan.name,
+        time_used=store.time_used(attempt, has_ended=bool(ending)) if attempt else None,
     )
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import fnmatch
+import itertools
 import os
 import threading
 from contextlib import suppress
@@ -9,12 +11,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .constants import MIB
+from .worker_logs import PATTERN
 
 _INTERVAL_SECONDS = 20
+_OUTPUT_INTERVAL_SECONDS = 5  # for what tasks print, which `logs --workers` follows
 FILE_LIMIT = 4 * MIB
 # There is no limit to the number of workers and jobs, so their logs share one allowance.
 WORKERS_LIMIT = 64 * MIB
 _OF_WORKERS = ("worker-", "python-core-", "io_worker-", "job-driver-", "runtime_env_setup-")
+LEFT_OUT = "some-worker-logs-were-left-out"  # a marker among the copies
 _GAP = b"\n[launcher left out the middle of this log]\n"
 
 
@@ -28,7 +33,7 @@ class LogCopy:
     """Mirrors the folder `source` in `target`. With no target, it does nothing."""
 
     def __init__(self, source: Path, target: Path | None) -> None:
-        self._source = source
+        self.source = source
         self._target = target
         self._copies: dict[Path, _Copy] = {}
         self._room_for_workers = WORKERS_LIMIT
@@ -36,18 +41,19 @@ class LogCopy:
 
     def start(self) -> None:
         def copy_periodically() -> None:
-            while not threading.Event().wait(_INTERVAL_SECONDS):
-                self.copy_new()
+            for seconds in itertools.count(_OUTPUT_INTERVAL_SECONDS, _OUTPUT_INTERVAL_SECONDS):
+                threading.Event().wait(_OUTPUT_INTERVAL_SECONDS)
+                self.copy_new(PATTERN if seconds % _INTERVAL_SECONDS else "*")
 
         threading.Thread(target=copy_periodically, daemon=True).start()
 
-    def copy_new(self) -> None:
-        """Copies what has been written since the last call."""
+    def copy_new(self, pattern: str = "*") -> None:
+        """Copies what has been written since the last call, to the logs whose names match."""
         if not self._target:
             return
         with self._lock:
-            for folder, _, names in os.walk(self._source):
-                for name in names:
+            for folder, _, names in os.walk(self.source):
+                for name in fnmatch.filter(names, pattern):
                     # A log may be rotated away, and a full disk must not end the job.
                     with suppress(OSError):
                         self._update(Path(folder, name), self._target)
@@ -61,11 +67,11 @@ class LogCopy:
         is_workers = path.name.startswith(_OF_WORKERS)
         limit = min(FILE_LIMIT, old.size + self._room_for_workers) if is_workers else FILE_LIMIT
         if status.st_size > limit and limit < 4 * len(_GAP):
-            (target / "some-worker-logs-were-left-out").touch()
+            (target / LEFT_OUT).touch()
             return
         was_rotated = old.inode != status.st_ino or status.st_size < old.length
         start = 0 if was_rotated else old.length
-        copy = target / path.relative_to(self._source)
+        copy = target / path.relative_to(self.source)
         size = _copy_ends(path, copy, start, status.st_size, limit)
         self._copies[path] = _Copy(status.st_ino, status.st_size, size)
         if is_workers:

@@ -7,6 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable
 
+from .log_copy import WORKERS_LIMIT
+from .worker_logs import WorkerLogs
+
 SIGNALLED = "its pod was deleted, evicted or preempted"
 
 
@@ -25,6 +28,27 @@ class FileTail:
             self._offset += len(data)
             return data
         return b""
+
+
+class WorkerOutputRelay:
+    """Passes on what Ray's workers print in this pod, so that the head can keep it."""
+
+    def __init__(self, folder: Path, node: str, send: Callable[[bytes], None]) -> None:
+        self._logs = WorkerLogs(folder, node)
+        self._send = send
+        self._room = WORKERS_LIMIT
+        self._lock = threading.Lock()
+
+    def send_new(self) -> None:
+        with self._lock:
+            if self._room <= 0:
+                return
+            for text in self._logs.new_output():
+                self._send(text)
+                self._room -= len(text)
+                if self._room <= 0:
+                    self._send(b"\n[launcher left out the rest of this node's worker logs]\n")
+                    return
 
 
 def every(seconds: float, step: Callable[[], object]) -> None:

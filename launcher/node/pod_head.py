@@ -10,24 +10,31 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Callable
 
-from .attempt import FAILURE_CODE, Outcome, OutcomeKind
+from .attempt import FAILURE_CODE, Outcome, OutcomeKind, publish, publish_text
 from .autoscaler import NodeSupply
 from .context import NodeContext, log
 from .errors import NodeError, NodeLostError
 from .head import Head
 from .limits import Lease
 from .members import Member
-from .pod_common import SIGNALLED, every
+from .pod_common import SIGNALLED, WorkerOutputRelay, every
 from .pod_layout import CLUSTER, kube_settings
-from .pod_record import CAPACITY, CLAIM, HANDOVERS, PodRecord, key_of, retry_api
+from .pod_record import CAPACITY, CLAIM, HANDOVERS, RAY_RESULTS, PodRecord, key_of, retry_api
 from .pod_replicas import ReplicaSupply
 from .pod_tls import await_certificate
 from .wire import STDOUT, Link
+from .worker_logs import WORKER_OUTPUT
 
 _CLEANUP_SECONDS = 300  # how long after the walltime the timer removes the cluster
 _TIMER_SECONDS = 1800  # long enough to outlast an outage of the API
 _MOST_HANDOVERS = 3
+_MOST_RESULTS = 100
 _QUEUE_SECONDS = 7 * 86400
+
+
+def _mark_with_time(marker: Path) -> None:
+    """A ConfigMap keeps no time for each key, so the marker itself says when it was made."""
+    publish_text(marker, f"{time.time():.3f}")
 
 
 class PodHead(Head):
@@ -44,6 +51,9 @@ class PodHead(Head):
         self._saved_log_bytes = 0
         self._is_first = False  # whether this is the attempt's first head
         self.runs_again = False
+        self._output = WorkerOutputRelay(
+            self.ray.log_copy.source, context.name, lambda text: self._keep_output(0, text)
+        )
 
     def run(self) -> None:
         try:
@@ -57,11 +67,12 @@ class PodHead(Head):
             how = "restarted, most likely for want of memory" if self._restarted else "replaced"
             raise NodeLostError(f"the node was lost: its pod was {how}")
         self._is_first = True
-        self.attempt.started.touch()
+        _mark_with_time(self.attempt.started)
         retry_api(self._record.save_state)
         retry_api(self._extend_timer)
         every(_TIMER_SECONDS / 6, self._extend_timer)
         every(0.2, lambda: self._save_locked(self._record.save_state))
+        every(1, self._output.send_new)
         every(30, lambda: self._save_locked(self._save_recent_logs))
         await_certificate(self)
         super().run()
@@ -95,6 +106,10 @@ class PodHead(Head):
         try:
             super().main()
         finally:
+            with suppress(OSError):
+                self._output.send_new()
+            with suppress(OSError):
+                self._note_ray_results()
             self._let_clients_catch_up()
             self._saving.acquire()  # never released, so that nothing overwrites the final record
             self._save_final_record()
@@ -133,7 +148,7 @@ class PodHead(Head):
                 steps = []
             else:
                 self.runs_again = CLAIM not in saved and self._mark_restart()
-                steps += [attempt.finished.touch, record.save_state]
+                steps += [lambda: _mark_with_time(attempt.finished), record.save_state]
         steps.append(self._extend_timer_for_restart if self.runs_again else record.release)
         for step in steps:
             try:
@@ -165,9 +180,22 @@ class PodHead(Head):
             message = f"{note}\n  try: --mount pvc:NAME:/PATH"
             self.attempt.set_outcome_if_unset(outcome._replace(message=message))
 
+    def _note_ray_results(self) -> None:
+        """Lists what Ray Tune or Train wrote to this pod's home, for `pull` to mention."""
+        since = self.attempt.started.stat().st_mtime
+        folder = Path(self.env.get("HOME", "/"), "ray_results")
+        written = {path.parent for path in folder.glob("*/*") if path.lstat().st_mtime >= since}
+        if written:
+            publish(self.attempt.folder / RAY_RESULTS, sorted(map(str, written))[:_MOST_RESULTS])
+
+    def _keep_output(self, rank: int, text: bytes) -> None:
+        with (self.attempt.node(rank) / WORKER_OUTPUT).open("ab") as file:
+            file.write(text)
+
     def _save_recent_logs(self) -> None:
         """Saves the ends of the logs, in case this pod is lost before it can save them whole."""
-        files = (self.attempt.stdout, self.attempt.stderr, self.context.folder / "log")
+        files = [self.attempt.stdout, self.attempt.stderr, self.context.folder / "log"]
+        files += self.attempt.folder.glob(f"nodes/*/{WORKER_OUTPUT}")
         size = sum(file.stat().st_size for file in files if file.exists())
         if size != self._saved_log_bytes:
             self._record.save_logs(CAPACITY // 16)
@@ -212,6 +240,9 @@ class PodHead(Head):
         if "log" in message:
             with (self.attempt.node(rank) / "log").open("ab") as file:
                 file.write(os.fsencode(message["log"]))
+        if "worker_output" in message:
+            with suppress(OSError):  # a full disk must not look like the loss of that node
+                self._keep_output(rank, os.fsencode(message["worker_output"]))
         if "failure" in message and member.is_required:
             kind, phase, text = message["failure"]
             self.attempt.set_outcome_if_unset(Outcome(kind, FAILURE_CODE, phase, rank, text))

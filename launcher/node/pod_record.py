@@ -21,9 +21,11 @@ from .attempt import Attempt
 from .errors import NodeError
 from .pod_layout import CLUSTER, INPUTS, kube_settings
 from .schema import Plan
+from .worker_logs import WORKER_OUTPUT
 
 OFFSETS = "offsets.json"
 RESULTS = "results.tar.gz"
+RAY_RESULTS = "ray-results.json"  # the folders that were written in the head's ~/ray_results
 # The key for an outcome that a client sets. The head never writes it, so it needs no lock.
 CLAIM = "claim"
 HANDOVERS = "handovers"  # how many heads were deleted before the cluster was ready
@@ -93,6 +95,7 @@ class PodRecord:
             attempt.again,
             attempt.members,
             attempt.warning,
+            attempt.folder / RAY_RESULTS,
             *attempt.folder.glob("nodes/*/name"),
         ]
         texts = {key_of(f): f.read_text("utf-8", "replace") for f in files if f.exists()}
@@ -106,7 +109,7 @@ class PodRecord:
         self._call("PATCH", self._config_map(""), {"data": change})
 
     def save_logs(self, room: int = CAPACITY) -> None:
-        """Saves the ends of the nodes' logs and of the command's output, in `room` bytes."""
+        """Saves the ends of the nodes' logs and of all output, in `room` bytes."""
         attempt = self._attempt
         packed = {}
         offsets = {}
@@ -117,6 +120,8 @@ class PodRecord:
         nodes = sorted(attempt.folder.glob("nodes/*/log"))
         # Each cost no more than its part of what is left, and the last cost all of it.
         parts = [(path, 0.15 / len(nodes)) for path in nodes]
+        workers = sorted(attempt.folder.glob(f"nodes/*/{WORKER_OUTPUT}"))
+        parts += [(path, 0.2 / len(workers)) for path in workers]
         for path, part in [*parts, (attempt.stderr, 0.4), (attempt.stdout, 1)]:
             if path.exists():
                 key = key_of(path)

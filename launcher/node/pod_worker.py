@@ -9,7 +9,7 @@ from contextlib import suppress
 from .attempt import Outcome, publish
 from .context import NodeContext
 from .errors import NodeError
-from .pod_common import SIGNALLED, FileTail, every
+from .pod_common import SIGNALLED, FileTail, WorkerOutputRelay, every
 from .pod_layout import PORTS
 from .pod_tls import await_certificate
 from .worker import Worker
@@ -22,6 +22,8 @@ class PodWorker(Worker):
         self._log = FileTail(context.folder / "log")
         self._sending = threading.Lock()
         every(1, self._send_log)
+        self._output = WorkerOutputRelay(self.ray.log_copy.source, context.name, self._send_output)
+        every(1, self._output.send_new)
 
     @property
     def runs_again(self) -> bool:
@@ -54,8 +56,13 @@ class PodWorker(Worker):
         super().main()
         with suppress(OSError):
             self._send_log()
+            self._output.send_new()
         if self.link:
             self.link.close()
+
+    def _send_output(self, text: bytes) -> None:
+        if self.link:  # Ray starts only once there is one
+            self.link.send_message(worker_output=os.fsdecode(text))
 
     def _send_log(self) -> None:
         with self._sending:

@@ -18,12 +18,13 @@ from launcher.node.groups import GroupJob, group_jobs
 from launcher.state.head_client import Route
 from launcher.state.model import Allocation, AttemptState, Secrets
 from launcher.state.salvage import salvaged_plan
-from launcher.state.store import ClusterStore, SiteRoot, parse_json
+from launcher.state.store import ClusterStore, Period, SiteRoot, parse_json
 from launcher.util import paths
 from launcher.util.files import parse_versioned
 from launcher.util.progress import log
 
 _CLUSTERS = "clusters"
+RAY_LOGS = "ray"  # the copy of Ray's logs, in a node's folder
 
 
 class FolderStore(ClusterStore):
@@ -76,6 +77,10 @@ class FolderStore(ClusterStore):
         return self.ssh, str(self.folder.parent)
 
     @property
+    def run_number(self) -> int:
+        return int(self.folder.name) if self.folder.name.isdecimal() else 0
+
+    @property
     def site_root(self) -> SiteRoot:
         return SiteRoot(self.host, self.folder.parents[2])
 
@@ -83,6 +88,33 @@ class FolderStore(ClusterStore):
     def profile_file(self) -> Path:
         """The site's profile as it was at `up`."""
         return self.folder / "site.json"
+
+    def job_ids(self) -> list[str]:
+        attempts = [self.at_attempt(1), *self.at_attempt(1).later_attempts()]
+        own = [attempt._allocation_file for attempt in attempts]
+        added = self.host.glob(self.folder, "added/*/allocation.id")
+        contents = self.read_cached(*own, *added)
+        allocations = (parse_json(data, Allocation) for data in contents[: len(own)])
+        ids = [allocation.job for allocation in allocations if allocation]
+        for line in filter(None, contents[len(own) :]):
+            ids += line.decode(errors="replace").split()[:1]
+        return list(dict.fromkeys(filter(None, ids)))
+
+    def read_period(self, is_over: bool) -> Period | None:
+        attempt = self.attempt
+        head = attempt.node(0)
+        # A job that is killed leaves no `finished`, so its last write has to stand in for that.
+        written = [attempt.stdout, attempt.stderr, attempt.job_log, head / "log"]
+        written += [head / RAY_LOGS / name for name in ("debug_state.txt", "raylet.out")]
+        files = self.host.stat(attempt.started, attempt.finished, *written)
+        if attempt.started not in files:
+            return None
+        start = files[attempt.started].modified
+        if not is_over:
+            return Period(start, None)
+        if attempt.finished in files:
+            return Period(start, files[attempt.finished].modified)
+        return Period(start, max(file.modified for file in files.values()))
 
     def secrets(self) -> Secrets:
         found = parse_json(self.read_cached(self.attempt.secrets)[0], Secrets)
@@ -170,13 +202,16 @@ class FolderStore(ClusterStore):
         return folders
 
 
-def stores_in(root: SiteRoot, name: str | None = None) -> list[FolderStore]:
-    """The latest cluster of each name in a site's folder, or of just one name."""
+def stores_in(root: SiteRoot, name: str | None = None, earlier: bool = False) -> list[FolderStore]:
+    """The latest cluster of each name in a site's folder, or of just one name.
+
+    With `earlier`, the runs that came before those are returned too.
+    """
     plans = root.host.glob(root.path / _CLUSTERS, f"{name or '*'}/*/plan.json")
     uses = [plan.parent for plan in plans if plan.parent.name.isdecimal()]
     uses.sort(key=lambda folder: int(folder.name))
     latest = {folder.parent: folder for folder in uses}
-    return [FolderStore(folder, root.host) for folder in latest.values()]
+    return [FolderStore(folder, root.host) for folder in (uses if earlier else latest.values())]
 
 
 def cluster_folder(root: Path, name: str, use: int) -> Path:

@@ -45,6 +45,10 @@ class LogTail:
         self._sink = sink
         self._offset = 0
 
+    @property
+    def has_output(self) -> bool:
+        return self._offset > 0
+
     def copy_new_output(self) -> None:
         while chunk := self._next_chunk():
             self._sink.write(chunk)

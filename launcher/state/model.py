@@ -107,6 +107,11 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
         pending: The nodes that `scale` or the autoscaler has asked for, and that have not joined.
         events: One line for each restart, for each node that left or failed to come, and for
             each of the latest things that the autoscaler did or could not do.
+        run: Which use of its name this is, from 1. `NAME/N` stands for that run.
+        reference: What to call it in a command: its name, or `NAME/N` once the name has been
+            used again.
+        time_used: The seconds for which its job has run, in all attempts and without the wait in
+            the queue. It is None if that is not known.
     """
 
     name: str
@@ -133,6 +138,18 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     warned: bool = False
     pending: int = 0
     events: tuple[str, ...] = ()
+    run: int = 0
+    reference: str = ""
+    time_used: int | None = None
+
+    @property
+    def remark(self) -> str:
+        """One line on how it ended, or else on what it waits for. It may be empty."""
+        if not self.ending:
+            return " ".join(self.reason.split())
+        summary = self.ending.message.partition("\n")[0]
+        on_node = self.ending.cause == "failure" and self.ending.node
+        return f"{self.ending.node}: {summary}" if on_node else summary
 
     def error(self) -> ClusterError | None:
         """The error that `Cluster.wait` raises for this status.
@@ -145,15 +162,16 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
         if not ending or ending.cause == "command" or not ending.exit_code:
             return None
         summary, _, detail = ending.message.partition("\n")
-        log = f"launcher logs {self.name}"
+        name = self.reference or self.name
+        log = f"launcher logs {name}"
         if ending.cause == "memory" and ending.node:
             log += f" --node {ending.node}"
         if ending.cause != "failure":
-            return ClusterError(f"{self.name} {summary}", detail=detail, log=log)
+            return ClusterError(f"{name} {summary}", detail=detail, log=log)
         phase = f" while {ending.phase}" if ending.phase else ""
         where = f" on {ending.node}" if ending.node else ""
         log += f" --node {ending.node}" if ending.node else " --job"
-        return ClusterError(f"{self.name} failed{phase}{where}", detail=ending.message, log=log)
+        return ClusterError(f"{name} failed{phase}{where}", detail=ending.message, log=log)
 
 
 class Allocation(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -31,6 +32,13 @@ class SiteRoot(NamedTuple):
     path: Path
 
 
+class Period(NamedTuple):
+    """When an attempt's job ran, in seconds since 1970."""
+
+    start: float
+    end: float | None  # None while it runs
+
+
 class LogGap(Exception):
     """A log was kept only from `offset` on."""
 
@@ -52,6 +60,7 @@ class ClusterStore(ABC):
         self.folder = folder
         self.working_copy = working_copy  # the nodes' copy of the working folder, if they get one
         self._cache: dict[Path, bytes] = {}
+        self._periods: dict[tuple[int, bool], Period | None] = {}
         self._select_attempt(1)
 
     @property
@@ -70,8 +79,21 @@ class ClusterStore(ABC):
 
     @property
     @abstractmethod
+    def run_number(self) -> int:
+        """Which use of its name this is, from 1. It is 0 if the record does not say."""
+
+    @property
+    @abstractmethod
     def site_root(self) -> SiteRoot | None:
         """The site's folder that holds this cluster, if it is kept in one."""
+
+    @abstractmethod
+    def job_ids(self) -> list[str]:
+        """The scheduler's ids of all its jobs: those of its restarts and added nodes too."""
+
+    @abstractmethod
+    def read_period(self, is_over: bool) -> Period | None:
+        """When this attempt ran, which has started. It is None if the record does not say."""
 
     @abstractmethod
     def secrets(self) -> Secrets: ...
@@ -124,6 +146,10 @@ class ClusterStore(ABC):
     def saved_results(self, wanted: Sequence[str]) -> dict[str, bytes] | None:
         """The results themselves, by name. It is None while `shell` can see them."""
         return None
+
+    def lost_ray_results(self) -> list[str]:
+        """The folders in ~/ray_results that its nodes wrote, if no shell can see them any more."""
+        return []
 
     def holds_objects(self) -> bool:
         """Whether `dispose` has anything to remove."""
@@ -190,6 +216,31 @@ class ClusterStore(ABC):
             finished=found[attempt.finished] is not None,
             ending=parse_json(found[self._ending_file], Ending),
         )
+
+    def periods(self, state: AttemptState, has_ended: bool) -> list[Period | None]:
+        """When each attempt that has started ran. `state` is that of the present one."""
+        earlier = [self.at_attempt(number) for number in range(1, self.attempt_number)]
+        periods = [attempt._period(is_over=True) for attempt in earlier]
+        if state.started:
+            periods.append(self._period(is_over=has_ended or state.finished))
+        return periods
+
+    def time_used(self, state: AttemptState, has_ended: bool) -> int | None:
+        """The seconds for which all attempts have run, or None if one of them does not say."""
+        seconds = 0.0
+        for period in self.periods(state, has_ended):
+            if not period:
+                return None
+            # The site's clock may be ahead of this machine's.
+            seconds += max(0, (period.end or time.time()) - period.start)
+        return round(seconds)
+
+    def _period(self, is_over: bool) -> Period | None:
+        """Cached, since a watcher asks for the status several times a second."""
+        key = (self.attempt_number, is_over)
+        if key not in self._periods:
+            self._periods[key] = self.read_period(is_over)
+        return self._periods[key]
 
     def restart_cause(self) -> str:
         return _as_word(self.read_cached(self.attempt.again)[0])

@@ -105,6 +105,15 @@ def show_moment(moment: float) -> str:
     return f"at {clock} (in {show_time(60 * minutes)})"
 
 
+def show_rounded_time(seconds: float) -> str:
+    """Formats a time with at most two units, such as `45s`, `3m20s`, `2h5m` or `3d4h`."""
+    whole = max(0, int(seconds))
+    if whole >= _SECONDS["d"]:
+        days, hours = divmod(whole // 3600, 24)
+        return f"{days}d{hours}h" if hours else f"{days}d"
+    return show_time(whole if whole < 3600 else whole // 60 * 60)
+
+
 def counted(count: int, noun: str) -> str:
     """Formats a count with its noun, such as `1 node` or `2 nodes`."""
     return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -107,7 +107,10 @@ def test_a_command_still_takes_the_same_flags_and_arguments(name):
         command = command.get_command(click.Context(command), word)
     released = RELEASED["commands"][name]
     now = describe_command(command)
-    assert now["arguments"] == released["arguments"]
+    count = len(released["arguments"])
+    assert not any(added["required"] for added in now["arguments"][count:])
+    for before, after in zip(released["arguments"], now["arguments"][:count], strict=True):
+        assert after in (before, {**before, "repeats": True})  # it may now take several values
     if "--gpus" in released["flags"]:  # it takes a model too, and every integer is a text
         assert now["flags"]["--gpus"]["takes"] == "text"
         now["flags"]["--gpus"]["takes"] = "integer"

@@ -106,10 +106,10 @@ class FolderBackend(Backend[FolderStore]):
             store.save_allocation(allocation)
 
     def find(
-        self, request: Request, name: str | None, used_before: Sequence[SiteRoot]
+        self, request: Request, name: str | None, used_before: Sequence[SiteRoot], earlier: bool
     ) -> list[FolderStore]:
         roots = remote_roots(request, used_before)
-        return [store for root in roots for store in stores_in(root, name)]
+        return [store for root in roots for store in stores_in(root, name, earlier)]
 
     def open(self, plan: Plan, ssh: str, folder: str) -> FolderStore:
         return FolderStore(Path(folder), host_at(ssh), plan)

@@ -108,7 +108,7 @@ class KubeRayBackend(Backend[ConfigMapStore]):
         except AccessError as error:  # a clear refusal, so there is no cluster
             raise RequestError(error.message, detail=error.detail, hint=error.hint) from None
         if not store.allocation():
-            store.save_allocation(Allocation(f"{store.placement.namespace}/{store.plan.name}"))
+            store.save_allocation(Allocation(store.job_ids()[0]))
 
     def poll(self, store: ConfigMapStore) -> JobState:
         state = store.read_state()
@@ -136,7 +136,7 @@ class KubeRayBackend(Backend[ConfigMapStore]):
         store.delete_timer()
 
     def find(
-        self, request: Request, name: str | None, used_before: Sequence[SiteRoot]
+        self, request: Request, name: str | None, used_before: Sequence[SiteRoot], earlier: bool
     ) -> list[ConfigMapStore]:
         login = log_in(request.options.context)
         api = Api(login, request.options.namespace or login.namespace)

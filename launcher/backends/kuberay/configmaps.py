@@ -5,7 +5,9 @@ from __future__ import annotations
 import base64
 import gzip
 import json
+from contextlib import suppress
 from functools import cache, cached_property
+from pathlib import Path
 
 from launcher.backends.kuberay.api import Api, Object
 from launcher.backends.kuberay.login import log_in_to
@@ -23,6 +25,19 @@ def _api_for(server: str, context: str, context_was_named: bool, namespace: str)
     return Api(log_in_to(server, context, context_was_named), namespace)
 
 
+def _copies() -> Path:
+    return paths.state_dir() / "kubernetes"
+
+
+def copied_plans(name: str) -> list[str]:
+    """The text of plan.json, from each of this machine's copies of a cluster of this name."""
+    plans = []
+    for file in _copies().glob(f"{name}-????????.json"):
+        with suppress(OSError, KeyError, TypeError):  # a damaged copy must not prevent a start
+            plans.append(load(file)["maps"][""]["data"]["plan.json"])
+    return plans
+
+
 class ConfigMaps:
     """Reads them from the server, or from this machine's copy once `down` has removed them."""
 
@@ -30,7 +45,7 @@ class ConfigMaps:
         """Without `api`, it logs in when it first has to."""
         self._placement = placement
         self._given_api = api
-        self._copy = paths.state_dir() / "kubernetes" / f"{placement.resource_prefix}.json"
+        self._copy = _copies() / f"{placement.resource_prefix}.json"
         self._final_logs: Object | None = None
 
     @cached_property

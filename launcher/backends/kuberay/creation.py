@@ -24,7 +24,7 @@ from launcher.backends.kuberay.api import Api, Object
 from launcher.backends.kuberay.manifests import SECRET_CAPACITY, PodInputs
 from launcher.backends.kuberay.placement import Placement, placed
 from launcher.backends.kuberay.rules import KubernetesRules
-from launcher.backends.kuberay.store import ConfigMapStore
+from launcher.backends.kuberay.store import ConfigMapStore, next_run_number
 from launcher.config.plan import Plan, now
 from launcher.errors import ConfigError, RequestError
 from launcher.node.pod_layout import WORKDIR
@@ -109,7 +109,8 @@ def create_store(draft: Draft, require_free_name: NameCheck) -> ConfigMapStore:
 
     workdir = _packed_workdir(draft)
     pod_image = image.pushed_image(draft.source, user.server, draft.workdir.projects)
-    plan = _complete_plan(draft, replace(placement, image=pod_image.name), queue)
+    placement = replace(placement, image=pod_image.name, run=next_run_number(api, plan.name))
+    plan = _complete_plan(draft, placement, queue)
     inputs = dataclasses.replace(
         _pod_inputs(draft, plan, workdir),
         uses_shared_account=uses_shared_account,

@@ -23,6 +23,7 @@ class Placement(msgspec.Struct, frozen=True, kw_only=True):
     persistent_dir: str = msgspec.field(default="", name="lasting")
     open_dashboard: bool = False  # whether a Route or a Gateway may lead to the dashboard
     route: str = ""
+    run: int = 0  # which use of its name this is; earlier releases did not count
 
 
 def placement_of(plan: Plan) -> Placement:

@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from launcher.backends.kuberay.api import Api, Object
-from launcher.backends.kuberay.configmaps import ConfigMaps
+from launcher.backends.kuberay.configmaps import ConfigMaps, copied_plans
 from launcher.backends.kuberay.live_logs import LiveLogs
 from launcher.backends.kuberay.manifests import (
     CLUSTER_LABEL,
@@ -30,10 +30,10 @@ from launcher.config.plan import VERSION, Plan
 from launcher.errors import ClusterError, ConfigError
 from launcher.node.attempt import Attempt, Outcome
 from launcher.node.pod_layout import CLUSTER, WORKDIR
-from launcher.node.pod_record import CLAIM, key_of
+from launcher.node.pod_record import CLAIM, RAY_RESULTS, key_of
 from launcher.state.head_client import HeadShell, Route
 from launcher.state.model import AttemptState, Secrets
-from launcher.state.store import ClusterStore, LogGap
+from launcher.state.store import ClusterStore, LogGap, Period, parse_json
 from launcher.util.files import parse_versioned
 from launcher.util.progress import log
 
@@ -74,8 +74,22 @@ class ConfigMapStore(ClusterStore):
         return self.placement.server, f"{self.placement.namespace}/{self.plan.name}"
 
     @property
+    def run_number(self) -> int:
+        return self.placement.run
+
+    @property
     def site_root(self) -> None:
         return None
+
+    def job_ids(self) -> list[str]:
+        return [f"{self.placement.namespace}/{self.plan.name}"]
+
+    def read_period(self, is_over: bool) -> Period | None:
+        marks = self.read_cached(self.attempt.started, self.attempt.finished)
+        start, end = (parse_json(mark, float) for mark in marks)
+        if not start or (is_over and not end):  # an earlier release, or a head that was lost
+            return None
+        return Period(start, end if is_over else None)
 
     def secrets(self) -> Secrets:
         if not self._secrets:
@@ -156,6 +170,10 @@ class ConfigMapStore(ClusterStore):
         refuse_results_on_pvc(self.plan, self.attempt.output)
         return unpack_results(self.plan.name, self._maps.saved_results(), wanted)
 
+    def lost_ray_results(self) -> list[str]:
+        listing = self.read_files(self.attempt.folder / RAY_RESULTS)[0]
+        return parse_json(listing, list[str]) or []
+
     def holds_objects(self) -> bool:
         return bool(self.api.get("configmaps", self.prefix))
 
@@ -233,6 +251,21 @@ def stores_in(api: Api, name: str | None = None) -> list[ConfigMapStore]:
             placement = replace(placement_of(plan), server=login.server, context=login.context)
             found.append(ConfigMapStore(placed(plan, placement), api))
     return found
+
+
+def next_run_number(api: Api, name: str) -> int:
+    """The number of the next cluster of this name.
+
+    The namespace forgets a cluster at `down`, so this machine's copies are counted too.
+    """
+    plans = [store.plan for store in stores_in(api, name)]
+    plans += filter(None, (parse_json(text.encode(), Plan) for text in copied_plans(name)))
+    numbers = {
+        placement.resource_prefix: placement.run
+        for placement in map(placement_of, plans)
+        if placement.namespace == api.namespace
+    }
+    return max([len(numbers), *numbers.values()]) + 1
 
 
 def _latest_attempt(files: dict[str, str]) -> Attempt:

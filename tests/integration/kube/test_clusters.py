@@ -1,5 +1,6 @@
 """Clusters on a real Kubernetes API, whose pods a stand-in for KubeRay and a node runs."""
 
+import json
 import os
 import re
 
@@ -12,7 +13,8 @@ IDLE = ["--", "sh", "-c", "echo begun; sleep 600"]
 
 def test_pi_from_a_built_image_and_its_record_outlives_the_pods_until_down(openshift, name):
     (openshift.work / "two-pieces").write_bytes(os.urandom(1_000_000))
-    script = 'python examples/pi.py && wc -c two-pieces | tee "$LAUNCHER_OUTPUT_DIR/size" >&2'
+    script = "python jobs/chatty_tasks.py && python examples/pi.py"
+    script += ' && wc -c two-pieces | tee "$LAUNCHER_OUTPUT_DIR/size" >&2'
     words = ["--site", "openshift", "--name", name, "--nodes", 2, "--setenv", f"KEY={SECRET}"]
     env = {"LAUNCHER_REGISTRY": openshift.registry}
     done = openshift.launcher("up", *words, "--", "sh", "-c", script, env=env)
@@ -35,8 +37,20 @@ def test_pi_from_a_built_image_and_its_record_outlives_the_pods_until_down(opens
     openshift.launcher("down", name)
     openshift.assert_clean()
     assert openshift.launcher("logs", name).stdout == done.stdout
-    openshift.launcher("pull", name, "--output", "../pulled")
+    said = openshift.launcher("pull", name, "--output", "../pulled").stderr
     assert (openshift.home / "pulled/size").read_text() == "1000000 two-pieces\n"
+    assert "/ray_results/experiment\n  that folder was in the head's pod" in said
+
+    # The name's next run can never start, which makes it cheap.
+    openshift.up(name, "--detach", "--gpus", 8)
+    first, second = json.loads(openshift.launcher("ls", name, "--json").stdout)
+    assert (first["reference"], second["run"], second["time_used"]) == (f"{name}/1", 2, 0)
+    assert first["time_used"] > 0
+    assert openshift.status(second["job"])["run"] == 2
+    for node in (node["name"] for node in first["nodes"]):
+        printed = openshift.launcher("logs", f"{name}/1", "--node", node, "--workers").stdout
+        assert re.findall(r"a task printed this on (\S+)", printed) == [node]
+        assert f"a task complained on {node}" in printed
 
 
 def test_the_command_waits_for_a_group_and_fails_with_its_pod(openshift, name):

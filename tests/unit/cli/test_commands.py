@@ -20,7 +20,7 @@ COMMANDS = {
     **{f"job {name}": command for name, command in root.cli.commands["job"].commands.items()},
 }
 MAY_IMPORT = re.compile(
-    r"launcher(\.cli\..*|\.errors|\.config\.(options|keywords)|\.util(\.progress|\.units)?)?"
+    r"launcher(\.cli(\..*)?|\.errors|\.config\.(options|keywords)|\.util(\.(progress|text|units))?)?"
 )
 
 

@@ -1,0 +1,159 @@
+"""The commands that act on several clusters at once: `ls`, `wait` and `down`."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from datetime import datetime, timezone
+from typing import Any
+
+import click
+
+import launcher
+from launcher.cli import completion
+from launcher.cli.command import Command
+from launcher.cli.common import json_option, print_json, print_table, stream_until_end
+from launcher.cli.options import lookup_options, name_argument
+from launcher.errors import FAILURE_CODE, ClusterError
+from launcher.util.text import printable
+from launcher.util.units import counted, show_rounded_time
+
+_ENDED_SHOWN = 5
+_COMMAND_WIDTH = 40
+
+
+@click.command(
+    cls=Command, examples=["launcher ls", "launcher ls train", "launcher ls --all --site slurm"]
+)
+@name_argument
+@click.option(
+    "--all",
+    "-a",
+    "everything",
+    is_flag=True,
+    help="List every cluster that has ended too, and the earlier runs of each name.",
+)
+@json_option
+@lookup_options
+def ls(name: str | None, everything: bool, as_json: bool, **place: Any) -> None:
+    """List the live clusters, and the last five that ended. With NAME, list its every run.
+
+    AGE is the time since a cluster was submitted, and USED is the time for which its job has run.
+    An earlier run of a name is shown as NAME/N, which the other commands accept.
+    """
+    everything = everything or name is not None
+    statuses = launcher.list_statuses(name=name, earlier=everything, **place)
+    hidden = [] if everything else [s.folder for s in statuses if s.ending][:-_ENDED_SHOWN]
+    statuses = [status for status in statuses if status.folder not in hidden]
+    if as_json:
+        print_json(statuses)
+        return
+    _print_clusters(statuses)
+    if not everything and (hidden or any(status.run > 1 for status in statuses)):
+        click.echo("`launcher ls --all` lists the earlier runs too", err=True)
+
+
+@click.command(cls=Command, examples=["launcher wait train-3f2a", "launcher wait -q a b c"])
+@click.argument("names", nargs=-1, metavar="[NAME]...", shell_complete=completion.clusters)
+@click.option("--quiet", "-q", is_flag=True, help="Do not print the command's output.")
+@click.option(
+    "--json", "as_json", is_flag=True, help="Print a list of the final statuses, and no output."
+)
+@lookup_options
+def wait(names: tuple[str, ...], quiet: bool, as_json: bool, **place: Any) -> int:
+    """Stream a cluster's output until it ends, and exit with its command's exit code.
+
+    With several names, it prints the output of one cluster after another, and waits for them all.
+    The exit code is then that of the first in the list that did not exit 0.
+
+    NAME may also be NAME/N or a job id. It defaults to the only live cluster, or else the newest.
+    Ctrl-C leaves the clusters running.
+    """
+    clusters = _named_clusters(names, place)
+    if len(clusters) == 1 and not as_json:
+        return clusters[0].wait() if quiet else stream_until_end(clusters[0])
+    streams = () if quiet or as_json else (sys.stdout.buffer, sys.stderr.buffer)
+    statuses = launcher.wait_all(clusters, *streams)
+    if as_json:
+        print_json(statuses)
+    else:
+        click.echo(err=True)
+        print_table([(each.reference, each.state, each.remark) for each in statuses], err=True)
+    codes = (each.ending.exit_code if each.ending else FAILURE_CODE for each in statuses)
+    return next(filter(None, codes), 0)
+
+
+@click.command(
+    cls=Command, examples=["launcher down dev", "launcher down a b c", "launcher down --all"]
+)
+@click.argument("names", nargs=-1, metavar="[NAME]...", shell_complete=completion.live_clusters)
+@click.option(
+    "--all",
+    "everything",
+    is_flag=True,
+    help="Stop every live cluster that `ls` lists. It shows them and asks first.",
+)
+@click.option("--yes", "-y", is_flag=True, help="With --all, do not ask.")
+@click.option(
+    "--force", is_flag=True, help="Cancel the job at once, without asking the head to stop."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print a list of the final statuses.")
+@lookup_options
+def down(
+    names: tuple[str, ...], everything: bool, yes: bool, force: bool, as_json: bool, **place: Any
+) -> None:
+    """Stop clusters and release their nodes. Results and logs are kept.
+
+    NAME may also be NAME/N or a job id. It defaults to the only live cluster, or else the newest.
+    If one of several names is wrong, nothing is stopped.
+    """
+    if everything and names:
+        raise click.UsageError("give names or --all, not both")
+    clusters = _all_live_clusters(place, yes) if everything else _named_clusters(names, place)
+    statuses = launcher.down_all(clusters, force=force)
+    if as_json:
+        print_json(statuses)
+
+
+def _named_clusters(names: tuple[str, ...], place: dict[str, Any]) -> list[launcher.Cluster]:
+    return launcher.get_all(names, **place) if names else [launcher.get(**place)]
+
+
+def _all_live_clusters(place: dict[str, Any], is_confirmed: bool) -> list[launcher.Cluster]:
+    """Returns the very clusters that the user has agreed to, and none that started since."""
+    statuses = {cluster: cluster.status(or_unknown=True) for cluster in launcher.ls(**place)}
+    live = {cluster: status for cluster, status in statuses.items() if not status.ending}
+    if not live:
+        click.echo("No cluster is live", err=True)
+    elif not is_confirmed:
+        _print_clusters(list(live.values()), err=True)
+        amount = counted(len(live), "cluster")
+        if not sys.stdin.isatty():
+            message = f"--all would stop {amount}, and there is no terminal to ask on"
+            raise ClusterError(message, hint="--yes")
+        if not click.confirm(f"Stop {amount}?", err=True):
+            raise ClusterError("nothing was stopped")
+    return list(live)
+
+
+def _print_clusters(statuses: list[launcher.Status], err: bool = False) -> None:
+    heading = ("NAME", "SITE", "STATE", "NODES", "JOB", "AGE", "USED", "COMMAND", "NOTE")
+    print_table([_row(status) for status in statuses], heading, err=err)
+
+
+def _row(status: launcher.Status) -> tuple[object, ...]:
+    age = datetime.now(timezone.utc) - datetime.fromisoformat(status.created)
+    command = printable(shlex.join(status.command))
+    if len(command) > _COMMAND_WIDTH:
+        command = command[: _COMMAND_WIDTH - 3] + "..."
+    return (
+        status.reference,
+        status.site,
+        status.state,
+        len(status.nodes) if status.state == "running" else status.resources.total_nodes,
+        status.job or "-",
+        show_rounded_time(age.total_seconds()),
+        "-" if status.time_used is None else show_rounded_time(status.time_used),
+        command or "-",
+        status.remark,
+    )
