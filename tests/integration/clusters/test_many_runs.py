@@ -19,7 +19,8 @@ def test_a_laptop_reaches_an_earlier_run_by_number_and_job_id(slurm, laptop, nam
     assert laptop.launcher("wait", name, f"{name}/1", code=3).stdout == "run 0\nrun 3\n"
     first, second = json.loads(laptop.launcher("ls", name, "--json").stdout)
     assert (first["reference"], second["reference"], second["run"]) == (f"{name}/1", name, 2)
-    assert first["time_used"] == slurm.status(first["job"])["time_used"] is not None
+    at_the_site = slurm.launcher("status", first["job"], "--site", slurm.site, "--json")
+    assert first["time_used"] == json.loads(at_the_site.stdout)["time_used"] is not None
 
     node = first["nodes"][0]["name"]
     printed = laptop.launcher("logs", first["job"], "--node", node, "--workers").stdout
