@@ -59,7 +59,8 @@ def candidates(text: str | None, site: str | Path | None, **place: Any) -> list[
         return found
     names = [each.store.plan.name for each in find(site, None, **place)] if text else []
     if not names:
-        raise ClusterError("there is no cluster", hint="launcher up; or --site, to look elsewhere")
+        message = f"there is no cluster {text!r}" if text else "there is no cluster"
+        raise ClusterError(message, hint="launcher up; or --site, to look elsewhere")
     if reference.job:
         hint = "`launcher ls --all` shows the job ids; or --site, to look elsewhere"
         raise ClusterError(f"there is no cluster {text!r}, and none has that job id", hint=hint)

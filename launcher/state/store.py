@@ -233,7 +233,7 @@ class ClusterStore(ABC):
                 return None
             # The site's clock may be ahead of this machine's.
             seconds += max(0, (period.end or time.time()) - period.start)
-        return round(seconds)
+        return int(seconds)
 
     def _period(self, is_over: bool) -> Period | None:
         """Cached, since a watcher asks for the status several times a second."""

@@ -22,7 +22,7 @@ def store_run(name, run=1, *, code=0, job="", age=None, used=90, root=None, **pl
     """
     folder = (root or paths.state_dir() / "local") / "clusters" / name / str(run)
     shutil.copytree(SAMPLES / "clusters/sample/1", folder)
-    created = time.time() - (100 - run) * HOUR if age is None else time.time() - age
+    created = int(time.time()) - ((100 - run) * HOUR if age is None else age)
     plan |= {"name": name, "job_name": f"{name}.{uuid.uuid4().hex[:8]}"}
     plan["created"] = datetime.fromtimestamp(created, timezone.utc).isoformat()
     _update(folder / "plan.json", plan)
