@@ -34,6 +34,7 @@ if TYPE_CHECKING:
         lock_environment,
         release_artifacts,
     )
+    from launcher.api.forward import Forward
     from launcher.api.jobs import jobs_at
     from launcher.api.login_node import run, stage
     from launcher.api.lookup import get, get_all, list_statuses, ls
@@ -54,6 +55,8 @@ if TYPE_CHECKING:
     from launcher.jobs.dashboard_proxy import Tunnel
     from launcher.staging.workspaces import Workspace
     from launcher.state.model import Ending, Node, Status
+    from launcher.usage.nodes import NodeUsage, UsageInterval
+    from launcher.usage.report import Usage
     from launcher.util.pieces import Piece
 
 __all__ = [
@@ -67,6 +70,7 @@ __all__ = [
     "ClusterError",
     "ConfigError",
     "Ending",
+    "Forward",
     "JobError",
     "Jobs",
     "LauncherError",
@@ -76,6 +80,7 @@ __all__ = [
     "Node",
     "NodeGroup",
     "NodeShape",
+    "NodeUsage",
     "Package",
     "Part",
     "Piece",
@@ -90,6 +95,8 @@ __all__ = [
     "Status",
     "StorageError",
     "Tunnel",
+    "Usage",
+    "UsageInterval",
     "VersionError",
     "Workspace",
     "build_artifacts",
@@ -126,6 +133,7 @@ _HOMES = {
     "Cleared": "api.cleanup",
     "Cluster": "api.cluster",
     "Ending": "state.model",
+    "Forward": "api.forward",
     "Jobs": "jobs.client",
     "Layer": "api.artifacts",
     "LockedEnvironment": "api.environments",
@@ -133,6 +141,7 @@ _HOMES = {
     "Node": "state.model",
     "NodeGroup": "config.plan",
     "NodeShape": "config.plan",
+    "NodeUsage": "usage.nodes",
     "Package": "build.artifact",
     "Part": "build.artifact",
     "Piece": "util.pieces",
@@ -142,6 +151,8 @@ _HOMES = {
     "SiteDescription": "api.sites",
     "Status": "state.model",
     "Tunnel": "jobs.dashboard_proxy",
+    "Usage": "usage.report",
+    "UsageInterval": "usage.nodes",
     "Workspace": "staging.workspaces",
     "build_artifacts": "api.environments",
     "cluster_names": "api.names",

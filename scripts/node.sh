@@ -9,6 +9,7 @@ lift_soft_limits
 # shellcheck source=scripts/inherited.sh
 source "${BASH_SOURCE[0]%/*}/inherited.sh"
 attempt=$1 rank=$2 name=$3 runtime=${BASH_SOURCE[0]%/*} phase=staging
+began=${EPOCHREALTIME:-$(date +%s)}
 here=$attempt/nodes/$rank unpacker=$runtime/unpacker.tar
 # shellcheck source=scripts/outcome.sh
 source "$runtime/outcome.sh"
@@ -136,7 +137,7 @@ else
   begin starting "running the environment's activation scripts"
 fi
 arguments=(
-  --attempt "$attempt" --rank "$rank" --name "$name" --shell $$
+  --attempt "$attempt" --rank "$rank" --name "$name" --shell $$ --began "$began"
   --staged-at "$prefix" --staged-kb "$staged_kb"
   --short "$short" --temp "$temp" --spill "$spill" --store "$store"
   --polled-memory "$(polled_memory)" --libraries "$(IFS=: && echo "${library_folders[*]}")"

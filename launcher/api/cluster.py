@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from msgspec.structs import replace
 
 from launcher.api import notebook
+from launcher.api.forward import Forward
+from launcher.api.inside import Inside
 from launcher.api.lease import Lease
 from launcher.backends.registry import get_backend
 from launcher.config.options import Options
 from launcher.errors import AccessError, ClusterError, ConfigError, suggest
 from launcher.lifecycle import cluster_index
-from launcher.lifecycle.head import route_to_head
 from launcher.lifecycle.reconcile import describe, reconcile
-from launcher.lifecycle.reporter import ProgressReporter, shortened
+from launcher.lifecycle.reporter import ProgressReporter
 from launcher.lifecycle.scale import scale
 from launcher.lifecycle.stop import stop
 from launcher.lifecycle.watch import watch
@@ -27,12 +28,12 @@ from launcher.node.constants import UNNAMED_GROUP
 from launcher.sites.model import in_seconds
 from launcher.staging import workspaces
 from launcher.staging.workspaces import Workspace
-from launcher.state import head_client
 from launcher.state.logs import LogFollower
 from launcher.state.model import Node, Status
 from launcher.state.store import ClusterStore
 from launcher.state.worker_logs import WorkerTail, worker_tail
 from launcher.util.progress import log
+from launcher.util.text import shortened
 
 if TYPE_CHECKING:
     from ray._private.worker import BaseContext
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 
     from launcher.jobs.client import Jobs
     from launcher.jobs.dashboard_proxy import Tunnel
+    from launcher.usage.report import Usage
 
 
 class Cluster:
@@ -62,6 +64,7 @@ class Cluster:
         self._final = final
         self._lease: Lease | None = None
         self._jobs_tunnel: Tunnel | None = None
+        self._inside = Inside(record, self._require_alive)
 
     @property
     def name(self) -> str:
@@ -289,14 +292,19 @@ class Cluster:
         stdin: int | None = None,
         stdout: BinaryIO | None = None,
         stderr: BinaryIO | None = None,
+        node: str | None = None,
+        tty: bool = False,
     ) -> int:
-        """Waits until the cluster is ready, and runs a command on its head.
+        """Waits until the cluster is ready, and runs a command on one of its nodes.
 
         Args:
             command: The program and its arguments. No shell reads them.
             stdin: A file descriptor to pass on as its standard input. Default: none.
             stdout: A binary stream for its standard output. Default: this process's.
             stderr: The same for its standard error.
+            node: The name of the node. Default: the head.
+            tty: Whether to give it a terminal. All its output then goes to `stdout`, and if
+                `stdin` is a terminal, its keys and its size are passed on.
 
         Returns:
             The command's exit code.
@@ -305,12 +313,63 @@ class Cluster:
             raise ConfigError("the command must be a list of words")
         self._require_running()
         stdout = stdout or sys.stdout.buffer
-        stderr = stderr or sys.stderr.buffer
-        code = head_client.execute(route_to_head(self._store), command, stdin, stdout, stderr)
-        if code is None:
-            message = f"lost the connection to {self.name} before the command ended"
-            raise ClusterError(message, hint=f"launcher status {self.name}")
-        return code
+        if tty:
+            return self._inside.terminal(command, node, stdin, stdout)
+        return self._inside.execute(command, node, stdin, stdout, stderr or sys.stderr.buffer)
+
+    def shell(self, *, node: str | None = None) -> int:
+        """Waits until the cluster is ready, and runs bash on a node, on this process's terminal.
+
+        Args:
+            node: The name of the node. Default: the head.
+
+        Returns:
+            The shell's exit code.
+        """
+        self._require_running()
+        return self._inside.terminal((), node, 0, sys.stdout.buffer)
+
+    def forward(
+        self, port: int, local_port: int | None = None, *, node: str | None = None
+    ) -> Forward:
+        """Brings a node's port to this machine's loopback address, where any user can reach it.
+
+        After a break in the connection, the next client gets a new one.
+
+        Args:
+            port: The port on the node. Nothing needs to listen there yet.
+            local_port: The port to listen on here, or 0 for a free one. Default: `port`, or a
+                free one if that is taken.
+            node: The name of the node. Default: the head.
+
+        Returns:
+            The forwarded port. Close it, or use it in a `with` block.
+        """
+        self._require_running()
+        return self._inside.forward(port, local_port, node)
+
+    def jupyter(self, port: int = 0) -> Forward:
+        """Starts JupyterLab on the head, unless it runs already, and forwards its port.
+
+        Args:
+            port: The port to listen on here. Default: a free one.
+
+        Returns:
+            The forwarded port, whose `link` opens JupyterLab. Closing it leaves JupyterLab running.
+
+        Raises:
+            ClusterError: The cluster's environment has no JupyterLab.
+        """
+        self._require_running()
+        return self._inside.jupyter(port)
+
+    def usage(self) -> Usage:
+        """How long the cluster has waited and what it has used, during the run or after it."""
+        from launcher.usage.report import read_usage
+
+        status = self.status()
+        self._store.advance_to_latest_attempt()
+        return read_usage(self._store, status)
 
     def dashboard(self, port: int = 0) -> Tunnel:
         """Opens a tunnel from this machine's loopback address to Ray's dashboard.

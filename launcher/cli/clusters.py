@@ -21,7 +21,6 @@ from launcher.cli.common import (
 from launcher.cli.options import (
     live_name_argument,
     lookup_options,
-    name_and_command_argument,
     name_argument,
 )
 from launcher.util.units import counted, show_moment, show_rounded_time, show_size, show_time
@@ -116,20 +115,6 @@ def logs(
     if workers and job:
         raise click.UsageError("give --workers or --job, not both")
     launcher.get(name, **place).logs(node=node, job=job, follow=follow, workers=workers)
-
-
-@click.command("exec", cls=Command, examples=["launcher exec -- ray status"])
-@name_and_command_argument
-@lookup_options
-@click.pass_obj
-def execute(command: list[str], /, words: tuple[str, ...], **place: Any) -> int:
-    """Run COMMAND on a cluster's head node, where a plain ray.init() connects to the cluster.
-
-    NAME defaults to the only live cluster. The command gets your input, but no terminal.
-    """
-    if not command or len(words) > 1:
-        raise click.UsageError("put the command after --, as in: launcher exec -- ray status")
-    return launcher.get(words[0] if words else None, **place).exec(command, stdin=0)
 
 
 @click.command(

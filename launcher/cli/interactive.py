@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import os
-import socket
 import sys
 import threading
-import webbrowser
-from contextlib import suppress
 from typing import Any
 
 import click
 
 import launcher
+from launcher.cli.browser import no_browser_option, offer_link, stay_until_end
 from launcher.cli.command import Command, TakesCommand
 from launcher.cli.options import (
     live_name_argument,
@@ -22,7 +19,6 @@ from launcher.cli.options import (
     workdir_option,
 )
 from launcher.config.keywords import RunOptions, StageOptions
-from launcher.util.progress import log
 
 
 @click.command(
@@ -41,7 +37,7 @@ from launcher.util.progress import log
     metavar="N",
     help="The port to listen on at 127.0.0.1. Default: a free one.",
 )
-@click.option("--no-browser", is_flag=True, help="Print the link without opening a browser.")
+@no_browser_option
 @lookup_options
 def dashboard(name: str | None, job: str | None, port: int, no_browser: bool, **place: Any) -> None:
     """Open a tunnel to a cluster's dashboard, and print a link that needs no token.
@@ -59,9 +55,7 @@ def dashboard(name: str | None, job: str | None, port: int, no_browser: bool, **
     cluster = launcher.get(name, **place)
     with cluster.dashboard(port) as tunnel:
         _offer(tunnel, no_browser)
-        with suppress(launcher.ClusterError):  # `status` and `wait` are for how it ended
-            cluster.wait()
-    click.echo(f"{cluster.name} has ended", err=True)
+        stay_until_end(cluster)
 
 
 @click.command(cls=TakesCommand, examples=["launcher run --site slurm -- python download.py"])
@@ -95,13 +89,4 @@ def stage(**options: Any) -> None:
 
 
 def _offer(tunnel: launcher.Tunnel, no_browser: bool) -> None:
-    click.echo(tunnel.link)
-    if "SSH_CONNECTION" in os.environ:
-        forward = f"{tunnel.port}:127.0.0.1:{tunnel.port}"
-        log.info("For a browser on your own machine: ssh -NL %s %s", forward, socket.gethostname())
-    elif not no_browser and (
-        sys.platform == "darwin" or os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"}
-    ):
-        link = tunnel.single_use_link()
-        threading.Thread(target=webbrowser.open, args=(link,), daemon=True).start()
-    log.info("The tunnel stays until Ctrl-C")
+    offer_link(tunnel.link, tunnel.port, None if no_browser else tunnel.single_use_link)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -73,7 +74,7 @@ def up(command: list[str], /, no_auth: bool, detach: bool, dry_run: bool, **opti
     cluster = launcher.up(command, auth=not no_auth, detach=True, **options)
     try:
         if command and not detach:
-            return stream_until_end(cluster)
+            return _run_to_end(cluster)
         if not detach:
             cluster.wait_until_ready()
             log.info("`launcher down %s` ends it", cluster.name)
@@ -86,3 +87,20 @@ def up(command: list[str], /, no_auth: bool, detach: bool, dry_run: bool, **opti
         raise
     click.echo(cluster.name)
     return 0
+
+
+def _run_to_end(cluster: launcher.Cluster) -> int:
+    try:
+        code = stream_until_end(cluster)
+    except launcher.ClusterError:
+        _report_usage(cluster)
+        raise
+    _report_usage(cluster)
+    return code
+
+
+def _report_usage(cluster: launcher.Cluster) -> None:
+    with suppress(launcher.LauncherError, OSError):  # it must not change the exit code
+        usage = cluster.usage()
+        if any(node.overall for node in usage.nodes):
+            log.info("%s (launcher usage %s)", usage.summary(), cluster.reference)

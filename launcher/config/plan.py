@@ -250,6 +250,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     max_restarts: int = 0
     after: str = ""  # the folder of the cluster whose command must have succeeded first
     scheduler: str = ""  # which Slurm or PBS took its jobs; see Scheduler.identify
+    jupyter_hint: str = ""  # how to add JupyterLab to the project that it was started from
     # For the agent, which knows no backend and no GPU vendor.
     one_host: bool = False
     end_time_variable: str = ""

@@ -17,8 +17,9 @@ from queue import SimpleQueue
 
 import h11
 
-from launcher.errors import ConfigError, LauncherError
-from launcher.node.wire import CHUNK, pipe, serve_forever
+from launcher.errors import LauncherError
+from launcher.node.wire import CHUNK, pipe
+from launcher.util.listener import Listener
 
 _LOOPBACK = "127.0.0.1"
 _MAX_HEAD_BYTES = 1 << 16
@@ -55,14 +56,9 @@ class Tunnel:
         Raises:
             ConfigError: The port cannot be opened.
         """
-        try:
-            self._server = socket.create_server((_LOOPBACK, port))
-        except (OSError, OverflowError) as error:
-            raise ConfigError(
-                f"cannot listen on port {port}", detail=str(error), hint="leave out --port"
-            ) from None
-        self.port: int = self._server.getsockname()[1]
-        self.url = f"http://{_LOOPBACK}:{self.port}"
+        self._listener = Listener(port, hint="leave out --port")
+        self.port = self._listener.port
+        self.url = self._listener.url
         self.token = token or secrets.token_hex(32)
         self._dial = dial
         self._headers = headers or ({"Authorization": f"Bearer {token}"} if token else {})
@@ -70,11 +66,8 @@ class Tunnel:
         self._key = secrets.token_hex(16)
         self._cookie = f"launcher-{self.port}={self._key}"
         self._single_use_keys: set[str] = set()
-        self._clients: set[socket.socket] = set()
         self.link = f"{self.url}{_LOGIN_PATH}{self._key}"
-        threading.Thread(
-            target=serve_forever, args=(self._server, self._serve), daemon=True
-        ).start()
+        self._listener.start(self._serve)
 
     def single_use_link(self) -> str:
         """Makes a link that is safe on a browser's command line, which other users can read.
@@ -88,10 +81,7 @@ class Tunnel:
 
     def close(self) -> None:
         """Stops listening and drops every open connection. The cluster keeps running."""
-        for connection in (self._server, *self._clients):
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
-        self._server.close()
+        self._listener.close()
 
     def __enter__(self) -> Tunnel:
         return self
@@ -100,16 +90,13 @@ class Tunnel:
         self.close()
 
     def _serve(self, client: socket.socket) -> None:
-        self._clients.add(client)
-        with suppress(OSError), client:
-            try:
-                self._proxy(client)
-            except LauncherError as error:
-                _respond(client, HTTPStatus.BAD_GATEWAY, str(error))
-            except h11.ProtocolError:
-                # h11's own message can quote a header, and so a token.
-                _respond(client, HTTPStatus.BAD_REQUEST, "The request is not valid HTTP.")
-        self._clients.discard(client)
+        try:
+            self._proxy(client)
+        except LauncherError as error:
+            _respond(client, HTTPStatus.BAD_GATEWAY, str(error))
+        except h11.ProtocolError:
+            # h11's own message can quote a header, and so a token.
+            _respond(client, HTTPStatus.BAD_REQUEST, "The request is not valid HTTP.")
 
     def _proxy(self, client: socket.socket) -> None:
         """Forwards the requests of one connection, and checks each of them separately."""

@@ -12,10 +12,10 @@ from launcher.backends.base import ForeignJobError, JobState, ScalingProgress
 from launcher.backends.registry import get_backend
 from launcher.errors import FAILURE_CODE, SchedulerError
 from launcher.lifecycle.ending import ending_of
-from launcher.lifecycle.reporter import shortened
 from launcher.node.attempt import Outcome
 from launcher.state.model import AttemptState, Ending, EndReason, Ready, State, Status
 from launcher.state.store import ClusterStore
+from launcher.util.text import shortened
 
 # The plan is saved just before its job is submitted, and a scheduler can be slow to answer.
 _SUBMIT_SECONDS = 150

@@ -9,9 +9,9 @@ from collections import Counter, defaultdict
 from launcher.node.constants import AUTOSCALER_ACTS, DRAINED
 from launcher.state.model import Status
 from launcher.util.progress import log
+from launcher.util.text import shortened
 from launcher.util.units import counted, show_moment, show_size
 
-_NAMES_SHOWN = 6
 _NEWS_SECONDS = 120
 
 
@@ -90,9 +90,3 @@ def _totals(status: Status) -> str:
     amounts.append(f"{show_size(sum(node.heap for node in nodes))} of heap")
     store = show_size(sum(node.object_store for node in nodes))
     return f"{', '.join(amounts)} and {store} of object store"
-
-
-def shortened(names: list[str]) -> str:
-    shown = ", ".join(names[:_NAMES_SHOWN])
-    others = len(names) - _NAMES_SHOWN
-    return f"{shown} and {others} more" if others > 0 else shown

@@ -88,6 +88,7 @@ def plan_cluster(
         lease=parse_timeout(lease),
         warn_before=_warn_before(request, resources.time),
         max_restarts=_max_restarts(request, command, resources),
+        jupyter_hint=source.how_to_add("jupyterlab"),
         one_host=backend.caps.one_host,
         end_time_variable=backend.caps.end_time_variable,
         step_variables=backend.caps.step_variables,

@@ -9,6 +9,8 @@ import traceback
 from contextlib import suppress
 from typing import Callable
 
+from . import variables
+from .access import NodeAccess
 from .attempt import FAILURE_CODE, Outcome, OutcomeKind
 from .children import TICK, Children, is_alive
 from .context import NodeContext, log
@@ -18,6 +20,7 @@ from .memory import start_memory_guard
 from .ray_node import RayNode
 from .schema import NodeFacts
 from .storage import StorageCheck
+from .usage import UsageRecorder
 
 
 class AttemptEnded(Exception):
@@ -36,6 +39,10 @@ class Agent:
         self.children = Children()
         self.ray = RayNode(context, self.children)
         self.storage_check = StorageCheck(context)
+        self.usage = UsageRecorder(context, self.children, self.ray)
+        self.access = NodeAccess(
+            context, self.children, self.ray, self.command_environment, self.note_work
+        )
         self.env: dict[str, str] = {}
         self.phase = "starting"
         self.signalled = False
@@ -47,6 +54,26 @@ class Agent:
 
     def run(self) -> None:
         """Starts Ray and does this node's work. Returns or raises when the node is to end."""
+        raise NotImplementedError
+
+    def command_environment(self) -> dict[str, str]:
+        """Returns the variables of a command, which are the tasks' and a few more."""
+        env = {
+            # Ray sets this for each task, but libraries in a command would count the host's cores.
+            "OMP_NUM_THREADS": str(self.context.resources["cpus"]),
+            **self.env,
+            "LAUNCHER_ATTEMPT": self.context.head_attempt.folder.name,
+        }
+        self.add_command_variables(env)
+        variables.record_additions(env, self.context.secrets["environment"])
+        return env
+
+    def add_command_variables(self, env: dict[str, str]) -> None:
+        """Adds what only the head, or only a worker, can tell a command."""
+        raise NotImplementedError
+
+    def note_work(self) -> None:
+        """Restarts the cluster's idle timeout. Any thread may call it, many times a second."""
         raise NotImplementedError
 
     def before_ray_stops(self) -> None:
@@ -80,6 +107,7 @@ class Agent:
                 log(f"{outcome.kind}: {outcome.message or outcome.code}")
                 with suppress(OSError):
                     self.report(outcome)
+            self.usage.stop()
             self.before_ray_stops()
         finally:
             self.children.end_all(grace=1.5)

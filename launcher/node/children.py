@@ -35,12 +35,17 @@ class Children:
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._watched: dict[int, Child] = {}
         self._lock = threading.Lock()
-        self._daemons: set[int] = set()
+        self.daemons: set[int] = set()
 
-    def spawn(self, argv: list[str], **options: Any) -> Child:
-        # A group, not a session: schedulers that track sessions must still see it.
+    def spawn(
+        self, argv: list[str], set_up: Callable[[], None] = os.setpgrp, **options: Any
+    ) -> Child:
+        """Starts a child, which runs `set_up` first.
+
+        By default it gets a group and no session, as schedulers that track sessions must see it.
+        """
         with self._lock:
-            popen = subprocess.Popen(argv, preexec_fn=os.setpgrp, **options)
+            popen = subprocess.Popen(argv, preexec_fn=set_up, **options)
             self._watched[popen.pid] = Child(popen.pid, popen)
             return self._watched[popen.pid]
 
@@ -88,13 +93,13 @@ class Children:
 
         They have nothing to save, and are slow to exit.
         """
-        self._daemons = set(descendants(os.getpid()))
+        self.daemons = set(descendants(os.getpid()))
 
     def end_all(self, grace: float) -> None:
         """Sends SIGTERM to every descendant, and SIGKILL after at most `grace` seconds."""
         if _signal_descendants(signal.SIGTERM):
             time.sleep(TICK)  # lets the raylet tell the GCS that it is leaving
-        self.wait(lambda: self._daemons.issuperset(descendants(os.getpid())), grace)
+        self.wait(lambda: self.daemons.issuperset(descendants(os.getpid())), grace)
         self.wait(lambda: not _signal_descendants(signal.SIGKILL), 5)
 
 
@@ -137,6 +142,16 @@ def descendants(root: int) -> list[int]:
     found = list(children_of.get(root, []))
     for pid in found:
         found += children_of.get(pid, [])
+    return found
+
+
+def session_members(leader: int) -> list[int]:
+    """Returns this process's descendants in the session that `leader` began."""
+    found = []
+    for pid in descendants(os.getpid()):
+        with suppress(OSError):
+            if os.getsid(pid) == leader:
+                found.append(pid)
     return found
 
 

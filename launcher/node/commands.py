@@ -1,4 +1,4 @@
-"""Runs a client's command on the head, and carries its three streams over the connection."""
+"""Runs a client's command on this node, and carries its three streams over the connection."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import select
 import subprocess
 import threading
 from contextlib import suppress
-from typing import IO
+from typing import IO, Callable
 
 from .children import TICK, Child, Children
 from .wire import CHUNK, STDERR, STDIN, STDOUT, Link
@@ -20,7 +20,13 @@ def launch_error(argv: list[str], error: OSError) -> tuple[int, bytes]:
     return 126, os.fsencode(f"{argv[0]}: {error.strerror}\n")
 
 
-def serve_exec(link: Link, argv: list[str], env: dict[str, str], children: Children) -> None:
+def serve_exec(
+    link: Link,
+    argv: list[str],
+    env: dict[str, str],
+    children: Children,
+    note_work: Callable[[], None],
+) -> None:
     """Runs the command for the client, and then sends its exit code."""
     pipe = subprocess.PIPE
     try:
@@ -35,7 +41,7 @@ def serve_exec(link: Link, argv: list[str], env: dict[str, str], children: Child
     feeder.start()
     with child.popen.stdout as out, child.popen.stderr as err:
         try:
-            _relay_output(link, child, {out.fileno(): STDOUT, err.fileno(): STDERR})
+            _relay_output(link, child, {out.fileno(): STDOUT, err.fileno(): STDERR}, note_work)
         except OSError:  # the client has disconnected, so its command ends too
             children.end_group(child, grace=4)
             return
@@ -54,7 +60,9 @@ def _feed_stdin(link: Link, stdin: IO[bytes]) -> None:
                     data = data[stdin.write(data) :]
 
 
-def _relay_output(link: Link, child: Child, kinds: dict[int, int]) -> None:
+def _relay_output(
+    link: Link, child: Child, kinds: dict[int, int], note_work: Callable[[], None]
+) -> None:
     """Sends the child's output until it exits. `kinds` gives each descriptor's frame kind."""
     poller = select.poll()
     for descriptor in kinds:
@@ -63,6 +71,7 @@ def _relay_output(link: Link, child: Child, kinds: dict[int, int]) -> None:
     # Reads after the command has exited are limited, as a background child may write for ever.
     last_reads = 32
     while last_reads:
+        note_work()
         ended = child.code is not None
         events = poller.poll(0 if ended else TICK * 1000)
         for descriptor, _ in events:

@@ -27,6 +27,8 @@ AUTOSCALER_ACTS = "autoscaling: "
 GROUP_LABEL = "launcher/group"
 HEAD_GROUP = "head"
 UNNAMED_GROUP = "workers"
+# In each node's folder; see usage.py.
+USAGE_FILE = "usage.jsonl"
 # What the lease file holds once the cluster no longer depends on its owner.
 RELEASED = "released"
 

@@ -66,11 +66,14 @@ class NodeContext:
             parser.add_argument(f"--{option}", required=True)
         parser.add_argument("--polled-memory", default="")
         parser.add_argument("--libraries", default="")
+        parser.add_argument("--began", default="")
         given = parser.parse_args(argv)
         self.attempt = Attempt(Path(given.attempt))
         self.rank = int(given.rank)
         self.name: str = given.name
         self.script_pid = int(given.shell)
+        # Some locales give bash's clock a decimal comma.
+        self.began = float(given.began.replace(",", ".") or time.time())
         self.staged_at: str = given.staged_at
         self.staged_bytes = int(given.staged_kb) * 1024
         self.socket_dir = Path(given.short)  # its path is short enough for Unix sockets

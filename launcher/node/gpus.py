@@ -39,15 +39,16 @@ def assign(env: dict[str, str], vendors_own: str, devices: list[str]) -> None:
 def _as_hip_counts(listed: str) -> str:
     """HIP numbers the GPUs that it can open from 0, so a cgroup that hides some renumbers them."""
     count = len(listed.split(","))
-    if listed and listed != "NoDevFiles" and count == _usable_render_devices():
+    if listed and listed != "NoDevFiles" and count == len(usable_render_devices()):
         return ",".join(map(str, range(count)))
     return listed
 
 
-def _usable_render_devices() -> int:
-    count = 0
-    for device in _RENDER_DEVICES.glob("renderD*"):
+def usable_render_devices() -> list[str]:
+    """Returns the names of the GPUs' devices that this process can open, in order."""
+    names = []
+    for device in sorted(_RENDER_DEVICES.glob("renderD*")):
         with suppress(OSError):  # a cgroup's rule shows only when the device is opened
             os.close(os.open(device, os.O_RDWR))
-            count += 1
-    return count
+            names.append(device.name)
+    return names

@@ -11,11 +11,12 @@ from contextlib import closing, suppress
 from typing import Any
 
 from . import network, variables
+from .access import CallBacks
 from .agent import Agent, AttemptEnded
 from .attempt import AGAIN_CODE, Outcome, publish
 from .autoscaler import Autoscaler, NodeSupply
 from .children import Child
-from .commands import launch_error, serve_exec
+from .commands import launch_error
 from .constants import RELEASED
 from .context import NodeContext, log, ray_version
 from .errors import NodeError
@@ -23,11 +24,11 @@ from .groups import worker_groups
 from .limits import IdleTimeout, Lease, Walltime
 from .members import Member, Members
 from .output_pipe import OutputPipe
-from .ray_client import ClientServer
 from .ray_demand import DemandReader
 from .ray_node import agent_command
 from .schema import ListedNode, MemberList, Ready
-from .wire import Link, pipe, serve_forever
+from .services import ClientServer, Jupyter
+from .wire import Link, dial, pipe, serve_forever
 from .worker_jobs import WorkerJobs
 
 
@@ -47,6 +48,8 @@ class Head(Agent):
         self._walltime = Walltime(context)
         self._idle_timeout = IdleTimeout(context, self.children)
         self._client_server = ClientServer(context, self.children)
+        self._jupyter = Jupyter(context, self.children)
+        self._call_backs = CallBacks()
         self._lease: Lease | None = None
         self._worker_jobs = WorkerJobs(context, self._walltime.end)
         self._has_started = threading.Event()  # or has given up
@@ -65,6 +68,7 @@ class Head(Agent):
         self.wait_for(lambda: self.storage_check.passed, "the storage has not answered")
 
         self.env["RAY_ADDRESS"] = self.ray.gcs
+        self.usage.start(self.env)
         self._publish_ready()
         if any(group.most for group in self._groups):
             self._start_autoscaler()
@@ -217,24 +221,18 @@ class Head(Agent):
             except OSError:
                 self._members.changed.set()
 
-    def _command_environment(self) -> dict[str, str]:
-        """Returns the variables of a command, which are the tasks' and a few more."""
-        env = {
-            # Ray sets this for each task, but libraries in a command would count the host's cores.
-            "OMP_NUM_THREADS": str(self.context.resources["cpus"]),
-            **self.env,
-            **self._walltime.variables(),
-            "LAUNCHER_ATTEMPT": self.attempt.folder.name,
-            "RAY_DASHBOARD_ADDRESS": self.ray.dashboard,
-        }
+    def add_command_variables(self, env: dict[str, str]) -> None:
+        env.update(self._walltime.variables())
+        env["RAY_DASHBOARD_ADDRESS"] = self.ray.dashboard
         nodes = self._members.listing(self._own_entry)["nodes"]
         hosts = [host for node in nodes for host in (node["name"], node["address"])]
         env.update(variables.proxy_exceptions(env, hosts))
-        variables.record_additions(env, self.context.secrets["environment"])
-        return env
+
+    def note_work(self) -> None:
+        self._idle_timeout.touch()
 
     def _run_command(self) -> int:
-        env = self._command_environment()
+        env = self.command_environment()
         argv = self.context.plan["command"]
         self._outputs = [OutputPipe(self.attempt.stdout), OutputPipe(self.attempt.stderr)]
         with self._outputs[0].writer as out, self._outputs[1].writer as err:
@@ -285,14 +283,12 @@ class Head(Agent):
         elif self.phase != "running":
             return
         elif action == "exec":
-            with self._idle_timeout.in_use():
-                serve_exec(link, request["argv"], self._command_environment(), self.children)
-        elif action == "dashboard":
-            self._relay(link, int(self.ray.dashboard.rpartition(":")[2]))
-        elif action == "client":
-            self._idle_timeout.touch()
+            self.access.serve(link, request)
+        elif action == "call-back":
+            self._call_backs.accept(link, request["ticket"])
+        elif action in ("node", "dashboard", "client", "jupyter"):
             try:
-                self._relay(link, self._client_server.port(self._command_environment()))
+                self._open_way(link, request)
             except NodeError as failure:
                 link.send_message(failure=str(failure))
         elif action == "drain":
@@ -300,15 +296,31 @@ class Head(Agent):
             link.send_message(draining=True)
 
     def handle_message(self, member: Member, message: dict[str, Any]) -> None:
+        if "working" in message:
+            self.note_work()
         member.update(message)
 
-    def _relay(self, link: Link, port: int) -> None:
-        """Confirms the request, and then relays raw bytes to and from a local port."""
-        with socket.create_connection((network.LOOPBACK, port)) as service:
-            service.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    def _open_way(self, link: Link, request: dict[str, Any]) -> None:
+        """Leads a client to a node or to a server. Raises NodeError if it cannot."""
+        action = request["do"]
+        if action == "node" and request["name"] == self.context.name:
             link.send_message(relaying=True)
-            threading.Thread(target=pipe, args=(link.socket, service), daemon=True).start()
-            pipe(service, link.socket)
+            self.access.serve(link, link.receive_message())
+        elif action == "node":
+            _relay(link, self._call_backs.connect(self._members.named(request["name"])))
+        elif action == "jupyter" and not self._jupyter.is_installed:
+            link.send_message(installed=False)
+        elif action == "jupyter":
+            self.note_work()
+            port = self._jupyter.port(self.command_environment())
+            link.send_message(installed=True, port=port, token=self._jupyter.token)
+        elif action == "client":
+            self.note_work()
+            _relay(
+                link, dial(network.LOOPBACK, self._client_server.port(self.command_environment()))
+            )
+        else:
+            _relay(link, dial(network.LOOPBACK, int(self.ray.dashboard.rpartition(":")[2])))
 
     def _serve_member(self, member: Member) -> None:
         """Receives a worker's messages until its connection ends."""
@@ -323,3 +335,15 @@ class Head(Agent):
             self._members.changed.set()
             if not member.is_required and self.phase == "running":
                 log(f"{member.name} {member.leaving_reason or 'was lost'}")
+
+
+def _relay(link: Link, service: socket.socket) -> None:
+    """Confirms the request, and then relays raw bytes between the client and `service`."""
+    with service:
+        service.settimeout(None)
+        service.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        link.send_message(relaying=True)
+        threading.Thread(target=pipe, args=(link.socket, service), daemon=True).start()
+        pipe(service, link.socket)
+        with suppress(OSError):
+            service.shutdown(socket.SHUT_RDWR)  # closing alone would not wake the other thread

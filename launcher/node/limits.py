@@ -6,14 +6,15 @@ import os
 import signal
 import threading
 import time
-from contextlib import contextmanager, suppress
-from typing import Callable, Iterator
+from contextlib import suppress
+from typing import Callable
 
 from .attempt import load
 from .children import Child, Children, processes_handling
 from .constants import RELEASED
 from .context import NodeContext, log
 from .ray_node import agent_command
+from .services import jupyter_settings_file
 
 _RETRY_SECONDS = 20
 
@@ -115,8 +116,8 @@ class IdleTimeout:
         self._children = children
         self._seconds = context.plan["idle_timeout"]
         self._report = context.socket_dir / "activity.json"
+        self._jupyter = jupyter_settings_file(context)
         self._probe: Child | None = None
-        self._users: list[object] = []
         self._due = 0.0
         self._probed_at = 0.0
         self.touch()
@@ -125,24 +126,14 @@ class IdleTimeout:
         """Restarts the timeout."""
         self._due = time.monotonic() + self._seconds
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Keeps the cluster from counting as idle while the block runs."""
-        self._users.append(None)
-        try:
-            yield
-        finally:
-            self.touch()
-            self._users.pop()
-
     def is_over(self, env: dict[str, str], dashboard: str) -> bool:
         """Returns whether the timeout has passed. Never blocks: a child process asks Ray."""
         now = time.monotonic()
         if not self._seconds:
             return False
         if not self._probe:
-            if now > self._due and not self._users:
-                argv = agent_command("activity", dashboard, str(self._report))
+            if now > self._due:
+                argv = agent_command("activity", dashboard, str(self._report), str(self._jupyter))
                 self._probe = self._children.spawn(argv, env=env)
                 self._probed_at = now
             return False
@@ -154,4 +145,4 @@ class IdleTimeout:
             self._due = max(self._due, now + _RETRY_SECONDS)
             return False
         self._due = max(self._due, self._probed_at + self._seconds - quiet)
-        return self._due <= self._probed_at and not self._users
+        return self._due <= self._probed_at

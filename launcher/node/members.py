@@ -9,6 +9,7 @@ from typing import Any
 
 from .constants import unused_name
 from .context import log
+from .errors import NodeError
 from .schema import DepartedNode, ListedNode, ListedWorker, MemberList, NodeFacts
 from .wire import Link
 
@@ -73,6 +74,13 @@ class Members:
 
     def all(self) -> list[Member]:
         return list(self._by_id.values())
+
+    def named(self, name: str) -> Member:
+        """Raises NodeError unless a worker of this name is up."""
+        for member in self.all():
+            if member.name == name and member.is_up:
+                return member
+        raise NodeError("it has left the cluster")
 
     def admit(self, member: Member) -> None:
         """Adds a worker under a name that is not in use, and sends it the earlier broadcasts."""

@@ -12,6 +12,7 @@ from typing import Any, Callable
 
 from .attempt import FAILURE_CODE, Outcome, OutcomeKind, publish, publish_text
 from .autoscaler import NodeSupply
+from .constants import USAGE_FILE
 from .context import NodeContext, log
 from .errors import NodeError, NodeLostError
 from .head import Head
@@ -196,6 +197,7 @@ class PodHead(Head):
         """Saves the ends of the logs, in case this pod is lost before it can save them whole."""
         files = [self.attempt.stdout, self.attempt.stderr, self.context.folder / "log"]
         files += self.attempt.folder.glob(f"nodes/*/{WORKER_OUTPUT}")
+        files += self.attempt.folder.glob(f"nodes/*/{USAGE_FILE}")
         size = sum(file.stat().st_size for file in files if file.exists())
         if size != self._saved_log_bytes:
             self._record.save_logs(CAPACITY // 16)
@@ -243,6 +245,9 @@ class PodHead(Head):
         if "worker_output" in message:
             with suppress(OSError):  # a full disk must not look like the loss of that node
                 self._keep_output(rank, os.fsencode(message["worker_output"]))
+        if "usage" in message:
+            with suppress(OSError):
+                publish_text(self.attempt.node(rank) / USAGE_FILE, message["usage"])
         if "failure" in message and member.is_required:
             kind, phase, text = message["failure"]
             self.attempt.set_outcome_if_unset(Outcome(kind, FAILURE_CODE, phase, rank, text))
@@ -260,6 +265,7 @@ class PodHead(Head):
                     file.seek(request["offset"])
                     data = file.read(request["limit"])
                 link.send(STDOUT, data)
-                offsets[path] = request["offset"] + len(data)
+                if path.name != USAGE_FILE:  # nobody follows that
+                    offsets[path] = request["offset"] + len(data)
         finally:
             del self._read_offsets[link]

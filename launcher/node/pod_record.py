@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from .attempt import Attempt
+from .constants import USAGE_FILE
 from .errors import NodeError
 from .pod_layout import CLUSTER, INPUTS, kube_settings
 from .schema import Plan
@@ -109,7 +110,7 @@ class PodRecord:
         self._call("PATCH", self._config_map(""), {"data": change})
 
     def save_logs(self, room: int = CAPACITY) -> None:
-        """Saves the ends of the nodes' logs and of all output, in `room` bytes."""
+        """Saves the ends of the nodes' logs and usage, and of all output, in `room` bytes."""
         attempt = self._attempt
         packed = {}
         offsets = {}
@@ -120,6 +121,8 @@ class PodRecord:
         nodes = sorted(attempt.folder.glob("nodes/*/log"))
         # Each cost no more than its part of what is left, and the last cost all of it.
         parts = [(path, 0.15 / len(nodes)) for path in nodes]
+        usages = sorted(attempt.folder.glob(f"nodes/*/{USAGE_FILE}"))
+        parts += [(path, 0.25 / len(usages)) for path in usages]
         workers = sorted(attempt.folder.glob(f"nodes/*/{WORKER_OUTPUT}"))
         parts += [(path, 0.2 / len(workers)) for path in workers]
         for path, part in [*parts, (attempt.stderr, 0.4), (attempt.stdout, 1)]:

@@ -24,6 +24,7 @@ class PodWorker(Worker):
         every(1, self._send_log)
         self._output = WorkerOutputRelay(self.ray.log_copy.source, context.name, self._send_output)
         every(1, self._output.send_new)
+        self.usage.on_save = self._send_usage
 
     @property
     def runs_again(self) -> bool:
@@ -59,6 +60,10 @@ class PodWorker(Worker):
             self._output.send_new()
         if self.link:
             self.link.close()
+
+    def _send_usage(self, text: str) -> None:
+        if self.link:
+            self.link.send_message(usage=text)
 
     def _send_output(self, text: bytes) -> None:
         if self.link:  # Ray starts only once there is one

@@ -39,7 +39,7 @@ class RayNode:
         self.log_copy = LogCopy(self._logs, context.ray_logs)
         self._starter: Child | None = None
         self._daemons: dict[str, Child] = {}
-        self._address = ""
+        self.address = ""
         self._env: dict[str, str] = {}
         self._share: RayShare  # set by `start`
 
@@ -104,8 +104,8 @@ class RayNode:
         assert self._starter and self._starter.popen and self._starter.popen.stdin
         with suppress(BrokenPipeError), self._starter.popen.stdin as pipe:  # `check` says why
             pipe.write(json.dumps(request).encode())
-        self._address = address
         self._share = share
+        self.address = address
         self.log_copy.start()
 
     def _add_network_variables(self, address: str) -> dict[str, str]:
@@ -122,7 +122,7 @@ class RayNode:
         """Describes this node, once its Ray is up."""
         return {
             "name": self._context.name,
-            "address": self._address,
+            "address": self.address,
             "prefix": self._context.staged_at,
             "temp_dir": str(self._temp_dir),
             **self._share,
@@ -141,6 +141,11 @@ class RayNode:
                 self._daemons[name] = child
             self._children.mark_daemons()
         return bool(self._daemons)
+
+    @property
+    def object_store(self) -> int:
+        """The size of its object store, or 0 before `start`."""
+        return self._share["object_store"] if self.address else 0
 
     @property
     def gcs(self) -> str:

@@ -11,7 +11,7 @@ import urllib.request
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import ray_internals
+from . import jupyter_activity, ray_internals
 from .attempt import publish
 from .context import log
 from .network import LOOPBACK, free_port
@@ -54,13 +54,14 @@ def save_timeline() -> None:
 def report_activity() -> None:
     """Publishes for how many seconds nothing has run.
 
-    The arguments are the dashboard's URL and the file to write.
+    The arguments are the dashboard's URL, the file to write, and JupyterLab's settings.
     """
     otherwise = "the cluster never counts as idle"
     gcs = connect_to_gcs("get_cluster_resource_state", otherwise=otherwise)
     if gcs is None or not ray_internals.require(STATE_REPLY, NODE_STATUS, otherwise=otherwise):
         sys.exit(1)
-    publish(Path(sys.argv[2]), _quiet_seconds(gcs, sys.argv[1]))
+    in_notebooks = jupyter_activity.quiet_seconds(Path(sys.argv[3]))
+    publish(Path(sys.argv[2]), in_notebooks and min(in_notebooks, _quiet_seconds(gcs, sys.argv[1])))
 
 
 def drain() -> None:

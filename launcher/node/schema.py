@@ -141,6 +141,15 @@ class StartRequest(TypedDict):
     gcs_report: str  # the file for the GCS's address
 
 
+class TerminalRequest(TypedDict):
+    """What a client sends to have a command run on a terminal."""
+
+    argv: list[str]
+    is_shell: bool  # if so, it does not count as work while it waits at its prompt
+    term: str
+    size: tuple[int, int]  # the rows and the columns
+
+
 class RayShare(TypedDict):
     """What Ray may hand out on one node. Sizes are in bytes."""
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
-from . import network
+from . import network, variables
 from .agent import Agent, AttemptEnded
 from .attempt import Attempt, Outcome, has_appeared, load
 from .children import Child
@@ -28,6 +28,7 @@ class Worker(Agent):
         self._gcs = ""
         self._connection_error = ""
         self._pinged = False
+        self._next_note_of_work = 0.0
         self._drain_until = float("inf")
         self._is_asked_if_idle = False
         self._idle_drain: Child | None = None  # while it asks Ray to let this node go
@@ -48,11 +49,22 @@ class Worker(Agent):
             self.ray.start(address or network.address_towards(self._gcs.split(":")[0]), self._gcs)
             self.wait_for(self.ray.is_up, "Ray has not started")
             self.wait_for(lambda: self.storage_check.passed, "the storage has not answered")
+            self.usage.start(self.env)
             link.send_message(facts=self.facts())
             self.phase = "running"
             self.wait_for(lambda: self._leaves_as_idle(link) or self.draining)
             self._drain(link)
         link.send_message(leaving=DRAINED)
+
+    def add_command_variables(self, env: dict[str, str]) -> None:
+        env["RAY_ADDRESS"] = self._gcs
+        env.update(variables.proxy_exceptions(env, [self._gcs.partition(":")[0]]))
+
+    def note_work(self) -> None:
+        if self.link and time.monotonic() >= self._next_note_of_work:
+            self._next_note_of_work = time.monotonic() + 0.5
+            with suppress(OSError):
+                self.link.send_message(working=True)
 
     def check_health(self) -> None:
         if self.told_to_stop:
@@ -182,11 +194,24 @@ class Worker(Agent):
 
         self.wait_for(is_drained)
 
+    def _call_back(self, ticket: str) -> None:
+        """Serves a client, which the head joins to a new connection from here."""
+        assert self.link
+        with suppress(OSError):
+            address, port = self.link.socket.getpeername()[:2]
+            head = {"addresses": [address], "port": port}
+            with closing(Link.to_head(head, self.context.secrets["key"])) as link:
+                link.send_message(do="call-back", ticket=ticket)
+                self.access.serve(link, link.receive_message())
+
     def _listen(self, link: Link) -> None:
         """Receives the head's messages, and notes them for the main thread to act on."""
         try:
             while not self.told_to_stop:
                 message = link.receive_message()
+                if "call_back" in message:
+                    ticket = message["call_back"]
+                    threading.Thread(target=self._call_back, args=(ticket,), daemon=True).start()
                 if "drain" in message:
                     if message["drain"] is not None:
                         self._drain_until = time.monotonic() + message["drain"]

@@ -17,6 +17,7 @@ from launcher.build.artifact import FIRST_RAY_WITH_TOKENS, Artifact, has_tokens
 from launcher.build.formats.inspect import open_artifact
 from launcher.build.lock.locking import checked_lock, ensure_lock
 from launcher.build.lock.ray_needs import warn_if_unsupported
+from launcher.build.spec import advice
 from launcher.build.spec.environment import Selection, Spec
 from launcher.build.spec.finding import Found, Search
 from launcher.build.target import glibc_minor
@@ -155,6 +156,17 @@ class Source:
         self.needs.check_format("sif")
         if "format" in request.explicit_options and request.options.format != "sif":
             raise ConfigError("an image cannot become a tarball", hint="leave out --format")
+
+    def how_to_add(self, package: str) -> str:
+        """Says how the user would add a pip package, or nothing if it is built already."""
+        spec = self.spec
+        if not spec:
+            return ""
+        change = advice.add_pip(spec, package)
+        if spec.path.is_relative_to(paths.shipped("envs")):
+            return f"copy {spec.path} to your project, {change}"
+        place = f" in {spec.path.name}" if change.startswith("add") else ""
+        return change + ("" if spec.path.name in change else place)
 
     def announce(self) -> None:
         if self.found:

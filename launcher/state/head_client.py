@@ -67,36 +67,50 @@ class HeadShell(Shell):
 
 
 def execute(
-    route: Route, argv: Sequence[str], stdin: int | None, stdout: BinaryIO, stderr: BinaryIO
+    link: Link, argv: Sequence[str], stdin: int | None, stdout: BinaryIO, stderr: BinaryIO
 ) -> int | None:
-    """Runs a command on the head. Returns its exit code, or None if the connection was lost."""
-    with closing(route.open()) as link:
-        link.send_message(do="exec", argv=list(argv))
-        threading.Thread(target=_forward_stdin, args=(stdin, link), daemon=True).start()
-        while True:
-            try:
-                kind, data = link.receive()
-            except OSError:
-                return None
-            if kind == MESSAGE:
-                return int(json.loads(data)["code"])
-            sink = stdout if kind == STDOUT else stderr
-            sink.write(data)
-            sink.flush()
+    """Runs a command on a node. Returns its exit code, or None if the connection was lost."""
+    link.send_message(do="exec", argv=list(argv))
+    threading.Thread(target=_forward_stdin, args=(stdin, link), daemon=True).start()
+    return receive_output(link, stdout, stderr)
+
+
+def receive_output(link: Link, stdout: BinaryIO, stderr: BinaryIO) -> int | None:
+    """Copies a command's output until it ends. Returns the same as `execute`."""
+    while True:
+        try:
+            kind, data = link.receive()
+        except OSError:
+            return None
+        if kind == MESSAGE:
+            return int(json.loads(data)["code"])
+        sink = stdout if kind == STDOUT else stderr
+        sink.write(data)
+        sink.flush()
 
 
 def relay(route: Route, service: str) -> socket.socket:
     """A connection to one of Ray's services on the head: `dashboard` or `client`."""
+    return ask(route, f"Ray's {service}", do=service)[0].socket
+
+
+def link_to_node(route: Route, name: str) -> Link:
+    """A link on which the agent of that node takes one request."""
+    return ask(route, f"the node {name}", do="node", name=name)[0]
+
+
+def ask(route: Route, goal: str, **request: str) -> tuple[Link, dict[str, Any]]:
+    """Sends the head a request, and returns the link and the answer. `goal` is for the error."""
     link = route.open()
     try:
-        link.send_message(do=service)
-        cause = link.receive_message().get("failure")
+        link.send_message(**request)
+        answer = link.receive_message()
     except OSError:
-        cause = "it is stopping, or a launcher without this feature started it"
-    if cause is None:
-        return link.socket
+        answer = {"failure": "it is stopping, or a launcher without this feature started it"}
+    if "failure" not in answer:
+        return link, answer
     link.close()
-    raise ClusterError(f"{route.name} does not lead to Ray's {service}", detail=cause)
+    raise ClusterError(f"{route.name} does not lead to {goal}", detail=answer["failure"])
 
 
 def _forward_stdin(stdin: int | None, link: Link) -> None:

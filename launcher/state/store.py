@@ -143,6 +143,10 @@ class ClusterStore(ABC):
     def discard(self) -> None:
         """Removes the state of a cluster whose job was refused, logs and all."""
 
+    def read_node_files(self, *files: Path) -> list[bytes]:
+        """Reads small files that nodes keep rewriting. A missing one is empty."""
+        return [data or b"" for data in self.read_files(*files)]
+
     def saved_results(self, wanted: Sequence[str]) -> dict[str, bytes] | None:
         """The results themselves, by name. It is None while `shell` can see them."""
         return None

@@ -19,6 +19,9 @@ Host jump
 Host strict
   HostName login
   Port 2202
+Host closed
+  HostName login
+  Port 2203
 Host *
   User alice
 """
@@ -26,6 +29,7 @@ SERVERS = {
     22: [],
     2201: ["ListenAddress=10.77.0.10"],
     2202: ["PubkeyAuthentication=no", "PasswordAuthentication=yes", "AllowTcpForwarding=no"],
+    2203: ["AllowTcpForwarding=no", "AllowStreamLocalForwarding=no"],
 }
 CUT = """#!/bin/bash
 for process in /proc/[0-9]*; do

@@ -36,6 +36,7 @@ from launcher.state.model import AttemptState, Secrets
 from launcher.state.store import ClusterStore, LogGap, Period, parse_json
 from launcher.util.files import parse_versioned
 from launcher.util.progress import log
+from launcher.util.units import MIB
 
 _OWNED_KINDS = ("rayclusters", "pods", "secrets", "serviceaccounts", "roles", "rolebindings")
 _REMOVAL_SECONDS = 180
@@ -135,6 +136,17 @@ class ConfigMapStore(ClusterStore):
         with suppress(LogGap) if following else nullcontext():
             return self._maps.saved_log(key_of(file), offset, is_final=False)[:limit]
         return b""
+
+    def read_node_files(self, *files: Path) -> list[bytes]:
+        """They are kept among the logs, so only the end of one may be left."""
+
+        def read(file: Path) -> bytes:
+            try:
+                return self.read_log(file, 0, MIB)
+            except LogGap as gap:
+                return self.read_log(file, gap.offset, MIB)
+
+        return [read(file) for file in files]
 
     def job_log(self, attempt: Attempt) -> Path:
         return attempt.node(0) / "log"  # there is no job script, so the head's log has it all

@@ -4,6 +4,7 @@ import re
 
 import pytest
 from helpers import eventually
+from inside_suite import check_forward, check_terminal
 
 NAME = "live"
 
@@ -56,18 +57,49 @@ def test_exec_ends_with_its_client(live):
     assert live.status(NAME)["state"] == "running"
 
 
+def test_a_worker_gives_a_terminal(live):
+    check_terminal(live, NAME, live.node_names(2)[1])
+
+
+def test_a_workers_ports_can_be_forwarded(live):
+    said = check_forward(live, NAME, live.node_names(2)[1])
+    assert ("other users of this machine can reach" in said) == (live.site != "local")
+
+
+def test_a_terminal_for_input_that_is_none(live):
+    script = 'test -t 0 && cat >/dev/null; echo "$LAUNCHER_NODE_NAME"; kill -TERM $$'
+    done = live.launcher("exec", "-t", "--", "sh", "-c", script, stdin="typed", code=143)
+    assert done.stdout == f"typed{live.node_names(1)[0]}\n"
+    assert "command not found" in live.launcher("exec", "-t", "--", "nosuch", code=127).stdout
+
+
+def test_what_is_not_there_is_named(live):
+    worker = live.node_names(2)[1]
+    assert f"try: {worker}" in live.launcher("shell", "--node", f"{worker}x", code=125).stderr
+    assert "has no JupyterLab" in live.launcher("jupyter", code=125).stderr
+
+
 def test_the_heads_port_needs_the_key(live):
     caller = f"""
 import json, socket
 from launcher.node.wire import Link
 head = json.load(open({live.status(NAME)["folder"]!r} + "/attempts/1/head.json"))
-link = Link(socket.create_connection((head["addresses"][0], head["port"])))
-try:
-    link.authenticate("a guess", b"caller", b"head")
-except ConnectionError:
-    pass
-link.send_message(do="exec", argv=["touch", "intruded"])
-link.receive_message()
+for request in (
+    dict(do="exec", argv=["touch", "intruded"]),
+    dict(do="node", name={live.node_names(2)[1]!r}),
+    dict(do="call-back", ticket=""),
+    dict(do="jupyter"),
+):
+    link = Link(socket.create_connection((head["addresses"][0], head["port"])))
+    try:
+        link.authenticate("a guess", b"caller", b"head")
+    except ConnectionError:
+        pass
+    try:
+        link.send_message(**request)
+        print(link.receive())
+    except ConnectionError:
+        print("closed")
 """
-    assert re.search("Connection|BrokenPipe", live.run("python", "-c", caller, code=1).stderr)
+    assert live.run("python", "-c", caller).stdout.split() == ["closed"] * 4
     assert not (live.work / "intruded").exists()

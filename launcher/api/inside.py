@@ -1,0 +1,109 @@
+"""The ways into a running cluster: commands, terminals, ports and JupyterLab."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
+from typing import BinaryIO
+
+from launcher.api.forward import Forward, NodePorts, check_port
+from launcher.errors import ClusterError, match_choice, suggest
+from launcher.lifecycle.head import route_to_head
+from launcher.node.wire import Link
+from launcher.state import head_client
+from launcher.state.store import ClusterStore
+from launcher.state.terminal_client import run_on_terminal
+from launcher.util.progress import log
+
+# The user's own start-up files would activate another environment.
+_SHELL = ("bash", "--norc", "-i")
+
+
+class Inside:
+    """Every method needs the cluster to be running. A node of None is the head."""
+
+    def __init__(self, store: ClusterStore, require_alive: Callable[[], None]) -> None:
+        self._store = store
+        self._require_alive = require_alive
+        self._ports: dict[str | None, NodePorts] = {}
+        self._has_warned = False
+
+    def execute(
+        self,
+        command: Sequence[str],
+        node: str | None,
+        stdin: int | None,
+        stdout: BinaryIO,
+        stderr: BinaryIO,
+    ) -> int:
+        # The head of an earlier release can do this much.
+        link = route_to_head(self._store).open() if node is None else self._link_to(node)
+        with closing(link):
+            return self._code(head_client.execute(link, command, stdin, stdout, stderr))
+
+    def terminal(
+        self, command: Sequence[str], node: str | None, stdin: int | None, stdout: BinaryIO
+    ) -> int:
+        """Runs a shell if there is no command."""
+        with closing(self._link_to(node)) as link:
+            return self._code(run_on_terminal(link, command or _SHELL, not command, stdin, stdout))
+
+    def forward(self, port: int, local_port: int | None, node: str | None) -> Forward:
+        forward = self._open_forward(port, local_port, node)
+        is_at_site = self._store.is_on_this_machine and not self._store.plan.one_host
+        if (is_at_site or "SSH_CONNECTION" in os.environ) and not self._has_warned:
+            self._has_warned = True
+            log.warning("other users of this machine can reach a forwarded port too")
+        return forward
+
+    def jupyter(self, local_port: int) -> Forward:
+        check_port(local_port, lowest=0)
+        log.info("Starting JupyterLab, unless it runs already")
+        link, answer = head_client.ask(route_to_head(self._store), "JupyterLab", do="jupyter")
+        link.close()
+        plan = self._store.plan
+        if not answer["installed"]:
+            hint = plan.jupyter_hint or "an environment that has jupyterlab"
+            raise ClusterError(
+                f"{plan.environment} has no JupyterLab", hint=f"{hint}, and start a new cluster"
+            )
+        forward = self._open_forward(answer["port"], local_port, None)
+        forward.link = f"{forward.url}/lab?token={answer['token']}"
+        if not self._store.site_root:
+            log.warning("a notebook ends with its pod, unless you save it on a PVC")
+        elif plan.snapshot:
+            log.info("Notebooks are saved at the site: `launcher pull %s` fetches them", plan.name)
+        return forward
+
+    def _open_forward(self, port: int, local_port: int | None, node: str | None) -> Forward:
+        check_port(port, lowest=1)
+        if local_port is not None:
+            check_port(local_port, lowest=0)
+        name = self._node_name(node)
+        if node not in self._ports:
+            self._ports[node] = NodePorts(name, partial(self._link_to, node), self._require_alive)
+        return Forward(self._ports[node], name, port, local_port)
+
+    def _link_to(self, node: str | None) -> Link:
+        name = self._node_name(node)
+        return head_client.link_to_node(route_to_head(self._store), name)
+
+    def _node_name(self, typed: str | None) -> str:
+        """It looks at the latest attempt, whose head may be on another host."""
+        names = [node.name for node in self._store.advance_to_latest_attempt().members.nodes]
+        cluster = self._store.plan.name
+        if not names:
+            raise ClusterError(f"{cluster} is not ready", hint=f"launcher status {cluster}")
+        name = names[0] if typed is None else match_choice(typed, names)
+        if name not in names:
+            raise ClusterError(f"{cluster} has no node {name!r:.80}", hint=suggest(name, names))
+        return name
+
+    def _code(self, code: int | None) -> int:
+        if code is None:
+            name = self._store.plan.name
+            message = f"lost the connection to {name} before the command ended"
+            raise ClusterError(message, hint=f"launcher status {name}")
+        return code
