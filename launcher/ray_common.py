@@ -11,7 +11,7 @@ from typing import Any
 
 import launcher
 from launcher.api import ray_driver
-from launcher.api.cluster import Cluster, status_if_reachable
+from launcher.api.cluster import Cluster, status_if_reachable, unnamed_node_count
 from launcher.backends.registry import backend_for
 from launcher.build.lock.locking import checked_lock
 from launcher.config.request import Request
@@ -106,7 +106,7 @@ def initialize_ray_cluster(
             f"{show_size(actual.memory)}, which is not what was asked for",
             hint="pass the arguments that started it, or call get_ray_cluster()",
         )
-    return _connect_and_grow(cluster, max(0, 1 + num_workers - _node_count(cluster)))
+    return _connect_and_grow(cluster, max(0, 1 + num_workers - unnamed_node_count(cluster)))
 
 
 def get_ray_cluster(extra_workers: int = 0) -> Cluster:
@@ -186,7 +186,7 @@ def _connect_and_grow(cluster: Cluster, extra_workers: int) -> Cluster:
     except VersionError as error:
         log.warning("the cluster is up, but this process cannot connect to it: %s", error)
     if extra_workers:
-        cluster.scale(_node_count(cluster) + extra_workers)
+        cluster.scale(unnamed_node_count(cluster) + extra_workers)
     return cluster
 
 
@@ -214,12 +214,6 @@ def _usable(clusters: list[Cluster]) -> list[Cluster]:
         if not (status.ending or status.command or status.state == "stopping"):
             usable.append(cluster)
     return usable
-
-
-def _node_count(cluster: Cluster) -> int:
-    status = cluster.wait_until_ready()
-    unnamed = [node for node in status.nodes if node.group not in status.resources.groups]
-    return sum(not node.draining for node in unnamed) + status.pending
 
 
 def _check_count(name: str, value: object) -> None:

@@ -20,7 +20,7 @@ from launcher.errors import AccessError, ClusterError, ConfigError, suggest
 from launcher.lifecycle import cluster_index
 from launcher.lifecycle.reconcile import describe, reconcile
 from launcher.lifecycle.reporter import ProgressReporter
-from launcher.lifecycle.scale import scale
+from launcher.lifecycle.scale import present_size, scale
 from launcher.lifecycle.stop import stop
 from launcher.lifecycle.watch import watch
 from launcher.node.attempt import Attempt
@@ -559,6 +559,12 @@ def status_if_reachable(cluster: Cluster) -> Status:
     except OSError as error:
         reason = str(error)
     return cluster._labelled(describe(cluster._store, None, reason=reason))
+
+
+def unnamed_node_count(cluster: Cluster) -> int:
+    """Counts the head and the unnamed workers as `Cluster.scale` does, with those still to come."""
+    cluster.wait_until_ready()
+    return present_size(cluster._store, UNNAMED_GROUP)
 
 
 def left_running(error: AccessError, name: str) -> AccessError:

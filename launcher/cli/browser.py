@@ -15,6 +15,13 @@ import click
 import launcher
 from launcher.util.progress import log
 
+port_option = click.option(
+    "--port",
+    type=int,
+    default=0,
+    metavar="N",
+    help="The port to listen on at 127.0.0.1. Default: a free one.",
+)
 no_browser_option = click.option(
     "--no-browser", is_flag=True, help="Print the link without opening a browser."
 )

@@ -13,7 +13,7 @@ import click
 
 import launcher
 from launcher.cli import completion
-from launcher.cli.browser import no_browser_option, offer_link, stay_until_end
+from launcher.cli.browser import no_browser_option, offer_link, port_option, stay_until_end
 from launcher.cli.command import Command
 from launcher.cli.options import live_name_argument, lookup_options, name_and_command_argument
 from launcher.util.progress import log
@@ -95,13 +95,7 @@ def forward(words: tuple[str, ...], node: str | None, **place: Any) -> None:
 
 @click.command(cls=Command, examples=["launcher jupyter", "launcher jupyter dev --port 8888"])
 @live_name_argument
-@click.option(
-    "--port",
-    type=int,
-    default=0,
-    metavar="N",
-    help="The port to listen on at 127.0.0.1. Default: a free one.",
-)
+@port_option
 @no_browser_option
 @lookup_options
 def jupyter(name: str | None, port: int, no_browser: bool, **place: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import launcher
-from launcher.cli.browser import no_browser_option, offer_link, stay_until_end
+from launcher.cli.browser import no_browser_option, offer_link, port_option, stay_until_end
 from launcher.cli.command import Command, TakesCommand
 from launcher.cli.options import (
     live_name_argument,
@@ -30,13 +30,7 @@ from launcher.config.keywords import RunOptions, StageOptions
     metavar="ID",
     help="Open the dashboard of a Slurm or PBS job of yours that has called a plain ray.init().",
 )
-@click.option(
-    "--port",
-    type=int,
-    default=0,
-    metavar="N",
-    help="The port to listen on at 127.0.0.1. Default: a free one.",
-)
+@port_option
 @no_browser_option
 @lookup_options
 def dashboard(name: str | None, job: str | None, port: int, no_browser: bool, **place: Any) -> None:

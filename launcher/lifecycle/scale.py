@@ -54,6 +54,13 @@ def scale(
         _await_change(store, scaler, group, nodes, draining, has_timeout)
 
 
+def present_size(store: ClusterStore, group: str) -> int:
+    """Returns the number of nodes at which `scale` would leave this group as it is."""
+    members = store.read_state().members
+    scaler = get_backend(store.plan.backend).scaler(store, group)
+    return _staying(members, group) + scaler.pending(members)
+
+
 def _await_change(
     store: ClusterStore,
     scaler: Scaler,

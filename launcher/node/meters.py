@@ -5,13 +5,14 @@ from __future__ import annotations
 import mmap
 import os
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Collection, NamedTuple
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
-_IDLE_WORKER = b"ray::IDLE"
-_WORKER = b"ray::"
+# A worker takes the name of its task or actor. The kernel keeps 15 characters of it.
+_BUSY_WORKER = re.compile(rb"ray::(?!IDLE|DashboardA|RuntimeEnv|dashboard|monitor|log_monito)")
 
 
 class _Process(NamedTuple):
@@ -38,16 +39,14 @@ class ProcessMeter:
         """`daemons` are the processes that Ray started with, whose memory is not the user's."""
         before = self._own
         self._own = self._scan()
-        user_memory = 0
-        all_memory = 0
-        for pid, process in self._own.items():
-            memory = _private_memory(pid)
-            all_memory += memory
-            is_daemon = pid == os.getpid() or pid in daemons
-            if process.name != _IDLE_WORKER and (process.name.startswith(_WORKER) or not is_daemon):
-                user_memory += memory
+        memory = {pid: _private_memory(pid) for pid in self._own}
+        users: set[int] = set()
+        for pid, process in self._own.items():  # each comes after its parent
+            is_command = process.parent == os.getpid() and pid not in daemons and not _is_agent(pid)
+            if is_command or process.parent in users or _BUSY_WORKER.match(process.name):
+                users.add(pid)
         seconds = _ticks_between(before, self._own) / _TICKS_PER_SECOND
-        return ProcessUse(seconds, user_memory, all_memory)
+        return ProcessUse(seconds, sum(memory[pid] for pid in users), sum(memory.values()))
 
     def _scan(self) -> dict[int, _Process]:
         listed = {int(entry) for entry in os.listdir("/proc") if entry.isdigit()}
@@ -91,6 +90,13 @@ def _read_process(pid: int) -> _Process:
     fields = rest.split()
     own_ticks = int(fields[11]) + int(fields[12])
     return _Process(int(fields[1]), name, own_ticks, int(fields[13]) + int(fields[14]))
+
+
+def _is_agent(pid: int) -> bool:
+    """Returns whether it is one of the agent's own helpers, which run the same file."""
+    with suppress(OSError):
+        return os.fsencode(sys.argv[0]) in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
+    return False
 
 
 def _private_memory(pid: int) -> int:

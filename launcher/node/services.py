@@ -79,7 +79,7 @@ class Jupyter(Service):
         publish(file, self._settings())
         env = {
             **env,
-            "JUPYTER_RUNTIME_DIR": str(self._context.temp_dir / "jupyter"),
+            "JUPYTER_RUNTIME_DIR": str(self._context.socket_dir / "jupyter"),
             "JUPYTER_PREFER_ENV_PATH": "1",  # a kernel in the home would be another Python
         }
         # This file takes the place of the user's own, which may turn the token off.
@@ -92,6 +92,8 @@ class Jupyter(Service):
     def _settings(self) -> dict[str, dict[str, object]]:
         return {
             "IdentityProvider": {"token": self.token},
+            # Over TCP, the node's other users could read a kernel's output.
+            "KernelManager": {"transport": "ipc"},
             "ServerApp": {
                 "ip": network.LOOPBACK,
                 "port": self._port,

@@ -75,6 +75,7 @@ class UsageRecorder:
         self._staged = time.time()
         self._ready = 0.0
         self._sampled = 0.0  # on the monotonic clock
+        self._cpu_seconds = 0.0  # what sampling has cost
         self._lock = threading.Lock()
         self._has_stopped = threading.Event()
         self.on_save: Callable[[str], None] = lambda text: None
@@ -112,7 +113,8 @@ class UsageRecorder:
                     self._save()
                     # A long run writes to the shared file system once a minute.
                     next_save = time.monotonic() + min((time.time() - self._ready) / 10, 60)
-                pause = max(_SAMPLE_SECONDS, (time.thread_time() - began) / _SHARE_OF_A_CORE)
+                self._cpu_seconds = time.thread_time()
+                pause = max(_SAMPLE_SECONDS, (self._cpu_seconds - began) / _SHARE_OF_A_CORE)
 
     def _keep_reading_gpus(self, env: Mapping[str, str]) -> None:
         pause = 0.0
@@ -159,6 +161,7 @@ class UsageRecorder:
             "ready": self._ready or None,
             "updated": time.time(),
             "object_store": self._ray.object_store,
+            "sampling_seconds": self._cpu_seconds,
         }
         # The summary is last, since Kubernetes may keep only the file's end.
         text = "\n".join([*self._history.lines(), json.dumps(summary), ""])

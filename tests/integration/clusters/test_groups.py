@@ -188,3 +188,16 @@ def test_a_library_drives_a_detached_cluster_from_no_gpus_and_back(slurm, name, 
     eventually(lambda: slurm.nodes_held(name) == 1)
     asked = [event for event in slurm.status(name)["events"] if "asked for" in event]
     assert sum(int(event.split()[3]) for event in asked) == 2
+
+
+@pytest.mark.stub_ray
+def test_ray_common_adds_one_worker_while_a_groups_nodes_are_queued(slurm, name):
+    slurm.up(name, "--workers", f"late:nodes=0,partition=gpu-a100,gpus=1,{SMALL}")
+    set_partition(slurm, "gpu-a100", "DOWN")
+    try:
+        slurm.launcher("scale", name, "--workers", "late", "--nodes", 1, "--detach")
+        grow = "from launcher import ray_common; ray_common.get_ray_cluster(extra_workers=1)"
+        slurm.run("python", "-c", grow, env={"LAUNCHER_SITE": slurm.site})
+        assert groups_of(slurm, name) == ["head", "workers"]
+    finally:
+        set_partition(slurm, "gpu-a100", "UP")

@@ -14,10 +14,12 @@ from launcher.build.spec.finding import Search
 NAME = "lab"
 CELL = """import os, ray
 ray.init(log_to_driver=False)
-where = ray.remote(num_cpus=2)(lambda: os.environ["LAUNCHER_NODE_NAME"])
-f"a task ran on {ray.get(where.remote())}" """
+where = ray.remote(label_selector={"launcher/group": "workers"})
+task = where(lambda: os.environ["LAUNCHER_NODE_NAME"])
+f"a task ran on {ray.get(task.remote())}" """
+NOT_RUN = {"metadata": {}, "outputs": [], "execution_count": None}
 NOTEBOOK = {
-    "cells": [{"cell_type": "code", "metadata": {}, "outputs": [], "source": CELL, "id": "a"}],
+    "cells": [{"cell_type": "code", "id": "a", "source": CELL, **NOT_RUN}],
     "metadata": {"kernelspec": {"name": "python3", "display_name": "Python 3"}},
     "nbformat": 4,
     "nbformat_minor": 5,
@@ -40,7 +42,8 @@ def artifact(slurm_host, downloads):
 def lab(laptop, artifact):
     laptop.write("first.ipynb", json.dumps(NOTEBOOK))
     words = ["--site", laptop.site, "--ssh", "closed", "--name", NAME, "--artifact", artifact]
-    laptop.launcher("up", *words, "--nodes", 2, "--cpus", 2, "--head-cpus", 1, "--memory", "6G")
+    words += ["--setenv", "RAY_DEBUG=legacy"]
+    laptop.launcher("up", *words, "--nodes", 2, "--cpus", 2, "--memory", "6G")
     yield laptop
     laptop.launcher("down", NAME)
     (laptop.work / "first.ipynb").unlink()
@@ -85,7 +88,7 @@ def test_ray_serve_on_a_worker_answers_and_again_after_a_break(lab):
 @pytest.mark.extended
 def test_pdb_ipython_and_py_spy_work_on_a_terminal(lab):
     worker = worker_of(lab)
-    script = "answer = 41; breakpoint(); raise SystemExit(answer)"
+    script = "answer = 41\nbreakpoint()\nraise SystemExit(answer)"
     with Terminal(lab, "exec", NAME, "-t", "--", "python", "-c", script) as terminal:
         terminal.expect(r"\(Pdb\) ")
         terminal.type("answer += 1\ncontinue\n")
@@ -97,18 +100,19 @@ def test_pdb_ipython_and_py_spy_work_on_a_terminal(lab):
         terminal.expect("222")
         terminal.type("exit\r")
         terminal.expect(rf"{worker}:\S*\$ ")
-        terminal.type("py-spy dump --pid $(pgrep -f '^ray::' | head -1)\n")
+        terminal.type("py-spy dump --pid $(pgrep -f '^ray::(IDLE|ServeReplica)' | head -1)\n")
         terminal.expect(r"main_loop \(ray/_private/worker.py")
 
 
 @pytest.mark.extended
 def test_a_task_stops_at_a_breakpoint_as_the_manual_says(lab):
     driver = lab.start("exec", NAME, "--", "python", "jobs/breakpoint_in_task.py")
-    seen = next(line for line in driver.process.stdout if "ray debug" in line)
-    nodes = lab.status(NAME)["nodes"]
-    node = next((each for each in nodes if each["address"] in seen), nodes[0])
-    with Terminal(lab, "shell", NAME, "--node", node["name"]) as terminal:
-        terminal.type("RAY_DEBUG=legacy ray debug\n")
+    seen = next(line for line in driver.process.stderr if "ray debug" in line)
+    worker = lab.status(NAME)["nodes"][1]
+    assert f"ip={worker['address']}" in seen
+    with Terminal(
+        lab, "exec", NAME, "--node", worker["name"], "-t", "--", "ray", "debug"
+    ) as terminal:
         terminal.expect("Enter breakpoint index")
         terminal.type("0\n")
         terminal.expect(r"\(Pdb\)")

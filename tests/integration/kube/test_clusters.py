@@ -6,6 +6,7 @@ import re
 
 import pytest
 from helpers import eventually
+from inside_suite import check_forward, check_terminal
 
 SECRET = "hunter2-not-in-any-log"
 IDLE = ["--", "sh", "-c", "echo begun; sleep 600"]
@@ -46,6 +47,8 @@ def test_pi_from_a_built_image_and_its_record_outlives_the_pods_until_down(opens
     first, second = json.loads(openshift.launcher("ls", name, "--json").stdout)
     assert (first["reference"], second["run"], second["time_used"]) == (f"{name}/1", 2, 0)
     assert first["time_used"] > 0
+    usage = json.loads(openshift.launcher("usage", f"{name}/1", "--json").stdout)
+    assert [node["overall"]["peak_cpus"] > 0 for node in usage["nodes"]] == [True, True]
     assert openshift.status(second["job"])["run"] == 2
     for node in (node["name"] for node in first["nodes"]):
         printed = openshift.launcher("logs", f"{name}/1", "--node", node, "--workers").stdout
@@ -60,6 +63,10 @@ def test_the_command_waits_for_a_group_and_fails_with_its_pod(openshift, name):
     eventually(lambda: '"groups": ["gpu", "gpu"]' in openshift.launcher("logs", name).stdout)
     nodes = openshift.status(name)["nodes"]
     assert [(node["id"], node["gpus"]) for node in nodes] == [("0", 0), ("1", 1), ("2", 1)]
+    check_terminal(openshift, name, nodes[1]["name"])
+    check_forward(openshift, name, nodes[1]["name"])
+    usage = json.loads(openshift.launcher("usage", name, "--json").stdout)
+    assert [bool(node["intervals"]) for node in usage["nodes"]] == [True] * 3
     openshift.bed.kubectl("delete", "pod", nodes[2]["name"], "--wait=false")
     said = openshift.launcher("wait", name, code=125).stderr
     assert f"failed while running on {nodes[2]['name']}" in said

@@ -1,7 +1,7 @@
 import ray
 
 
-@ray.remote(runtime_env={"env_vars": {"RAY_DEBUG": "legacy"}})
+@ray.remote(label_selector={"launcher/group": "workers"})
 def double(number):
     breakpoint()
     return 2 * number

@@ -16,11 +16,12 @@ FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-sync --window-size=1200,800"
 )
 FLAGS += " --disable-background-networking --disable-component-update --remote-debugging-port=0"
+KERNEL_IS_IDLE = ".jp-Notebook-ExecutionIndicator[data-status=idle]"
 numbers = itertools.count()
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 240
+    deadline = time.monotonic() + 180
     while not (value := condition()):
         assert time.monotonic() < deadline, evaluate("document.body.innerText")
         time.sleep(0.5)
@@ -54,7 +55,7 @@ with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         address = eventually(pages)[0]["webSocketDebuggerUrl"]
         page = websocket.create_connection(address, suppress_origin=True)
         call("Page.navigate", url=sys.argv[1])
-        eventually(lambda: "| Idle" in (evaluate("document.body.innerText") or ""))
+        eventually(lambda: evaluate(f"!!document.querySelector('{KERNEL_IS_IDLE}')"))
         evaluate("document.querySelector('.jp-Cell .cm-content').focus()")
         enter = {"key": "Enter", "code": "Enter", "windowsVirtualKeyCode": 13, "modifiers": 8}
         call("Input.dispatchKeyEvent", type="rawKeyDown", **enter)
