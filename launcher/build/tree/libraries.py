@@ -26,7 +26,7 @@ _SYSTEM = re.compile(
     r"|lib(c|m|mvec|dl|rt|pthread|util|resolv|nsl|anl|z|gcc_s|stdc\+\+))\.so\.\d"
 )
 # These come with a node's devices and network, and must not be in an artifact.
-_DRIVERS = re.compile(
+DRIVERS = re.compile(
     r"lib(cuda|nvidia-.+|nvcuvid|nvoptix|amdhip64|hsa-runtime64|rocm_smi64|ze_loader|OpenCL"
     r"|ibverbs|rdmacm|mlx5|efa|fabric|cxi|mpi(_\w+)?|pmi\w*)\.so[.\d]*"
 )
@@ -159,7 +159,7 @@ class Libraries:
 
 
 def _is_from_host(library: str) -> bool:
-    return bool(_SYSTEM.fullmatch(library) or _DRIVERS.fullmatch(library)) or "/" in library
+    return bool(_SYSTEM.fullmatch(library) or DRIVERS.fullmatch(library)) or "/" in library
 
 
 def _read_dynamic_section(path: Path) -> _DynamicSection:
