@@ -34,9 +34,12 @@ if TYPE_CHECKING:
         lock_environment,
         release_artifacts,
     )
+    from launcher.api.forward import Forward
     from launcher.api.jobs import jobs_at
     from launcher.api.login_node import run, stage
-    from launcher.api.lookup import get, list_statuses, ls
+    from launcher.api.lookup import get, get_all, list_statuses, ls
+    from launcher.api.names import cluster_names, site_names, size_names
+    from launcher.api.several import down_all, wait_all
     from launcher.api.sites import (
         SiteDescription,
         describe_site,
@@ -52,6 +55,8 @@ if TYPE_CHECKING:
     from launcher.jobs.dashboard_proxy import Tunnel
     from launcher.staging.workspaces import Workspace
     from launcher.state.model import Ending, Node, Status
+    from launcher.usage.nodes import NodeUsage, UsageInterval
+    from launcher.usage.report import Usage
     from launcher.util.pieces import Piece
 
 __all__ = [
@@ -65,6 +70,7 @@ __all__ = [
     "ClusterError",
     "ConfigError",
     "Ending",
+    "Forward",
     "JobError",
     "Jobs",
     "LauncherError",
@@ -74,6 +80,7 @@ __all__ = [
     "Node",
     "NodeGroup",
     "NodeShape",
+    "NodeUsage",
     "Package",
     "Part",
     "Piece",
@@ -88,15 +95,20 @@ __all__ = [
     "Status",
     "StorageError",
     "Tunnel",
+    "Usage",
+    "UsageInterval",
     "VersionError",
     "Workspace",
     "build_artifacts",
+    "cluster_names",
     "describe_site",
     "detect_site",
     "doctor",
+    "down_all",
     "dry_run",
     "gc",
     "get",
+    "get_all",
     "image_layers",
     "inspect_artifact",
     "job_dashboard",
@@ -108,9 +120,12 @@ __all__ = [
     "push_artifact",
     "release_artifacts",
     "run",
+    "site_names",
     "site_setup",
+    "size_names",
     "stage",
     "up",
+    "wait_all",
 ]
 _HOMES = {
     "Artifact": "build.artifact",
@@ -118,6 +133,7 @@ _HOMES = {
     "Cleared": "api.cleanup",
     "Cluster": "api.cluster",
     "Ending": "state.model",
+    "Forward": "api.forward",
     "Jobs": "jobs.client",
     "Layer": "api.artifacts",
     "LockedEnvironment": "api.environments",
@@ -125,6 +141,7 @@ _HOMES = {
     "Node": "state.model",
     "NodeGroup": "config.plan",
     "NodeShape": "config.plan",
+    "NodeUsage": "usage.nodes",
     "Package": "build.artifact",
     "Part": "build.artifact",
     "Piece": "util.pieces",
@@ -134,14 +151,19 @@ _HOMES = {
     "SiteDescription": "api.sites",
     "Status": "state.model",
     "Tunnel": "jobs.dashboard_proxy",
+    "Usage": "usage.report",
+    "UsageInterval": "usage.nodes",
     "Workspace": "staging.workspaces",
     "build_artifacts": "api.environments",
+    "cluster_names": "api.names",
     "describe_site": "api.sites",
     "detect_site": "api.sites",
     "doctor": "api.doctor",
+    "down_all": "api.several",
     "dry_run": "api.start",
     "gc": "api.cleanup",
     "get": "api.lookup",
+    "get_all": "api.lookup",
     "image_layers": "api.artifacts",
     "inspect_artifact": "api.artifacts",
     "job_dashboard": "api.dashboard",
@@ -153,9 +175,12 @@ _HOMES = {
     "push_artifact": "api.artifacts",
     "release_artifacts": "api.environments",
     "run": "api.login_node",
+    "site_names": "api.names",
     "site_setup": "api.sites",
+    "size_names": "api.names",
     "stage": "api.login_node",
     "up": "api.start",
+    "wait_all": "api.several",
 }
 
 

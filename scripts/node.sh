@@ -9,6 +9,7 @@ lift_soft_limits
 # shellcheck source=scripts/inherited.sh
 source "${BASH_SOURCE[0]%/*}/inherited.sh"
 attempt=$1 rank=$2 name=$3 runtime=${BASH_SOURCE[0]%/*} phase=staging
+began=${EPOCHREALTIME:-$(date +%s)}
 here=$attempt/nodes/$rank unpacker=$runtime/unpacker.tar
 # shellcheck source=scripts/outcome.sh
 source "$runtime/outcome.sh"
@@ -24,6 +25,8 @@ source "$runtime/logind.sh"
 source "$runtime/stage.sh"
 # shellcheck source=scripts/container.sh
 source "$runtime/container.sh"
+# shellcheck source=scripts/libraries.sh
+source "$runtime/libraries.sh"
 # shellcheck source=/dev/null
 source "$runtime/node.env"
 # shellcheck source=/dev/null
@@ -126,6 +129,7 @@ for base in "${ram_bases[@]}"; do
 done
 is_ram "$store" || notice "the object store is on local disk (${store%/*}): no ramdisk has room for it"
 
+gather_libraries
 if [ "$format" = sif ]; then
   begin starting "starting Apptainer, or running the image's activation scripts"
   prepare_container
@@ -133,10 +137,10 @@ else
   begin starting "running the environment's activation scripts"
 fi
 arguments=(
-  --attempt "$attempt" --rank "$rank" --name "$name" --shell $$
+  --attempt "$attempt" --rank "$rank" --name "$name" --shell $$ --began "$began"
   --staged-at "$prefix" --staged-kb "$staged_kb"
   --short "$short" --temp "$temp" --spill "$spill" --store "$store"
-  --polled-memory "$(polled_memory)"
+  --polled-memory "$(polled_memory)" --libraries "$(IFS=: && echo "${library_folders[*]}")"
 )
 (
   drop_locks

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import launcher
+from launcher.cli import completion
 from launcher.cli.command import Command
 from launcher.cli.common import json_option, print_json, print_table
 
@@ -19,7 +20,7 @@ from launcher.cli.common import json_option, print_json, print_table
         "launcher sites --detect --ssh USER@HOST --save mine",
     ],
 )
-@click.argument("site", required=False)
+@click.argument("site", required=False, shell_complete=completion.sites)
 @click.option(
     "--detect", is_flag=True, help="Print a new profile, made from what Slurm or PBS says."
 )
@@ -74,6 +75,7 @@ def _print_site(site: launcher.SiteDescription) -> None:
         "ramdisk": ", ".join(profile["ramdisk"]) if site.folder else "",
         "disk": ", ".join(profile["disk"]) if site.folder else "",
         "interface": profile["interface"],
+        "fabric": profile["fabric"]["kind"],
         "modules": " ".join(profile["modules"]),
         "defaults": f"{defaults}, {usual['time']}" if site.uses_defaults else "",
     }

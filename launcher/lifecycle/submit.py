@@ -58,7 +58,7 @@ def plan_cluster(
     storage = S3Storage.of(request, variables)
     backend = backend_for(request)
     resources = resolve_cluster(backend, request, dry_run)
-    needs = Needs(tokens=auth, mounts=bool(mounts), resources=resources.gpu_part)
+    needs = Needs(tokens=auth, mounts=bool(mounts), resources=resources)
     source = Source.of(request, needs, command, workdir)
     # With a mount, the script is not looked for, since the mount may bring it.
     folder = Workdir.of(workdir, source, () if mounts else command, dry_run)
@@ -88,6 +88,7 @@ def plan_cluster(
         lease=parse_timeout(lease),
         warn_before=_warn_before(request, resources.time),
         max_restarts=_max_restarts(request, command, resources),
+        jupyter_hint=source.how_to_add("jupyterlab"),
         one_host=backend.caps.one_host,
         end_time_variable=backend.caps.end_time_variable,
         step_variables=backend.caps.step_variables,

@@ -17,6 +17,7 @@ from launcher.backends.kuberay.api import Api, Object
 from launcher.backends.kuberay.login import current_namespace, log_in
 from launcher.backends.kuberay.placement import placement_of
 from launcher.backends.kuberay.routes import working_route
+from launcher.backends.kuberay.rules import KubernetesRules
 from launcher.backends.kuberay.scaler import ReplicaScaler
 from launcher.backends.kuberay.store import ConfigMapStore, stores_in
 from launcher.config.capabilities import Capabilities
@@ -54,7 +55,9 @@ class KubeRayBackend(Backend[ConfigMapStore]):
         request.refuse_options("on Kubernetes", "account", "format")
         request.refuse_gpu_model("on Kubernetes", "a nodeSelector in --pod-patch")
         options = replace(request.options, gpus=request.options.gpu_count)
-        return replace(fit(dataclasses.replace(request, options=options)), account="")
+        asked = fit(dataclasses.replace(request, options=options))
+        vendor = request.site.rules(KubernetesRules).vendor_or(asked.gpu_vendor)
+        return replace(asked, account="", gpu_vendor=vendor)
 
     def fit_together(self, request: Request, asked: Resources) -> Resources:
         for name, group in request.options.worker_groups.items():
@@ -108,7 +111,7 @@ class KubeRayBackend(Backend[ConfigMapStore]):
         except AccessError as error:  # a clear refusal, so there is no cluster
             raise RequestError(error.message, detail=error.detail, hint=error.hint) from None
         if not store.allocation():
-            store.save_allocation(Allocation(f"{store.placement.namespace}/{store.plan.name}"))
+            store.save_allocation(Allocation(store.job_ids()[0]))
 
     def poll(self, store: ConfigMapStore) -> JobState:
         state = store.read_state()
@@ -136,7 +139,7 @@ class KubeRayBackend(Backend[ConfigMapStore]):
         store.delete_timer()
 
     def find(
-        self, request: Request, name: str | None, used_before: Sequence[SiteRoot]
+        self, request: Request, name: str | None, used_before: Sequence[SiteRoot], earlier: bool
     ) -> list[ConfigMapStore]:
         login = log_in(request.options.context)
         api = Api(login, request.options.namespace or login.namespace)
