@@ -22,12 +22,6 @@ NO_DRIVER = "ImportError: libcuda.so.1: cannot open shared object file: No such 
 
 
 @pytest.fixture
-def apptainer(installed, conda_tools):
-    """The variables of a user at a site that has Apptainer."""
-    return {"PATH": f"{installed}/venv/bin:{SYSTEM_PATH}:{conda_tools}"}
-
-
-@pytest.fixture
 def apptainer_for_java(slurm, workspace, installed):
     """The variables of a user whose Apptainer can run Java.
 
