@@ -3,7 +3,7 @@
     launcher up --site delftblue --env ray-spark --nodes 2 -- python examples/spark.py
 
 RayDP runs Spark's executors as Ray actors, and they use the cluster's token like any other.
-Spark's own ports ask for no login, and several nodes need a SIF: see docs/frameworks.md.
+Spark's own ports ask for no login: see docs/frameworks.md.
 """
 
 import argparse

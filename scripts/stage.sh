@@ -78,7 +78,7 @@ stage_under() {
     return 1
   fi
   local usual_name=''
-  # Inductor's cache keys hold the environment's path, so a random one would never hit.
+  # Some packages need the same path in each job, or on each node; see batch/creation.py.
   [ -z "$same_path" ] || printf -v usual_name 'launcher-%06x' $((UID & 0xffffff))
   if ! claim_folder "$1" "$usual_name" || { [ "$format" != sif ] && ! can_run_programs "$folder"; }; then
     why="programs cannot be run from $1"

@@ -1,4 +1,4 @@
-# Spark on Ray, through RayDP. On several nodes it needs a SIF or an image: see docs/frameworks.md.
+# Spark on Ray, through RayDP. docs/frameworks.md lists its pitfalls.
 name: ray-spark
 channels:
   - conda-forge

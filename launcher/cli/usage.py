@@ -46,13 +46,11 @@ def usage(name: str | None, html: Path | None, as_json: bool, **place: Any) -> N
 
 
 def _print(found: launcher.Usage) -> None:
-    from launcher.usage.terminal import node_rows
-
     print_table([("name", found.status.reference), *found.facts().items()])
     width = 0
     if sys.stdout.isatty() and sys.stdout.encoding.lower().startswith("utf"):
         width = min(max(shutil.get_terminal_size().columns - _ROOM_FOR_TEXT, 10), _WIDEST_CHART)
-    rows = list(node_rows(found.nodes, width))
+    rows = found.rows(width)
     click.echo()
     if rows:
         print_table(rows)

@@ -20,6 +20,7 @@ _INDUCTOR = "TORCHINDUCTOR_CACHE_DIR"
 _FOLDER_NAMES = {
     "CUDA_CACHE_PATH": "cuda",
     "CUPY_CACHE_DIR": "cupy",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
     _INDUCTOR: "inductor",
     "TRITON_CACHE_DIR": "triton",
     "VLLM_CACHE_ROOT": "vllm",

@@ -16,6 +16,7 @@ from launcher.state.store import ClusterStore, Period
 from launcher.usage import page
 from launcher.usage.advice import advise
 from launcher.usage.nodes import NodeUsage, combined, parse_node_usage
+from launcher.usage.terminal import node_rows
 from launcher.util.text import printable
 from launcher.util.units import show_rounded_time, show_size
 
@@ -64,6 +65,14 @@ class Usage(msgspec.Struct, frozen=True, kw_only=True):
             "cost": self._cost() if self.node_hours else "",
         }
         return {label: value for label, value in facts.items() if value}
+
+    def rows(self, chart_width: int = 0) -> list[tuple[str, ...]]:
+        """A row of text for each quantity of each node, as `launcher usage` prints them.
+
+        Args:
+            chart_width: The characters for a small chart in each row. Default: no chart.
+        """
+        return list(node_rows(self.nodes, chart_width))
 
     def summary(self) -> str:
         """One line with the cost, the share of it that was used, and the first piece of advice."""

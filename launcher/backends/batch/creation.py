@@ -29,6 +29,9 @@ from launcher.state.folder_store import FolderStore, next_cluster_folder, stores
 from launcher.state.store import SiteRoot
 from launcher.util.files import encode_json
 
+# Inductor's cache keys hold the environment's path, and RayDP sends the head's to every node.
+_PATH_SENSITIVE = (*TORCH_PACKAGES, "raydp")
+
 
 def create_folder(
     draft: Draft,
@@ -127,7 +130,7 @@ def _runtime_files(
     for mount in plan.mounts:
         mounts += [mount.source, mount.target, "ro" if mount.read_only else ""]
     shared = [str(store.folder), plan.workdir, plan.variables["LAUNCHER_DATA_DIR"]]
-    has_torch = any(package.name in TORCH_PACKAGES for package in artifact.manifest.packages)
+    needs_same_path = any(each.name in _PATH_SENSITIVE for each in artifact.manifest.packages)
     return node_bundle.runtime_files(
         draft.request,
         artifact,
@@ -135,7 +138,7 @@ def _runtime_files(
         gpu_flag=ACCELERATORS[plan.resources.gpu_part.gpu_vendor].apptainer_flag,
         shared=[*shared, *draft.workdir.projects.live_folders],
         mounts=mounts,
-        same_path="1" if has_torch and artifact.manifest.format == "pack" else "",
+        same_path="1" if needs_same_path and artifact.manifest.format == "pack" else "",
         memory_kb=head.memory // 1024,
         ray_needs_kb=(RAY_NEEDS + plan.resources.object_store) // 1024,
         store_needs_kb=max(2 * SMALLEST_STORE, plan.resources.object_store) // 1024,

@@ -34,7 +34,7 @@ def apptainer_for_java(slurm, workspace, installed):
 
 
 @pytest.fixture
-def sif_of(slurm, downloads, monkeypatch):
+def artifact_of(slurm, downloads, monkeypatch):
     """Builds a shipped environment into the bed, for the length of a test."""
 
     def with_no_network(argv, **options):
@@ -45,9 +45,9 @@ def sif_of(slurm, downloads, monkeypatch):
         monkeypatch.setattr(module, "run_program", with_no_network)
     folder = slurm.work / "frameworks"
 
-    def build(name):
+    def build(name, format="sif"):
         spec = Search().find(name).spec
-        (artifact,) = builder.build_all(spec, checked_lock(spec), ["sif"], downloads, folder)
+        (artifact,) = builder.build_all(spec, checked_lock(spec), [format], downloads, folder)
         give_to_user(folder)
         return artifact.path
 
@@ -83,15 +83,16 @@ def run_cluster(slurm, name, sif, *words, env, nodes=1):
     )
 
 
+@pytest.mark.parametrize("format", ["sif", "pack"])
 def test_spark_aggregates_on_two_nodes_and_hands_over_to_ray_data(
-    slurm, name, sif_of, apptainer_for_java
+    slurm, name, artifact_of, apptainer_for_java, format
 ):
     rows = 100_003
     script = f"printenv RAY_AUTH_MODE && python examples/spark.py --rows {rows}"
     words = ["--memory", "7G", "--", "sh", "-c", script]
     try:
         output = run_cluster(
-            slurm, name, sif_of("ray-spark"), *words, nodes=2, env=apptainer_for_java
+            slurm, name, artifact_of("ray-spark", format), *words, nodes=2, env=apptainer_for_java
         )
     finally:
         for host in slurm.hosts[1:]:  # Ray's Java drivers always unpack their library here
@@ -107,8 +108,8 @@ def test_spark_aggregates_on_two_nodes_and_hands_over_to_ray_data(
     slurm.assert_clean()
 
 
-def test_vllm_imports_from_its_sif_and_accepts_the_examples_command(sif_of, inside):
-    sif = sif_of("ray-vllm")
+def test_vllm_imports_from_its_sif_and_accepts_the_examples_command(artifact_of, inside):
+    sif = artifact_of("ray-vllm")
     expected = {
         "torch": None,
         "triton": None,
@@ -140,9 +141,9 @@ printenv VLLM_NO_USAGE_STATS
 
 
 def test_rapids_imports_from_its_sif_and_its_example_runs_on_stand_ins(
-    slurm, name, sif_of, inside, apptainer
+    slurm, name, artifact_of, inside, apptainer
 ):
-    sif = sif_of("ray-rapids")
+    sif = artifact_of("ray-rapids")
     expected = dict.fromkeys(["cupy", "rmm", "pylibcudf", "cudf", "cuml", "ray.data"])
     assert last_json(inside(sif, "python", "jobs/try_imports.py", *expected)) == expected
 
