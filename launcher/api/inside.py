@@ -88,11 +88,16 @@ class Inside:
 
     def _link_to(self, node: str | None) -> Link:
         name = self._node_name(node)
-        return head_client.link_to_node(route_to_head(self._store), name)
+        return head_client.link_to_node(route_to_head(self._latest_attempt()), name)
+
+    def _latest_attempt(self) -> ClusterStore:
+        """A restart may have moved the head. This is a copy, since several threads call it."""
+        store = self._store.at_attempt(self._store.attempt_number)
+        store.advance_to_latest_attempt()
+        return store
 
     def _node_name(self, typed: str | None) -> str:
-        """It looks at the latest attempt, whose head may be on another host."""
-        names = [node.name for node in self._store.advance_to_latest_attempt().members.nodes]
+        names = [node.name for node in self._latest_attempt().read_state().members.nodes]
         cluster = self._store.plan.name
         if not names:
             raise ClusterError(f"{cluster} is not ready", hint=f"launcher status {cluster}")

@@ -80,7 +80,7 @@ def forward(words: tuple[str, ...], node: str | None, **place: Any) -> None:
     cluster, and a number is always read as a port. The ports stay until Ctrl-C, which leaves the
     cluster running.
     """
-    name = words[0] if words and not re.match(r"[\d:]+\Z", words[0]) else None
+    name = words[0] if words and not re.fullmatch(r"\d+|.*:.*", words[0]) else None
     pairs = [parse_ports(word) for word in (words[1:] if name else words)]
     if not pairs:
         raise click.UsageError("name a port, as in: launcher forward 6006")

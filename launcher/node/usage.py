@@ -153,7 +153,6 @@ class UsageRecorder:
     def _save(self) -> None:
         context = self._context
         summary = {
-            "version": 1,
             "node": context.name,
             "group": context.group,
             "began": context.began,

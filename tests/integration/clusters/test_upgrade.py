@@ -29,6 +29,10 @@ def test_it_is_listed_followed_scaled_and_stopped(place, released, name):
         place.launcher("scale", name, "--nodes", nodes)
         assert len(place.status(name)["nodes"]) == nodes
     assert place.launcher("exec", name, "--", "echo", "inside").stdout == "inside\n"
+    on_worker = ["--node", place.status(name)["nodes"][1]["name"], "--", "true"]
+    assert "without this feature" in place.launcher("exec", name, *on_worker, code=125).stderr
+    usage = json.loads(place.launcher("usage", name, "--json").stdout)
+    assert (usage["nodes"], usage["node_hours"] > 0) == ([], True)
 
     place.launcher("down", name, "--force")
     follower.finish()
