@@ -36,11 +36,11 @@ measure() {
 is_ram() { measure "$1" && [[ $fs_type == tmpfs || $fs_type == ramfs ]]; }
 
 # claim_folder BASE [NAME]. Sets `folder` to this job's folder under BASE, which is made on first
-# use. It is called NAME if that is free, and otherwise gets a random name.
+# use. With NAME it makes a new one, which gets a random name only if NAME is taken.
 claim_folder() {
   local index lock
   for index in "${!claimed_bases[@]}"; do
-    [ "${claimed_bases[index]}" = "$1" ] && folder=${claimed_folders[index]} && return
+    [[ ${claimed_bases[index]} == "$1" && -z $2 ]] && folder=${claimed_folders[index]} && return
   done
   # Assign a global at once, so that a signal's trap can always find the folder and remove it.
   newest_folder=$(make_folder "$@") || return
@@ -83,7 +83,17 @@ processes_of() {
     grep -lsF " $1/env/" /proc/[0-9]*/maps
     grep -lsF " $1/" /proc/[0-9]*/maps | while read -r maps; do grep -ls '^ray::' "${maps%/*}/cmdline"; done
     find /proc/[0-9]*/fd -maxdepth 1 -lname "$1/image.sif"
-  } 2>/dev/null | cut -d/ -f3 | sort -u
+  } 2>/dev/null | cut -d/ -f3 | sort -u | sharing_our_view "$1"
+}
+
+# Filters a list of process ids. Where each job has its own /dev/shm, another job's folder can have
+# the same path as folder $1.
+sharing_our_view() {
+  local pid real
+  real=$(readlink -m "$1")
+  while read -r pid; do
+    [[ -e /proc/$pid/root$real && ! /proc/$pid/root$real -ef $real ]] || echo "$pid"
+  done
 }
 
 end_processes_of() {

@@ -73,7 +73,7 @@ def judge(report: ProbeReport, site: Site) -> Finding:
     if report.error:
         return Finding("failed", f"the all-reduce failed: {report.error}", _NETWORK_FIX)
     if not report.peers:
-        return Finding("skipped", "the environment has no PyTorch")
+        return Finding("skipped", "the environment has no PyTorch or CuPy that can do one here")
     first, second = report.peers
     if not (first.is_right and second.is_right):
         return Finding("failed", "the all-reduce gave a wrong sum", "tell the site's support")

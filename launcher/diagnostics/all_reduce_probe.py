@@ -14,10 +14,10 @@ import re
 import socket
 import tempfile
 import time
-from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -125,12 +125,24 @@ def _run(library: str, backend: str, nodes: list[dict[str, Any]]) -> list[dict[s
     return list(ray.get(results, timeout=_TIMEOUT_SECONDS))
 
 
+def _library_for(has_gpus: bool) -> str:
+    """PyTorch's builds for CPUs have no NCCL, and CuPy has it only if that is installed too."""
+    if importlib.util.find_spec("torch"):
+        distributed = importlib.import_module("torch.distributed")
+        if not has_gpus or distributed.is_nccl_available():
+            return "torch"
+    if has_gpus and importlib.util.find_spec("cupy"):
+        with suppress(ImportError):
+            if importlib.import_module("cupy.cuda.nccl").available:
+                return "cupy"
+    return ""
+
+
 def main() -> None:
     ray.init(log_to_driver=False)
     nodes = sorted(ray.nodes(), key=lambda node: node["NodeName"])[:2]
     has_gpus = all("GPU" in node["Resources"] for node in nodes)
-    libraries = ["torch", "cupy"] if has_gpus else ["torch"]
-    library = next(filter(importlib.util.find_spec, libraries), "")
+    library = _library_for(has_gpus)
     report: dict[str, Any] = {}
     try:
         if library:

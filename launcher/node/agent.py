@@ -113,6 +113,7 @@ class Agent:
             self.children.end_all(grace=1.5)
             self.after_children_end()
             self.context.release()
+            self.usage.save()
             self.ray.log_copy.copy_new()
 
     def _run_to_end(self) -> Outcome | None:

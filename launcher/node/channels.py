@@ -15,7 +15,7 @@ import threading
 from contextlib import suppress
 from typing import Callable
 
-from .wire import CHUNK, HEARTBEAT, Link
+from .wire import CHUNK, HEARTBEAT, Link, start_thread
 
 # OPEN has the port, empty DATA ends one direction, CREDIT allows one more DATA, and RESET says why.
 OPEN, DATA, CREDIT, RESET = range(HEARTBEAT + 1, HEARTBEAT + 5)
@@ -71,8 +71,8 @@ class Channels:
         (number,) = _NUMBER.unpack_from(frame)
         data = frame[_NUMBER.size :]
         if kind == OPEN:
-            arguments = (self._add(number), *_NUMBER.unpack(data))
-            threading.Thread(target=self._answer, args=arguments, daemon=True).start()
+            if not start_thread(self._answer, self._add(number), *_NUMBER.unpack(data)):
+                self._open.pop(number).send(RESET, b"it is out of threads")
             return
         if kind == RESET and data:
             self._on_reset(data.decode())
@@ -90,9 +90,10 @@ class Channels:
         try:
             with self._connect(port) as connection:
                 channel.run(connection)
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # the second is for want of a thread
+            why = getattr(error, "strerror", None) or error
             with suppress(OSError):
-                channel.send(RESET, f"port {port}: {error.strerror or error}".encode())
+                channel.send(RESET, f"port {port}: {why}".encode())
         finally:
             del self._open[channel.number]
 

@@ -27,11 +27,13 @@ class GpuUse(NamedTuple):
     memory: int  # their sum, in bytes
 
 
-def read_gpus(count: int, env: Mapping[str, str], children: Children) -> GpuUse | None:
+def read_gpus(
+    count: int, vendors_own: str, env: Mapping[str, str], children: Children
+) -> GpuUse | None:
     """Returns what the node's `count` GPUs do now, or None if the driver does not say."""
     with suppress(OSError, ValueError):  # a slice of a GPU reports "[N/A]"
-        if gpus.HIP in env:
-            return _of_own(_amd_gpus(), count, env[gpus.HIP])
+        if gpus.is_amd(vendors_own, env):
+            return _of_own(_amd_gpus(), count, env.get(gpus.HIP, ""))
         return _of_own(_nvidia_gpus(env, children), count, env.get(gpus.CUDA, ""))
     return None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Mapping
 
 CUDA = "CUDA_VISIBLE_DEVICES"
 HIP = "HIP_VISIBLE_DEVICES"
@@ -27,6 +28,11 @@ def keep_one_variable(env: dict[str, str], vendors_own: str) -> None:
         env[CUDA] = lists[CUDA]
     else:
         env[HIP] = _as_hip_counts(next(iter(lists.values())))
+
+
+def is_amd(vendors_own: str, env: Mapping[str, str]) -> bool:
+    """Either the profile or the scheduler may say so. A pod gets no list of its GPUs."""
+    return vendors_own == HIP or HIP in env
 
 
 def assign(env: dict[str, str], vendors_own: str, devices: list[str]) -> None:

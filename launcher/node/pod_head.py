@@ -12,7 +12,7 @@ from typing import Any, Callable
 
 from .attempt import FAILURE_CODE, Outcome, OutcomeKind, publish, publish_text
 from .autoscaler import NodeSupply
-from .constants import USAGE_FILE
+from .constants import MIB, USAGE_FILE
 from .context import NodeContext, log
 from .errors import NodeError, NodeLostError
 from .head import Head
@@ -30,6 +30,7 @@ _CLEANUP_SECONDS = 300  # how long after the walltime the timer removes the clus
 _TIMER_SECONDS = 1800  # long enough to outlast an outage of the API
 _MOST_HANDOVERS = 3
 _MOST_RESULTS = 100
+_MOST_WORKER_OUTPUT = 256 * MIB
 _QUEUE_SECONDS = 7 * 86400
 
 
@@ -50,6 +51,7 @@ class PodHead(Head):
         self._later_numbers = itertools.count(self._worker_ranks.stop)
         self._read_offsets: dict[Link, dict[Path, int]] = {}  # for each client and file
         self._saved_log_bytes = 0
+        self._room_for_output = _MOST_WORKER_OUTPUT
         self._is_first = False  # whether this is the attempt's first head
         self.runs_again = False
         self._output = WorkerOutputRelay(
@@ -190,6 +192,12 @@ class PodHead(Head):
             publish(self.attempt.folder / RAY_RESULTS, sorted(map(str, written))[:_MOST_RESULTS])
 
     def _keep_output(self, rank: int, text: bytes) -> None:
+        """Keeps to one allowance for all pods, since a pod that fills its disk is evicted."""
+        if self._room_for_output <= 0:
+            return
+        self._room_for_output -= len(text)
+        if self._room_for_output <= 0:
+            text += b"\n[launcher left out the rest of the cluster's worker logs]\n"
         with (self.attempt.node(rank) / WORKER_OUTPUT).open("ab") as file:
             file.write(text)
 

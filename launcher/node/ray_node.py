@@ -7,7 +7,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from . import network, variables
+from . import gpus, network, variables
 from .attempt import load, tail
 from .children import Child, Children, is_stopped
 from .constants import GROUP_LABEL
@@ -91,6 +91,7 @@ class RayNode:
             flags += ["--head", "--disable-usage-stats"]
         log("ray start " + " ".join(flags))
         late_variables = self._add_network_variables(address)
+        is_amd = gpus.is_amd(context.plan["devices_variable"], self._env)
         head_hosts = [head.partition(":")[0]] if head else []
         request: StartRequest = {
             "flags": flags,
@@ -98,6 +99,7 @@ class RayNode:
             "address": address,
             "temp_dir": str(self._temp_dir),
             "dashboard_home": str(context.socket_dir / "dashboard-home"),
+            "has_amd_gpus": is_amd and share["gpus"] > 0,
             "report": str(self._report),
             "gcs_report": str(self._gcs_report),
         }

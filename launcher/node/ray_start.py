@@ -123,15 +123,13 @@ def _report(request: StartRequest, node_id: str | None, dashboard: str | None) -
             publish(Path(request["gcs_report"]), f"{request['address']}:{flags['--port']}")
     if dashboard is None and "--head" in flags:
         dashboard = f"127.0.0.1:{flags['--dashboard-port']}"
-    notices = _gpu_notices() if flags["--num-gpus"] != "0" else []
+    notices = _gpu_notices() if request["has_amd_gpus"] else []
     report = {"dashboard": dashboard, "node_id": node_id, "notices": notices}
     publish(Path(request["report"]), report)
 
 
 def _gpu_notices() -> list[str]:
     """Ray takes AMD's GPUs for NVIDIA's if it cannot find them, and says nothing."""
-    if gpus.HIP not in os.environ:
-        return []
     if not ray_internals.require(_ACCELERATORS, otherwise="its choice of vendor is not checked"):
         return []
     if ray_internals.get(_ACCELERATORS)("GPU").get_visible_accelerator_ids_env_var() == gpus.HIP:

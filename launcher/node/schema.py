@@ -137,6 +137,7 @@ class StartRequest(TypedDict):
     address: str
     temp_dir: str
     dashboard_home: str
+    has_amd_gpus: bool
     report: str  # the file for the dashboard's address and the node's ID
     gcs_report: str  # the file for the GCS's address
 

@@ -76,7 +76,9 @@ class UsageRecorder:
         self._ready = 0.0
         self._sampled = 0.0  # on the monotonic clock
         self._cpu_seconds = 0.0  # what sampling has cost
-        self._lock = threading.Lock()
+        self._gpu_readings = 0
+        self._sampling = threading.Lock()
+        self._saving = threading.Lock()
         self._has_stopped = threading.Event()
         self.on_save: Callable[[str], None] = lambda text: None
 
@@ -85,44 +87,56 @@ class UsageRecorder:
         self._ready = time.time()
         self._sampled = time.monotonic()
         self._meter.read(self._children.daemons)
-        self._save()
         threading.Thread(target=self._keep_sampling, daemon=True).start()
+        threading.Thread(target=self._keep_saving, daemon=True).start()
         if self._context.resources["gpus"]:
             threading.Thread(target=self._keep_reading_gpus, args=(env,), daemon=True).start()
 
     def stop(self) -> None:
-        """Takes the last sample, and saves the file for the last time."""
-        with self._lock:
-            if self._has_stopped.is_set():
-                return
+        """Takes the last sample. It touches no shared storage, which may have stalled."""
+        with self._sampling:
             self._has_stopped.set()
             if self._ready:
                 self._sample()
-            self._save()
+
+    def save(self) -> None:
+        with self._saving, suppress(OSError):  # a full disk must not end the node
+            text = self._text()
+            publish_text(self._context.folder / USAGE_FILE, text)
+            self.on_save(text)
 
     def _keep_sampling(self) -> None:
         pause = _SAMPLE_SECONDS
-        next_save = 0.0
         while not self._has_stopped.wait(pause):
-            with self._lock:
-                if self._has_stopped.is_set():
-                    return
-                began = time.thread_time()
-                self._sample()
-                if time.monotonic() >= next_save:
-                    self._save()
-                    # A long run writes to the shared file system once a minute.
-                    next_save = time.monotonic() + min((time.time() - self._ready) / 10, 60)
-                self._cpu_seconds = time.thread_time()
-                pause = max(_SAMPLE_SECONDS, (self._cpu_seconds - began) / _SHARE_OF_A_CORE)
+            began = time.thread_time()
+            with self._sampling:
+                if not self._has_stopped.is_set():
+                    self._sample()
+            cost = time.thread_time() - began
+            self._cpu_seconds += cost
+            pause = max(_SAMPLE_SECONDS, cost / _SHARE_OF_A_CORE)
+
+    def _keep_saving(self) -> None:
+        pause = 0.0
+        while not self._has_stopped.wait(pause):
+            began = time.thread_time()
+            self.save()
+            self._cpu_seconds += time.thread_time() - began
+            # A long run writes to the shared file system once a minute.
+            pause = min(max(_SAMPLE_SECONDS, (time.time() - self._ready) / 10), 60)
 
     def _keep_reading_gpus(self, env: Mapping[str, str]) -> None:
+        context = self._context
         pause = 0.0
         while not self._has_stopped.wait(pause):
             began = time.monotonic()
-            self._gpu_use = read_gpus(self._context.resources["gpus"], env, self._children)
+            self._gpu_use = read_gpus(
+                context.resources["gpus"], context.plan["devices_variable"], env, self._children
+            )
+            self._gpu_readings += bool(self._gpu_use)
             affordable = (time.monotonic() - began) / _GPU_SHARE_OF_A_CORE
-            pause = min(max(_GPU_SAMPLE_SECONDS, affordable), 300)
+            # A reading stands until the next, and the first is from before the work began.
+            pause = max(_GPU_SAMPLE_SECONDS, min(affordable, time.time() - self._ready, 300))
 
     def _sample(self) -> None:
         with suppress(OSError):
@@ -150,7 +164,7 @@ class UsageRecorder:
                 sample["gpu_memory_mb"] = self._gpu_use.memory // MIB
             self._history.add(sample)
 
-    def _save(self) -> None:
+    def _text(self) -> str:
         context = self._context
         summary = {
             "node": context.name,
@@ -160,10 +174,10 @@ class UsageRecorder:
             "ready": self._ready or None,
             "updated": time.time(),
             "object_store": self._ray.object_store,
+            "gpu_samples": self._gpu_readings,
             "sampling_seconds": self._cpu_seconds,
         }
+        with self._sampling:
+            lines = self._history.lines()
         # The summary is last, since Kubernetes may keep only the file's end.
-        text = "\n".join([*self._history.lines(), json.dumps(summary), ""])
-        with suppress(OSError):  # a full disk must not end the node
-            publish_text(context.folder / USAGE_FILE, text)
-            self.on_save(text)
+        return "\n".join([*lines, json.dumps(summary), ""])

@@ -33,6 +33,15 @@ def pipe(source: socket.socket, sink: socket.socket) -> None:
         sink.shutdown(socket.SHUT_WR)
 
 
+def start_thread(target: Callable[..., object], *arguments: object) -> bool:
+    """Returns False if the node is out of threads, which must not end the caller's own."""
+    try:
+        threading.Thread(target=target, args=arguments, daemon=True).start()
+    except RuntimeError:
+        return False
+    return True
+
+
 def serve_forever(server: socket.socket, serve: Callable[[socket.socket], None]) -> None:
     """Calls `serve` in a new thread for each connection, until the server is closed."""
     while server.fileno() >= 0:

@@ -14,7 +14,7 @@ from .constants import DRAINED
 from .context import NodeContext, log
 from .errors import NodeError
 from .ray_node import agent_command
-from .wire import Link
+from .wire import Link, start_thread
 
 
 class Worker(Agent):
@@ -210,8 +210,7 @@ class Worker(Agent):
             while not self.told_to_stop:
                 message = link.receive_message()
                 if "call_back" in message:
-                    ticket = message["call_back"]
-                    threading.Thread(target=self._call_back, args=(ticket,), daemon=True).start()
+                    start_thread(self._call_back, message["call_back"])
                 if "drain" in message:
                     if message["drain"] is not None:
                         self._drain_until = time.monotonic() + message["drain"]

@@ -14,8 +14,9 @@ from launcher.util.text import shortened
 from launcher.util.units import GIB, counted, show_rounded_time, show_size, show_time
 
 _SHORTEST_RUN = 30  # seconds; a shorter one has too few samples
+_FEWEST_GPU_SAMPLES = 10
 _HEADROOM = 1.5
-_STORE_SHARE = 0.25  # about what the object store gets of a node's memory
+_STORE_SHARE = 0.3  # of the memory that is left after staging; see `split_memory`
 _IDLE_CPUS = 0.25  # Ray's own daemons stay below this
 
 
@@ -34,6 +35,19 @@ class _Part(NamedTuple):
         return f"{key}={value} in --workers {self.group}"
 
     @property
+    def enough_memory(self) -> int:
+        objects = self.used.object_store
+        needed = self.used.total_memory * _HEADROOM + self.asked.object_store
+        if not self.asked.object_store:
+            needed = max(needed, self.used.total_memory - objects + objects / _STORE_SHARE)
+        return max(2, math.ceil(needed / GIB)) * GIB
+
+    def memory_advice(self) -> str:
+        peak = f"{show_size(self.used.total_memory)} of {show_size(self.asked.memory)}"
+        fix = self.option("memory", show_size(self.enough_memory))
+        return f"peak memory{self.where} was {peak}: try {fix}"
+
+    @property
     def where(self) -> str:
         names = {UNNAMED_GROUP: "", HEAD_GROUP: " on the head"}
         return names.get(self.group, f" in the group {self.group}")
@@ -44,12 +58,13 @@ def advise(status: Status, nodes: Sequence[NodeUsage], is_queued: bool) -> list[
     sampled = [node for node in nodes if node.overall and node.overall.seconds >= _SHORTEST_RUN]
     if not sampled:
         return []
-    # The peak that ends a job for want of memory falls between two samples.
-    ran_out = bool(status.ending and status.ending.cause == "memory")
+    parts = list(_parts(status.resources, nodes))
+    # A run that failed may not have come to its real work, or died of a peak between two samples.
+    if status.ending and status.state == "failed" and status.ending.cause != "walltime":
+        return [line for part in parts for line in _more_memory(part)]
     advice = [*_idle_gpus(sampled), *_idle_nodes(sampled)]
-    for part in _parts(status.resources, nodes):
-        advice += [] if ran_out else _memory(part)
-        advice += _cpus(part)
+    for part in parts:
+        advice += [*_more_memory(part), *_less_memory(part), *_fewer_cpus(part)]
     return [*advice, *_walltime(status)] if is_queued else advice
 
 
@@ -65,7 +80,8 @@ def _parts(asked: Resources, nodes: Sequence[NodeUsage]) -> Iterator[_Part]:
 
 
 def _idle_gpus(nodes: Sequence[NodeUsage]) -> Iterator[str]:
-    shares = {node.name: node.overall.gpu_idle or 0 for node in nodes if node.overall}
+    known = [node for node in nodes if node.gpu_samples >= _FEWEST_GPU_SAMPLES]
+    shares = {node.name: node.overall.gpu_idle or 0 for node in known if node.overall}
     idle = {name: share for name, share in shares.items() if share >= 0.5}
     if idle:
         least = f"{min(idle.values()):.0%}"
@@ -84,26 +100,31 @@ def _idle_nodes(nodes: Sequence[NodeUsage]) -> Iterator[str]:
         yield f"{shortened(list(dict.fromkeys(idle)))} did next to nothing: try fewer nodes"
 
 
-def _memory(part: _Part) -> Iterator[str]:
-    peak = part.used.total_memory
-    given = part.asked.memory
-    for_objects = 0 if part.asked.object_store else part.used.object_store / _STORE_SHARE
-    needed = max(peak * _HEADROOM + part.asked.object_store, for_objects)
-    enough = max(2, math.ceil(needed / GIB)) * GIB
-    if peak > 0.9 * given or enough <= given / 2:
-        fix = part.option("memory", show_size(enough))
-        yield f"peak memory{part.where} was {show_size(peak)} of {show_size(given)}: try {fix}"
+def _more_memory(part: _Part) -> Iterator[str]:
+    # A peak above the request comes from forked processes, whose shared memory counts for each.
+    if 0.9 < part.used.total_memory / part.asked.memory <= 1:
+        yield part.memory_advice()
 
 
-def _cpus(part: _Part) -> Iterator[str]:
+def _less_memory(part: _Part) -> Iterator[str]:
+    if part.enough_memory <= part.asked.memory / 2:
+        yield part.memory_advice()
+
+
+def _fewer_cpus(part: _Part) -> Iterator[str]:
     peak = part.used.peak_cpus
     given = part.asked.cpus
     # One more is for the command, and a site may ask for the same number for each GPU.
     step = part.asked.gpus or 1
     enough = math.ceil((peak * 1.25 + 1) / step) * step
-    if enough <= given / 2:
-        fix = part.option("cpus", enough)
-        yield f"at most {peak:.1f} of {counted(given, 'CPU')}{part.where} were busy: try {fix}"
+    if enough > given / 2:
+        return
+    fix = part.option("cpus", enough)
+    # The default memory shrinks with the CPUs.
+    memory = min(part.enough_memory, part.asked.memory)
+    if part.asked.memory * enough / given < memory:
+        fix += f" with {part.option('memory', show_size(memory))}"
+    yield f"at most {peak:.1f} of {counted(given, 'CPU')}{part.where} were busy: try {fix}"
 
 
 def _walltime(status: Status) -> Iterator[str]:

@@ -60,6 +60,7 @@ class NodeUsage(msgspec.Struct, frozen=True, kw_only=True):
         updated: When it last reported.
         overall: All of `intervals` as one, with their means and peaks, or None if there are none.
         intervals: Its use over time, from `ready` on.
+        gpu_samples: How often its GPUs have been read.
     """
 
     name: str
@@ -75,6 +76,7 @@ class NodeUsage(msgspec.Struct, frozen=True, kw_only=True):
     updated: float
     overall: UsageInterval | None
     intervals: tuple[UsageInterval, ...]
+    gpu_samples: int = 0
 
 
 class _StoredSummary(msgspec.Struct):
@@ -85,6 +87,7 @@ class _StoredSummary(msgspec.Struct):
     ready: float | None
     updated: float
     object_store: int
+    gpu_samples: int
 
 
 class _StoredInterval(msgspec.Struct):
@@ -139,6 +142,7 @@ def parse_node_usage(data: bytes, attempt: int, asked: Resources) -> NodeUsage |
         updated=summary.updated,
         overall=combined(intervals) if intervals else None,
         intervals=intervals,
+        gpu_samples=summary.gpu_samples,
     )
 
 

@@ -2,9 +2,10 @@
 
 import json
 import re
+import shlex
 
 import pytest
-from helpers import TESTS, give_to_user, needs, output_of
+from helpers import TESTS, USER_ID, give_to_user, needs, output_of
 from stubbed import stub_claiming
 
 from launcher.build import builder
@@ -195,3 +196,23 @@ def test_a_second_job_finds_what_torch_compile_made(slurm, name, torch_words, ap
     assert (first["graph_hits"], second["graph_hits"]) == (0, 1)
     assert first["new_libraries"] > 0
     assert second["new_libraries"] == 0
+
+
+def test_a_tarball_with_pytorch_has_its_usual_path_on_disk_too(slurm, name):
+    artifact = stub_claiming(slurm, name, packages=packages("pytorch"))
+    slurm.up(name, "--artifact", artifact, "--", "true", site=slurm.profile("ramdisk = []"))
+    assert slurm.status(name)["nodes"][0]["prefix"] == f"/tmp/launcher-{USER_ID:06x}/env"
+    slurm.assert_clean()
+
+
+def test_a_job_spares_another_whose_private_dev_shm_has_the_same_path(slurm):
+    """Slurm's job_container/tmpfs gives each job a /dev/shm, and leaves them one process table."""
+    job = f"""mount -t tmpfs none /dev/shm; source {TESTS.parent}/scripts/folders.sh
+claim_folder /dev/shm launcher-abcdef; LAUNCHER_NODE_DIR=$folder sleep 600 & agent=$!
+until grep -qa NODE_DIR /proc/$agent/environ; do sleep .05; done
+eval "$1"
+grep -qa NODE_DIR /proc/$agent/environ && echo alive; clear_own_folders; wait $agent; echo "ended with $?"
+"""
+    in_job = ["unshare", "--mount", "bash", "-c", job, "-"]
+    said = slurm.as_root("n1", *in_job, shlex.join([*in_job, "true"]))
+    assert said.splitlines() == ["alive", "ended with 137"] * 2

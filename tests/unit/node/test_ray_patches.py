@@ -86,6 +86,7 @@ class StandIn:
             "address": "127.0.0.1",
             "temp_dir": temp_dir,
             "dashboard_home": str(self.folder / "home"),
+            "has_amd_gpus": False,
             "variables": {},
             "report": "started.json",
             "gcs_report": "gcs.json",

@@ -14,7 +14,7 @@ from launcher.cli.inside import parse_ports
 from launcher.config.plan import Resources
 from launcher.node import gpu_meter, gpus, meters
 from launcher.node.usage import MOST_INTERVALS, History
-from launcher.state.model import Status
+from launcher.state.model import Ending, Status
 from launcher.usage.advice import advise
 from launcher.usage.nodes import parse_node_usage
 from launcher.usage.report import Usage
@@ -40,7 +40,7 @@ WELL_USED = {"cpus": 14, "peak_cpus": 16, "memory_mb": 40_000, "total_memory_mb"
 def file_of(history, name="n1", group="head"):
     end = history.intervals[-1]["end"]
     times = {"began": 0, "staged": 1, "ready": 2, "updated": end}
-    summary = {"node": name, "group": group, "object_store": GIB, **times}
+    summary = {"node": name, "group": group, "object_store": GIB, "gpu_samples": end // 10, **times}
     return "\n".join([*history.lines(), json.dumps(summary), ""]).encode()
 
 
@@ -100,10 +100,12 @@ def test_amds_gpus_are_read_from_their_files(tmp_path, monkeypatch):
         (device / "mem_info_vram_used").write_text("1000\n")
     monkeypatch.setattr(gpus, "_RENDER_DEVICES", tmp_path / "dri")
     monkeypatch.setattr(gpu_meter, "_AMD_DEVICES", tmp_path)
-    assert gpu_meter.read_gpus(2, {gpus.HIP: "2,3"}, None) == (pytest.approx(0.2), 2000)
-    assert gpu_meter.read_gpus(2, {gpus.HIP: "7,8"}, None) is None
+    assert gpu_meter.read_gpus(2, gpus.HIP, {gpus.HIP: "2,3"}, None) == (pytest.approx(0.2), 2000)
+    assert gpu_meter.read_gpus(2, gpus.HIP, {gpus.HIP: "7,8"}, None) is None
+    assert gpu_meter.read_gpus(4, gpus.HIP, {}, None).memory == 4000  # as in a pod
 
 
+CRASHED = {"state": "failed", "ending": Ending("failed", "command", 1, "")}
 GROUPED = replace(ASKED, groups={"big": ASKED})
 
 
@@ -116,7 +118,14 @@ GROUPED = replace(ASKED, groups={"big": ASKED})
         ([node(total_memory_mb=5120), node("n2", "workers")], {}, []),
         ([node(total_memory_mb=12_000, objects_mb=10_000)], {}, []),
         ([node(total_memory_mb=61_440)], {}, ["peak memory was 60G of 64G: try --memory 90G"]),
-        ([node(cpus=1, peak_cpus=2)], {}, ["at most 2.0 of 16 CPUs were busy: try --cpus 4"]),
+        ([node(total_memory_mb=150_000)], {}, []),
+        (
+            [node(cpus=1, peak_cpus=2)],
+            {},
+            ["at most 2.0 of 16 CPUs were busy: try --cpus 4 with --memory 64G"],
+        ),
+        ([node(cpus=1, peak_cpus=1, total_memory_mb=2000)], CRASHED, []),
+        ([node(gpu=0, gpu_idle=1, seconds=60)], {}, []),
         (
             [node(gpu=0.9, gpu_idle=0.1), node("n2", "workers", gpu=0.05, gpu_idle=0.92)],
             {},
