@@ -211,7 +211,8 @@ def test_a_job_spares_another_whose_private_dev_shm_has_the_same_path(slurm):
 claim_folder /dev/shm launcher-abcdef; LAUNCHER_NODE_DIR=$folder sleep 600 & agent=$!
 until grep -qa NODE_DIR /proc/$agent/environ; do sleep .05; done
 eval "$1"
-grep -qa NODE_DIR /proc/$agent/environ && echo alive; clear_own_folders; wait $agent; echo "ended with $?"
+grep -qa NODE_DIR /proc/$agent/environ && echo alive
+clear_own_folders; wait $agent; echo "ended with $?"
 """
     in_job = ["unshare", "--mount", "bash", "-c", job, "-"]
     said = slurm.as_root("n1", *in_job, shlex.join([*in_job, "true"]))

@@ -104,6 +104,7 @@ def ray(tmp_path):
 
 def test_every_patch_applies_when_nothing_is_missing(ray):
     assert ray.start() == {
+        "notices": [],
         "forked": True,
         "flags": {
             "start": "",

@@ -40,7 +40,13 @@ WELL_USED = {"cpus": 14, "peak_cpus": 16, "memory_mb": 40_000, "total_memory_mb"
 def file_of(history, name="n1", group="head"):
     end = history.intervals[-1]["end"]
     times = {"began": 0, "staged": 1, "ready": 2, "updated": end}
-    summary = {"node": name, "group": group, "object_store": GIB, "gpu_samples": end // 10, **times}
+    summary = {
+        "node": name,
+        "group": group,
+        "object_store": GIB,
+        "gpu_samples": int(end / 10),
+        **times,
+    }
     return "\n".join([*history.lines(), json.dumps(summary), ""]).encode()
 
 
