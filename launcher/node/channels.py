@@ -20,6 +20,7 @@ from .wire import CHUNK, HEARTBEAT, Link, start_thread
 # OPEN has the port, empty DATA ends one direction, CREDIT allows one more DATA, and RESET says why.
 OPEN, DATA, CREDIT, RESET = range(HEARTBEAT + 1, HEARTBEAT + 5)
 _NUMBER = struct.Struct("!I")
+_NO_LINGER = struct.pack("ii", 1, 0)
 _WINDOW = 16  # the frames that may be on their way, in each direction
 
 
@@ -124,7 +125,7 @@ class _Channel:
             self.abort()
 
     def abort(self) -> None:
-        """Ends the connection, once what has arrived for it has been written."""
+        """Resets the connection."""
         self._is_aborted = True
         self._inbox.put(_Event.ABORTED)
         self._credits.release()
@@ -139,7 +140,10 @@ class _Channel:
         except OSError:
             self._reset()
         with suppress(OSError):
-            connection.shutdown(socket.SHUT_RDWR)
+            if self._is_aborted:
+                # So closing resets it. After a FIN, a peer that is sending may wait for minutes.
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
+            connection.shutdown(socket.SHUT_RD)  # wakes the reader
         reader.join()
 
     def _write_to(self, connection: socket.socket) -> None:

@@ -14,6 +14,7 @@ import time
 from contextlib import suppress
 from typing import Callable, Sequence
 
+from .attempt import FAILURE_CODE
 from .children import TICK, Child, Children, session_members
 from .commands import launch_error
 from .schema import TerminalRequest
@@ -32,7 +33,11 @@ def serve_terminal(
 ) -> None:
     """Runs the command, and then sends its exit code. No process of its session outlives it."""
     argv = request["argv"]
-    master, slave = os.openpty()
+    try:
+        master, slave = os.openpty()
+    except OSError as error:
+        _refuse(link, FAILURE_CODE, f"this node gives no terminal: {error.strerror}\n".encode())
+        return
     terminal = _Terminal(link, master, note_work)
     try:
         terminal.resize(request["size"])
@@ -41,9 +46,7 @@ def serve_terminal(
         child = children.spawn(argv, _take_terminal, env=env, **streams)
     except OSError as error:
         terminal.close()
-        code, message = launch_error(argv, error)
-        link.send(STDERR, message.replace(b"\n", b"\r\n"))
-        link.send_message(code=code)
+        _refuse(link, *launch_error(argv, error))
         return
     finally:
         os.close(slave)
@@ -56,6 +59,14 @@ def serve_terminal(
         _end_session(child, children)
     link.send_message(code=child.code)
     feeder.join(5)  # closing on unread input would reset the connection and lose the code
+
+
+def _refuse(link: Link, code: int, message: bytes) -> None:
+    link.send(STDERR, message.replace(b"\n", b"\r\n"))
+    link.send_message(code=code)
+    with suppress(OSError):  # closing on unread input would lose the code
+        while True:
+            link.receive()
 
 
 def _take_terminal() -> None:

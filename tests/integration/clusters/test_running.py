@@ -81,7 +81,7 @@ def test_the_commands_code_is_kept_though_its_child_ignores_term(place, name):
     script = "(trap '' TERM; sleep 600) & setsid sleep 601 & echo out; echo err >&2; exit 7"
     done = place.up(name, "--", "sh", "-c", script, code=7)
     assert done.stdout == "out\n"
-    assert done.stderr.endswith("err\n")
+    assert "\nerr\nUsed " in done.stderr
     place.assert_clean()
 
     status = place.status(name)

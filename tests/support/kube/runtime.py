@@ -70,6 +70,9 @@ def build_root(scratch, image, mounts, workdir):
         mount("none", root / name, kind, flags, "mode=755" if kind == "tmpfs" else "")
     for name, link in {"fd": "", "stdin": "0", "stdout": "1", "stderr": "2"}.items():
         (root / "dev" / name).symlink_to(f"/proc/self/fd/{link}")
+    (root / "dev/pts").mkdir()
+    mount("none", root / "dev/pts", "devpts", 0, "newinstance,ptmxmode=0666")
+    (root / "dev/ptmx").symlink_to("pts/ptmx")
     mounts = {f"/dev/{name}": (Path("/dev", name), False) for name in DEVICES} | mounts
     targets = []
     for path, (source, read_only) in sorted(mounts.items()):

@@ -68,5 +68,7 @@ def test_all_that_a_server_sent_before_it_closed_arrives(forwarded):
 def test_a_broken_link_ends_every_connection(forwarded):
     pairs = [forwarded() for _ in range(3)]
     forwarded.ends[1].close()
-    assert [end.recv(1) for pair in pairs for end in pair] == [b""] * 6
+    for end in (end for pair in pairs for end in pair):
+        with pytest.raises(ConnectionResetError):  # so that nobody takes it for a whole answer
+            end.recv(1)
     assert forwarded.ends[0].is_closed
