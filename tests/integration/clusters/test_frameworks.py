@@ -22,12 +22,12 @@ NO_DRIVER = "ImportError: libcuda.so.1: cannot open shared object file: No such 
 
 
 @pytest.fixture
-def apptainer_for_java(slurm, workspace, installed):
+def apptainer_for_java(slurm, workspace, installed, name):
     """The variables of a user whose Apptainer can run Java.
 
     conda-forge's libfuse 3.18 never answers a statx that asks for a file's time of birth.
     """
-    prefix = from_conda_forge(workspace / "older-fuse", "apptainer", "libfuse3<3.18")
+    prefix = from_conda_forge(workspace / f"older-fuse-{name}", "apptainer", "libfuse3<3.18")
     yield {"PATH": f"{installed}/venv/bin:{SYSTEM_PATH}:{prefix}/bin"}
     # The Apptainer that goes with the older libfuse always makes this folder.
     shutil.rmtree(slurm.home / ".apptainer", ignore_errors=True)
