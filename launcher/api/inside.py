@@ -13,6 +13,7 @@ from launcher.errors import ClusterError, match_choice, suggest
 from launcher.lifecycle.head import route_to_head
 from launcher.node.wire import Link
 from launcher.state import head_client
+from launcher.state.model import AttemptState
 from launcher.state.store import ClusterStore
 from launcher.state.terminal_client import run_on_terminal
 from launcher.util.progress import log
@@ -81,23 +82,24 @@ class Inside:
         check_port(port, lowest=1)
         if local_port is not None:
             check_port(local_port, lowest=0)
-        name = self._node_name(node)
+        _, state = self._latest_attempt()
+        name = self._node_name(node, state)
         if node not in self._ports:
             self._ports[node] = NodePorts(name, partial(self._link_to, node), self._require_alive)
         return Forward(self._ports[node], name, port, local_port)
 
     def _link_to(self, node: str | None) -> Link:
-        name = self._node_name(node)
-        return head_client.link_to_node(route_to_head(self._latest_attempt()), name)
+        store, state = self._latest_attempt()
+        name = self._node_name(node, state)
+        return head_client.link_to_node(route_to_head(store), name)
 
-    def _latest_attempt(self) -> ClusterStore:
-        """A restart may have moved the head. This is a copy, since several threads call it."""
+    def _latest_attempt(self) -> tuple[ClusterStore, AttemptState]:
+        """A restart may have moved the head. The store is a copy, since several threads call it."""
         store = self._store.at_attempt(self._store.attempt_number)
-        store.advance_to_latest_attempt()
-        return store
+        return store, store.advance_to_latest_attempt()
 
-    def _node_name(self, typed: str | None) -> str:
-        names = [node.name for node in self._latest_attempt().read_state().members.nodes]
+    def _node_name(self, typed: str | None, state: AttemptState) -> str:
+        names = [node.name for node in state.members.nodes]
         cluster = self._store.plan.name
         if not names:
             raise ClusterError(f"{cluster} is not ready", hint=f"launcher status {cluster}")

@@ -107,7 +107,7 @@ class MemoryGuard:
         if self._cgroup:
             return self._cgroup.used()
         counts_shared = self._context.polled_memory == "resident"
-        return sum(_memory_of(pid, counts_shared) for pid in self._processes())
+        return sum(memory_of(pid, counts_shared) for pid in self._processes())
 
     def _processes(self) -> list[int]:
         # Listing them costs far more than measuring them.
@@ -127,19 +127,19 @@ class MemoryGuard:
                 return
             self._mark.touch()
         log(f"this node is about to run out of its {self._limit // MIB}M of memory; it holds")
-        for pid in sorted(self._processes(), key=_memory_of, reverse=True)[:5]:
-            log(f"  {_memory_of(pid) // MIB}M in {_title_of(pid)} (pid {pid})")
+        for pid in sorted(self._processes(), key=memory_of, reverse=True)[:5]:
+            log(f"  {memory_of(pid) // MIB}M in {_title_of(pid)} (pid {pid})")
 
     def _end_largest_task(self) -> None:
         # Ray raises this score for its workers, and their children inherit it.
         own_score = _oom_score_of(os.getpid())
         tasks = [pid for pid in self._processes() if _oom_score_of(pid) > own_score]
-        pid = max(tasks, key=_memory_of, default=None)
+        pid = max(tasks, key=memory_of, default=None)
         # Ending a small, idle worker would not help against a command that is itself too large.
-        if not pid or (_title_of(pid) == "ray::IDLE" and _memory_of(pid) < self._limit / 20):
+        if not pid or (_title_of(pid) == "ray::IDLE" and memory_of(pid) < self._limit / 20):
             return
         message = (
-            f"launcher ended {_title_of(pid)}, which held {_memory_of(pid) // MIB}M, because"
+            f"launcher ended {_title_of(pid)}, which held {memory_of(pid) // MIB}M, because"
             f" {self._context.name} was about to run out of its {self._limit // MIB}M of memory"
         )
         log(message)
@@ -152,7 +152,7 @@ class MemoryGuard:
     def _await_release(self, pid: int) -> None:
         """Waits until a killed process has given its memory back, so that no second one dies."""
         deadline = time.monotonic() + 10
-        while os.path.exists(f"/proc/{pid}/fd/2") or _memory_of(pid):
+        while os.path.exists(f"/proc/{pid}/fd/2") or memory_of(pid):
             if time.monotonic() > deadline:
                 return
             time.sleep(0.02)
@@ -162,9 +162,12 @@ def _open_at_once(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK)
 
 
-def _memory_of(pid: int, counts_shared: bool = False) -> int:
-    _, resident, shared = map(int, (_read(pid, "statm") or "0 0 0").split()[:3])
-    return (resident if counts_shared else resident - shared) * mmap.PAGESIZE
+def memory_of(pid: int, counts_shared: bool = False) -> int:
+    """Mapped files and the object store, which many processes share, count only on request."""
+    with suppress(OSError, ValueError), open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
+        _, resident, shared = map(int, file.read(256).split()[:3])
+        return (resident if counts_shared else resident - shared) * mmap.PAGESIZE
+    return 0
 
 
 def _oom_score_of(pid: int) -> int:

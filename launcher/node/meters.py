@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import re
 import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Collection, NamedTuple
+
+from .memory import memory_of
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 # A worker takes the name of its task or actor. The kernel keeps 15 characters of it.
@@ -39,7 +40,7 @@ class ProcessMeter:
         """`daemons` are the processes that Ray started with, whose memory is not the user's."""
         before = self._own
         self._own = self._scan()
-        memory = {pid: _private_memory(pid) for pid in self._own}
+        memory = {pid: memory_of(pid) for pid in self._own}
         users: set[int] = set()
         for pid, process in self._own.items():  # each comes after its parent
             is_command = process.parent == os.getpid() and pid not in daemons and not _is_agent(pid)
@@ -97,14 +98,6 @@ def _is_agent(pid: int) -> bool:
     with suppress(OSError):
         return os.fsencode(sys.argv[0]) in Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
     return False
-
-
-def _private_memory(pid: int) -> int:
-    """Leaves out mapped files and the object store, which many processes share."""
-    with suppress(OSError, ValueError), open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
-        _, resident, shared = map(int, file.read(256).split()[:3])
-        return (resident - shared) * mmap.PAGESIZE
-    return 0
 
 
 def object_store_use(ray_logs: Path) -> int:

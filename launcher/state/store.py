@@ -38,6 +38,11 @@ class Period(NamedTuple):
     start: float
     end: float | None  # None while it runs
 
+    @property
+    def seconds(self) -> float:
+        # The site's clock may be ahead of this machine's.
+        return max(0, (self.end or time.time()) - self.start)
+
 
 class LogGap(Exception):
     """A log was kept only from `offset` on."""
@@ -235,8 +240,7 @@ class ClusterStore(ABC):
         for period in self.periods(state, has_ended):
             if not period:
                 return None
-            # The site's clock may be ahead of this machine's.
-            seconds += max(0, (period.end or time.time()) - period.start)
+            seconds += period.seconds
         return int(seconds)
 
     def _period(self, is_over: bool) -> Period | None:

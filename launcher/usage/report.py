@@ -159,9 +159,8 @@ def _held(
     if not period:
         return []
     # No agent has reported, so the nodes that it began with are taken to have stayed.
-    seconds = max(0, (period.end or time.time()) - period.start)
     groups = (status.resources.head_group, *status.resources.worker_groups)
-    return [(group.shape, group.count * seconds) for group in groups]
+    return [(group.shape, group.count * period.seconds) for group in groups]
 
 
 def _queue_seconds(status: Status, periods: Sequence[Period | None]) -> float | None:
