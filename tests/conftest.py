@@ -22,6 +22,7 @@ from helpers import (
     unpack,
 )
 from hypothesis import settings
+from places import Background
 from registries import free_address, registry_command, running_registry
 
 import launcher
@@ -111,6 +112,18 @@ def pytest_runtest_makereport(item):
     if report.skipped and item.config.getoption("--no-skips"):
         report.outcome, report.longrepr = "failed", str(report.longrepr[-1])
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Ends what a failed test has started. Its open pipes would fail whichever test came later."""
+    Background.started_by_test.clear()  # fixtures end their own
+    try:
+        return (yield)
+    except BaseException:
+        for background in Background.started_by_test:
+            background.abandon()
+        raise
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -230,6 +230,8 @@ class Place:
 
 
 class Background:
+    started_by_test = []  # noqa: RUF012
+
     def __init__(self, place, words, env, quiet):
         self.place = place
         self.note = place.work / f"pid-{uuid.uuid4().hex[:6]}"
@@ -238,6 +240,7 @@ class Background:
         self.process = subprocess.Popen(
             argv, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, text=True
         )
+        self.started_by_test.append(self)
 
     def signal(self, name):
         self.place.run("bash", "-c", f"kill -{name} {int(self.note.read_text())}")
@@ -245,6 +248,14 @@ class Background:
     def finish(self):
         out, err = self.process.communicate(timeout=400)
         return subprocess.CompletedProcess([], self.process.returncode, out, err)
+
+    def abandon(self):
+        """Kills it if it still runs, and closes its pipes."""
+        with self.process:
+            if self.process.poll() is None:
+                with suppress(AssertionError, FileNotFoundError, ValueError):  # it has no ID now
+                    self.signal("KILL")
+                self.process.kill()
 
 
 class Local(Place):

@@ -16,7 +16,6 @@ FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-sync --window-size=1200,800"
 )
 FLAGS += " --disable-background-networking --disable-component-update --remote-debugging-port=0"
-KERNEL_IS_IDLE = ".jp-Notebook-ExecutionIndicator[data-status=idle]"
 numbers = itertools.count()
 
 
@@ -46,6 +45,16 @@ def pages():
         return [each for each in json.load(answer) if each["type"] == "page"]
 
 
+def is_cell_ready():
+    """Asks the status bar, which shows the kernel of the notebook that has the focus.
+
+    The toolbar's indicator cannot tell, since it says idle even before there is a kernel.
+    """
+    evaluate("document.querySelector('.jp-Cell .cm-content')?.focus()")
+    status = evaluate("document.querySelector('#jp-main-statusbar')?.innerText") or ""
+    return "| Idle" in status and "Mode: Edit" in status
+
+
 with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
     profile = Path(folder)
     argv = ["chromium", *FLAGS.split(), f"--user-data-dir={profile}", "about:blank"]
@@ -54,9 +63,10 @@ with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         eventually((profile / "DevToolsActivePort").exists)
         address = eventually(pages)[0]["webSocketDebuggerUrl"]
         page = websocket.create_connection(address, suppress_origin=True)
+        # A headless page may never get the focus, and JupyterLab then has no current notebook.
+        call("Emulation.setFocusEmulationEnabled", enabled=True)
         call("Page.navigate", url=sys.argv[1])
-        eventually(lambda: evaluate(f"!!document.querySelector('{KERNEL_IS_IDLE}')"))
-        evaluate("document.querySelector('.jp-Cell .cm-content').focus()")
+        eventually(is_cell_ready)
         enter = {"key": "Enter", "code": "Enter", "windowsVirtualKeyCode": 13, "modifiers": 8}
         call("Input.dispatchKeyEvent", type="rawKeyDown", **enter)
         result = "document.querySelector('.jp-OutputArea-executeResult pre')?.innerText"
