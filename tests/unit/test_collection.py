@@ -1,0 +1,18 @@
+"""A test that pytest does not collect fails silently, so the settings that choose are tested."""
+
+from fnmatch import fnmatch
+
+from helpers import TESTS
+
+
+def test_a_plain_run_collects_every_test_file_but_those_that_need_a_gpu(pytestconfig):
+    roots = [pytestconfig.rootpath / path for path in pytestconfig.getini("testpaths")]
+    patterns = pytestconfig.getini("norecursedirs")
+
+    def is_collected(file):
+        folders = file.relative_to(TESTS).parent.parts
+        is_passed_over = any(fnmatch(name, pattern) for name in folders for pattern in patterns)
+        return any(file.is_relative_to(root) for root in roots) and not is_passed_over
+
+    left_out = {file for file in TESTS.rglob("test_*.py") if not is_collected(file)}
+    assert left_out == set(TESTS.glob("gpu/test_*.py"))
