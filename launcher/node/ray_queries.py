@@ -1,4 +1,7 @@
-"""Queries and services that need a running Ray. Each public function is a child of the agent."""
+"""Queries and services that need a running Ray. Each public function is a child of the agent.
+
+The head's agent imports this module too. So HTTP is imported late, which spares it some megabytes.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,10 @@ import os
 import signal
 import sys
 import time
-import urllib.request
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import jupyter_activity, ray_internals
+from . import ray_internals
 from .attempt import publish
 from .context import log
 from .network import LOOPBACK, free_port
@@ -56,6 +58,8 @@ def report_activity() -> None:
 
     The arguments are the dashboard's URL, the file to write, and JupyterLab's settings.
     """
+    from . import jupyter_activity
+
     otherwise = "the cluster never counts as idle"
     gcs = connect_to_gcs("get_cluster_resource_state", otherwise=otherwise)
     if gcs is None or not ray_internals.require(STATE_REPLY, NODE_STATUS, otherwise=otherwise):
@@ -215,6 +219,8 @@ def _live_actors(gcs: Any) -> Any:
 
 
 def _get_json(url: str) -> Any:
+    import urllib.request
+
     path = os.environ.get("RAY_AUTH_TOKEN_PATH") if os.environ["RAY_AUTH_MODE"] == "token" else ""
     headers = {"Authorization": f"Bearer {Path(path).read_text()}"} if path else {}
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -152,6 +152,13 @@ def test_the_agent_needs_only_the_standard_library_of_python_3_8():
                 assert node.module.split(".")[0] in allowed
 
 
+@pytest.mark.parametrize("role", ["head", "worker"])
+def test_an_agent_loads_no_http_library_which_would_take_it_over_30_mb(role):
+    program = f"import sys, launcher.node.{role}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {"http.client", "ssl", "asyncio"} & set(loaded)
+
+
 def test_help_loads_no_heavy_library():
     program = "import sys, launcher.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
