@@ -129,8 +129,8 @@ def inspect_sif_at_site(artifact: Artifact, name: str, host: Host, site: Site) -
 work=$(mktemp -d) || exit; trap 'rm -rf "$work"' EXIT
 APPTAINER_CONFIGDIR=$work "$program" exec --cleanenv --contain --pwd / "$@" """
     result = host.shell(script, artifact.path, *inspect.LIST_PACKAGES)
-    if not result.code and "facts: " in result.text:  # an image's own script may exit 0 first
-        return inspect.from_listed_packages(Path(name), result.text)
+    if not result.code and (contents := inspect.from_listed_packages(Path(name), result.text)):
+        return contents
     if re.search(r"python: (command )?not found", result.stderr):
         raise ArtifactError(f"{name} has no Python on its PATH", detail=result.error_text)
     log.warning("%s was not checked for Ray: no Apptainer can run it before the job does", name)

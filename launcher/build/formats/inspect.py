@@ -83,12 +83,18 @@ def _inspect_sif(path: Path) -> Contents:
                 file.seek(item.offset)
                 return embedded(path, file.read(item.size))
     output = apptainer.run_inside(path, LIST_PACKAGES)
-    return from_listed_packages(path, output) if output else Contents(name=path.stem, format="sif")
+    return from_listed_packages(path, output or "") or Contents(name=path.stem, format="sif")
 
 
-def from_listed_packages(path: Path, output: str) -> Contents:
-    """Describes a SIF from the output of LIST_PACKAGES. Raises ArtifactError if it lacks Ray."""
-    version, found = json.loads(re.findall(r"facts: (.*)", output)[-1])
+def from_listed_packages(path: Path, output: str) -> Contents | None:
+    """Describes a SIF from the output of LIST_PACKAGES. Raises ArtifactError if it lacks Ray.
+
+    Returns None if the output has no list, since an image's own script may exit 0 first.
+    """
+    lists = re.findall(r"facts: (.*)", output)
+    if not lists:
+        return None
+    version, found = json.loads(lists[-1])
     if "ray" not in found:
         raise ArtifactError(
             f"the Python on the PATH of {path} has no Ray",

@@ -4,10 +4,12 @@ import io
 import random
 import shutil
 import tarfile
+import uuid
 
 import pytest
 
 from launcher import ArtifactError
+from launcher.build.formats import apptainer, sif_format
 from launcher.build.formats.inspect import open_artifact
 
 MEMBERS = [
@@ -87,3 +89,12 @@ def test_an_artifact_that_differs_from_its_manifest(tmp_path, ray_cpu):
         file.truncate()
     with pytest.raises(ArtifactError, match="is cut off"):
         open_artifact(copy, tmp_path)
+
+
+def test_a_sif_whose_own_script_exits_first_is_taken_as_unknown(tmp_path, monkeypatch):
+    partition = sif_format.SifObject(sif_format.PARTITION, "", sif_format.FIRST_OBJECT, 4)
+    image = tmp_path / "own.sif"
+    image.write_bytes(sif_format.front_matter([partition], uuid.UUID(int=0)) + b"hsqs")
+    monkeypatch.setattr(apptainer, "run_inside", lambda *_: "Welcome to our image\n")
+    manifest = open_artifact(image, tmp_path).manifest
+    assert (manifest.name, manifest.format, manifest.packages) == ("own", "sif", ())
