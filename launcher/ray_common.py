@@ -11,7 +11,7 @@ from typing import Any
 
 import launcher
 from launcher.api import ray_driver
-from launcher.api.cluster import Cluster, status_if_reachable, unnamed_node_count
+from launcher.api.cluster import Cluster, unnamed_node_count
 from launcher.backends.registry import backend_for
 from launcher.build.lock.locking import checked_lock
 from launcher.config.request import Request
@@ -210,7 +210,7 @@ def _usable(clusters: list[Cluster]) -> list[Cluster]:
     """Leaves out the clusters that are ending, and batch jobs, which end with their command."""
     usable = []
     for cluster in clusters:
-        status = status_if_reachable(cluster)
+        status = cluster.status(or_unknown=True)
         if not (status.ending or status.command or status.state == "stopping"):
             usable.append(cluster)
     return usable

@@ -90,14 +90,18 @@ class Cluster:
         """Asks the site for the cluster's present status.
 
         Args:
-            or_unknown: Whether to return the state `unknown` if the site cannot be reached.
+            or_unknown: Whether to return the state `unknown` if its site or files cannot be read.
 
         Raises:
             AccessError: The site cannot be reached, and `or_unknown` is not set.
         """
-        if or_unknown:
-            return status_if_reachable(self)
-        return self._labelled(self._final or self._note_if_ended(reconcile(self._store)))
+        try:
+            return self._labelled(self._final or self._note_if_ended(reconcile(self._store)))
+        except (AccessError, OSError) as error:
+            if not or_unknown:
+                raise
+            reason = error.message if isinstance(error, AccessError) else str(error)
+        return self._labelled(describe(self._store, None, reason=reason))
 
     def workspace(self) -> Workspace | None:
         """The workspace that holds the cluster's folder, or None if it is not in one."""
@@ -547,18 +551,7 @@ class Cluster:
         return f"<Cluster {self.reference} on {self._store.plan.site}>"
 
     def _repr_html_(self) -> str:
-        return notebook.table(status_if_reachable(self))
-
-
-def status_if_reachable(cluster: Cluster) -> Status:
-    """Like `Cluster.status`, but the state is `unknown` if its site or files cannot be read."""
-    try:
-        return cluster.status()
-    except AccessError as error:
-        reason = error.message
-    except OSError as error:
-        reason = str(error)
-    return cluster._labelled(describe(cluster._store, None, reason=reason))
+        return notebook.table(self.status(or_unknown=True))
 
 
 def unnamed_node_count(cluster: Cluster) -> int:

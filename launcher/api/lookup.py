@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from launcher.api.cluster import Cluster, status_if_reachable
+from launcher.api.cluster import Cluster
 from launcher.api.signatures import takes_options
 from launcher.config.keywords import LookupOptions
 from launcher.errors import ClusterError, ConfigError
@@ -68,7 +68,7 @@ def list_statuses(
         The statuses, oldest cluster first.
     """
     clusters = ls(site, name=name, earlier=earlier, **options)
-    return [status_if_reachable(cluster) for cluster in clusters]
+    return [cluster.status(or_unknown=True) for cluster in clusters]
 
 
 @takes_options(LookupOptions)
@@ -92,7 +92,7 @@ def get(
     clusters = [_cluster(found) for found in candidates(name, site, **options)]
     if len(clusters) == 1:
         return clusters[0]
-    live = [(c, status) for c in clusters if not (status := status_if_reachable(c)).ending]
+    live = [(c, status) for c in clusters if not (status := c.status(or_unknown=True)).ending]
     if len(live) > 1:
         listed = ", ".join(f"{status.name} on {status.site}" for _, status in live)
         hint = "add --site" if name else "name one"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import BinaryIO
 
-from launcher.api.cluster import Cluster, status_if_reachable
+from launcher.api.cluster import Cluster
 from launcher.errors import ClusterError, LauncherError
 from launcher.state.model import Status
 from launcher.util.progress import log
@@ -32,7 +32,7 @@ def wait_all(
             cluster.wait(stdout, stderr)
         except LauncherError as error:
             log.warning("%s", error)
-        statuses.append(status_if_reachable(cluster))
+        statuses.append(cluster.status(or_unknown=True))
     return statuses
 
 

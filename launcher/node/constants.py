@@ -11,6 +11,7 @@ MIB = 1 << 20
 HEAD_OVERHEAD = 1024 * MIB
 WORKER_OVERHEAD = 512 * MIB
 SMALLEST_STORE = 80 * MIB
+STORE_SHARE = 0.3  # of the memory that is left after staging and Ray's overhead
 RAY_NEEDS = HEAD_OVERHEAD + 512 * MIB
 # With statistics off, Ray still reports that they are off, so the URL has no host.
 # Images carry these too: a change means raising RECIPE in build/piece_cache.py.
@@ -36,7 +37,7 @@ RELEASED = "released"
 def split_memory(memory: int, staged: int, overhead: int, store_room: int) -> tuple[int, int]:
     """Returns the sizes of the object store and the heap, after staged files and Ray's overhead."""
     spare = max(memory - staged - overhead, 2 * SMALLEST_STORE)
-    store = max(SMALLEST_STORE, min(spare * 3 // 10, store_room * 9 // 10))
+    store = max(SMALLEST_STORE, min(int(spare * STORE_SHARE), store_room * 9 // 10))
     return store, spare - store
 
 

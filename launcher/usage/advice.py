@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from launcher.config.plan import Resources
-from launcher.node.constants import HEAD_GROUP, UNNAMED_GROUP
+from launcher.node.constants import HEAD_GROUP, STORE_SHARE, UNNAMED_GROUP
 from launcher.state.model import Status
 from launcher.usage.nodes import NodeUsage, UsageInterval, combined
 from launcher.util.text import shortened
@@ -16,7 +16,6 @@ from launcher.util.units import GIB, counted, show_rounded_time, show_size, show
 _SHORTEST_RUN = 30  # seconds; a shorter one has too few samples
 _FEWEST_GPU_SAMPLES = 10
 _HEADROOM = 1.5
-_STORE_SHARE = 0.3  # of the memory that is left after staging; see `split_memory`
 _IDLE_CPUS = 0.25  # Ray's own daemons stay below this
 
 
@@ -39,7 +38,7 @@ class _Part(NamedTuple):
         objects = self.used.object_store
         needed = self.used.total_memory * _HEADROOM + self.asked.object_store
         if not self.asked.object_store:
-            needed = max(needed, self.used.total_memory - objects + objects / _STORE_SHARE)
+            needed = max(needed, self.used.total_memory - objects + objects / STORE_SHARE)
         return max(2, math.ceil(needed / GIB)) * GIB
 
     def memory_advice(self) -> str:
