@@ -513,33 +513,29 @@ class Cluster:
                     reader.copy_new_output()
 
     def _copy_worker_logs(self, node: str | None, out: BinaryIO, follow: bool) -> None:
-        folders = self._node_folders() if node is None else {node: self._node_folder(node)}
-        if follow and len(folders) > 1:
-            hint = f"--node, with one of {shortened(list(folders))}"
+        names = self._store.nodes_by_folder()
+        if node is not None:
+            self._node_folder(node)  # raises if there has never been such a node
+            names = {folder: name for folder, name in names.items() if name == node}
+        distinct = list(dict.fromkeys(names.values()))
+        if follow and len(distinct) > 1:
+            hint = f"--node, with one of {shortened(distinct)}"
             raise ConfigError("the workers of only one node can be followed", hint=hint)
-        tails = [worker_tail(self._store, folder, name, out) for name, folder in folders.items()]
+        tails = [worker_tail(self._store, folder, name, out) for folder, name in names.items()]
         self._copy_logs(tails, follow)
         if not any(tail.has_output for tail in tails):
             log.info("No output of Ray's workers has been saved on %s", node or "any node")
 
     def _node_folder(self, name: str) -> Path:
-        folders = self._node_folders()
+        """Where a name was used twice, a node that is there wins over one that has left."""
+        store = self._store
+        added = get_backend(store.plan.backend).scaler(store).node_ids()
+        folders = {each: store.node_folder(node_id) for each, node_id in added.items()}
+        folders |= {each: folder for folder, each in store.nodes_by_folder().items()}
         if name not in folders:
             message = f"{self.reference} has no node {name!r}"
             raise ClusterError(message, hint=suggest(name, folders))
         return folders[name]
-
-    def _node_folders(self) -> dict[str, Path]:
-        store = self._store
-        added = get_backend(store.plan.backend).scaler(store).node_ids()
-        folders = {each: store.node_folder(node_id) for each, node_id in added.items()}
-        folders |= zip(store.node_names(), store.first_node_folders(), strict=True)
-        # Where a name was used twice, a node that is there wins over one that has left.
-        members = store.read_state().members
-        ids = {departure.name: departure.id for departure in members.left}
-        ids |= {node.name: node.id for node in reversed(members.nodes) if node.id}
-        folders |= {each: store.node_folder(node_id) for each, node_id in ids.items()}
-        return folders
 
     def __enter__(self) -> Cluster:
         return self

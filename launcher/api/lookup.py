@@ -10,7 +10,7 @@ from launcher.api.cluster import Cluster
 from launcher.api.signatures import takes_options
 from launcher.config.keywords import LookupOptions
 from launcher.errors import ClusterError, ConfigError
-from launcher.lifecycle.discover import find
+from launcher.lifecycle.discover import exactly_at, find
 from launcher.lifecycle.references import candidates
 from launcher.lifecycle.request import resolve_request
 from launcher.lifecycle.runs import Found
@@ -26,6 +26,7 @@ def ls(
     *,
     name: str | None = None,
     earlier: bool = False,
+    exact: bool = False,
     **options: Unpack[LookupOptions],
 ) -> list[Cluster]:
     """Lists the clusters, both live and ended.
@@ -35,6 +36,8 @@ def ls(
         name: List only the clusters that have the name of this one. It is what `get` takes, and
             raises the same errors.
         earlier: Whether to list every run of a name, and not only its latest.
+        exact: Whether to leave out the clusters of the site's other workspaces, if `workspace` is
+            given, and those of other profiles that share the folder of `site`.
         **options: Where to look: `ssh`, `workspace` and `namespace`.
 
     Returns:
@@ -42,7 +45,10 @@ def ls(
     """
     if name is not None:
         name = candidates(name, site, **options)[-1].store.plan.name
-    return [_cluster(each) for each in find(site, name, earlier=earlier, **options)]
+    found = find(site, name, earlier=earlier, **options)
+    if exact:
+        found = exactly_at(found, resolve_request(site, **options), bool(site))
+    return [_cluster(each) for each in found]
 
 
 @takes_options(LookupOptions)

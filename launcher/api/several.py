@@ -30,7 +30,9 @@ def wait_all(
         log.info("==> %s <==", cluster.reference)
         try:
             cluster.wait(stdout, stderr)
-        except LauncherError as error:
+        except BrokenPipeError:  # nobody reads the output any more
+            raise
+        except (LauncherError, OSError) as error:
             log.warning("%s", error)
         statuses.append(cluster.status(or_unknown=True))
     return statuses

@@ -91,7 +91,7 @@ def wait(names: tuple[str, ...], quiet: bool, as_json: bool, **place: Any) -> in
     "--all",
     "everything",
     is_flag=True,
-    help="Stop every live cluster that `ls` lists. It shows them and asks first.",
+    help="Stop every live cluster, or those of --site and --workspace. It asks first.",
 )
 @click.option("--yes", "-y", is_flag=True, help="With --all, do not ask.")
 @click.option(
@@ -121,7 +121,8 @@ def _named_clusters(names: tuple[str, ...], place: dict[str, Any]) -> list[launc
 
 def _all_live_clusters(place: dict[str, Any], is_confirmed: bool) -> list[launcher.Cluster]:
     """Returns the very clusters that the user has agreed to, and none that started since."""
-    statuses = {cluster: cluster.status(or_unknown=True) for cluster in launcher.ls(**place)}
+    clusters = launcher.ls(exact=True, **place)
+    statuses = {cluster: cluster.status(or_unknown=True) for cluster in clusters}
     live = {cluster: status for cluster, status in statuses.items() if not status.ending}
     if not live:
         click.echo("No cluster is live", err=True)

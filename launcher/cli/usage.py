@@ -13,6 +13,7 @@ import launcher
 from launcher.cli.command import Command
 from launcher.cli.common import json_option, print_json, print_table
 from launcher.cli.options import lookup_options, name_argument
+from launcher.util.paths import expand_user
 from launcher.util.progress import log
 
 _WIDEST_CHART = 40
@@ -37,7 +38,7 @@ def usage(name: str | None, html: Path | None, as_json: bool, **place: Any) -> N
     """
     found = launcher.get(name, **place).usage()
     if html:
-        html.expanduser().write_text(found.to_html(), "utf-8", "backslashreplace")
+        expand_user(html).write_text(found.to_html(), "utf-8", "backslashreplace")
         log.info("Wrote %s", html)
     if as_json:
         print_json(found)

@@ -59,6 +59,20 @@ def find(
     return chosen()
 
 
+def exactly_at(found: list[Found], request: Request, site_is_named: bool) -> list[Found]:
+    """Leaves out the clusters of another site or workspace than the one that the user named."""
+    if site_is_named:
+        found = [each for each in found if is_at(each.store, request.site.name)]
+    if "workspace" in request.explicit_options:
+        found = [each for each in found if _workspace_of(each) == request.options.workspace]
+    return found
+
+
+def _workspace_of(found: Found) -> str | None:
+    rules = found.store.plan.workspace
+    return rules.name if rules else None
+
+
 def roots_behind_ssh(request: Request) -> list[SiteRoot]:
     """The folders of the request's site that are reached with ssh."""
     entries = [entry for entry in cluster_index.entries() if _matches(entry, request, True)]

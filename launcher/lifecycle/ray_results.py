@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shlex
-from pathlib import Path
 
 from launcher.state.store import ClusterStore, Period
 from launcher.util.progress import log
@@ -36,8 +35,8 @@ def mention_ray_results(store: ClusterStore, reference: str, has_shell: bool) ->
     if len(folders) > len(shown):
         lines.append(f"and {len(folders) - len(shown)} more")
     if has_shell:
-        path = folders[0] if len(folders) == 1 else str(Path(folders[0]).parent)
-        lines.append(f"try: launcher pull {reference} --path {shlex.quote(path)}")
+        options = " ".join(f"--path {shlex.quote(folder)}" for folder in folders)
+        lines.append(f"try: launcher pull {reference} {options}")
     else:
         lines.append("that folder was in the head's pod, so it is gone unless it is on a PVC")
     lines.append(f"next time: {_ADVICE}")

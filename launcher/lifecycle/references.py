@@ -10,6 +10,7 @@ from typing import Any
 from launcher.config.plan import check_name
 from launcher.errors import AccessError, ClusterError, ConfigError, suggest
 from launcher.lifecycle.discover import find
+from launcher.lifecycle.request import resolve_request
 from launcher.lifecycle.runs import Found
 from launcher.util.progress import log
 
@@ -95,6 +96,8 @@ def _by_job(reference: Reference, site: str | Path | None, place: dict[str, Any]
         return [each for each in runs if _has_job(each, job, unreachable)]
 
     if reference.name != job:  # the id has the name in it, and all runs of that name share it
+        if "namespace" in resolve_request(site, **place).caps.options:
+            place = {**place, "namespace": place.get("namespace") or job.partition("/")[0]}
         return find(site, reference.name, choose=with_job, **place)
 
     def named(runs: list[Found]) -> list[Found]:

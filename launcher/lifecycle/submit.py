@@ -124,12 +124,14 @@ def submit(store: ClusterStore) -> None:
 
 
 def _require_all_ended(namesakes: Iterable[ClusterStore]) -> None:
-    for status in map(reconcile, namesakes):
+    for store in namesakes:
+        status = reconcile(store)
         if not status.ending:
             raise ClusterError(
                 f"there is a cluster named {status.name} already ({status.state})",
                 hint=f"another --name, or launcher down {status.name}",
             )
+        cluster_index.note_end(store, status)
 
 
 def _announce(draft: Draft) -> None:

@@ -292,6 +292,14 @@ class ClusterStore(ABC):
             return self.attempt.node(int(rank))
         return self.attempt.added(int(worker_job)).node(int(rank))
 
+    def nodes_by_folder(self) -> dict[Path, str]:
+        """The name of each node that this attempt has had. One that left may share its name."""
+        members = self.read_state().members
+        names = dict(zip(self.first_node_folders(), self.node_names(), strict=True))
+        names |= {self.node_folder(node.id): node.name for node in members.left}
+        names |= {self.node_folder(node.id): node.name for node in members.nodes if node.id}
+        return names
+
     def read_cached(self, *files: Path) -> list[bytes | None]:
         """Like `read_files`, for files that never change once they exist."""
         found = {file: self._cache.get(file) for file in files}

@@ -136,10 +136,7 @@ def read_usage(store: ClusterStore, status: Status) -> Usage:
 
 
 def _read_nodes(store: ClusterStore) -> list[NodeUsage]:
-    members = store.read_state().members
-    ids = [node.id for node in members.nodes] + [node.id for node in members.left]
-    folders = [*store.first_node_folders(), *map(store.node_folder, filter(None, ids))]
-    files = [folder / USAGE_FILE for folder in dict.fromkeys(folders)]
+    files = [folder / USAGE_FILE for folder in store.nodes_by_folder()]
     found = (
         parse_node_usage(data, store.attempt_number, store.plan.resources)
         for data in store.read_node_files(*files)

@@ -275,7 +275,7 @@ def next_run_number(api: Api, name: str) -> int:
     numbers = {
         placement.resource_prefix: placement.run
         for placement in map(placement_of, plans)
-        if placement.namespace == api.namespace
+        if (placement.server, placement.namespace) == (api.login.server, api.namespace)
     }
     return max([len(numbers), *numbers.values()]) + 1
 

@@ -14,8 +14,13 @@ echo "run $0"; exit $0"""
 
 @pytest.mark.stub_ray
 def test_a_laptop_reaches_an_earlier_run_by_number_and_job_id(slurm, laptop, name):
-    laptop.up(name, "--", "sh", "-c", LIKE_TUNE, 3, code=3)
+    laptop.up(name, "--detach", "--", "sh", "-c", LIKE_TUNE, 3)
+    slurm.launcher("wait", name, "--site", slurm.site, code=3)
     laptop.up(name, "--detach", "--", "sh", "-c", LIKE_TUNE, 0)
+    # That `up` saw the first run's end, so the laptop needs no login to know of it.
+    live_runs = "import launcher; print(*launcher.cluster_names(live=True, runs=True))"
+    live = laptop.run("python", "-c", live_runs).stdout.split()
+    assert [run for run in live if run.startswith(name)] == [f"{name}/2"]
     assert laptop.launcher("wait", name, f"{name}/1", code=3).stdout == "run 0\nrun 3\n"
     first, second = json.loads(laptop.launcher("ls", name, "--json").stdout)
     assert (first["reference"], second["reference"], second["run"]) == (f"{name}/1", name, 2)

@@ -180,6 +180,11 @@ def test_a_teammates_cluster_is_found_only_by_its_name(openshift, name):
     }
     assert "there is no cluster" in openshift.launcher("down", env=teammate, code=125).stderr
     assert "queued" in openshift.launcher("status", name, env=teammate).stdout
+    # The job id names its namespace, whichever one is the teammate's default.
+    by_id = openshift.launcher(
+        "status", f"team/{name}", env={**teammate, "LAUNCHER_NAMESPACE": "x"}
+    )
+    assert "queued" in by_id.stdout
     admin.unlink()
 
 

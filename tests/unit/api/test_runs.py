@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import shlex
 import shutil
 
 import pytest
@@ -169,6 +170,22 @@ def test_pull_keeps_runs_apart_and_mentions_what_tune_wrote_meanwhile(
     assert "ray_results" not in caplog.text
     assert (tmp_path / "results/train-run1/model").read_text() == "1"
     assert (tmp_path / "results/train/model").read_text() == "2"
+
+
+def test_the_hint_of_pull_fetches_the_runs_own_experiments_and_no_older_one(
+    tmp_path, monkeypatch, caplog, cli
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    started = (store_run("train") / "attempts/1/started").stat().st_mtime
+    for experiment, moment in {"a": started + 1, "b": started + 2, "old": started - 1}.items():
+        file = tmp_path / f"ray_results/{experiment}/tuner.pkl"
+        file.parent.mkdir(parents=True)
+        file.touch()
+        set_time(file, moment)
+    launcher.get("train").pull()
+    cli(*shlex.split(re.search(r"try: launcher (.*)", caplog.text)[1]))
+    pulled = (tmp_path / "results").rglob("tuner.pkl")
+    assert sorted(file.parent.name for file in pulled) == ["a", "b"]
 
 
 def test_the_job_of_any_attempt_finds_a_restarted_cluster():

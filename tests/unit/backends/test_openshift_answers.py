@@ -1,13 +1,17 @@
 """What launcher makes of OpenShift's names, certificates and messages."""
 
+from types import SimpleNamespace
+
 import msgspec
 import pytest
 import yaml
 from helpers import TESTS, needs, output_of
 from packaging.requirements import Requirement
+from stored_runs import store_bookmarks
 
 from launcher.backends.kuberay.pod_status import FIX_FOLLOWS, _pull_reason
 from launcher.backends.kuberay.pull_access import address_for_pods
+from launcher.backends.kuberay.store import next_run_number
 from launcher.node.pod_tls import names_address
 
 ROUTE = "default-route-openshift-image-registry.apps.lab.example"
@@ -64,3 +68,11 @@ def test_setup_prints_an_account_that_can_do_less_than_an_editor(cli):
     assert kinds == ["configmaps", "jobs", "rayclusters", "pods"]
     assert binding["subjects"][0]["name"] == "launcher-head"
     assert "slurm needs no setup" in cli("setup", "--site", "slurm", code=125).stderr
+
+
+@pytest.mark.parametrize(("server", "number"), [("api.bed.test", 2), ("api.other.test", 1)])
+def test_runs_are_numbered_for_each_server(server, number):
+    store_bookmarks()
+    login = SimpleNamespace(server=f"https://{server}:6443")
+    api = SimpleNamespace(login=login, namespace="team", find=lambda *_, **__: [])
+    assert next_run_number(api, "t-3b44c3") == number

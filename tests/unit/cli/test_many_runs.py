@@ -75,6 +75,42 @@ def test_down_stops_nothing_unless_it_is_clear_what_is_meant(cli, words, complai
     assert not (folder / "attempts/1/outcome").exists()
 
 
+@pytest.mark.parametrize(
+    ("words", "meant"),
+    [
+        (["--site", "cpu"], ["tests", "thesis"]),
+        (["--site", "gpu"], ["on-gpu"]),
+        (["--site", "cpu", "--workspace", "tests"], ["tests"]),
+    ],
+)
+def test_down_all_spares_other_profiles_and_workspaces_in_the_same_folder(cli, words, meant):
+    for site in ("cpu", "gpu"):
+        profile = paths.config_dir() / f"sites/{site}.toml"
+        profile.parent.mkdir(parents=True, exist_ok=True)
+        shared = f'scratch = ["{paths.state_dir()}/local"]'
+        profile.write_text(f'extends = "local"\n{shared}\n[workspace]\nname = "thesis"\n')
+    store_run("on-gpu", code=None, site="gpu")
+    for name in ("tests", "thesis"):
+        store_run(name, code=None, site="cpu", workspace={"name": name})
+    said = cli("down", "--all", *words, code=125, stdin=subprocess.DEVNULL).stderr
+    assert sorted(re.findall(r"^(\S+) +[cg]pu ", said, re.M)) == meant
+
+
+def test_wait_goes_on_after_a_cluster_whose_output_cannot_be_read(cli):
+    unreadable = store_run("a") / "attempts/1/stdout"
+    unreadable.unlink()
+    unreadable.mkdir()
+    store_run("b")
+    done = cli("wait", "a", "b")
+    assert done.stdout == "output of b/1\n"
+    assert str(unreadable) in done.stderr
+
+
+def test_usage_names_a_page_that_it_cannot_write(cli):
+    store_run("a")
+    assert "~nobody-here/a.html" in cli("usage", "--html", "~nobody-here/a.html", code=125).stderr
+
+
 def test_completion_knows_sites_and_the_sizes_of_the_site_in_question():
     profile = paths.config_dir() / "sites/mine.toml"
     profile.parent.mkdir(parents=True)

@@ -1,6 +1,8 @@
 """Merging the logs of Ray's workers."""
 
 import io
+import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -82,3 +84,16 @@ def test_an_ended_clusters_worker_logs_come_from_each_node_or_from_one(caplog):
     assert "local-1: its workers printed more than it keeps" in caplog.text
     with pytest.raises(launcher.ConfigError, match="--node, with one of local-0, local-1"):
         logs(follow=True)
+
+
+def test_a_host_that_was_added_twice_gives_the_logs_of_both_times():
+    folder = store_run("train")
+    left = [{"id": f"{job}.0", "name": "n2", "why": "was drained"} for job in (1, 2)]
+    head = json.loads((folder / "attempts/1/ready.json").read_text())["nodes"]
+    (folder / "attempts/1/members.json").write_text(json.dumps({"nodes": head, "left": left}))
+    for job in (1, 2):
+        append(folder / f"added/{job}/nodes/0/ray", f"worker-a-{job}.out", b"in job %d\n" % job)
+    for node in (None, "n2"):
+        output = io.BytesIO()
+        launcher.get("train").logs(output, workers=True, node=node)
+        assert re.findall(rb"in job \d", output.getvalue()) == [b"in job 1", b"in job 2"]
