@@ -208,7 +208,7 @@ class NodeContext:
         size = worker_groups(self.plan["resources"])[-1].ranks.stop
         first = size + self.rank if self.cluster_rank is None else self.cluster_rank
         try:
-            lease = kernel_caches.CacheLease.take(Path(data_dir, "kernels"), first, size)
+            lease = kernel_caches.CacheLease.take(kernel_caches.caches_in(data_dir), first, size)
         except OSError as error:
             self.notice(f"compiled kernels are not kept in {data_dir}: {error.strerror}")
             return kernel_caches.variables_for(local_folder)

@@ -7,9 +7,11 @@ file system. So the data folder has numbered caches, and a node holds a lease on
 from __future__ import annotations
 
 import fcntl
+import hashlib
 import importlib.util
 import itertools
 import os
+import re
 import threading
 import time
 from contextlib import suppress
@@ -25,6 +27,8 @@ _FOLDER_NAMES = {
     "TRITON_CACHE_DIR": "triton",
     "VLLM_CACHE_ROOT": "vllm",
 }
+_CPU_INFO = Path("/proc/cpuinfo")
+_CPU_FEATURES = re.compile(r"^(?:flags|Features)\s*:(.*)", re.MULTILINE)  # on x86 and on Arm
 _RENEW_SECONDS = 60
 # A killed node gives nothing back. This is long enough for clocks that disagree.
 _EXPIRY_SECONDS = 10 * 60
@@ -33,6 +37,18 @@ _EXPIRY_SECONDS = 10 * 60
 def may_compile(gpus: int) -> bool:
     """Returns whether this node is likely to compile kernels. Inductor does so on CPUs too."""
     return bool(gpus or importlib.util.find_spec("torch"))
+
+
+def caches_in(data_dir: str) -> Path:
+    """Returns the folder of the caches that suit this node's CPU.
+
+    Inductor's keys leave out the instruction set. What it made for AVX-512 gives wrong numbers on
+    AVX2, with no error.
+    """
+    found = _CPU_FEATURES.search(_CPU_INFO.read_text())
+    features = " ".join(sorted(found[1].split())) if found else ""
+    kind = hashlib.sha256(features.encode()).hexdigest()[:8]
+    return Path(data_dir, "kernels", f"{os.uname().machine}-{kind}")
 
 
 def variables_for(folder: Path) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Runs the shipped GPU environments on this machine's NVIDIA GPU. `make test-gpu` selects these."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -58,4 +59,4 @@ def test_cupy_runs_the_examples_kernel(run_on_gpu):
 def test_torch_multiplies_and_compiles(run_on_gpu):
     seen = json.loads(run_on_gpu("ray-torch", "jobs/torch_task.py", "cuda"))
     assert seen["device"] == "cuda"
-    assert seen["cache"].endswith("/data/kernels/0/inductor")
+    assert re.search(r"/data/kernels/[^/]+/0/inductor$", seen["cache"])

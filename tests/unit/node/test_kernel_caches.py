@@ -2,6 +2,7 @@ import errno
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from launcher.node import kernel_caches
 from launcher.node.kernel_caches import CacheLease
@@ -40,3 +41,14 @@ def test_inductor_stays_on_the_node_if_the_file_system_has_no_locks(tmp_path, mo
     assert env["TORCHINDUCTOR_CACHE_DIR"] == f"{tmp_path}/local/inductor"
     assert env["TRITON_CACHE_DIR"] == f"{tmp_path}/0/triton"
     assert "needs flock" in notices[0]
+
+
+def test_only_cpus_with_the_same_instructions_share_caches(tmp_path, monkeypatch):
+    def caches_on(flags, speed=2400):
+        (tmp_path / "cpuinfo").write_text(f"cpu MHz\t\t: {speed}\nflags\t\t: {flags}\nbugs\t\t:\n")
+        monkeypatch.setattr(kernel_caches, "_CPU_INFO", tmp_path / "cpuinfo")
+        return kernel_caches.caches_in("/data")
+
+    assert caches_on("fma avx2") == caches_on("avx2 fma", speed=3100)
+    assert caches_on("fma avx2") != caches_on("fma avx2 avx512f")
+    assert caches_on("fma avx2").parent == Path("/data/kernels")
