@@ -59,14 +59,13 @@ class Peer:
             total = all_reduce()
         seconds = time.monotonic() - began
         sent = {name: count - before.get(name, 0) for name, count in _bytes_sent().items()}
-        busiest = max(sent, key=lambda name: sent[name])
         log = self._log.read_text(errors="replace") if self._log.exists() else ""
         return {
             "node": os.environ["LAUNCHER_NODE_NAME"],
             "backend": self._backend,
             "is_right": total == 2 ** (_ROUNDS + 1),
             "bytes_per_second": _ROUNDS * _BYTES[self._backend] / seconds,
-            "interface": busiest if sent[busiest] > _BYTES[self._backend] else "",
+            "interface": _carrier(sent, _BYTES[self._backend]),
             "network": next(iter(re.findall(r"Using network (.+)", log)), "").strip(),
             "gpu_direct": "/GDRDMA" in log,
         }
@@ -107,10 +106,23 @@ class Peer:
 
 
 def _bytes_sent() -> dict[str, int]:
-    """Returns what each interface has sent, by the kernel's count. RDMA bypasses it."""
+    """Returns what each interface has sent, by the kernel's count. RDMA bypasses it.
+
+    One without a route is left out, since it only lies under another, as a bond's member does.
+    """
+    routed = {line.split()[0] for line in Path("/proc/net/route").read_text().splitlines()[1:]}
     lines = Path("/proc/net/dev").read_text().splitlines()[2:]
-    rows = (line.split(":", 1) for line in lines)
-    return {name.strip(): int(counts.split()[8]) for name, counts in rows}
+    rows = (line.strip().split(":", 1) for line in lines)
+    return {name: int(counts.split()[8]) for name, counts in rows if name in routed}
+
+
+def _carrier(sent: dict[str, int], least: int) -> str:
+    """Names the interface that carried the traffic, or none if none has sent `least` bytes."""
+    most = max(sent.values(), default=0)
+    if most <= least:
+        return ""
+    # A VLAN's parent counts the same traffic, and a little more.
+    return min((name for name in sent if sent[name] > 0.9 * most), key=lambda name: sent[name])
 
 
 def _run(library: str, backend: str, nodes: list[dict[str, Any]]) -> list[dict[str, Any]]:

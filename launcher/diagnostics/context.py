@@ -84,8 +84,10 @@ class CheckContext:
         if changes.keys() & set(SOURCES):
             changes = {**dict.fromkeys(SOURCES), **changes}
             explicit -= set(SELECTING)
-        elif self.source.spec:
+        elif self._has_editable_project():
             workdir = None  # as for `up`, so that both use the same artifact
+        if workdir:
+            changes["snapshot"] = None  # or a setting would have the whole of / copied
         options = replace(self.request.options, **changes)
         request = dataclasses.replace(self.request, options=options, explicit_options=explicit)
         log.addFilter(_is_warning)  # hides the progress message about requesting nodes
@@ -93,6 +95,11 @@ class CheckContext:
             return self._plan_cluster(request, name=name, command=command, workdir=workdir)
         finally:
             log.removeFilter(_is_warning)
+
+    def _has_editable_project(self) -> bool:
+        spec = self.source.spec
+        sources = spec.pip.sources().values() if spec else ()
+        return any(line.editable and line.kind == "folder" for lines in sources for line in lines)
 
     def request_check(self) -> NamedCheck:
         """Returns the check that the options fit the site's profile."""

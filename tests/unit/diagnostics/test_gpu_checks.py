@@ -1,5 +1,9 @@
 """What `up` and `doctor` make of GPUs, fabrics and all-reduces that the beds do not have."""
 
+import runpy
+import sys
+from unittest import mock
+
 import pytest
 import yaml
 from msgspec.structs import replace
@@ -10,9 +14,11 @@ from launcher.backends.registry import load_site
 from launcher.config.plan import Resources
 from launcher.diagnostics import node_checks
 from launcher.diagnostics.all_reduce import PeerReport, ProbeReport, judge
+from launcher.diagnostics.context import CheckContext
 from launcher.diagnostics.environment import Environment
 from launcher.lifecycle.request import resolve_request
 from launcher.sites.model import Fabric
+from launcher.staging.environment import Needs, Source
 from launcher.staging.gpu_support import Installed, gaps
 
 TWO_NODES = Resources(nodes=2, cpus=4, gpus=2, memory=1 << 33, time=60)
@@ -143,3 +149,35 @@ def test_a_bad_fabric_is_refused(tmp_path, line, complaint):
     with pytest.raises(launcher.ConfigError) as caught:
         load_site(profile(tmp_path, f'extends = "slurm"\n[fabric]\n{line}'))
     assert complaint in f"{caught.value} {caught.value.hint}"
+
+
+@pytest.mark.parametrize(
+    ("sent", "carrier"),
+    [
+        ({"eth0": 5, "bond0": 1010, "bond0.100": 1000}, "bond0.100"),
+        ({"eth0": 300, "ib0": 1000}, "ib0"),
+        ({"eth0": 5, "ib0": 7}, ""),
+        ({}, ""),
+    ],
+)
+def test_the_probe_names_the_uppermost_interface_that_carried_the_bytes(sent, carrier):
+    fakes = dict.fromkeys(["ray", "ray.util", "ray.util.scheduling_strategies"], mock.Mock())
+    with mock.patch.dict(sys.modules, fakes):
+        probe = runpy.run_module("launcher.diagnostics.all_reduce_probe")
+    assert probe["_carrier"](sent, 100) == carrier
+
+
+@pytest.mark.parametrize("line", ["ray[default]", "ray[default]\n-e ."])
+def test_a_trial_takes_the_working_folder_only_for_an_editable_project(tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "requirements.txt").write_text(line)
+    (tmp_path / "pyproject.toml").write_text('[project]\nname = "mine"\nversion = "1"')
+    (tmp_path / "launcher.toml").write_text("snapshot = true")
+    request = resolve_request("slurm", env="requirements.txt")
+    plan_cluster = mock.Mock()
+    context = CheckContext(request, plan_cluster=plan_cluster, deep=True, trial_cluster=None)
+    context.source = Source.of(request, Needs())
+    context.draft_with("trial", ["true"])
+    planned = plan_cluster.call_args
+    asked = (planned.kwargs["workdir"], planned.args[0].options.snapshot)
+    assert asked == ((None, True) if "-e" in line else ("site:/", None))
