@@ -7,8 +7,10 @@ source "${BASH_SOURCE[0]%/*}/standalone.sh"
 runtime=$(cd "$runtime" && pwd)
 # shellcheck source=scripts/hooks.sh
 source "$runtime/hooks.sh"
+# shellcheck source=scripts/libraries.sh
+source "$runtime/libraries.sh"
 # shellcheck disable=SC2016 # expanded where they are used
-ramdisk=(/dev/shm) disk=('$TMPDIR' /tmp /var/tmp) format=pack glibc='' same_path='' defaults=()
+ramdisk=(/dev/shm) disk=('$TMPDIR' /tmp /var/tmp) format=pack glibc='' same_path='' defaults=() libraries=()
 
 # Uses sed, as the node may have no Python and the tarball's must not run before it is verified.
 from_manifest() { sed -n "s/^  \"$1\": \"\{0,1\}\([0-9a-f.]*\).*/\1/p" "$artifact.json" 2>/dev/null; }
@@ -79,12 +81,17 @@ if [ -z "$unpacker" ]; then
 fi
 stage </dev/null
 say "Staged to $prefix"
+gather_libraries "$short"
 
 # keep.sh inherits the folders' locks. setsid lets it survive when PBS kills the job's session.
 trap - EXIT
 setsid bash "$runtime/keep.sh" "$2" "$prefix" "${claimed_folders[@]}" </dev/null >/dev/null 2>&1 &
 activation "$prefix"
 echo "export LAUNCHER_STAGED=$identity:$prefix RAY_TMPDIR=$short"
+for path in "${library_folders[@]}"; do
+  # shellcheck disable=SC2016 # for the user's shell
+  printf 'export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}"%q\n' "$path"
+done
 # Slurm kills keep.sh along with the shell, so also clean up from the shell's EXIT trap if it is free.
 printf -v clearing '%q ' bash "$runtime/keep.sh" '' '' "${claimed_folders[@]}"
 # shellcheck disable=SC2016 # for the user's shell

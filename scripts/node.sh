@@ -129,7 +129,7 @@ for base in "${ram_bases[@]}"; do
 done
 is_ram "$store" || notice "the object store is on local disk (${store%/*}): no ramdisk has room for it"
 
-gather_libraries
+gather_libraries "$temp"
 if [ "$format" = sif ]; then
   begin starting "starting Apptainer, or running the image's activation scripts"
   prepare_container

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Mapping
 
 # NCCL loads these itself, and falls back to TCP if it cannot.
 _ENTRY_POINTS = ("lib[nr]ccl-net*.so", "libfabric.so.1", "libibverbs.so.1")
+# The framework has loaded the runtime by then, and a node without the driver needs no plugin.
+_GPU_LIBRARY = re.compile(r"lib(cuda|cudart|nvidia-ml|amdhip64|hsa-runtime64)\.so")
 
 
 def problems(library_path: str, env: Mapping[str, str]) -> list[str]:
@@ -32,6 +35,5 @@ def _what_is_missing(file: Path, env: Mapping[str, str]) -> str:
         stderr=subprocess.STDOUT,
     ).stdout
     missing = [line for line in os.fsdecode(listing).splitlines() if "not found" in line]
-    # A node without GPUs has no driver, and no use for the plugin.
-    missing = [line for line in missing if "libcuda.so" not in line]
+    missing = [line for line in missing if not _GPU_LIBRARY.search(line)]
     return missing[0].replace(f"{sys.executable}: ", "").strip() if missing else ""

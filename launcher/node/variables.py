@@ -118,7 +118,7 @@ def network_defaults(address: str, interface: str, is_named: bool) -> dict[str, 
     if interface:
         env["GLOO_SOCKET_IFNAME"] = interface
     if is_named:
-        env["NCCL_SOCKET_IFNAME"] = interface
+        env["NCCL_SOCKET_IFNAME"] = f"={interface}"  # without the sign, eth1 also means eth10
     return env
 
 

@@ -5,12 +5,13 @@ import re
 import shlex
 
 import pytest
-from helpers import TESTS, USER_ID, give_to_user, needs, output_of
+from helpers import TESTS, USER_ID, eventually, give_to_user, needs, output_of
 from stubbed import stub_claiming
 
 from launcher.build import builder
 from launcher.build.lock.locking import checked_lock
 from launcher.build.spec.finding import Search
+from launcher.node.kernel_caches import caches_in
 
 # Prints the variables that each node's Ray was given, and so passes on to its tasks.
 RAYLET_VARIABLES = (
@@ -35,14 +36,19 @@ def packages(*names):
     return [{"name": name, "version": "1", "source": "conda"} for name in names]
 
 
-def compile_plugin(folder):
-    """A stand-in for NCCL's plugin, in a subfolder. It needs the libcxi.so.1 in `folder`."""
+def compile_plugin(folder, has_runtime=False):
+    """A stand-in for NCCL's plugin, in a subfolder. It needs the libcxi.so.1 in `folder`.
+
+    With `has_runtime` it needs CUDA's runtime too, which PyTorch would have loaded.
+    """
     needs("gcc")
     plugin = folder / "plugin dir/libnccl-net.so"
     plugin.parent.mkdir(parents=True)
     gcc = ["gcc", "-shared", "-nostdlib", "-Wl,--no-as-needed", "-xc", "/dev/null", "-xnone"]
-    output_of(*gcc, "-Wl,-soname,libcxi.so.1", "-o", folder / "libcxi.so.1")
-    output_of(*gcc, folder / "libcxi.so.1", "-o", plugin)
+    needed = ["libcudart.so.12", "libcxi.so.1"] if has_runtime else ["libcxi.so.1"]
+    for name in needed:
+        output_of(*gcc, f"-Wl,-soname,{name}", "-o", folder / name)
+    output_of(*gcc, *(folder / name for name in needed), "-o", plugin)
     return plugin
 
 
@@ -57,7 +63,7 @@ def two_networks(slurm):
 @pytest.mark.stub_ray
 def test_each_node_points_libraries_at_the_profiles_network(two_networks, name):
     slurm = two_networks
-    folder = compile_plugin(slurm.work / name).parent
+    folder = compile_plugin(slurm.work / name, has_runtime=True).parent
     single = slurm.write(f"lib{name}.so.1", "the host's")
     site = slurm.profile(f"""interface = "ib0"
 [fabric]
@@ -70,7 +76,7 @@ variables = {{ NCCL_NET = "AWS Libfabric", NCCL_CROSS_NIC = 1, FI_PROVIDER = "cx
     for number, node in enumerate(status["nodes"], 11):
         env = variables_on(slurm, node["name"])
         assert env["VLLM_HOST_IP"] == node["address"] == f"10.79.0.{number}"
-        assert env["GLOO_SOCKET_IFNAME"] == env["NCCL_SOCKET_IFNAME"] == "ib0"
+        assert (env["GLOO_SOCKET_IFNAME"], env["NCCL_SOCKET_IFNAME"]) == ("ib0", "=ib0")
         fabric = [env[key] for key in ("NCCL_NET", "NCCL_CROSS_NIC", "FI_PROVIDER")]
         assert fabric == ["AWS Libfabric", "1", "tcp"]
         mine, given, copies = env["LD_LIBRARY_PATH"].split(":")
@@ -81,6 +87,18 @@ variables = {{ NCCL_NET = "AWS Libfabric", NCCL_CROSS_NIC = 1, FI_PROVIDER = "cx
             "the fabric's libnccl-net.so cannot be loaded: libcxi.so.1 => not found",
         ]
         assert "VLLM_HOST_IP" in env["LAUNCHER_VARIABLES"].split()
+
+
+def test_a_staged_shell_gets_the_fabrics_libraries_with_its_variables(slurm, name):
+    plugin = compile_plugin(slurm.work / name)
+    site = slurm.profile(f"""[fabric]
+libraries = ["{plugin.parent}", "{slurm.work}/{name}/libcxi.so.1"]
+variables = {{ NCCL_NET = "AWS Libfabric" }}""")
+    line = slurm.launcher("stage", "--site", site, "--artifact", slurm.stub).stdout.strip()
+    load = "import ctypes, os; ctypes.CDLL('libnccl-net.so'); print(os.environ['NCCL_NET'])"
+    script = f'set -eu; {line}; python -c "{load}"'
+    assert slurm.run("bash", "-c", script, host="n1").stdout == "AWS Libfabric\n"
+    eventually(lambda: not slurm.leftovers())
 
 
 @pytest.mark.stub_ray
@@ -122,7 +140,9 @@ def test_nodes_get_caches_of_their_own_which_the_next_job_gets_again(slurm, name
 
     def caches(host):
         found = slurm.run("sh", "-c", RAYLET_VARIABLES, host=host).stdout
-        return sorted(re.findall(rf"TRITON_CACHE_DIR=.*/{name}/data/kernels/(\d+)/triton", found))
+        return sorted(
+            re.findall(rf"TRITON_CACHE_DIR=.*/{name}/data/kernels/[^/]+/(\d+)/triton", found)
+        )
 
     first = start(name)
     beside = start(f"{name}-beside")
@@ -192,7 +212,7 @@ def test_a_second_job_finds_what_torch_compile_made(slurm, name, torch_words, ap
     words = [*torch_words, "--setenv", f"LAUNCHER_DATA_DIR=/scratch/alice/{name}"]
     words += ["--", "python", "jobs/torch_task.py", "cpu"]
     first, second = (json.loads(slurm.up(name, *words, env=apptainer).stdout) for _ in range(2))
-    assert first["cache"] == second["cache"] == f"/scratch/alice/{name}/kernels/0/inductor"
+    assert first["cache"] == second["cache"] == f"{caches_in(f'/scratch/alice/{name}')}/0/inductor"
     assert (first["graph_hits"], second["graph_hits"]) == (0, 1)
     assert first["new_libraries"] > 0
     assert second["new_libraries"] == 0
