@@ -98,8 +98,9 @@ sharing_our_view() {
 
 end_processes_of() {
   local pids deadline=$((SECONDS + 5))
-  while mapfile -t pids < <(processes_of "$1") && ((${#pids[@]} && SECONDS <= deadline)); do
+  while mapfile -t pids < <(processes_of "$1") && ((${#pids[@]})); do
     kill -KILL "${pids[@]}" 2>/dev/null
+    ((SECONDS <= deadline)) || break # after the kill, since one scan of a busy node can take longer
   done
   return 0
 }

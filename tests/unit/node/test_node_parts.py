@@ -163,3 +163,14 @@ def test_help_loads_no_heavy_library():
     program = "import sys, launcher.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"rattler", "rich", "msgspec", "yaml", "conda_pack"} & set(loaded)
+
+
+def test_a_jobs_processes_are_ended_even_if_finding_them_outlasts_the_deadline(tmp_path):
+    script = """
+source folders.sh
+LAUNCHER_NODE_DIR=$1 sleep 20 >/dev/null & stray=$!
+until grep -qa NODE_DIR /proc/$stray/environ; do sleep .05; done
+mapfile() { builtin mapfile "$@"; SECONDS=$((SECONDS + 60)); }
+end_processes_of "$1"; wait $stray; echo $?
+"""
+    assert bash(script, tmp_path) == b"137\n"
