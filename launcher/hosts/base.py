@@ -119,12 +119,12 @@ class Host(Shell):
         """Replaces a small file in one step."""
 
     @abstractmethod
-    def glob(self, folder: Path, pattern: str) -> list[Path]:
-        """The paths under `folder` that match `pattern`."""
+    def glob(self, folder: Path, pattern: str, awaited_in: Path | None = None) -> list[Path]:
+        """The paths under `folder` that match `pattern`. See `read` for `awaited_in`."""
 
     @abstractmethod
-    def stat(self, *paths: Path) -> dict[Path, FileFacts]:
-        """The size and the time of each of these files that exists, in one round trip."""
+    def stat(self, *paths: Path, awaited_in: Path | None = None) -> dict[Path, FileFacts]:
+        """The size and the time of each of these files that exists. It looks as `read` does."""
 
     @abstractmethod
     def dials(self) -> list[Dial]:

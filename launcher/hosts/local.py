@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -39,12 +39,7 @@ class LocalHost(Host):
             return child.returncode, errors.read().decode(errors="replace")
 
     def read(self, *paths: Path, awaited_in: Path | None = None) -> list[bytes | None]:
-        listing = cache(os.listdir)
-
-        def is_listed(path: Path) -> bool:
-            if awaited_in not in path.parents:
-                return True
-            return is_listed(path.parent) and path.name in listing(path.parent)
+        is_listed = _lister(awaited_in)
 
         def contents(path: Path) -> bytes | None:
             try:
@@ -69,15 +64,19 @@ class LocalHost(Host):
     def write(self, path: Path, data: bytes) -> None:
         write_file(path, data)
 
-    def glob(self, folder: Path, pattern: str) -> list[Path]:
-        return list(folder.glob(pattern))
+    def glob(self, folder: Path, pattern: str, awaited_in: Path | None = None) -> list[Path]:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if _lister(awaited_in)(folder):
+                return list(folder.glob(pattern))
+        return []
 
-    def stat(self, *paths: Path) -> dict[Path, FileFacts]:
+    def stat(self, *paths: Path, awaited_in: Path | None = None) -> dict[Path, FileFacts]:
+        is_listed = _lister(awaited_in)
         found = {}
         for path in paths:
-            with suppress(OSError), path.open("rb") as file:  # which makes NFS look again
-                status = os.fstat(file.fileno())
-                found[path] = FileFacts(status.st_size, status.st_mtime)
+            with suppress(OSError):
+                if is_listed(path):
+                    found[path] = _fresh_facts(path)
         return found
 
     def dials(self) -> list[Dial]:
@@ -97,6 +96,24 @@ class LocalHost(Host):
                         child.terminate()
                         child.wait()
                         raise
+
+
+def _lister(top: Path | None) -> Callable[[Path], bool]:
+    """Returns a test of whether each name of a path below `top` is in its folder's listing."""
+    listing = cache(os.listdir)
+
+    def is_listed(path: Path) -> bool:
+        if top not in path.parents:
+            return True
+        return is_listed(path.parent) and path.name in listing(path.parent)
+
+    return is_listed
+
+
+def _fresh_facts(path: Path) -> FileFacts:
+    with path.open("rb") as file:  # which makes NFS look again
+        status = os.fstat(file.fileno())
+    return FileFacts(status.st_size, status.st_mtime)
 
 
 def has_terminal() -> bool:

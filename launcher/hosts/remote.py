@@ -21,15 +21,20 @@ from launcher.util.retry import Retrying
 
 _SHELL_START_SECONDS = 90
 _READ_TIMEOUT_SECONDS = 180
-# Prints each file, then + or - for whether it was there, and then the mark.
-_READ_FILES = """mark=$1 top=$2
+# Takes the first argument, which is `awaited_in`.
+_IS_LISTED = """top=$1; shift
 is_listed() { [[ -z $top || $1 != "$top"/* ]] || { is_listed "${1%/*}" && exists "$1"; }; }
-for f in "${@:3}"; do
+"""
+# Prints each file, then + or - for whether it was there, and then the mark.
+_READ_FILES = """mark=$1
+for f in "${@:2}"; do
   is_listed "$f" && [ -f "$f" ] && cat "$f" && printf + || printf -
   printf "$mark"
 done"""
+_GLOB = """is_listed "$1" || exit 0
+IFS=; for f in "$1"/$2; do [ ! -e "$f" ] || printf "%s\\0" "$f"; done"""
 # Opening a file makes NFS refresh its size and time.
-_STAT_FILES = """for f; do [ -f "$f" ] && : <"$f" && printf '%s\\0' "$f"; done |
+_STAT_FILES = """for f; do is_listed "$f" && [ -f "$f" ] && : <"$f" && printf '%s\\0' "$f"; done |
   LC_ALL=C xargs -0r stat -L --printf '%s %.9Y %n\\0' --"""
 # Joins stdin and stdout to a TCP port, and ends when either side does.
 RELAY = """exec 3<>"/dev/tcp/$1/$2" || exit
@@ -83,8 +88,8 @@ class SshHost(Host):
 
     def read(self, *paths: Path, awaited_in: Path | None = None) -> list[bytes | None]:
         mark = secrets.token_hex(16)
-        script = (shipped("scripts") / "exists.sh").read_text() + _READ_FILES
-        parts = self.check_output(script, mark, awaited_in or "", *paths).split(mark.encode())[:-1]
+        output = self.check_output(_listing(_READ_FILES), awaited_in or "", mark, *paths)
+        parts = output.split(mark.encode())[:-1]
         return [part[:-1] if part.endswith(b"+") else None for part in parts]
 
     def read_from(self, path: Path, offset: int, limit: int) -> bytes:
@@ -98,13 +103,12 @@ class SshHost(Host):
         script = 'mkdir -p "${1%/*}"; printf %s "$3" >"$1"; mv -f "$1" "$2"'
         self.check_output(script, draft, path, os.fsdecode(data))
 
-    def glob(self, folder: Path, pattern: str) -> list[Path]:
-        script = 'IFS=; for f in "$1"/$2; do [ ! -e "$f" ] || printf "%s\\0" "$f"; done'
-        names = self.check_output(script, folder, pattern).split(b"\0")
+    def glob(self, folder: Path, pattern: str, awaited_in: Path | None = None) -> list[Path]:
+        names = self.check_output(_listing(_GLOB), awaited_in or "", folder, pattern).split(b"\0")
         return [Path(os.fsdecode(name)) for name in names if name]
 
-    def stat(self, *paths: Path) -> dict[Path, FileFacts]:
-        output = self.shell(_STAT_FILES, *paths).stdout
+    def stat(self, *paths: Path, awaited_in: Path | None = None) -> dict[Path, FileFacts]:
+        output = self.shell(_listing(_STAT_FILES), awaited_in or "", *paths).stdout
         rows = (os.fsdecode(row).split(" ", 2) for row in output.split(b"\0") if row)
         return {Path(name): FileFacts(int(size), float(time)) for size, time, name in rows}
 
@@ -165,6 +169,11 @@ class SshHost(Host):
 def call(script: str, arguments: Sequence[Word]) -> str:
     """Returns one bash command that runs `script`. A syntax error in it cannot affect the shell."""
     return f"set -- {shlex.join(map(str, arguments))}; eval {shlex.quote(script)}"
+
+
+def _listing(script: str) -> str:
+    """Gives a script the function `is_listed`."""
+    return (shipped("scripts") / "exists.sh").read_text() + _IS_LISTED + script
 
 
 def _framed_call(script: str, arguments: Sequence[Word], input_size: int, mark: str) -> str:

@@ -92,7 +92,8 @@ class FolderStore(ClusterStore):
     def job_ids(self) -> list[str]:
         attempts = [self.at_attempt(1), *self.at_attempt(1).later_attempts()]
         own = [attempt._allocation_file for attempt in attempts]
-        added = self.host.glob(self.folder, "added/*/allocation.id")
+        worker_jobs = self.host.glob(self.folder / "added", "*", awaited_in=self.folder)
+        added = [folder / "allocation.id" for folder in worker_jobs]
         contents = self.read_cached(*own, *added)
         allocations = (parse_json(data, Allocation) for data in contents[: len(own)])
         ids = [allocation.job for allocation in allocations if allocation]
@@ -106,7 +107,7 @@ class FolderStore(ClusterStore):
         # A job that is killed leaves no `finished`, so its last write has to stand in for that.
         written = [attempt.stdout, attempt.stderr, attempt.job_log, head / "log"]
         written += [head / RAY_LOGS / name for name in ("debug_state.txt", "raylet.out")]
-        files = self.host.stat(attempt.started, attempt.finished, *written)
+        files = self.host.stat(attempt.started, attempt.finished, *written, awaited_in=self.folder)
         if attempt.started not in files:
             return None
         start = files[attempt.started].modified

@@ -60,7 +60,9 @@ class _CopiedLogs(WorkerLogs):
 
     def sizes(self) -> dict[Path, int]:
         marker = self.folder / LEFT_OUT
-        files = self._host.stat(marker, *self._host.glob(self.folder, PATTERN))
+        top = self._store.folder
+        logs = self._host.glob(self.folder, PATTERN, awaited_in=top)
+        files = self._host.stat(marker, *logs, awaited_in=top)
         if marker in files:
             self._warn_once("its workers printed more than it keeps, so some logs are missing")
         if any(file.size >= FILE_LIMIT for file in files.values()):

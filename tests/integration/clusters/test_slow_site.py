@@ -15,12 +15,18 @@ def test_no_host_waits_for_a_name_that_it_once_found_missing(place, name):
     script = f"echo begun; until [ -e {name}.go ]; do sleep .1; done; echo ended; exit 7"
     client = place.start(*place.up_words(name, "--", "sh", "-c", script, site=site, nodes=2))
     assert client.process.stdout.readline() == "begun\n"
+    status = place.status(name)
+    for look in (["usage", name], ["logs", name, "--workers"], ["status", status["job"]]):
+        place.launcher(*look)
     for nodes in (3, 1):
         place.launcher("scale", name, "--nodes", nodes)
     eventually(lambda: place.nodes_held(name) == 1)
     place.write(f"{name}.go", "")
     done = client.finish()
     assert (done.returncode, done.stdout) == (7, "ended\n")
+    eventually(lambda: "finished" in place.run("ls", f"{status['folder']}/attempts/1").stdout)
+    # This fails on a name that is remembered as missing, and for a moment on one that is deleted.
+    eventually(lambda: not place.run("ls", "-lR", status["folder"], code=None).stderr, 20)
 
 
 def test_output_and_exit_code_do_not_wait_for_squeue(slurm, name):

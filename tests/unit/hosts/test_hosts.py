@@ -81,3 +81,14 @@ def test_of_two_who_make_one_folder_the_first_keeps_it(host, tmp_path):
     assert not transfer.install(host, tmp_path / "a/1", {"secrets.json": b"second"})
     assert [path.name for path in (tmp_path / "a").iterdir()] == ["1"]
     assert (tmp_path / "a/1/secrets.json").read_bytes() == b"first"
+
+
+def test_awaited_files_are_found_by_their_listings(host, tmp_path):
+    log = tmp_path / "nodes/0/log"
+    log.parent.mkdir(parents=True)
+    log.write_text("four")
+    absent = [tmp_path / "nodes/1/log", log / "inside"]
+    found = host.stat(*absent, log, awaited_in=tmp_path)
+    assert {path: facts.size for path, facts in found.items()} == {log: 4}
+    assert host.glob(log.parent, "l*", awaited_in=tmp_path) == [log]
+    assert [host.glob(path, "*", awaited_in=tmp_path) for path in absent] == [[], []]
