@@ -67,6 +67,15 @@ def test_a_cluster_folder():
     assert launcher.get("sample").nodes()[0].name == "local-0"
 
 
+def test_a_nodes_record_of_its_use():
+    """It is of a command that kept one CPU busy and held 1 GiB."""
+    clusters = shutil.copytree(V1 / "clusters", paths.state_dir() / "local/clusters")
+    shutil.copy(V1 / "usage.jsonl", clusters / "sample/1/attempts/1/nodes/0")
+    (node,) = launcher.get("sample").usage().nodes
+    assert (node.name, len(node.intervals)) == ("n1", 24)
+    assert (round(node.overall.cpus, 1), node.overall.memory >> 30) == (1.0, 1)
+
+
 def test_bookmarks_and_the_copy_of_a_kubernetes_record_need_no_site():
     shutil.copytree(V1 / "state", paths.state_dir())
     seen = [(each.status().site, each.status().state) for each in launcher.ls()]
