@@ -527,11 +527,13 @@ class Cluster:
             log.info("No output of Ray's workers has been saved on %s", node or "any node")
 
     def _node_folder(self, name: str) -> Path:
-        """Where a name was used twice, a node that is there wins over one that has left."""
+        """Where a name was used twice, the first node that is there wins over the others."""
         store = self._store
         added = get_backend(store.plan.backend).scaler(store).node_ids()
         folders = {each: store.node_folder(node_id) for each, node_id in added.items()}
         folders |= {each: folder for folder, each in store.nodes_by_folder().items()}
+        present = reversed(store.read_state().members.nodes)
+        folders |= {node.name: store.node_folder(node.id) for node in present if node.id}
         if name not in folders:
             message = f"{self.reference} has no node {name!r}"
             raise ClusterError(message, hint=suggest(name, folders))
