@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -13,7 +14,6 @@ import launcher
 from launcher.cli.command import Command
 from launcher.cli.common import json_option, print_json, print_table
 from launcher.cli.options import lookup_options, name_argument
-from launcher.util.paths import expand_user
 from launcher.util.progress import log
 
 _WIDEST_CHART = 40
@@ -38,7 +38,8 @@ def usage(name: str | None, html: Path | None, as_json: bool, **place: Any) -> N
     """
     found = launcher.get(name, **place).usage()
     if html:
-        expand_user(html).write_text(found.to_html(), "utf-8", "backslashreplace")
+        page = Path(os.path.expanduser(html))  # Path's own raises on an unknown ~name
+        page.write_text(found.to_html(), "utf-8", "backslashreplace")
         log.info("Wrote %s", html)
     if as_json:
         print_json(found)
