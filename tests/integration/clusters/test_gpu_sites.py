@@ -227,7 +227,9 @@ def test_a_tarball_with_pytorch_has_its_usual_path_on_disk_too(slurm, name):
 
 def test_a_job_spares_another_whose_private_dev_shm_has_the_same_path(slurm):
     """Slurm's job_container/tmpfs gives each job a /dev/shm, and leaves them one process table."""
-    job = f"""mount -t tmpfs none /dev/shm; source {TESTS.parent}/scripts/folders.sh
+    # A copy, since the bed's hosts do not see a checkout that is in a temporary folder.
+    script = slurm.write("folders.sh", (TESTS.parent / "scripts/folders.sh").read_text())
+    job = f"""mount -t tmpfs none /dev/shm; source {script} || exit
 claim_folder /dev/shm launcher-abcdef; LAUNCHER_NODE_DIR=$folder sleep 120 & agent=$!
 until grep -qa NODE_DIR /proc/$agent/environ; do sleep .05; done
 eval "$1"
