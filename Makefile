@@ -13,7 +13,7 @@ PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 3 --dist loadgroup --no
 TEST_PACKAGES = apache2-utils bindfs chromium debootstrap docker-registry environment-modules gcc git \
   iproute2 libc6-dev munge nginx-light openssh-client openssh-server openssl podman python3 skopeo \
   slurm-client slurmctld slurmd strace umoci util-linux
-SHELL_SCRIPTS = scripts/*.sh tests/support/bed/rack.sh tests/support/bed/*-bed tests/support/toy_scheduler/*/*.sh benchmarks/jobs/*.sh .ci/run
+SHELL_SCRIPTS = scripts/*.sh scripts/*/*.sh tests/support/bed/rack.sh tests/support/bed/*-bed tests/support/toy_scheduler/*/*.sh benchmarks/jobs/*.sh .ci/run
 
 .PHONY: help setup demo image sif pack release push test test-all test-gpu chaos test-packages
 .PHONY: lint lint-python lint-shell reference bench clean

@@ -30,7 +30,13 @@ def steps_of(artifact, folder):
     prefix = folder / "env"
     prefix.mkdir()
     (folder / "zstd").symlink_to(toolbox.installed("zstd", paths.cache_dir()))
-    script = ["bash", paths.shipped("scripts") / "pieces.sh", folder / "node.env", folder, prefix]
+    script = [
+        "bash",
+        paths.shipped("scripts") / "stage/pieces.sh",
+        folder / "node.env",
+        folder,
+        prefix,
+    ]
 
     def run(batches, files):
         alone = settings | {"batches": batches, "batch_files": files}

@@ -2,7 +2,7 @@
 # staging.sh WAY ARTIFACT RUNTIME
 # Prints the nanoseconds that one node takes to put ARTIFACT on its ramdisk, or only to hash it.
 # shellcheck source=/dev/null
-source "$3/standalone.sh" && source "$3/container.sh" && source "$3/node.env"
+source "$3/stage/standalone.sh" && source "$3/stage/container.sh" && source "$3/node.env"
 trap 'clear_own_folders; rm -rf /dev/shm/env' EXIT
 began=$(date +%s%N)
 case $1 in

@@ -25,7 +25,8 @@ from launcher.state.store import ClusterStore, SiteRoot
 from launcher.util import paths
 from launcher.util.progress import log
 
-_CLEAR_NODE_FOLDERS = """source "$1/folders.sh"; source "$1/stage.sh"; eval "$2"; find_bases
+_CLEAR_NODE_FOLDERS = """source "$1/stage/folders.sh"; source "$1/stage/stage.sh"
+eval "$2"; find_bases
 for base in "${ram_bases[@]}" "${disk_bases[@]}"; do
   for old in "$base"/launcher-??????; do
     is_abandoned "$old" && printf 'node-folder %s %s\\0' "$(du -sk "$old" | cut -f1)" "$old"
@@ -96,7 +97,7 @@ def gc(
         if store.site_root:
             roots.append(store.site_root)
 
-    script = (paths.shipped("scripts") / "gc.sh").read_text()
+    script = (paths.shipped("scripts") / "site/gc.sh").read_text()
     for root in dict.fromkeys(roots):
         cleared += _run_script(root.host, script, root.path, seconds, dry_run=dry_run)
     cleared += _clear_node_folders(request.site, dry_run)

@@ -23,8 +23,8 @@ from launcher.lifecycle.reporter import ProgressReporter
 from launcher.lifecycle.scale import present_size, scale
 from launcher.lifecycle.stop import stop
 from launcher.lifecycle.watch import watch
-from launcher.node.attempt import Attempt
-from launcher.node.constants import UNNAMED_GROUP
+from launcher.node.protocol.attempt import Attempt
+from launcher.node.protocol.constants import UNNAMED_GROUP
 from launcher.sites.model import in_seconds
 from launcher.staging import workspaces
 from launcher.staging.workspaces import Workspace

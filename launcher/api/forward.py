@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from launcher.errors import ClusterError, ConfigError, LauncherError, TransientError
-from launcher.node.channels import Channels
-from launcher.node.wire import Link
+from launcher.node.protocol.channels import Channels
+from launcher.node.protocol.wire import Link
 from launcher.util.listener import Listener
 from launcher.util.progress import log
 from launcher.util.retry import Retrying

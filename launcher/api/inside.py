@@ -11,7 +11,7 @@ from typing import BinaryIO
 from launcher.api.forward import Forward, NodePorts, check_port
 from launcher.errors import ClusterError, match_choice, suggest
 from launcher.lifecycle.head import route_to_head
-from launcher.node.wire import Link
+from launcher.node.protocol.wire import Link
 from launcher.state import head_client
 from launcher.state.model import AttemptState
 from launcher.state.store import ClusterStore

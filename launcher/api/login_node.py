@@ -19,7 +19,7 @@ from launcher.config.keywords import RunOptions, StageOptions
 from launcher.errors import FAILURE_CODE, ConfigError, SshError
 from launcher.hosts import Host, transfer
 from launcher.lifecycle.request import resolve_request
-from launcher.node.projects import files_for
+from launcher.node.protocol.projects import files_for
 from launcher.staging import env_defaults, node_bundle
 from launcher.staging.environment import Needs, Source
 from launcher.staging.projects import Projects
@@ -39,7 +39,7 @@ _SSH_FAILED = 255
 # is stopped, and the command's host and pid are printed last.
 _CLEAN_UP = """cd "$1" || exit 0
 pid=$(cat pid); host=$(cat host)
-[ -e code ] || ! grep -qaF "$1/runtime/run.sh" "/proc/$pid/cmdline" || kill "$pid"
+[ -e code ] || ! grep -qaF "$1/runtime/site/run.sh" "/proc/$pid/cmdline" || kill "$pid"
 cat code || echo none
 written=$([ ! -d workdir ] || find workdir -type f -cnewer workdir.taken ! -name '*.pyc' | wc -l)
 rm -f order.json variables.sh; echo "${written:-0}"
@@ -142,7 +142,7 @@ def stage(*, site: str | Path | None = None, **options: Unpack[StageOptions]) ->
 
 def _start_script(folder: Path, host: Host, modules: str) -> str:
     saved = shlex.quote(str(folder / "variables.sh"))
-    start = shlex.join(["exec", "bash", str(folder / "runtime/run.sh"), str(folder)])
+    start = shlex.join(["exec", "bash", str(folder / "runtime/site/run.sh"), str(folder)])
     lines = [
         f"uname -n >{shlex.quote(str(folder / 'host'))}",
         f"source {saved}; rm -f {saved}" if host.ssh else "",
@@ -156,7 +156,7 @@ def _attach(host: Host, folder: Path) -> int:
     """Runs the command on this process's terminal, cleans up, and returns its exit code."""
     if host.ssh:
         # Save a login shell's variables separately, so that what its profiles print is not shown.
-        host.check_output('bash "$1/runtime/variables.sh" "$1/variables.sh"', folder)
+        host.check_output('bash "$1/runtime/site/variables.sh" "$1/variables.sh"', folder)
     try:
         code = host.attach(folder / "start.sh")
     finally:

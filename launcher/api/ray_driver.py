@@ -18,9 +18,9 @@ from typing import Any
 from launcher.errors import ClusterError, LauncherError, VersionError
 from launcher.jobs.dashboard_proxy import Tunnel
 from launcher.lifecycle.head import route_to_head
-from launcher.node import ray_internals
-from launcher.node.network import LOOPBACK
-from launcher.node.wire import pipe, serve_forever
+from launcher.node.protocol import ray_internals
+from launcher.node.protocol.constants import LOOPBACK
+from launcher.node.protocol.wire import pipe, serve_forever
 from launcher.state import head_client
 from launcher.state.model import Node
 from launcher.state.store import ClusterStore

@@ -10,7 +10,7 @@ from launcher.config.capabilities import Capabilities
 from launcher.config.plan import Mount, Plan, Resources
 from launcher.config.request import Request
 from launcher.errors import ConfigError, SchedulerError
-from launcher.node.constants import UNNAMED_GROUP
+from launcher.node.protocol.constants import UNNAMED_GROUP
 from launcher.state.model import EndReason, Members
 from launcher.state.store import ClusterStore, SiteRoot, StoreT
 

@@ -20,7 +20,7 @@ from launcher.config.plan import Resources
 from launcher.config.platform import ACCELERATORS, DEFAULT_GPU_VENDOR, TARGET, Accelerator
 from launcher.config.request import Request
 from launcher.errors import RequestError, SchedulerError
-from launcher.node.constants import HEAD_GROUP, UNNAMED_GROUP
+from launcher.node.protocol.constants import HEAD_GROUP, UNNAMED_GROUP
 from launcher.sites import Site
 from launcher.sites.model import GpuVendor
 from launcher.state.folder_store import FolderStore
@@ -106,7 +106,14 @@ class LocalBackend(FolderBackend):
     def fan_out(self, job: BatchJob, script: Path, first_slot: int = 0) -> list[str]:
         nodes = job.plan.resources.nodes
         prefix = "local" if job.group == UNNAMED_GROUP else job.group
-        words = [job.runtime / "local-nodes.sh", job.folder, nodes, first_slot, script, prefix]
+        words = [
+            job.runtime_script("job/local-nodes.sh"),
+            job.folder,
+            nodes,
+            first_slot,
+            script,
+            prefix,
+        ]
         return ["bash", *map(str, words)]
 
     def start_job(self, store: FolderStore) -> Allocation:

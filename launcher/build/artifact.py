@@ -12,7 +12,7 @@ import msgspec
 
 from launcher.build.lock.lockfile import Sha256, Word
 from launcher.errors import ArtifactError
-from launcher.node.constants import release_of
+from launcher.node.protocol.constants import release_of
 from launcher.util.files import atomic_path, clear_partials, write_json
 from launcher.util.hashing import remember, sha256_of
 from launcher.util.parallel import map_in_threads

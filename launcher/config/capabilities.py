@@ -22,7 +22,7 @@ class Capabilities:
     names_start_with_letter: bool = False
     # The program whose presence shows that a machine is one of the site's login nodes.
     submit_program: str = ""
-    # The file of bash functions that a running job calls; see scripts/hooks.sh.
+    # The file of bash functions that a running job calls; see scripts/schedulers/hooks.sh.
     hooks: Path | None = None
     # The variable in which an ssh to a compute node has to name the user's job there.
     ssh_job_variable: str = ""

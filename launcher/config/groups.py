@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from launcher.errors import ConfigError, suggest
-from launcher.node.constants import HEAD_GROUP, UNNAMED_GROUP
+from launcher.node.protocol.constants import HEAD_GROUP, UNNAMED_GROUP
 
 _MOST_GROUPS = 16  # Kueue takes 18 sets of pods, and the head and the unnamed workers are two
 MOST_NODES = 10_000

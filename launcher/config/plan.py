@@ -14,7 +14,7 @@ import msgspec
 
 from launcher.config.platform import DEFAULT_GPU_VENDOR
 from launcher.errors import ConfigError
-from launcher.node.constants import HEAD_GROUP, UNNAMED_GROUP
+from launcher.node.protocol.constants import HEAD_GROUP, UNNAMED_GROUP
 from launcher.sites.model import GpuVendor, WorkspaceRules
 from launcher.util.units import counted, show_size, show_time
 
@@ -251,6 +251,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     after: str = ""  # the folder of the cluster whose command must have succeeded first
     scheduler: str = ""  # which Slurm or PBS took its jobs; see Scheduler.identify
     jupyter_hint: str = ""  # how to add JupyterLab to the project that it was started from
+    has_script_folders: bool = False  # otherwise its runtime/ holds every script side by side
     # For the agent, which knows no backend and no GPU vendor.
     one_host: bool = False
     end_time_variable: str = ""

@@ -1,4 +1,4 @@
-"""Turns each node's report from scripts/probe.sh into findings. Every function here is pure."""
+"""Turns each node's report from probe.sh into findings. Every function here is pure."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from launcher.config.plan import Resources
 from launcher.config.platform import ACCELERATORS, TARGET
 from launcher.diagnostics.checklist import Finding
 from launcher.diagnostics.environment import Environment
-from launcher.node.constants import RAY_NEEDS, SMALLEST_STORE, limits_needed, release_of
+from launcher.node.protocol.constants import RAY_NEEDS, SMALLEST_STORE, limits_needed, release_of
 from launcher.sites import Site
 from launcher.util.units import GIB, ceil_div, counted, show_size
 

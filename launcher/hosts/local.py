@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from launcher.hosts.base import Dial, FileFacts, Host, Output, Word
-from launcher.node.wire import dial
+from launcher.node.protocol.wire import dial
 from launcher.util.files import write_file
 
 

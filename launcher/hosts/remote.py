@@ -173,7 +173,7 @@ def call(script: str, arguments: Sequence[Word]) -> str:
 
 def _listing(script: str) -> str:
     """Gives a script the function `is_listed`."""
-    return (shipped("scripts") / "exists.sh").read_text() + _IS_LISTED + script
+    return (shipped("scripts") / "lib/exists.sh").read_text() + _IS_LISTED + script
 
 
 def _framed_call(script: str, arguments: Sequence[Word], input_size: int, mark: str) -> str:

@@ -113,7 +113,7 @@ def install(
     `workdir`. Returns False if another caller created the folder first.
     """
     token = secrets.token_hex(16)
-    script = (paths.shipped("scripts") / "install.sh").read_text()
+    script = (paths.shipped("scripts") / "site/install.sh").read_text()
     tar = _tar({**files, ".token": token.encode()})
     result = host.shell(script, target, token, artifact or "", snapshot or "", data=tar)
     if result.code not in (0, _ALREADY_EXISTS):

@@ -18,7 +18,7 @@ from queue import SimpleQueue
 import h11
 
 from launcher.errors import LauncherError
-from launcher.node.wire import CHUNK, pipe
+from launcher.node.protocol.wire import CHUNK, pipe
 from launcher.util.listener import Listener
 
 _LOOPBACK = "127.0.0.1"

@@ -12,7 +12,7 @@ from pathlib import Path
 from launcher.build.file_listing import Listing
 from launcher.config.plan import Plan, PlannedProject
 from launcher.errors import ConfigError
-from launcher.node.project_hook import SUBMITTED
+from launcher.node.protocol.project_hook import SUBMITTED
 from launcher.util.progress import log
 
 _CODE = re.compile(r".*\.(py|pyx|c|cc|cpp|cxx|cu|cuh|f|f90|h|hpp|rs)", re.S)

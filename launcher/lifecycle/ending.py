@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from launcher.backends.base import JobState
 from launcher.errors import FAILURE_CODE
-from launcher.node.attempt import MEMORY_FULL, Outcome
+from launcher.node.protocol.attempt import MEMORY_FULL, Outcome
 from launcher.state.model import Ending, EndReason
 from launcher.state.store import ClusterStore
 from launcher.util.units import show_size, show_time

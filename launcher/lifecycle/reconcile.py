@@ -12,7 +12,7 @@ from launcher.backends.base import ForeignJobError, JobState, ScalingProgress
 from launcher.backends.registry import get_backend
 from launcher.errors import FAILURE_CODE, SchedulerError
 from launcher.lifecycle.ending import ending_of
-from launcher.node.attempt import Outcome
+from launcher.node.protocol.attempt import Outcome
 from launcher.state.model import AttemptState, Ending, EndReason, Ready, State, Status
 from launcher.state.store import ClusterStore
 from launcher.util.text import shortened

@@ -6,7 +6,7 @@ import logging
 import time
 from collections import Counter, defaultdict
 
-from launcher.node.constants import AUTOSCALER_ACTS, DRAINED
+from launcher.node.protocol.constants import AUTOSCALER_ACTS, DRAINED
 from launcher.state.model import Status
 from launcher.util.progress import log
 from launcher.util.text import shortened

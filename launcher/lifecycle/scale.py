@@ -13,7 +13,7 @@ from launcher.lifecycle.head import route_to_head
 from launcher.lifecycle.reconcile import describe
 from launcher.lifecycle.reporter import ProgressReporter
 from launcher.lifecycle.watch import watch
-from launcher.node.constants import UNNAMED_GROUP
+from launcher.node.protocol.constants import UNNAMED_GROUP
 from launcher.state.model import Members, Status
 from launcher.state.store import ClusterStore
 from launcher.util.progress import log

@@ -17,7 +17,7 @@ from launcher.config.plan import Resources
 from launcher.config.request import Request
 from launcher.errors import ConfigError, RequestError, match_choice
 from launcher.lifecycle.request import implied_by_size
-from launcher.node.constants import RAY_NEEDS, SMALLEST_STORE
+from launcher.node.protocol.constants import RAY_NEEDS, SMALLEST_STORE
 from launcher.util.units import MIB, ceil_div, show_size
 
 # A named group takes none of these from the other nodes.

@@ -18,7 +18,7 @@ from launcher.errors import ClusterError, RequestError
 from launcher.lifecycle import cluster_index
 from launcher.lifecycle.reconcile import reconcile
 from launcher.lifecycle.shape import resolve_cluster
-from launcher.node.variables import CLUSTER_VARIABLES
+from launcher.node.protocol.constants import CLUSTER_VARIABLES
 from launcher.staging.draft import Draft
 from launcher.staging.environment import Needs, Source
 from launcher.staging.s3 import S3Storage
@@ -89,6 +89,7 @@ def plan_cluster(
         warn_before=_warn_before(request, resources.time),
         max_restarts=_max_restarts(request, command, resources),
         jupyter_hint=source.how_to_add("jupyterlab"),
+        has_script_folders=True,
         one_host=backend.caps.one_host,
         end_time_variable=backend.caps.end_time_variable,
         step_variables=backend.caps.step_variables,

@@ -9,39 +9,39 @@ def main() -> None:
     """Runs the role that the first argument names, and imports only what that role needs."""
     role = sys.argv.pop(1)
     if role == "agent":
-        from .context import NodeContext
+        from .host.context import NodeContext
 
         context = NodeContext(sys.argv[1:])
         if context.is_head:
-            from .head import Head
+            from .agent.head import Head
 
             Head(context).main()
         else:
-            from .worker import Worker
+            from .agent.worker import Worker
 
             Worker(context).main()
     elif role in ("head-pod", "worker-pod"):
-        from . import pod
+        from .pod import entry
 
-        pod.main(role.partition("-")[0])
+        entry.main(role.partition("-")[0])
     elif role == "run":
-        from . import standalone
+        from .access import standalone
 
         standalone.run()
     elif role == "door":
-        from . import standalone
+        from .access import standalone
 
         standalone.serve_job_shell()
     elif role == "ray-start":
-        from . import ray_start
+        from .ray import ray_start
 
         ray_start.start()
     elif role == "demand":
-        from . import ray_demand
+        from .ray import ray_demand
 
         ray_demand.report_demand()
     else:
-        from . import ray_queries
+        from .ray import ray_queries
 
         queries = {
             "activity": ray_queries.report_activity,

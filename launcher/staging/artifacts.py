@@ -146,7 +146,7 @@ def _inspect(host: Host, path: Path, size: int) -> Contents:
                 return inspect.embedded(path, host.read_from(path, item.offset, item.size))
         return Contents(name=path.stem, format="sif")
     compression = inspect_pack.compression_of(path, start)
-    stage = (paths.shipped("scripts") / "stage.sh").read_text()
+    stage = (paths.shipped("scripts") / "stage/stage.sh").read_text()
     result = host.shell(stage + _LIST_TARBALL, path, compression)
     if result.code:
         detail = result.stderr[-500:]

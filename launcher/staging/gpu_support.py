@@ -9,7 +9,7 @@ from launcher.build.artifact import Manifest
 from launcher.build.lock.lockfile import Lock
 from launcher.config.plan import Resources
 from launcher.config.platform import ACCELERATORS
-from launcher.node.constants import release_of
+from launcher.node.protocol.constants import release_of
 from launcher.sites import Site
 
 _VERBS_PACKAGE = "rdma-core"

@@ -46,18 +46,18 @@ def runtime_files(request: Request, artifact: Artifact, **settings: ShellValue) 
 
 
 def scripts(caps: Capabilities) -> dict[str, bytes]:
-    """Returns the shell scripts by name. The backend's hooks become scheduler.sh, for hooks.sh."""
-    files = {file.name: file.read_bytes() for file in sorted(paths.shipped("scripts").glob("*.sh"))}
+    """Returns the shell scripts by path. The backend's hooks become scheduler.sh, for hooks.sh."""
+    files = _files_under(paths.shipped("scripts"), "*.sh")
     if caps.hooks:
-        files["scheduler.sh"] = caps.hooks.read_bytes()
+        files["schedulers/scheduler.sh"] = caps.hooks.read_bytes()
     return files
 
 
 def agent() -> bytes:
     """Returns the package `launcher.node` as a zip file that Python can run."""
     modules = {"__main__.py": b"from launcher_node.main import main\n\nmain()\n"}
-    for module in sorted((paths.PACKAGE / "node").glob("*.py")):
-        modules[f"launcher_node/{module.name}"] = module.read_bytes()
+    for name, code in _files_under(paths.PACKAGE / "node", "*.py").items():
+        modules[f"launcher_node/{name}"] = code
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as bundle:
         for name, code in modules.items():
@@ -74,3 +74,8 @@ def shell_settings(**values: ShellValue) -> str:
         else:
             lines.append(f"{name}=({shlex.join(value)})\n")
     return "".join(lines)
+
+
+def _files_under(folder: Path, pattern: str) -> dict[str, bytes]:
+    found = sorted(folder.rglob(pattern))
+    return {str(file.relative_to(folder)): file.read_bytes() for file in found}

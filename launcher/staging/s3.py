@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from launcher.config.request import Request
 from launcher.errors import ConfigError, StorageError
-from launcher.node import s3
+from launcher.node.protocol import s3
 from launcher.util import paths
 from launcher.util.files import read_ca_file
 from launcher.util.progress import log

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from launcher.config.plan import VERSION, Plan
 from launcher.errors import ClusterError
 from launcher.hosts import HERE, Host, node_behind
-from launcher.node.attempt import Attempt, Outcome
-from launcher.node.constants import HEAD_GROUP, UNNAMED_GROUP
-from launcher.node.groups import GroupJob, group_jobs
+from launcher.node.protocol.attempt import Attempt, Outcome
+from launcher.node.protocol.constants import HEAD_GROUP, UNNAMED_GROUP
+from launcher.node.protocol.groups import GroupJob, group_jobs
 from launcher.state.head_client import Route
 from launcher.state.model import Allocation, AttemptState, Secrets
 from launcher.state.salvage import salvaged_plan
@@ -139,7 +139,7 @@ class FolderStore(ClusterStore):
         return self.host.tail(self.attempt.job_log, lines)
 
     def set_outcome_if_unset(self, outcome: Outcome) -> None:
-        functions = (paths.shipped("scripts") / "outcome.sh").read_text()
+        functions = (paths.shipped("scripts") / "lib/outcome.sh").read_text()
         rank = "-" if outcome.rank is None else outcome.rank
         words = (outcome.kind, outcome.phase, rank, outcome.message, outcome.code)
         self.host.check_output(f'{functions}\nclaim_outcome "$@"', self.attempt.folder, *words)

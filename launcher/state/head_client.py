@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from launcher.errors import ClusterError, SshError
 from launcher.hosts import Dial, Shell
 from launcher.hosts.base import Output, Word
-from launcher.node.wire import CHUNK, MESSAGE, STDIN, STDOUT, Link
+from launcher.node.protocol.wire import CHUNK, MESSAGE, STDIN, STDOUT, Link
 
 
 class Route:

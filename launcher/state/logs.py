@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
-from launcher.node.attempt import Attempt
+from launcher.node.protocol.attempt import Attempt
 from launcher.state.store import ClusterStore, LogGap
 from launcher.util.progress import log
 from launcher.util.units import show_size

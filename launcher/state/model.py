@@ -9,8 +9,8 @@ import msgspec
 
 from launcher.config.plan import Resources
 from launcher.errors import ClusterError
-from launcher.node.attempt import Outcome
-from launcher.node.constants import UNNAMED_GROUP
+from launcher.node.protocol.attempt import Outcome
+from launcher.node.protocol.constants import UNNAMED_GROUP
 
 # Why a scheduler ended a job.
 EndReason = Literal["walltime", "memory", "cancelled", "preempted", "node-failure"]

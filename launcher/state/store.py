@@ -15,8 +15,8 @@ import msgspec
 
 from launcher.config.plan import Plan
 from launcher.hosts import Host, Shell
-from launcher.node.attempt import Attempt, Outcome
-from launcher.node.constants import RELEASED, unused_name
+from launcher.node.protocol.attempt import Attempt, Outcome
+from launcher.node.protocol.constants import RELEASED, unused_name
 from launcher.state.head_client import Route
 from launcher.state.model import Allocation, AttemptState, Ending, Members, Ready, Secrets
 from launcher.util.files import encode_json

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from launcher.node.schema import TerminalRequest
-from launcher.node.wire import CHUNK, STDIN, Link
+from launcher.node.protocol.schema import TerminalRequest
+from launcher.node.protocol.wire import CHUNK, STDIN, Link
 from launcher.state.head_client import receive_output
 
 _USUAL_SIZE = (24, 80)

@@ -7,8 +7,14 @@ from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from launcher.hosts import Host
-from launcher.node.log_copy import FILE_LIMIT, LEFT_OUT
-from launcher.node.worker_logs import PATTERN, WORKER_OUTPUT, Part, WorkerLogs
+from launcher.node.protocol.worker_logs import (
+    FILE_LIMIT,
+    LEFT_OUT,
+    PATTERN,
+    WORKER_OUTPUT,
+    Part,
+    WorkerLogs,
+)
 from launcher.state.folder_store import RAY_LOGS
 from launcher.state.logs import LogTail
 from launcher.state.store import ClusterStore

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from launcher.config.plan import Resources
-from launcher.node.constants import HEAD_GROUP, STORE_SHARE, UNNAMED_GROUP
+from launcher.node.protocol.constants import HEAD_GROUP, STORE_SHARE, UNNAMED_GROUP
 from launcher.state.model import Status
 from launcher.usage.nodes import NodeUsage, UsageInterval, combined
 from launcher.util.text import shortened

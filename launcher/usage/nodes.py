@@ -1,4 +1,4 @@
-"""What one node has used, from the file that its agent writes. See launcher/node/usage.py."""
+"""What one node has used, from the file that its agent writes. See launcher/the agent."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from datetime import datetime
 import msgspec
 
 from launcher.config.plan import NodeShape
-from launcher.node.constants import HEAD_GROUP, USAGE_FILE
+from launcher.node.protocol.constants import HEAD_GROUP, USAGE_FILE
 from launcher.state.model import Status
 from launcher.state.store import ClusterStore, Period
 from launcher.usage import page

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from launcher.errors import ConfigError
-from launcher.node.network import LOOPBACK
-from launcher.node.wire import serve_forever
+from launcher.node.protocol.constants import LOOPBACK
+from launcher.node.protocol.wire import serve_forever
 
 
 class Listener:

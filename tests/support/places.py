@@ -294,7 +294,7 @@ class Local(Place):
 
     def nodes_held(self, name):
         processes = self.survey("login")["processes"].values()
-        is_node_script = re.compile(rf"bash \S*/{name}/\d+/runtime/node\.sh ").match
+        is_node_script = re.compile(rf"bash \S*/{name}/\d+/runtime/(node/)?node\.sh ").match
         return len(set(filter(is_node_script, processes)))
 
 

@@ -16,7 +16,7 @@ SCHEDULER_WORDS = re.compile(r"SLURM|SBATCH|PBS_|\b(sbatch|srun|squeue|scancel|q
 def modules_outside_the_backends():
     for file in sorted(paths.PACKAGE.rglob("*.py")):
         name = file.relative_to(paths.PACKAGE).as_posix()
-        if not name.startswith(("backends/", "node/pod")):
+        if not name.startswith(("backends/", "node/pod/", "node/protocol/pod_")):
             yield name, ast.parse(file.read_text())
 
 
@@ -49,7 +49,7 @@ def test_no_code_outside_the_backends_names_one():
 
 def test_no_shared_script_calls_a_scheduler():
     found = []
-    for file in sorted(paths.shipped("scripts").glob("*.sh")):
+    for file in sorted(paths.shipped("scripts").rglob("*.sh")):
         if not file.name.startswith(("slurm", "pbs")):
             code = [
                 line for line in file.read_text().splitlines() if not line.strip().startswith("#")

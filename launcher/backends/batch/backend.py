@@ -18,7 +18,7 @@ from launcher.config.plan import Mount, Plan
 from launcher.config.request import Request
 from launcher.errors import ConfigError
 from launcher.hosts import host_at
-from launcher.node.constants import UNNAMED_GROUP
+from launcher.node.protocol.constants import UNNAMED_GROUP
 from launcher.sites import Site
 from launcher.sites.model import with_rules
 from launcher.staging.site_folder import IN_PLACE, SiteFolder, remote_roots
@@ -56,10 +56,12 @@ class FolderBackend(Backend[FolderStore]):
         job = BatchJob.of(store)
         set_up = list(filter(None, (site.load_modules_command(), site.prologue.strip("\n"))))
         if set_up:
-            watchdog = shlex.join(["bash", str(job.runtime / "watch-set-up.sh"), str(job.folder)])
+            watchdog = shlex.join(
+                ["bash", str(job.runtime_script("job/watch-set-up.sh")), str(job.folder)]
+            )
             set_up.insert(0, f"{watchdog} $$ & disown")
-        start = ["exec", "bash", str(job.runtime / "job.sh"), str(job.folder)]
-        fan_out = self.fan_out(job, job.runtime / "node.sh", store.first_slot)
+        start = ["exec", "bash", str(job.runtime_script("job/job.sh")), str(job.folder)]
+        fan_out = self.fan_out(job, job.runtime_script("node/node.sh"), store.first_slot)
         last = f"{shlex.join(start)} \\\n  {shlex.join(fan_out)}\n"
         return "\n".join(["#!/bin/bash", *self.header(job, site), "", *set_up, last])
 

@@ -18,8 +18,8 @@ from launcher.config.plan import now
 from launcher.config.platform import ACCELERATORS
 from launcher.errors import ClusterError, RequestError
 from launcher.hosts import transfer
-from launcher.node.attempt import RESERVE
-from launcher.node.constants import RAY_NEEDS, SMALLEST_STORE
+from launcher.node.protocol.attempt import RESERVE
+from launcher.node.protocol.constants import RAY_NEEDS, SMALLEST_STORE
 from launcher.sites import Site
 from launcher.staging import env_defaults, node_bundle
 from launcher.staging.artifacts import was_cleared

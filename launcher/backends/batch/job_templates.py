@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable
 
 from launcher.backends.batch.worker_job import WorkerJob, WorkerRequest, size_settings
-from launcher.node.schema import JobTemplates
+from launcher.node.protocol.schema import JobTemplates
 from launcher.sites import Partition, Site
 from launcher.state.folder_store import FolderStore
 from launcher.util.files import encode_json

@@ -48,7 +48,7 @@ class ProbeJob:
         self.reports: list[Report] = []  # those that are complete
 
     def run(self) -> Finding:
-        """Runs scripts/probe.sh on each node, collects the reports, and removes its files."""
+        """Runs probe.sh on each node, collects the reports, and removes its files."""
         # Without a workspace there is no site folder, and allocating one would leave it behind.
         self._base = self._storage.nearest or paths.home(self._host.environ)
         job = self._job(self._base / f".launcher-doctor-{secrets.token_hex(4)}")
@@ -153,8 +153,14 @@ class ProbeJob:
         site = self._context.site
         scheduler = self._scheduler
         header = scheduler.header(job, site) if scheduler and job.plan.queued else []
-        fan_out = scheduler.fan_out(job, job.runtime / "probe.sh") if scheduler else []
-        start = ["exec", "bash", str(job.runtime / "probe-job.sh"), str(job.folder), *fan_out]
+        fan_out = scheduler.fan_out(job, job.runtime_script("doctor/probe.sh")) if scheduler else []
+        start = [
+            "exec",
+            "bash",
+            str(job.runtime_script("doctor/probe-job.sh")),
+            str(job.folder),
+            *fan_out,
+        ]
         folder = shlex.quote(str(job.folder))
         lines = [
             "#!/bin/bash",

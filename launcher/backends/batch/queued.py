@@ -28,7 +28,7 @@ from launcher.util.retry import backoff, polling
 from launcher.util.units import counted
 
 _TAKE_BACK_SECONDS = 60
-# The word that scripts/restart.sh takes for each reason that allows a restart.
+# The word that scripts/job/restart.sh takes for each reason that allows a restart.
 _RESTART_CAUSES: dict[EndReason | None, str] = {
     None: "",
     "walltime": "walltime",
@@ -126,7 +126,7 @@ class QueuedBackend(FolderBackend):
         if not self.queued_restarts(store):
             return False
         # The job may have been killed before it could decide this, so the same code is run here.
-        script = 'source "$1/restart.sh" && goes_again "$2" "$3"'
+        script = 'source "$1/job/restart.sh" && goes_again "$2" "$3"'
         cause = _RESTART_CAUSES[end_reason]
         return not store.host.shell(script, store.runtime, store.attempt.folder, cause).code
 

@@ -21,8 +21,8 @@ from launcher.config.platform import ACCELERATORS
 from launcher.config.request import Request
 from launcher.errors import FAILURE_CODE, ClusterError, RequestError, SchedulerError
 from launcher.hosts import transfer
-from launcher.node.attempt import Outcome
-from launcher.node.constants import UNNAMED_GROUP, first_free_slot
+from launcher.node.protocol.attempt import Outcome
+from launcher.node.protocol.constants import UNNAMED_GROUP, first_free_slot
 from launcher.sites import Site
 from launcher.state.folder_store import FolderStore
 from launcher.state.model import Allocation, Members

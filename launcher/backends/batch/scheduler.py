@@ -16,7 +16,7 @@ from launcher.config.plan import Plan, Resources
 from launcher.config.request import Request
 from launcher.errors import ConfigError, RequestError
 from launcher.hosts import CommandResult, Host
-from launcher.node.constants import UNNAMED_GROUP
+from launcher.node.protocol.constants import UNNAMED_GROUP
 from launcher.sites import Site
 from launcher.state.folder_store import FolderStore
 
@@ -59,13 +59,17 @@ class BatchJob:
             avoid=store.avoid,
         )
 
+    def runtime_script(self, name: str) -> Path:
+        """The job's own copy of a file of scripts/, such as `job/job.sh`."""
+        return self.runtime / (name if self.plan.has_script_folders else Path(name).name)
+
     def submit_once(self, argv: Sequence[str], without: str = "") -> CommandResult:
         """Runs `argv` and then the script's path as one command, at most once.
 
         A call that is repeated after a broken connection gets the first one's answer. The
         command does not see the environment variables whose names match `without`.
         """
-        once = ["bash", str(self.runtime / "once.sh"), str(self.submission)]
+        once = ["bash", str(self.runtime_script("site/once.sh")), str(self.submission)]
         return self.host.run([*once, *argv, self.script], without=without, timeout=140)
 
 
@@ -99,7 +103,7 @@ class Scheduler(Protocol):
     title: str  # for messages
     submit_program: str
     job_id_pattern: str  # its first group finds the id in what `submit_program` prints
-    hooks: Path  # its bash functions; scripts/hooks.sh lists them
+    hooks: Path  # its bash functions; scripts/schedulers/hooks.sh lists them
     profile: Path | None = None  # a site profile to offer under its file's name
     Rules: type[msgspec.Struct] = NoRules  # its table in a profile; each field needs a default
     in_allocation: InAllocation | None = None

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from launcher.backends.base import ScalingProgress
 from launcher.config.plan import Plan, Resources
-from launcher.node.attempt import Attempt, Outcome
-from launcher.node.constants import UNNAMED_GROUP
+from launcher.node.protocol.attempt import Attempt, Outcome
+from launcher.node.protocol.constants import UNNAMED_GROUP
 from launcher.state.folder_store import FolderStore
 from launcher.state.model import AttemptState, Members
 from launcher.state.store import parse_json

@@ -20,7 +20,7 @@ from kubernetes.stream.ws_client import create_websocket
 
 from launcher.backends.kuberay.login import LOG_IN, Login
 from launcher.errors import AccessError, LauncherError, RequestError, TransientError
-from launcher.node.wire import CHUNK
+from launcher.node.protocol.wire import CHUNK
 from launcher.util.http import cause_of, is_untrusted
 from launcher.util.progress import log
 from launcher.util.retry import Retrying

@@ -26,7 +26,7 @@ from launcher.config.plan import Mount, Plan, Resources
 from launcher.config.request import Request
 from launcher.errors import AccessError, ConfigError, RequestError, TransientError
 from launcher.jobs.endpoint import Endpoint
-from launcher.node.constants import UNNAMED_GROUP
+from launcher.node.protocol.constants import UNNAMED_GROUP
 from launcher.state.model import Allocation
 from launcher.state.store import SiteRoot
 from launcher.util.retry import polling

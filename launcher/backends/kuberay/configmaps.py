@@ -13,8 +13,8 @@ from launcher.backends.kuberay.api import Api, Object
 from launcher.backends.kuberay.login import log_in_to
 from launcher.backends.kuberay.manifests import RECORD_SUFFIXES
 from launcher.backends.kuberay.placement import Placement
-from launcher.node.attempt import load
-from launcher.node.pod_record import OFFSETS, RESULTS
+from launcher.node.protocol.attempt import load
+from launcher.node.protocol.pod_layout import OFFSETS, RESULTS
 from launcher.state.store import LogGap
 from launcher.util import paths
 from launcher.util.files import write_json

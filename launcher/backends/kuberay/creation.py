@@ -27,7 +27,7 @@ from launcher.backends.kuberay.rules import KubernetesRules
 from launcher.backends.kuberay.store import ConfigMapStore, next_run_number
 from launcher.config.plan import Plan, now
 from launcher.errors import ConfigError, RequestError
-from launcher.node.pod_layout import WORKDIR
+from launcher.node.protocol.pod_layout import WORKDIR
 from launcher.oci.image import RunSettings
 from launcher.staging import env_defaults, node_bundle
 from launcher.staging.draft import Draft

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from launcher.errors import AccessError, ClusterError
-from launcher.node.pod_layout import CLUSTER
-from launcher.node.wire import Link
+from launcher.node.protocol.pod_layout import CLUSTER
+from launcher.node.protocol.wire import Link
 from launcher.state.head_client import Route
 from launcher.util.progress import log
 

@@ -18,7 +18,7 @@ from launcher.backends.kuberay.patching import apply_patch
 from launcher.backends.kuberay.placement import placement_of
 from launcher.config.plan import Mount, NodeGroup, Plan
 from launcher.config.platform import ACCELERATORS
-from launcher.node.pod_layout import HOME, INPUTS, PORTS
+from launcher.node.protocol.pod_layout import HOME, INPUTS, PORTS
 from launcher.oci.activation import activation
 from launcher.oci.image import RunSettings
 from launcher.state.model import Secrets

@@ -7,7 +7,7 @@ import base64
 from launcher.backends.kuberay.api import Object
 from launcher.backends.kuberay.manifests import ROLE_LABEL
 from launcher.backends.kuberay.store import ConfigMapStore
-from launcher.node.pod_tls import names_address
+from launcher.node.protocol.certificates import names_address
 
 AWAITS_LOGIN = "waiting for AuthenticationReady"  # in a ReplicaFailure, though nothing has failed
 _MUTUAL_TLS = "odh.ray.io/secure-trusted-network"

@@ -7,8 +7,8 @@ from contextlib import suppress
 from launcher.backends.kuberay.api import Object
 from launcher.backends.kuberay.store import ConfigMapStore
 from launcher.errors import AccessError, ClusterError, RequestError
-from launcher.node.constants import DRAINED
-from launcher.node.pod_replicas import Replicas
+from launcher.node.protocol.constants import DRAINED
+from launcher.node.protocol.replicas import Replicas
 from launcher.state.model import Members
 
 

@@ -8,8 +8,8 @@ from launcher.backends.kuberay.api import Object
 from launcher.backends.kuberay.manifests import QUEUE_LABEL
 from launcher.backends.kuberay.store import ConfigMapStore
 from launcher.errors import ClusterError, RequestError
-from launcher.node.constants import DRAINED
-from launcher.node.pod_replicas import Replicas
+from launcher.node.protocol.constants import DRAINED
+from launcher.node.protocol.replicas import Replicas
 from launcher.state.model import Departure, Members
 
 

@@ -28,9 +28,8 @@ from launcher.backends.kuberay.placement import placed, placement_of
 from launcher.backends.kuberay.results import refuse_results_on_pvc, unpack_results
 from launcher.config.plan import VERSION, Plan
 from launcher.errors import ClusterError, ConfigError
-from launcher.node.attempt import Attempt, Outcome
-from launcher.node.pod_layout import CLUSTER, WORKDIR
-from launcher.node.pod_record import CLAIM, RAY_RESULTS, key_of
+from launcher.node.protocol.attempt import Attempt, Outcome
+from launcher.node.protocol.pod_layout import CLAIM, CLUSTER, RAY_RESULTS, WORKDIR, key_of
 from launcher.state.head_client import HeadShell, Route
 from launcher.state.model import AttemptState, Secrets
 from launcher.state.store import ClusterStore, LogGap, Period, parse_json

@@ -56,7 +56,7 @@ class Pbs(Scheduler):
     title = "PBS"
     submit_program = "qsub"
     job_id_pattern = r"^(\d+(?:\.\S+)?)\s*$"
-    hooks = paths.shipped("scripts") / "pbs.sh"
+    hooks = paths.shipped("scripts") / "schedulers/pbs.sh"
     Rules = PbsRules
     in_allocation = PbsStep()
     ssh_job_variable = JOB_VARIABLE
@@ -95,13 +95,20 @@ class Pbs(Scheduler):
         ]
 
     def fan_out(self, job: BatchJob, script: Path) -> list[str]:
-        words = [job.runtime / "pbs-nodes.sh", job.folder, job.plan.resources.nodes, script]
+        words = [
+            job.runtime_script("schedulers/pbs-nodes.sh"),
+            job.folder,
+            job.plan.resources.nodes,
+            script,
+        ]
         return ["bash", *map(str, words)]
 
     def submit(self, job: BatchJob) -> None:
         # Neither -v nor -V passes every value on intact, so the job script reads them from a file.
-        save_variables = 'mkdir -p "${2%/*}"; bash "$1/variables.sh" "$2"'
-        job.host.check_output(save_variables, job.runtime, job.variables)
+        save_variables = 'mkdir -p "${2%/*}"; bash "$1" "$2"'
+        job.host.check_output(
+            save_variables, job.runtime_script("site/variables.sh"), job.variables
+        )
         argv = ["bash", "-c", 'cd "$0" && exec "$@"', str(job.submission)]
         # Without -f, qsub leaves a daemon behind.
         argv += ["qsub", "-f", "-o", _OWN_OUTPUT]

@@ -42,7 +42,7 @@ class Slurm(Scheduler):
     title = "Slurm"
     submit_program = "sbatch"
     job_id_pattern = r"^(\d+)(?:;.*)?$"
-    hooks = paths.shipped("scripts") / "slurm.sh"
+    hooks = paths.shipped("scripts") / "schedulers/slurm.sh"
     Rules = SlurmRules
     in_allocation = SlurmStep()
     options = frozenset(("qos", "constraint", "reservation", "directives"))

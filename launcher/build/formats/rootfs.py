@@ -18,10 +18,10 @@ from launcher.build.target import glibc_minor
 from launcher.build.tree.install import PREFIX, VARIABLES_SCRIPT, walk
 from launcher.build.tree.packages import PackageFiles
 from launcher.config.platform import TARGET
-from launcher.node.constants import NO_USAGE_REPORT
+from launcher.node.protocol.constants import NO_USAGE_REPORT
 from launcher.version import __version__
 
-ACTIVATION = "/etc/profile.d/ray-env.sh"  # scripts/container.sh reads it too
+ACTIVATION = "/etc/profile.d/ray-env.sh"  # scripts/stage/container.sh reads it too
 _ACTIVATION_ON_BASE = f"{PREFIX}/etc/activate.bash"  # ACTIVATION must suit the base's own sh
 USER_ID = 1000
 _SYSROOT = f"{TARGET.machine}-conda-linux-gnu/sysroot"

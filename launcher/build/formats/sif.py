@@ -32,7 +32,7 @@ from launcher.build.formats.tarball import (
 )
 from launcher.build.piece_cache import Entry, PieceCache
 from launcher.build.tree.packages import PackageFiles
-from launcher.node.constants import KEEP_PYTHONPATH
+from launcher.node.protocol.constants import KEEP_PYTHONPATH
 from launcher.oci.activation import activation
 from launcher.oci.image import RunSettings
 from launcher.util.parallel import map_in_threads

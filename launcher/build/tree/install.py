@@ -24,7 +24,7 @@ from launcher.build.pip import overlaps
 from launcher.build.spec.environment import Spec
 from launcher.build.tree import bytecode
 from launcher.build.tree.packages import Ownership, PackageFiles
-from launcher.node.constants import PROJECTS_VARIABLE
+from launcher.node.protocol.constants import PROJECTS_VARIABLE
 from launcher.util.progress import log, step
 from launcher.util.units import counted
 

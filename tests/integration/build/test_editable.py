@@ -21,8 +21,8 @@ from launcher.build.pip import editable, sources
 from launcher.build.spec.reading import read_spec
 from launcher.config.plan import Plan, now
 from launcher.jobs.projects import project_variables
-from launcher.node import projects as on_node
-from launcher.node.errors import NodeError
+from launcher.node.protocol import projects as on_node
+from launcher.node.protocol.errors import NodeError
 from launcher.staging.projects import Projects
 
 HATCH = """

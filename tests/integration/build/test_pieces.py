@@ -209,7 +209,9 @@ def stage(artifact, folder, downloads, workers=5):
     if artifact.manifest.format == "pack":
         prefix.mkdir()
     places = [folder / "node.env", folder / "node", prefix, artifact.path, artifact.store or ""]
-    done = subprocess.run(["bash", paths.shipped("scripts") / "pieces.sh", *places, str(workers)])
+    done = subprocess.run(
+        ["bash", paths.shipped("scripts") / "stage/pieces.sh", *places, str(workers)]
+    )
     refusal = (folder / "node/bad-piece").read_text() if done.returncode else ""
     return prefix, refusal
 

@@ -62,8 +62,8 @@ def test_frozen_scripts_are_resumed_and_the_commands_code_is_kept(place, name):
     client, status = waiting(place, name, "")
     place.kill(
         status["nodes"][0],
-        "/runtime/job.sh",
-        "bash " + status["folder"] + "/runtime/node.sh",
+        "/runtime/job/job.sh",
+        "bash " + status["folder"] + "/runtime/node/node.sh",
         signal="STOP",
     )
     place.write(f"{name}.go", "")

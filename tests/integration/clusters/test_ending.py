@@ -130,7 +130,7 @@ def test_a_node_cut_off_from_the_network_is_named(slurm, name):
 
 def test_what_sigkill_leaves_the_next_job_clears(place, name):
     client, status = attached(place, name)
-    place.kill(status["nodes"][0], "/runtime/node.sh", "agent.pyz")
+    place.kill(status["nodes"][0], "/runtime/node/node.sh", "agent.pyz")
     assert client.finish().returncode == 125
     assert any(found["files"] for found in place.leftovers().values())
     place.up(name, "--", "true")

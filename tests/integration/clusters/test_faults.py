@@ -40,7 +40,7 @@ def inject(slurm, fault, client, undo):
         slurm.kill({"name": "n1" if fault == "head" else "n2"}, "")
     elif fault == "agent":  # or, before there is one, the script that would start it
         has_one = any("agent.pyz agent" in p for p in slurm.survey("n2")["processes"].values())
-        slurm.kill({"name": "n2"}, "agent.pyz agent" if has_one else "/runtime/node.sh")
+        slurm.kill({"name": "n2"}, "agent.pyz agent" if has_one else "/runtime/node/node.sh")
     elif fault == "ramdisk":
         fill("n2", "/dev/shm/filler")
     elif fault == "disk":

@@ -11,7 +11,7 @@ from stubbed import stub_claiming
 from launcher.build import builder
 from launcher.build.lock.locking import checked_lock
 from launcher.build.spec.finding import Search
-from launcher.node.kernel_caches import caches_in
+from launcher.node.host.kernel_caches import caches_in
 
 # Prints the variables that each node's Ray was given, and so passes on to its tasks.
 RAYLET_VARIABLES = (
@@ -228,7 +228,7 @@ def test_a_tarball_with_pytorch_has_its_usual_path_on_disk_too(slurm, name):
 def test_a_job_spares_another_whose_private_dev_shm_has_the_same_path(slurm):
     """Slurm's job_container/tmpfs gives each job a /dev/shm, and leaves them one process table."""
     # A copy, since the bed's hosts do not see a checkout that is in a temporary folder.
-    script = slurm.write("folders.sh", (TESTS.parent / "scripts/folders.sh").read_text())
+    script = slurm.write("folders.sh", (TESTS.parent / "scripts/stage/folders.sh").read_text())
     job = f"""mount -t tmpfs none /dev/shm; source {script} || exit
 claim_folder /dev/shm launcher-abcdef; LAUNCHER_NODE_DIR=$folder sleep 120 & agent=$!
 until grep -qa NODE_DIR /proc/$agent/environ; do sleep .05; done

@@ -82,7 +82,7 @@ def test_what_is_not_there_is_named(live):
 def test_the_heads_port_needs_the_key(live):
     caller = f"""
 import json, socket
-from launcher.node.wire import Link
+from launcher.node.protocol.wire import Link
 head = json.load(open({live.status(NAME)["folder"]!r} + "/attempts/1/head.json"))
 for request in (
     dict(do="exec", argv=["touch", "intruded"]),

@@ -77,7 +77,7 @@ def test_a_users_own_sif_and_what_sigkill_leaves_of_it(slurm, name, apptainer):
     words = ["--artifact", "own.sif", "--", "sh", "-c", "python /opt/app/pi.py; sleep 600"]
     client = slurm.start(*slurm.up_words(name, *words), env=apptainer)
     status = slurm.await_output(name, "pi is about 3.1")
-    slurm.kill(status["nodes"][0], "/runtime/node.sh", "agent.pyz")
+    slurm.kill(status["nodes"][0], "/runtime/node/node.sh", "agent.pyz")
     assert client.finish().returncode == 125
     assert slurm.leftovers()
     done = slurm.up(name, "--format", "pack", "--", "printenv", "CONDA_PREFIX", env=apptainer)

@@ -127,7 +127,9 @@ source "$0/folders.sh"; sleep 600 & marks=/dev/shm/__KMP_REGISTERED_LIB_
 touch "$marks"{$$,$!}_$UID; kill -KILL $!; wait
 clear_own_folders; rm "$marks$$_$UID"
 """
-    scripts = next(local.installed.glob("venv/lib/*/site-packages/launcher/**/folders.sh")).parent
+    scripts = next(
+        local.installed.glob("venv/lib/*/site-packages/launcher/**/stage/folders.sh")
+    ).parent
     local.run("bash", "-c", script, scripts)
     local.assert_clean()
 

@@ -12,7 +12,7 @@ from stored_runs import store_bookmarks
 from launcher.backends.kuberay.pod_status import FIX_FOLLOWS, _pull_reason
 from launcher.backends.kuberay.pull_access import address_for_pods
 from launcher.backends.kuberay.store import next_run_number
-from launcher.node.pod_tls import names_address
+from launcher.node.protocol.certificates import names_address
 
 ROUTE = "default-route-openshift-image-registry.apps.lab.example"
 

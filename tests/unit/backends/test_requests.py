@@ -14,7 +14,7 @@ from launcher.backends.slurm.in_allocation import parse_allocation
 from launcher.config.plan import NodeShape
 from launcher.lifecycle.request import resolve_request
 from launcher.lifecycle.submit import plan_cluster, render
-from launcher.node.constants import HEAD_OVERHEAD, RAY_NEEDS, SMALLEST_STORE, split_memory
+from launcher.node.protocol.constants import HEAD_OVERHEAD, RAY_NEEDS, SMALLEST_STORE, split_memory
 from launcher.state.folder_store import FolderStore
 from launcher.util import paths
 

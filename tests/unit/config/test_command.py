@@ -4,7 +4,7 @@ import pytest
 
 from launcher import ConfigError
 from launcher.config.command import require_script
-from launcher.node.variables import hide_launchers_venv
+from launcher.node.host.variables import hide_launchers_venv
 
 
 @pytest.fixture(autouse=True)

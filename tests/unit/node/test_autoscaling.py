@@ -10,13 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.config.plan import Resources
-from launcher.node import host_calls
-from launcher.node.attempt import Attempt
-from launcher.node.autoscaler import Autoscaler, Outlook
-from launcher.node.errors import NodeError
-from launcher.node.groups import worker_groups
-from launcher.node.members import Member, Members
-from launcher.node.packing import Bin, is_of_placement_group, judge
+from launcher.node.protocol.attempt import Attempt
+from launcher.node.protocol.errors import NodeError
+from launcher.node.protocol.groups import worker_groups
+from launcher.node.scaling import host_calls
+from launcher.node.scaling.autoscaler import Autoscaler, Outlook
+from launcher.node.scaling.members import Member, Members
+from launcher.node.scaling.packing import Bin, is_of_placement_group, judge
 
 HEAD = {"CPU": 1}
 KINDS = {"cpu": {"CPU": 4}, "gpu": {"CPU": 8, "GPU": 2}}

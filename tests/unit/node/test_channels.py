@@ -6,8 +6,8 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 from helpers import eventually
 
-from launcher.node.channels import Channels
-from launcher.node.wire import Link
+from launcher.node.protocol.channels import Channels
+from launcher.node.protocol.wire import Link
 from launcher.util.listener import Listener
 
 

@@ -4,8 +4,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from launcher.node import kernel_caches
-from launcher.node.kernel_caches import CacheLease
+from launcher.node.host import kernel_caches
+from launcher.node.host.kernel_caches import CacheLease
 
 
 def test_nodes_that_start_at_once_never_share_a_cache(tmp_path):

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from launcher.backends.kuberay.placement import Placement
 from launcher.config import plan
-from launcher.node import pod_layout, schema
-from launcher.node.attempt import Attempt, Outcome
-from launcher.node.log_copy import LogCopy
-from launcher.node.wire import Link
+from launcher.node.protocol import pod_layout, schema
+from launcher.node.protocol.attempt import Attempt, Outcome
+from launcher.node.protocol.wire import Link
+from launcher.node.ray.log_copy import LogCopy
 from launcher.staging.node_bundle import shell_settings
 from launcher.util import paths
 
@@ -38,7 +38,9 @@ def test_text_stays_text_in_the_nodes_settings(word, words):
 
 def test_a_folder_candidate_is_expanded_and_never_run(tmp_path):
     (tmp_path / "a1").mkdir()
-    script = 'source folders.sh; HERE=$1 N=1; shift; for c; do usable_base "$c" || echo no; done'
+    script = (
+        'source stage/folders.sh; HERE=$1 N=1; shift; for c; do usable_base "$c" || echo no; done'
+    )
     candidates = ["$HERE/a${N}/", "$HERE/$UNSET", f"$(touch {tmp_path}/ran)", "relative"]
     shown = bash(script, tmp_path, *candidates).decode().split()
     assert shown == [f"{tmp_path}/a1", "no", "no", "no"]
@@ -48,7 +50,7 @@ def test_a_folder_candidate_is_expanded_and_never_run(tmp_path):
 def test_only_marked_and_unlocked_folders_are_cleared(tmp_path):
     (tmp_path / "launcher-theirs").mkdir(mode=0o755)
     script = """
-source folders.sh
+source stage/folders.sh
 (claim_folder "$1"; mkdir "$folder/env"; touch "$folder/env/x"; chmod 500 "$folder/env")
 claim_folder "$1"; clear_abandoned "$1" >/dev/null; echo "${folder##*/}"
 """
@@ -63,13 +65,13 @@ def test_a_folder_whose_job_was_killed_before_it_could_mark_it_is_cleared(tmp_pa
     for name in ("killed", "theirs"):
         os.utime(tmp_path / f"launcher-{name}", (0, 0))
     os.utime(tmp_path / "launcher-making", (2**32, 2**32))
-    bash('source folders.sh; clear_abandoned "$1"', tmp_path)
+    bash('source stage/folders.sh; clear_abandoned "$1"', tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {"launcher-making", "launcher-theirs"}
 
 
 def test_a_job_whose_new_folder_was_cleared_makes_another(tmp_path):
     script = """
-source folders.sh
+source stage/folders.sh
 flock() { unset -f flock; rmdir "$folder"; }
 claim_folder "$1" && echo "${claimed_folders[*]}"
 """
@@ -79,7 +81,7 @@ claim_folder "$1" && echo "${claimed_folders[*]}"
 
 def test_the_first_outcome_stands_whichever_language_wrote_it(tmp_path):
     attempt = Attempt(tmp_path)
-    claim = 'source outcome.sh; claim_outcome "$1" failed staging 2 "$2"'
+    claim = 'source lib/outcome.sh; claim_outcome "$1" failed staging 2 "$2"'
     bash(claim, tmp_path, "100%s\nfull")
     attempt.set_outcome_if_unset(Outcome("stopped", 0))
     bash(claim, tmp_path, "later")
@@ -143,7 +145,7 @@ def test_logs_are_copied_as_they_grow_and_rotate(tmp_path):
 
 
 def test_the_agent_needs_only_the_standard_library_of_python_3_8():
-    for path in (paths.PACKAGE / "node").glob("*.py"):
+    for path in (paths.PACKAGE / "node").rglob("*.py"):
         allowed = sys.stdlib_module_names | ({"ray"} if path.stem == "ray_queries" else set())
         for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 8))):
             if isinstance(node, ast.Import):
@@ -154,7 +156,7 @@ def test_the_agent_needs_only_the_standard_library_of_python_3_8():
 
 @pytest.mark.parametrize("role", ["head", "worker"])
 def test_an_agent_loads_no_http_library_which_would_take_it_over_30_mb(role):
-    program = f"import sys, launcher.node.{role}; print(*sys.modules)"
+    program = f"import sys, launcher.node.agent.{role}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"http.client", "ssl", "asyncio"} & set(loaded)
 
@@ -167,7 +169,7 @@ def test_help_loads_no_heavy_library():
 
 def test_a_jobs_processes_are_ended_even_if_finding_them_outlasts_the_deadline(tmp_path):
     script = """
-source folders.sh
+source stage/folders.sh
 LAUNCHER_NODE_DIR=$1 sleep 20 >/dev/null & stray=$!
 until grep -qa NODE_DIR /proc/$stray/environ; do sleep .05; done
 mapfile() { builtin mapfile "$@"; SECONDS=$((SECONDS + 60)); }

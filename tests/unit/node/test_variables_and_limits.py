@@ -5,8 +5,9 @@ import urllib.request
 import pytest
 from helpers import TESTS
 
-from launcher.node import gpus, log_copy, ray_queries, variables
-from launcher.node.memory import limiting_cgroup
+from launcher.node.host import gpus, variables
+from launcher.node.host.memory import limiting_cgroup
+from launcher.node.ray import log_copy, ray_queries
 
 CUDA, HIP, ROCR = (f"{name}_VISIBLE_DEVICES" for name in ("CUDA", "HIP", "ROCR"))
 

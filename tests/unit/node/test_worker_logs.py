@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from stored_runs import store_run
 
 import launcher
-from launcher.node import log_copy, pod_common
-from launcher.node.constants import MIB
-from launcher.node.worker_logs import WorkerLogs
+from launcher.node.pod import common as pod_common
+from launcher.node.protocol.constants import MIB
+from launcher.node.protocol.worker_logs import WorkerLogs
+from launcher.node.ray import log_copy
 
 
 def append(folder, name, data):

@@ -7,7 +7,7 @@ import pytest
 from helpers import serving
 
 from launcher.lifecycle.request import resolve_request
-from launcher.node import s3
+from launcher.node.protocol import s3
 from launcher.staging.s3 import S3Storage
 
 MINIO = {"MINIO_ACCESS_KEY": "m", "MINIO_SECRET_ACCESS_KEY": "ms ", "MINIO_URL": "minio:9000/"}

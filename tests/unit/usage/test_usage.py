@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from launcher.cli.inside import parse_ports
 from launcher.config.plan import Resources
-from launcher.node import gpu_meter, gpus, meters
-from launcher.node.usage import MOST_INTERVALS, History
+from launcher.node.host import gpus
+from launcher.node.usage import gpu_meter, meters
+from launcher.node.usage.recorder import MOST_INTERVALS, History
 from launcher.state.model import Ending, Status
 from launcher.usage.advice import advise
 from launcher.usage.nodes import parse_node_usage

@@ -5,7 +5,7 @@ from __future__ import annotations
 from launcher.diagnostics import node_checks
 from launcher.diagnostics.checklist import Finding
 from launcher.diagnostics.node_checks import Judge, Report, Wanted
-from launcher.node.constants import WORKER_OVERHEAD, split_memory
+from launcher.node.protocol.constants import WORKER_OVERHEAD, split_memory
 from launcher.util.units import show_size
 
 NETWORK_FIX = "a NetworkPolicy that lets a cluster's pods reach each other on every port"

@@ -1,7 +1,7 @@
 """The driver that `doctor --deep` runs on Kubernetes. It prints a report for each pod, head first.
 
 It is sent as text and runs in the user's image, so it may use only Ray and Python 3.8. Its
-arguments are the text of scripts/probe-notes.sh, and the packages that reveal CUDA's version.
+arguments are the text of probe-notes.sh, and the packages that reveal CUDA's version.
 """
 
 from __future__ import annotations

@@ -64,7 +64,7 @@ class Trial:
     def _draft(self, image: str) -> Draft:
         context = self._context
         program = Path(__file__).with_name("pod_probe.py").read_text()
-        notes = (paths.shipped("scripts") / "probe-notes.sh").read_text()
+        notes = (paths.shipped("scripts") / "doctor/probe-notes.sh").read_text()
         nodes_given = "nodes" in context.request.explicit_options
         return context.draft_with(
             name=f"doctor-{secrets.token_hex(2)}",

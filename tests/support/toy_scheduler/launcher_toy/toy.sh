@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Overrides some of the functions in launcher's scripts/hooks.sh, which describes them all.
+# Overrides some of the functions in launcher's scripts/schedulers/hooks.sh, which describes them all.
 
 cancel_job() { toyq cancel "$1"; }
 

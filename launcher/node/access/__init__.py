@@ -1,0 +1,1 @@
+"""The ways into a node: commands, terminals, ports and servers."""

@@ -1,0 +1,100 @@
+"""What a client can do on any one node: run a command, open a terminal, or reach a port.
+
+The client connects to the head. If it wants a worker, that one calls the head back, and the head
+joins the two connections. So only the head listens, and only for those who hold the key.
+"""
+
+from __future__ import annotations
+
+import os
+import queue
+import socket
+from typing import Any, Callable
+
+from ..host.children import Children
+from ..host.context import NodeContext
+from ..protocol.constants import LOOPBACK
+from ..protocol.errors import NodeError
+from ..protocol.wire import Link
+from ..ray.ray_node import RayNode
+from ..scaling.members import Member
+from .commands import serve_exec
+
+_CALL_BACK_SECONDS = 30
+
+
+class NodeAccess:
+    """Serves a client on this node. Terminals and channels are imported late, to save memory."""
+
+    def __init__(
+        self,
+        context: NodeContext,
+        children: Children,
+        ray: RayNode,
+        environment: Callable[[], dict[str, str]],
+        note_work: Callable[[], None],
+    ) -> None:
+        """`note_work` is called again and again while the cluster must not count as idle."""
+        self._context = context
+        self._children = children
+        self._ray = ray
+        self._environment = environment
+        self._note_work = note_work
+
+    def serve(self, link: Link, request: Any) -> None:
+        action = request["do"]
+        if action == "exec":
+            serve_exec(link, request["argv"], self._environment(), self._children, self._note_work)
+        elif action == "terminal":
+            from .terminal import serve_terminal
+
+            env = self._environment()
+            if request["is_shell"]:
+                env.update(self._shell_variables(env))
+            serve_terminal(link, request, env, self._children, self._note_work)
+        elif action == "ports":
+            from ..protocol.channels import Channels
+
+            Channels(link, self._connect).serve()
+
+    def _shell_variables(self, env: dict[str, str]) -> dict[str, str]:
+        folder = env.get("LAUNCHER_DATA_DIR", str(self._context.temp_dir))
+        return {
+            # bash reads a backslash or a dollar in PS1 itself, but not in a variable that it names.
+            "PS1": r"($LAUNCHER_CLUSTER) $LAUNCHER_NODE_NAME:\W\$ ",
+            "HISTFILE": os.path.join(folder, "bash_history"),
+        }
+
+    def _connect(self, port: int) -> socket.socket:
+        """A server may listen on either loopback address, or only on the node's own."""
+        errors = []
+        for address in dict.fromkeys([LOOPBACK, "::1", self._ray.address]):
+            try:
+                return socket.create_connection((address, port), timeout=10)
+            except OSError as error:
+                errors.append(error)
+        raise errors[0]
+
+
+class CallBacks:
+    """The head's side: it asks a worker for a new connection, and waits for that."""
+
+    def __init__(self) -> None:
+        self._awaited: dict[str, queue.SimpleQueue[socket.socket]] = {}
+
+    def connect(self, member: Member) -> socket.socket:
+        ticket = os.urandom(16).hex()
+        self._awaited[ticket] = queue.SimpleQueue()
+        try:
+            member.send_message(call_back=ticket)
+            return self._awaited[ticket].get(timeout=_CALL_BACK_SECONDS)
+        except queue.Empty:
+            raise NodeError(f"it did not answer the head in {_CALL_BACK_SECONDS} s") from None
+        finally:
+            del self._awaited[ticket]
+
+    def accept(self, link: Link, ticket: str) -> None:
+        """Takes over the connection of a worker that has called back."""
+        awaited = self._awaited.get(ticket)
+        if awaited:
+            awaited.put(socket.socket(fileno=link.socket.detach()))

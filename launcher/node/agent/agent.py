@@ -1,0 +1,194 @@
+"""The base class of the head's and the workers' agents: waiting, health checks and shutdown."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+import traceback
+from contextlib import suppress
+from typing import Callable
+
+from ..access.access import NodeAccess
+from ..host import variables
+from ..host.children import TICK, Children, is_alive
+from ..host.context import NodeContext
+from ..host.liveness import AwakeClock, start_heartbeat
+from ..host.memory import start_memory_guard
+from ..host.storage import StorageCheck
+from ..protocol.attempt import FAILURE_CODE, Outcome, OutcomeKind
+from ..protocol.errors import NodeError, NodeLostError
+from ..protocol.log import log
+from ..protocol.schema import NodeFacts
+from ..ray.ray_node import RayNode
+from ..usage.recorder import UsageRecorder
+
+
+class AttemptEnded(Exception):
+    """The attempt has ended. `outcome` is None if this node has none to record."""
+
+    def __init__(self, outcome: Outcome | None = None) -> None:
+        self.outcome = outcome
+
+
+class Agent:
+    """Runs Ray on one node until the attempt ends, and leaves no process behind."""
+
+    def __init__(self, context: NodeContext) -> None:
+        self.context = context
+        self.attempt = context.attempt
+        self.children = Children()
+        self.ray = RayNode(context, self.children)
+        self.storage_check = StorageCheck(context)
+        self.usage = UsageRecorder(context, self.children, self.ray)
+        self.access = NodeAccess(
+            context, self.children, self.ray, self.command_environment, self.note_work
+        )
+        self.env: dict[str, str] = {}
+        self.phase = "starting"
+        self.signalled = False
+        self.clock = AwakeClock()
+        self.start_deadline: float = context.plan["start_timeout"]  # on that clock
+        self.late_rank: int | None = None  # another node that this one gave up waiting for
+        self._daemons_last_ran = 0.0
+        self._next_poll = 0.0
+
+    def run(self) -> None:
+        """Starts Ray and does this node's work. Returns or raises when the node is to end."""
+        raise NotImplementedError
+
+    def command_environment(self) -> dict[str, str]:
+        """Returns the variables of a command, which are the tasks' and a few more."""
+        env = {
+            # Ray sets this for each task, but libraries in a command would count the host's cores.
+            "OMP_NUM_THREADS": str(self.context.resources["cpus"]),
+            **self.env,
+            "LAUNCHER_ATTEMPT": self.context.head_attempt.folder.name,
+        }
+        self.add_command_variables(env)
+        variables.record_additions(env, self.context.secrets["environment"])
+        return env
+
+    def add_command_variables(self, env: dict[str, str]) -> None:
+        """Adds what only the head, or only a worker, can tell a command."""
+        raise NotImplementedError
+
+    def note_work(self) -> None:
+        """Restarts the cluster's idle timeout. Any thread may call it, many times a second."""
+        raise NotImplementedError
+
+    def before_ray_stops(self) -> None:
+        """Does the part of the shutdown that needs Ray to be running."""
+
+    def after_children_end(self) -> None:
+        """Does the part of the shutdown that needs every child process to have ended."""
+
+    def check_health(self) -> None:
+        """Raises if anything that the cluster depends on has ended."""
+        if self.signalled:
+            raise AttemptEnded(self.outcome("signalled", "the node was told to end"))
+        if not is_alive(self.context.script_pid):
+            raise NodeLostError("the node was lost: its script was killed")
+        self.ray.check()
+        self._check_for_frozen_daemon()
+        self.storage_check.check()
+
+    def report(self, outcome: Outcome) -> None:
+        """Makes the outcome known to the other nodes and to clients."""
+        self.attempt.set_outcome_if_unset(outcome)
+
+    def main(self) -> None:
+        """Runs the node to its end, reports the outcome, and ends every child process."""
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+            signal.signal(number, self._on_signal)
+        start_heartbeat(self.context.socket_dir / "heartbeat")
+        outcome = self._run_to_end()
+        try:
+            if outcome:
+                log(f"{outcome.kind}: {outcome.message or outcome.code}")
+                with suppress(OSError):
+                    self.report(outcome)
+            self.usage.stop()
+            self.before_ray_stops()
+        finally:
+            self.children.end_all(grace=1.5)
+            self.after_children_end()
+            self.context.release()
+            self.usage.save()
+            self.ray.log_copy.copy_new()
+
+    def _run_to_end(self) -> Outcome | None:
+        try:
+            self.context.prepare()
+            workdir = self.context.plan["workdir"]
+            try:
+                os.chdir(workdir)
+            except OSError as error:
+                raise NodeError(
+                    f"cannot enter the working folder {workdir}: {error.strerror}\n"
+                    "try: --workdir with a folder that the nodes share"
+                ) from None
+            self.context.raise_limits()
+            self.env = self.context.environment()
+            start_memory_guard(self.context, self.env)
+            self.storage_check.start(self.env)
+            self.run()
+        except AttemptEnded as ended:
+            return ended.outcome
+        except NodeLostError as error:
+            return self.outcome("lost", str(error))
+        except (NodeError, OSError) as error:
+            return self.outcome("failed", str(error), self.late_rank)
+        except Exception:
+            return self.outcome("failed", f"a bug in launcher's agent\n{traceback.format_exc()}")
+        return None
+
+    def outcome(self, kind: OutcomeKind, message: str, rank: int | None = None) -> Outcome:
+        """Returns an outcome with the failure code. It blames this node unless `rank` is given."""
+        rank = self.context.rank if rank is None else rank
+        return Outcome(kind, FAILURE_CODE, self.phase, rank, message)
+
+    def wait_for(self, condition: Callable[[], object], late: Callable[[], str] | str = "") -> None:
+        """Polls until `condition` is true, checking the cluster's health meanwhile.
+
+        If `late` is given, the start timeout applies, and `late` is the message when it passes.
+        """
+        while True:
+            self.children.reap()
+            self.check_health()
+            if condition():
+                return
+            if late and self.clock.read() > self.start_deadline:
+                raise NodeError(
+                    f"after {self.context.plan['start_timeout']} s, "
+                    f"{late if isinstance(late, str) else late()}\n"
+                    "try: a longer `start_timeout` in the site profile"
+                )
+            time.sleep(TICK)
+
+    def poll_outcome(self) -> None:
+        """Raises AttemptEnded if an outcome is on file. Polls slowly, to spare shared storage."""
+        if time.monotonic() >= self._next_poll:
+            self._next_poll = time.monotonic() + (2 if self.phase == "running" else 0.5)
+            with suppress(OSError):  # a transient storage error is no reason to end
+                if self.attempt.outcome() or (
+                    self.context.worker_job and self.context.head_attempt.outcome()
+                ):
+                    raise AttemptEnded
+
+    def facts(self) -> NodeFacts:
+        notices = self.context.folder / "notices"
+        return self.ray.facts(notices.read_text().splitlines() if notices.exists() else [])
+
+    def _check_for_frozen_daemon(self) -> None:
+        now = self.clock.read()
+        if now < self._daemons_last_ran + 1:
+            return
+        frozen = self.ray.stopped_daemon()
+        if not frozen:
+            self._daemons_last_ran = now
+        elif now > self._daemons_last_ran + self.context.plan["lost_timeout"]:
+            raise NodeLostError(f"the node was lost: Ray's {frozen} is frozen")
+
+    def _on_signal(self, *_: object) -> None:
+        self.signalled = True

@@ -1,0 +1,348 @@
+"""The head's agent: it waits for the workers, runs the command, and decides when to end."""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+import threading
+import time
+from contextlib import closing, suppress
+from typing import Any
+
+from ..access.access import CallBacks
+from ..access.commands import launch_error
+from ..access.services import ClientServer, Jupyter
+from ..host import network, variables
+from ..host.children import Child
+from ..host.context import NodeContext, ray_version
+from ..host.output_pipe import OutputPipe
+from ..protocol.attempt import AGAIN_CODE, Outcome, publish
+from ..protocol.constants import LOOPBACK, RELEASED
+from ..protocol.errors import NodeError
+from ..protocol.groups import worker_groups
+from ..protocol.log import log
+from ..protocol.schema import ListedNode, MemberList, Ready
+from ..protocol.wire import Link, dial, pipe, serve_forever
+from ..ray.ray_demand import DemandReader
+from ..ray.ray_node import agent_command
+from ..scaling.autoscaler import Autoscaler, NodeSupply
+from ..scaling.members import Member, Members
+from ..scaling.worker_jobs import WorkerJobs
+from .agent import Agent, AttemptEnded
+from .limits import IdleTimeout, Lease, Walltime
+
+
+class Head(Agent):
+    """Runs the GCS and the dashboard, and serves the one port that workers and clients use."""
+
+    def __init__(self, context: NodeContext) -> None:
+        super().__init__(context)
+        self._groups = worker_groups(context.plan["resources"])
+        self._worker_ranks = range(1, self._groups[-1].ranks.stop)
+        self._members = Members(context.name)
+        self._own_entry: ListedNode  # set once the cluster is ready
+        self._published_list: MemberList | None = None
+        self._command: Child | None = None
+        self._outputs: list[OutputPipe] = []
+        self._stop_requested = False
+        self._walltime = Walltime(context)
+        self._idle_timeout = IdleTimeout(context, self.children)
+        self._client_server = ClientServer(context, self.children)
+        self._jupyter = Jupyter(context, self.children)
+        self._call_backs = CallBacks()
+        self._lease: Lease | None = None
+        self._worker_jobs = WorkerJobs(context, self._walltime.end)
+        self._has_started = threading.Event()  # or has given up
+        self._is_stopping = threading.Event()
+        self._next_look_at_groups = 0.0
+
+    def run(self) -> None:
+        self.ray.preload(self.env)
+        self._lease = self.start_lease()
+        self.follow_groups()
+        self.ray.start(self._open_port(), head=None)
+        self.wait_for(lambda: self.ray.gcs, "Ray has not started")
+        self._members.broadcast(gcs=self.ray.gcs)
+        self.wait_for(self.ray.is_up, "Ray has not started")
+        self.wait_for(lambda: not self.unready_ranks(), self.describe_late_workers)
+        self.wait_for(lambda: self.storage_check.passed, "the storage has not answered")
+
+        self.env["RAY_ADDRESS"] = self.ray.gcs
+        self.usage.start(self.env)
+        self._publish_ready()
+        if any(group.most for group in self._groups):
+            self._start_autoscaler()
+        if self.context.plan["command"]:
+            raise AttemptEnded(self._outcome_of(self._run_command()))
+        self._idle_timeout.touch()
+        dashboard = self.ray.dashboard
+        self.wait_for(lambda: self._idle_timeout.is_over(self.env, dashboard))
+        raise AttemptEnded(Outcome("idle", 0))
+
+    def check_health(self) -> None:
+        if self._stop_requested:
+            raise AttemptEnded(Outcome("stopped", 0))
+        super().check_health()
+        for member in self._members.all():
+            if member.gone and member.is_required:
+                self.check_groups()  # its own job may know more
+                message = f"the node was lost: {member.gone}"
+                raise AttemptEnded(self.outcome("lost", message, member.rank))
+        if self.phase == "starting" and time.monotonic() >= self._next_look_at_groups:
+            self._next_look_at_groups = time.monotonic() + 1
+            self.check_groups()
+        if self._walltime.is_over():
+            raise AttemptEnded(self.outcome("walltime", ""))
+        if self._lease and self._lease.has_run_out:
+            raise AttemptEnded(Outcome("abandoned", 0))
+        if self._command:
+            self._walltime.warn_when_due(self._command)
+        if self.phase == "running":
+            self._publish_members()
+        self.poll_outcome()
+
+    def follow_groups(self) -> None:
+        self._worker_jobs.follow_groups(self._has_started)
+
+    def check_groups(self) -> None:
+        """Raises if the job of a group has ended. Its wait in the queue is no part of the start."""
+        if self._worker_jobs.are_groups_queued:
+            # Its nodes have this long to stage, and as long again to start.
+            self.start_deadline = self.clock.read() + 2 * self.context.plan["start_timeout"]
+        with suppress(OSError):
+            outcome = self._worker_jobs.group_failure()
+            if outcome:
+                raise AttemptEnded(outcome)
+
+    def node_supply(self) -> NodeSupply:
+        return self._worker_jobs
+
+    def _start_autoscaler(self) -> None:
+        autoscaler = Autoscaler(
+            self._groups,
+            self._members,
+            self.node_supply(),
+            staged_bytes=self.context.staged_bytes,
+            scale_down_after=self.context.plan["scale_down_after"],
+        )
+        reader = DemandReader(self.context, self.children, self.env)
+        autoscaler.start(reader.latest, self._is_stopping)
+
+    def before_ray_stops(self) -> None:
+        self._has_started.set()
+        self._is_stopping.set()
+        was_running = self.phase == "running"
+        self.phase = "stopping"
+        if self._command:
+            self.children.end_group(self._command, grace=4)
+        if was_running and self.context.plan["timeline"]:
+            self._save_timeline()
+        # Workers go first: one that outlives its head spends a minute looking for it.
+        self._members.broadcast(stop=True)
+        members = self._members.all()
+        self.children.wait(lambda: self.signalled or all(m.gone for m in members), 10)
+
+    def after_children_end(self) -> None:
+        self._flush_outputs()
+
+    def _flush_outputs(self) -> None:
+        for output in self._outputs:
+            output.flush()
+
+    def start_lease(self) -> Lease:
+        """Starts watching the lease file. The owner only touches it, which works on a full disk."""
+        seconds = self.context.plan["lease"]
+        attempt = self.attempt
+
+        def read_renewal() -> str:
+            with attempt.lease.open() as file:  # opening it makes NFS refresh its attributes
+                released = file.read().strip() == RELEASED
+                return RELEASED if released else str(os.fstat(file.fileno()).st_mtime_ns)
+
+        age = attempt.started.stat().st_mtime - attempt.lease.stat().st_mtime if seconds else 0
+        return Lease(seconds, read_renewal, max(0, age))
+
+    def _open_port(self) -> str:
+        """Starts serving the head's port. Returns an address that all the workers can reach."""
+        context = self.context
+        given = LOOPBACK if context.one_host else context.address
+        addresses = [given] if given else network.candidates(context.plan["interface"])
+        # Where the address is given, as in a pod, port forwarding arrives on the loopback address.
+        listening = addresses[0] if len(addresses) == 1 and not context.address else ""
+        server = socket.create_server((listening, context.ports.agent), backlog=1024)
+        threading.Thread(
+            target=serve_forever, args=(server, self._serve_connection), daemon=True
+        ).start()
+        publish(self.attempt.head, {"addresses": addresses, "port": server.getsockname()[1]})
+        if len(addresses) == 1:
+            return addresses[0]
+        self.wait_for(
+            lambda: all(map(self._members.get, self._worker_ranks)), self.describe_late_workers
+        )
+        # Each worker took the first address that worked, so none has failed on the last of those.
+        reached = [member.via for member in self._members.all()]
+        return max(reached, key=addresses.index, default=addresses[0])
+
+    def unready_ranks(self) -> list[int]:
+        """Returns the ranks of the original workers whose Ray is not up yet."""
+        found = ((rank, self._members.get(rank)) for rank in self._worker_ranks)
+        return [rank for rank, member in found if not member or not member.facts]
+
+    def describe_late_workers(self) -> str:
+        absent = [rank for rank in self._worker_ranks if not self._members.get(rank)]
+        late = absent or self.unready_ranks()
+        self.late_rank = next(iter(late), None)
+        return "these have not joined: " + ", ".join(map(self._worker_jobs.node_name, late))
+
+    def _publish_ready(self) -> None:
+        self._own_entry = {**self.facts(), "id": "0"}
+        self._published_list = self._members.listing(self._own_entry)
+        ready: Ready = {
+            "address": self.ray.gcs,
+            "dashboard": self.ray.dashboard,
+            **self._published_list,
+            "ray": ray_version(),
+            "python": self.context.python,
+            "deadline": self._walltime.end,
+        }
+        self.phase = "running"
+        self._has_started.set()
+        publish(self.attempt.ready, ready)
+        log("the cluster is ready")
+
+    def _publish_members(self) -> None:
+        if self._members.changed.is_set():
+            self._members.changed.clear()
+            listing = self._members.listing(self._own_entry)
+            try:
+                if listing != self._published_list:
+                    publish(self.attempt.members, listing)
+                    self._published_list = listing
+            except OSError:
+                self._members.changed.set()
+
+    def add_command_variables(self, env: dict[str, str]) -> None:
+        env.update(self._walltime.variables())
+        env["RAY_DASHBOARD_ADDRESS"] = self.ray.dashboard
+        nodes = self._members.listing(self._own_entry)["nodes"]
+        hosts = [host for node in nodes for host in (node["name"], node["address"])]
+        env.update(variables.proxy_exceptions(env, hosts))
+
+    def note_work(self) -> None:
+        self._idle_timeout.touch()
+
+    def _run_command(self) -> int:
+        env = self.command_environment()
+        argv = self.context.plan["command"]
+        self._outputs = [OutputPipe(self.attempt.stdout), OutputPipe(self.attempt.stderr)]
+        with self._outputs[0].writer as out, self._outputs[1].writer as err:
+            try:
+                command = self.children.spawn(
+                    argv, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err
+                )
+            except OSError as error:
+                code, message = launch_error(argv, error)
+                err.write(message)
+                return code
+        self._command = command
+        self.wait_for(lambda: command.code is not None)
+        self._flush_outputs()
+        assert command.code is not None
+        return command.code
+
+    def _outcome_of(self, code: int) -> Outcome:
+        """Returns the outcome for the command's exit code."""
+        if code == AGAIN_CODE and self._walltime.warned and self.context.may_restart:
+            return self.outcome("walltime", "")
+        if code:  # the cause may be a lost node, which the command can notice before the head does
+            self._members.ping_all()
+            self.wait_for(self._members.all_answered)
+        return Outcome("exited", code, self.phase, 0)
+
+    def _save_timeline(self) -> None:
+        try:
+            self.ray.check()
+        except NodeError:
+            return  # Ray has ended, so there is no timeline to read
+        path = self.attempt.output / "timeline.json"
+        saver = self.children.spawn(agent_command("timeline", str(path)), env=self.env)
+        self.children.wait(lambda: saver.code is not None or self.signalled, 45)
+
+    def _serve_connection(self, connection: socket.socket) -> None:
+        with suppress(OSError), closing(Link(connection)) as link:
+            link.authenticate(self.context.secrets["key"], b"head", b"caller")
+            self.serve(link, link.receive_message())
+
+    def serve(self, link: Link, request: dict[str, Any]) -> None:
+        """Serves one request of a worker or a client that has authenticated."""
+        action = request["do"]
+        if action == "join":
+            self._serve_member(Member(link, request))
+        elif action == "stop":
+            self._stop_requested = True
+        elif self.phase != "running":
+            return
+        elif action == "exec":
+            self.access.serve(link, request)
+        elif action == "call-back":
+            self._call_backs.accept(link, request["ticket"])
+        elif action in ("node", "dashboard", "client", "jupyter"):
+            try:
+                self._open_way(link, request)
+            except NodeError as failure:
+                link.send_message(failure=str(failure))
+        elif action == "drain":
+            self._members.drain(request["ids"], request["seconds"])
+            link.send_message(draining=True)
+
+    def handle_message(self, member: Member, message: dict[str, Any]) -> None:
+        if "working" in message:
+            self.note_work()
+        member.update(message)
+
+    def _open_way(self, link: Link, request: dict[str, Any]) -> None:
+        """Leads a client to a node or to a server. Raises NodeError if it cannot."""
+        action = request["do"]
+        if action == "node" and request["name"] == self.context.name:
+            link.send_message(relaying=True)
+            self.access.serve(link, link.receive_message())
+        elif action == "node":
+            _relay(link, self._call_backs.connect(self._members.named(request["name"])))
+        elif action == "jupyter" and not self._jupyter.is_installed:
+            link.send_message(installed=False)
+        elif action == "jupyter":
+            self.note_work()
+            port = self._jupyter.port(self.command_environment())
+            link.send_message(installed=True, port=port, token=self._jupyter.token)
+        elif action == "client":
+            self.note_work()
+            _relay(link, dial(LOOPBACK, self._client_server.port(self.command_environment())))
+        else:
+            _relay(link, dial(LOOPBACK, int(self.ray.dashboard.rpartition(":")[2])))
+
+    def _serve_member(self, member: Member) -> None:
+        """Receives a worker's messages until its connection ends."""
+        try:
+            self._members.admit(member)
+            member.link.answer_heartbeats(self.context.plan["lost_timeout"])
+            while True:
+                self.handle_message(member, member.link.receive_message())
+                self._members.changed.set()
+        except OSError as error:
+            member.gone = f"the head no longer hears from it ({error})"
+            self._members.changed.set()
+            if not member.is_required and self.phase == "running":
+                log(f"{member.name} {member.leaving_reason or 'was lost'}")
+
+
+def _relay(link: Link, service: socket.socket) -> None:
+    """Confirms the request, and then relays raw bytes between the client and `service`."""
+    with service:
+        service.settimeout(None)
+        service.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        link.send_message(relaying=True)
+        threading.Thread(target=pipe, args=(link.socket, service), daemon=True).start()
+        pipe(service, link.socket)
+        with suppress(OSError):
+            service.shutdown(socket.SHUT_RDWR)  # closing alone would not wake the other thread

@@ -1,0 +1,149 @@
+"""The three clocks that can end a cluster: its walltime, its owner's lease and its idle timeout."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from typing import Callable
+
+from ..access.services import jupyter_settings_file
+from ..host.children import Child, Children, processes_handling
+from ..host.context import NodeContext
+from ..protocol.attempt import load
+from ..protocol.constants import RELEASED
+from ..protocol.log import log
+from ..ray.ray_node import agent_command
+
+_RETRY_SECONDS = 20
+
+
+class Walltime:
+    """Knows when the cluster's time ends, and warns the command beforehand."""
+
+    def __init__(self, context: NodeContext) -> None:
+        self._context = context
+        self.warned = False
+        self.end: float | None = None
+        self._own_end = float("inf")  # when the head ends the cluster itself
+        self._next_scan = 0.0
+        self._signalled: set[int] = set()
+        limit = context.resources["time"]
+        if not limit:
+            return
+        began = load(context.attempt.started) or time.time()
+        self.end = began + limit
+        if not context.plan["queued"]:
+            self._own_end = self.end
+            return
+        scheduled_end = os.environ.get(context.plan["end_time_variable"])
+        if scheduled_end:
+            self.end = min(self.end, float(scheduled_end))
+        if context.may_restart:  # end ahead of the scheduler, which would say less about why
+            self.end -= min(10, limit / 10)
+            self._own_end = self.end
+
+    def is_over(self) -> bool:
+        return time.time() > self._own_end
+
+    def variables(self) -> dict[str, str]:
+        """Returns the environment variables that tell the command of its deadline."""
+        if not self.end:
+            return {}
+        file = str(self._context.attempt.warning)
+        return {"LAUNCHER_DEADLINE": str(int(self.end)), "LAUNCHER_WARNING_FILE": file}
+
+    def warn_when_due(self, command: Child) -> None:
+        """Near the end, creates the warning file and sends SIGUSR1 to processes that handle it."""
+        now = time.time()
+        if not self.end or now < max(self.end - self._context.plan["warn_before"], self._next_scan):
+            return
+        if not self.warned:
+            self.warned = True
+            log(f"warning the command: {self.end - now:.0f} s are left")
+            with suppress(OSError):
+                self._context.attempt.warning.touch()
+        # SIGUSR1 kills a process that has no handler, and one may install its handler later.
+        self._next_scan = now + 1
+        for pid in set(processes_handling(signal.SIGUSR1, command.pid)) - self._signalled:
+            self._signalled.add(pid)
+            with suppress(OSError):
+                os.kill(pid, signal.SIGUSR1)
+
+
+class Lease:
+    """Runs out when the owner has not renewed it for `seconds`. With 0, it never does.
+
+    It watches for a value to change, so the clocks of the two hosts need not agree.
+    """
+
+    def __init__(self, seconds: int, read_renewal: Callable[[], str], age: float = 0) -> None:
+        """`read_renewal` gives that value. `age` is how old it was when the job began."""
+        self._seconds = seconds
+        self._read_renewal = read_renewal
+        self._left = max(seconds - age, seconds / 2)
+        self.has_run_out = False
+        if seconds:
+            threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self) -> None:
+        seen = None
+        pause = self._seconds / 20
+        while self._left > 0:
+            try:
+                renewal = self._read_renewal()
+            except OSError:  # what keeps us from reading may keep the owner from writing
+                self._left = max(self._left, self._seconds / 2)
+            else:
+                if renewal == RELEASED:
+                    return
+                if seen not in (None, renewal):
+                    self._left = self._seconds
+                seen = renewal
+            time.sleep(pause)
+            self._left -= pause
+        self.has_run_out = True
+
+
+class IdleTimeout:
+    """Decides when the cluster has been idle for too long.
+
+    Ray remembers its last activity, so it is asked only when the timeout could have passed.
+    """
+
+    def __init__(self, context: NodeContext, children: Children) -> None:
+        self._children = children
+        self._seconds = context.plan["idle_timeout"]
+        self._report = context.socket_dir / "activity.json"
+        self._jupyter = jupyter_settings_file(context)
+        self._probe: Child | None = None
+        self._due = 0.0
+        self._probed_at = 0.0
+        self.touch()
+
+    def touch(self) -> None:
+        """Restarts the timeout."""
+        self._due = time.monotonic() + self._seconds
+
+    def is_over(self, env: dict[str, str], dashboard: str) -> bool:
+        """Returns whether the timeout has passed. Never blocks: a child process asks Ray."""
+        now = time.monotonic()
+        if not self._seconds:
+            return False
+        if not self._probe:
+            if now > self._due:
+                argv = agent_command("activity", dashboard, str(self._report), str(self._jupyter))
+                self._probe = self._children.spawn(argv, env=env)
+                self._probed_at = now
+            return False
+        if self._probe.code is None:
+            return False
+        quiet = None if self._probe.code else load(self._report)
+        self._probe = None
+        if quiet is None:  # when Ray cannot be asked, the cluster keeps running
+            self._due = max(self._due, now + _RETRY_SECONDS)
+            return False
+        self._due = max(self._due, self._probed_at + self._seconds - quiet)
+        return self._due <= self._probed_at

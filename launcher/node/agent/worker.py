@@ -1,0 +1,224 @@
+"""A worker's agent: it joins the head, starts Ray, and ends when the head tells it to."""
+
+from __future__ import annotations
+
+import threading
+import time
+from contextlib import closing, suppress
+
+from ..host import network, variables
+from ..host.children import Child
+from ..host.context import NodeContext
+from ..protocol.attempt import Attempt, Outcome, has_appeared, load
+from ..protocol.constants import DRAINED
+from ..protocol.errors import NodeError
+from ..protocol.log import log
+from ..protocol.wire import Link, start_thread
+from ..ray.ray_node import agent_command
+from .agent import Agent, AttemptEnded
+
+
+class Worker(Agent):
+    """Runs a raylet, and keeps a connection to the head, by which each notices the other's loss."""
+
+    def __init__(self, context: NodeContext) -> None:
+        super().__init__(context)
+        self.link: Link | None = None
+        self.told_to_stop = False
+        self.draining = False
+        self._gcs = ""
+        self._connection_error = ""
+        self._pinged = False
+        self._next_note_of_work = 0.0
+        self._drain_until = float("inf")
+        self._is_asked_if_idle = False
+        self._idle_drain: Child | None = None  # while it asks Ray to let this node go
+
+    def run(self) -> None:
+        interface = self.context.plan["interface"]
+        named = network.candidates(interface) if interface else None
+        self.ray.preload(self.env)
+        self._await_head()
+        link = self.join(self.connect_timeout())
+        threading.Thread(target=self._listen, args=(link,), daemon=True).start()
+
+        self.wait_for(lambda: self._gcs)  # the head keeps this deadline, and knows who is late
+        if self.context.worker_job:  # the head may have been waiting for another group's job
+            self.start_deadline = self.clock.read() + self.context.plan["start_timeout"]
+        if not self.draining:
+            address = named[0] if named else self.context.address
+            self.ray.start(address or network.address_towards(self._gcs.split(":")[0]), self._gcs)
+            self.wait_for(self.ray.is_up, "Ray has not started")
+            self.wait_for(lambda: self.storage_check.passed, "the storage has not answered")
+            self.usage.start(self.env)
+            link.send_message(facts=self.facts())
+            self.phase = "running"
+            self.wait_for(lambda: self._leaves_as_idle(link) or self.draining)
+            self._drain(link)
+        link.send_message(leaving=DRAINED)
+
+    def add_command_variables(self, env: dict[str, str]) -> None:
+        env["RAY_ADDRESS"] = self._gcs
+        env.update(variables.proxy_exceptions(env, [self._gcs.partition(":")[0]]))
+
+    def note_work(self) -> None:
+        if self.link and time.monotonic() >= self._next_note_of_work:
+            self._next_note_of_work = time.monotonic() + 0.5
+            with suppress(OSError):
+                self.link.send_message(working=True)
+
+    def check_health(self) -> None:
+        if self.told_to_stop:
+            raise AttemptEnded
+        if not ((self.draining or self._idle_drain) and self.ray.has_ended()):
+            super().check_health()
+        if self._connection_error:
+            message = f"the head was lost: {self._connection_error}"
+            raise AttemptEnded(self.outcome("lost", message, rank=0))
+        if not self.link:
+            self.poll_outcome()
+        elif self._pinged:
+            self._pinged = False
+            self.link.send_message(present=True)
+
+    def report(self, outcome: Outcome) -> None:
+        if self.context.cluster_rank is not None and not self.draining:
+            super().report(outcome)
+            return
+        self.announce_leaving(outcome)
+        Attempt(self.context.folder).set_outcome_if_unset(outcome)
+
+    def announce_leaving(self, outcome: Outcome) -> None:
+        """Tells the head why this node is leaving, when the cluster goes on without it."""
+        if outcome.kind == "signalled":
+            reason = "was ended: its job ran out, or was cancelled or preempted"
+        else:
+            cause = outcome.message.partition("\n")[0].replace("the node was lost: ", "")
+            reason = f"was lost: {cause}"
+        with suppress(OSError):
+            if self.link:
+                self.link.send_message(leaving=reason)
+
+    def connect_timeout(self) -> float:
+        """Returns for how many seconds to retry a head that has published its port."""
+        return float(self.context.plan["lost_timeout"] / 2)
+
+    def join(self, seconds: float) -> Link:
+        """Connects to the head, retrying for `seconds`, and registers as a worker."""
+        context = self.context
+        link = self._connect(seconds)
+        link.send_message(
+            do="join",
+            id=context.id,
+            name=context.name,
+            group=context.group,
+            rank=context.cluster_rank,
+            via=link.socket.getpeername()[0],
+        )
+        # Longer than the head waits, so that a worker that is cut off does not blame it first.
+        link.send_heartbeats(context.plan["lost_timeout"] * 1.5)
+        self.link = link
+        return link
+
+    def _await_head(self) -> None:
+        """Waits for the head to publish its port. Backs off, as a thousand workers may poll."""
+        began = time.monotonic()
+        due = 0.0
+
+        def is_published() -> bool:
+            nonlocal due
+            now = time.monotonic()
+            if now < due:
+                return False
+            due = now + min((now - began) / 4, 2)
+            return has_appeared(self.context.head_attempt.head)
+
+        self.wait_for(is_published, self._describe_late_head)
+
+    def _describe_late_head(self) -> str:
+        self.late_rank = 0
+        return "the head has not appeared"
+
+    def _connect(self, seconds: float) -> Link:
+        give_up = self.clock.read() + seconds
+        while True:
+            try:
+                head = load(self.context.head_attempt.head)
+                return Link.to_head(head, self.context.secrets["key"])
+            except OSError as error:
+                if self.clock.read() > give_up:
+                    raise NodeError(
+                        f"cannot reach the head: {error}\n"
+                        "try: name the nodes' common network as `interface` in the site profile"
+                    ) from None
+            retry = time.monotonic() + 0.5
+            self.wait_for(lambda: time.monotonic() > retry)  # noqa: B023
+
+    def _leaves_as_idle(self, link: Link) -> bool:
+        """Asks Ray to let this node go, if the head wants that. Returns whether Ray has agreed."""
+        if self._is_asked_if_idle and not self._idle_drain:
+            self._is_asked_if_idle = False
+            argv = agent_command("drain-if-idle", self.ray.node_id)
+            self._idle_drain = self.children.spawn(argv, env={**self.env, "RAY_ADDRESS": self._gcs})
+        if not self._idle_drain or self._idle_drain.code is None:
+            return False
+        has_agreed = self._idle_drain.code == 0
+        if has_agreed:
+            self._mark_draining()
+            link.send_message(draining=True)
+        self._idle_drain = None
+        return has_agreed
+
+    def _mark_draining(self) -> None:
+        self.draining = True
+        with suppress(OSError):
+            (self.context.folder / "draining").touch()
+
+    def _drain(self, link: Link) -> None:
+        """Waits until Ray's work has left this node, or the drain's time is up."""
+        log("draining")
+        report = self.context.socket_dir / "holds.json"
+        reported = None
+        argv = agent_command("drain", self.ray.node_id, str(report))
+        env = {**self.env, "RAY_ADDRESS": self._gcs}
+        drainer = self.children.spawn(argv, env=env)
+
+        def is_drained() -> bool:
+            nonlocal reported, drainer
+            holds = load(report)
+            if holds != reported:
+                link.send_message(holds=holds)
+                reported = holds
+            if drainer.code is not None:  # a busy GCS is no reason to give up a node's work
+                drainer = self.children.spawn(argv, env=env)
+            return self.ray.has_ended() or time.monotonic() > self._drain_until
+
+        self.wait_for(is_drained)
+
+    def _call_back(self, ticket: str) -> None:
+        """Serves a client, which the head joins to a new connection from here."""
+        assert self.link
+        with suppress(OSError):
+            address, port = self.link.socket.getpeername()[:2]
+            head = {"addresses": [address], "port": port}
+            with closing(Link.to_head(head, self.context.secrets["key"])) as link:
+                link.send_message(do="call-back", ticket=ticket)
+                self.access.serve(link, link.receive_message())
+
+    def _listen(self, link: Link) -> None:
+        """Receives the head's messages, and notes them for the main thread to act on."""
+        try:
+            while not self.told_to_stop:
+                message = link.receive_message()
+                if "call_back" in message:
+                    start_thread(self._call_back, message["call_back"])
+                if "drain" in message:
+                    if message["drain"] is not None:
+                        self._drain_until = time.monotonic() + message["drain"]
+                    self._mark_draining()
+                self._is_asked_if_idle = self._is_asked_if_idle or "leave_if_idle" in message
+                self._gcs = message.get("gcs", self._gcs)
+                self._pinged = self._pinged or "roll_call" in message
+                self.told_to_stop = "stop" in message
+        except OSError as error:
+            self._connection_error = f"{self.context.name} no longer hears from it ({error})"

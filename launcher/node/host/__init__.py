@@ -1,0 +1,1 @@
+"""What one node knows of its host: processes, memory, network, GPUs and variables."""

@@ -1,0 +1,245 @@
+"""What one node knows: the plan, its own folders, and its share of the allocation."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import resource
+import shutil
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ..protocol import projects
+from ..protocol.attempt import Attempt, load
+from ..protocol.constants import (
+    HEAD_GROUP,
+    HEAD_OVERHEAD,
+    MIB,
+    NO_USAGE_REPORT,
+    UNNAMED_GROUP,
+    WORKER_OVERHEAD,
+    limits_needed,
+    release_of,
+    split_memory,
+)
+from ..protocol.errors import NodeError
+from ..protocol.groups import resources_of, worker_groups
+from ..protocol.schema import Plan, Ports, RayShare, Secrets, WorkerJob
+from . import gpus, host_libraries, kernel_caches, network, variables
+
+
+def ray_version() -> str:
+    """Returns the installed Ray's version without importing it, or "" if it is not found."""
+    found = (path.stem for folder in sys.path for path in Path(folder).glob("ray-*.dist-info"))
+    return next(found, "").partition("-")[2]
+
+
+def ray_release() -> list[int]:
+    return release_of(ray_version())
+
+
+class NodeContext:
+    """One node's settings, from the arguments that node.sh passes and from the plan."""
+
+    def __init__(self, argv: list[str]) -> None:
+        parser = argparse.ArgumentParser()
+        options = "attempt rank name shell staged-at staged-kb short temp spill store"
+        for option in options.split():
+            parser.add_argument(f"--{option}", required=True)
+        parser.add_argument("--polled-memory", default="")
+        parser.add_argument("--libraries", default="")
+        parser.add_argument("--began", default="")
+        given = parser.parse_args(argv)
+        self.attempt = Attempt(Path(given.attempt))
+        self.rank = int(given.rank)
+        self.name: str = given.name
+        self.script_pid = int(given.shell)
+        # Some locales give bash's clock a decimal comma.
+        self.began = float(given.began.replace(",", ".") or time.time())
+        self.staged_at: str = given.staged_at
+        self.staged_bytes = int(given.staged_kb) * 1024
+        self.socket_dir = Path(given.short)  # its path is short enough for Unix sockets
+        self.temp_dir = Path(given.temp)
+        self.spill_dir = Path(given.spill)
+        self.store_dir = Path(given.store)
+        self.folder = self.attempt.node(self.rank)
+        self.plan: Plan = load(self.attempt.plan)
+        self.secrets: Secrets = load(self.attempt.secrets)
+        self.python = ".".join(map(str, sys.version_info[:3]))
+        # A further job has a folder of its own, and finds its head in the attempt's.
+        self.worker_job: WorkerJob | None = load(self.attempt.addition)
+        if self.worker_job:
+            self.head_attempt = self.attempt.numbered(self.worker_job["attempt"])
+            self.id = f"{self.attempt.folder.name}.{self.rank}"
+        else:
+            self.head_attempt = self.attempt
+            self.id = str(self.rank)
+        self.is_head = not self.rank and not self.worker_job
+        self.group = HEAD_GROUP if self.is_head else self.group_of_worker()
+        self.resources = resources_of(self.plan["resources"], self.group)
+        # Its rank in the whole cluster, if it is one of the nodes that the cluster begins with.
+        self.cluster_rank = self._cluster_rank()
+        self.may_restart = int(self.head_attempt.folder.name) <= self.plan["max_restarts"]
+        self.one_host = self.plan["one_host"]
+        self.has_job_memory_limit = not self.one_host
+        self.polled_memory: str = given.polled_memory  # see the hook of this name in hooks.sh
+        self.library_path: str = given.libraries  # the folders of the profile's `fabric.libraries`
+        self._cache_lease: kernel_caches.CacheLease | None = None
+        self.ports = Ports()
+        self.dashboard_host = "127.0.0.1"
+        self.address = ""  # if empty, the nodes find out which address works
+        self.ray_logs: Path | None = self.folder / "ray"
+        if ray_release() < [2, 55]:
+            # Older workers always spill to the head's path, so it must be on shared storage.
+            self.spill_dir = self.folder / "spill"
+
+    def group_of_worker(self) -> str:
+        return self.worker_job["group"] if self.worker_job else UNNAMED_GROUP
+
+    def _cluster_rank(self) -> int | None:
+        if not self.worker_job:
+            return self.rank
+        if not self.worker_job["required"]:
+            return None
+        groups = worker_groups(self.plan["resources"])
+        return next(group.ranks[self.rank] for group in groups if group.name == self.group)
+
+    def prepare(self) -> None:
+        """Does any setup that no node script has done. By default there is none."""
+
+    def ray_share(self) -> RayShare:
+        """Returns what Ray may hand out on this node."""
+        cpus = self.resources["cpus"]
+        if self.is_head and self.plan["command"] and cpus > 1:
+            cpus -= 1
+        room = shutil.disk_usage(self.store_dir).free
+        if self.one_host:
+            room //= worker_groups(self.plan["resources"])[-1].ranks.stop
+        store, heap = split_memory(
+            self.resources["memory"],
+            self.staged_bytes,
+            HEAD_OVERHEAD if self.is_head else WORKER_OVERHEAD,
+            room,
+        )
+        wanted = self.resources["object_store"]
+        if wanted > min(room, store + heap):
+            raise NodeError(
+                f"there is room for an object store of {min(room, store + heap) // MIB}M in "
+                f"{self.store_dir}, not {wanted // MIB}M\n"
+                "try: less --object-store-memory, or more --memory"
+            )
+        if wanted:
+            heap += store - wanted
+            store = wanted
+        return {"cpus": cpus, "gpus": self.resources["gpus"], "heap": heap, "object_store": store}
+
+    def environment(self) -> dict[str, str]:
+        """Returns the environment variables for Ray, its tasks and the command."""
+        plan = self.plan
+        setenv = self.secrets["environment"]
+        defaults = variables.ray_defaults(self.resources["cpus"], plan["timeline"])
+        if any(group.most for group in worker_groups(plan["resources"])):
+            # Ray's own monitor would tell the driver that no node can be added.
+            defaults["RAY_SCHEDULER_EVENTS"] = "0"
+        links = self.temp_dir / "bin"
+        env = variables.inherited(links, setenv, self.notice, plan["step_variables"])
+        self._replace_inherited(env)
+        env = variables.combine(defaults, plan["variables"], env, setenv, own=self._own_variables())
+        env = {**self._cache_variables(env.get("LAUNCHER_DATA_DIR")), **env}
+        if self.library_path:
+            folders = [env.get("LD_LIBRARY_PATH"), self.library_path]
+            env["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
+            for problem in host_libraries.problems(self.library_path, env):
+                self.notice(problem)
+        env.update(
+            projects.install(plan["projects"], plan["workdir"], self.temp_dir / "projects", env)
+        )
+        env.update(variables.proxy_exceptions(env, network.local_names()))
+        variables.record_additions(env, setenv)
+        return env
+
+    def release(self) -> None:
+        """Gives back what `environment` has taken, once no process of this node is left."""
+        if self._cache_lease:
+            self._cache_lease.release()
+
+    def _replace_inherited(self, env: dict[str, str]) -> None:
+        """Sets the variables whose inherited values were meant for another place."""
+        (self.temp_dir / "tmp").mkdir(exist_ok=True)
+        env["TMPDIR"] = str(self.temp_dir / "tmp")
+        if not self.one_host:
+            gpus.keep_one_variable(env, self.plan["devices_variable"])
+            return
+        # Despite the name, this is what keeps Ray on the loopback address on Linux too.
+        env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        slot = self.rank + (self.worker_job["first"] if self.worker_job else 0)
+        if self.group == UNNAMED_GROUP and self.plan["resources"]["head_job"]:
+            slot -= 1  # the head has GPUs of its own
+        first = slot * self.resources["gpus"]
+        devices = self.resources["devices"][first : first + self.resources["gpus"]]
+        gpus.assign(env, self.plan["devices_variable"], devices)
+
+    def _cache_variables(self, data_dir: str | None) -> dict[str, str]:
+        """Takes a cache for compiled kernels, and returns the variables that name it."""
+        if not kernel_caches.may_compile(self.resources["gpus"]):
+            return {}
+        local_folder = self.temp_dir / "kernels"
+        if not data_dir:
+            return kernel_caches.variables_for(local_folder)
+        # The same rank gets the same cache in the next job, since ranks may compile other kernels.
+        size = worker_groups(self.plan["resources"])[-1].ranks.stop
+        first = size + self.rank if self.cluster_rank is None else self.cluster_rank
+        try:
+            lease = kernel_caches.CacheLease.take(kernel_caches.caches_in(data_dir), first, size)
+        except OSError as error:
+            self.notice(f"compiled kernels are not kept in {data_dir}: {error.strerror}")
+            return kernel_caches.variables_for(local_folder)
+        self._cache_lease = lease
+        return lease.variables(local_folder, self.notice)
+
+    def _own_variables(self) -> dict[str, str]:
+        return {
+            "LAUNCHER_CLUSTER": self.plan["name"],
+            "LAUNCHER_GROUP": self.group,
+            "LAUNCHER_NODE_DIR": os.environ.get("LAUNCHER_NODE_DIR", str(self.temp_dir)),
+            "LAUNCHER_NODE_NAME": self.name,
+            "LAUNCHER_OUTPUT_DIR": str(self.attempt.output),
+            "RAY_TMPDIR": str(self.socket_dir),
+            "AUTOSCALER_METRIC_PORT": "0",
+            "DASHBOARD_METRIC_PORT": "0",
+            "PWD": self.plan["workdir"],
+            **NO_USAGE_REPORT,
+            **self._authentication(),
+        }
+
+    def notice(self, text: str) -> None:
+        """Saves a remark that clients show to the user."""
+        with suppress(OSError), (self.folder / "notices").open("a") as file:
+            print(text, file=file)
+
+    def _authentication(self) -> dict[str, str]:
+        if not self.plan["auth"]:
+            return {"RAY_AUTH_MODE": "disabled"}
+        # Every Ray process reads it, so a local copy spares the shared file system.
+        path = self.socket_dir / "token"
+        path.touch(0o600)
+        path.write_text(self.secrets["token"])
+        return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(path)}
+
+    def raise_limits(self) -> None:
+        """Raises the soft limits to the hard ones. Raises NodeError if those are too low."""
+        needs = limits_needed(self.resources["cpus"])
+        for limit, flag, what in (
+            (resource.RLIMIT_NOFILE, "-n", "open files"),
+            (resource.RLIMIT_NPROC, "-u", "processes and threads"),
+        ):
+            hard = resource.getrlimit(limit)[1]
+            needed = needs[flag]
+            resource.setrlimit(limit, (hard, hard))
+            if hard != resource.RLIM_INFINITY and hard < needed:
+                raise NodeError(
+                    f"`ulimit {flag}` allows {hard} {what}, and Ray needs about {needed} here\n"
+                    "try: fewer --cpus, or ask the site to raise the hard limit"
+                )

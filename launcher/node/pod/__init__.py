@@ -1,0 +1,1 @@
+"""The agent in a KubeRay pod, where the nodes share no files."""

@@ -1,0 +1,140 @@
+"""The agent as the first process of a KubeRay pod, where the nodes share no files."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from ..host.context import NodeContext
+from ..protocol.attempt import Attempt, load
+from ..protocol.constants import KEEP_PYTHONPATH
+from ..protocol.errors import NodeError
+from ..protocol.pod_layout import CLUSTER, INPUTS, PORTS, WORKDIR, kube_settings
+from ..protocol.schema import Plan
+from ..ray.ray_node import agent_command
+from .common import FileTail, every
+from .head import PodHead
+from .record import PodRecord, retry_api
+from .worker import PodWorker
+
+
+def main(role: str) -> None:
+    """Runs the agent for the role "head" or "worker", and again for each further attempt."""
+    terminated = threading.Event()
+    container_log = os.dup(1)
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    restarted = CLUSTER.exists()
+    is_head = role == "head"
+    context = PodContext(rank=0 if is_head else 1, number=_next_attempt() if is_head else 1)
+    mode = os.O_APPEND if is_head else os.O_APPEND | os.O_TRUNC
+    node_log = os.open(context.folder / "log", os.O_WRONLY | os.O_CREAT | mode)
+    os.dup2(node_log, 1)
+    os.dup2(node_log, 2)
+    files = (context.folder / "log", context.attempt.stdout, context.attempt.stderr)
+    tails = [FileTail(file) for file in files]
+
+    def copy_to_container_log() -> None:
+        for tail in tails:
+            os.write(container_log, tail.read_new())
+
+    every(1, copy_to_container_log)
+    agent = PodHead(context, restarted) if is_head else PodWorker(context)
+    agent.main()
+    if agent.signalled:
+        terminated.set()
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    # KubeRay would start a pod that exits again, so it stays until it is removed.
+    while not terminated.wait(0.2 if is_head else 2) and not agent.runs_again:
+        pass
+    copy_to_container_log()
+    if not terminated.is_set():
+        os.dup2(container_log, 1)
+        os.dup2(container_log, 2)
+        os.execv(sys.executable, agent_command(f"{role}-pod"))
+
+
+def _suit_any_user() -> None:
+    """OpenShift runs an image as a user that it knows nothing of, with no home and no name."""
+    if not os.access(os.path.expanduser("~"), os.W_OK):
+        os.environ["HOME"] = "/tmp"
+    os.environ.setdefault("USER", "ray")
+
+
+def _next_attempt() -> int:
+    """Returns the number of the attempt to run, from the restarts in the cluster's record."""
+    plan: Plan = load(INPUTS / "inputs/plan.json")
+    number = 1
+    if plan["max_restarts"]:
+        with suppress(NodeError):  # the head will get the same error, and report it
+            saved = retry_api(PodRecord(Attempt(CLUSTER / "attempts/1"), plan).saved)
+            number += sum(key.endswith(".again") for key in saved)
+    return number
+
+
+class PodContext(NodeContext):
+    """The context of a pod. No node script runs there, so it creates the folders itself."""
+
+    def __init__(self, rank: int, number: int) -> None:
+        attempt = CLUSTER / "attempts" / str(number)
+        temp = Path("/tmp/launcher")
+        shutil.rmtree(temp, ignore_errors=True)  # from an earlier Ray in this pod
+        for folder in (attempt / "nodes" / str(rank), temp):
+            folder.mkdir(parents=True, exist_ok=True)
+        for name in ("plan.json", "secrets.json"):
+            shutil.copyfile(INPUTS / "inputs" / name, CLUSTER / name)
+        given = {
+            "attempt": attempt,
+            "rank": rank,
+            "name": socket.gethostname(),
+            "shell": os.getpid(),
+            "staged-at": sys.prefix,
+            "staged-kb": 0,
+            "store": "/dev/shm",
+            "short": temp,
+            "temp": temp,
+            "spill": temp / "spill",
+        }
+        super().__init__([f"--{option}={value}" for option, value in given.items()])
+        self.has_job_memory_limit = False  # Ray's own monitor sees a container's limit
+        self.ports = PORTS
+        self.address = os.environ["LAUNCHER_POD_IP"]
+        self.spill_dir = temp / "spill"  # for an older Ray too: every pod has this path
+        settings = kube_settings(self.plan)
+        if settings["open_dashboard"]:
+            self.dashboard_host = "0.0.0.0"
+        persistent_dir = settings["lasting"]
+        if persistent_dir:
+            self.attempt.output = Path(persistent_dir, "output")
+        self.ray_logs = Path(persistent_dir, "ray", self.name) if persistent_dir else None
+        (self.folder / "name").write_text(self.name)
+
+    def group_of_worker(self) -> str:
+        return os.environ["LAUNCHER_GROUP"]
+
+    def prepare(self) -> None:
+        """Creates the output and data folders, and unpacks the working folder's snapshot once."""
+        if not importlib.util.find_spec("ray"):
+            hint = "--base in place of --image, for a project that lists ray[default]"
+            raise NodeError(f"the image has no Ray in its {sys.executable}\ntry: {hint}")
+        _suit_any_user()
+        os.environ[KEEP_PYTHONPATH] = "1"  # a pod inherits nothing from the caller
+        self.attempt.output.mkdir(parents=True, exist_ok=True)
+        if "LAUNCHER_DATA_DIR" in self.plan["variables"]:
+            Path(self.plan["variables"]["LAUNCHER_DATA_DIR"]).mkdir(parents=True, exist_ok=True)
+        if self.plan["snapshot"] and not Path(f"{WORKDIR}.taken").exists():
+            WORKDIR.mkdir(exist_ok=True)
+            archive = b"".join(
+                part.read_bytes() for part in sorted(INPUTS.glob("inputs/workdir.*"))
+            )
+            tar = ["tar", "-xz", "--no-same-owner", "--warning=no-timestamp", "-C", str(WORKDIR)]
+            if subprocess.run(tar, input=archive).returncode:
+                raise NodeError("the working folder could not be unpacked")
+            Path(f"{WORKDIR}.taken").touch()

@@ -1,0 +1,1 @@
+"""What the agent and its clients share. Clients import no other part of `launcher.node`."""

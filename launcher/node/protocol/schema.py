@@ -1,0 +1,218 @@
+"""The keys of the JSON that the agent reads and writes.
+
+Clients of other releases read these files too, so a key may be added but never renamed.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypedDict
+
+
+class Resources(TypedDict):
+    """The size of each node, and of the cluster or of one of its groups."""
+
+    nodes: int
+    cpus: int
+    gpus: int
+    memory: int  # in bytes
+    time: int | None  # in seconds
+    partition: str
+    devices: list[str]  # the machine's GPUs, if all the nodes share one
+    gpu_model: str
+    custom: dict[str, int]  # Ray's custom resources
+    object_store: int  # in bytes; 0 if the node chooses
+    max_nodes: int  # 0 without autoscaling
+    head_job: Resources | None  # if the head differs from the workers
+    groups: dict[str, Resources]
+
+
+class LiveLayout(TypedDict):
+    roots: list[str]
+    marker: str
+    files: dict[str, str]
+    scripts: dict[str, str]
+
+
+class Project(TypedDict):
+    name: str
+    relative: str
+    live: LiveLayout | None
+
+
+class Plan(TypedDict):
+    """The keys of plan.json that the agent reads. launcher/config/plan.py defines them all."""
+
+    name: str
+    job_name: str
+    queued: bool
+    resources: Resources
+    command: list[str]
+    workdir: str
+    auth: bool
+    timeline: bool
+    interface: str
+    start_timeout: int
+    lost_timeout: int
+    snapshot: bool
+    variables: dict[str, str]
+    projects: list[Project]
+    storage: str
+    idle_timeout: int
+    scale_down_after: int
+    lease: int
+    warn_before: int
+    max_restarts: int
+    one_host: bool
+    end_time_variable: str
+    devices_variable: str
+    step_variables: str
+
+
+class Secrets(TypedDict):
+    token: str  # for Ray
+    key: str  # for the head's port
+    environment: dict[str, str]
+    storage_ca: str
+
+
+class WorkerJob(TypedDict):
+    """addition.json, which describes a job that brings further nodes."""
+
+    attempt: int  # the number of the attempt that its nodes join
+    nodes: int
+    first: int  # on one host, the slot of its first node in its group
+    time: int  # in seconds; 0 if there is no limit
+    group: str
+    required: bool  # whether the cluster waits for its nodes, and fails without them
+
+
+class JobTemplates(TypedDict):
+    """templates.json, from which an autoscaling head makes job scripts."""
+
+    number: str  # what stands for the job's number in a script
+    slot: str  # what stands for `first`
+    scripts: dict[str, list[str]]  # for each group: a job of one node, of two, and so on
+    sizes: dict[str, str]  # each group's size.env
+
+
+class Bundle(TypedDict):
+    """Resources that must be on one node, as those of a task are."""
+
+    resources: dict[str, float]
+    selector: list[tuple[str, bool, list[str]]]  # a label, whether it is in the list, and the list
+    count: int
+
+
+class Gang(TypedDict):
+    """A placement group."""
+
+    bundles: list[Bundle]
+    strategy: str  # "spread" for a node each, "pack" for one node, or ""
+
+
+class RayNodeState(TypedDict):
+    id: str  # Ray's
+    is_head: bool
+    total: dict[str, float]
+    free: dict[str, float]
+    labels: dict[str, str]
+    idle_seconds: float
+
+
+class Demand(TypedDict):
+    """What Ray has and what it waits for."""
+
+    time: float  # in seconds since 1970
+    nodes: list[RayNodeState]
+    pending: list[Bundle]  # tasks and actors
+    gangs: list[Gang]
+    requested: list[Bundle]  # from `request_resources`
+
+
+class StartRequest(TypedDict):
+    """What the agent sends to the process that runs `ray start`, once it knows the addresses."""
+
+    flags: list[str]
+    variables: dict[str, str]  # those that were not known when the process was started
+    address: str
+    temp_dir: str
+    dashboard_home: str
+    has_amd_gpus: bool
+    report: str  # the file for the dashboard's address and the node's ID
+    gcs_report: str  # the file for the GCS's address
+
+
+class TerminalRequest(TypedDict):
+    """What a client sends to have a command run on a terminal."""
+
+    argv: list[str]
+    is_shell: bool  # if so, it does not count as work while it waits at its prompt
+    term: str
+    size: tuple[int, int]  # the rows and the columns
+
+
+class RayShare(TypedDict):
+    """What Ray may hand out on one node. Sizes are in bytes."""
+
+    cpus: int
+    gpus: int
+    heap: int
+    object_store: int
+
+
+class NodeFacts(RayShare):
+    """What a node reports about itself once its Ray is up."""
+
+    name: str
+    address: str
+    prefix: str  # where the environment is staged
+    temp_dir: str
+    notices: list[str]
+    group: str
+    ray_id: str
+
+
+class ListedNode(NodeFacts):
+    """A node of a running cluster."""
+
+    id: str
+
+
+class ListedWorker(ListedNode):
+    draining: bool
+    holds: str  # what keeps a draining node from leaving
+
+
+class DepartedNode(TypedDict):
+    id: str
+    name: str
+    why: str
+
+
+class MemberList(TypedDict):
+    """members.json."""
+
+    nodes: list[ListedNode]  # the head, and then a ListedWorker for each worker
+    left: list[DepartedNode]
+    unwanted: list[str]  # the IDs of the nodes that were told to drain
+    autoscaling: list[str]  # the autoscaler's latest events
+
+
+class Ready(MemberList):
+    """ready.json."""
+
+    address: str
+    dashboard: str
+    ray: str
+    python: str
+    deadline: float | None
+
+
+class Ports(NamedTuple):
+    """The ports of a node's servers. With 0, the kernel picks one."""
+
+    agent: int = 0
+    gcs: int = 0
+    dashboard: int = 0
+    health: int = 0
+    metrics: int = 0

@@ -1,0 +1,1 @@
+"""Starts Ray on a node, and asks it questions."""

@@ -1,0 +1,39 @@
+"""Asks the head's JupyterLab whether anybody is working in it."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from contextlib import closing
+from datetime import datetime
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any
+
+from ..protocol.attempt import load
+from ..protocol.constants import LOOPBACK
+
+
+def quiet_seconds(settings_file: Path) -> float:
+    """Returns for how long no kernel or terminal has done anything. An open tab does not count."""
+    settings = load(settings_file)
+    if not settings:
+        return math.inf
+    try:
+        found = _listed("kernels", settings) + _listed("terminals", settings)
+    except ConnectionRefusedError:  # it was shut down from its own menu
+        return math.inf
+    if any(each.get("execution_state") == "busy" for each in found):
+        return 0
+    moments = (each["last_activity"].replace("Z", "+00:00") for each in found)
+    last = max((datetime.fromisoformat(each).timestamp() for each in moments), default=-math.inf)
+    return max(0, time.time() - last)
+
+
+def _listed(kind: str, settings: dict[str, Any]) -> list[dict[str, Any]]:
+    headers = {"Authorization": f"token {settings['IdentityProvider']['token']}"}
+    with closing(HTTPConnection(LOOPBACK, settings["ServerApp"]["port"], timeout=30)) as server:
+        server.request("GET", f"/api/{kind}", headers=headers)
+        answer = server.getresponse()
+        return [] if answer.status == 404 else list(json.load(answer))  # terminals may be off

@@ -1,0 +1,157 @@
+"""The head's list of its workers: the original ones, those added later, and those that left."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from ..protocol.constants import unused_name
+from ..protocol.errors import NodeError
+from ..protocol.log import log
+from ..protocol.schema import DepartedNode, ListedNode, ListedWorker, MemberList, NodeFacts
+from ..protocol.wire import Link
+
+_MOST_EVENTS = 40
+
+
+class Member:
+    """A worker, as the head sees it. `id` is its rank, or JOB.RANK if a further job has it."""
+
+    def __init__(self, link: Link, request: dict[str, Any]) -> None:
+        self.link = link
+        self.id: str = request["id"]
+        self.name: str = request["name"]
+        self.group: str = request["group"]
+        self.rank: int | None = request["rank"]  # only the nodes that the cluster begins with
+        self.via: str = request["via"]  # which of the head's addresses it reached
+        self.facts: NodeFacts | None = None  # None until its Ray is up
+        self.gone = ""  # how its connection ended, if it has
+        self.leaving_reason = ""  # what it said before it left
+        self.draining = False
+        self.holds = ""  # what keeps it from leaving, while it drains
+        self.answered = False  # whether it has answered the last ping
+
+    @property
+    def is_required(self) -> bool:
+        """Whether the cluster fails without it."""
+        return self.rank is not None and not self.draining
+
+    @property
+    def is_up(self) -> bool:
+        return bool(self.facts) and not self.gone
+
+    def send_message(self, **message: object) -> None:
+        """Ignores a broken connection, which the thread that receives from it will report."""
+        with suppress(OSError):
+            self.link.send_message(**message)
+
+    def update(self, message: dict[str, Any]) -> None:
+        """Takes note of a message from the worker."""
+        self.facts = message.get("facts", self.facts)
+        self.draining = self.draining or "draining" in message
+        self.holds = message.get("holds", self.holds)
+        self.leaving_reason = message.get("leaving", self.leaving_reason)
+        self.answered = self.answered or "present" in message
+
+
+class Members:
+    """Every worker that has joined. Several threads may use it at once."""
+
+    def __init__(self, head_name: str) -> None:
+        self._head_name = head_name
+        self._by_id: dict[str, Member] = {}
+        self._by_rank: dict[int | None, Member] = {}
+        self._autoscaling: deque[str] = deque(maxlen=_MOST_EVENTS)
+        self._broadcasts: dict[str, object] = {}  # repeated to workers that join later
+        self._unwanted: set[str] = set()
+        self._lock = threading.Lock()
+        self.changed = threading.Event()
+
+    def get(self, rank: int) -> Member | None:
+        return self._by_rank.get(rank)
+
+    def all(self) -> list[Member]:
+        return list(self._by_id.values())
+
+    def named(self, name: str) -> Member:
+        """Raises NodeError unless a worker of this name is up."""
+        for member in self.all():
+            if member.name == name and member.is_up:
+                return member
+        raise NodeError("it has left the cluster")
+
+    def admit(self, member: Member) -> None:
+        """Adds a worker under a name that is not in use, and sends it the earlier broadcasts."""
+        with self._lock:
+            taken = {self._head_name, *(other.name for other in self.all() if not other.gone)}
+            member.name = unused_name(member.name, taken)
+            self._by_rank[member.rank] = member
+            self._by_id[member.id] = member
+            member.draining = member.id in self._unwanted
+            welcome = dict(self._broadcasts)
+            if member.draining:
+                welcome["drain"] = 0
+            member.link.send_message(**welcome)
+
+    def broadcast(self, **message: object) -> None:
+        """Sends a message to every worker, including those that join later."""
+        with self._lock:
+            self._broadcasts.update(message)
+            for member in self._by_id.values():
+                member.send_message(**message)
+
+    def drain(self, ids: list[str], seconds: float | None) -> None:
+        """Tells these workers to drain. One that has not joined yet is told when it does."""
+        with self._lock:
+            self._unwanted.update(ids)
+            for member in filter(None, map(self._by_id.get, ids)):
+                member.draining = True
+                member.send_message(drain=seconds)
+        self.changed.set()
+
+    def note(self, event: str, once: bool = False) -> None:
+        """Adds one of the autoscaler's events, which clients show. `once` skips a repeat."""
+        if not (once and event in self._autoscaling):
+            log(event)
+            self._autoscaling.append(event)
+            self.changed.set()
+
+    def ping_all(self) -> None:
+        for member in self.all():
+            member.answered = False
+            member.send_message(roll_call=True)
+
+    def all_answered(self) -> bool:
+        return all(member.answered or not member.is_required for member in self.all())
+
+    def listing(self, head: ListedNode) -> MemberList:
+        """Returns the contents of members.json, with the original nodes before the added ones."""
+        nodes = [head]
+        left: list[DepartedNode] = []
+        for member in self.all():
+            if member.gone:
+                why = member.leaving_reason or f"was lost: {member.gone}"
+                left.append({"id": member.id, "name": member.name, "why": why})
+            elif member.facts:
+                node: ListedWorker = {
+                    **member.facts,
+                    "name": member.name,
+                    "id": member.id,
+                    "draining": member.draining,
+                    "holds": member.holds,
+                }
+                nodes.append(node)
+        nodes.sort(key=_position)
+        return {
+            "nodes": nodes,
+            "left": left,
+            "unwanted": sorted(self._unwanted),
+            "autoscaling": list(self._autoscaling),
+        }
+
+
+def _position(node: ListedNode) -> tuple[int, list[int]]:
+    numbers = [int(part) for part in node["id"].split(".")]
+    return len(numbers), numbers

@@ -1,0 +1,65 @@
+#!/bin/bash
+# watch-job.sh ATTEMPT JOB_SCRIPT_PID [JOINS]
+# Runs beside job.sh: gives back drained nodes, and sees to it that the job ends with its cluster.
+# JOINS is the folder of the attempt that this job adds nodes to, if it is such a job.
+# shellcheck disable=SC2154 # the settings come from node.env; see staging/node_bundle.py
+# shellcheck source=scripts/lib/watchdog.sh
+source "${BASH_SOURCE[0]%/*/*}/lib/watchdog.sh"
+# shellcheck source=scripts/schedulers/hooks.sh
+source "$runtime/schedulers/hooks.sh"
+joins=$3
+
+release_drained_nodes() {
+  local node answer hosts=() marks=()
+  rm -f "$attempt/shrink"
+  for node in "$attempt"/nodes/*; do
+    [ "${node##*/}" != 0 ] || continue
+    if exists "$node/drained" && exists "$node/left" && ! exists "$node/released"; then
+      hosts+=("$(<"$node/name")")
+      marks+=("$node/released")
+    fi
+  done
+  ((${#hosts[@]})) || return
+  # Only a job that launcher queued is its own to shrink.
+  if [ -z "$queued" ] || answer=$(release_hosts "${hosts[@]}" 2>&1); then
+    answer=''
+  else
+    answer=${answer:-refused}
+  fi
+  for node in "${marks[@]}"; do echo "$answer" >"$node.draft" && mv "$node.draft" "$node"; done
+}
+
+# Until a node has joined, only the scheduler knows that it was killed.
+notice_killed_node() {
+  local rank
+  rank=$(killed_rank "$attempt")
+  [ -z "$rank" ] || claim_outcome "$attempt" lost - "$rank" "the node was lost: its script was killed"
+}
+
+# Nodes have deadlines of their own for staging and for starting. This is for those that never ran.
+notice_late_start() {
+  local limit=$((2 * start_timeout + 10))
+  ((ticks <= limit)) || claim_outcome "$attempt" failed - - "$(overdue "$limit" "the nodes have not started")"
+}
+
+while ! exists "$attempt/outcome"; do
+  tick || exit
+  if [ -n "$joins" ]; then
+    exists "$joins/outcome" && claim_outcome "$attempt" stopped - - '' 0
+    exists "$attempt/nodes" || notice_late_start
+    [ -e "$attempt/required" ] && ! exists "$joins/ready.json" && notice_killed_node
+  elif ! exists "$attempt/ready.json"; then
+    notice_killed_node
+    notice_late_start
+  fi
+  exists "$attempt/shrink" && release_drained_nodes
+done
+
+# A dead node never reports back, so the fan-out may wait for ever once the others have stopped.
+ticks=0
+while tick; do
+  case $ticks in
+  60 | 75) kill -ALRM "$watched" ;;
+  180) kill -KILL "$watched" ;;
+  esac
+done

@@ -1,0 +1,161 @@
+#!/bin/bash
+# node.sh ATTEMPT RANK NAME
+# One node's whole life: stage the artifact, run the agent from it, and leave nothing behind.
+# shellcheck disable=SC2154 # the settings come from node.env; see staging/node_bundle.py
+set +euf # activation scripts read unset variables, and SHELLOPTS may have been exported
+# shellcheck source=scripts/lib/surroundings.sh
+source "${BASH_SOURCE[0]%/*/*}/lib/surroundings.sh"
+lift_soft_limits
+# shellcheck source=scripts/lib/inherited.sh
+source "${BASH_SOURCE[0]%/*/*}/lib/inherited.sh"
+attempt=$1 rank=$2 name=$3 runtime=${BASH_SOURCE[0]%/*/*} phase=staging
+began=${EPOCHREALTIME:-$(date +%s)}
+here=$attempt/nodes/$rank unpacker=$runtime/unpacker.tar
+# shellcheck source=scripts/lib/outcome.sh
+source "$runtime/lib/outcome.sh"
+# shellcheck source=scripts/lib/exists.sh
+source "$runtime/lib/exists.sh"
+# shellcheck source=scripts/schedulers/hooks.sh
+source "$runtime/schedulers/hooks.sh"
+# shellcheck source=scripts/stage/folders.sh
+source "$runtime/stage/folders.sh"
+# shellcheck source=scripts/node/logind.sh
+source "$runtime/node/logind.sh"
+# shellcheck source=scripts/stage/stage.sh
+source "$runtime/stage/stage.sh"
+# shellcheck source=scripts/stage/container.sh
+source "$runtime/stage/container.sh"
+# shellcheck source=scripts/stage/libraries.sh
+source "$runtime/stage/libraries.sh"
+# shellcheck source=/dev/null
+source "$runtime/node.env"
+# shellcheck source=/dev/null
+[ ! -e "$attempt/size.env" ] || source "$attempt/size.env"
+
+say() { printf '%(%H:%M:%S)T %s\n' -1 "$1"; }
+notice() { say "$1" && echo "$1" >>"$here/notices"; }
+claim() { claim_node_outcome "$attempt" "$@"; }
+# begin PHASE STEP. The watchdog names the step if it does not end in time.
+begin() {
+  phase=$1
+  echo "$*" >"$short/step"
+}
+fail() {
+  say "$1"
+  claim "${2:-failed}" "$phase" "$rank" "$1"
+  exit 1
+}
+
+on_signal() {
+  claim signalled "$phase" "$rank" "the node was told to end"
+  [ -n "$agent" ] || exit 0
+  kill "$agent" 2>/dev/null
+}
+
+on_watchdog() {
+  [ -n "$agent" ] || exit 1
+  kill -KILL "$agent" 2>/dev/null
+}
+
+# Saves the ends of the daemons' logs, and of the 32 others that were written last.
+save_last_logs() {
+  local log
+  mkdir -p "$here/ray"
+  {
+    printf '%s\n' {raylet,gcs_server}.{out,err}
+    find "$1/" -maxdepth 1 -type f -size +0 -printf '%T@ %f\n' | sort -rn | head -n 32 | cut -d' ' -f2-
+  } | while read -r log; do
+    [ ! -s "$1/$log" ] || tail -c 1M "$1/$log" >"$here/ray/$log"
+  done
+}
+
+finish() {
+  trap '' TERM INT HUP ALRM
+  end_logout_watch
+  # An agent that ended by itself has saved these.
+  [ -n "$agent" ] && [ "$status" != 0 ] && save_last_logs "$short/ray/session_latest/logs"
+  clear_own_folders
+  rm -rf "$here/spill"
+  say "cleared"
+  [[ -e $here/draining || -e $here/outcome ]] && : >"$here/drained"
+  : >"$here/left"
+  [ ! -e "$here/drained" ] || : >"$attempt/shrink"
+  kill -KILL "$watchdog" 2>/dev/null
+}
+
+{ mkdir -p "$here" && echo "$name" >"$here/name"; } || fail "$name cannot write to the cluster's folder"
+exec </dev/null >>"$here/log" 2>&1
+agent='' status='' watchdog=''
+trap finish EXIT
+trap on_watchdog ALRM
+trap on_signal TERM INT HUP
+
+for tool in df find flock grep mktemp sha256sum tar; do
+  command -v "$tool" >/dev/null || fail "this node has no $tool"
+done
+shortfall=$(node_shortfall)
+[ -z "$shortfall" ] || fail "$shortfall"
+find_bases
+clear_abandoned "${ram_bases[@]}" "${disk_bases[@]}"
+clear_old_broadcasts
+
+# Ray's socket paths add 91 characters to a base, and Linux allows 107. Python's add a few too.
+claim_short 16 && short=$folder
+(
+  drop_locks
+  exec bash "$runtime/node/watch-node.sh" "$attempt" $$ "$rank" "$short"
+) &
+watchdog=$!
+disown
+claim_short 40 && temp=$folder
+spill=$temp/spill
+is_ram "$temp" && spill=$here/spill
+
+copy=$temp/artifact
+if [[ -O $LAUNCHER_COPY && ! -L $LAUNCHER_COPY ]] && mv "$LAUNCHER_COPY" "$copy"; then
+  [ -n "$LAUNCHER_COPY_FAILED" ] || artifact=$copy piece_store=''
+fi
+unset LAUNCHER_COPY LAUNCHER_COPY_FAILED
+
+say "staging $artifact"
+begin staging "copying and unpacking $artifact"
+stage
+rm -f "$copy"
+say "staged to $prefix"
+staged=$folder staged_kb=0 store=$temp
+is_ram "$staged" && staged_kb=$needs_kb
+for base in "${ram_bases[@]}"; do
+  measure "$base" && ((fs_free >= store_needs_kb)) && claim_folder "$base" && store=$folder && break
+done
+is_ram "$store" || notice "the object store is on local disk (${store%/*}): no ramdisk has room for it"
+
+gather_libraries "$temp"
+if [ "$format" = sif ]; then
+  begin starting "starting Apptainer, or running the image's activation scripts"
+  prepare_container
+else
+  begin starting "running the environment's activation scripts"
+fi
+arguments=(
+  --attempt "$attempt" --rank "$rank" --name "$name" --shell $$ --began "$began"
+  --staged-at "$prefix" --staged-kb "$staged_kb"
+  --short "$short" --temp "$temp" --spill "$spill" --store "$store"
+  --polled-memory "$(polled_memory)" --libraries "$(IFS=: && echo "${library_folders[*]}")"
+)
+(
+  drop_locks
+  # shellcheck disable=SC2031 # for this subshell alone
+  export LAUNCHER_NODE_DIR=$staged
+  exec_python -I "$runtime/agent.pyz" agent "${arguments[@]}"
+) &
+agent=$!
+start_logout_watch
+while :; do
+  wait "$agent"
+  status=$?
+  kill -0 "$agent" 2>/dev/null || break
+done
+exists "$attempt/ready.json" && phase=running
+kind=failed
+((status > 128)) && kind=lost
+[ "$status" = 0 ] || fail "the node was lost: its agent ended with code $status" "$kind"

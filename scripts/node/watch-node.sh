@@ -1,0 +1,42 @@
+#!/bin/bash
+# watch-node.sh ATTEMPT NODE_SCRIPT_PID RANK LOCAL_FOLDER
+# Runs beside node.sh, and ends the node if it does not start in time or its agent freezes.
+# In LOCAL_FOLDER, node.sh names its present step, and the agent keeps touching `heartbeat`.
+# shellcheck disable=SC2154 # the settings come from node.env; see staging/node_bundle.py
+# shellcheck source=scripts/lib/watchdog.sh
+source "${BASH_SOURCE[0]%/*/*}/lib/watchdog.sh"
+rank=$3 step_file=$4/step heartbeat=$4/heartbeat last_look=$4/heartbeat-seen
+
+# end_node [KIND PHASE MESSAGE]
+end_node() {
+  if (($#)); then
+    echo "$3"
+    claim_node_outcome "$attempt" "$1" "$2" "$rank" "$3"
+  fi
+  kill -ALRM "$watched"
+  while tick; do :; done
+  exit
+}
+
+while tick && [ ! -e "$heartbeat" ]; do
+  # Until the agent runs, nobody else would notice that the cluster has ended elsewhere.
+  exists "$attempt/outcome" && end_node
+  if ((ticks > start_timeout)); then
+    read -r phase step <"$step_file"
+    end_node failed "${phase:-staging}" "$(overdue "$start_timeout" "this node is still ${step:-staging}")"
+  fi
+done
+
+# This comes a little before the other nodes' own deadline, since it can say more.
+patience=$((lost_timeout * 9 / 10))
+ticks=0
+while tick; do
+  if [[ ! -e $heartbeat || $heartbeat -nt $last_look ]]; then
+    ticks=0
+    : 2>/dev/null >"$last_look"
+  elif ((ticks > 1 && ticks >= patience)); then
+    phase=starting
+    exists "$attempt/ready.json" && phase=running
+    end_node lost "$phase" "the node was lost: its agent is frozen"
+  fi
+done
