@@ -79,7 +79,7 @@ def option_row(option: click.Option) -> tuple[str, str]:
 def api_page() -> Iterator[str]:
     yield "# Python API reference"
     yield "Only the names on this page are public. Use them as `launcher.NAME`."
-    exported = {name: getattr(launcher, name) for name in launcher.__all__}
+    exported = {name: getattr(launcher, name) for name in dir(launcher)}
     classes = {name: value for name, value in exported.items() if inspect.isclass(value)}
     errors = {name: value for name, value in classes.items() if issubclass(value, Exception)}
     functions = {name: value for name, value in exported.items() if inspect.isfunction(value)}

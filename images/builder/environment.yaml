@@ -9,6 +9,7 @@ dependencies:
       - py-rattler==0.30.0
       - uv==0.13.15
       - filelock
+      - lazy-loader
       - msgspec[toml]
       - packaging
       - pyelftools

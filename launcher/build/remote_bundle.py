@@ -49,7 +49,7 @@ def python_archive(cache: Path) -> Path:
 
 def own_files() -> dict[str, bytes]:
     """Returns the files of the running launcher, by the paths that they have in its wheel."""
-    code = (file for file in paths.PACKAGE.rglob("*.py"))
+    code = [*paths.PACKAGE.rglob("*.py"), paths.PACKAGE / "__init__.pyi"]
     files = {f"launcher/{file.relative_to(paths.PACKAGE)}": file for file in code}
     for file in filter(Path.is_file, paths.shipped("images").rglob("*")):
         files[f"launcher/data/images/{file.relative_to(paths.shipped('images'))}"] = file

@@ -23,8 +23,6 @@ def modules_outside_the_backends():
 def test_no_modules_import_each_other_even_inside_functions():
     graph = grimp.build_graph("launcher", cache_dir=None)
     imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
-    # The package's own imports are for type checkers; `__getattr__` loads them on first use.
-    imports["launcher"] = set()
     try:
         order = list(graphlib.TopologicalSorter(imports).static_order())
     except graphlib.CycleError as error:

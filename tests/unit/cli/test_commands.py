@@ -34,10 +34,10 @@ def modules_loaded_by(*words):
     return set(subprocess.run(argv, capture_output=True, text=True, check=True).stderr.split())
 
 
-def test_the_main_help_loads_no_command_and_no_library_but_click():
+def test_the_main_help_loads_no_command_and_no_library_but_click_and_the_lazy_loader():
     loaded = modules_loaded_by("--help")
     packages = {name.partition(".")[0] for name in loaded}
-    assert packages - sys.stdlib_module_names == {"click", "launcher"}
+    assert packages - sys.stdlib_module_names == {"click", "launcher", "lazy_loader"}
     assert {name for name in loaded if name.startswith("launcher.")} == {
         "launcher.cli",
         "launcher.cli.common",
