@@ -90,7 +90,6 @@ def _clear_old_pieces(
         age = max(seconds, _HOUR) if path.suffix == ".partial" else seconds
         if path.name not in wanted and _is_older(path, age):
             unused.append(path)
-    unused += cache.glob("layers/*/*")  # earlier releases kept compressed layers here
     size = 0
     for path in unused:
         with suppress(FileNotFoundError):
