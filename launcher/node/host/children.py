@@ -9,10 +9,19 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
-from typing import Any, Callable
+from typing import Any, Callable, Iterable, NamedTuple
 
 TICK = 0.05  # seconds between two polls
 _SET_CHILD_SUBREAPER = 36
+
+
+class Process(NamedTuple):
+    """What /proc says of one process."""
+
+    parent: int
+    name: str
+    own_ticks: int  # of CPU time
+    reaped_ticks: int  # of the children that it has waited for, and of theirs
 
 
 class Child:
@@ -52,8 +61,8 @@ class Children:
     def adopted(self, name: str) -> Child | None:
         """Starts watching the adopted orphan with this program name. Returns None if it is gone."""
         with self._lock:
-            for pid, (parent, program) in _process_table().items():
-                if parent == os.getpid() and program == name:
+            for pid, process in read_processes(process_ids()).items():
+                if process.parent == os.getpid() and process.name == name:
                     return self._watched.setdefault(pid, Child(pid))
         return None
 
@@ -136,9 +145,14 @@ def processes_handling(number: int, root: int) -> list[int]:
 
 
 def descendants(root: int) -> list[int]:
+    return descendants_in(read_processes(process_ids()), root)
+
+
+def descendants_in(table: dict[int, Process], root: int) -> list[int]:
+    """Returns the descendants of `root` among these processes. Each comes after its parent."""
     children_of: dict[int, list[int]] = {}
-    for pid, (parent, _) in _process_table().items():
-        children_of.setdefault(parent, []).append(pid)
+    for pid, process in table.items():
+        children_of.setdefault(process.parent, []).append(pid)
     found = list(children_of.get(root, []))
     for pid in found:
         found += children_of.get(pid, [])
@@ -163,11 +177,18 @@ def _signal_descendants(number: int) -> int:
     return len(found)
 
 
-def _process_table() -> dict[int, tuple[int, str]]:
-    """Returns the parent's ID and the program name of every process, by its ID."""
+def process_ids() -> set[int]:
+    return {int(entry) for entry in os.listdir("/proc") if entry.isdigit()}
+
+
+def read_processes(pids: Iterable[int]) -> dict[int, Process]:
+    """Returns those of these processes that still exist, by their IDs."""
     table = {}
-    for entry in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError, IndexError), open(f"/proc/{entry}/stat", errors="replace") as file:
-            name, _, rest = file.read().partition("(")[2].rpartition(")")
-            table[int(entry)] = (int(rest.split()[1]), name)
+    for pid in sorted(pids):
+        with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            name, _, rest = file.read(1024).partition(b"(")[2].rpartition(b")")
+            fields = rest.split()
+            own_ticks = int(fields[11]) + int(fields[12])
+            reaped_ticks = int(fields[13]) + int(fields[14])
+            table[pid] = Process(int(fields[1]), os.fsdecode(name), own_ticks, reaped_ticks)
     return table

@@ -9,18 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Collection, NamedTuple
 
+from ..host.children import Process, descendants_in, process_ids, read_processes
 from ..host.memory import memory_of
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 # A worker takes the name of its task or actor. The kernel keeps 15 characters of it.
-_BUSY_WORKER = re.compile(rb"ray::(?!IDLE|DashboardA|RuntimeEnv|dashboard|monitor|log_monito)")
-
-
-class _Process(NamedTuple):
-    parent: int
-    name: bytes
-    own_ticks: int
-    reaped_ticks: int  # of the children that it has waited for, and of theirs
+_BUSY_WORKER = re.compile(r"ray::(?!IDLE|DashboardA|RuntimeEnv|dashboard|monitor|log_monito)")
 
 
 class ProcessUse(NamedTuple):
@@ -33,7 +27,7 @@ class ProcessMeter:
     """Follows this process and its descendants."""
 
     def __init__(self) -> None:
-        self._own: dict[int, _Process] = {}
+        self._own: dict[int, Process] = {}
         self._foreign: set[int] = set()  # remembered, as a shared host has thousands
 
     def read(self, daemons: Collection[int]) -> ProcessUse:
@@ -49,18 +43,11 @@ class ProcessMeter:
         seconds = _ticks_between(before, self._own) / _TICKS_PER_SECOND
         return ProcessUse(seconds, sum(memory[pid] for pid in users), sum(memory.values()))
 
-    def _scan(self) -> dict[int, _Process]:
-        listed = {int(entry) for entry in os.listdir("/proc") if entry.isdigit()}
+    def _scan(self) -> dict[int, Process]:
+        listed = process_ids()
         self._foreign &= listed
-        found = {}
-        children_of: dict[int, list[int]] = {}
-        for pid in listed - self._foreign:
-            with suppress(OSError, IndexError):
-                found[pid] = _read_process(pid)
-                children_of.setdefault(found[pid].parent, []).append(pid)
-        own = [os.getpid()]
-        for pid in own:
-            own += children_of.get(pid, [])
+        found = read_processes(listed - self._foreign)
+        own = [os.getpid(), *descendants_in(found, os.getpid())]
         # One whose parent has just ended may be ours, and is looked at again.
         known = found.keys() | self._foreign | {0}
         strangers = found.keys() - {*own, *self._own}
@@ -68,7 +55,7 @@ class ProcessMeter:
         return {pid: found[pid] for pid in own}
 
 
-def _ticks_between(before: dict[int, _Process], now: dict[int, _Process]) -> int:
+def _ticks_between(before: dict[int, Process], now: dict[int, Process]) -> int:
     """Counts processes that came and went too, if their parents waited for them."""
     counted_already: dict[int, int] = {}
     for pid in before.keys() - now.keys():
@@ -79,18 +66,10 @@ def _ticks_between(before: dict[int, _Process], now: dict[int, _Process]) -> int
         counted_already[heir] = counted_already.get(heir, 0) + ticks
     total = 0
     for pid, process in now.items():
-        old = before.get(pid, _Process(0, b"", 0, 0))
+        old = before.get(pid, Process(0, "", 0, 0))
         total += max(0, process.own_ticks - old.own_ticks)
         total += max(0, process.reaped_ticks - old.reaped_ticks - counted_already.get(pid, 0))
     return total
-
-
-def _read_process(pid: int) -> _Process:
-    with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-        name, _, rest = file.read(1024).partition(b"(")[2].rpartition(b")")
-    fields = rest.split()
-    own_ticks = int(fields[11]) + int(fields[12])
-    return _Process(int(fields[1]), name, own_ticks, int(fields[13]) + int(fields[14]))
 
 
 def _is_agent(pid: int) -> bool:

@@ -1,7 +1,10 @@
 """The agent's record of a node's use, and the advice and the page that come of it."""
 
 import json
+import os
 import random
+import shutil
+import subprocess
 from html.parser import HTMLParser
 
 import click
@@ -13,6 +16,7 @@ from msgspec.structs import replace
 from launcher.cli.inside import parse_ports
 from launcher.config.plan import Resources
 from launcher.node.host import gpus
+from launcher.node.host.children import Process, descendants, read_processes
 from launcher.node.usage import gpu_meter, meters
 from launcher.node.usage.recorder import MOST_INTERVALS, History
 from launcher.state.model import Ending, Status
@@ -89,12 +93,25 @@ def test_a_damaged_file_gives_what_is_left_of_it(cut, junk):
 
 
 def test_cpu_time_of_ended_processes_counts_once():
-    process = meters._Process
-    before = {1: process(0, b"", 10, 0), 2: process(1, b"", 30, 5), 3: process(2, b"", 20, 0)}
+    before = {1: Process(0, "", 10, 0), 2: Process(1, "", 30, 5), 3: Process(2, "", 20, 0)}
     # Both have ended and been waited for, after 7 more ticks. A new one has run for 4.
-    waited = {1: process(0, b"", 11, 62), 4: process(1, b"", 4, 0)}
+    waited = {1: Process(0, "", 11, 62), 4: Process(1, "", 4, 0)}
     assert meters._ticks_between(before, waited) == 12
-    assert meters._ticks_between(before, {1: process(0, b"", 11, 0)}) == 1
+    assert meters._ticks_between(before, {1: Process(0, "", 11, 0)}) == 1
+
+
+def test_a_grandchild_is_found_and_measured_whatever_its_name(tmp_path):
+    program = tmp_path / "a) b (c"
+    program.symlink_to(shutil.which("bash"))
+    argv = ["bash", "-c", "\"$0\" -c 'echo $$; read' <&0; true", program]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        grandchild = int(child.stdout.readline())
+        assert descendants(child.pid) == [grandchild]
+        assert read_processes([grandchild])[grandchild][:2] == (child.pid, program.name)
+        meter = meters.ProcessMeter()
+        assert meter.read(daemons=()).user_memory > 0
+        assert meter.read(daemons=descendants(os.getpid())).user_memory == 0
+    assert read_processes([grandchild]) == {}
 
 
 def test_amds_gpus_are_read_from_their_files(tmp_path, monkeypatch):
