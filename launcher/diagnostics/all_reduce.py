@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 from pathlib import Path
 
 import msgspec
@@ -10,9 +9,9 @@ import msgspec
 from launcher.build.lock.lockfile import TORCH_PACKAGES
 from launcher.config.options import SHAPE_OPTIONS
 from launcher.diagnostics.checklist import Finding
-from launcher.diagnostics.context import ANY_PYTHON, CheckContext
+from launcher.diagnostics.context import CheckContext
+from launcher.diagnostics.trial import probe_cluster, probe_report
 from launcher.sites import Partition, Site
-from launcher.state.logs import last_line
 from launcher.util.progress import log
 
 _PROBE_SECONDS = 240
@@ -48,23 +47,16 @@ def check_all_reduce(context: CheckContext, **source: object) -> Finding:
         return Finding("skipped", reason)
     asked = context.plan.resources
     seconds = context.plan.start_timeout + _PROBE_SECONDS
-    changes = dict.fromkeys([*SHAPE_OPTIONS, "storage", "max_restarts", "warn_before", "after"])
-    changes |= source
+    changes = dict.fromkeys(SHAPE_OPTIONS) | source
     changes["nodes"] = 2
     changes["time"] = None if asked.within else f"{min(seconds, asked.time or seconds)}s"
-    program = Path(__file__).with_name("all_reduce_probe.py").read_text()
-    command = [*ANY_PYTHON, "-c", program]
-    draft = context.draft_with(f"doctor-{secrets.token_hex(2)}", command, **changes)
+    probe = Path(__file__).with_name("all_reduce_probe.py")
+    cluster = probe_cluster(context, probe, **changes)
     log.info("Starting two nodes for an all-reduce. Ctrl-C ends them")
-    with context.trial_cluster(draft) as (store, statuses):
+    with cluster as (store, statuses):
         *_, status = statuses
-        if error := status.error():
-            raise error
-        try:
-            report = msgspec.json.decode(last_line(store, store.attempt.stdout), type=ProbeReport)
-        except msgspec.DecodeError:
-            seen = f"Ray started, and its driver failed: {last_line(store, store.attempt.stderr)}"
-            return Finding("failed", seen, "`launcher up --nodes 2` with a command of your own")
+        fix = "`launcher up --nodes 2` with a command of your own"
+        report = probe_report(store, status, ProbeReport, fix)
     return judge(report, context.site)
 
 

@@ -28,8 +28,6 @@ from launcher.util.progress import log
 from launcher.util.units import show_size
 
 _PLACEHOLDER = "unused.invalid/any:0"  # valid both as a file name and as an image name
-# Runs whichever Python an image has.
-ANY_PYTHON = ("sh", "-c", 'exec "$(command -v python || command -v python3)" "$@"', "-")
 _FORMAT_NAMES = {"pack": "a tarball", "sif": "a SIF", "oci": "an image"}
 # A context manager that starts a cluster, yields its store and a stream of its statuses, and
 # removes the cluster on exit.

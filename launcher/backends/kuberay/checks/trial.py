@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import re
-import secrets
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -18,11 +15,10 @@ from launcher.backends.kuberay.store import ConfigMapStore
 from launcher.build.lock.lockfile import CUDA_PACKAGES
 from launcher.diagnostics import node_checks
 from launcher.diagnostics.checklist import Finding
-from launcher.diagnostics.context import ANY_PYTHON, CheckContext
+from launcher.diagnostics.context import CheckContext
 from launcher.diagnostics.environment import Environment
 from launcher.diagnostics.node_checks import Judge, Report, Wanted
-from launcher.staging.draft import Draft
-from launcher.state.logs import last_line
+from launcher.diagnostics.trial import probe_cluster, probe_report
 from launcher.state.model import Status
 from launcher.util import paths
 from launcher.util.progress import log
@@ -49,7 +45,19 @@ class Trial:
 
     def run(self, image: str) -> Finding:
         """Starts the cluster from `image`, waits for its reports, and removes it."""
-        with self._context.trial_cluster(self._draft(image)) as (store, statuses):
+        context = self._context
+        nodes_given = "nodes" in context.request.explicit_options
+        cluster = probe_cluster(
+            context,
+            Path(__file__).with_name("pod_probe.py"),
+            (paths.shipped("scripts") / "doctor/probe-notes.sh").read_text(),
+            *CUDA_PACKAGES,
+            image=image,
+            nodes=context.plan.resources.nodes if nodes_given else 2,
+            # The time counts from the head's start, when a worker may still be fetching the image.
+            time=f"{context.plan.start_timeout + _JOIN_SECONDS}s",
+        )
+        with cluster as (store, statuses):
             assert isinstance(store, ConfigMapStore)
             self._plan = store.plan
             log.info("Made the RayCluster %s. Ctrl-C removes it", store.plan.name)
@@ -60,23 +68,6 @@ class Trial:
         if not self.reports:
             return Finding("skipped", "no pod was started")
         return node_checks.judge_all(judge, self.reports, self._wanted)
-
-    def _draft(self, image: str) -> Draft:
-        context = self._context
-        program = Path(__file__).with_name("pod_probe.py").read_text()
-        notes = (paths.shipped("scripts") / "doctor/probe-notes.sh").read_text()
-        nodes_given = "nodes" in context.request.explicit_options
-        return context.draft_with(
-            name=f"doctor-{secrets.token_hex(2)}",
-            command=[*ANY_PYTHON, "-c", program, notes, *CUDA_PACKAGES],
-            image=image,
-            nodes=context.plan.resources.nodes if nodes_given else 2,
-            # The time counts from the head's start, when a worker may still be fetching the image.
-            time=f"{context.plan.start_timeout + _JOIN_SECONDS}s",
-            storage=None,
-            max_restarts=None,
-            warn_before=None,
-        )
 
     def _follow(self, store: ConfigMapStore, statuses: Iterator[Status]) -> Finding:
         deadline = float("inf")
@@ -97,17 +88,8 @@ class Trial:
         return self._outcome(store, status)
 
     def _outcome(self, store: ConfigMapStore, status: Status) -> Finding:
-        if error := status.error():
-            raise error
-        found = []
-        with suppress(ValueError):
-            last = last_line(store, store.attempt.stdout)
-            found = [Report.parse(text) for text in json.loads(last)]
-        if not found:
-            last_error = last_line(store, store.attempt.stderr)
-            return Finding(
-                "failed", f"Ray started, and its driver failed: {last_error}", _IMAGE_FIX
-            )
+        texts = probe_report(store, status, list[str], _IMAGE_FIX)
+        found = [Report.parse(text) for text in texts]
         self._head = found[0].node
         self.reports = [report for report in found if report.has("end")]
         if silent := [report.node for report in found if not report.has("end")]:
