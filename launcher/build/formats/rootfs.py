@@ -15,8 +15,8 @@ from launcher.build.foreign.base import Base
 from launcher.build.formats.tarball import Entries, Folder, Link, Text
 from launcher.build.lock.lockfile import CondaPackage
 from launcher.build.target import glibc_minor
-from launcher.build.tree.install import PREFIX, VARIABLES_SCRIPT, walk
-from launcher.build.tree.packages import PackageFiles
+from launcher.build.tree.install import PREFIX, VARIABLES_SCRIPT
+from launcher.build.tree.packages import PackageFiles, walk
 from launcher.config.platform import TARGET
 from launcher.node.protocol.constants import NO_USAGE_REPORT
 from launcher.version import __version__
@@ -136,7 +136,7 @@ def _install_system(folder: Path, packages: list[CondaPackage], cache: Path) -> 
     glibc = next(package.version for package in packages if package.name.startswith("sysroot_"))
     conda.install(toolbox.recipe("system")[0], packages, folder, "/usr", cache)
     entries: Entries = {"etc/localtime": (folder / "share/zoneinfo/UTC").resolve()}
-    for name in walk(folder):
+    for name, _ in walk(folder):
         if name.startswith(f"{_SYSROOT}/"):
             for pattern, target in _FROM_SYSROOT.items():
                 if match := re.fullmatch(pattern, name.removeprefix(f"{_SYSROOT}/")):

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import base64
-import csv
 import hashlib
-import json
-import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from packaging.utils import canonicalize_name
-
+from launcher.build.package_records import package_records
 from launcher.util.progress import log
 
 
@@ -32,15 +27,13 @@ Contested = dict[str, dict[Owner, str]]
 def contested(root: Path) -> Contested:
     """Maps the path of each such file, relative to `root`, to each owner's hash of it."""
     claims: dict[str, dict[Owner, str]] = defaultdict(dict)
-    for file, owner, sha256 in _conda_files(root):
-        claims[file][owner] = sha256
-    for record in sorted(
-        {r.resolve() for r in root.glob("lib/*/site-packages/*.dist-info/RECORD")}
-    ):
-        inside = record.relative_to(root.resolve())
-        if str(inside) not in claims:  # else it is a conda package's
-            for file, owner, sha256 in _pip_files(record, inside.parents[1]):
-                claims[file][owner] = sha256
+    for record in package_records(root):
+        if record.path in claims:  # pip has installed a conda package again, in the same version
+            continue
+        for file in record.files:
+            if not file.is_folder:
+                owner = Owner(record.manager, record.name, lost=file.path != file.intended_path)
+                claims[file.intended_path][owner] = file.sha256
     return {
         file: hashes
         for file, hashes in sorted(claims.items())
@@ -88,21 +81,3 @@ def _only_line_ends_differ(kept: Path, hashes: set[str]) -> bool:
     unix = kept.read_bytes().replace(b"\r\n", b"\n")
     forms = (unix, unix.replace(b"\n", b"\r\n"))
     return hashes <= {hashlib.sha256(form).hexdigest() for form in forms}
-
-
-def _conda_files(root: Path) -> Iterator[tuple[str, Owner, str]]:
-    for path in sorted(root.glob("conda-meta/*.json")):
-        record = json.loads(path.read_bytes())
-        for entry in record["paths_data"]["paths"]:
-            if entry.get("path_type") != "directory":
-                owner = Owner("conda", record["name"], lost="original_path" in entry)
-                yield entry.get("original_path", entry["_path"]), owner, entry.get("sha256", "")
-
-
-def _pip_files(record: Path, library: Path) -> Iterator[tuple[str, Owner, str]]:
-    owner = Owner("pip", canonicalize_name(record.parent.name.partition("-")[0]))
-    for row in filter(None, csv.reader(record.read_text("utf-8", "surrogateescape").splitlines())):
-        algorithm, _, digest = "".join(row[1:2]).partition("=")
-        is_sha256 = algorithm == "sha256" and len(digest) == 43
-        sha256 = base64.urlsafe_b64decode(f"{digest}=").hex() if is_sha256 else ""
-        yield os.path.normpath(f"{library}/{row[0]}"), owner, sha256

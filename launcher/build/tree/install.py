@@ -9,7 +9,6 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,20 +48,6 @@ class Tree:
     relocatable: dict[str, File]
     ownership: Ownership
     installed: list[PackageFiles]  # as they were before bytecode and links were added
-
-
-def walk(root: Path) -> Iterator[str]:
-    """Yields every path below `root`, relative to it, in an order that depends only on names."""
-
-    def below(folder: str) -> Iterator[str]:
-        with os.scandir(root / folder) as scan:
-            entries = sorted(scan, key=lambda entry: os.fsencode(entry.name))
-        for entry in entries:
-            yield folder + entry.name
-            if entry.is_dir(follow_symlinks=False):
-                yield from below(f"{folder}{entry.name}/")
-
-    return below("")
 
 
 def install_tree(spec: Spec, lock: Lock, root: Path, cache: Path) -> Tree:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import hashlib
 import json
 import os
@@ -13,9 +12,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from packaging.utils import canonicalize_name
-
 from launcher.build.lock.lockfile import Lock
+from launcher.build.package_records import package_records
 from launcher.util.hashing import sha256_of
 
 _BYTECODE = re.compile(r"__pycache__/([^/]+)\.cpython-\d+t?\.pyc$")
@@ -40,13 +38,16 @@ class PackageFiles:
         return sum(self.files.values())
 
 
-def scan(root: Path) -> Iterator[tuple[str, os.stat_result]]:
-    """Yields the path and the status of every file, link and empty folder below `root`."""
+def walk(root: Path, leaves_only: bool = False) -> Iterator[tuple[str, os.stat_result]]:
+    """Yields each path below `root` with its status, in an order that depends only on names.
+
+    `leaves_only` leaves out the folders that are not empty.
+    """
 
     def below(folder: str) -> Iterator[tuple[str, os.stat_result]]:
         with os.scandir(f"{root}/{folder}") as listing:
             entries = sorted(listing, key=lambda entry: os.fsencode(entry.name))
-        if folder and not entries:
+        if folder and not (leaves_only and entries):
             yield folder[:-1], os.lstat(f"{root}/{folder}")
         for entry in entries:
             if entry.is_dir(follow_symlinks=False):
@@ -70,10 +71,12 @@ class Ownership:
         self._owners: dict[str, str] = {}
         self._must_read: set[str] = set()
         self._hashes: dict[str, str] = {}
-        for owner, record, names in _records(root):
-            self._must_read.add(record)
+        for record in package_records(root):
+            owner = f"{record.manager}: {record.name}"
+            names = [file.path for file in record.files]
+            self._must_read.add(record.path)
             self._must_read.update(name for name in names if name in self._owners)
-            self._owners.update(dict.fromkeys([*names, record], owner))
+            self._owners.update(dict.fromkeys([*names, record.path], owner))
 
     def vouch_for(self, hashes: Mapping[str, str]) -> None:
         """Takes a hash for each of some new files, so that they need not be read."""
@@ -85,7 +88,7 @@ class Ownership:
         Files may be added between two calls, but none may change.
         """
         found: dict[str, dict[str, os.stat_result]] = defaultdict(dict)
-        for name, status in scan(self._root):
+        for name, status in walk(self._root, leaves_only=True):
             # Bytecode belongs to the package that owns its source file.
             source = _BYTECODE.sub(r"\1.py", name) if name.endswith(".pyc") else name
             found[self._owners.get(source, "")][name] = status
@@ -118,27 +121,3 @@ def _locked_hashes(lock: Lock) -> dict[str, str]:
     hashes = {f"conda: {package.name}": package.sha256 for package in lock.conda}
     wheels = (package for package in lock.pip if package.is_wheel)
     return hashes | {f"pip: {package.name}": package.sha256 for package in wheels}
-
-
-def _records(root: Path) -> Iterator[tuple[str, str, list[str]]]:
-    """Yields each package's name, the path of its list of files, and the paths in that list."""
-    from_conda = set()
-    for record in sorted(root.glob("conda-meta/*.json")):
-        package = json.loads(record.read_bytes())
-        from_conda.update(package["files"])
-        yield f"conda: {package['name']}", f"conda-meta/{record.name}", package["files"]
-    real_root = root.resolve()
-    records = {each.resolve() for each in root.glob("lib/*/site-packages/*.dist-info/RECORD")}
-    for record in sorted(records):
-        inside = record.relative_to(real_root)
-        rows = csv.reader(record.read_text("utf-8", "surrogateescape").splitlines())
-        names = [os.path.normpath(f"{inside.parents[1]}/{row[0]}") for row in rows if row]
-        name = canonicalize_name(record.parent.name.partition("-")[0])
-        # A conda package has such a list too. Pip may have replaced it with one of its own.
-        if str(inside) not in from_conda or not _was_installed_by_conda(record):
-            yield f"pip: {name}", str(inside), names
-
-
-def _was_installed_by_conda(record: Path) -> bool:
-    """Returns whether a list of files is conda's. uv is told to leave no INSTALLER file."""
-    return record.with_name("INSTALLER").exists()
