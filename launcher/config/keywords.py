@@ -75,6 +75,11 @@ class DoctorOptions(LookupOptions, _SourceOptions, _FormatOptions, total=False):
     cpus: int | None
     gpus: int | str | None
     memory: str | None
+    head_cpus: int | None
+    head_gpus: int | None
+    head_memory: str | None
+    workers: Sequence[str] | dict[str, dict[str, Any]] | None
+    max_nodes: int | None
     time: str | None
     qos: str | None
     constraint: str | None
@@ -97,10 +102,5 @@ class UpOptions(DoctorOptions, _BuilderOptions, total=False):
     secrets: Sequence[str] | None
     service_account: str | None
     pod_patch: str | Path | None
-    head_cpus: int | None
-    head_gpus: int | None
-    head_memory: str | None
-    workers: Sequence[str] | dict[str, dict[str, Any]] | None
-    max_nodes: int | None
     scale_down_after: str | None
     route: str | None

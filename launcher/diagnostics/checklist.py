@@ -12,6 +12,7 @@ import msgspec
 from launcher.errors import LauncherError
 
 CheckState = Literal["ok", "warning", "failed", "skipped"]
+_MAX_FINDINGS_SHOWN = 3
 
 
 class Check(msgspec.Struct, frozen=True):
@@ -72,6 +73,26 @@ def run_checks(
         if on_check:
             on_check(result)
     return results
+
+
+def worst_of(findings: Iterable[tuple[str, Finding]]) -> Finding:
+    """Takes what was found for each of several nodes or jobs, and returns the worst with names."""
+    subjects: dict[Finding, list[str]] = {}
+    for subject, finding in findings:
+        subjects.setdefault(finding, []).append(subject)
+    order = ("failed", "warning", "ok", "skipped")
+    worst = min(subjects, key=lambda finding: order.index(finding.state))
+    if worst.state == "skipped":
+        return worst
+    lines = [
+        f"{', '.join(names)}: {finding.seen}"
+        for finding, names in subjects.items()
+        if finding.state == worst.state
+    ]
+    shown = lines[:_MAX_FINDINGS_SHOWN]
+    if len(lines) > len(shown):
+        shown.append(f"and {len(lines) - len(shown)} more")
+    return worst._replace(seen="; ".join(shown))
 
 
 def fix_for(error_text: str, fixes: Mapping[str, str], table: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from launcher.config.options import SOURCES
-from launcher.config.plan import Plan
+from launcher.config.plan import Plan, Resources
 from launcher.config.platform import ACCELERATORS
 from launcher.config.request import Request
 from launcher.diagnostics.checklist import Finding, NamedCheck
@@ -74,6 +75,13 @@ class CheckContext:
     @cached_property
     def environment(self) -> Environment:
         return describe_environment(self.source)
+
+    def for_job(self, resources: Resources) -> CheckContext:
+        """Returns a copy whose plan asks only for `resources`, as one of a cluster's jobs does."""
+        context = copy.copy(self)
+        plan = replace(self.plan, resources=resources)
+        context.draft = dataclasses.replace(self.draft, plan=plan)
+        return context
 
     def draft_with(self, name: str | None, command: Sequence[str], **changes: object) -> Draft:
         """Plans the request with other options. An artifact or an image replaces the project."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from launcher.build.target import OLDEST_GLIBC
 from launcher.config.plan import Resources
 from launcher.config.platform import ACCELERATORS, TARGET
-from launcher.diagnostics.checklist import Finding
+from launcher.diagnostics.checklist import Finding, worst_of
 from launcher.diagnostics.environment import Environment
 from launcher.node.protocol.constants import RAY_NEEDS, SMALLEST_STORE, limits_needed, release_of
 from launcher.sites import Site
@@ -17,7 +17,6 @@ from launcher.util.units import GIB, ceil_div, counted, show_size
 
 _LONGEST_BASE = 16  # Ray's sockets go under this folder, and a socket's path must be short
 _OLDEST_GPU_FOR_CUDA_13 = [7, 5]  # as a compute capability
-_MAX_FINDINGS_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -82,22 +81,7 @@ def judge_all(
     judge: Judge, reports: Sequence[Report], wanted_of: Callable[[Report], Wanted]
 ) -> Finding:
     """Applies `judge` to every report, and returns the worst finding with the nodes it is for."""
-    nodes: dict[Finding, list[str]] = {}
-    for report in reports:
-        nodes.setdefault(judge(report, wanted_of(report)), []).append(report.node)
-    order = ("failed", "warning", "ok", "skipped")
-    worst = min(nodes, key=lambda finding: order.index(finding.state))
-    if worst.state == "skipped":
-        return worst
-    lines = [
-        f"{', '.join(names)}: {finding.seen}"
-        for finding, names in nodes.items()
-        if finding.state == worst.state
-    ]
-    shown = lines[:_MAX_FINDINGS_SHOWN]
-    if len(lines) > len(shown):
-        shown.append(f"and {len(lines) - len(shown)} more")
-    return worst._replace(seen="; ".join(shown))
+    return worst_of((report.node, judge(report, wanted_of(report))) for report in reports)
 
 
 def system(report: Report, wanted: Wanted) -> Finding:

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from functools import partial
+
+from msgspec.structs import replace
 
 from launcher.backends.batch.probe_job import ProbeJob
 from launcher.backends.batch.scheduler import Scheduler
 from launcher.backends.batch.submission import require_submit_program
+from launcher.config.plan import Resources
 from launcher.diagnostics import node_checks
 from launcher.diagnostics.all_reduce import check_all_reduce
-from launcher.diagnostics.checklist import Finding, NamedCheck
+from launcher.diagnostics.checklist import Finding, NamedCheck, worst_of
 from launcher.diagnostics.context import CheckContext
 from launcher.diagnostics.storage import StorageChecks
+from launcher.errors import LauncherError
+from launcher.node.protocol.constants import HEAD_GROUP, UNNAMED_GROUP
 
 
 def site_checks(context: CheckContext, scheduler: Scheduler | None) -> Iterator[NamedCheck]:
@@ -23,7 +29,7 @@ def site_checks(context: CheckContext, scheduler: Scheduler | None) -> Iterator[
         yield from scheduler.service_checks(context)
     yield context.request_check()
     if scheduler and not context.request.is_in_allocation:
-        yield from scheduler.request_checks(context)
+        yield from _request_checks(context, scheduler)
     if context.site.modules:
         yield NamedCheck("modules", partial(_check_modules, context), after=["login"])
     if storage.has_workspaces:
@@ -36,6 +42,39 @@ def site_checks(context: CheckContext, scheduler: Scheduler | None) -> Iterator[
     yield context.gpu_support_check()
     if context.deep:
         yield from _deep_checks(context, storage, scheduler)
+
+
+def _request_checks(context: CheckContext, scheduler: Scheduler) -> Iterator[NamedCheck]:
+    """Yields the scheduler's checks of a job. Each runs on every job that the cluster has."""
+    try:
+        jobs = _jobs_of(context.plan.resources)
+    except (LauncherError, OSError):  # the request's own check reports it
+        yield from scheduler.request_checks(context)
+        return
+    checks_by_job = [scheduler.request_checks(context.for_job(job)) for job in jobs.values()]
+    for same_check in zip(*checks_by_job, strict=True):
+        run = partial(_run_for_each_job, dict(zip(jobs, same_check, strict=True)))
+        yield dataclasses.replace(same_check[0], run=run)
+
+
+def _jobs_of(asked: Resources) -> dict[str, Resources]:
+    """Returns what each of a cluster's jobs asks for, by the words that name it in a finding.
+
+    A group that has no job at the start is checked with one node, if autoscaling may add any.
+    """
+    jobs = {"the head's job": asked.of_group(HEAD_GROUP)}
+    for group in asked.worker_groups:
+        is_in_heads_job = group.name == UNNAMED_GROUP and not asked.head_job
+        first_nodes = 0 if is_in_heads_job else group.count
+        if first_nodes or group.max_count:
+            job = replace(asked.of_group(group.name), nodes=first_nodes or 1)
+            jobs[f"the group {group.name}"] = job
+    return jobs
+
+
+def _run_for_each_job(checks: dict[str, NamedCheck]) -> Finding:
+    findings = [(job, check.run()) for job, check in checks.items()]
+    return worst_of(findings) if len(findings) > 1 else findings[0][1]
 
 
 def _deep_checks(

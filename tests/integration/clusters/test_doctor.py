@@ -115,6 +115,24 @@ def test_a_time_that_slurm_accepts_and_would_never_start(slurm):
     assert "the partition compute allows a job 120h, not 200h -> --time 120h" in found["policy"]
 
 
+def test_the_header_of_each_groups_job_is_checked(place):
+    site = place.profile('[partitions.gone]\nqueue = "gone"\nautomatic = false')
+    with leaving_nothing(place):
+        found = doctor(place, "--workers", "far:partition=gone,max=2", site=site, code=125)
+    assert re.match("failed: the group far: (Slurm|PBS) refuses it: ", found["header"])
+    assert "the head" not in found["header"]
+
+
+def test_the_policy_is_held_against_the_heads_job_and_each_groups(slurm):
+    words = ["--nodes", 2, "--cpus", 1, "--head-cpus", 2, "--workers", "many:nodes=3,cpus=1"]
+    with commands(slurm, scontrol=SCONTROL, sacctmgr=SACCTMGR):
+        found = doctor(slurm, *words, code=125)
+    assert found["header"].startswith("ok: the head's job")
+    limit = "the account innovation allows a job 1 CPU"
+    seen = f"the head's job: {limit}, not 2 CPUs; the group many: {limit}, not 3 CPUs"
+    assert found["policy"].startswith(f"failed: {seen} -> ")
+
+
 def test_each_fault_of_a_node_is_named(slurm, conda_tools):
     site = slurm.profile('ramdisk = ["/run/small"]\ninterface = "ib0"')
     hook = slurm.write("few-files.sh", at_first('[ "$SLURMD_NODENAME" = n1 ] || ulimit -n 200'))
