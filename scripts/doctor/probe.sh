@@ -65,6 +65,8 @@ probe_addresses() {
   # Without `ip`, the addresses are known but their interfaces are not.
   read -ra own < <(hostname -I 2>/dev/null | grep -oE '\b[0-9]+(\.[0-9]+){3}\b' | xargs)
   offered=("${own[@]}")
+  # A cluster runs on the loopback address if there is no other, which serves nodes on one host.
+  ((${#own[@]})) || own=(127.0.0.1) offered=(127.0.0.1)
   [[ -n $interface && -e /sys/class/net/$interface ]] && note address "$interface" ''
 }
 
@@ -105,11 +107,15 @@ knock() {
 
 # Each node connects to the next one, on all of that node's addresses at once.
 probe_network() {
-  local peer_file=$here/listener.$(((rank + 1) % count)) peer port addresses address calls=()
+  local peer_file=$here/listener.$(((rank + 1) % count)) peer port addresses address others='' calls=()
   await_line "$peer_file" . 20 && read -r peer port addresses <"$peer_file" || return
   note peer "$peer"
+  # An address that both nodes have is usually a container bridge's. If the peer has no other,
+  # the two may be on one host.
   for address in $addresses; do
-    [[ " ${own[*]} " == *" $address "* ]] && continue # shared, as on a container bridge
+    [[ " ${own[*]} " == *" $address "* ]] || others+=" $address"
+  done
+  for address in ${others:-$addresses}; do
     knock "$peer" "$port" "$address" &
     calls+=($!)
   done

@@ -3,10 +3,12 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 
 import pytest
+from helpers import SYSTEM_PATH, needs, needs_user_namespaces, output_of
 from msgspec.structs import replace
 
 import launcher
@@ -14,6 +16,7 @@ from launcher.backends.registry import load_site
 from launcher.config.plan import Resources
 from launcher.diagnostics import node_checks, quota
 from launcher.diagnostics.environment import Environment
+from launcher.util import paths
 from launcher.util.units import GIB, MIB
 
 # Laid out as the tools' own answers are. None of the three can be run here.
@@ -221,3 +224,23 @@ APPTAINER = "apptainer|apptainer version 1.4.5"
 )
 def test_what_a_node_reports_is_judged(judge, lines, options, said):
     assert re.match(said, " ".join(judged(judge, *lines, **options)))
+
+
+TWO_PROBES = """ip link set lo up
+[ -z "$1" ] || ip address add "$1" dev lo
+bash runtime/doctor/probe.sh "$PWD" 0 first &
+bash runtime/doctor/probe.sh "$PWD" 1 second
+wait"""
+
+
+@pytest.mark.parametrize("address", ["", "10.99.0.1"], ids=["only loopback", "one address"])
+def test_two_nodes_on_one_host_reach_each_other(tmp_path, address):
+    needs("ip", "perl")
+    needs_user_namespaces()
+    shutil.copytree(paths.shipped("scripts"), tmp_path / "runtime")
+    (tmp_path / "runtime/probe.env").write_text("count=2")
+    in_own_network = ["unshare", "--map-root-user", "--net"]
+    output_of(*in_own_network, "bash", "-c", TWO_PROBES, "-", address, env={"PATH": SYSTEM_PATH})
+    lines = (tmp_path / "report.0").read_text().replace("\t", "|").splitlines()
+    found = judged(node_checks.network, *lines)
+    assert found[:2] == ("ok", f"reaches second at {address or '127.0.0.1'}")
