@@ -142,12 +142,20 @@ def job() -> None:
     """List, follow and stop the Ray jobs of a cluster, or of any dashboard."""
 
 
-@job.command(cls=Command, examples=["launcher job ls --name dev"])
+@job.command(cls=Command, examples=["launcher job ls dev"])
+@click.argument(
+    "cluster", required=False, metavar="[NAME]", shell_complete=completion.live_clusters
+)
 @json_option
 @of_named_cluster
-def ls(name: str | None, as_json: bool, open_jobs: Callback) -> None:
-    """List the jobs, oldest first."""
-    with open_jobs(name) as jobs:
+def ls(cluster: str | None, name: str | None, as_json: bool, open_jobs: Callback) -> None:
+    """List the jobs, oldest first.
+
+    NAME defaults to the only live cluster. It may also be given as --name.
+    """
+    if cluster and name:
+        raise click.UsageError("give NAME or --name, not both")
+    with open_jobs(cluster or name) as jobs:
         found = jobs.ls()
     if as_json:
         print_json(found)

@@ -129,9 +129,17 @@ def test_completion_knows_names_and_runs():
     assert offered("logs ") == offered("up --after ") == ["train", "tune"]
     assert offered("status train/") == ["train/1", "train/2"]
     assert offered("wait train t") == ["tune"]
-    for command in ("down", "exec", "scale", "dashboard", "submit", "job ls --name"):
+    for command in ("down", "exec", "scale", "dashboard", "submit", "job ls", "job ls --name"):
         assert offered(f"{command} t") == ["tune"]
     assert offered("exec tune -- t") == offered("logs --site slurm t") == []
+
+
+def test_job_ls_takes_the_clusters_name_as_its_argument_or_as_an_option(cli):
+    store_run("train", code=3)
+    store_run("tune", code=3)
+    for words in (["tune"], ["--name", "tune"]):
+        assert cli("job", "ls", *words, code=125).stderr.startswith("error: tune ")
+    assert "not both" in cli("job", "ls", "tune", "--name", "train", code=125).stderr
 
 
 def test_completion_is_silent_about_damage(capsys, caplog):
