@@ -5,6 +5,7 @@ from __future__ import annotations
 from launcher.backends.batch.directives import Directive, read_directive, refusal
 from launcher.backends.slurm.rules import SlurmRules
 from launcher.config.plan import Resources
+from launcher.errors import ConfigError
 
 # The options of sbatch that launcher relies on, by what a user can give in their place.
 _OURS = {
@@ -61,6 +62,9 @@ def checked(asked: Resources, rules: SlurmRules) -> tuple[str, ...]:
     # A profile that drops one of our directives leaves that amount to the user.
     left_to_user = {_FLAG_INSTEAD.get(option) for option in rules.drop}
     directives = _read(asked)
+    # A profile's lines are copied as they are, so one may hold several options.
+    profile_options = [word.partition("=")[0] for word in " ".join(rules.directives).split()]
+    _refuse_signal([*profile_options, *(directive.option for directive in directives)])
     for directive in directives:
         hides_option = directive.option in _SHORT_SWITCHES and directive.value
         if hides_option or directive.value.lower() in ("hetjob", "packjob"):
@@ -83,6 +87,15 @@ def excluded_nodes(asked: Resources) -> list[str]:
 def added_options(asked: Resources) -> list[str]:
     """Returns the long name of each added directive, such as `mail-type`."""
     return [directive.option.lstrip("-") for directive in _read(asked)]
+
+
+def _refuse_signal(options: list[str]) -> None:
+    # sbatch also takes the beginning of a long option, and no other begins with --si.
+    if any(option.startswith("--si") and "--signal".startswith(option) for option in options):
+        raise ConfigError(
+            "the directive --signal would kill launcher's own scripts, and the cluster with them",
+            hint="--warn-before, which sends SIGUSR1 to your command before the walltime ends",
+        )
 
 
 def _read(asked: Resources) -> list[Directive]:

@@ -149,6 +149,8 @@ def test_pbs_asks_for_a_model_by_the_profiles_resource(tmp_path):
         ("slurm", "-N2", "--nodes"),
         ("slurm", "--mem=1G", "--memory"),
         ("slurm", "--gres=gpu:1", "--gpus"),
+        ("slurm", "--signal=USR1@90", "--warn-before"),
+        ("slurm", "--sig B:USR1@90", "--warn-before"),
         ("slurm", "--array=1-9", "leave it out"),
         ("slurm", "-HJx", "leave it out"),
         ("slurm", "--exclusive hetjob", "leave it out"),
@@ -174,6 +176,22 @@ def test_a_directive_that_would_break_ours_is_refused(site, directive, hint):
 )
 def test_any_other_directive_is_copied(directive):
     assert header(directives=[f" {directive}\r\n"])[-1] == directive
+
+
+@pytest.mark.parametrize(
+    ("table", "directive"),
+    [
+        ("slurm", "--signal=USR1@90"),
+        ("slurm", "--nice --signal B:USR1@90"),
+        ("partitions.cpu", "--signal=USR1@90"),
+    ],
+)
+def test_a_signal_is_refused_in_a_profile_too(tmp_path, table, directive):
+    (tmp_path / "own.toml").write_text(
+        f'extends = "slurm"\n[{table}]\ndirectives = ["{directive}"]'
+    )
+    with pytest.raises(ConfigError, match=r"(?s)--signal would kill.*try: --warn-before"):
+        header("own.toml")
 
 
 def test_a_profile_that_drops_a_directive_leaves_it_to_the_user(tmp_path):
