@@ -172,6 +172,12 @@ def ray_cluster(plan: Plan, inputs: PodInputs) -> Object:
     return cluster
 
 
+def pod_templates(cluster: Object) -> list[tuple[Object, int]]:
+    """Returns each pod template of a RayCluster, with the number of pods that are made from it."""
+    groups = [cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"]]
+    return [(group["template"], group.get("replicas", 1)) for group in groups]
+
+
 def owned_by(owner: Object, body: Object) -> Object:
     """Returns a copy of `body` that Kubernetes deletes together with `owner`."""
     reference = {key: owner[key] for key in ("apiVersion", "kind")}

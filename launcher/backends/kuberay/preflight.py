@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from launcher.backends.base import NameCheck
-from launcher.backends.kuberay import manifests
+from launcher.backends.kuberay import manifests, quotas
 from launcher.backends.kuberay.api import Api
 from launcher.backends.kuberay.manifests import PodInputs
-from launcher.backends.kuberay.store import stores_in
+from launcher.backends.kuberay.store import ConfigMapStore, stores_in
 from launcher.config.plan import Mount, Plan
 from launcher.errors import ClusterError, RequestError
 
@@ -22,9 +22,11 @@ def require_fit(api: Api, plan: Plan, inputs: PodInputs, require_free_name: Name
     """
     _require_free_name(api, plan.name, require_free_name)
     require_referenced_objects(api, inputs.user_secrets, inputs.service_account, plan.mounts)
+    cluster = manifests.ray_cluster(plan, inputs)
     # A server-side dry run finds a bad pod patch now, rather than after a long build.
     api.create(manifests.timer(plan, inputs), dryRun="All")
-    accepted = api.create(manifests.ray_cluster(plan, inputs), dryRun="All") or {}
+    accepted = api.create(cluster, dryRun="All") or {}
+    quotas.require_quota(api, cluster)
     labels = accepted.get("metadata", {}).get("labels", {})
     return str(labels.get(manifests.QUEUE_LABEL, plan.resources.partition))
 
@@ -82,13 +84,14 @@ def take_name(api: Api, name: str, require_free_name: NameCheck) -> None:
 
     That cluster's logs are kept on this machine. Raises ClusterError if the name is in use.
     """
-    _require_free_name(api, name, require_free_name)
-    for earlier in stores_in(api, name):
+    # A second listing could hold a live cluster that another `up` has made since the check.
+    for earlier in _require_free_name(api, name, require_free_name):
         if earlier.placement.owner == api.user:
             earlier.dispose()
 
 
-def _require_free_name(api: Api, name: str, require_free_name: NameCheck) -> None:
+def _require_free_name(api: Api, name: str, require_free_name: NameCheck) -> list[ConfigMapStore]:
+    """Returns the clusters of this name, which have all ended. Raises ClusterError otherwise."""
     earlier = stores_in(api, name)
     require_free_name(earlier)
     if api.get("rayclusters", name) and not any(store.ray_cluster() for store in earlier):
@@ -96,3 +99,4 @@ def _require_free_name(api: Api, name: str, require_free_name: NameCheck) -> Non
             f"{api.namespace} has a RayCluster named {name} already, which launcher did not make",
             hint="another --name; `launcher submit --address` can send it a job",
         )
+    return earlier

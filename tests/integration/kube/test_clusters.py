@@ -10,6 +10,19 @@ from inside_suite import check_forward, check_terminal
 
 SECRET = "hunter2-not-in-any-log"
 IDLE = ["--", "sh", "-c", "echo begun; sleep 600"]
+UNSCHEDULED_POD = """
+apiVersion: v1
+kind: Pod
+metadata: {name: occupant}
+spec:
+  schedulerName: none
+  securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
+  containers:
+    - name: unused
+      image: unused.invalid/any:0
+      resources: {requests: {cpu: 1}}
+      securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+"""
 
 
 def test_pi_from_a_built_image_and_its_record_outlives_the_pods_until_down(openshift, name):
@@ -133,10 +146,27 @@ def test_with_restarts_it_outlasts_its_head_pod(openshift, name):
     assert openshift.launcher("logs", name).stdout == done.stdout
 
 
+def test_a_cluster_that_a_quota_can_never_hold_is_refused_before_any_build(openshift, name):
+    bed = openshift.bed
+    size = ["--nodes", 3, "--cpus", 2]
+    up = ["up", "--site", "openshift", "--name", name, *size, "--registry", openshift.registry]
+    bed.kubectl("create", "quota", "small", "--hard=requests.cpu=3")
+    try:
+        said = openshift.launcher(*up, code=125).stderr
+    finally:
+        bed.kubectl("delete", "quota", "small")
+    assert "can never hold this cluster\n  small has 3 of 3 requests.cpu left, and" in said
+    assert "the cluster takes 6\n" in said
+    assert "Pushing" not in said
+    openshift.assert_clean()
+
+
 def test_while_waiting_it_says_why_and_ctrl_c_leaves_nothing(openshift, name):
     bed, nowhere = openshift.bed, f"127.0.0.1:1/unreachable@sha256:{'0' * 64}"
-    bed.kubectl("create", "quota", "small", "--hard=requests.cpu=1")
-    eventually(lambda: bed.get("quota/small")["status"])
+    # This pod counts against the quota, although no node takes it.
+    bed.kubectl("create", "--filename=-", stdin=UNSCHEDULED_POD)
+    bed.kubectl("create", "quota", "small", "--hard=requests.cpu=2")
+    eventually(lambda: bed.get("quota/small")["status"].get("used") == {"requests.cpu": "1"})
     up = ["up", "--site", "openshift", "--name", name, "--image", nowhere]
     client = openshift.start(*up, "--queue", "gpus")
 
@@ -151,7 +181,7 @@ def test_while_waiting_it_says_why_and_ctrl_c_leaves_nothing(openshift, name):
     suspend = ["patch", f"raycluster/{name}", "--type=merge", "--patch"]
     bed.kubectl(*suspend, '{"spec": {"suspend": true}}')
     await_reason("the Kueue queue gpus has not admitted it")
-    bed.kubectl("delete", "quota", "small")
+    bed.kubectl("delete", "quota/small", "pod/occupant")
     bed.kubectl(*suspend, '{"spec": {"suspend": false}}')
     await_reason("image pull")
     client.signal("INT")

@@ -81,7 +81,7 @@ def test_a_quota_and_pod_security_are_heard_before_any_wait(openshift):
         found = doctor(openshift, "--site", site, "--nodes", 3, "--image", image, code=125)
     finally:
         bed.kubectl("delete", "quota", "tight")
-    assert found["quota"].startswith("failed: tight has ")
+    assert found["quota"].startswith("failed: a quota of the namespace team can never hold")
     assert "of 5 requests.cpu left, and the cluster takes 6 -> fewer --nodes" in found["quota"]
     assert "violates PodSecurity" in found["manifests"]
     assert found["image"].startswith("warning")

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
-from decimal import Decimal
 from functools import cached_property, partial
 
-from kubernetes.utils import parse_quantity
-
-from launcher.backends.kuberay import creation, image, login, preflight, rights
+from launcher.backends.kuberay import creation, image, login, preflight, quotas, rights
 from launcher.backends.kuberay.api import Api, Object
 from launcher.backends.kuberay.checks import pod_checks
 from launcher.backends.kuberay.checks.trial import Trial
-from launcher.backends.kuberay.manifests import SHARED_ACCOUNT
+from launcher.backends.kuberay.manifests import SHARED_ACCOUNT, pod_templates
 from launcher.diagnostics.all_reduce import check_all_reduce
 from launcher.diagnostics.checklist import Finding, NamedCheck
 from launcher.diagnostics.context import CheckContext
 from launcher.errors import ArtifactError, RequestError, suggest
 from launcher.oci import pull
 from launcher.oci.reference import Reference
-from launcher.util.units import show_size
 
 
 def namespace_checks(context: CheckContext) -> Iterator[NamedCheck]:
@@ -77,13 +72,6 @@ class Namespace:
         objects = creation.preview(self.context.draft, self._api.namespace)
         return {each["kind"]: each for each in objects}
 
-    @property
-    def _pods(self) -> list[tuple[Object, int]]:
-        """Each pod template, with the number of pods that are made from it."""
-        spec = self._objects["RayCluster"]["spec"]
-        groups = [spec["headGroupSpec"], *spec["workerGroupSpecs"]]
-        return [(group["template"], group.get("replicas", 1)) for group in groups]
-
     def check_login(self) -> Finding:
         # Some servers do not report the user's name, so test the login with a request of its own.
         self._api.call("GET", "/apis")
@@ -117,26 +105,13 @@ class Namespace:
         return Finding("skipped", "no Kueue queue is visible, and --queue was not given")
 
     def check_quota(self) -> Finding:
-        path = f"/api/v1/namespaces/{self._api.namespace}/resourcequotas"
-        if (listed := self._api.call("GET", path, absent=(403,))) is None:
+        limits = quotas.require_quota(self._api, self._objects["RayCluster"])
+        if limits is None:
             return Finding("skipped", "you may not list the namespace's quotas")
-        needed = self._total_resources()
-        findings = []
-        # Skip quotas with scopes, as only the server knows which pods they count.
-        for quota in listed["items"] or []:
-            if quota["spec"].get("scopes") or quota["spec"].get("scopeSelector"):
-                continue
-            for resource in quota["spec"].get("hard", {}):
-                amount = needed.get(re.sub(r"^(requests|limits)\.|^count/", "", resource))
-                if amount:
-                    findings.append(_judge_quota(quota, resource, amount))
-        for state in ("failed", "warning"):
-            for finding in findings:
-                if finding.state == state:
-                    return finding
-        return Finding(
-            "ok", "; ".join(each.seen for each in findings) or "no quota limits its pods"
-        )
+        for limit in limits:
+            if limit.needed > limit.left:
+                return Finding("warning", str(limit), "wait for other pods to end, or ask for less")
+        return Finding("ok", "; ".join(map(str, limits)) or "no quota limits its pods")
 
     def check_manifests(self) -> Finding:
         api = self._api
@@ -151,7 +126,7 @@ class Namespace:
                 "ok", "the server accepts the RayCluster; you lack permission to test its pods"
             )
         # Try the pods too. In `up`, Pod Security or a LimitRange rejects them only during the wait.
-        for template, _ in self._pods:
+        for template, _ in pod_templates(self._objects["RayCluster"]):
             metadata = template["metadata"] | {"name": self.context.plan.name}
             pod = {"apiVersion": "v1", "kind": "Pod", **template, "metadata": metadata}
             try:
@@ -195,31 +170,3 @@ class Namespace:
         if not self.trial.reports[0].has("collectives"):
             return Finding("skipped", "the image has no PyTorch")
         return check_all_reduce(self.context, image=self._image)
-
-    def _total_resources(self) -> dict[str, Decimal]:
-        """Returns the cluster's total of each resource that a quota can limit."""
-        total = {"pods": Decimal(sum(count for _, count in self._pods))}
-        for template, count in self._pods:
-            for container in template["spec"]["containers"]:
-                for resource, amount in container.get("resources", {}).get("limits", {}).items():
-                    total[resource] = total.get(resource, 0) + count * parse_quantity(amount)
-        return total
-
-
-def _judge_quota(quota: Object, resource: str, needed: Decimal) -> Finding:
-    limit = parse_quantity(quota["spec"]["hard"][resource])
-    left = limit - parse_quantity(quota["status"].get("used", {}).get(resource, 0))
-    show = partial(_show_amount, resource)
-    seen = (
-        f"{quota['metadata']['name']} has {show(left)} of {show(limit)} {resource} left, "
-        f"and the cluster takes {show(needed)}"
-    )
-    if needed > limit:
-        return Finding("failed", seen, "fewer --nodes, smaller nodes, or a larger quota")
-    if needed > left:
-        return Finding("warning", seen, "wait for other pods to end, or ask for less")
-    return Finding("ok", seen)
-
-
-def _show_amount(resource: str, amount: Decimal) -> str:
-    return show_size(int(amount)) if resource.endswith("memory") else f"{float(amount):g}"
