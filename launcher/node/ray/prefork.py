@@ -136,6 +136,7 @@ def raylet_with_agents(folder: Path) -> Spare:
 
     def fork_agents() -> None:
         for flag, path in sockets.items():
+            Path(path).unlink(missing_ok=True)  # left by a start that timed out
             with socket.socket(socket.AF_UNIX) as server:
                 server.bind(path)
                 server.listen()

@@ -16,6 +16,7 @@ from ..protocol.errors import NodeError, NodeLostError
 from ..protocol.log import log
 from ..protocol.schema import NodeFacts, RayShare, StartRequest
 from .log_copy import LogCopy
+from .ray_start import TIMED_OUT_CODE
 
 
 def agent_command(*arguments: str) -> list[str]:
@@ -27,6 +28,7 @@ class RayNode:
     """Starts Ray and watches its daemons.
 
     `ray start` runs without --block, so the agent adopts the daemons and sees each one exit.
+    If Ray gives up on a slow raylet, `check` starts it again. The caller keeps the deadline.
     """
 
     def __init__(self, context: NodeContext, children: Children) -> None:
@@ -43,6 +45,8 @@ class RayNode:
         self.address = ""
         self._env: dict[str, str] = {}
         self._share: RayShare  # set by `start`
+        self._request: StartRequest  # set by `start`
+        self._timeouts = 0
 
     def preload(self, env: dict[str, str]) -> None:
         """Starts the process that imports Ray and then waits for `start`."""
@@ -94,7 +98,7 @@ class RayNode:
         late_variables = self._add_network_variables(address)
         is_amd = gpus.is_amd(context.plan["devices_variable"], self._env)
         head_hosts = [head.partition(":")[0]] if head else []
-        request: StartRequest = {
+        self._request = {
             "flags": flags,
             "variables": {**late_variables, **variables.proxy_exceptions(self._env, head_hosts)},
             "address": address,
@@ -104,12 +108,37 @@ class RayNode:
             "report": str(self._report),
             "gcs_report": str(self._gcs_report),
         }
-        assert self._starter and self._starter.popen and self._starter.popen.stdin
-        with suppress(BrokenPipeError), self._starter.popen.stdin as pipe:  # `check` says why
-            pipe.write(json.dumps(request).encode())
+        self._send_request()
         self._share = share
         self.address = address
         self.log_copy.start()
+
+    def _send_request(self) -> None:
+        assert self._starter and self._starter.popen and self._starter.popen.stdin
+        with suppress(BrokenPipeError), self._starter.popen.stdin as pipe:  # `check` says why
+            pipe.write(json.dumps(self._request).encode())
+
+    def _start_again(self) -> None:
+        """Ends what a start that timed out has left, and begins another.
+
+        Raises NodeError if another start would not help.
+        """
+        if self._context.is_head and self.gcs:  # the workers have been told to join this one
+            raise NodeError(f"Ray's GCS stopped answering\n{self._log_tail('gcs_server')}")
+        # Ray reports a raylet that crashed as a timeout too. But a raylet also ends itself when
+        # one of its agents is slow.
+        raylet_log = tail(self._logs / "raylet.out", 100)
+        if not self._children.adopted("raylet") and "timed out" not in raylet_log.lower():
+            raise NodeError(f"Ray's raylet ended as it started\n{self._log_tail('raylet')}")
+        self._children.end_all(grace=1)  # until Ray is up, the agent has no other children
+        self._timeouts += 1
+        log(f"starting Ray again; the raylet's log ended with:\n{self._log_tail('raylet')}")
+        if self._timeouts == 1:
+            self._context.notice("Ray timed out on this slow node, and was started again")
+        # A worker's next start would find the sockets and the logs of this one.
+        self._temp_dir.rename(self._temp_dir.with_name(f"ray-timed-out-{self._timeouts}"))
+        self.preload(self._env)
+        self._send_request()
 
     def _add_network_variables(self, address: str) -> dict[str, str]:
         """Adds the variables that depend on the node's address, and returns them."""
@@ -171,8 +200,13 @@ class RayNode:
         return f"http://{load(self._report)['dashboard']}"
 
     def check(self) -> None:
-        """Raises NodeError if `ray start` failed, and NodeLostError if a daemon has exited."""
-        if self._starter and self._starter.code:
+        """Raises NodeError if `ray start` failed, and NodeLostError if a daemon has exited.
+
+        A start that has only timed out is begun again instead.
+        """
+        if self._starter and self._starter.code == TIMED_OUT_CODE:
+            self._start_again()
+        elif self._starter and self._starter.code:
             log_tail = tail(self._context.folder / "log")
             raise NodeError(f"Ray did not start (code {self._starter.code})\n{log_tail}")
         for name, child in self._daemons.items():
@@ -183,4 +217,10 @@ class RayNode:
                 )
 
     def _log_tail(self, name: str) -> str:
-        return tail(self._logs / f"{name}.err", 6) or tail(self._logs / f"{name}.out", 3)
+        """Returns the end of a daemon's log, without the stack trace that follows a crash."""
+        for suffix, count in (("err", 6), ("out", 3)):
+            lines = tail(self._logs / f"{name}.{suffix}", 100).splitlines()
+            messages = [line for line in lines if " [0x" not in line]
+            if messages:
+                return "\n".join(messages[-count:])
+        return ""

@@ -29,6 +29,10 @@ from .prefork import Spare
 
 # Later releases start their daemons themselves, until forking has been tested with them.
 _NEWEST_FORKED = [2, 61]
+# Ray gives its raylet 30 seconds to register, and no setting changes that. When they pass, it
+# raises an exception with this text, and this program exits with this code.
+_TIMED_OUT_TEXT = "The current node timed out during startup"
+TIMED_OUT_CODE = 124
 
 _CLI = "ray.scripts.scripts.cli"
 _NODE = "ray._private.node.Node"
@@ -97,8 +101,16 @@ def _start_patched(request: StartRequest) -> None:
     if not tells_dashboard:
         _choose_port(flags, "--dashboard-port")
 
-    ray_internals.get(_CLI).main(["start", *flags], "ray", standalone_mode=False)
+    try:
+        ray_internals.get(_CLI).main(["start", *flags], "ray", standalone_mode=False)
+    except Exception as error:
+        if _TIMED_OUT_TEXT not in str(error):
+            raise
+        log(str(error))
+        sys.exit(TIMED_OUT_CODE)
 
+    if started:  # `_start_dashboard_last` has not published it if the raylet was slow
+        publish(Path(request["gcs_report"]), started[0].gcs_address)
     dashboard = ray_internals.get(_DASHBOARD_ADDRESS)() if tells_dashboard else None
     _report(request, started[0].node_id if started else None, dashboard)
 
@@ -238,8 +250,9 @@ def _start_dashboard_last(gcs_report: Path) -> list[Any]:
 
     def start_both(node: Any, *arguments: Any, **options: Any) -> None:
         start_raylet(node, *arguments, **options)
-        _await_raylet(Path(node.get_logs_dir_path()))
-        publish(gcs_report, node.gcs_address)
+        # Until the raylet has registered, Ray may be started again, with another GCS.
+        if _await_raylet(Path(node.get_logs_dir_path())):
+            publish(gcs_report, node.gcs_address)
         for its_arguments, its_options in postponed:
             start_dashboard(node, *its_arguments, **its_options)
         started.append(node)

@@ -124,6 +124,13 @@ def test_every_patch_applies_when_nothing_is_missing(ray):
     assert "lacks" not in ray.log
 
 
+def test_the_sockets_of_an_earlier_start_are_replaced(ray):
+    for name in ("das", "run"):
+        (ray.folder / name).touch()
+    assert ray.start(lacks="raylet_flags")["node_id"] == "ab12"
+    assert (ray.folder / "das").is_socket()
+
+
 def test_a_ray_newer_than_the_tested_ones_is_not_forked(ray):
     assert ray.start(version="99.0")["forked"] is False
 
