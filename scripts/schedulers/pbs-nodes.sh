@@ -32,10 +32,18 @@ notice_failures() {
   done
 }
 
+# Each call goes on from the first node that had not left, to spare shared storage.
+awaited_rank=0
 all_have_left() {
   local node
-  for node in "$attempt"/nodes/*/; do
-    [ ! -d "$node" ] || exists "${node}left" || return
+  while ((awaited_rank < count)); do
+    node=$attempt/nodes/$awaited_rank
+    if exists "$node"; then
+      exists "$node/left" || return 1
+    elif [ -z "$signalled" ]; then
+      return 1 # it has yet to start
+    fi
+    ((++awaited_rank))
   done
 }
 
@@ -49,7 +57,18 @@ pbsdsh=$(type -P pbsdsh || { source "${PBS_CONF_FILE:-/etc/pbs.conf}" && type -P
 mkdir -p "$attempt/nodes"
 stdbuf -oL "$pbsdsh" -- /bin/bash "$runtime/schedulers/pbs-task.sh" "$attempt" "$count" "$3" > >(notice_failures) &
 tasks=$!
-until wait "$tasks" || ! kill -0 "$tasks" 2>/dev/null; do :; done
+
+# Once the job has released a host, PBS no longer tells pbsdsh of the exits on its other hosts.
+end_pbsdsh_after_last_node() {
+  while sleep 2 && kill -0 "$tasks"; do
+    # Not TERM, which pbsdsh would forward to tasks that are gone.
+    all_have_left && kill -KILL "$tasks"
+  done
+}
+end_pbsdsh_after_last_node >/dev/null 2>&1 &
+watcher=$!
+until wait "$tasks" || ! kill -0 "$tasks"; do :; done 2>/dev/null
+kill "$watcher" 2>/dev/null
 
 # pbsdsh forwards a signal and exits at once. Wait for the nodes, as exiting would kill their cleanup.
 while [ -n "$signalled" ] && ((SECONDS < signalled + 15)) && ! all_have_left; do sleep 0.2; done

@@ -99,6 +99,19 @@ def test_a_node_whose_script_dies_early_fails_the_job_at_once(pbs, name):
     pbs.assert_clean()
 
 
+def test_a_job_whose_hosts_are_released_at_different_times_ends_with_its_last_node(pbs, name):
+    """After a release, pbsdsh is never told that the tasks on the other hosts have exited."""
+    pbs.up(name, site=pbs.profile('[pbs]\nplace = "scatter"'))
+    pbs.launcher("scale", name, "--nodes", 4)  # one job of three hosts, one of them the head's
+    pbs.launcher("scale", name, "--nodes", 3)
+    assert pbs.nodes_held(name) == 3
+    pbs.launcher("scale", name, "--nodes", 1)
+    eventually(lambda: pbs.nodes_held(name) == 1)
+    assert pbs.status(name)["state"] == "running"
+    pbs.launcher("down", name)
+    pbs.assert_clean()
+
+
 @pytest.mark.extended
 def test_in_the_users_own_job_a_node_file_that_repeats_hosts_gives_one_node_each(pbs, name):
     up = f"launcher up --site pbs --name {name} --env ray-cpu"  # a real Ray, for its tasks

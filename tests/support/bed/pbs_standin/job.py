@@ -37,6 +37,7 @@ class Job:
         self.task_numbers, self.pending = itertools.count(2), set()
         self.released = set()
         self.joined = asyncio.Event()
+        self.finished = asyncio.Event()
         self.outputs, self.copies = [], {}
         for letter, key, suffix in (("o", "Output_Path", "OU"), ("e", "Error_Path", "ER")):
             self.plan_output(letter, key, suffix, f"{attributes['Job_Name']}.{letter}{number}")
@@ -123,6 +124,23 @@ class Job:
         settings = self.variables(index, task), self.outputs, self.umask
         return await call(self.hosts[index], "run", self.id, task, argv, program, stdin, *settings)
 
+    async def run_task(self, index, task, argv):
+        """Returns the exit status of a task of pbsdsh, unless a release has dropped its notice.
+
+        On a release, the first host rebuilds its list of the job's hosts, and frees the events that
+        it awaited from them (`req_modifyjob` in OpenPBS's src/resmom/requests.c).
+        """
+        released_before = set(self.released)
+        status = await self.run(index, task, argv)
+        if self.hosts[index] != self.hosts[0] and self.released != released_before:
+            await self.finished.wait()
+        return status
+
+    def release_hosts(self, hosts):
+        self.released.update(hosts)
+        for host in hosts:
+            self.in_background(call(host, "leave", self.id))
+
     async def live(self, when_done):
         lines = "".join(f"{self.hosts[index]}.{DOMAIN}\n" for index in self.nodefile())
         files = {f"aux/{self.id}": lines, f"jobs/{self.id}.SC": self.script}
@@ -145,6 +163,7 @@ class Job:
 
     def finish(self, substate, words):
         self.enter("F", substate, comment=f"{self.attributes.get('comment', '')} and {words}")
+        self.finished.set()
 
     def deliver_output(self):
         try:

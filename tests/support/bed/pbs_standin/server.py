@@ -111,7 +111,7 @@ class Server:
         job = self.find(name)
         if job.hosts[0] in hosts:
             raise Refusal(1, f"Can't free '{job.hosts[0]}' since it's on a primary execution host")
-        job.released.update(hosts)
+        job.release_hosts(hosts)
         slots = job.attributes["exec_host"].split("+")
         job.attributes["exec_host"] = "+".join(s for s in slots if s.split("/")[0] not in hosts)
         self.schedule()
@@ -129,7 +129,7 @@ class Server:
         return [(index, f"{index << 29 | next(job.task_numbers):08X}") for index in chosen]
 
     def run_task(self, name, index, task, argv):
-        return self.find(name).run(index, task, argv)
+        return self.find(name).run_task(index, task, argv)
 
     def signal_task(self, name, index, task, number):
         return call(self.find(name).hosts[index], "signal", name, task, number)
