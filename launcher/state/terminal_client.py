@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from launcher.node.protocol.schema import TerminalRequest
-from launcher.node.protocol.wire import CHUNK, STDIN, Link
-from launcher.state.head_client import receive_output
+from launcher.node.protocol.wire import CHUNK, Link
+from launcher.state.head_client import RemoteCommand
 
 _USUAL_SIZE = (24, 80)
 _POLL_SECONDS = 0.1
@@ -30,17 +30,18 @@ def run_on_terminal(
         "term": os.environ.get("TERM") or "dumb",
         "size": size,
     }
-    link.send_message(do="terminal", **request)
+    command = RemoteCommand(link, do="terminal", **request)
     has_ended = threading.Event()
     with _raw_mode(stdin):
-        typist = threading.Thread(target=_send_input, args=(link, stdin, size, has_ended))
+        keys = _read_keys(link, stdin, size, has_ended)
+        typist = threading.Thread(target=command.send_input, args=(keys,))
         typist.start()
         try:
-            return receive_output(link, stdout, stdout)
+            return command.copy_output(stdout, stdout)
         finally:
             # It must be gone before the caller reads the terminal again.
             has_ended.set()
-            link.close()
+            command.close()
             typist.join()
 
 
@@ -59,23 +60,23 @@ def _raw_mode(stdin: int | None) -> Iterator[None]:
             termios.tcsetattr(stdin, termios.TCSADRAIN, before)
 
 
-def _send_input(
+def _read_keys(
     link: Link, stdin: int | None, size: tuple[int, int], has_ended: threading.Event
-) -> None:
-    """It polls the size, because only the main thread could handle SIGWINCH."""
-    with suppress(OSError):
-        while stdin is not None and not has_ended.is_set():
-            has_input = select.select([stdin], [], [], _POLL_SECONDS)[0]
-            if _size_of(stdin) != size:
-                size = _size_of(stdin)
-                link.send_message(size=size)
-            if has_input:
-                chunk = os.read(stdin, CHUNK)
-                if not chunk:
-                    break
-                link.send(STDIN, chunk)
-    with suppress(OSError):
-        link.send(STDIN)
+) -> Iterator[bytes]:
+    """Yields what is typed, and tells the node when the window's size changes.
+
+    It polls the size, because only the main thread could handle SIGWINCH.
+    """
+    while stdin is not None and not has_ended.is_set():
+        has_input = select.select([stdin], [], [], _POLL_SECONDS)[0]
+        if _size_of(stdin) != size:
+            size = _size_of(stdin)
+            link.send_message(size=size)
+        if has_input:
+            chunk = os.read(stdin, CHUNK)
+            if not chunk:
+                return
+            yield chunk
 
 
 def _size_of(stdin: int | None) -> tuple[int, int]:

@@ -18,7 +18,8 @@ from ..protocol.errors import NodeError
 from ..protocol.wire import Link
 from ..ray.ray_node import RayNode
 from ..scaling.members import Member
-from .commands import serve_exec
+from .commands import Command, PipedCommand
+from .relay import Relay
 
 _CALL_BACK_SECONDS = 30
 
@@ -44,18 +45,22 @@ class NodeAccess:
     def serve(self, link: Link, request: Any) -> None:
         action = request["do"]
         if action == "exec":
-            serve_exec(link, request["argv"], self._environment(), self._children, self._note_work)
+            env = self._environment()
+            self._relay(link, lambda: PipedCommand(request["argv"], env, self._children))
         elif action == "terminal":
-            from .terminal import serve_terminal
+            from .terminal import TerminalCommand
 
             env = self._environment()
             if request["is_shell"]:
                 env.update(self._shell_variables(env))
-            serve_terminal(link, request, env, self._children, self._note_work)
+            self._relay(link, lambda: TerminalCommand(request, env, self._children))
         elif action == "ports":
             from ..protocol.channels import Channels
 
             Channels(link, self._connect).serve()
+
+    def _relay(self, link: Link, start: Callable[[], Command]) -> None:
+        Relay(link, self._context.plan["lost_timeout"], self._note_work).serve(start)
 
     def _shell_variables(self, env: dict[str, str]) -> dict[str, str]:
         folder = env.get("LAUNCHER_DATA_DIR", str(self._context.temp_dir))

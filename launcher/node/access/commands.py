@@ -1,16 +1,14 @@
-"""Runs a client's command on this node, and carries its three streams over the connection."""
+"""A client's command on this node, and its usual kind, whose three streams are pipes."""
 
 from __future__ import annotations
 
 import os
-import select
 import subprocess
-import threading
-from contextlib import suppress
-from typing import IO, Callable
+from abc import ABC, abstractmethod
+from typing import Sequence
 
-from ..host.children import TICK, Child, Children
-from ..protocol.wire import CHUNK, STDERR, STDIN, STDOUT, Link
+from ..host.children import Child, Children
+from ..protocol.wire import STDERR, STDOUT
 
 
 def launch_error(argv: list[str], error: OSError) -> tuple[int, bytes]:
@@ -20,67 +18,68 @@ def launch_error(argv: list[str], error: OSError) -> tuple[int, bytes]:
     return 126, os.fsencode(f"{argv[0]}: {error.strerror}\n")
 
 
-def serve_exec(
-    link: Link,
-    argv: list[str],
-    env: dict[str, str],
-    children: Children,
-    note_work: Callable[[], None],
-) -> None:
-    """Runs the command for the client, and then sends its exit code."""
-    pipe = subprocess.PIPE
-    try:
-        child = children.spawn(argv, env=env, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0)
-    except OSError as error:
-        code, message = launch_error(argv, error)
-        link.send(STDERR, message)
-        link.send_message(code=code)
-        return
-    assert child.popen and child.popen.stdin and child.popen.stdout and child.popen.stderr
-    feeder = threading.Thread(target=_feed_stdin, args=(link, child.popen.stdin), daemon=True)
-    feeder.start()
-    with child.popen.stdout as out, child.popen.stderr as err:
+class LaunchError(Exception):
+    """A command cannot start. The client is given this exit code and this message."""
+
+    def __init__(self, code: int, message: bytes) -> None:
+        self.code = code
+        self.message = message
+
+
+class Command(ABC):
+    """What the relay needs of a command. The constructor starts it, or raises LaunchError."""
+
+    child: Child
+    stdin: int  # the descriptor that its input is written to
+    outputs: dict[int, int]  # the descriptors that its output is read from, and their frame kinds
+
+    @abstractmethod
+    def resize(self, size: Sequence[int]) -> None:
+        """Sets the rows and the columns of its terminal, if it has one."""
+
+    @abstractmethod
+    def is_busy(self) -> bool:
+        """Returns whether it counts as work even while it has no input or output."""
+
+    @abstractmethod
+    def end_input(self, is_quiet: bool) -> None:
+        """Is called again and again once all the input has been written.
+
+        `is_quiet` says that the command has written nothing for a moment.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stops the command if it still runs, and closes its descriptors."""
+
+
+class PipedCommand(Command):
+    def __init__(self, argv: list[str], env: dict[str, str], children: Children) -> None:
+        pipe = subprocess.PIPE
         try:
-            _relay_output(link, child, {out.fileno(): STDOUT, err.fileno(): STDERR}, note_work)
-        except OSError:  # the client has disconnected, so its command ends too
-            children.end_group(child, grace=4)
-            return
-    link.send_message(code=child.code)
-    feeder.join(5)  # closing on unread input would reset the connection and lose the code
+            self.child = children.spawn(argv, env=env, stdin=pipe, stdout=pipe, stderr=pipe)
+        except OSError as error:
+            raise LaunchError(*launch_error(argv, error)) from None
+        popen = self.child.popen
+        assert popen and popen.stdin and popen.stdout and popen.stderr
+        self.stdin = popen.stdin.fileno()
+        self.outputs = {popen.stdout.fileno(): STDOUT, popen.stderr.fileno(): STDERR}
+        self._input_pipe = popen.stdin
+        self._pipes = (popen.stdin, popen.stdout, popen.stderr)
+        self._children = children
 
+    def resize(self, size: Sequence[int]) -> None:
+        """Does nothing, since pipes have no size."""
 
-def _feed_stdin(link: Link, stdin: IO[bytes]) -> None:
-    with suppress(OSError), stdin:
-        while True:
-            kind, data = link.receive()
-            if kind == STDIN and not data:
-                stdin.close()
-            with suppress(BrokenPipeError):
-                while data and not stdin.closed:
-                    data = data[stdin.write(data) :]
+    def is_busy(self) -> bool:
+        return True
 
+    def end_input(self, is_quiet: bool) -> None:
+        self._input_pipe.close()
 
-def _relay_output(
-    link: Link, child: Child, kinds: dict[int, int], note_work: Callable[[], None]
-) -> None:
-    """Sends the child's output until it exits. `kinds` gives each descriptor's frame kind."""
-    poller = select.poll()
-    for descriptor in kinds:
-        poller.register(descriptor, select.POLLIN)
-    poller.register(link.socket, select.POLLRDHUP)
-    # Reads after the command has exited are limited, as a background child may write for ever.
-    last_reads = 32
-    while last_reads:
-        note_work()
-        ended = child.code is not None
-        events = poller.poll(0 if ended else TICK * 1000)
-        for descriptor, _ in events:
-            if descriptor not in kinds:
-                raise ConnectionError
-            data = os.read(descriptor, CHUNK)
-            if data:
-                link.send(kinds[descriptor], data)
-            else:
-                poller.unregister(descriptor)
-        if ended:
-            last_reads = last_reads - 1 if events else 0
+    def close(self) -> None:
+        # The pipes close last, or the command could take a part of its input for the whole.
+        if self.child.code is None:
+            self._children.end_group(self.child, grace=4)
+        for pipe in self._pipes:
+            pipe.close()

@@ -10,7 +10,7 @@ import socket
 import struct
 import threading
 from contextlib import suppress
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 MESSAGE, STDIN, STDOUT, STDERR, HEARTBEAT = range(5)
 CHUNK = 1 << 16
@@ -31,6 +31,33 @@ def pipe(source: socket.socket, sink: socket.socket) -> None:
             sink.sendall(chunk)
     with suppress(OSError):
         sink.shutdown(socket.SHUT_WR)
+
+
+def encode_frame(kind: int, data: bytes = b"") -> bytes:
+    return _HEADER.pack(kind, len(data)) + data
+
+
+def encode_message(**message: object) -> bytes:
+    return encode_frame(MESSAGE, json.dumps(message).encode())
+
+
+def take_frames(received: bytearray) -> Iterator[tuple[int, bytearray]]:
+    """Removes each whole frame from the start of `received`, and yields its kind and its data."""
+    while len(received) >= _HEADER.size:
+        kind, size = _decode_header(received)
+        end = _HEADER.size + size
+        if len(received) < end:
+            return
+        data = received[_HEADER.size : end]
+        del received[:end]
+        yield kind, data
+
+
+def _decode_header(frame: bytes | bytearray) -> tuple[int, int]:
+    kind, size = _HEADER.unpack_from(frame)
+    if size > _LARGEST_FRAME:
+        raise ConnectionError("the frame is too large")
+    return kind, size
 
 
 def start_thread(target: Callable[..., object], *arguments: object) -> bool:
@@ -98,16 +125,15 @@ class Link:
 
     def send(self, kind: int, data: bytes = b"") -> None:
         with self._sending:
-            self.socket.sendall(_HEADER.pack(kind, len(data)) + data)
+            self.socket.sendall(encode_frame(kind, data))
 
     def receive(self) -> tuple[int, bytes]:
-        kind, size = _HEADER.unpack(self._read(_HEADER.size))
-        if size > _LARGEST_FRAME:
-            raise ConnectionError("the frame is too large")
+        kind, size = _decode_header(self._read(_HEADER.size))
         return kind, self._read(size)
 
     def send_message(self, **message: object) -> None:
-        self.send(MESSAGE, json.dumps(message).encode())
+        with self._sending:
+            self.socket.sendall(encode_message(**message))
 
     def receive_message(self) -> Any:
         """Returns the next message, skipping heartbeats."""

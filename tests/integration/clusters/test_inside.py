@@ -1,4 +1,4 @@
-"""Work inside a cluster with a real Ray, from a laptop whose sshd forbids port forwarding."""
+"""Work inside a cluster from a laptop, and what becomes of a command whose client is lost."""
 
 import json
 import re
@@ -40,6 +40,7 @@ def artifact(slurm_host, downloads):
 
 @pytest.fixture(scope="module")
 def lab(laptop, artifact):
+    """A cluster with a real Ray, behind an sshd that forbids port forwarding."""
     laptop.write("first.ipynb", json.dumps(NOTEBOOK))
     words = ["--site", laptop.site, "--ssh", "closed", "--name", NAME, "--artifact", artifact]
     words += ["--setenv", "RAY_DEBUG=legacy"]
@@ -149,3 +150,57 @@ def test_a_busy_kernel_keeps_a_cluster_and_an_idle_one_does_not(slurm_host, arti
     assert re.search(f"{name} has ended", client.finish().stderr)
     assert slurm.status(name)["ending"]["cause"] == "idle"
     assert (slurm.work / f"{name}.done").exists()
+
+
+IMPATIENT = "impatient"
+# Each runs `sleep 720`, and all but the first have more input than they read.
+CLIENTS = [
+    "exec {where} -- sleep 720",
+    "exec {where} -- sleep 720 < <(yes)",
+    "exec {where} -t -- sleep 720 < <(yes)",
+    "shell {where} < <(echo sleep 720; yes)",
+]
+
+
+@pytest.fixture(scope="module")
+def impatient(slurm_host):
+    """The nodes of a cluster on the stub that soon gives up on a silent client."""
+    site = slurm_host.profile('lost_timeout = "10s"')
+    slurm_host.up(IMPATIENT, "--artifact", slurm_host.stub, site=site, nodes=2)
+    yield [node["name"] for node in slurm_host.status(IMPATIENT)["nodes"]]
+    slurm_host.launcher("down", IMPATIENT)
+
+
+def count_sleepers(rack, nodes):
+    return sum(list(rack.survey(node)["processes"].values()).count("sleep 720") for node in nodes)
+
+
+def start_sleepers(place, rack, nodes, options=""):
+    """Starts every kind of client for every node, and returns them once their commands run."""
+    clients = []
+    for node in nodes:
+        for client in CLIENTS:
+            words = client.format(where=f"{IMPATIENT} --node {node} {options}")
+            clients.append(place.background("bash", "-c", f"exec launcher {words}", quiet=True))
+    eventually(lambda: count_sleepers(rack, nodes) == len(clients))
+    return clients
+
+
+def test_commands_stop_when_their_clients_are_killed(slurm_host, impatient):
+    for client in start_sleepers(slurm_host, slurm_host, impatient):
+        client.signal("TERM")
+        client.finish()
+    eventually(lambda: count_sleepers(slurm_host, impatient) == 0)
+    assert slurm_host.status(IMPATIENT)["state"] == "running"
+
+
+def test_commands_stop_when_the_laptops_network_vanishes(laptop, impatient):
+    rack = laptop.rack
+    clients = start_sleepers(laptop, rack, impatient, f"--site {laptop.site} --ssh site")
+    rack.as_root("laptop", "ip", "link", "set", "eth0", "down")
+    try:
+        eventually(lambda: count_sleepers(rack, impatient) == 0)
+    finally:
+        rack.as_root("laptop", "ip", "link", "set", "eth0", "up")
+    assert {client.finish().returncode for client in clients} == {125}
+    assert rack.status(IMPATIENT)["state"] == "running"
