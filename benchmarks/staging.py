@@ -13,7 +13,7 @@ from launcher.build import builder, toolbox
 from launcher.build.lock.locking import checked_lock
 from launcher.build.spec.finding import Search
 from launcher.staging.batches import batch_settings
-from launcher.staging.node_bundle import shell_settings
+from launcher.staging.shell_code import shell_settings
 from launcher.util import paths
 
 

@@ -7,6 +7,7 @@ from .api.artifacts import push_artifact as push_artifact
 from .api.cleanup import Cleared as Cleared
 from .api.cleanup import gc as gc
 from .api.cluster import Cluster as Cluster
+from .api.cluster import status_all as status_all
 from .api.dashboard import job_dashboard as job_dashboard
 from .api.doctor import doctor as doctor
 from .api.environments import LockedEnvironment as LockedEnvironment

@@ -15,12 +15,13 @@ from launcher.errors import AccessError, SchedulerError
 from launcher.hosts import HERE, Host
 from launcher.lifecycle import cluster_index
 from launcher.lifecycle.discover import find, roots_behind_ssh
-from launcher.lifecycle.reconcile import reconcile
 from launcher.lifecycle.request import resolve_request
+from launcher.lifecycle.status import statuses_of
 from launcher.sites import Site
 from launcher.sites.model import in_seconds
-from launcher.staging import node_bundle
+from launcher.staging.shell_code import shell_settings
 from launcher.staging.site_folder import SiteFolder, cache_for
+from launcher.state.model import Status
 from launcher.state.store import ClusterStore, SiteRoot
 from launcher.util import paths
 from launcher.util.progress import log
@@ -85,12 +86,16 @@ def gc(
             roots.append(SiteRoot(HERE, path))
 
     cleared = []
-    for found in find(site, None, earlier=False, choose=None, **place):
-        store = found.store
-        if found.final and not site:  # a cluster that has ended is not worth an ssh login
+    found = find(site, None, earlier=False, ended=None, choose=None, **place)
+    # A cluster that has ended is not worth an ssh login.
+    stores = [each.store for each in found if site or not each.final]
+    # Looking is what marks a crashed cluster as ended.
+    for store, status in zip(stores, statuses_of(stores), strict=True):
+        if status.state == "unknown":
+            log.warning("skipped %s: %s", status.name, status.reason)
             continue
         try:
-            cleared += _clear_cluster(store, seconds, dry_run)
+            cleared += _clear_cluster(store, status, seconds, dry_run)
         except AccessError as error:
             log.warning("skipped %s: %s", store.plan.name, error.message)
             continue
@@ -105,8 +110,9 @@ def gc(
     return list(dict.fromkeys(cleared))
 
 
-def _clear_cluster(store: ClusterStore, seconds: int, dry_run: bool) -> list[Cleared]:
-    status = reconcile(store)  # this is what marks a crashed cluster as ended
+def _clear_cluster(
+    store: ClusterStore, status: Status, seconds: int, dry_run: bool
+) -> list[Cleared]:
     if not status.ending:
         return []
     cluster_index.note_end(store, status)
@@ -124,7 +130,7 @@ def _clear_node_folders(site: Site, dry_run: bool) -> list[Cleared]:
     """Removes the folders that local clusters left. On a compute node, the next job does this."""
     if not shutil.which("flock"):
         return []
-    bases = node_bundle.shell_settings(ramdisk=site.ramdisk, disk=site.disk, shared_folder="")
+    bases = shell_settings(ramdisk=site.ramdisk, disk=site.disk, shared_folder="")
     return _run_script(HERE, _CLEAR_NODE_FOLDERS, paths.shipped("scripts"), bases, dry_run=dry_run)
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -14,24 +14,23 @@ from launcher.api import notebook
 from launcher.api.forward import Forward
 from launcher.api.inside import Inside
 from launcher.api.lease import Lease
-from launcher.backends.registry import get_backend
 from launcher.config.options import Options
 from launcher.errors import AccessError, ClusterError, ConfigError, suggest
 from launcher.lifecycle import cluster_index
-from launcher.lifecycle.reconcile import describe, reconcile
 from launcher.lifecycle.reporter import ProgressReporter
 from launcher.lifecycle.scale import present_size, scale
+from launcher.lifecycle.status import status_of, statuses_of
 from launcher.lifecycle.stop import stop
 from launcher.lifecycle.watch import watch
-from launcher.node.protocol.attempt import Attempt
 from launcher.node.protocol.constants import UNNAMED_GROUP
+from launcher.node.protocol.folders import NodeFolder
 from launcher.sites.model import in_seconds
 from launcher.staging import workspaces
 from launcher.staging.workspaces import Workspace
-from launcher.state.logs import LogFollower
-from launcher.state.model import Node, Status
+from launcher.state.logs import CommandTail, LogFollower, LogTail, Tail
+from launcher.state.model import Node, Ready, Status
 from launcher.state.store import ClusterStore
-from launcher.state.worker_logs import WorkerTail, worker_tail
+from launcher.state.worker_logs import worker_tail
 from launcher.util.progress import log
 from launcher.util.text import shortened
 
@@ -57,8 +56,10 @@ class Cluster:
         *,
         run: int = 0,
         is_latest: bool = True,
+        doubt: AccessError | None = None,
     ) -> None:
         self._store = record
+        self._doubt = doubt  # why its site could not say whether the name has been used again
         self._run = run
         self._is_latest = is_latest
         self._final = final
@@ -84,7 +85,7 @@ class Cluster:
     @property
     def output_dir(self) -> Path:
         """The folder for results at the site. The command knows it as `LAUNCHER_OUTPUT_DIR`."""
-        return self._store.attempt.output
+        return self._store.output
 
     def status(self, *, or_unknown: bool = False) -> Status:
         """Asks the site for the cluster's present status.
@@ -95,13 +96,9 @@ class Cluster:
         Raises:
             AccessError: The site cannot be reached, and `or_unknown` is not set.
         """
-        try:
-            return self._labelled(self._final or self._note_if_ended(reconcile(self._store)))
-        except (AccessError, OSError) as error:
-            if not or_unknown:
-                raise
-            reason = error.message if isinstance(error, AccessError) else str(error)
-        return self._labelled(describe(self._store, None, reason=reason))
+        if or_unknown:
+            return status_all([self])[0]
+        return self._labelled(self._final or self._note_if_ended(status_of(self._store)))
 
     def workspace(self) -> Workspace | None:
         """The workspace that holds the cluster's folder, or None if it is not in one."""
@@ -135,11 +132,9 @@ class Cluster:
 
         plan = self._store.plan
         ray_driver.require_match(self.name, plan.ray, plan.python)
-        self._require_running()
-        ready = self._store.read_state().ready
-        assert ready
+        store, ready = self._require_running()
         ray_driver.require_match(self.name, ready.ray, ready.python)
-        return ray_driver.connect(self._store, ready.address, self.nodes(), init_options)
+        return ray_driver.connect(store, ready.address, self.nodes(), init_options)
 
     def jobs(self) -> JobSubmissionClient:
         """Ray's own `JobSubmissionClient` for this cluster, with its token.
@@ -223,17 +218,12 @@ class Cluster:
         Raises:
             ClusterError: Something other than its command ended the cluster.
         """
-
-        def sinks(attempt: Attempt) -> dict[Path, BinaryIO]:
-            streams = {attempt.stdout: stdout, attempt.stderr: stderr}
-            return {file: stream for file, stream in streams.items() if stream}
-
-        follower = LogFollower(self._store, sinks)
+        follower = LogFollower(self._store, lambda store: CommandTail(store, stdout, stderr))
         reporter = ProgressReporter()
         with self._following():
             for status in self._watch():
                 reporter.report(status)
-                follower.copy_new_output()
+                follower.copy_up_to(status.attempt)
         if status.nodes and self._store.plan.timeline:
             self._report_timeline()
         error = status.error()
@@ -267,27 +257,26 @@ class Cluster:
             workers: Whether to copy what Ray's worker processes printed instead, which is the
                 output of tasks and actors. It is that of `node`, or else of each node in turn.
         """
-        store = self._store
         out = stdout or sys.stdout.buffer
         if workers and job:
             raise ConfigError("ask for the workers' logs or the job's, not both")
-        store.advance_to_latest_attempt()
+        latest = self._store.latest()[0]
         if workers:
-            self._copy_worker_logs(node, out, follow)
+            self._copy_worker_logs(latest, node, out, follow)
             return
-        node_folder = None if node is None else self._node_folder(node)
+        if node is not None:
+            tail = LogTail(latest, self._node_folder(latest, node).log, out)
+            self._copy_logs(lambda _: tail.copy_new_output(), latest, follow)
+            return
 
-        def sinks(attempt: Attempt) -> dict[Path, BinaryIO]:
-            if node_folder:
-                is_latest = attempt.folder == store.attempt.folder
-                return {node_folder / "log": out} if is_latest else {}
+        def tail_of(store: ClusterStore) -> Tail:
             if job:
-                return {store.job_log(attempt): out}
+                return LogTail(store, store.job_log(store.attempt), out)
             if not store.plan.command:
-                return {attempt.node(0) / "log": out}
-            return {attempt.stdout: out, attempt.stderr: stderr or sys.stderr.buffer}
+                return LogTail(store, store.attempt.node(0).log, out)
+            return CommandTail(store, out, stderr or sys.stderr.buffer)
 
-        self._copy_logs([LogFollower(store, sinks)], follow)
+        self._copy_logs(LogFollower(latest, tail_of).copy_up_to, latest, follow)
 
     def exec(
         self,
@@ -372,8 +361,7 @@ class Cluster:
         from launcher.usage.report import read_usage
 
         status = self.status()
-        self._store.advance_to_latest_attempt()
-        return read_usage(self._store, status)
+        return read_usage(self._store.at_attempt(status.attempt), status)
 
     def dashboard(self, port: int = 0) -> Tunnel:
         """Opens a tunnel from this machine's loopback address to Ray's dashboard.
@@ -386,15 +374,15 @@ class Cluster:
         """
         from launcher.api.dashboard import open_tunnel
 
-        self._require_running()
-        return open_tunnel(self._store, port)
+        store, _ = self._require_running()
+        return open_tunnel(store, port)
 
     def open_jobs(self) -> Jobs:
         """A client for Ray's Jobs API on this cluster. It does not need Ray to be installed."""
         from launcher.api.dashboard import open_jobs
 
-        self._require_running()
-        return open_jobs(self._store, self._require_alive)
+        store, _ = self._require_running()
+        return open_jobs(store, self._require_alive)
 
     def pull(
         self,
@@ -422,7 +410,8 @@ class Cluster:
 
         if isinstance(paths, str | Path):
             paths = [paths]
-        return pull(self._store, self.reference, [str(path) for path in paths], output, overwrite)
+        store = self._store.latest()[0]
+        return pull(store, self.reference, [str(path) for path in paths], output, overwrite)
 
     def down(self, *, force: bool = False) -> Status:
         """Stops the cluster, and waits until its nodes are released. Results and logs stay.
@@ -434,7 +423,11 @@ class Cluster:
             The final status.
         """
         self._disconnect()
+        doubt = self._doubt
         try:
+            if doubt:
+                detail = f"{doubt.detail}\nonly the site knows which run of {self.name} is live"
+                raise AccessError(doubt.message, detail=detail, hint=doubt.hint)
             ended = self._final or self._note_if_ended(stop(self._store, force))
             self._store.dispose()
         except AccessError as error:
@@ -447,15 +440,18 @@ class Cluster:
         cluster_index.note_end(self._store, ended)
         return self._labelled(ended)
 
-    def _require_running(self) -> None:
+    def _require_running(self) -> tuple[ClusterStore, Ready]:
         """Waits until the cluster is ready. Raises ClusterError if it has ended."""
-        if not self._store.advance_to_latest_attempt().ready:
+        store, record = self._store.latest()
+        while not record.ready:
             self.wait_until_ready()
-        if self._store.read_state().outcome or self._final:
+            store, record = self._store.latest()
+        if record.outcome or self._final:
             self._require_alive()
+        return store, record.ready
 
     def _require_alive(self) -> None:
-        if self._store.read_state().outcome or self.status().ending:
+        if self._store.latest()[1].outcome or self.status().ending:
             name = self.reference
             raise ClusterError(f"{name} has ended", hint=f"launcher status {name}")
 
@@ -470,9 +466,10 @@ class Cluster:
         """Keeps the final status of a remote cluster here, so that it never needs a login again."""
         store = self._store
         is_news = status.ending and not store.is_on_this_machine and status != self._final
-        if is_news and store.exists():  # a missing folder may be on storage that comes back
-            self._final = status
-            cluster_index.note_end(store, status)
+        with suppress(AccessError, OSError):
+            if is_news and store.exists():  # a missing folder may be on storage that comes back
+                self._final = status
+                cluster_index.note_end(store, status)
         return status
 
     @contextmanager
@@ -505,33 +502,39 @@ class Cluster:
         else:
             log.warning("Ray's timeline could not be saved")
 
-    def _copy_logs(self, readers: Sequence[LogFollower | WorkerTail], follow: bool) -> None:
-        """Copies what there is, and with `follow` what is added until the cluster has ended."""
-        with self._following() if follow else nullcontext():
-            for _ in self._watch() if follow else [None]:
-                for reader in readers:
-                    reader.copy_new_output()
+    def _copy_logs(self, copy: Callable[[int], None], store: ClusterStore, follow: bool) -> None:
+        """Calls `copy` with the latest attempt's number: once, or until the cluster has ended."""
+        if not follow:
+            copy(store.attempt.number)
+            return
+        with self._following():
+            for status in self._watch():
+                copy(status.attempt)
 
-    def _copy_worker_logs(self, node: str | None, out: BinaryIO, follow: bool) -> None:
-        names = self._store.nodes_by_folder()
+    def _copy_worker_logs(
+        self, store: ClusterStore, node: str | None, out: BinaryIO, follow: bool
+    ) -> None:
+        names = store.nodes_by_folder()
         if node is not None:
-            self._node_folder(node)  # raises if there has never been such a node
+            self._node_folder(store, node)  # raises if there has never been such a node
             names = {folder: name for folder, name in names.items() if name == node}
         distinct = list(dict.fromkeys(names.values()))
         if follow and len(distinct) > 1:
             hint = f"--node, with one of {shortened(distinct)}"
             raise ConfigError("the workers of only one node can be followed", hint=hint)
-        tails = [worker_tail(self._store, folder, name, out) for folder, name in names.items()]
-        self._copy_logs(tails, follow)
+        tails = [worker_tail(store, folder, name, out) for folder, name in names.items()]
+
+        def copy(_: int) -> None:
+            for tail in tails:
+                tail.copy_new_output()
+
+        self._copy_logs(copy, store, follow)
         if not any(tail.has_output for tail in tails):
             log.info("No output of Ray's workers has been saved on %s", node or "any node")
 
-    def _node_folder(self, name: str) -> Path:
+    def _node_folder(self, store: ClusterStore, name: str) -> NodeFolder:
         """Where a name was used twice, the first node that is there wins over the others."""
-        store = self._store
-        added = get_backend(store.plan.backend).scaler(store).node_ids()
-        folders = {each: store.node_folder(node_id) for each, node_id in added.items()}
-        folders |= {each: folder for folder, each in store.nodes_by_folder().items()}
+        folders = {each: NodeFolder(folder) for folder, each in store.nodes_by_folder().items()}
         present = reversed(store.read_state().members.nodes)
         folders |= {node.name: store.node_folder(node.id) for node in present if node.id}
         if name not in folders:
@@ -550,6 +553,19 @@ class Cluster:
 
     def _repr_html_(self) -> str:
         return notebook.table(self.status(or_unknown=True))
+
+
+def status_all(clusters: Sequence[Cluster]) -> list[Status]:
+    """Returns the status of each cluster, and asks each site's scheduler only once for them.
+
+    If a cluster's site cannot be reached, its state is `unknown` and its `reason` says why.
+
+    Args:
+        clusters: What `get_all` or `ls` returned.
+    """
+    live = [each for each in clusters if not each._final]
+    found = dict(zip(live, statuses_of([each._store for each in live]), strict=True))
+    return [each._labelled(each._final or each._note_if_ended(found[each])) for each in clusters]
 
 
 def unnamed_node_count(cluster: Cluster) -> int:

@@ -82,21 +82,16 @@ class Inside:
         check_port(port, lowest=1)
         if local_port is not None:
             check_port(local_port, lowest=0)
-        _, state = self._latest_attempt()
+        _, state = self._store.latest()
         name = self._node_name(node, state)
         if node not in self._ports:
             self._ports[node] = NodePorts(name, partial(self._link_to, node), self._require_alive)
         return Forward(self._ports[node], name, port, local_port)
 
     def _link_to(self, node: str | None) -> Link:
-        store, state = self._latest_attempt()
+        store, state = self._store.latest()
         name = self._node_name(node, state)
         return head_client.link_to_node(route_to_head(store), name)
-
-    def _latest_attempt(self) -> tuple[ClusterStore, AttemptState]:
-        """A restart may have moved the head. The store is a copy, since several threads call it."""
-        store = self._store.at_attempt(self._store.attempt_number)
-        return store, store.advance_to_latest_attempt()
 
     def _node_name(self, typed: str | None, state: AttemptState) -> str:
         names = [node.name for node in state.members.nodes]

@@ -43,11 +43,10 @@ class Lease:
             self.end()
 
     def _renew(self) -> None:
-        # Use a copy, because advance_to_latest_attempt() modifies the store.
-        store = self._store.at_attempt(self._store.attempt_number)
+        store = self._store
         while not self._ended.wait(store.plan.lease / _RENEWALS_PER_LEASE):
             with self._renewing, suppress(LauncherError, OSError):
-                if self._ended.is_set() or store.advance_to_latest_attempt().ending:
+                if self._ended.is_set() or store.latest()[1].ending:
                     return
                 store.renew_lease()
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from launcher.api.cluster import Cluster
+from launcher.api.cluster import Cluster, status_all
 from launcher.api.signatures import takes_options
 from launcher.config.keywords import LookupOptions
 from launcher.errors import ClusterError, ConfigError
@@ -26,6 +26,7 @@ def ls(
     *,
     name: str | None = None,
     earlier: bool = False,
+    ended: int | None = None,
     exact: bool = False,
     **options: Unpack[LookupOptions],
 ) -> list[Cluster]:
@@ -36,6 +37,8 @@ def ls(
         name: List only the clusters that have the name of this one. It is what `get` takes, and
             raises the same errors.
         earlier: Whether to list every run of a name, and not only its latest.
+        ended: How many ended clusters will do, the newest. A site that has thousands then need not
+            read them all. More may be listed. Default: all.
         exact: Whether to leave out the clusters of the site's other workspaces, if `workspace` is
             given, and those of other profiles that share the folder of `site`.
         **options: Where to look: `ssh`, `workspace` and `namespace`.
@@ -45,7 +48,7 @@ def ls(
     """
     if name is not None:
         name = candidates(name, site, **options)[-1].store.plan.name
-    found = find(site, name, earlier=earlier, **options)
+    found = find(site, name, earlier=earlier, ended=ended, **options)
     if exact:
         found = exactly_at(found, resolve_request(site, **options), bool(site))
     return [_cluster(each) for each in found]
@@ -73,8 +76,7 @@ def list_statuses(
     Returns:
         The statuses, oldest cluster first.
     """
-    clusters = ls(site, name=name, earlier=earlier, **options)
-    return [cluster.status(or_unknown=True) for cluster in clusters]
+    return status_all(ls(site, name=name, earlier=earlier, **options))
 
 
 @takes_options(LookupOptions)
@@ -96,14 +98,19 @@ def get(
         ClusterError: No cluster matches, or it is not clear which one is meant.
     """
     clusters = [_cluster(found) for found in candidates(name, site, **options)]
-    if len(clusters) == 1:
+    if len(clusters) == 1 and (name or not clusters[0]._final):
         return clusters[0]
-    live = [(c, status) for c in clusters if not (status := c.status(or_unknown=True)).ending]
+    statuses = zip(clusters, status_all(clusters), strict=True)
+    live = [(cluster, status) for cluster, status in statuses if not status.ending]
     if len(live) > 1:
         listed = ", ".join(f"{status.name} on {status.site}" for _, status in live)
         hint = "add --site" if name else "name one"
         raise ClusterError(f"there are several clusters: {listed}", hint=hint)
-    return live[0][0] if live else clusters[-1]
+    if live:
+        return live[0][0]
+    newest = clusters[-1]
+    # Only its site knows whether the name has been used again, from another machine.
+    return get(newest.name, site, **options) if newest._final and not name else newest
 
 
 @takes_options(LookupOptions)
@@ -144,4 +151,6 @@ def get_all(
 
 
 def _cluster(found: Found) -> Cluster:
-    return Cluster(found.store, found.final, run=found.run, is_latest=found.is_latest)
+    return Cluster(
+        found.store, found.final, run=found.run, is_latest=found.is_latest, doubt=found.doubt
+    )

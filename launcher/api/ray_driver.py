@@ -105,7 +105,7 @@ def connect(
     connection = _Connection(store.plan.job_name, context, close)
     _current.append(connection)
     if here:
-        watch = (store.at_attempt(store.attempt_number), connection)
+        watch = (store, connection)
         threading.Thread(target=_disconnect_when_ended, args=watch, daemon=True).start()
     return context
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Generic, Literal, Protocol
 
 from launcher.config.capabilities import Capabilities
 from launcher.config.plan import Mount, Plan, Resources
 from launcher.config.request import Request
 from launcher.errors import ConfigError, SchedulerError
 from launcher.node.protocol.constants import UNNAMED_GROUP
-from launcher.state.model import EndReason, Members
-from launcher.state.store import ClusterStore, SiteRoot, StoreT
+from launcher.node.protocol.folders import JobFolder
+from launcher.node.protocol.further_jobs import FurtherJob, Progress
+from launcher.node.protocol.restarts import EndReason
+from launcher.state.model import AttemptState, Members
+from launcher.state.store import ClusterStore, SiteRoot, StoreT, Wanted
 
 if TYPE_CHECKING:  # these load the builder and requests, which `launcher status` can do without
     import socket
@@ -29,11 +32,44 @@ NameCheck = Callable[[Iterable[ClusterStore]], None]
 
 
 @dataclass(frozen=True)
-class JobState:
-    """What a scheduler says about a job."""
+class Job(Generic[StoreT]):
+    """One of a cluster's jobs, with what its files said before anybody asked about it."""
 
-    state: Literal["queued", "running", "ended"]
+    store: StoreT  # of the attempt that it belongs to
+    record: AttemptState
+    further: FurtherJob | None = None  # unless it is the head's
+
+    @classmethod
+    def of(cls, store: StoreT, progress: Progress | None = None) -> Job[StoreT]:
+        """The job of the store's attempt, or the further job that `progress` is about."""
+        if not progress:
+            return cls(store, store.read_state())
+        record = AttemptState(
+            started=progress.started,
+            signalled=progress.signalled,
+            outcome=progress.outcome,
+            finished=progress.finished,
+        )
+        return cls(store, record, progress.job)
+
+    @property
+    def folder(self) -> JobFolder:
+        return self.further.folder if self.further else self.store.attempt
+
+
+@dataclass(frozen=True)
+class JobState:
+    """What a scheduler says about a job.
+
+    A job that it lacks has `ended` only if it was known to be submitted before the question.
+    Otherwise it is `unsubmitted`. It is `unknown` if the scheduler cannot speak for it.
+    """
+
+    state: Literal["unsubmitted", "queued", "running", "ended", "unknown"]
     reason: str = ""  # the scheduler's own words
+    job_id: str = ""
+    name: str = ""
+    summary: str = ""  # lines on how it ended, for `Scheduler.end_reasons` to match
     end_reason: EndReason | None = None  # why the scheduler ended it, if it did
     pending_reason: str = ""  # why some of its nodes have not started, though others may have
     expected_start: float | None = None  # of a queued job, in seconds since 1970
@@ -41,26 +77,24 @@ class JobState:
     blocked: bool = False  # it will not start unless an administrator changes something
     failed_node: str = ""  # the node whose failure ended it, if the scheduler names one
     script_killed: bool = False  # the scheduler saw the job script die of SIGKILL
-    # Whether the scheduler has a job of this id, and whether that has our unique name.
-    found: Literal["ours", "another", "none"] = "ours"
+    is_foreign: bool = False  # the scheduler that answers here is not the one that took it
+    stranded_head: str = ""  # a head on a dead node, which only a client can have replaced
+    holds_drained_nodes: bool = False  # which only a client can give back
+
+    @classmethod
+    def unknown(cls, error: SchedulerError, is_foreign: bool = False) -> JobState:
+        return cls("unknown", f"{error.message}: {error.detail}".strip(": "), is_foreign=is_foreign)
 
 
-class ForeignJobError(SchedulerError):
-    """The scheduler that answers here cannot speak for the job, so nothing follows from it."""
-
-    end_reason: EndReason | None = None  # what the job's own logs say
-
-
-@dataclass(frozen=True)
-class ScalingProgress:
-    """What has become of the nodes that `scale` or the autoscaler asked for, in all groups."""
-
-    pending: int = 0
-    failures: tuple[str, ...] = ()  # one message for each that will not come
+class ScaledMeanwhile(Exception):
+    """Somebody else has changed the number of nodes since it was read."""
 
 
 class Scaler(Protocol):
-    """Gets more nodes for one group of a running cluster, and gives them back."""
+    """Gets more nodes for one group of a running cluster, and gives them back.
+
+    `add` and `withdraw` act on what `pending` has read, or raise ScaledMeanwhile.
+    """
 
     def pending(self, members: Members) -> int:
         """The number of nodes that were asked for and have not joined yet."""
@@ -71,30 +105,18 @@ class Scaler(Protocol):
     def withdraw(self, count: int, members: Members) -> list[str]:
         """Gives up `count` pending nodes. Returns the ids that the head must turn away."""
 
-    def pending_reason(self, members: Members) -> str:
-        """Asks why the pending nodes are not there yet. It may raise ClusterError."""
-
     def has_released(self, ids: list[str], members: Members) -> bool:
         """Whether the site has taken back these nodes, which have left the cluster."""
 
-    def require_scalable(self) -> None:
-        """Raises RequestError if changing the number of nodes would harm the cluster."""
-        return
+    def follow_pending(self, members: Members) -> str:
+        """Sees to the pending nodes. Returns why they wait, if the cluster's status cannot say.
 
-    def progress(self, members: Members) -> ScalingProgress:
-        """Reads what the cluster's own state says of added nodes, without asking a scheduler."""
-        return ScalingProgress()
-
-    def poll_worker_jobs(self, members: Members) -> str:
-        """Records the nodes of any group that will never come. Returns why the others wait."""
+        It may raise ClusterError.
+        """
         return ""
 
-    def node_ids(self) -> dict[str, str]:
-        """The ids of added nodes by name, also of those that the head has never heard from."""
-        return {}
-
-    def await_stopped(self) -> None:
-        """Waits until the added nodes of an ended cluster have been released."""
+    def require_scalable(self) -> None:
+        """Raises RequestError if changing the number of nodes would harm the cluster."""
         return
 
 
@@ -122,22 +144,20 @@ class Backend(Protocol[StoreT]):
     def submit(self, store: StoreT) -> None:
         """Starts or queues the cluster. A RequestError means that no job was made."""
 
-    def poll(self, store: StoreT) -> JobState:
-        """Asks after the job. Silence is a SchedulerError, and never an ended job."""
+    def poll(self, jobs: Sequence[Job[StoreT]]) -> list[JobState]:
+        """Asks about jobs of one site, in one query if it can. It changes nothing."""
 
-    def cancel(self, store: StoreT, force: bool = False) -> None:
-        """Ends the job. `force` is for one that has outlasted a plain cancel.
+    def cancel(self, jobs: Sequence[Job[StoreT]], force: bool = False) -> None:
+        """Ends the jobs, in this order. `force` is for those that have outlasted a plain cancel.
 
-        A job that is not known to be the cluster's own is left alone.
+        A job that is not known to be the cluster's own is left alone. Raises SchedulerError if
+        the scheduler does not answer.
         """
 
     def find(
-        self, request: Request, name: str | None, used_before: Sequence[SiteRoot], earlier: bool
+        self, request: Request, wanted: Wanted, used_before: Sequence[SiteRoot]
     ) -> Sequence[StoreT]:
-        """Logs in to the site, and returns its clusters of that name, or all the user's.
-
-        Without `earlier`, it may leave out the runs whose names have been used again.
-        """
+        """Logs in to the site, and returns the user's clusters: those wanted, or more."""
 
     def open(self, plan: Plan, ssh: str, folder: str) -> StoreT:
         """The store of a cluster in this machine's index. It contacts nothing."""
@@ -164,17 +184,28 @@ class Backend(Protocol[StoreT]):
         """The id of the job that this process runs in, if it is one of this backend's."""
         return ""
 
-    def schedule_restart(self, store: StoreT, end_reason: EndReason | None) -> bool:
-        """Decides for a job that has ended whether another attempt follows it."""
-        return False
-
     def queued_restarts(self, store: StoreT) -> int:
-        """How many attempts can still follow the present one."""
+        """How many attempts can still follow the store's."""
         return len(store.later_attempts())
 
-    def withdraw_queued_jobs(self, store: StoreT) -> None:
-        """Cancels the restarts and the added nodes that still wait in a queue."""
+    def other_jobs(self, store: StoreT) -> list[Job[StoreT]]:
+        """The further jobs and the restarts that have not finished, in the order to cancel them."""
+        return []
+
+    def release(self, store: StoreT) -> None:
+        """Removes what a cluster that has ended no longer needs, besides its jobs."""
         return
+
+    def replace_head(self, store: StoreT, name: str) -> None:
+        """Makes way for the head that takes over from a `JobState.stranded_head`."""
+        return
+
+    def release_drained_nodes(self, store: StoreT) -> None:
+        return
+
+    def withdraw_queued_jobs(self, store: StoreT) -> None:
+        """Cancels the restarts and the further jobs that still wait in a queue."""
+        self.cancel([job for job in self.other_jobs(store) if not job.record.started])
 
     def namespace_of(self, plan: Plan) -> str:
         """What --namespace must be to find this cluster."""

@@ -6,20 +6,22 @@ import itertools
 import os
 import platform
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from launcher.backends.base import JobState
+from launcher.backends.base import Job, JobState
 from launcher.backends.batch import process
 from launcher.backends.batch.backend import FolderBackend
 from launcher.backends.batch.scheduler import BatchJob
+from launcher.backends.batch.submission import variables_of_up
 from launcher.config.capabilities import Capabilities
 from launcher.config.plan import Resources
 from launcher.config.platform import ACCELERATORS, DEFAULT_GPU_VENDOR, TARGET, Accelerator
 from launcher.config.request import Request
-from launcher.errors import RequestError, SchedulerError
+from launcher.errors import RequestError
 from launcher.node.protocol.constants import HEAD_GROUP, UNNAMED_GROUP
 from launcher.sites import Site
 from launcher.sites.model import GpuVendor
@@ -103,31 +105,34 @@ class LocalBackend(FolderBackend):
     def header(self, job: BatchJob, site: Site) -> list[str]:
         return [f"exec >>{shlex.quote(str(job.log))} 2>&1"]
 
-    def fan_out(self, job: BatchJob, script: Path, first_slot: int = 0) -> list[str]:
-        nodes = job.plan.resources.nodes
-        prefix = "local" if job.group == UNNAMED_GROUP else job.group
-        words = [
-            job.runtime_script("job/local-nodes.sh"),
-            job.folder,
-            nodes,
-            first_slot,
-            script,
-            prefix,
-        ]
+    def fan_out(self, job: BatchJob, script: Path) -> list[str]:
+        group = job.request.group if job.request else UNNAMED_GROUP
+        prefix = "local" if group == UNNAMED_GROUP else group
+        first = job.request.first if job.request else 0
+        program = job.runtime_script("job/local-nodes.sh")
+        words = [program, job.folder, job.plan.resources.nodes, first, script, prefix]
         return ["bash", *map(str, words)]
 
-    def start_job(self, store: FolderStore) -> Allocation:
-        return process.start(store, os.environ)
+    def submit_script(self, job: BatchJob) -> str:
+        return f"{variables_of_up(job, kept='TMPDIR')}\nbash {shlex.quote(str(job.script))} &\n"
 
-    def poll(self, store: FolderStore) -> JobState:
-        is_running = process.is_running(store)
-        if is_running is None:
-            allocation = store.allocation() or Allocation()
-            raise SchedulerError(f"{store.plan.name} is a local cluster of {allocation.host}")
-        return JobState("running" if is_running else "ended")
+    def start_job(self, job: BatchJob) -> Allocation:
+        if job.request:
+            return process.start(job, os.environ, variables_of_up(job, kept="TMPDIR"))
+        job.save_variables()
+        return process.start(job, os.environ)
 
-    def cancel(self, store: FolderStore, force: bool = False) -> None:
-        process.terminate(store.allocation())
+    def poll(self, jobs: Sequence[Job[FolderStore]]) -> list[JobState]:
+        return [process.poll(job) or _on_another_host(job.store) for job in jobs]
+
+    def cancel(self, jobs: Sequence[Job[FolderStore]], force: bool = False) -> None:
+        for job in jobs:
+            process.terminate(job.store.allocation(job.folder))
+
+
+def _on_another_host(store: FolderStore) -> JobState:
+    host = (store.allocation() or Allocation()).host
+    return JobState("unknown", f"{store.plan.name} is a local cluster of {host}")
 
 
 def _memory_limit() -> int:

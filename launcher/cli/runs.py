@@ -42,7 +42,8 @@ def ls(name: str | None, everything: bool, as_json: bool, **place: Any) -> None:
     An earlier run of a name is shown as NAME/N, which the other commands accept.
     """
     everything = everything or name is not None
-    statuses = launcher.list_statuses(name=name, earlier=everything, **place)
+    ended = None if everything else _ENDED_SHOWN + 1  # one more shows that some are left out
+    statuses = launcher.status_all(launcher.ls(name=name, earlier=everything, ended=ended, **place))
     hidden = [] if everything else [s.folder for s in statuses if s.ending][:-_ENDED_SHOWN]
     statuses = [status for status in statuses if status.folder not in hidden]
     if as_json:
@@ -51,6 +52,8 @@ def ls(name: str | None, everything: bool, as_json: bool, **place: Any) -> None:
     _print_clusters(statuses)
     if not everything and (hidden or any(status.run > 1 for status in statuses)):
         click.echo("`launcher ls --all` lists the earlier runs too", err=True)
+    if not (name or any(place.values())):
+        _mention_unasked_sites(statuses)
 
 
 @click.command(cls=Command, examples=["launcher wait train-3f2a", "launcher wait -q a b c"])
@@ -115,15 +118,23 @@ def down(
         print_json(statuses)
 
 
+def _mention_unasked_sites(statuses: list[launcher.Status]) -> None:
+    """A plain `ls` logs in only where this machine knows of a live cluster."""
+    asked = {each.site for each in statuses if not each.ending}
+    remote = {each.site for each in statuses if each.ssh or not each.folder.startswith("/")}
+    for site in sorted(remote - asked):
+        click.echo(f"`launcher ls --site {site}` lists what other machines have started", err=True)
+
+
 def _named_clusters(names: tuple[str, ...], place: dict[str, Any]) -> list[launcher.Cluster]:
     return launcher.get_all(names, **place) if names else [launcher.get(**place)]
 
 
 def _all_live_clusters(place: dict[str, Any], is_confirmed: bool) -> list[launcher.Cluster]:
     """Returns the very clusters that the user has agreed to, and none that started since."""
-    clusters = launcher.ls(exact=True, **place)
-    statuses = {cluster: cluster.status(or_unknown=True) for cluster in clusters}
-    live = {cluster: status for cluster, status in statuses.items() if not status.ending}
+    clusters = launcher.ls(ended=0, exact=True, **place)
+    statuses = zip(clusters, launcher.status_all(clusters), strict=True)
+    live = {cluster: status for cluster, status in statuses if not status.ending}
     if not live:
         click.echo("No cluster is live", err=True)
     elif not is_confirmed:

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from launcher.sites import Site
+
+ShellValue = str | int | Path | Sequence[str] | Mapping[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +29,8 @@ class Capabilities:
     submit_program: str = ""
     # The file of bash functions that a running job calls; see scripts/schedulers/hooks.sh.
     hooks: Path | None = None
+    # Gives the shell variables that those functions need at a site.
+    hook_settings: Callable[[Site], Mapping[str, ShellValue]] = lambda site: {}
     # The variable in which an ssh to a compute node has to name the user's job there.
     ssh_job_variable: str = ""
     # The variable in which the scheduler gives a job its end, in seconds since 1970.

@@ -15,10 +15,13 @@ import msgspec
 from launcher.config.platform import DEFAULT_GPU_VENDOR
 from launcher.errors import ConfigError
 from launcher.node.protocol.constants import HEAD_GROUP, UNNAMED_GROUP
+from launcher.node.protocol.groups import Group, first_node_count, groups_of
 from launcher.sites.model import GpuVendor, WorkspaceRules
 from launcher.util.units import counted, show_size, show_time
 
 VERSION = 1
+# The plan is saved just before its jobs are submitted, and a scheduler can be slow to answer.
+SUBMIT_SECONDS = 150
 
 
 class NodeShape(msgspec.Struct, frozen=True):
@@ -130,14 +133,15 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def worker_groups(self) -> tuple[NodeGroup, ...]:
         """The unnamed workers, and then each named group. A group can be empty."""
-        unnamed = NodeGroup(UNNAMED_GROUP, self.nodes - 1, self.shape, max(0, self.max_nodes - 1))
-        named = (NodeGroup(name, g.nodes, g.shape, g.max_nodes) for name, g in self.groups.items())
-        return (unnamed, *named)
+        return tuple(
+            NodeGroup(group.name, len(group.ranks), self.of_group(group.name).shape, group.most)
+            for group in groups_in(self)[1:]
+        )
 
     @property
     def total_nodes(self) -> int:
         """The number of nodes that the cluster starts with, in all its groups."""
-        return 1 + sum(group.count for group in self.worker_groups)
+        return first_node_count(groups_in(self))
 
     @property
     def is_autoscaled(self) -> bool:
@@ -185,6 +189,11 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     def _where(self) -> str:
         text = f" on {self.partition}" if self.partition else ""
         return f"{text} ({self.gpu_model})" if self.gpu_model else text
+
+
+def groups_in(asked: Resources) -> list[Group]:
+    """Returns the groups as the agent has them. `Resources` is their public and stored view."""
+    return groups_of(msgspec.to_builtins(asked))
 
 
 class Mount(msgspec.Struct, frozen=True):

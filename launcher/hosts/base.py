@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import re
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from launcher.errors import last_lines
+from launcher.util.paths import shipped
 
 T = TypeVar("T")
 Word = str | int | Path
@@ -138,6 +141,20 @@ class Host(Shell):
     def attach(self, script: Path) -> int:
         """Runs a file of bash code on this process's streams, and returns its exit code."""
 
+    def create(self, path: Path, data: bytes) -> bool:
+        """Writes a small file unless it exists. Returns False if it holds another writer's data."""
+        functions = (shipped("scripts") / "lib/outcome.sh").read_text()
+        script = f'{functions}\nclaim_file "$1" "$2"; cat "$1"'
+        result = self.shell(script, path, os.fsdecode(data))
+        if result.code:
+            raise self.failure(result.code, f"cannot write {path}")
+        # An outcome on a full disk has a remark at its end.
+        return result.stdout.startswith(data) if data else not result.stdout
+
+    def remove(self, *paths: Path) -> None:
+        """Removes files and folders. A missing one is no error."""
+        self.check_output('rm -rf "$@"', *paths)
+
     def without_deadline(self) -> AbstractContextManager[None]:
         """Inside this block, a lost connection is retried without a time limit."""
         return nullcontext()
@@ -155,6 +172,10 @@ class Host(Shell):
     def has_program(self, *names: str) -> bool:
         """Whether any of these programs is on the PATH."""
         return not self.shell('for name; do type -P "$name" && exit; done', *names).code
+
+    @cached_property
+    def user_id(self) -> int:
+        return int(self.check_output('echo "$UID"'))
 
     def user_name(self) -> str:
         return self.check_output("id -un").decode().strip()

@@ -7,12 +7,12 @@ import socket
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 from launcher.hosts.base import Dial, FileFacts, Host, Output, Word
+from launcher.node.protocol.files import LocalFiles, lister
 from launcher.node.protocol.wire import dial
 from launcher.util.files import write_file
 
@@ -39,15 +39,7 @@ class LocalHost(Host):
             return child.returncode, errors.read().decode(errors="replace")
 
     def read(self, *paths: Path, awaited_in: Path | None = None) -> list[bytes | None]:
-        is_listed = _lister(awaited_in)
-
-        def contents(path: Path) -> bytes | None:
-            try:
-                return path.read_bytes() if is_listed(path) else None
-            except (FileNotFoundError, NotADirectoryError):
-                return None
-
-        return [contents(path) for path in paths]
+        return LocalFiles(awaited_in).read_files(*paths)
 
     def read_from(self, path: Path, offset: int, limit: int) -> bytes:
         # NFS shows what another host has appended only after the file is opened again.
@@ -66,12 +58,12 @@ class LocalHost(Host):
 
     def glob(self, folder: Path, pattern: str, awaited_in: Path | None = None) -> list[Path]:
         with suppress(FileNotFoundError, NotADirectoryError):
-            if _lister(awaited_in)(folder):
+            if lister(awaited_in)(folder):
                 return list(folder.glob(pattern))
         return []
 
     def stat(self, *paths: Path, awaited_in: Path | None = None) -> dict[Path, FileFacts]:
-        is_listed = _lister(awaited_in)
+        is_listed = lister(awaited_in)
         found = {}
         for path in paths:
             with suppress(OSError):
@@ -96,18 +88,6 @@ class LocalHost(Host):
                         child.terminate()
                         child.wait()
                         raise
-
-
-def _lister(top: Path | None) -> Callable[[Path], bool]:
-    """Returns a test of whether each name of a path below `top` is in its folder's listing."""
-    listing = cache(os.listdir)
-
-    def is_listed(path: Path) -> bool:
-        if top not in path.parents:
-            return True
-        return is_listed(path.parent) and path.name in listing(path.parent)
-
-    return is_listed
 
 
 def _fresh_facts(path: Path) -> FileFacts:

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from launcher.errors import SshError
@@ -25,10 +25,12 @@ _READ_TIMEOUT_SECONDS = 180
 _IS_LISTED = """top=$1; shift
 is_listed() { [[ -z $top || $1 != "$top"/* ]] || { is_listed "${1%/*}" && exists "$1"; }; }
 """
-# Prints each file, then + or - for whether it was there, and then the mark.
-_READ_FILES = """mark=$1
+# Prints each file, then + or - for whether it was there, and then the mark. It starts no program,
+# since there may be thousands.
+_READ_FILES = """mark=$1 LC_ALL=C
+show() { while IFS= read -rd '' part; do printf '%s\\0' "$part"; done; printf '%s+' "$part"; }
 for f in "${@:2}"; do
-  is_listed "$f" && [ -f "$f" ] && cat "$f" && printf + || printf -
+  is_listed "$f" && [ -f "$f" ] && show <"$f" || printf -
   printf "$mark"
 done"""
 _GLOB = """is_listed "$1" || exit 0
@@ -171,6 +173,7 @@ def call(script: str, arguments: Sequence[Word]) -> str:
     return f"set -- {shlex.join(map(str, arguments))}; eval {shlex.quote(script)}"
 
 
+@cache
 def _listing(script: str) -> str:
     """Gives a script the function `is_listed`."""
     return (shipped("scripts") / "lib/exists.sh").read_text() + _IS_LISTED + script

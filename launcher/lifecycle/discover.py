@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.backends.registry import get_backend
@@ -14,8 +15,8 @@ from launcher.lifecycle.cluster_index import IndexEntry
 from launcher.lifecycle.request import resolve_request
 from launcher.lifecycle.runs import Found, in_order_of_runs
 from launcher.staging.site_folder import SiteFolder, remote_roots
-from launcher.state.folder_store import stores_in
-from launcher.state.store import ClusterStore, SiteRoot
+from launcher.state.folder_store import read_plans, stores_in
+from launcher.state.store import ClusterStore, SiteRoot, Wanted
 from launcher.util.progress import log
 
 
@@ -24,39 +25,85 @@ def find(
     name: str | None,
     *,
     earlier: bool = False,
+    ended: int | None = None,
     choose: Callable[[list[Found]], list[Found]] | None = None,
     **place: str | bool | None,
 ) -> list[Found]:
     """The latest cluster of each name in each place, oldest first.
 
-    With `earlier`, the runs that came before them are found too. `choose` narrows the result, and
-    the site is asked if it leaves nothing. `place` holds `ssh`, `namespace` and `workspace`.
+    `name`, `earlier` and `ended` are those of `Wanted`. `choose` narrows the result, and the site
+    is asked if it leaves nothing. `place` holds `ssh`, `namespace` and `workspace`.
     """
+    wanted = Wanted(name, earlier, ended)
     request = resolve_request(site, **place)
     explicit = request.explicit_options
     entries = [entry for entry in cluster_index.entries() if _matches(entry, request, bool(site))]
     found = [Found(each.open(), each) for each in entries if name in (None, each.plan.name)]
-    skip_unreadable = earlier or not name
     if not isinstance(place.get("ssh"), str) and "namespace" not in explicit:
-        found += _readable(_on_this_machine(request, bool(site), name, earlier), skip_unreadable)
+        found += _readable(_on_this_machine(request, bool(site), wanted), wanted)
 
     def chosen() -> list[Found]:
         runs = [each for each in in_order_of_runs(found) if earlier or each.is_latest]
         return choose(runs) if choose else runs
 
-    # What this machine knows is enough, unless the user names a place or it knows nothing.
     known = chosen()
     names_a_place = site or place.get("ssh") or explicit & {"namespace", "workspace"}
     knows_nothing = not known if name or choose else not entries
-    if not names_a_place and not knows_nothing:
-        return known
-    try:
-        found += _readable(_at_the_site(request, entries, name, earlier), skip_unreadable)
-    except AccessError as error:
-        if not ((name or choose) and any(each.final for each in (known if choose else found))):
-            raise
-        log.warning("%s; this is what was last seen from here", error.message)
-    return chosen()
+    doubts: dict[ClusterStore, AccessError] = {}
+    if names_a_place or knows_nothing:
+        try:
+            found += _readable(_at_the_site(request, entries, wanted), wanted)
+        except AccessError as error:
+            if not ((name or choose) and any(each.final for each in (known if choose else found))):
+                raise
+            doubts = {each.store: error for each in known}
+    elif not (earlier and choose):  # a run's number or a job's id stands for the same run for ever
+        later, doubts = _later_runs(known, wanted)
+        found += later
+    # For one that was last seen live, the command itself will say that its site cannot be reached.
+    seen_ending = [each.store for each in known if each.final and each.store in doubts]
+    for message in {doubts[store].message for store in seen_ending}:
+        log.warning("%s; this is what was last seen from here", message)
+    runs = chosen()
+    _remember_successors(runs, entries)
+    return runs if earlier else [replace(each, doubt=doubts.get(each.store)) for each in runs]
+
+
+def _later_runs(
+    known: list[Found], wanted: Wanted
+) -> tuple[list[Found], dict[ClusterStore, AccessError]]:
+    """Asks the sites for the runs that other machines have started under the known names.
+
+    It also returns why a site could not be asked, for each cluster that is known there.
+    """
+    by_place: dict[object, list[Found]] = {}
+    for each in known:
+        if each.entry and each.is_latest:
+            store = each.store
+            namespace = get_backend(store.plan.backend).namespace_of(store.plan)
+            by_place.setdefault(store.site_root or (store.name_slot[0], namespace), []).append(each)
+    later: list[Found] = []
+    doubts: dict[ClusterStore, AccessError] = {}
+    for own in by_place.values():
+        if not wanted.name and all(each.final for each in own):
+            continue  # a plain listing does not log in to every site that was ever used
+        slots = {each.store.name_slot for each in own}
+        try:
+            stores = own[-1].store.neighbours(wanted)
+            later += _readable([each for each in stores if each.name_slot in slots], wanted)
+        except AccessError as error:
+            doubts |= {each.store: error for each in own}
+    return later, doubts
+
+
+def _remember_successors(runs: list[Found], entries: list[IndexEntry]) -> None:
+    """Adds to the index each run that has taken the name of one that is in it."""
+    names = {(entry.plan.site, entry.plan.name) for entry in entries}
+    for each in runs:
+        plan = each.store.plan
+        is_new = each.is_latest and not (each.entry or each.store.is_on_this_machine)
+        if is_new and each.run > 1 and (plan.site, plan.name) in names:
+            cluster_index.remember(each.store)
 
 
 def exactly_at(found: list[Found], request: Request, site_is_named: bool) -> list[Found]:
@@ -79,13 +126,16 @@ def roots_behind_ssh(request: Request) -> list[SiteRoot]:
     return remote_roots(request, _roots_used_before(request, entries))
 
 
-def _readable(stores: list[ClusterStore], skip_unreadable: bool) -> list[Found]:
+def _readable(stores: Sequence[ClusterStore], wanted: Wanted) -> list[Found]:
+    read_plans(stores)
     found = []
     for store in stores:
         try:
             get_backend(store.plan.backend)  # its plugin may have been uninstalled
+        except FileNotFoundError:
+            continue
         except (ConfigError, OSError) as error:
-            if not skip_unreadable:
+            if wanted.name and not wanted.earlier:
                 raise
             log.warning("%s is left out: %s", store.location, error)
         else:
@@ -107,9 +157,7 @@ def _matches(entry: IndexEntry, request: Request, site_is_named: bool) -> bool:
     return "namespace" not in request.explicit_options or namespace == options.namespace
 
 
-def _on_this_machine(
-    request: Request, site_is_named: bool, name: str | None, earlier: bool
-) -> list[ClusterStore]:
+def _on_this_machine(request: Request, site_is_named: bool, wanted: Wanted) -> list[ClusterStore]:
     site = request.site
     own_root = None
     if not site.uses_workspace(HERE.environ):
@@ -118,24 +166,22 @@ def _on_this_machine(
         own_root = SiteFolder.of(request).find()
     found: list[ClusterStore] = []
     if own_root:
-        found += stores_in(SiteRoot(HERE, own_root), name, earlier)
+        found += stores_in(SiteRoot(HERE, own_root), *wanted)
     # Another root may belong to the same site, as a second workspace does.
     for root in cluster_index.local_roots():
         if root != own_root:
-            stores = stores_in(SiteRoot(HERE, root), name, earlier)
+            stores = stores_in(SiteRoot(HERE, root), *wanted)
             found += [store for store in stores if not site_is_named or is_at(store, site.name)]
     return found
 
 
-def _at_the_site(
-    request: Request, entries: list[IndexEntry], name: str | None, earlier: bool
-) -> list[ClusterStore]:
+def _at_the_site(request: Request, entries: list[IndexEntry], wanted: Wanted) -> list[ClusterStore]:
     if request.caps.one_host and not entries:
         for option in ("ssh", "namespace"):
             if option in request.explicit_options and getattr(request.options, option):
                 raise ConfigError(f"--{option} is for which site?", hint="add --site")
     backend = get_backend(request.site.backend)
-    return list(backend.find(request, name, _roots_used_before(request, entries), earlier))
+    return list(backend.find(request, wanted, _roots_used_before(request, entries)))
 
 
 def _roots_used_before(request: Request, entries: list[IndexEntry]) -> list[SiteRoot]:

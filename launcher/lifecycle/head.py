@@ -9,4 +9,4 @@ from launcher.state.store import ClusterStore
 
 def route_to_head(store: ClusterStore) -> Route:
     """Raises ClusterError if the head has not started."""
-    return store.head_route(get_backend(store.plan.backend).caps.ssh_job_variable)
+    return store.latest()[0].head_route(get_backend(store.plan.backend).caps.ssh_job_variable)

@@ -67,7 +67,7 @@ def pull(
     failed = _fetch(store, to_fetch)
     problems += [f"{file.source} was gone or unreadable" for file in failed]
     if not files and not problems:
-        log.warning("%s has left no files in %s", name, store.attempt.output)
+        log.warning("%s has left no files in %s", name, store.output)
     else:
         same = len(files) - len(new) - len(differing)
         rest = f"; {same} were there already" if same else ""
@@ -93,7 +93,7 @@ def _first_lines(lines: list[str]) -> str:
 
 def _result_files(store: ClusterStore, folder: Path, problems: list[str]) -> list[_File]:
     """Lists the output folder, and the files that the job changed in its copy of the workdir."""
-    files = _list_files(store.shell(), store.attempt.output, folder, problems, ".")
+    files = _list_files(store.shell(), store.output, folder, problems, ".")
     if store.plan.snapshot:
         # A symlink that was uploaded with the copy may point to a whole data set.
         changed = ["-xtype", "l", "-prune", "-o"]
@@ -107,7 +107,7 @@ def _result_files(store: ClusterStore, folder: Path, problems: list[str]) -> lis
 
 def _files_at(store: ClusterStore, path: str, folder: Path, problems: list[str]) -> list[_File]:
     """Lists the files at `path`, looking in the output folder and then in the working folder."""
-    bases = [store.attempt.output, Path(store.plan.workdir)]
+    bases = [store.output, Path(store.plan.workdir)]
     for base in bases:
         whole = Path(os.path.normpath(base / path))
         top = base if whole.is_relative_to(base) and not os.path.isabs(path) else whole.parent

@@ -18,8 +18,7 @@ _ADVICE = 'RunConfig(storage_path=os.environ["LAUNCHER_OUTPUT_DIR"]) puts them a
 
 def mention_ray_results(store: ClusterStore, reference: str, has_shell: bool) -> None:
     """Logs a warning if experiments were written there while the cluster ran."""
-    store = store.at_attempt(store.attempt_number)  # a copy, so the caller's stays at its attempt
-    state = store.advance_to_latest_attempt()
+    store, state = store.latest()
     if has_shell:
         periods = store.periods(state, has_ended=bool(state.ending))
         folders = _written_during(store, list(filter(None, periods)))

@@ -55,7 +55,7 @@ def candidates(text: str | None, site: str | Path | None, **place: Any) -> list[
     elif reference.job:
         found = _by_job(reference, site, place)
     else:
-        found = find(site, text, **place)
+        found = find(site, text, ended=None if text else 1, **place)
     if found:
         return found
     names = [each.store.plan.name for each in find(site, None, **place)] if text else []
@@ -106,8 +106,9 @@ def _by_job(reference: Reference, site: str | Path | None, place: dict[str, Any]
     found = find(
         site, None, earlier=True, choose=lambda runs: named(runs) or with_job(runs), **place
     )
-    if not named(found):
-        _require_unique(found, f"the job id {job}", hint="name one as NAME/N, or add --site")
+    if named(found):
+        return find(site, job, **place)
+    _require_unique(found, f"the job id {job}", hint="name one as NAME/N, or add --site")
     return found
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from launcher.errors import AccessError
 from launcher.lifecycle.cluster_index import IndexEntry
 from launcher.state.model import Status
 from launcher.state.store import ClusterStore
@@ -17,6 +18,7 @@ class Found:
     entry: IndexEntry | None = None  # if it comes from this machine's index
     run: int = 0
     is_latest: bool = True
+    doubt: AccessError | None = None  # why its site could not say whether it is the latest
 
     @property
     def final(self) -> Status | None:

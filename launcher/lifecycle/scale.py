@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import itertools
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
-from launcher.backends.base import Scaler
+from launcher.backends.base import ScaledMeanwhile, Scaler
 from launcher.backends.registry import get_backend
-from launcher.errors import ClusterError
+from launcher.errors import ClusterError, SchedulerError
+from launcher.lifecycle.describe import ADDED_WAIT, describe
 from launcher.lifecycle.head import route_to_head
-from launcher.lifecycle.reconcile import describe
+from launcher.lifecycle.observe import read
 from launcher.lifecycle.reporter import ProgressReporter
+from launcher.lifecycle.snapshot import Answers
+from launcher.lifecycle.status import status_of
 from launcher.lifecycle.watch import watch
 from launcher.node.protocol.constants import UNNAMED_GROUP
 from launcher.state.model import Members, Status
@@ -28,11 +31,25 @@ def scale(
     store: ClusterStore, group: str, nodes: int, wait: bool, drain_seconds: int | None
 ) -> None:
     """Brings one group to `nodes`. `Cluster.scale` has the contract."""
+    before = status_of(store)  # this also finds the added jobs that will never bring their nodes
+    if before.state == "unknown":
+        raise SchedulerError(f"{before.name} cannot be scaled just now", detail=before.reason)
+    store = store.at_attempt(before.attempt)
     scaler = get_backend(store.plan.backend).scaler(store, group)
-    members = _members(store)
-    scaler.poll_worker_jobs(members)
+    draining = None
+    while draining is None:
+        with suppress(ScaledMeanwhile):
+            draining = _change(store, scaler, group, nodes, drain_seconds)
+    if wait:
+        _await_change(store, scaler, before, group, nodes, draining, drain_seconds is not None)
+
+
+def _change(
+    store: ClusterStore, scaler: Scaler, group: str, nodes: int, drain_seconds: int | None
+) -> list[str]:
+    """Asks for nodes or sends some away. Returns the ids of those that are draining."""
+    members, pending = _count_pending(store, scaler)
     staying = [node for node in members.workers_of(group) if not node.draining]
-    pending = scaler.pending(members)
     surplus = _staying(members, group) + pending - nodes
     if surplus:
         scaler.require_scalable()
@@ -49,28 +66,36 @@ def scale(
     draining = [node.id for node in members.workers_of(group) if node in leaving or node.draining]
     if draining or unwanted:
         _drain(store, draining + unwanted, drain_seconds)
-    if wait:
-        has_timeout = drain_seconds is not None
-        _await_change(store, scaler, group, nodes, draining, has_timeout)
+    return draining
+
+
+def _count_pending(store: ClusterStore, scaler: Scaler) -> tuple[Members, int]:
+    """Returns the head's list and the number of nodes still to come, both of one moment."""
+    members = _members(store)
+    while True:
+        pending = scaler.pending(members)
+        earlier, members = members, _members(store)
+        if members.roll == earlier.roll:
+            return members, pending
 
 
 def present_size(store: ClusterStore, group: str) -> int:
     """Returns the number of nodes at which `scale` would leave this group as it is."""
-    members = store.read_state().members
-    scaler = get_backend(store.plan.backend).scaler(store, group)
-    return _staying(members, group) + scaler.pending(members)
+    store = store.latest()[0]
+    members, pending = _count_pending(store, get_backend(store.plan.backend).scaler(store, group))
+    return _staying(members, group) + pending
 
 
 def _await_change(
     store: ClusterStore,
     scaler: Scaler,
+    before: Status,
     group: str,
     nodes: int,
     leaving: list[str],
     has_timeout: bool,
 ) -> None:
     """Without a drain timeout, it does not wait for a node that holds actors or objects."""
-    before = describe(store, store.read_state())
     reporter = ProgressReporter(before)
     reasons: set[str] = set()
     pauses = backoff(2, 1.6, 30)
@@ -78,17 +103,14 @@ def _await_change(
     release_deadline = 0.0
     for status in watch(store):
         reporter.report(status)
-        if status.state == "unknown":
-            continue
         if status.state != "running" or status.attempt != before.attempt:
             hint = f"launcher status {status.name}"
             raise ClusterError(f"{status.name} ended meanwhile", hint=hint)
-        members = _members(store)
-        pending = scaler.pending(members)
+        members, pending = _count_pending(store, scaler)
         if pending:
             if time.monotonic() > next_poll:
                 next_poll = time.monotonic() + next(pauses)
-                reason = scaler.pending_reason(members)
+                reason = scaler.follow_pending(members) or status.reason.removeprefix(ADDED_WAIT)
                 if reason and reason not in reasons:
                     reasons.add(reason)
                     log.info("Waiting for %s: %s", counted(pending, "node"), reason)
@@ -100,7 +122,7 @@ def _await_change(
         release_deadline = release_deadline or time.monotonic() + _RELEASE_SECONDS
         gone = [node_id for node_id in leaving if node_id not in draining]
         if scaler.has_released(gone, members) or time.monotonic() > release_deadline:
-            after = describe(store, store.read_state(), "running")
+            after = describe(read(store, Answers()), time.time(), "running")
             reporter.report(after)
             new_events = [event for event in after.events if event not in before.events]
             _conclude(after, group, nodes, new_events)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from contextlib import closing, suppress
 
-from launcher.backends.base import ForeignJobError
+from launcher.backends.base import Job
 from launcher.backends.registry import get_backend
 from launcher.errors import AccessError, ClusterError, SchedulerError
 from launcher.lifecycle.head import route_to_head
-from launcher.lifecycle.reconcile import poll, reconcile
+from launcher.lifecycle.observe import ask
+from launcher.lifecycle.status import status_of
 from launcher.lifecycle.watch import watch
 from launcher.state.model import Status
 from launcher.state.store import ClusterStore
@@ -24,64 +26,80 @@ _FORCE_SECONDS = 120
 
 def stop(store: ClusterStore, force: bool) -> Status:
     """Returns once the nodes are released. With `force`, the head is not asked first."""
-    status = reconcile(store)
-    foreign = _foreign_job_error(store) if status.state == "unknown" else None
-    if foreign:
-        return _stop_through_files(store, force, foreign)
+    status = status_of(store)
+    if status.state == "unknown" and ask([store.latest()])[0].job.is_foreign:
+        return _stop_through_files(store, force, status.reason)
     if not status.ending:
-        status = _stop_main_job(store, force)
-    get_backend(store.plan.backend).scaler(store).await_stopped()
+        status = _stop_head_job(store, force)
+    try:
+        _end_other_jobs(store.at_attempt(status.attempt))
+    except SchedulerError as error:
+        log.warning("%s, so any queued job of %s stays until it starts", error.message, status.name)
     return status
 
 
-def _stop_main_job(store: ClusterStore, force: bool) -> Status:
+def _stop_head_job(store: ClusterStore, force: bool) -> Status:
     backend = get_backend(store.plan.backend)
-    with suppress(OSError):  # a full disk must not keep a cluster alive
-        store.request_stop()
+    with suppress(OSError):  # a full disk must not keep a cluster alive, so it is cancelled
+        _request_stop(store)
+    store, record = store.latest()
     with suppress(SchedulerError):
         backend.withdraw_queued_jobs(store)
-    attempt = store.read_state()
     # With shared files, the nodes see the request there, and the job ends when they have finished.
     shares_files = backend.caps.shared_files
-    if attempt.finished and shares_files:
+    if record.finished and shares_files:
         return _await_ending(store, _FORCE_SECONDS)
-    if not force and attempt.head and (_ask_head_to_stop(store) or shares_files):
+    if not force and record.head and (_ask_head_to_stop(store) or shares_files):
         with suppress(ClusterError):
             return _await_ending(store, _GENTLE_SECONDS)
-    backend.cancel(store)
+    backend.cancel([Job(*store.latest())])
     with suppress(ClusterError):
         return _await_ending(store, _CANCEL_SECONDS)
-    backend.cancel(store, force=True)
+    backend.cancel([Job(*store.latest())], force=True)
     return _await_ending(store, _FORCE_SECONDS)
 
 
-def _foreign_job_error(store: ClusterStore) -> ForeignJobError | None:
-    with suppress(SchedulerError):
-        try:
-            poll(store)
-        except ForeignJobError as error:
-            return error
-    return None
+def _request_stop(store: ClusterStore) -> None:
+    """The cluster may move on to another attempt meanwhile, which must then be told too."""
+    told = 0
+    while (store := store.latest()[0]).attempt.number > told:
+        store.request_stop()
+        told = store.attempt.number
 
 
-def _stop_through_files(store: ClusterStore, force: bool, foreign: ForeignJobError) -> Status:
+def _end_other_jobs(store: ClusterStore) -> None:
+    """Those that have started notice the head's end by themselves, and may be cleaning up."""
+    backend = get_backend(store.plan.backend)
+    backend.withdraw_queued_jobs(store)
+    started = [job for job in backend.other_jobs(store) if job.record.started]
+    # One that was killed never says that it has finished.
+    states = zip(started, backend.poll(started), strict=True)
+    running = [job for job, state in states if state.state != "ended"]
+    for _ in polling(itertools.repeat(0.1 * store.poll_factor), _CANCEL_SECONDS):
+        running = [job for job in running if store.read_files(job.folder.finished) == [None]]
+        if not running:
+            return
+    backend.cancel(running, force=True)
+
+
+def _stop_through_files(store: ClusterStore, force: bool, reason: str) -> Status:
     """Stops a cluster whose scheduler cannot be reached from here. Its nodes see the request."""
     name = store.plan.name
-    has_started = store.read_state().started
-    if not has_started and not force:
+    if not (force or store.latest()[1].started):
         raise ClusterError(
             f"{name} cannot be cancelled from here",
-            detail=foreign.message,
+            detail=reason,
             hint="run this where it was started; or --force, so that it ends as soon as it starts",
         )
-    store.request_stop()
+    _request_stop(store)
     for _ in polling(backoff(0.1, 1.5, 2), 0 if force else _GENTLE_SECONDS):
-        if store.read_state().finished:
+        store, record = store.latest()
+        if record.finished:
             break
     else:
-        log.warning("%s is marked as stopped, but no job was cancelled: %s", name, foreign.message)
-        store.write_file(store.attempt.finished, b"")
-    return reconcile(store)
+        log.warning("%s is marked as stopped, but no job was cancelled: %s", name, reason)
+        store.create_file(store.attempt.finished, b"")
+    return status_of(store)
 
 
 def _ask_head_to_stop(store: ClusterStore) -> bool:

@@ -16,8 +16,8 @@ from launcher.config.request import Request
 from launcher.config.values import parse_timeout
 from launcher.errors import ClusterError, RequestError
 from launcher.lifecycle import cluster_index
-from launcher.lifecycle.reconcile import reconcile
 from launcher.lifecycle.shape import resolve_cluster
+from launcher.lifecycle.status import status_of
 from launcher.node.protocol.constants import CLUSTER_VARIABLES
 from launcher.staging.draft import Draft
 from launcher.staging.environment import Needs, Source
@@ -56,6 +56,7 @@ def plan_cluster(
     SiteFolder.of(request)  # it refuses --workspace at a site that has none
     request.refuse_foreign_options()
     storage = S3Storage.of(request, variables)
+    lease_seconds = parse_timeout(lease)
     backend = backend_for(request)
     resources = resolve_cluster(backend, request, dry_run)
     needs = Needs(tokens=auth, mounts=bool(mounts), resources=resources)
@@ -85,7 +86,7 @@ def plan_cluster(
         storage=storage.url,
         idle_timeout=_idle_timeout(request, command),
         scale_down_after=_scale_down_after(request, resources),
-        lease=parse_timeout(lease),
+        lease=0 if command else lease_seconds,  # a lease never ends a running command
         warn_before=_warn_before(request, resources.time),
         max_restarts=_max_restarts(request, command, resources),
         jupyter_hint=source.how_to_add("jupyterlab"),
@@ -126,7 +127,10 @@ def submit(store: ClusterStore) -> None:
 
 def _require_all_ended(namesakes: Iterable[ClusterStore]) -> None:
     for store in namesakes:
-        status = reconcile(store)
+        try:
+            status = status_of(store)
+        except FileNotFoundError:  # its own `up` has just taken it back
+            continue
         if not status.ending:
             raise ClusterError(
                 f"there is a cluster named {status.name} already ({status.state})",

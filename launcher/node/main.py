@@ -14,8 +14,9 @@ def main() -> None:
         context = NodeContext(sys.argv[1:])
         if context.is_head:
             from .agent.head import Head
+            from .scaling.job_supply import JobSupply
 
-            Head(context).main()
+            Head(context, JobSupply.of(context)).main()
         else:
             from .agent.worker import Worker
 
@@ -48,6 +49,7 @@ def main() -> None:
             "client-server": ray_queries.serve_clients,
             "drain": ray_queries.drain,
             "drain-if-idle": ray_queries.drain_if_idle,
+            "jobs": ray_queries.report_jobs,
             "timeline": ray_queries.save_timeline,
         }
         queries[role]()

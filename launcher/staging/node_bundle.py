@@ -7,18 +7,15 @@ from __future__ import annotations
 
 import io
 import os
-import shlex
 import zipfile
-from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.build.artifact import Artifact
-from launcher.config.capabilities import Capabilities
+from launcher.config.capabilities import ShellValue
 from launcher.config.request import Request
 from launcher.staging.batches import batch_settings
+from launcher.staging.shell_code import shell_settings
 from launcher.util import paths
-
-ShellValue = str | int | Path | Sequence[str]
 
 
 def runtime_files(request: Request, artifact: Artifact, **settings: ShellValue) -> dict[str, bytes]:
@@ -41,15 +38,17 @@ def runtime_files(request: Request, artifact: Artifact, **settings: ShellValue) 
         **batch_settings(manifest),
         **settings,
     )
-    files = {**scripts(request.caps), "agent.pyz": agent(), "node.env": os.fsencode(text)}
+    files = {**scripts(request), "agent.pyz": agent(), "node.env": os.fsencode(text)}
     return {f"runtime/{name}": data for name, data in files.items()}
 
 
-def scripts(caps: Capabilities) -> dict[str, bytes]:
+def scripts(request: Request) -> dict[str, bytes]:
     """Returns the shell scripts by path. The backend's hooks become scheduler.sh, for hooks.sh."""
     files = _files_under(paths.shipped("scripts"), "*.sh")
+    caps = request.caps
     if caps.hooks:
-        files["schedulers/scheduler.sh"] = caps.hooks.read_bytes()
+        settings = os.fsencode(shell_settings(**caps.hook_settings(request.site)))
+        files["schedulers/scheduler.sh"] = settings + caps.hooks.read_bytes()
     return files
 
 
@@ -63,17 +62,6 @@ def agent() -> bytes:
         for name, code in modules.items():
             bundle.writestr(zipfile.ZipInfo(name), code, zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
-
-
-def shell_settings(**values: ShellValue) -> str:
-    """Returns bash code that assigns these values. A sequence becomes an array."""
-    lines = []
-    for name, value in values.items():
-        if isinstance(value, str | int | Path):
-            lines.append(f"{name}={shlex.quote(str(value))}\n")
-        else:
-            lines.append(f"{name}=({shlex.join(value)})\n")
-    return "".join(lines)
 
 
 def _files_under(folder: Path, pattern: str) -> dict[str, bytes]:

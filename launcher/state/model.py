@@ -9,14 +9,13 @@ import msgspec
 
 from launcher.config.plan import Resources
 from launcher.errors import ClusterError
-from launcher.node.protocol.attempt import Outcome
 from launcher.node.protocol.constants import UNNAMED_GROUP
+from launcher.node.protocol.further_jobs import Roll
+from launcher.node.protocol.outcome import Outcome
+from launcher.node.protocol.restarts import INTERRUPTIONS, EndReason
+from launcher.state.states import EndState, State
 
-# Why a scheduler ended a job.
-EndReason = Literal["walltime", "memory", "cancelled", "preempted", "node-failure"]
 EndCause = Literal["command", "down", "idle", "lease", "failure", "request", "signal", EndReason]
-EndState = Literal["succeeded", "failed", "stopped"]
-State = Literal["queued", "staging", "starting", "running", "stopping", "unknown", EndState]
 
 
 class Ending(msgspec.Struct, frozen=True):
@@ -57,7 +56,7 @@ class Node(msgspec.Struct, frozen=True):
         id: Its rank. For a node of another job than the head's, that job's number, a dot
             and its rank there.
         draining: Whether it takes no new work, and will leave.
-        holds: What keeps a draining node from leaving: `tasks`, `actors` or `objects`.
+        holds: What keeps a draining node from leaving: `tasks`, `actors`, `objects` or `commands`.
         temp_dir: Ray's temporary folder on it.
         group: `head`, `workers`, or the name of its group. It is its Ray label `launcher/group`.
     """
@@ -204,6 +203,11 @@ class Members(msgspec.Struct, frozen=True, kw_only=True):
     def workers(self) -> tuple[Node, ...]:
         return self.nodes[1:]
 
+    @property
+    def roll(self) -> Roll:
+        absent = {*(departure.id for departure in self.left), *(self.unwanted or ())}
+        return Roll({node.id: node.name for node in self.nodes}, absent)
+
     def workers_of(self, group: str) -> list[Node]:
         # The head of an earlier release names no group.
         return [node for node in self.workers if (node.group or UNNAMED_GROUP) == group]
@@ -236,7 +240,34 @@ class AttemptState:
     ready: Ready | None = None
     members: Members = field(default_factory=Members)
     warned: bool = False  # the command has been warned of the walltime
+    signalled: bool = False  # the whole job has got a signal
     outcome: Outcome | None = None  # why the attempt is ending, from the first who knew
-    restart_cause: str = ""  # why another attempt follows this one, if one does
+    decision: str | None = None  # why another attempt is to follow; "" if none is
+    restart_cause: str = ""  # the same, once the cluster has moved on to that attempt
     finished: bool = False  # the nodes have cleaned up
     ending: Ending | None = None  # a client's final account, once one has saved it
+
+    @property
+    def state(self) -> State:
+        """Each file moves the cluster on to a state, and the newest one counts."""
+        marks: tuple[tuple[object, State], ...] = (
+            (self.restart_cause, "queued"),
+            (self.outcome, "stopping"),
+            (self.ready, "running"),
+            (self.head, "starting"),
+            (self.started, "staging"),
+        )
+        if self.ending:
+            return self.ending.state
+        return next((state for mark, state in marks if mark), "queued")
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether the cluster has moved on to the next attempt."""
+        return bool(self.restart_cause) and not self.ending
+
+    @property
+    def is_last(self) -> bool:
+        """Whether it is ending, and it is certain that no other attempt follows."""
+        is_final = self.outcome and self.outcome.kind not in INTERRUPTIONS
+        return bool(self.ending or is_final or self.decision == "")

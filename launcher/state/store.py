@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import json
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -15,8 +14,18 @@ import msgspec
 
 from launcher.config.plan import Plan
 from launcher.hosts import Host, Shell
-from launcher.node.protocol.attempt import Attempt, Outcome
 from launcher.node.protocol.constants import RELEASED, unused_name
+from launcher.node.protocol.files import Files, as_word
+from launcher.node.protocol.folders import AttemptFolder, ClusterFolder, JobFolder, NodeFolder
+from launcher.node.protocol.further_jobs import (
+    FurtherJob,
+    Progress,
+    RequiredJob,
+    Roll,
+    Survey,
+    node_folder,
+)
+from launcher.node.protocol.outcome import parse_outcome
 from launcher.state.head_client import Route
 from launcher.state.model import Allocation, AttemptState, Ending, Members, Ready, Secrets
 from launcher.util.files import encode_json
@@ -32,16 +41,23 @@ class SiteRoot(NamedTuple):
     path: Path
 
 
+class Wanted(NamedTuple):
+    """Which of a site's clusters to find."""
+
+    name: str | None = None
+    earlier: bool = False  # whether the runs whose names have been used again count too
+    ended: int | None = None  # how many of those that are marked as ended will do, the newest
+
+
 class Period(NamedTuple):
     """When an attempt's job ran, in seconds since 1970."""
 
     start: float
     end: float | None  # None while it runs
 
-    @property
-    def seconds(self) -> float:
+    def seconds_until(self, now: float) -> float:
         # The site's clock may be ahead of this machine's.
-        return max(0, (self.end or time.time()) - self.start)
+        return max(0, (self.end or now) - self.start)
 
 
 class LogGap(Exception):
@@ -51,10 +67,10 @@ class LogGap(Exception):
         self.offset = offset
 
 
-class ClusterStore(ABC):
+class ClusterStore(Files, ABC):
     """The state of one cluster, as small files that its nodes and its clients share.
 
-    A store stands for one attempt at a time, until `advance_to_latest_attempt` moves it on.
+    A store stands for one attempt, and `latest` gives that of the attempt that counts now.
     Subclasses say where the files really are.
     """
 
@@ -63,10 +79,13 @@ class ClusterStore(ABC):
 
     def __init__(self, folder: Path, working_copy: Path) -> None:
         self.folder = folder
+        self.cluster = ClusterFolder(folder)
+        self.attempt = self.cluster.attempt(1)
         self.working_copy = working_copy  # the nodes' copy of the working folder, if they get one
+        # The stores of all attempts share these, which hold only what can no longer change.
         self._cache: dict[Path, bytes] = {}
         self._periods: dict[tuple[int, bool], Period | None] = {}
-        self._select_attempt(1)
+        self._restarted: set[int] = set()
 
     @property
     @abstractmethod
@@ -93,6 +112,10 @@ class ClusterStore(ABC):
         """The site's folder that holds this cluster, if it is kept in one."""
 
     @abstractmethod
+    def neighbours(self, wanted: Wanted) -> Sequence[ClusterStore]:
+        """The same user's clusters in the same place, as `Backend.find` would give them."""
+
+    @abstractmethod
     def job_ids(self) -> list[str]:
         """The scheduler's ids of all its jobs: those of its restarts and added nodes too."""
 
@@ -104,10 +127,6 @@ class ClusterStore(ABC):
     def secrets(self) -> Secrets: ...
 
     @abstractmethod
-    def read_files(self, *files: Path) -> list[bytes | None]:
-        """Reads small files, in the order given. A missing one is None."""
-
-    @abstractmethod
     def write_file(self, file: Path, data: bytes) -> None: ...
 
     @abstractmethod
@@ -115,7 +134,7 @@ class ClusterStore(ABC):
         """Reads part of a log. Raises LogGap if that part was not kept."""
 
     @abstractmethod
-    def job_log(self, attempt: Attempt) -> Path:
+    def job_log(self, attempt: AttemptFolder) -> Path:
         """The log that `launcher logs --job` shows."""
 
     @abstractmethod
@@ -123,8 +142,8 @@ class ClusterStore(ABC):
         """The end of what the scheduler and the job script printed, if there are such."""
 
     @abstractmethod
-    def set_outcome_if_unset(self, outcome: Outcome) -> None:
-        """Records why the attempt is ending, unless somebody else has."""
+    def request_stop(self) -> None:
+        """Records that the user wants the cluster to stop, and so no other attempt to follow."""
 
     @abstractmethod
     def renew_lease(self) -> None: ...
@@ -168,157 +187,172 @@ class ClusterStore(ABC):
         """Removes what an ended cluster still holds at the site. Its logs stay readable."""
         return
 
-    def request_stop(self) -> None:
-        """Records that the user wants the cluster to stop."""
-        if not self.read_state().finished:
-            self.set_outcome_if_unset(Outcome("stopped", 0))
+    def survey(self, roll: Roll) -> Survey:
+        """Reads this attempt's further jobs, if the cluster's nodes come in jobs."""
+        return Survey()
+
+    def read_job(self, job: FurtherJob) -> Progress:
+        return Progress(job)
+
+    def required_jobs(self) -> list[RequiredJob]:
+        """The jobs that bring those of this attempt's first nodes that the head's job does not."""
+        return []
+
+    @property
+    def output(self) -> Path:
+        """The folder for results."""
+        return self.cluster.output
 
     @property
     def is_on_this_machine(self) -> bool:
         return self.site_root is not None and not self.ssh
 
     def at_attempt(self: StoreT, number: int) -> StoreT:
-        """A store for an earlier or a later attempt of the same cluster."""
+        """The store for an earlier or a later attempt of the same cluster."""
         other = copy.copy(self)
-        other._select_attempt(number)
+        other.attempt = self.cluster.attempt(number)
         return other
 
     def later_attempts(self: StoreT) -> list[StoreT]:
         """The restarts that may follow this attempt."""
-        numbers = range(self.attempt_number + 1, self.plan.max_restarts + 2)
+        numbers = range(self.attempt.number + 1, self.plan.max_restarts + 2)
         return [self.at_attempt(number) for number in numbers]
 
-    def advance_to_latest_attempt(self) -> AttemptState:
-        """Moves on past every attempt that was restarted, and returns the state of the last."""
-        while (state := self.read_state()).restart_cause:
-            self._select_attempt(self.attempt_number + 1)
-        return state
+    def latest(self: StoreT) -> tuple[StoreT, AttemptState]:
+        """Returns the store of the attempt that no other has followed, and that one's state."""
+        store = self
+        while True:
+            if store.attempt.number not in self._restarted:
+                state = store.read_state()
+                if not state.goes_on:
+                    return store, state
+                self._restarted.add(store.attempt.number)
+            store = self.at_attempt(store.attempt.number + 1)
 
     def read_state(self) -> AttemptState:
         attempt = self.attempt
-        self._cache.pop(attempt.members, None)  # the only one of these files that changes
+        allocation = self._allocation_file(attempt)
         # The newest files are read first, so that none is seen without those that came before it.
         files = (
-            self._ending_file,
+            attempt.ending,
             attempt.finished,
             attempt.again,
-            attempt.outcome_file,
+            attempt.decision,
+            attempt.outcome,
+            attempt.signalled,
             attempt.warning,
             attempt.members,
             attempt.ready,
             attempt.head,
             attempt.started,
-            self._allocation_file,
+            allocation,
         )
-        found = dict(zip(files, self.read_cached(*files), strict=True))
-        outcome = found[attempt.outcome_file]
+        found = dict(zip(files, self.read_cached(*files, anew=self._changing_files()), strict=True))
         ready = parse_json(found[attempt.ready], Ready)
+        decision = found[attempt.decision]
         return AttemptState(
-            allocation=parse_json(found[self._allocation_file], Allocation),
+            allocation=parse_json(found[allocation], Allocation),
             started=found[attempt.started] is not None,
             head=parse_json(found[attempt.head], dict[str, Any]),
             ready=ready,
             members=parse_json(found[attempt.members], Members) or ready or Members(),
             warned=found[attempt.warning] is not None,
-            outcome=None if outcome is None else attempt.parse_outcome(outcome),
-            restart_cause=_as_word(found[attempt.again]),
+            signalled=found[attempt.signalled] is not None,
+            outcome=parse_outcome(found[attempt.outcome]),
+            decision=None if decision is None else as_word(decision),
+            restart_cause=as_word(found[attempt.again]),
             finished=found[attempt.finished] is not None,
-            ending=parse_json(found[self._ending_file], Ending),
+            ending=parse_json(found[attempt.ending], Ending),
         )
 
     def periods(self, state: AttemptState, has_ended: bool) -> list[Period | None]:
         """When each attempt that has started ran. `state` is that of the present one."""
-        earlier = [self.at_attempt(number) for number in range(1, self.attempt_number)]
-        periods = [attempt._period(is_over=True) for attempt in earlier]
+        periods = [self._period(number, True) for number in range(1, self.attempt.number)]
         if state.started:
-            periods.append(self._period(is_over=has_ended or state.finished))
+            periods.append(self._period(self.attempt.number, has_ended or state.finished))
         return periods
 
-    def time_used(self, state: AttemptState, has_ended: bool) -> int | None:
-        """The seconds for which all attempts have run, or None if one of them does not say."""
-        seconds = 0.0
-        for period in self.periods(state, has_ended):
-            if not period:
-                return None
-            seconds += period.seconds
-        return int(seconds)
+    def restart_causes(self) -> list[str]:
+        """Why each of the earlier attempts was followed by another."""
+        files = (self.cluster.attempt(number).again for number in range(1, self.attempt.number))
+        return [as_word(data) for data in self.read_cached(*files)]
 
-    def _period(self, is_over: bool) -> Period | None:
-        """Cached, since a watcher asks for the status several times a second."""
-        key = (self.attempt_number, is_over)
-        if key not in self._periods:
-            self._periods[key] = self.read_period(is_over)
-        return self._periods[key]
+    def allocation(self, job: JobFolder | None = None) -> Allocation | None:
+        """How to find this attempt's job, or a further one."""
+        file = self._allocation_file(job or self.attempt)
+        return parse_json(self.read_cached(file)[0], Allocation)
 
-    def restart_cause(self) -> str:
-        return _as_word(self.read_cached(self.attempt.again)[0])
-
-    def allocation(self) -> Allocation | None:
-        return parse_json(self.read_cached(self._allocation_file)[0], Allocation)
-
-    def save_allocation(self, allocation: Allocation) -> None:
-        self.write_file(self._allocation_file, encode_json(allocation))
-
-    def save_ending(self, ending: Ending) -> None:
-        if self.exists():
-            self.write_file(self._ending_file, encode_json(ending))
+    def save_allocation(self, allocation: Allocation, job: JobFolder | None = None) -> None:
+        self.write_file(self._allocation_file(job or self.attempt), encode_json(allocation))
 
     def release_lease(self) -> None:
         """Lets the cluster go on without an owner."""
-        self.write_file(self.attempt.lease, RELEASED.encode())
+        self.write_file(self.cluster.lease, RELEASED.encode())
 
     def exists(self) -> bool:
-        return self.read_files(self.attempt.plan) != [None]
+        """Whether its record is still there. Another run may have been given its folder since."""
+        data = self.read_files(self.cluster.plan)[0]
+        stored = parse_json(data, dict[str, Any]) or {}
+        return data is not None and stored.get("job_name") in (None, self.plan.job_name)
 
-    def first_node_folders(self) -> list[Path]:
+    def first_node_folders(self) -> list[NodeFolder]:
         """The folders of the nodes that this attempt begins with, by rank."""
-        return [self.attempt.node(rank) for rank in range(self.plan.resources.total_nodes)]
+        folders = [self.attempt.node(rank) for rank in range(self.plan.resources.total_nodes)]
+        for job, group in self.required_jobs():
+            for own_rank, rank in enumerate(group.ranks):
+                folders[rank] = job.folder.node(own_rank)
+        return folders
 
     def node_names(self) -> list[str]:
-        """The names of those nodes."""
-        names = self.read_cached(*(folder / "name" for folder in self.first_node_folders()))
-        if names and not names[0]:  # the job may have died before its first node could say
-            names[:1] = self.read_cached(self.attempt.folder / "host")
-        unique: dict[str, None] = {}
-        for rank, name in enumerate(names):
-            unique[unused_name(_as_word(name) or f"node {rank}", unique)] = None
-        return list(unique)
+        """The names of those nodes. That of one that has not begun is empty."""
+        hosts = self.read_cached(*(folder.name for folder in self.first_node_folders()))
+        if hosts and not hosts[0]:  # the job may have died before its first node could say
+            hosts[:1] = self.read_cached(self.attempt.host)
+        names: list[str] = []
+        for host in map(as_word, hosts):
+            names.append(host and unused_name(host, names))
+        return names
 
-    def node_folder(self, node_id: str) -> Path:
-        """The folder with the log of the node that has this `Node.id`."""
-        worker_job, _, rank = node_id.rpartition(".")
-        # Nodes that came with no job of their own share the attempt's folder.
-        if worker_job in ("", "0"):
-            return self.attempt.node(int(rank))
-        return self.attempt.added(int(worker_job)).node(int(rank))
+    def node_folder(self, node_id: str) -> NodeFolder:
+        """The folder of the node that has this `Node.id`."""
+        return node_folder(self.cluster, self.attempt.number, node_id)
 
     def nodes_by_folder(self) -> dict[Path, str]:
         """The name of each node that this attempt has had. One that left may share its name."""
         members = self.read_state().members
-        names = dict(zip(self.first_node_folders(), self.node_names(), strict=True))
-        names |= {self.node_folder(node.id): node.name for node in members.left}
-        names |= {self.node_folder(node.id): node.name for node in members.nodes if node.id}
-        return names
+        ids: dict[str, str] = {}
+        for progress in self.survey(members.roll).progress:  # the head has not heard of these
+            ids |= progress.names
+        ids |= {node.id: node.name for node in members.left}
+        ids |= {node.id: node.name for node in members.nodes if node.id}
+        first = zip(self.first_node_folders(), self.node_names(), strict=True)
+        names = {folder.path: name for folder, name in first}
+        names |= {self.node_folder(node_id).path: name for node_id, name in ids.items() if name}
+        return {folder: name for folder, name in names.items() if name}
 
-    def read_cached(self, *files: Path) -> list[bytes | None]:
-        """Like `read_files`, for files that never change once they exist."""
+    def read_cached(self, *files: Path, anew: Collection[Path] = ()) -> list[bytes | None]:
+        """Like `read_files`, for files that never change once they exist, but those in `anew`."""
         found = {file: self._cache.get(file) for file in files}
-        unread = [file for file, data in found.items() if data is None]
-        if unread:
-            found.update(zip(unread, self.read_files(*unread), strict=True))
-            self._cache.update((file, data) for file, data in found.items() if data is not None)
+        unread = [file for file, data in found.items() if data is None or file in anew]
+        for file, data in zip(unread, self.read_files(*unread) if unread else [], strict=True):
+            if data is not None:
+                found[file] = self._cache[file] = data
         return [found[file] for file in files]
 
-    def _select_attempt(self, number: int) -> None:
-        self.attempt_number = number
-        self.attempt = Attempt(self.folder / "attempts" / str(number))
-        # Without a queue, the first allocation serves every attempt.
-        job = number if number == 1 or self.plan.queued else 1
-        self._allocation_file = self.folder / "allocations" / f"{job}.json"
+    def _changing_files(self) -> Collection[Path]:
+        return (self.attempt.members,)
 
-    @property
-    def _ending_file(self) -> Path:
-        return self.attempt.folder / "ended.json"
+    def _period(self, number: int, is_over: bool) -> Period | None:
+        """Cached, since a watcher asks for the status several times a second."""
+        if (number, is_over) not in self._periods:
+            self._periods[number, is_over] = self.at_attempt(number).read_period(is_over)
+        return self._periods[number, is_over]
+
+    def _allocation_file(self, job: JobFolder) -> Path:
+        # Without a queue, the first allocation serves every attempt.
+        if isinstance(job, AttemptFolder) and job.number > 1 and not self.plan.queued:
+            return self.cluster.attempt(1).allocation
+        return job.allocation
 
 
 def parse_json(data: bytes | None, model: type[T]) -> T | None:
@@ -327,7 +361,3 @@ def parse_json(data: bytes | None, model: type[T]) -> T | None:
         return msgspec.convert(json.loads(data or b""), model)
     except (ValueError, msgspec.ValidationError):
         return None
-
-
-def _as_word(data: bytes | None) -> str:
-    return (data or b"").decode().strip()

@@ -68,8 +68,8 @@ class _CopiedLogs(WorkerLogs):
         marker = self.folder / LEFT_OUT
         top = self._store.folder
         logs = self._host.glob(self.folder, PATTERN, awaited_in=top)
-        files = self._host.stat(marker, *logs, awaited_in=top)
-        if marker in files:
+        files = self._host.stat(*logs) if logs else {}
+        if self._host.stat(marker, awaited_in=top):
             self._warn_once("its workers printed more than it keeps, so some logs are missing")
         if any(file.size >= FILE_LIMIT for file in files.values()):
             limit = show_size(FILE_LIMIT)

@@ -109,7 +109,7 @@ class Usage(msgspec.Struct, frozen=True, kw_only=True):
 
 def read_usage(store: ClusterStore, status: Status) -> Usage:
     """Reads the nodes' files. `store` must be at the attempt that `status` describes."""
-    attempts = [store.at_attempt(number) for number in range(1, store.attempt_number + 1)]
+    attempts = [store.at_attempt(number) for number in range(1, store.attempt.number + 1)]
     by_attempt = [_read_nodes(attempt) for attempt in attempts]
     nodes = [node for found in by_attempt for node in found]
     periods = store.periods(store.read_state(), has_ended=bool(status.ending))
@@ -138,7 +138,7 @@ def read_usage(store: ClusterStore, status: Status) -> Usage:
 def _read_nodes(store: ClusterStore) -> list[NodeUsage]:
     files = [folder / USAGE_FILE for folder in store.nodes_by_folder()]
     found = (
-        parse_node_usage(data, store.attempt_number, store.plan.resources)
+        parse_node_usage(data, store.attempt.number, store.plan.resources)
         for data in store.read_node_files(*files)
     )
     return [node for node in found if node]
@@ -157,7 +157,7 @@ def _held(
         return []
     # No agent has reported, so the nodes that it began with are taken to have stayed.
     groups = (status.resources.head_group, *status.resources.worker_groups)
-    return [(group.shape, group.count * period.seconds) for group in groups]
+    return [(group.shape, group.count * period.seconds_until(time.time())) for group in groups]
 
 
 def _queue_seconds(status: Status, periods: Sequence[Period | None]) -> float | None:

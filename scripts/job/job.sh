@@ -8,16 +8,15 @@ set +euf
 source "${BASH_SOURCE[0]%/*/*}/lib/surroundings.sh"
 leave_enclosing_cluster
 lift_soft_limits
-_joins=''
-if read -r _joins 2>/dev/null <"$1/joins"; then
-  _joins=${1%/*/*}/attempts/$_joins
-  # shellcheck source=/dev/null
-  source "$_joins/variables.sh" 2>/dev/null # the head's, and not those of whoever called `scale`
-fi
 # shellcheck source=scripts/lib/inherited.sh
 source "${BASH_SOURCE[0]%/*/*}/lib/inherited.sh"
-attempt=$1 cluster=${1%/*/*} number=${1##*/} runtime=${BASH_SOURCE[0]%/*/*}
+attempt=$1 cluster=${1%/*/*} number=${1##*/} runtime=${BASH_SOURCE[0]%/*/*} joins=''
 shift
+read -r joins 2>/dev/null <"$attempt/joins" && joins=$cluster/attempts/$joins
+# shellcheck source=scripts/lib/exists.sh
+source "$runtime/lib/exists.sh"
+# shellcheck source=scripts/schedulers/hooks.sh
+source "$runtime/schedulers/hooks.sh"
 # shellcheck source=scripts/lib/outcome.sh
 source "$runtime/lib/outcome.sh"
 # shellcheck source=scripts/job/restart.sh
@@ -41,24 +40,26 @@ check_predecessor() {
 
 # A group's job is also free to start once the head's has been cancelled in the queue.
 head_was_cancelled() {
-  local name found id_file=$cluster/allocations/${_joins##*/}.id
-  ! exists "$_joins/started" && exists "$id_file" && read -r _ name <"$id_file" || return
-  found=$(find_job "$name") && [ -z "$found" ]
+  local found
+  ! exists "$joins/started" && found=$(find_job "$(<"$joins/job-name")") && [ -z "$found" ]
 }
 
 is_wanted() {
-  local before=$cluster/attempts/$((number - 1))
-  if [ -n "$_joins" ]; then
-    ! exists "$attempt/outcome" && ! exists "$_joins/outcome" && ! exists "$_joins/finished" &&
+  local earlier is_followed
+  if [ -n "$joins" ]; then
+    ! exists "$attempt/outcome" && ! exists "$joins/outcome" && ! exists "$joins/finished" &&
       ! head_was_cancelled
-  elif ((number == 1)); then
-    check_predecessor
-    ! exists "$attempt/outcome"
-  else
-    withdraw_worker_jobs "$cluster" $((number - 1)) # its script may have died before it could
-    exists "$before/started" && await_end_cause "$before"
-    ! exists "$attempt/outcome" && goes_again "$before"
+    return
   fi
+  # An earlier job may have died before it could decide, or withdraw anything.
+  for ((earlier = 1; earlier < number; earlier++)); do
+    goes_again "$cluster/attempts/$earlier"
+    is_followed=$?
+    withdraw_further_jobs "$cluster/attempts/$earlier"
+    ((is_followed == 0)) || return
+  done
+  check_predecessor
+  ! exists "$attempt/outcome"
 }
 
 # shellcheck disable=SC2329 # by the trap
@@ -75,29 +76,21 @@ end_fan_out() {
   next_signal=KILL
 } 2>/dev/null
 
-may_go_again() {
-  goes_again "$attempt" && return
-  # The signal may have ended the very programs that were deciding.
-  [ -e "$attempt/signalled" ] && goes_again "$attempt" && return
-  # The scheduler may have yet to say why it signalled, so the next job decides.
-  [[ $kind == signalled || ($kind == lost && -e $attempt/signalled) ]] && explains_signals_late
-}
-
 # A client that lost the scheduler's answer can find the job by this, even after its end.
 [ -z "$queued" ] || enclosing_job_id >"$attempt/job-id"
 
 fan_out='' next_signal='' unwanted_code=0
 trap end_fan_out ALRM
-bash "$runtime/job/watch-job.sh" "$attempt" $$ "$_joins" &
+bash "$runtime/job/watch-job.sh" "$attempt" $$ "$joins" &
 watchdog=$!
 disown
 trap 'kill -KILL "$watchdog" 2>/dev/null' EXIT
 
 if ! is_wanted; then
   claim_outcome "$attempt" stopped - - '' 0
-  if [ -z "$_joins" ]; then
-    withdraw_worker_jobs "$cluster" "$number"
-    withdraw_restarts "$cluster" "$number"
+  if [ -z "$joins" ]; then
+    withdraw_further_jobs "$attempt"
+    withdraw_restarts "$attempt"
   fi
   : >"$attempt/finished"
   exit "$unwanted_code"
@@ -108,7 +101,7 @@ trap on_signal TERM INT HUP
 [ -z "$queued" ] || echo "${HOSTNAME%%.*}" >"$attempt/host"
 printf '%(%s)T\n' -1 >"$attempt/started"
 (with_inherited exec bash "$runtime/site/variables.sh" "$attempt/variables.sh")
-if [[ -n $head_calls && -z $_joins ]]; then
+if [[ -n $head_calls && -z $joins ]]; then
   bash "$runtime/job/serve-head.sh" "$attempt" $$ &
   disown
 fi
@@ -129,12 +122,16 @@ for node in "$attempt"/nodes/*; do
     claim_outcome "$attempt" lost - "${node##*/}" "the node was lost: its script was killed"
 done
 claim_outcome "$attempt" "$kind" - - "the nodes ended (code ${status:-unknown}) and none said why"
-read -r kind code _ <"$attempt/outcome"
-if [ -n "$_joins" ]; then
+read -r _ code _ <"$attempt/outcome"
+if [ -n "$joins" ]; then
   code=0 # each node says how it ended
 else
-  withdraw_worker_jobs "$cluster" "$number"
-  may_go_again || withdraw_restarts "$cluster" "$number"
+  (
+    trap '' TERM INT HUP # a late signal would end the very programs that decide
+    # This comes first, or its own cancel would pass for the reason of a group's end.
+    may_go_again "$attempt" || withdraw_restarts "$attempt"
+    withdraw_further_jobs "$attempt"
+  )
 fi
 : >"$attempt/finished"
 if [ -z "$queued" ] && exists "$attempt/again"; then

@@ -1,36 +1,86 @@
 # shellcheck shell=bash
-# Decides whether an attempt that has ended is followed by another. Jobs and clients both call it.
-# shellcheck source=scripts/schedulers/hooks.sh
-source "${BASH_SOURCE[0]%/*/*}/schedulers/hooks.sh"
-# shellcheck source=scripts/lib/exists.sh
-source "${BASH_SOURCE[0]%/*/*}/lib/exists.sh"
+# Finds out whether an attempt that has ended is followed by another. It needs the files of lib/,
+# hooks.sh and withdraw.sh. It holds no rule of its own: `restart_causes` is the table of
+# launcher/node/protocol/restarts.py, and `end_reasons` is the scheduler's.
+# shellcheck disable=SC2154 # the settings come from node.env and scheduler.sh
 
-# restart_cause ATTEMPT [CAUSE]. Prints walltime, preempted or lost, or fails if none applies.
-# CAUSE is the scheduler's own answer, if a client has one.
-restart_cause() {
-  local kind='' cause=${2:-}
-  exists "$1/outcome" && read -r kind _ <"$1/outcome"
-  case $kind in walltime | lost | signalled | failed | '') ;; *) return 1 ;; esac
-  [[ -z $cause && $kind == walltime ]] && cause=walltime
-  [ -n "$cause" ] || cause=$(end_cause "$1")
-  # These can come before the job script's first line, or look like a failure to start.
-  [[ $cause == preempted || $cause == lost ]] && echo "$cause" && return
-  [ "$kind" != failed ] && exists "$1/started" || return
-  case $cause in
-  walltime) echo "$cause" ;;
-  # A signal to the whole job that nothing explains was somebody's cancel.
-  '') ! exists "$1/signalled" && echo lost ;;
-  *) return 1 ;; # a cancel was meant, and too little memory would only happen again
-  esac
+# end_reason JOB_FOLDER [SUMMARY]. Prints why the scheduler ended a job, if it has said so.
+end_reason() {
+  local index words logs=("$1/job.log")
+  [ -z "$late_log" ] || logs+=("$(submission_of "$1")/$late_log")
+  words=$(tail -qn 200 "${logs[@]}" 2>/dev/null)$'\n'$2
+  for ((index = 0; index < ${#end_reasons[@]}; index += 2)); do
+    grep -aqE -- "${end_reasons[index]}" <<<"$words" && echo "${end_reasons[index + 1]}" && return
+  done
 }
 
-# Succeeds, and leaves the cause in the file `again`, if there is to be a next attempt.
+# Prints what the scheduler itself still knows of a job. One that never began has written no log.
+summary_of() {
+  local job
+  [ -n "$queued" ] && job=$(id_of "$1") && job_summary "$job" "$(<"$1/job-name")" 2>/dev/null
+}
+
+# Waits until the scheduler has had its say on a job that is ending.
+await_last_words() {
+  local tries=0 last=$1/finished
+  [ -z "$late_log" ] || last=$(submission_of "$1")/$late_log
+  while exists "$1/started" && ! exists "$last" && [ -z "$(end_reason "$1")" ] && ((++tries <= 30)); do
+    pause
+  done
+}
+
+# job_of_rank ATTEMPT RANK. Prints the folder of the further job that has this node, if one has.
+job_of_rank() {
+  local folder
+  while IFS= read -rd '' folder; do
+    grep -qsw -- "$2" "$folder/required" && echo "$folder" && return
+  done < <(further_jobs "$1")
+}
+
+# look_up_cause ATTEMPT. Prints why another attempt should follow, or nothing.
+look_up_cause() {
+  local kind='' rank=- reason reached=queued at_fault=$1
+  exists "$1/outcome" && read -r kind _ _ rank <"$1/outcome"
+  [[ " ${!restart_causes[*]}" == *" $kind,"* ]] || return 0
+  reason=$(end_reason "$1" "$(summary_of "$1")")
+  if [ -z "$reason" ] && ! exists "$1/signalled" && at_fault=$(job_of_rank "$1" "$rank"); then
+    await_last_words "$at_fault"
+    reason=$(end_reason "$at_fault" "$(summary_of "$at_fault")")
+  fi
+  exists "$1/started" && reached=started
+  exists "${at_fault:-$1}/signalled" && reached=signalled
+  echo "${restart_causes[$kind,$reason,$reached]}"
+}
+
+# decide ATTEMPT CAUSE. Of the job scripts and clients that decide, the first one's word stands.
+decide() {
+  claim_file "$1/decision" "$2"
+  [ ! -s "$1/decision" ] || claim_file "$1/again" "$(<"$1/decision")"
+}
+
+# For a later job: succeeds if an attempt that has ended is followed by another.
 goes_again() {
-  local cause next=$((${1##*/} + 1))
-  exists "$1/again" && return
-  [ -d "${1%/*}/$next" ] && ! exists "$1/ended.json" || return
-  # The client that was to queue it may have been interrupted.
-  [ -z "${queued:-}" ] || exists "${1%/*/*}/allocations/$next.submit" || return
-  cause=$(restart_cause "$@") || return
-  echo "$cause" >"$1/.again.$$" && mv -f "$1/.again.$$" "$1/again"
+  local cause=''
+  if ! exists "$1/decision" && ! exists "$1/ended.json"; then
+    [ -z "$late_log" ] || await_last_words "$1"
+    cause=$(look_up_cause "$1")
+  fi
+  decide "$1" "$cause"
+  exists "$1/again" || return
+  # The jobs of its groups may be waiting for a head that died without a word.
+  claim_outcome "$1" lost - 0 "the job was killed"
+  true
+}
+
+# For the attempt's own job, at its end. Fails if no attempt follows.
+may_go_again() {
+  local cause next=${1%/*}/$((${1##*/} + 1))
+  cause=$(look_up_cause "$1") # even for the last attempt, as clients count on its wait
+  [ -d "$next" ] || return
+  # The next job decides if `up` has yet to queue it, or the scheduler to say why it signalled.
+  [[ -n $cause && -n $queued ]] && ! exists "$(submission_of "$next")" && return
+  [[ -z $cause && -n $late_log && -e $1/signalled && $(<"$1/outcome") =~ ^(signalled|lost) ]] && return
+  decide "$1" "$cause"
+  # If the disk is too full to say so, the next job tries again.
+  if exists "$1/decision"; then [ -s "$1/decision" ]; else [ -n "$cause" ]; fi
 }

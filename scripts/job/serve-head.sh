@@ -9,45 +9,24 @@ source "$runtime/schedulers/hooks.sh"
 # shellcheck source=scripts/job/withdraw.sh
 source "$runtime/job/withdraw.sh"
 
-# submit_once COMMAND... Runs COMMAND with the variables that `up` had, and none of this job's own.
-submit_once() (
-  trap - TERM INT HUP
-  # shellcheck disable=SC2016 # for the shell inside
-  exec env -i "$BASH" -c 'source "$0" && exec "$BASH" "$@"' "$attempt/variables.sh" \
-    "$runtime/site/once.sh" "$job/submit" "$@"
-)
-
-# The timeout that once.sh sets also gives the job a process group of its own.
-start_here() {
-  # shellcheck disable=SC2016 # for the shell inside
-  submit_once bash -c 'bash "$0" &' "$job/job.sh"
-}
-
+# The timeout that once.sh sets also gives a job on this machine a process group of its own.
 call_submit() {
-  local id
-  [ -n "$queued" ] || { start_here; return; }
-  # Whatever the words of an error, a job that is in the queue has not been refused.
-  id=$(submit_job "$job" "$name" "$seconds") || { id=$(find_job "$name" 2>/dev/null) && [ -n "$id" ]; } || {
-    rm -f "$job/submit.variables"
-    return 1
-  }
-  id=${id##*$'\n'}
-  echo "${id%%;*} $name" >"$job/allocation.id"
-  echo "${id%%;*}"
-  ! exists "$attempt/outcome" || call_cancel # the job script may have looked for it a moment ago
+  local code
+  (trap - TERM INT HUP && exec bash "$runtime/site/once.sh" "$job/submit" bash "$job/submit.sh")
+  code=$?
+  # The agent may be gone by now, and the job script may have looked for this job a moment ago.
+  ! exists "$attempt/outcome" || call_cancel >&2
+  return "$code"
 }
 
-call_cancel() {
-  withdraw "$job/allocation.id" "$job"
-  rm -f "$job/submit.variables"
-}
+call_cancel() { withdraw "$job"; }
 
-call_find() { find_job "$name"; }
+call_find() { find_job "$(<"$job/job-name")"; }
 
 while tick && ! exists "$attempt/outcome"; do
   [ -e "$attempt/call" ] || continue
   mv "$attempt/call" "$attempt/.call"
-  read -r call verb number name seconds <"$attempt/.call"
+  read -r call verb number <"$attempt/.call"
   job=${attempt%/*/*}/added/$number
   said=$("call_$verb" 2>"$attempt/.errors")
   code=$?

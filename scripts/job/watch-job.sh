@@ -36,22 +36,23 @@ notice_killed_node() {
   [ -z "$rank" ] || claim_outcome "$attempt" lost - "$rank" "the node was lost: its script was killed"
 }
 
-# Nodes have deadlines of their own for staging and for starting. This is for those that never ran.
+# Until the head's agent listens, this is the one deadline for nodes that never ran. It leaves time
+# for the steps that time themselves: the head's prologue, its staging and its agent's start.
 notice_late_start() {
   local limit=$((2 * start_timeout + 10))
   ((ticks <= limit)) || claim_outcome "$attempt" failed - - "$(overdue "$limit" "the nodes have not started")"
 }
 
+head=${joins:-$attempt} is_listening='' is_ready=''
 while ! exists "$attempt/outcome"; do
   tick || exit
-  if [ -n "$joins" ]; then
-    exists "$joins/outcome" && claim_outcome "$attempt" stopped - - '' 0
-    exists "$attempt/nodes" || notice_late_start
-    [ -e "$attempt/required" ] && ! exists "$joins/ready.json" && notice_killed_node
-  elif ! exists "$attempt/ready.json"; then
-    notice_killed_node
-    notice_late_start
-  fi
+  [ -n "$joins" ] && exists "$joins/outcome" && claim_outcome "$attempt" stopped - - '' 0
+  [ -z "$is_listening" ] && exists "$head/head.json" && is_listening=1
+  [ -z "$is_ready" ] && exists "$head/ready.json" && is_ready=1
+  [ -n "$is_listening" ] || notice_late_start
+  # The head knows nothing of an added job whose fan-out hangs.
+  [ -z "$joins" ] || exists "$attempt/nodes" || notice_late_start
+  [ -n "$is_ready" ] || notice_killed_node
   exists "$attempt/shrink" && release_drained_nodes
 done
 

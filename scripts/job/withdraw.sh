@@ -1,31 +1,52 @@
 # shellcheck shell=bash
-# Cancels the jobs of a cluster that still wait in the queue. It needs hooks.sh and exists.sh.
+# Finds a cluster's other jobs, and cancels those that still wait in the queue.
+# It needs hooks.sh and exists.sh. launcher/node/protocol/folders.py has the same names.
 
-# withdraw ID_FILE FOLDER. Cancels the job whose id and name are in ID_FILE, unless it has started in FOLDER.
+# submission_of JOB_FOLDER. Prints the folder that keeps the answer of the submit command.
+submission_of() {
+  if [[ ${1%/*} == */added ]]; then echo "$1/submit"; else echo "${1%/*/*}/allocations/${1##*/}.submit"; fi
+}
+
+# id_of JOB_FOLDER. If the answer to its submission was lost, the job is found by its name.
+id_of() {
+  local job='' file=${1%/*/*}/allocations/${1##*/}.id
+  [[ ${1%/*} != */added ]] || file=$1/allocation.id
+  if exists "$file"; then
+    read -r job _ <"$file"
+  elif exists "$(submission_of "$1")"; then
+    read -r job _ < <(find_job "$(<"$1/job-name")")
+  fi
+  [ -n "$job" ] && echo "$job"
+}
+
+# further_jobs ATTEMPT. Prints each one's folder and a NUL. A listing may be stale, so they are counted.
+further_jobs() {
+  local number=0 folder
+  while folder=${1%/*/*}/added/$((++number)) && exists "$folder"; do
+    [ "$(<"$folder/joins")" != "${1##*/}" ] || printf '%s\0' "$folder"
+  done
+}
+
+# withdraw JOB_FOLDER. A job that has started ends by itself.
 withdraw() {
-  local job name
-  exists "$1" && read -r job name <"$1" || return
-  exists "$2/started" || exists "$2/finished" || cancel_job "$job" "$name"
+  local job
+  exists "$1/started" || ! job=$(id_of "$1") || cancel_job "$job" "$(<"$1/job-name")"
 }
 
-# withdraw_worker_jobs CLUSTER ATTEMPT_NUMBER. Folders are tried by number, since a listing may be stale.
-withdraw_worker_jobs() {
-  local number=0 folder joins
-  while folder=$1/added/$((++number)) && [ -d "$folder" ]; do
-    read -r joins <"$folder/joins"
-    [ "$joins" = "$2" ] || continue
-    withdraw "$folder/allocation.id" "$folder"
-    exists "$folder/started" || rm -f "$folder/submit.variables"
-  done
+withdraw_further_jobs() {
+  local folder
+  while IFS= read -rd '' folder; do
+    exists "$folder/finished" || withdraw "$folder" </dev/null
+  done < <(further_jobs "$1")
 }
 
-# withdraw_restarts CLUSTER AFTER. The last goes first, or it would be free to start.
+# withdraw_restarts ATTEMPT. The last goes first, or it would be free to start.
 withdraw_restarts() {
-  local number=$2
-  while [ -d "$1/attempts/$((number + 1))" ]; do ((++number)); done
-  for (( ; number > $2; number--)); do
-    withdraw_worker_jobs "$1" "$number"
-    withdraw "$1/allocations/$number.id" "$1/attempts/$number"
-    rm -f "$1/allocations/$number.variables"
+  local number=${1##*/}
+  while [ -d "${1%/*}/$((number + 1))" ]; do ((++number)); done
+  for (( ; number > ${1##*/}; number--)); do
+    withdraw_further_jobs "${1%/*}/$number"
+    withdraw "${1%/*}/$number"
   done
+  rm -f "${1%/*/*}/variables.sh"
 }

@@ -1,18 +1,19 @@
 # shellcheck shell=bash
-# The shell's half of launcher/node/protocol/attempt.py: the first writer says how an attempt ended.
+# The shell's half of launcher/node/protocol/files.py: of several writers, the first one wins.
 
-# claim_outcome ATTEMPT KIND PHASE RANK MESSAGE [CODE]
-claim_outcome() {
-  local text file=$1/outcome draft=$1/.outcome.$4.$$.$RANDOM
-  [ -e "$file" ] && return
-  printf -v text '%s %s %s %s\n%s\n' "$2" "${6:-125}" "$3" "$4" "$5"
-  # On a full disk, it goes into the room that `up` has set aside.
-  if printf %s "$text" 2>/dev/null >"$draft" ||
-    { mv "$1/reserve" "$draft" && printf '%s%s\n' "$text" "$1 is on a disk that is full" 1<>"$draft"; }; then
-    ln "$draft" "$file" 2>/dev/null || mv -n "$draft" "$file"
+# claim_file FILE TEXT. An outcome on a full disk goes into the room that `up` has set aside.
+claim_file() {
+  local folder=${1%/*} draft=${1%/*}/.claim.$HOSTNAME.$BASHPID.$RANDOM
+  [ -e "$1" ] && return
+  if printf %s "$2" 2>/dev/null >"$draft" || { [[ $1 == */outcome ]] && mv "$folder/reserve" "$draft" &&
+    printf '%s%s\n' "$2" "$folder is on a disk that is full" 1<>"$draft"; }; then
+    ln "$draft" "$1" 2>/dev/null || mv -n "$draft" "$1"
   fi
   rm -f "$draft"
 }
+
+# claim_outcome FOLDER KIND PHASE RANK MESSAGE [CODE]
+claim_outcome() { claim_file "$1/outcome" "$2 ${6:-125} $3 $4"$'\n'"$5"$'\n'; }
 
 # claim_node_outcome ATTEMPT KIND PHASE RANK MESSAGE
 # The end of an added or a draining node is its own, and not that of the whole job.

@@ -136,8 +136,10 @@ if [ "$format" = sif ]; then
 else
   begin starting "running the environment's activation scripts"
 fi
+# Python opens this file again for each module, which shared storage would have to serve.
+cp "$runtime/agent.pyz" "$temp" || fail "cannot copy the agent to $temp"
 arguments=(
-  --attempt "$attempt" --rank "$rank" --name "$name" --shell $$ --began "$began"
+  --job "$attempt" --rank "$rank" --name "$name" --shell $$ --began "$began"
   --staged-at "$prefix" --staged-kb "$staged_kb"
   --short "$short" --temp "$temp" --spill "$spill" --store "$store"
   --polled-memory "$(polled_memory)" --libraries "$(IFS=: && echo "${library_folders[*]}")"
@@ -146,7 +148,7 @@ arguments=(
   drop_locks
   # shellcheck disable=SC2031 # for this subshell alone
   export LAUNCHER_NODE_DIR=$staged
-  exec_python -I "$runtime/agent.pyz" agent "${arguments[@]}"
+  exec_python -I "$temp/agent.pyz" agent "${arguments[@]}"
 ) &
 agent=$!
 start_logout_watch

@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # The functions that a job calls to talk to its scheduler, each with its default.
 # A scheduler's own file, such as slurm.sh, travels with the job as scheduler.sh and overrides them.
+# That file also has the variables of `Scheduler.shell_settings`.
 
 # Prints the id of this scheduler's job that the calling process runs in, if there is one.
 enclosing_job_id() { :; }
@@ -11,29 +12,18 @@ job_hosts() { echo "$HOSTNAME"; }
 # cancel_job JOB_ID JOB_NAME. Cancels a queued job if it has that name. Where nodes may not, the next client does it.
 cancel_job() { :; }
 
-# find_job JOB_NAME. Prints the id of the user's queued or running job of that name, if there is one.
-# Fails if the scheduler does not answer.
+# find_job JOB_NAME. Prints the id of the user's queued or running job of that name, if there is one,
+# and after a space why it waits. Fails if the scheduler does not answer.
 find_job() { return 1; }
 
-# submit_job FOLDER JOB_NAME SECONDS. Queues FOLDER/job.sh from a node, with that walltime, and prints
-# its id. It runs the scheduler's command through `submit_once`.
-submit_job() { echo "this scheduler takes no job from a node" >&2 && return 1; }
+# job_summary JOB_ID JOB_NAME. Prints what the scheduler knows of a job's end, like `JobState.summary`.
+job_summary() { :; }
 
 # try_submission SCRIPT. Succeeds if this node may submit that job, and leaves none. Otherwise it prints why.
-try_submission() { submit_job 2>&1; }
+try_submission() { echo "this scheduler cannot try a submission" && return 1; }
 
 # release_hosts HOST... Gives hosts back while the job goes on. Prints why, and fails, if it cannot.
 release_hosts() { echo "this scheduler cannot shrink a job" && return 1; }
-
-# end_cause ATTEMPT. Prints why the scheduler ended the attempt's job, if its logs say:
-# walltime, preempted, lost, memory or cancelled.
-end_cause() { :; }
-
-# await_end_cause ATTEMPT. Waits until end_cause can tell, for a job that has just ended.
-await_end_cause() { :; }
-
-# Succeeds if the reason for a signal reaches the logs only after the job has ended.
-explains_signals_late() { return 1; }
 
 # Called when the job script is signalled. What it prints goes to the job's log.
 log_signal_sender() { :; }

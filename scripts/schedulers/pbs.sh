@@ -7,13 +7,15 @@ job_hosts() { cut -d. -f1 "$PBS_NODEFILE" | uniq; }
 
 cancel_job() { timeout 20 qselect -N "$2" | grep -q "^${1%%.*}\b" && timeout 20 qdel "$1"; } 2>/dev/null
 
-find_job() { timeout 20 qselect -u "$(id -un)" -N "$1"; }
+find_job() {
+  local job
+  job=$(timeout 20 qselect -u "$(id -un)" -N "$1") || return
+  [ -z "$job" ] || echo "$job $(timeout 20 qstat -fw "$job" 2>/dev/null | sed -n 's/^ *comment = //p')"
+}
 
-submit_job() {
-  (umask 077 && cp "${attempt:?}/variables.sh" "$1/submit.variables") || return
-  # shellcheck disable=SC2016 # for the shell inside
-  submit_once env ${PBS_CONF_FILE:+"PBS_CONF_FILE=$PBS_CONF_FILE"} bash -c 'cd "$0" && exec "$@"' "$1/submit" \
-    qsub -f -o pbs.out -N "$2" -l "walltime=$3" "$1/job.sh"
+# Without job history, -x is an error.
+job_summary() {
+  { timeout 20 qstat -fw "$1" || timeout 20 qstat -xfw "$1"; } | grep -E '^ *(Exit_status|substate|comment) = '
 }
 
 # PBS has no trial run, so the job is held and deleted.
@@ -24,35 +26,6 @@ try_submission() {
 }
 
 release_hosts() { timeout 60 pbs_release_nodes -j "$PBS_JOBID" "$@"; }
-
-# pbs_output ATTEMPT. Prints the path of PBS's own copy of the job's output.
-pbs_output() { echo "${1%/*/*}/allocations/${1##*/}.submit/pbs.out"; }
-
-end_cause() {
-  local log
-  log=$(tail -qn 200 "$1/job.log" "$(pbs_output "$1")" 2>/dev/null)
-  if [[ $log =~ job\ killed:\ walltime ]]; then
-    echo walltime
-  elif [[ $log =~ terminated\ by\ Scheduler@ ]]; then
-    echo preempted
-  elif [[ $log =~ requested\ job\ die ]]; then
-    echo lost
-  elif [[ $log =~ job\ killed:\ [a-z]*mem|Cgroup\ mem ]]; then
-    echo memory
-  elif [[ $log =~ terminated\ by ]]; then
-    echo cancelled
-  fi
-}
-
-# PBS lets a job start before it has delivered the output of the one that it waited for.
-await_end_cause() {
-  local deadline=$((SECONDS + 30))
-  while ! exists "$1/again" && ! exists "$(pbs_output "$1")" && ((SECONDS < deadline)); do
-    pause
-  done
-}
-
-explains_signals_late() { return 0; }
 
 # PBS says who ended a job only while the job lasts. Its scheduler does so to preempt one.
 log_signal_sender() { timeout 3 qstat -fw "$PBS_JOBID" 2>/dev/null | grep -o 'terminated by .*'; }

@@ -8,28 +8,20 @@
 enclosing_job_id() { echo "$SLURM_JOB_ID"; }
 
 job_hosts() {
-  scontrol show hostnames "${SLURM_JOB_NODELIST:-$(squeue --noheader "--jobs=$1" --format=%N)}"
+  scontrol show hostnames "${SLURM_JOB_NODELIST:-$(list_jobs "--jobs=$1" --format=%N)}"
 }
 
 cancel_job() { env -u SCANCEL_STATE -u SCANCEL_PARTITION timeout 20 scancel --quiet "--name=$2" "$1"; }
 
-find_job() (
+# Without --all, squeue leaves out the jobs of a hidden partition.
+list_jobs() (
   unset "${!SQUEUE_@}" SLURM_CLUSTERS
-  timeout 20 squeue --noheader "--user=$UID" "--name=$1" --format=%i
+  timeout 20 squeue --all --noheader "$@"
 )
 
-submit_job() {
-  local option log=$1/job.log hidden=()
-  # The caller's SBATCH_QOS, say, would override a directive that the head's job did not have.
-  while read -r option; do
-    option=${option^^}
-    hidden+=("--unset=SBATCH_${option//-/_}")
-  done < <(sed -n 's/^#SBATCH --\([a-z-]*\).*/\1/p' "$1/job.sh")
-  # In --output, % starts a pattern unless the name has a backslash.
-  if [[ $log == *\\* ]]; then log=${log//\\/\\\\}; else log=${log//%/%%}; fi
-  submit_once env "${hidden[@]}" sbatch --parsable "--chdir=${1%/*/*}" "--job-name=$2" "--output=$log" \
-    "--time=$((($3 + 59) / 60))" "$1/job.sh"
-}
+find_job() { list_jobs "--user=$UID" "--name=$1" '--format=%i %r'; }
+
+job_summary() { list_jobs --states=all "--jobs=$1" "--name=$2" --format=JobState=%T; }
 
 try_submission() (
   for _name in $(compgen -e); do ! is_own_variable "$_name" || unset "$_name"; done
@@ -38,35 +30,9 @@ try_submission() (
 
 release_hosts() {
   local kept
-  kept=$(timeout 60 squeue --noheader --jobs="$SLURM_JOB_ID" --format=%N | xargs scontrol show hostnames |
+  kept=$(timeout 60 squeue --all --noheader --jobs="$SLURM_JOB_ID" --format=%N | xargs scontrol show hostnames |
     grep -vxF "$(printf '%s\n' "$@")" | paste -sd,)
   [ -n "$kept" ] && timeout 60 scontrol update "JobId=$SLURM_JOB_ID" "NodeList=$kept" >/dev/null
-}
-
-end_cause() {
-  local log
-  log=$(tail -n 200 "$1/job.log" 2>/dev/null)
-  if [[ $log =~ DUE\ TO\ TIME\ LIMIT ]]; then
-    echo walltime
-  elif [[ $log =~ DUE\ TO\ PREEMPTION ]]; then
-    echo preempted
-  elif [[ $log =~ DUE\ TO\ NODE\ FAILURE|Node\ failure\ on ]]; then
-    echo lost
-  elif [[ $log =~ oom.kill\ event|memory\ limit|Out\ Of\ Memory ]]; then
-    echo memory
-  elif [[ $log =~ \*\*\*\ JOB\ [0-9]+\ ON\ [^\ ]+\ CANCELLED ]]; then
-    echo cancelled
-  elif ! exists "$1/started" && lost_a_node_at_launch "$1"; then
-    echo lost
-  fi
-}
-
-# Such a job has written no log, so only Slurm can tell it from one that was cancelled.
-lost_a_node_at_launch() {
-  local job name answer
-  read -r job name 2>/dev/null <"${1%/*/*}/allocations/${1##*/}.id" || return
-  answer=$(timeout 20 squeue --noheader --states=all "--jobs=$job" "--name=$name" --format=%T 2>&1)
-  [[ $answer == NODE_FAIL || $answer == BOOT_FAIL ]]
 }
 
 killed_rank() {
@@ -77,7 +43,7 @@ killed_rank() {
 
 # A node that gets no copy reads the artifact from shared storage.
 broadcast_artifact() {
-  ((sbcast_nodes && SLURM_JOB_NUM_NODES >= sbcast_nodes)) || return 0
+  [ -n "$queued" ] && ((sbcast_nodes && SLURM_JOB_NUM_NODES >= sbcast_nodes)) || return 0
   export LAUNCHER_COPY=/tmp/launcher-copy-$SLURM_JOB_ID-$RANDOM$RANDOM
   broadcast_whole &
   wait $! || export LAUNCHER_COPY_FAILED=1
@@ -115,7 +81,7 @@ polled_memory() {
   esac
 }
 
-is_own_variable() { [[ $1 == SRUN_* || ($1 == SLURM* && $1 != SLURM_CONF*) ]]; }
+is_own_variable() { [[ $1 == SLURM_JWT || ($1 =~ ^($job_variables)$ && ! $1 =~ ^($command_variables)$) ]]; }
 
 warn_if_off_node() {
   [ -n "$SLURMD_NODENAME" ] ||

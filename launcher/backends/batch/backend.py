@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shlex
+import time
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from launcher.backends.base import Backend, ForeignJobError, NameCheck, Scaler
+from launcher.backends.base import Backend, Job, JobState, NameCheck, Scaler
 from launcher.backends.batch.scaler import BatchScaler
 from launcher.backends.batch.scheduler import BatchJob, Scheduler
-from launcher.backends.batch.worker_job import required_jobs
 from launcher.config.plan import Mount, Plan
 from launcher.config.request import Request
-from launcher.errors import ConfigError
-from launcher.hosts import host_at
+from launcher.errors import ConfigError, SchedulerError
+from launcher.hosts import Host, host_at
 from launcher.node.protocol.constants import UNNAMED_GROUP
 from launcher.sites import Site
 from launcher.sites.model import with_rules
 from launcher.staging.site_folder import IN_PLACE, SiteFolder, remote_roots
 from launcher.state.folder_store import FolderStore, cluster_folder, next_cluster_folder, stores_in
 from launcher.state.model import Allocation
-from launcher.state.store import SiteRoot, parse_json
+from launcher.state.store import SiteRoot, Wanted, parse_json
 from launcher.util import paths
 
 if TYPE_CHECKING:
@@ -32,28 +33,36 @@ if TYPE_CHECKING:
     from launcher.diagnostics.context import CheckContext
     from launcher.staging.draft import Draft
 
+_IDENTITY_SECONDS = 5
+
 
 class FolderBackend(Backend[FolderStore]):
     scheduler: Scheduler | None = None
+
+    def __init__(self) -> None:
+        self._identities: dict[tuple[Host, str], tuple[float, str]] = {}
 
     @abstractmethod
     def header(self, job: BatchJob, site: Site) -> list[str]:
         """The lines of the job script that come before the site's modules and prologue."""
 
     @abstractmethod
-    def fan_out(self, job: BatchJob, script: Path, first_slot: int = 0) -> list[str]:
+    def fan_out(self, job: BatchJob, script: Path) -> list[str]:
         """The command that runs `script` on each node; see Scheduler.fan_out."""
 
     @abstractmethod
-    def start_job(self, store: FolderStore) -> Allocation:
-        """Starts or queues the one job that `store` stands for."""
+    def start_job(self, job: BatchJob) -> Allocation:
+        """Starts or queues one job. A RequestError means that there is none."""
+
+    def submit_script(self, job: BatchJob) -> str:
+        """The shell code with which the head starts a further job."""
+        return ""
 
     def require_scheduler(self, request: Request) -> None:
         """Raises RequestError if a job cannot be submitted from the request's host."""
         return
 
-    def job_script(self, store: FolderStore, site: Site) -> str:
-        job = BatchJob.of(store)
+    def job_script(self, job: BatchJob, site: Site) -> str:
         set_up = list(filter(None, (site.load_modules_command(), site.prologue.strip("\n"))))
         if set_up:
             watchdog = shlex.join(
@@ -61,7 +70,7 @@ class FolderBackend(Backend[FolderStore]):
             )
             set_up.insert(0, f"{watchdog} $$ & disown")
         start = ["exec", "bash", str(job.runtime_script("job/job.sh")), str(job.folder)]
-        fan_out = self.fan_out(job, job.runtime_script("node/node.sh"), store.first_slot)
+        fan_out = self.fan_out(job, job.runtime_script("node/node.sh"))
         last = f"{shlex.join(start)} \\\n  {shlex.join(fan_out)}\n"
         return "\n".join(["#!/bin/bash", *self.header(job, site), "", *set_up, last])
 
@@ -86,32 +95,36 @@ class FolderBackend(Backend[FolderStore]):
         else:
             folder = next_cluster_folder(SiteRoot(request.host, root), draft.plan.name)
         store = FolderStore(folder, plan=draft.plan)
-        scripts = [self.job_script(store, request.site)]
-        for job in required_jobs(store):
-            title = f"# The job of the group {job.group}, which starts once the head's has:"
-            scripts.append(f"{title}\n{self.job_script(job, request.site)}")
+        scripts = [self.job_script(BatchJob.of(store), request.site)]
+        for job, group in store.required_jobs():
+            title = f"# The job of the group {group.name}, which starts once the head's has:"
+            scripts.append(f"{title}\n{self.job_script(BatchJob.of(store, job), request.site)}")
         return "\n".join(scripts)
 
     def create(self, draft: Draft, require_free_name: NameCheck) -> FolderStore:
         from launcher.backends.batch.creation import create_folder  # it loads the builder
 
         self.require_scheduler(draft.request)
-        site = draft.request.site
-        settings: Mapping[str, str | int] = {}
-        if self.scheduler and self.caps.queued:
-            settings = self.scheduler.shell_settings(site)
-        return create_folder(draft, require_free_name, self.job_script, settings, self.scheduler)
+        return create_folder(draft, require_free_name, self)
 
     def submit(self, store: FolderStore) -> None:
-        allocation = self.start_job(store)
-        if not store.allocation():
-            store.save_allocation(allocation)
+        store.save_allocation(self.start_job(BatchJob.of(store)))
+
+    def other_jobs(self, store: FolderStore) -> list[Job[FolderStore]]:
+        # A job goes before the one that it waits for, or it would be free to start.
+        jobs = [Job.of(store, store.read_job(job)) for job in store.further_jobs.all()]
+        if store.plan.queued:
+            jobs += map(Job.of, reversed(store.later_attempts()))
+        return [job for job in jobs if not job.record.finished]
+
+    def release(self, store: FolderStore) -> None:
+        store.host.remove(store.cluster.variables)
 
     def find(
-        self, request: Request, name: str | None, used_before: Sequence[SiteRoot], earlier: bool
+        self, request: Request, wanted: Wanted, used_before: Sequence[SiteRoot]
     ) -> list[FolderStore]:
         roots = remote_roots(request, used_before)
-        return [store for root in roots for store in stores_in(root, name, earlier)]
+        return [store for root in roots for store in stores_in(root, *wanted)]
 
     def open(self, plan: Plan, ssh: str, folder: str) -> FolderStore:
         return FolderStore(Path(folder), host_at(ssh), plan)
@@ -119,21 +132,33 @@ class FolderBackend(Backend[FolderStore]):
     def saved_profile(self, store: FolderStore) -> Site | None:
         """The site's profile as it was when the cluster was started."""
         tables = {self.scheduler.name: self.scheduler.Rules} if self.scheduler else {}
-        return parse_json(store.read_cached(store.profile_file)[0], with_rules(tables))
+        return parse_json(store.read_cached(store.cluster.profile)[0], with_rules(tables))
 
-    def require_own_scheduler(self, store: FolderStore) -> None:
-        """Raises ForeignJobError unless the scheduler that answers is the one that took the job."""
+    def lacking_job(self, store: FolderStore, answer: JobState) -> JobState:
+        """Returns `answer` if the scheduler that lacks the job is the one that should have it."""
         assert self.scheduler
         title = self.scheduler.title
         recorded = store.plan.scheduler
-        site = self.saved_profile(store)
-        if not recorded or not site:
-            raise ForeignJobError(
-                f"this {title} does not know its job, and its record names no scheduler"
-            )
-        answering = self.scheduler.identify(store.host, site)
-        if answering != recorded:
-            raise ForeignJobError(f"its job belongs to {title} {recorded}, and this is {answering}")
+        site = self.saved_profile(store) if recorded else None
+        reason = f"this {title} does not know its job, and its record names no scheduler"
+        if site:
+            try:
+                answering = self._identity(store.host, site, recorded)
+            except SchedulerError as error:
+                return JobState.unknown(error)
+            if answering == recorded:
+                return answer
+            reason = f"its job belongs to {title} {recorded}, and this is {answering}"
+        return JobState("unknown", reason, is_foreign=True)
+
+    def _identity(self, host: Host, site: Site, recorded: str) -> str:
+        """Remembered for a moment, since `ls` may ask for hundreds of clusters."""
+        assert self.scheduler
+        asked_at, identity = self._identities.get((host, recorded), (-math.inf, ""))
+        if time.monotonic() > asked_at + _IDENTITY_SECONDS:
+            identity = self.scheduler.identify(host, site)
+            self._identities[host, recorded] = time.monotonic(), identity
+        return identity
 
     def scaler(self, store: FolderStore, group: str = UNNAMED_GROUP) -> Scaler:
         return BatchScaler(store, self, group)

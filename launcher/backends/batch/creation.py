@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
 from launcher.backends.base import NameCheck
-from launcher.backends.batch.job_templates import job_templates
-from launcher.backends.batch.scheduler import Scheduler
+from launcher.backends.batch.runner import ClientRunner, JobBackend, node_size
+from launcher.backends.batch.scheduler import BatchJob
 from launcher.backends.batch.submission import identity_of
-from launcher.backends.batch.worker_job import required_jobs
 from launcher.build.artifact import Artifact, spans_of
 from launcher.build.lock.lockfile import TORCH_PACKAGES
 from launcher.config.plan import now
 from launcher.config.platform import ACCELERATORS
 from launcher.errors import ClusterError, RequestError
 from launcher.hosts import transfer
-from launcher.node.protocol.attempt import RESERVE
-from launcher.node.protocol.constants import RAY_NEEDS, SMALLEST_STORE
-from launcher.sites import Site
+from launcher.node.protocol.constants import HEAD_GROUP, RAY_NEEDS, SMALLEST_STORE
+from launcher.node.protocol.files import RESERVE
+from launcher.node.protocol.restarts import restart_table
 from launcher.staging import env_defaults, node_bundle
 from launcher.staging.artifacts import was_cleared
 from launcher.staging.draft import Draft
@@ -33,13 +31,7 @@ from launcher.util.files import encode_json
 _PATH_SENSITIVE = (*TORCH_PACKAGES, "raydp")
 
 
-def create_folder(
-    draft: Draft,
-    require_free_name: NameCheck,
-    job_script: Callable[[FolderStore, Site], str],
-    hook_settings: Mapping[str, str | int],
-    scheduler: Scheduler | None,
-) -> FolderStore:
+def create_folder(draft: Draft, require_free_name: NameCheck, backend: JobBackend) -> FolderStore:
     """Builds and sends what is missing, and then makes the folder in one step."""
     site = draft.request.site
     host = draft.request.host
@@ -61,7 +53,7 @@ def create_folder(
         draft.plan,
         created=now(),
         after=predecessor,
-        scheduler=identity_of(scheduler, host, site),
+        scheduler=identity_of(backend.scheduler, host, site),
         ray=artifact.manifest.ray,
         python=artifact.manifest.python,
         workdir=str(workdir_in_place or FolderStore(folder).working_copy),
@@ -72,29 +64,10 @@ def create_folder(
     )
     store = FolderStore(folder, host, plan)
     files = {
-        **_runtime_files(draft, store, artifact, hook_settings),
+        **_runtime_files(draft, store, artifact),
+        **life_cycle_files(ClientRunner(backend, store, site)),
         "secrets.json": encode_json(draft.new_secrets()),
-        "plan.json": encode_json(plan),
-        store.profile_file.name: encode_json(site),
-        "output/": b"",
-        "allocations/": b"",
     }
-    if plan.lease:
-        files["lease"] = b""
-    for attempt in [store, *store.later_attempts()]:
-        files[str(attempt.script.relative_to(folder))] = os.fsencode(job_script(attempt, site))
-        files[str(attempt.attempt.reserve.relative_to(folder))] = b" " * RESERVE
-        # Clients read these before the job writes them, and NFS would remember their absence.
-        for log in (attempt.attempt.stdout, attempt.attempt.stderr, attempt.attempt.job_log):
-            files[str(log.relative_to(folder))] = b""
-        for job in required_jobs(attempt):
-            inside = job.attempt.folder.relative_to(folder)
-            own = job.files(job_script(job, site))
-            files |= {str(inside / name): data for name, data in own.items()}
-    if plan.resources.is_autoscaled:
-        files["added/"] = b""
-        files[store.attempt.job_templates.name] = job_templates(store, site, job_script)
-
     # Making the folder is what takes the name: of two who try at once, one fails.
     if not transfer.install(host, folder, files, spans_of(artifact)[0].path, snapshot):
         raise ClusterError(f"another `up` has just taken the name {name}")
@@ -102,6 +75,36 @@ def create_folder(
         # `gc` removed it just before the folder could protect it.
         draft.source.at_site(root.path, projects)
     return store
+
+
+def life_cycle_files(runner: ClientRunner) -> dict[str, bytes]:
+    """Returns the plan and the files of every job that it names, by their paths in the folder."""
+    store = runner.store
+    plan = store.plan
+    cluster = store.cluster
+    files = {cluster.plan: encode_json(plan), cluster.profile: encode_json(runner.site)}
+    if plan.lease:
+        files[cluster.lease] = b""
+    if _head_submits(store):
+        files[cluster.templates] = runner.templates()
+    for each in [store, *store.later_attempts()]:
+        attempt = each.attempt
+        job = BatchJob.of(each)
+        files[attempt.script] = os.fsencode(runner.backend.job_script(job, runner.site))
+        files[attempt.job_name] = f"{job.plan.job_name}\n".encode()
+        files[attempt.reserve] = b" " * RESERVE
+        # Clients read these before the job writes them, and NFS would remember their absence.
+        logs = (attempt.stdout, attempt.stderr, attempt.output_order, attempt.log)
+        files |= dict.fromkeys(logs, b"")
+        for further, group in each.required_jobs():
+            own = further.files(plan.job_name, group.ranks) | runner.scripts_of(further)
+            files |= {further.folder.path / name: data for name, data in own.items()}
+    by_name = {str(file.relative_to(store.folder)): data for file, data in files.items()}
+    return by_name | {"output/": b"", "allocations/": b""}
+
+
+def _head_submits(store: FolderStore) -> bool:
+    return bool(store.required_jobs()) or store.plan.resources.is_autoscaled
 
 
 def _predecessor(root: SiteRoot, name: str) -> FolderStore:
@@ -113,7 +116,7 @@ def _predecessor(root: SiteRoot, name: str) -> FolderStore:
     (store,) = namesakes
     if not store.plan.command:
         raise RequestError(f"{name} has no command whose success could be waited for")
-    state = store.advance_to_latest_attempt()
+    _, state = store.latest()
     has_failed = state.outcome and state.outcome.exited_by_itself and state.outcome.code
     if has_failed or (state.ending and state.ending.state != "succeeded"):
         hint = f"`launcher status {name}` says why; run it again, or leave out --after"
@@ -121,11 +124,8 @@ def _predecessor(root: SiteRoot, name: str) -> FolderStore:
     return store
 
 
-def _runtime_files(
-    draft: Draft, store: FolderStore, artifact: Artifact, hook_settings: Mapping[str, str | int]
-) -> dict[str, bytes]:
+def _runtime_files(draft: Draft, store: FolderStore, artifact: Artifact) -> dict[str, bytes]:
     plan = store.plan
-    head = plan.resources.head_group.shape
     mounts = []
     for mount in plan.mounts:
         mounts += [mount.source, mount.target, "ro" if mount.read_only else ""]
@@ -134,19 +134,18 @@ def _runtime_files(
     return node_bundle.runtime_files(
         draft.request,
         artifact,
-        gpus=head.gpus,
+        **node_size(plan.resources.of_group(HEAD_GROUP)),
         gpu_flag=ACCELERATORS[plan.resources.gpu_part.gpu_vendor].apptainer_flag,
         shared=[*shared, *draft.workdir.projects.live_folders],
         mounts=mounts,
         same_path="1" if needs_same_path and artifact.manifest.format == "pack" else "",
-        memory_kb=head.memory // 1024,
         ray_needs_kb=(RAY_NEEDS + plan.resources.object_store) // 1024,
         store_needs_kb=max(2 * SMALLEST_STORE, plan.resources.object_store) // 1024,
         after=plan.after,
-        head_calls="1" if store.group_jobs or plan.resources.is_autoscaled else "",
+        head_calls="1" if _head_submits(store) else "",
         queued="1" if plan.queued else "",
         start_timeout=plan.start_timeout,
         lost_timeout=plan.lost_timeout,
         shared_folder="" if plan.one_host else store.folder,
-        **hook_settings,
+        restart_causes=restart_table(),
     )

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from launcher.backends.base import JobState
+from launcher.backends.base import Job, JobState
 from launcher.backends.batch import process
+from launcher.backends.batch.answers import with_end_reason
 from launcher.backends.batch.backend import FolderBackend
 from launcher.backends.batch.scheduler import BatchJob, InAllocation, Scheduler, capabilities_of
 from launcher.config.plan import NodeShape, Resources
 from launcher.config.request import Request
-from launcher.errors import RequestError
+from launcher.errors import RequestError, SchedulerError
 from launcher.sites import Site
 from launcher.sites.model import GpuVendor
 from launcher.state.folder_store import FolderStore
@@ -27,6 +28,7 @@ class ExistingAllocationBackend(FolderBackend):
     scheduler: Scheduler
 
     def __init__(self, scheduler: Scheduler, in_allocation: InAllocation) -> None:
+        super().__init__()
         self.scheduler = scheduler
         self.name = scheduler.name + STEP_SUFFIX
         self.caps = capabilities_of(scheduler, queued=False)
@@ -38,22 +40,28 @@ class ExistingAllocationBackend(FolderBackend):
     def header(self, job: BatchJob, site: Site) -> list[str]:
         return []
 
-    def fan_out(self, job: BatchJob, script: Path, first_slot: int = 0) -> list[str]:
+    def fan_out(self, job: BatchJob, script: Path) -> list[str]:
         return self.scheduler.fan_out(job, script)
 
-    def start_job(self, store: FolderStore) -> Allocation:
-        environment = self._in_allocation.environment()
-        return process.start(store, environment, store.plan.resources.within)
+    def start_job(self, job: BatchJob) -> Allocation:
+        return process.start(job, self._in_allocation.environment())
 
-    def poll(self, store: FolderStore) -> JobState:
-        job = self._in_allocation.poll(store, process.is_running(store))
+    def poll(self, jobs: Sequence[Job[FolderStore]]) -> list[JobState]:
+        return [self._poll_one(job) for job in jobs]
+
+    def cancel(self, jobs: Sequence[Job[FolderStore]], force: bool = False) -> None:
+        for job in jobs:
+            self._in_allocation.cancel(job.store)
+
+    def _poll_one(self, job: Job[FolderStore]) -> JobState:
+        try:
+            state = process.poll(job) or self._in_allocation.poll(job.store)
+        except SchedulerError as error:
+            state = JobState.unknown(error)
         # The user's job has no name of ours, and another cluster may have a host of the same name.
-        if job.state == "ended" and not store.read_state().finished:
-            self.require_own_scheduler(store)
-        return job
-
-    def cancel(self, store: FolderStore, force: bool = False) -> None:
-        self._in_allocation.cancel(store)
+        if state.state == "ended" and not job.record.finished:
+            state = self.lacking_job(job.store, state)
+        return with_end_reason(self.scheduler, BatchJob.of(job.store), state)
 
 
 def fit_within(

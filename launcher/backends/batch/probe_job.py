@@ -14,8 +14,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from launcher.backends.base import JobState
+from launcher.backends.batch.answers import look_up, with_end_reason
 from launcher.backends.batch.scheduler import BatchJob, Scheduler
-from launcher.backends.batch.submission import find_job_id, identity_of, submit_job
+from launcher.backends.batch.submission import find_job_id, identity_of, run_once, submit_job
 from launcher.config.plan import Plan
 from launcher.diagnostics.checklist import Finding
 from launcher.diagnostics.context import CheckContext
@@ -25,6 +26,7 @@ from launcher.errors import LauncherError, RequestError, SchedulerError
 from launcher.hosts import transfer
 from launcher.sites import Partition
 from launcher.staging import node_bundle
+from launcher.staging.shell_code import shell_settings
 from launcher.util import paths
 from launcher.util.progress import log
 from launcher.util.retry import backoff, polling
@@ -128,7 +130,7 @@ class ProbeJob:
     def _files(self, job: BatchJob) -> dict[str, bytes]:
         site = self._context.site
         asked = job.plan.resources
-        settings = node_bundle.shell_settings(
+        settings = shell_settings(
             within=asked.within,
             queued="1" if job.plan.queued else "",
             count=asked.nodes,
@@ -139,7 +141,7 @@ class ProbeJob:
             libraries=site.fabric.libraries,
             shared_folder="" if job.plan.one_host else job.folder,
         )
-        runtime = node_bundle.scripts(self._context.request.caps)
+        runtime = node_bundle.scripts(self._context.request)
         runtime["probe.env"] = os.fsencode(settings)
         files = {f"runtime/{name}": data for name, data in runtime.items()}
         # These exist from the start, since NFS would remember for a while that they did not.
@@ -194,7 +196,7 @@ class ProbeJob:
 
     def _remove(self, folder: Path) -> None:
         try:
-            self._host.check_output('rm -rf "$1"', folder)
+            self._host.remove(folder)
         except (OSError, LauncherError) as error:
             log.warning("%s is left: %s", folder, error)
 
@@ -236,6 +238,7 @@ def _run_in_queue(scheduler: Scheduler, job: BatchJob) -> tuple[str, JobState]:
 
 
 def _submit(scheduler: Scheduler, job: BatchJob) -> str:
+    job.save_variables()
     try:
         return submit_job(scheduler, job)
     except RequestError as error:
@@ -252,7 +255,7 @@ def _await_end(scheduler: Scheduler, job: BatchJob, job_id: str) -> JobState:
     last_answer = time.monotonic()
     for _ in polling(backoff(0.3, 1.4, 15)):
         try:
-            state = scheduler.poll(job, job_id)
+            state = _poll(scheduler, job, job_id)
         except SchedulerError:
             if time.monotonic() > last_answer + _SILENCE_SECONDS:
                 raise
@@ -266,16 +269,21 @@ def _await_end(scheduler: Scheduler, job: BatchJob, job_id: str) -> JobState:
         if state.state == "queued" and state.reason not in reported:
             log.info("Waiting in the queue: %s", state.reason)
             reported.add(state.reason)
-    return state
+    return with_end_reason(scheduler, job, state)
 
 
 def _withdraw(scheduler: Scheduler, job: BatchJob) -> None:
     # This waits for a submission that is under way, and keeps a later one from happening.
-    job.submit_once(["false"])
+    run_once(job, "false")
     job_id = find_job_id(scheduler, job)
     if not job_id:
         return
     scheduler.cancel(job, job_id, force=False)
     for _ in polling(backoff(0.3, 1.4, 15), _CANCEL_SECONDS):
-        if scheduler.poll(job, job_id).state == "ended":
+        if _poll(scheduler, job, job_id).state == "ended":
             return
+
+
+def _poll(scheduler: Scheduler, job: BatchJob, job_id: str) -> JobState:
+    (state,) = look_up(scheduler, [(job, job_id)])
+    return state if state and not state.is_foreign else JobState("ended")

@@ -11,34 +11,40 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from launcher.backends.base import Job, JobState
+from launcher.backends.batch.scheduler import BatchJob
 from launcher.state.folder_store import FolderStore
 from launcher.state.model import Allocation
 
 
-def start(store: FolderStore, env: Mapping[str, str], job: str = "") -> Allocation:
-    with store.attempt.job_log.open("ab") as log:
+def start(job: BatchJob, env: Mapping[str, str], set_up: str = "") -> Allocation:
+    """`set_up` is shell code that runs first, in the same process."""
+    with job.log.open("ab") as log:
         process = subprocess.Popen(
-            ["bash", store.script],
+            ["bash", "-c", f'{set_up}\nexec bash "$0"', job.script],
             env=env,
-            cwd=store.folder,
+            cwd=job.runtime.parent,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             start_new_session=True,
         )
-    allocation = Allocation(job, socket.gethostname(), process.pid, _start_time(process.pid))
+    within = job.plan.resources.within
+    allocation = Allocation(within, socket.gethostname(), process.pid, _start_time(process.pid))
     threading.Thread(target=process.wait, daemon=True).start()
     return allocation
 
 
-def is_running(store: FolderStore) -> bool | None:
+def poll(job: Job[FolderStore]) -> JobState | None:
     """Whether the job script still runs. It is None if that is on another host."""
-    allocation = store.allocation()
-    if store.read_state().finished or not allocation:
-        return False
-    if store.ssh or not _is_here(allocation):
+    allocation = job.store.allocation(job.folder)
+    if job.record.finished:
+        return JobState("ended")
+    if not allocation:  # the head has started it, or a client that has yet to save the process
+        return JobState("running" if job.record.started else "unsubmitted")
+    if job.store.ssh or not _is_here(allocation):
         return None
-    return _is_alive(allocation)
+    return JobState("running" if _is_alive(allocation) else "ended")
 
 
 def terminate(allocation: Allocation | None) -> None:

@@ -3,44 +3,41 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from launcher.backends.base import ForeignJobError, JobState, NodeShell
+from launcher.backends.base import Job, JobState, NodeShell
+from launcher.backends.batch.answers import look_up, with_end_reason
 from launcher.backends.batch.backend import FolderBackend
 from launcher.backends.batch.scheduler import BatchJob, Scheduler, capabilities_of
 from launcher.backends.batch.submission import (
+    Submission,
     await_answer,
-    find_job_id,
+    read_submission,
     require_submit_program,
     submit_job,
+    submit_script,
 )
-from launcher.backends.batch.worker_job import WorkerJob, required_jobs, worker_jobs_of
-from launcher.config.plan import Resources
+from launcher.config.plan import SUBMIT_SECONDS, Resources
 from launcher.config.request import Request
-from launcher.errors import RequestError, SchedulerError
+from launcher.errors import LauncherError, RequestError, SchedulerError
+from launcher.node.protocol.outcome import Outcome
 from launcher.sites import Site
 from launcher.state.folder_store import FolderStore
-from launcher.state.model import Allocation, EndReason
+from launcher.state.model import Allocation
 from launcher.util.progress import log
 from launcher.util.retry import backoff, polling
 from launcher.util.units import counted
 
 _TAKE_BACK_SECONDS = 60
-# The word that scripts/job/restart.sh takes for each reason that allows a restart.
-_RESTART_CAUSES: dict[EndReason | None, str] = {
-    None: "",
-    "walltime": "walltime",
-    "preempted": "preempted",
-    "node-failure": "lost",
-}
 
 
 class QueuedBackend(FolderBackend):
     scheduler: Scheduler
 
     def __init__(self, scheduler: Scheduler) -> None:
+        super().__init__()
         self.scheduler = scheduler
         self.name = scheduler.name
         self.caps = capabilities_of(scheduler, queued=True)
@@ -58,167 +55,200 @@ class QueuedBackend(FolderBackend):
     def header(self, job: BatchJob, site: Site) -> list[str]:
         return self.scheduler.header(job, site)
 
-    def fan_out(self, job: BatchJob, script: Path, first_slot: int = 0) -> list[str]:
+    def fan_out(self, job: BatchJob, script: Path) -> list[str]:
         return self.scheduler.fan_out(job, script)
 
+    def submit_script(self, job: BatchJob) -> str:
+        return submit_script(self.scheduler, job)
+
     def submit(self, store: FolderStore) -> None:
-        allocation = self.start_job(store)
-        if not store.allocation():
-            store.save_allocation(allocation)
-        log.info("Submitted %s as job %s", store.plan.name, allocation.job)
         try:
-            self._queue_groups(store)
-        except RequestError:
-            self._take_back(store)
-            raise
+            BatchJob.of(store).save_variables()
+        except OSError as error:
+            raise RequestError(f"cannot write to {store.folder}", detail=str(error)) from None
+        job_ids = [self._queue_attempt(store, self._jobs_of_predecessor(store))]
+        log.info("Submitted %s as job %s", store.plan.name, job_ids[0])
+        try:
+            self._queue_groups(store, job_ids[0])
+        except RequestError as error:
+            if not self._is_over(store):  # or the head's job has just gone, which is the cause
+                raise self._take_back(store, error) from None
         except SchedulerError as error:  # the head's job is in the queue, and must be followed
             log.warning("a group may not have been queued: %s", error.detail)
-        self._queue_restarts(store)
-        if store.group_jobs:
-            self._queue_groups_of_restarts(store)
+        self._queue_restarts(store, job_ids)
+        self._queue_groups_of_restarts(store, job_ids)
+        # Whoever has ended the cluster meanwhile could not cancel what was not submitted yet.
+        latest, record = store.latest()
+        if record.is_last:
+            with suppress(SchedulerError):
+                jobs = [*self.other_jobs(latest), Job(latest, record)]
+                self.cancel([job for job in jobs if not job.record.started])
 
-    def start_job(self, store: FolderStore) -> Allocation:
-        title = self.scheduler.title
-        earlier = (store.at_attempt(n).allocation() for n in range(1, store.attempt_number))
-        after = [allocation.job for allocation in earlier if allocation]
-        awaited = after or self._jobs_of_predecessor(store)
-        job = dataclasses.replace(BatchJob.of(store), after=awaited)
-        if isinstance(store, WorkerJob) and store.request.required:
-            head = FolderStore(store.folder, store.host, store.plan)
-            head_job = self._job_id(head.at_attempt(store.request.attempt))
-            job = dataclasses.replace(job, after_start=head_job)
+    def start_job(self, job: BatchJob) -> Allocation:
         job_id = submit_job(self.scheduler, job)
-        first_word = None if awaited or job.after_start else self.scheduler.confirm(job, job_id)
+        first_word = None if job.after or job.after_start else self.scheduler.confirm(job, job_id)
         if first_word and first_word.unschedulable:
-            self.cancel(store)
+            self.scheduler.cancel(job, job_id, force=False)
             raise RequestError(
-                f"{title} can never run this job",
+                f"{self.scheduler.title} can never run this job",
                 detail=first_word.reason,
                 hint="fewer --nodes or less of each, another --queue, or a change to the profile",
             )
         return Allocation(job_id)
 
-    def poll(self, store: FolderStore) -> JobState:
-        job_id = self._job_id(store)
-        job = self.scheduler.poll(BatchJob.of(store), job_id)
-        try:
-            if job.found == "another":
-                raise ForeignJobError(f"job {job_id} of this {self.scheduler.title} is not its job")
-            if job.found == "none":
-                self.require_own_scheduler(store)
-        except ForeignJobError as error:
-            error.end_reason = job.end_reason
-            raise
-        return job
+    def poll(self, jobs: Sequence[Job[FolderStore]]) -> list[JobState]:
+        states = self._ask(jobs)
+        for index, job in enumerate(jobs):
+            state = states[index].state
+            may_be_over = state in ("ended", "unknown") or job.record.finished
+            # A group's job may still be listed when the head's has ended because of it.
+            if may_be_over or (job.further and state == "running"):
+                batch_job = BatchJob.of(job.store, job.further)
+                states[index] = with_end_reason(self.scheduler, batch_job, states[index])
+        return states
 
-    def cancel(self, store: FolderStore, force: bool = False) -> None:
-        job = BatchJob.of(store)
-        if not store.allocation():
-            await_answer(job)
-        job_id = self._job_id(store)
-        if job_id and self.scheduler.poll(job, job_id).found == "ours":
-            self.scheduler.cancel(job, job_id, force)
-        job.host.shell('rm -f "$1"', job.variables)
-
-    def schedule_restart(self, store: FolderStore, end_reason: EndReason | None) -> bool:
-        if end_reason not in _RESTART_CAUSES or store.attempt_number > store.plan.max_restarts:
-            return False
-        if not self.queued_restarts(store):
-            return False
-        # The job may have been killed before it could decide this, so the same code is run here.
-        script = 'source "$1/job/restart.sh" && goes_again "$2" "$3"'
-        cause = _RESTART_CAUSES[end_reason]
-        return not store.host.shell(script, store.runtime, store.attempt.folder, cause).code
+    def cancel(self, jobs: Sequence[Job[FolderStore]], force: bool = False) -> None:
+        batch_jobs = [BatchJob.of(job.store, job.further) for job in jobs]
+        for job, batch_job in zip(jobs, batch_jobs, strict=True):
+            if not job.store.allocation(job.folder):
+                await_answer(self.scheduler, batch_job)
+        for batch_job, state in zip(batch_jobs, self._ask(jobs), strict=True):
+            if state.state in ("queued", "running"):
+                self.scheduler.cancel(batch_job, state.job_id, force)
+            elif state.state == "unknown" and not state.is_foreign:
+                raise SchedulerError(state.reason)
 
     def queued_restarts(self, store: FolderStore) -> int:
         later = store.later_attempts()
-        if all(attempt.allocation() for attempt in later[-1:]):
+        if all(each.allocation() for each in later[-1:]):
             return len(later)
-        submissions = store.host.glob(store.submission.parent, "*.submit")
-        return sum(attempt.submission in submissions for attempt in later)
-
-    def withdraw_queued_jobs(self, store: FolderStore) -> None:
-        # A job goes before the one that it waits for, or it would be free to start.
-        for other in [*worker_jobs_of(store), *reversed(store.later_attempts())]:
-            state = other.read_state()
-            if not state.started and not state.finished:
-                self.cancel(other)
+        answers = store.read_files(*(each.attempt.submission / "stdout" for each in later))
+        return len(answers) - answers.count(None)
 
     def shells_in_job(self, request: Request, job_id: str) -> Iterator[NodeShell]:
         return self.scheduler.shells_in_job(request.host, request.site, job_id)
 
+    def _ask(self, jobs: Sequence[Job[FolderStore]]) -> list[JobState]:
+        """Reads how far each job's submission has got, and only then asks about those begun."""
+        submissions = [self._submission(job) for job in jobs]
+        states = [JobState("unsubmitted")] * len(jobs)
+        by_scheduler: dict[str, list[int]] = {}
+        for index, job in enumerate(jobs):
+            if submissions[index].has_begun or job.record.started or job.record.allocation:
+                by_scheduler.setdefault(job.store.plan.scheduler, []).append(index)
+        for indexes in by_scheduler.values():
+            asked = [
+                (BatchJob.of(jobs[i].store, jobs[i].further), submissions[i].job_id)
+                for i in indexes
+            ]
+            try:
+                listed = look_up(self.scheduler, asked)
+            except SchedulerError as error:
+                listed = [JobState.unknown(error)] * len(indexes)
+            for index, state in zip(indexes, listed, strict=True):
+                job = jobs[index]
+                job_id = submissions[index].job_id
+                absent = JobState("ended", job_id=job_id) if job_id or job.record.started else None
+                states[index] = state or self.lacking_job(job.store, absent or states[index])
+        return states
+
+    def _submission(self, job: Job[FolderStore]) -> Submission:
+        allocation = job.store.allocation(job.folder)
+        if allocation:
+            return Submission(allocation.job, has_begun=True, is_over=True)
+        return read_submission(self.scheduler, BatchJob.of(job.store, job.further))
+
+    def _queue_attempt(self, store: FolderStore, after: Sequence[str]) -> str:
+        allocation = self.start_job(dataclasses.replace(BatchJob.of(store), after=tuple(after)))
+        store.save_allocation(allocation)
+        return allocation.job
+
     def _jobs_of_predecessor(self, store: FolderStore) -> list[str]:
         """The jobs of --after's cluster that have not ended. job.sh checks that one succeeded."""
-        if not store.plan.after or isinstance(store, WorkerJob):
+        if not store.plan.after:
             return []
-        first = FolderStore(Path(store.plan.after), store.host).at_attempt(1)
-        attempts = [first, *first.later_attempts()]
-        unfinished = [each for each in attempts if not each.read_state().finished]
-        if unfinished and not first.plan.queued:
-            raise RequestError(f"{first.plan.name} is not a job that {self.scheduler.title} has")
-        try:
-            return [self._job_id(each) for each in unfinished if self.poll(each).state != "ended"]
-        except SchedulerError as error:
-            message = f"cannot wait for {first.plan.name}: {error.message}"
-            raise RequestError(message, detail=error.detail) from None
+        first = FolderStore(Path(store.plan.after), store.host)
+        name = first.folder.parent.name
+        if first.read_files(first.cluster.plan) == [None]:
+            raise RequestError(f"cannot wait for {name}, whose own job was refused")
+        for _ in polling(backoff(0.5, 1.5, 5)):
+            jobs = [Job.of(each) for each in (first, *first.later_attempts())]
+            if any(job.record.is_last for job in jobs if job.record.finished or job.record.ending):
+                return []
+            jobs = [job for job in jobs if not job.record.finished]
+            if jobs and not first.plan.queued:
+                raise RequestError(f"{name} is not a job that {self.scheduler.title} has")
+            states = self._ask(jobs)
+            # Its own `up` may still be submitting it, or its restarts.
+            pairs = zip(jobs, states, strict=True)
+            awaited = [job for job, state in pairs if state.state == "unsubmitted"]
+            if not awaited or awaited[0].record.outcome or first.plan.age() > SUBMIT_SECONDS:
+                break
+        for state in states:
+            if state.state == "unknown":
+                raise RequestError(f"cannot wait for {name}", detail=state.reason)
+        if awaited and awaited[0].store is first and not awaited[0].record.outcome:
+            raise RequestError(f"cannot wait for {name}, whose job has not been submitted")
+        return [state.job_id for state in states if state.state in ("queued", "running")]
 
-    def _queue_restarts(self, store: FolderStore) -> None:
-        """Queues each restart behind the one before, as nobody may be there to do it later."""
+    def _queue_restarts(self, store: FolderStore, job_ids: list[str]) -> None:
+        """Queues each restart behind those before, as nobody may be there to do it later."""
         for later in store.later_attempts():
             try:
-                later.save_allocation(self.start_job(later))
+                job_ids.append(self._queue_attempt(later, job_ids))
             except RequestError as error:
-                leftovers = (later.submission, later.variables, later.attempt.folder)
-                store.host.shell('rm -rf "$@"', *leftovers)
-                if not store.read_state().outcome:
-                    queued = counted(later.attempt_number - 2, "restart")
-                    cause = error.detail or error.message
+                cause = error.detail or error.message
+                # Somebody may have counted on it while it was being submitted.
+                refusal = Outcome("refused", message=f"could not queue its restart\n{cause}")
+                store.create_file(later.attempt.outcome, refusal.encode())
+                store.host.remove(later.attempt.submission)
+                if not self._is_over(store):
+                    queued = counted(len(job_ids) - 1, "restart")
                     log.warning("only %s could be queued: %s", queued, cause)
                 return
             except SchedulerError as error:  # the first job is in the queue, and must be followed
                 log.warning("a restart may not have been queued: %s", error.detail)
                 return
 
-    def _queue_groups_of_restarts(self, store: FolderStore) -> None:
-        for later in store.later_attempts()[: self.queued_restarts(store)]:
+    def _queue_groups_of_restarts(self, store: FolderStore, job_ids: list[str]) -> None:
+        for later, job_id in zip(store.later_attempts(), job_ids[1:], strict=False):
             try:
-                self._queue_groups(later)
+                self._queue_groups(later, job_id)
             except (RequestError, SchedulerError) as error:
-                if not store.read_state().outcome:
+                if not self._is_over(store):
                     cause = error.detail or error.message
                     log.warning("a restart's head will have to submit its own groups: %s", cause)
                 return
 
-    def _queue_groups(self, store: FolderStore) -> None:
+    def _queue_groups(self, store: FolderStore, head_job: str) -> None:
         """Queues an attempt's groups behind its head. Not every site lets a node submit them."""
-        for job in required_jobs(store):
+        for job, group in store.required_jobs():
             try:
-                allocation = self.start_job(job)
+                batch_job = dataclasses.replace(BatchJob.of(store, job), after_start=head_job)
+                allocation = self.start_job(batch_job)
             except RequestError as error:
-                store.host.shell('rm -rf "$@"', job.submission, job.variables)
-                message = f"the group {job.group}: {error.message}"
+                store.host.remove(job.folder.submission)
+                message = f"the group {group.name}: {error.message}"
                 raise RequestError(message, detail=error.detail, hint=error.hint) from None
-            job.save_allocation(allocation)
-            if store.attempt_number == 1:
-                log.info("Submitted the group %s as job %s", job.group, allocation.job)
+            store.save_allocation(allocation, job.folder)
+            if store.attempt.number == 1:
+                log.info("Submitted the group %s as job %s", group.name, allocation.job)
 
-    def _take_back(self, store: FolderStore) -> None:
-        """Ends the jobs of a cluster that cannot be whole, and waits for its head's to be gone."""
+    def _take_back(self, store: FolderStore, refusal: RequestError) -> LauncherError:
+        """Ends the jobs of a cluster that cannot be whole, and returns the error to raise.
+
+        That is `refusal` only once the head's job is gone, since the record is then discarded.
+        """
         store.request_stop()
         with suppress(SchedulerError):
-            for job in [*reversed(required_jobs(store)), store]:
-                self.cancel(job)
+            self.cancel([*self.other_jobs(store), Job.of(store)])
             for _ in polling(backoff(0.3, 1.5, 5), _TAKE_BACK_SECONDS):
-                if self.poll(store).state == "ended":
-                    return
+                if self._ask([Job.of(store)])[0].state == "ended":
+                    return refusal
+        detail = f"{refusal.detail}\nthe head's job may still be in the queue"
+        return SchedulerError(
+            refusal.message, detail=detail, hint=f"launcher down {store.plan.name}"
+        )
 
-    def _job_id(self, store: FolderStore) -> str:
-        """The id of the store's job, or an empty string if there is no such job."""
-        allocation = store.allocation()
-        if allocation:
-            return allocation.job
-        job_id = find_job_id(self.scheduler, BatchJob.of(store))
-        if job_id:
-            with suppress(OSError):
-                store.save_allocation(Allocation(job_id))
-        return job_id
+    def _is_over(self, store: FolderStore) -> bool:
+        return store.read_state().outcome is not None

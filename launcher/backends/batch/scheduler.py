@@ -8,15 +8,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 import msgspec
+from msgspec.structs import replace
 
 from launcher.backends.base import JobState, NodeShell
 from launcher.backends.fitting import fit
-from launcher.config.capabilities import Capabilities
+from launcher.config.capabilities import Capabilities, ShellValue
 from launcher.config.plan import Plan, Resources
 from launcher.config.request import Request
 from launcher.errors import ConfigError, RequestError
-from launcher.hosts import CommandResult, Host
-from launcher.node.protocol.constants import UNNAMED_GROUP
+from launcher.hosts import Host
+from launcher.node.protocol.constants import HEAD_GROUP
+from launcher.node.protocol.further_jobs import FurtherJob, JobRequest
+from launcher.node.protocol.restarts import EndReason
 from launcher.sites import Site
 from launcher.state.folder_store import FolderStore
 
@@ -37,40 +40,42 @@ class BatchJob:
     folder: Path  # the job's own, which each node's script gets as its first argument
     runtime: Path  # has the files of scripts/
     submission: Path  # a folder that keeps the submit command's answer
-    variables: Path  # free for the caller's variables, if the scheduler passes on none
+    variables: Path  # has the environment variables of `up`, as shell code
     after: Sequence[str] = ()  # the jobs that must have ended before this one starts
     after_start: str = ""  # a job that must have started before this one does
-    group: str = UNNAMED_GROUP  # of its workers
+    request: JobRequest | None = None  # if it is a further job
     avoid: Sequence[str] = ()  # hosts that it should not be given, if there are others
+    seconds: int = 0  # a walltime that takes the place of the header's
 
     @classmethod
-    def of(cls, store: FolderStore) -> BatchJob:
-        """The job of a store's present attempt."""
+    def of(cls, store: FolderStore, further: FurtherJob | None = None) -> BatchJob:
+        """The job of a store's attempt, or one of the cluster's further jobs."""
+        plan = store.plan
+        folder = further.folder if further else store.attempt
+        resources = plan.resources.of_group(further.request.group if further else HEAD_GROUP)
+        if further:
+            request = further.request
+            resources = replace(resources, nodes=request.nodes, time=request.time or None)
         return cls(
             host=store.host,
-            plan=store.job_plan,
-            script=store.script,
-            log=store.attempt.job_log,
-            folder=store.attempt.folder,
-            runtime=store.runtime,
-            submission=store.submission,
-            variables=store.variables,
-            group=store.group,
-            avoid=store.avoid,
+            plan=replace(plan, job_name=plan.job_name + folder.name_suffix, resources=resources),
+            script=folder.script,
+            log=folder.log,
+            folder=folder.path,
+            runtime=store.cluster.runtime,
+            submission=folder.submission,
+            variables=store.cluster.variables,
+            request=further.request if further else None,
         )
 
     def runtime_script(self, name: str) -> Path:
         """The job's own copy of a file of scripts/, such as `job/job.sh`."""
         return self.runtime / (name if self.plan.has_script_folders else Path(name).name)
 
-    def submit_once(self, argv: Sequence[str], without: str = "") -> CommandResult:
-        """Runs `argv` and then the script's path as one command, at most once.
-
-        A call that is repeated after a broken connection gets the first one's answer. The
-        command does not see the environment variables whose names match `without`.
-        """
-        once = ["bash", str(self.runtime_script("site/once.sh")), str(self.submission)]
-        return self.host.run([*once, *argv, self.script], without=without, timeout=140)
+    def save_variables(self) -> None:
+        """Saves those of this host's shell, for the jobs that do not inherit them."""
+        script = self.runtime_script("site/variables.sh")
+        self.host.check_output('bash "$1" "$2"', script, self.variables)
 
 
 class NoRules(msgspec.Struct, frozen=True):
@@ -89,8 +94,8 @@ class InAllocation(Protocol):
     def environment(self) -> Mapping[str, str]:
         """The environment variables with which the job script is started."""
 
-    def poll(self, store: FolderStore, is_running: bool | None) -> JobState:
-        """`is_running` is None if the job script is on a host whose processes cannot be seen."""
+    def poll(self, store: FolderStore) -> JobState:
+        """Asks about the user's job, for a cluster whose script is on another host."""
 
     def cancel(self, store: FolderStore) -> None:
         """Ends the cluster's processes, and not the job."""
@@ -103,6 +108,17 @@ class Scheduler(Protocol):
     title: str  # for messages
     submit_program: str
     job_id_pattern: str  # its first group finds the id in what `submit_program` prints
+    # Why it ended a job, by the first pattern that matches one of the job's last log lines or of
+    # its `JobState.summary`. The job script uses it too, so each must suit `re` and `grep -E`.
+    end_reasons: Mapping[str, EndReason] = {}
+    # A log in the submission's folder that it writes only after the job has ended.
+    late_log: str = ""
+    # The patterns of the reasons for which a queued job can never start, each with its meaning.
+    never_starts: Mapping[str, str] = {}
+    # A pattern for the errors of `submit_program` after which the job may exist all the same.
+    unclear_answer: str = "timed out"
+    # A pattern for the environment variables that its commands need to reach it.
+    command_variables: str = ""
     hooks: Path  # its bash functions; scripts/schedulers/hooks.sh lists them
     profile: Path | None = None  # a site profile to offer under its file's name
     Rules: type[msgspec.Struct] = NoRules  # its table in a profile; each field needs a default
@@ -122,20 +138,14 @@ class Scheduler(Protocol):
         FOLDER is `job.folder`. Rank 0 must be on the host that runs the job script.
         """
 
-    def submit(self, job: BatchJob) -> None:
-        """Queues the job through `job.submit_once`. Raises RequestError if it is refused.
+    def submit_command(self, job: BatchJob) -> list[str]:
+        """The command that queues `job.script`. It may be run later, and on the head's node."""
 
-        If the answer is unclear, it returns, and the job is looked for by its name.
-        """
+    def list_jobs(self, host: Host, identity: str, ids: Mapping[str, str]) -> list[JobState]:
+        """Returns the user's jobs, each with its `job_id` and `name`, from one query if it can.
 
-    def find_by_name(self, job: BatchJob) -> str:
-        """The id of the user's job that has this one's name, or else an empty string."""
-
-    def poll(self, job: BatchJob, job_id: str) -> JobState:
-        """The job's state. Raises SchedulerError if the scheduler does not answer.
-
-        If there is no such job, or `job_id` is empty, the state is `ended` and `found` is `none`.
-        If the job of that id has another name, `found` is `another`.
+        `ids` has the names of those that matter, each with its id or "", and the others may be
+        left out. `identity` is from `identify`. Raises SchedulerError if there is no answer.
         """
 
     def cancel(self, job: BatchJob, job_id: str, force: bool) -> None:
@@ -160,13 +170,29 @@ class Scheduler(Protocol):
         """For `sites --detect`: the partitions and nodes of the cluster that `host` belongs to."""
         raise ConfigError(f"a profile cannot be detected for {self.title}", hint="write one")
 
+    def hidden_variables(self, job: BatchJob) -> str:
+        """A pattern for the environment variables that `submit_command` must not see."""
+        return ""
+
+    def trial_command(self, job: BatchJob) -> list[str]:
+        """A command that succeeds if the job would be taken. It tells if `job.avoid` can be met."""
+        return []
+
+    def failed_node(self, job: BatchJob, state: JobState, words: str) -> str:
+        """The node that ended a job by its failure or its memory. `words` gave the reason."""
+        return ""
+
     def confirm(self, job: BatchJob, job_id: str) -> JobState | None:
         """For a scheduler that takes impossible jobs: its first word on one just submitted."""
         return None
 
-    def shell_settings(self, site: Site) -> Mapping[str, str | int]:
-        """Shell variables that its hooks need."""
-        return {}
+    def shell_settings(self, site: Site) -> Mapping[str, ShellValue]:
+        """The shell variables of its hooks. Add to these, which the job script needs."""
+        return {
+            "end_reasons": [word for pair in self.end_reasons.items() for word in pair],
+            "late_log": self.late_log,
+            "command_variables": self.command_variables,
+        }
 
     def shells_in_job(self, host: Host, site: Site, job_id: str) -> Iterator[NodeShell]:
         """The ways to run bash on the first node of any running job, for `dashboard --job`."""
@@ -191,6 +217,7 @@ def capabilities_of(scheduler: Scheduler, queued: bool) -> Capabilities:
         submit_program=scheduler.submit_program,
         options=scheduler.options | {"after"},
         hooks=scheduler.hooks,
+        hook_settings=scheduler.shell_settings,
         ssh_job_variable=scheduler.ssh_job_variable,
         end_time_variable=scheduler.end_time_variable,
         step_variables=scheduler.step_variables,

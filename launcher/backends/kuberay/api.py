@@ -101,9 +101,14 @@ class Api:
         """Applies a merge patch, or a JSON patch if it is a list. Returns None for no object."""
         return self.call("PATCH", self.path(kind, name), change, absent=(404,))
 
-    def delete(self, kind: str, name: str) -> None:
+    def patch_if_unchanged(self, kind: str, name: str, change: Object) -> bool:
+        """Returns False if the object is gone, or no longer has the version that `change` names."""
+        return bool(self.call("PATCH", self.path(kind, name), change, absent=(404, 409)))
+
+    def delete(self, kind: str, name: str, **options: str) -> None:
         """Deletes an object if it exists, without waiting for its dependents."""
-        self.call("DELETE", self.path(kind, name), absent=(404,), propagationPolicy="Background")
+        path = self.path(kind, name)
+        self.call("DELETE", path, None, (404,), propagationPolicy="Background", **options)
 
     def is_allowed(self, verb: str, resource: str) -> bool:
         """Returns whether RBAC lets the user do `verb` on a resource such as `pods/log`."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from launcher.backends.base import Backend, JobState, NameCheck, Scaler
+from launcher.backends.base import Backend, Job, JobState, NameCheck, Scaler
 from launcher.backends.fitting import fit
 from launcher.backends.kuberay import manifests, pod_status, replicas
 from launcher.backends.kuberay.api import Api, Object
@@ -27,8 +27,9 @@ from launcher.config.request import Request
 from launcher.errors import AccessError, ConfigError, RequestError, TransientError
 from launcher.jobs.endpoint import Endpoint
 from launcher.node.protocol.constants import UNNAMED_GROUP
+from launcher.node.protocol.outcome import STOPPED
 from launcher.state.model import Allocation
-from launcher.state.store import SiteRoot
+from launcher.state.store import SiteRoot, Wanted
 from launcher.util.retry import polling
 
 if TYPE_CHECKING:
@@ -110,41 +111,51 @@ class KubeRayBackend(Backend[ConfigMapStore]):
             raise
         except AccessError as error:  # a clear refusal, so there is no cluster
             raise RequestError(error.message, detail=error.detail, hint=error.hint) from None
-        if not store.allocation():
-            store.save_allocation(Allocation(store.job_ids()[0]))
+        store.save_allocation(Allocation(store.job_ids()[0]))
+        # Whoever has stopped the cluster meanwhile could not delete what was not there yet.
+        if not store.exists() or store.read_state().outcome == STOPPED:
+            self.cancel([Job.of(store)])
 
-    def poll(self, store: ConfigMapStore) -> JobState:
-        state = store.read_state()
-        cluster = store.ray_cluster()
-        if cluster:
-            if state.started and not state.finished and pod_status.head_is_stranded(store):
-                store.delete_timer()  # as the head would have
-                return JobState("ended", "the head's node does not answer")
-            if not state.outcome:
-                replicas.remove_drained(store, cluster, state.members)
-            return JobState("running") if state.ready else pod_status.job_state(store, cluster)
-        if state.finished:
-            return JobState("ended")
-        if not state.outcome and store.pods():
-            return JobState("running")  # the head is still saving its outcome
-        reason = "its RayCluster was deleted, or its time ran out"
-        return JobState("ended", reason if state.allocation else "")
+    def poll(self, jobs: Sequence[Job[ConfigMapStore]]) -> list[JobState]:
+        listed = []
+        if len(jobs) > 1:
+            listed = jobs[0].store.api.find_if_allowed(
+                "rayclusters", labelSelector=manifests.ID_LABEL
+            )
+        # The user may have no right to list them, so one that seems to be gone is asked for.
+        return [
+            _state_of(job, next(filter(job.store.owns, listed), None) or job.store.ray_cluster())
+            for job in jobs
+        ]
 
-    def cancel(self, store: ConfigMapStore, force: bool = False) -> None:
-        store.delete_ray_cluster()
-        # The timer owns the head's right to save its logs, so it goes last.
-        for _ in polling(itertools.repeat(0.3), _LAST_LOGS_SECONDS):
-            if store.read_state().finished or not store.pods():
-                break
+    def cancel(self, jobs: Sequence[Job[ConfigMapStore]], force: bool = False) -> None:
+        for store in (job.store for job in jobs):
+            store.delete_ray_cluster()
+            # The timer owns the head's right to save its logs, so it goes last.
+            for _ in polling(itertools.repeat(0.3), _LAST_LOGS_SECONDS):
+                if store.read_state().finished or not store.pods():
+                    break
+            store.delete_timer()
+
+    def release(self, store: ConfigMapStore) -> None:
         store.delete_timer()
 
+    def replace_head(self, store: ConfigMapStore, name: str) -> None:
+        store.api.delete("pods", name, gracePeriodSeconds="0")
+
+    def release_drained_nodes(self, store: ConfigMapStore) -> None:
+        cluster = store.ray_cluster()
+        if cluster:
+            replicas.remove_drained(store, cluster, store.read_state().members)
+
     def find(
-        self, request: Request, name: str | None, used_before: Sequence[SiteRoot], earlier: bool
+        self, request: Request, wanted: Wanted, used_before: Sequence[SiteRoot]
     ) -> list[ConfigMapStore]:
         login = log_in(request.options.context)
         api = Api(login, request.options.namespace or login.namespace)
         # A namespace is often a team's, so somebody else's cluster is found only by its name.
-        return [each for each in stores_in(api, name) if name or each.placement.owner == api.user]
+        stores = stores_in(api, wanted.name)
+        return [each for each in stores if wanted.name or each.placement.owner == api.user]
 
     def open(self, plan: Plan, ssh: str, folder: str) -> ConfigMapStore:
         return ConfigMapStore(plan)
@@ -164,11 +175,33 @@ class KubeRayBackend(Backend[ConfigMapStore]):
         return namespace_checks(context)
 
 
+def _state_of(job: Job[ConfigMapStore], cluster: Object | None) -> JobState:
+    store, record = job.store, job.record
+    if record.finished:
+        return JobState("ended")
+    if not (cluster or record.allocation or record.started):
+        return JobState("unsubmitted")
+    pods = store.pods()
+    stranded = pod_status.stranded_head(pods)
+    if not cluster:
+        if pod_status.heads_in(pods) and not stranded:
+            return JobState("running")  # the head is still saving its outcome
+        return JobState("ended", "its RayCluster was deleted, or its time ran out")
+    if stranded:
+        return JobState("running", "the head's node does not answer", stranded_head=stranded)
+    if not record.ready:
+        return pod_status.job_state(store, record, cluster, pods)
+    drained = replicas.drained_names(record.members)
+    return JobState(
+        "running", holds_drained_nodes=any(pod["metadata"]["name"] in drained for pod in pods)
+    )
+
+
 def _create_once(store: ConfigMapStore, body: Object) -> Object:
     """Creates an object. One that is there with our id comes from a call whose answer was lost."""
     name = body["metadata"]["name"]
     made = store.api.create(body) or store.api.get(f"{body['kind'].lower()}s", name)
-    if not made or made["metadata"].get("labels", {}).get(manifests.ID_LABEL) != store.prefix:
+    if not made or not store.owns(made):
         message = f"{store.placement.namespace} has a {body['kind']} {name} already"
         raise RequestError(message, hint="another --name")
     return made

@@ -5,16 +5,18 @@ from __future__ import annotations
 import base64
 import gzip
 import json
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from launcher.backends.kuberay.api import Api, Object
 from launcher.backends.kuberay.login import log_in_to
 from launcher.backends.kuberay.manifests import RECORD_SUFFIXES
 from launcher.backends.kuberay.placement import Placement
-from launcher.node.protocol.attempt import load
+from launcher.node.protocol.files import load
 from launcher.node.protocol.pod_layout import OFFSETS, RESULTS
+from launcher.node.protocol.pod_state import Change, State, update
 from launcher.state.store import LogGap
 from launcher.util import paths
 from launcher.util.files import write_json
@@ -65,6 +67,18 @@ class ConfigMaps:
 
     def set_state(self, key: str, text: str) -> None:
         self.api.patch("configmaps", self._placement.resource_prefix, {"data": {key: text}})
+
+    def update_state(self, change_for: Callable[[State], Change]) -> State:
+        """Changes the state unless it has changed since it was read; see `pod_state.update`."""
+        name = self._placement.resource_prefix
+
+        def get() -> Object:
+            config_map = None if self.has_copy else self.api.get("configmaps", name)
+            if not config_map:
+                raise FileNotFoundError(f"configmap/{name} is gone")
+            return config_map
+
+        return update(get, partial(self.api.patch_if_unchanged, "configmaps", name), change_for)
 
     def saved_log(self, key: str, offset: int, is_final: bool) -> bytes:
         """What the head has saved of a log, from `offset` on. Raises LogGap if that was not kept.

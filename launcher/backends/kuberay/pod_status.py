@@ -11,6 +11,8 @@ from launcher.backends.kuberay import openshift_ai
 from launcher.backends.kuberay.api import Object
 from launcher.backends.kuberay.manifests import NO_PYTHON, QUEUE_LABEL, ROLE_LABEL
 from launcher.backends.kuberay.store import ConfigMapStore
+from launcher.state.model import AttemptState
+from launcher.state.store import parse_json
 
 FIX_FOLLOWS = "; try: "  # in a pending reason, which is one line
 _OPERATOR_SECONDS = 15  # how long KubeRay may take to create pods before that is reported
@@ -19,8 +21,9 @@ _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName")
 # Pending reasons that waiting will not resolve.
 _UNSCHEDULABLE = (
     "violates PodSecurity|security context constraint|is invalid|InvalidImageName"
-    f"|cannot use the Kubernetes API|runAsNonRoot|{NO_PYTHON}"
+    f"|runAsNonRoot|{NO_PYTHON}"
 )
+_NO_API = "cannot use the Kubernetes API"  # for a restart, this is only an outage
 # What a container runtime says of a pull that will fail again, each with its fix.
 _PULL_FIXES = {
     r"x509|certificate": "a registry that the nodes trust; `pull_registry` in the profile can name "
@@ -35,9 +38,12 @@ _PULL_FIXES = {
     r"manifest unknown|name unknown|: not found": "check the image's name and tag",
 }
 _PULL_SECONDS = 10  # in which OpenShift AI 2 may replace a head that lacks a pull secret
+_STRANDED_SECONDS = 60  # after the end of its grace period
 
 
-def job_state(store: ConfigMapStore, cluster: Object) -> JobState:
+def job_state(
+    store: ConfigMapStore, record: AttemptState, cluster: Object, pods: list[Object]
+) -> JobState:
     """Returns the state of a RayCluster. It counts as queued only while it is suspended."""
     if cluster["spec"].get("suspend"):
         return JobState("queued", _queue_reason(store, cluster))
@@ -49,16 +55,17 @@ def job_state(store: ConfigMapStore, cluster: Object) -> JobState:
             if openshift_ai.AWAITS_LOGIN in message:
                 return _pending("OpenShift AI is setting up the cluster's login")
             return _pending(f"a pod was refused: {message}")
-    pods = store.pods()
+    pods = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
     if pods:
         reason = next(filter(None, (_pod_reason(store, pod) for pod in pods)), "")
         reason = reason or openshift_ai.certificate_reason(store, cluster, pods)
         youngest = min(_age(pod["metadata"]["creationTimestamp"]) for pod in pods)
         if reason.startswith("image pull") and FIX_FOLLOWS in reason:
             return _pending(reason, unschedulable=youngest > _PULL_SECONDS)
-        # The timer's deadline allows for a long wait in Kueue, but admitted pods may hold GPUs.
-        late = _age(pods[0]["metadata"]["creationTimestamp"]) > store.plan.start_timeout
-        return _pending(reason, unschedulable=late and not store.read_state().started)
+        if record.started:  # from here on, the head keeps the time
+            return _pending(reason)
+        never_had_api = _NO_API in reason and store.attempt.number == 1
+        return _pending(reason, unschedulable=never_had_api or _is_head_late(store, pods))
     if _age(cluster["metadata"]["creationTimestamp"]) < _OPERATOR_SECONDS:
         return _pending("")
     return _pending(
@@ -68,17 +75,29 @@ def job_state(store: ConfigMapStore, cluster: Object) -> JobState:
     )
 
 
-def head_is_stranded(store: ConfigMapStore) -> bool:
-    """Returns whether the head's pod is stuck terminating, as on a dead node.
+def heads_in(pods: list[Object]) -> list[Object]:
+    return [pod for pod in pods if pod["metadata"]["labels"][ROLE_LABEL] == "head"]
+
+
+def stranded_head(pods: list[Object]) -> str:
+    """Returns the name of a head that is stuck terminating, as on a dead node.
 
     KubeRay does not replace such a pod.
     """
-    for pod in store.pods():
-        metadata = pod["metadata"]
-        is_head = metadata["labels"][ROLE_LABEL] == "head"
-        if is_head and "deletionTimestamp" in metadata and _age(metadata["deletionTimestamp"]) > 60:
-            return True
-    return False
+    for head in heads_in(pods):
+        deleted = head["metadata"].get("deletionTimestamp")
+        if deleted and _age(deleted) > _STRANDED_SECONDS:
+            return str(head["metadata"]["name"])
+    return ""
+
+
+def _is_head_late(store: ConfigMapStore, pods: list[Object]) -> bool:
+    """The timer's deadline allows for a long wait in Kueue, but admitted pods may hold GPUs."""
+    waits = [_age(head["metadata"]["creationTimestamp"]) for head in heads_in(pods)]
+    if store.attempt.number > 1:  # the same pod may have served the attempts before
+        mark = store.read_cached(store.cluster.attempt(store.attempt.number - 1).finished)[0]
+        waits.append(time.time() - (parse_json(mark, float) or time.time()))
+    return bool(heads_in(pods)) and min(waits) > store.plan.start_timeout
 
 
 def _age(timestamp: str) -> float:
@@ -123,7 +142,8 @@ def _pod_reason(store: ConfigMapStore, pod: Object) -> str:
         if "runAsNonRoot" in message:
             patch = "a --pod-patch that gives the container `ray` a securityContext.runAsUser"
             return f"{message}{FIX_FOLLOWS}{patch}"
-        if last := each.get("lastState", {}).get("terminated"):
+        last = each.get("lastState", {}).get("terminated")
+        if last and "running" not in each.get("state", {}):
             return last.get("message") or (
                 f"the container {each['name']} keeps ending, with code {last['exitCode']}; "
                 f"see `kubectl logs {pod['metadata']['name']}`"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+from launcher.backends.base import ScaledMeanwhile
 from launcher.backends.kuberay.api import Object
 from launcher.backends.kuberay.store import ConfigMapStore
 from launcher.errors import AccessError, ClusterError, RequestError
@@ -20,8 +21,15 @@ def replicas_of(store: ConfigMapStore, cluster: Object, group: str) -> Replicas:
         raise ClusterError(message) from None
 
 
-def change(store: ConfigMapStore, patch: list[Object]) -> None:
-    store.api.patch("rayclusters", store.plan.name, patch)
+def change(store: ConfigMapStore, group: str, seen: Replicas, patch: list[Object]) -> None:
+    """Applies a patch that was made from `seen`. Raises ScaledMeanwhile if that is out of date."""
+    try:
+        store.api.patch("rayclusters", store.plan.name, patch)
+    except RequestError:
+        cluster = store.ray_cluster()
+        if cluster and replicas_of(store, cluster, group).count != seen.count:
+            raise ScaledMeanwhile from None
+        raise
 
 
 def remove_drained(store: ConfigMapStore, cluster: Object, members: Members) -> None:
@@ -29,11 +37,11 @@ def remove_drained(store: ConfigMapStore, cluster: Object, members: Members) -> 
     drained = drained_names(members)
     for group in store.plan.resources.worker_groups if drained else ():
         # The user may have read-only access, or someone else may be doing the same.
-        with suppress(AccessError, RequestError):
+        with suppress(AccessError, RequestError, ScaledMeanwhile):
             replicas = replicas_of(store, cluster, group.name)
             pods = drained.intersection(replicas.pods)
             if pods:
-                change(store, replicas.patch(-len(pods), delete=pods))
+                change(store, group.name, replicas, replicas.patch(-len(pods), delete=pods))
 
 
 def drained_names(members: Members) -> set[str]:

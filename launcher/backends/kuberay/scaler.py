@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from launcher.backends.base import Scaler
+from contextlib import suppress
+
+from launcher.backends.base import ScaledMeanwhile, Scaler
 from launcher.backends.kuberay import pod_status, replicas
 from launcher.backends.kuberay.api import Object
 from launcher.backends.kuberay.manifests import QUEUE_LABEL
@@ -18,11 +20,13 @@ class ReplicaScaler(Scaler):
         self._group = group
         self._store = store
         self._left_before: tuple[Departure, ...] | None = None
+        self._seen: Replicas  # as `pending` has last read them
 
     def pending(self, members: Members) -> int:
         if self._left_before is None:  # `scale` asks this first
             self._left_before = members.left
-        return self._replicas().coming(self._joined(members), replicas.drained_names(members))
+        self._seen = replicas.replicas_of(self._store, self._cluster(), self._group)
+        return self._seen.coming(self._joined(members), replicas.drained_names(members))
 
     def require_scalable(self) -> None:
         queue = self._cluster()["metadata"]["labels"].get(QUEUE_LABEL)
@@ -34,21 +38,23 @@ class ReplicaScaler(Scaler):
             )
 
     def add(self, count: int, members: Members) -> None:
-        replicas.change(self._store, self._replicas().patch(count))
+        replicas.change(self._store, self._group, self._seen, self._seen.patch(count))
 
     def withdraw(self, count: int, members: Members) -> list[str]:
         drained = replicas.drained_names(members)
-        patch = self._replicas().withdrawal(count, self._joined(members), drained)
-        replicas.change(self._store, patch)
+        patch = self._seen.withdrawal(count, self._joined(members), drained)
+        replicas.change(self._store, self._group, self._seen, patch)
         return []
 
-    def pending_reason(self, members: Members) -> str:
-        job = pod_status.job_state(self._store, self._cluster())
+    def follow_pending(self, members: Members) -> str:
+        store = self._store
+        job = pod_status.job_state(store, store.read_state(), self._cluster(), store.pods())
         # The agent of a node that has failed would try again and again in the same pod.
         left_since = [each for each in members.left if each not in (self._left_before or ())]
         failures = [each.why for each in left_since if each.why != DRAINED]
         if job.unschedulable or failures:
-            self.withdraw(self.pending(members), members)
+            with suppress(ScaledMeanwhile):  # the other `scale` then finds the same
+                self.withdraw(self.pending(members), members)
             detail = failures[0] if failures else job.pending_reason
             raise ClusterError("the added pods cannot run", detail=detail)
         return job.pending_reason or job.reason
@@ -60,9 +66,6 @@ class ReplicaScaler(Scaler):
 
     def _joined(self, members: Members) -> list[str]:
         return [node.name for node in members.workers_of(self._group)]
-
-    def _replicas(self) -> Replicas:
-        return replicas.replicas_of(self._store, self._cluster(), self._group)
 
     def _cluster(self) -> Object:
         cluster = self._store.ray_cluster()

@@ -7,7 +7,7 @@ import json
 import secrets
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
@@ -28,11 +28,20 @@ from launcher.backends.kuberay.placement import placed, placement_of
 from launcher.backends.kuberay.results import refuse_results_on_pvc, unpack_results
 from launcher.config.plan import VERSION, Plan
 from launcher.errors import ClusterError, ConfigError
-from launcher.node.protocol.attempt import Attempt, Outcome
-from launcher.node.protocol.pod_layout import CLAIM, CLUSTER, RAY_RESULTS, WORKDIR, key_of
+from launcher.node.protocol.folders import AttemptFolder
+from launcher.node.protocol.outcome import STOPPED
+from launcher.node.protocol.pod_layout import CLUSTER, RAY_RESULTS, WORKDIR
+from launcher.node.protocol.pod_state import (
+    CLAIM,
+    Change,
+    State,
+    key_of,
+    latest_attempt,
+    outcome_text,
+)
 from launcher.state.head_client import HeadShell, Route
-from launcher.state.model import AttemptState, Secrets
-from launcher.state.store import ClusterStore, LogGap, Period, parse_json
+from launcher.state.model import Secrets
+from launcher.state.store import ClusterStore, LogGap, Period, Wanted, parse_json
 from launcher.util.files import parse_versioned
 from launcher.util.progress import log
 from launcher.util.units import MIB
@@ -81,6 +90,14 @@ class ConfigMapStore(ClusterStore):
     def site_root(self) -> None:
         return None
 
+    @property
+    def output(self) -> Path:
+        return Path(self.placement.persistent_dir or CLUSTER, self.cluster.output.name)
+
+    def neighbours(self, wanted: Wanted) -> list[ConfigMapStore]:
+        stores = stores_in(self.api, wanted.name)
+        return [each for each in stores if each.placement.owner == self.placement.owner]
+
     def job_ids(self) -> list[str]:
         return [f"{self.placement.namespace}/{self.plan.name}"]
 
@@ -102,28 +119,43 @@ class ConfigMapStore(ClusterStore):
         return self._secrets
 
     def read_files(self, *files: Path) -> list[bytes | None]:
-        found = self._maps.state()
-        if CLAIM in found:
-            found[key_of(_latest_attempt(found).outcome_file)] = found[CLAIM]
+        found = _as_files(self._maps.state())
         self._files.update(found)
         texts = (found.get(key_of(file)) for file in files)
         return [None if text is None else text.encode() for text in texts]
+
+    def create_file(self, file: Path, data: bytes) -> bool:
+        key, text = key_of(file), data.decode()
+
+        def change_for(state: State) -> Change:
+            if key in _as_files(state):
+                return {}
+            # The head alone writes an outcome's own key, and one of an earlier release blindly.
+            return {CLAIM if file == latest_attempt(state).outcome else key: text}
+
+        return _as_files(self._maps.update_state(change_for))[key] == text
+
+    def create_folder(self, folder: Path, files: Mapping[str, bytes]) -> bool:
+        raise NotADirectoryError("pods come in no further jobs")
+
+    def request_stop(self) -> None:
+        def change_for(state: State) -> Change:
+            # The first outcome stands, but as a claim it forbids another attempt.
+            first = outcome_text(state, latest_attempt(state))
+            return {} if CLAIM in state else {CLAIM: first or STOPPED.encode().decode()}
+
+        self._maps.update_state(change_for)
 
     def write_file(self, file: Path, data: bytes) -> None:
         self._files[key_of(file)] = data.decode()
         self._maps.set_state(key_of(file), data.decode())
 
-    def read_state(self) -> AttemptState:
-        if self.attempt.finished not in self._cache:  # the head may yet add a note to its outcome
-            self._cache.pop(self.attempt.outcome_file, None)
-        return super().read_state()
-
     def read_log(self, file: Path, offset: int, limit: int) -> bytes:
         if not self._files:
             self.read_files()
-        latest = _latest_attempt(self._files)
-        is_over = self._has(latest.finished) or self._has(latest.folder / "ended.json")
-        if is_over or not file.is_relative_to(latest.folder) or not self._has(latest.head):
+        latest = latest_attempt(self._files)
+        is_over = self._has(latest.finished) or self._has(latest.ending)
+        if is_over or not file.is_relative_to(latest.path) or not self._has(latest.head):
             self._live_logs.close()
             return self._maps.saved_log(key_of(file), offset, is_over)[:limit]
 
@@ -147,19 +179,14 @@ class ConfigMapStore(ClusterStore):
 
         return [read(file) for file in files]
 
-    def job_log(self, attempt: Attempt) -> Path:
-        return attempt.node(0) / "log"  # there is no job script, so the head's log has it all
+    def job_log(self, attempt: AttemptFolder) -> Path:
+        return attempt.node(0).log  # there is no job script, so the head's log has it all
 
     def job_log_tail(self, lines: int) -> str:
         return ""
 
-    def set_outcome_if_unset(self, outcome: Outcome) -> None:
-        if not self.read_state().outcome:
-            text = f"{outcome.kind} {outcome.code} {outcome.phase} -\n{outcome.message}\n"
-            self.write_file(CLUSTER / CLAIM, text.encode())
-
     def renew_lease(self) -> None:
-        self.write_file(self.attempt.lease, secrets.token_hex(8).encode())
+        self.write_file(self.cluster.lease, secrets.token_hex(8).encode())
 
     def head_route(self, job_variable: str = "") -> Route:
         name = f"the head of {self.plan.name}"
@@ -178,11 +205,11 @@ class ConfigMapStore(ClusterStore):
         state = self.read_state()
         if state.ready and not state.outcome:
             return None
-        refuse_results_on_pvc(self.plan, self.attempt.output)
+        refuse_results_on_pvc(self.plan, self.output)
         return unpack_results(self.plan.name, self._maps.saved_results(), wanted)
 
     def lost_ray_results(self) -> list[str]:
-        listing = self.read_files(self.attempt.folder / RAY_RESULTS)[0]
+        listing = self.read_files(self.attempt.path / RAY_RESULTS)[0]
         return parse_json(listing, list[str]) or []
 
     def holds_objects(self) -> bool:
@@ -210,8 +237,10 @@ class ConfigMapStore(ClusterStore):
     def ray_cluster(self) -> Object | None:
         """This cluster's RayCluster, and not a later one of the same name."""
         found = self.api.get("rayclusters", self.plan.name)
-        labels = found["metadata"].get("labels", {}) if found else {}
-        return found if labels.get(ID_LABEL) == self.prefix else None
+        return found if found and self.owns(found) else None
+
+    def owns(self, body: Object) -> bool:
+        return bool(body["metadata"].get("labels", {}).get(ID_LABEL) == self.prefix)
 
     def pods(self) -> list[Object]:
         return self.api.find("pods", labelSelector=f"{ID_LABEL}={self.prefix}")
@@ -224,17 +253,16 @@ class ConfigMapStore(ClusterStore):
         """Kubernetes then removes all that the timer owns, which is all but the ConfigMaps."""
         self.api.delete("jobs", self.prefix)
 
-    def _select_attempt(self, number: int) -> None:
-        super()._select_attempt(number)
-        if self.placement.persistent_dir:
-            self.attempt.output = Path(self.placement.persistent_dir, "output")
+    def _changing_files(self) -> Collection[Path]:
+        # Until it has finished, the head may add a note to its outcome, or report an earlier exit.
+        is_settled = self.attempt.finished in self._cache
+        return [*super()._changing_files(), *(() if is_settled else [self.attempt.outcome])]
 
     def _has(self, file: Path) -> bool:
         return key_of(file) in self._files
 
     def _route_to_latest_head(self) -> Route:
-        latest = _latest_attempt(self._files)
-        return self.at_attempt(int(latest.folder.name)).head_route()
+        return self.at_attempt(latest_attempt(self._files).number).head_route()
 
     def _forward_to_head(self, address: str, port: int) -> socket.socket:
         selector = f"{ID_LABEL}={self.prefix},{ROLE_LABEL}=head"
@@ -279,6 +307,8 @@ def next_run_number(api: Api, name: str) -> int:
     return max([len(numbers), *numbers.values()]) + 1
 
 
-def _latest_attempt(files: dict[str, str]) -> Attempt:
-    restarts = sum(key.endswith(".again") for key in files)
-    return Attempt(CLUSTER / "attempts" / str(restarts + 1))
+def _as_files(state: State) -> State:
+    """Returns the state with the outcome that counts in the place of the latest attempt's."""
+    attempt = latest_attempt(state)
+    text = outcome_text(state, attempt)
+    return state if text is None else {**state, key_of(attempt.outcome): text}

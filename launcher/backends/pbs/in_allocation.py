@@ -54,10 +54,8 @@ class PbsStep(InAllocation):
             variables.pop("OMP_NUM_THREADS", None)
         return variables
 
-    def poll(self, store: FolderStore, is_running: bool | None) -> JobState:
-        if is_running is None:
-            return qstat.job_from(qstat.look_up(store.host, store.plan.resources.within))
-        return JobState("running" if is_running else "ended")
+    def poll(self, store: FolderStore) -> JobState:
+        return qstat.job_from(qstat.look_up(store.host, store.plan.resources.within))
 
     def cancel(self, store: FolderStore) -> None:
         # From another host there is nothing to signal, and the nodes see the outcome's file.

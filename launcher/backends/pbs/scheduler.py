@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +14,6 @@ from msgspec.structs import replace
 
 from launcher.backends.base import JobState, NodeShell
 from launcher.backends.batch.scheduler import BatchJob, Scheduler
-from launcher.backends.batch.submission import refusal
 from launcher.backends.fitting import fit
 from launcher.backends.pbs import own_directives, qstat
 from launcher.backends.pbs.in_allocation import JOB_VARIABLE, PbsStep
@@ -27,7 +25,6 @@ from launcher.errors import ConfigError, RequestError, SchedulerError
 from launcher.hosts import Host, node_behind
 from launcher.sites import Site
 from launcher.state.head_client import Route
-from launcher.state.model import EndReason
 from launcher.util import paths
 from launcher.util.retry import backoff, polling
 
@@ -37,18 +34,7 @@ if TYPE_CHECKING:
     from launcher.sites.detected import DetectedSite
 
 _CONFIRM_SECONDS = 3
-# After these errors of qsub, the job may exist all the same.
-_UNCLEAR_ANSWER = r"timed out|End of File|Connection reset|Communication failure"
 _ALREADY_EXITING = 168
-# PBS's own copy of the job's output, in the submission's folder. It is named to qsub by a
-# relative path, since qsub would take a colon in a whole one for the end of a host's name.
-_OWN_OUTPUT = "pbs.out"
-# Without job history, what PBS itself wrote there is all that tells why it ended a job.
-_LOGGED_REASONS: dict[str, EndReason] = {
-    r"job killed: walltime": "walltime",
-    r"job killed: .*mem\b|Cgroup mem\w* limit exceeded": "memory",
-    r"job killed: node \d+ .*requested job die": "node-failure",
-}
 
 
 class Pbs(Scheduler):
@@ -57,6 +43,13 @@ class Pbs(Scheduler):
     submit_program = "qsub"
     job_id_pattern = r"^(\d+(?:\.\S+)?)\s*$"
     hooks = paths.shipped("scripts") / "schedulers/pbs.sh"
+    end_reasons = qstat.END_REASONS
+    # PBS's own copy of the job's output. It is named to qsub by a relative path, since qsub would
+    # take a colon in a whole one for the end of a host's name.
+    late_log = "pbs.out"
+    never_starts = qstat.NEVER_STARTS
+    unclear_answer = "timed out|End of File|Connection reset|Communication failure"
+    command_variables = "PBS_(CONF_FILE|SERVER|DEFAULT)"
     Rules = PbsRules
     in_allocation = PbsStep()
     ssh_job_variable = JOB_VARIABLE
@@ -90,7 +83,8 @@ class Pbs(Scheduler):
             # PBS hands over a job's output only after its end.
             f"exec >>{shlex.quote(str(job.log))} 2>&1",
             "unset OMP_NUM_THREADS",
-            f"source {variables}; rm -f {variables}",
+            # Neither -v nor -V passes every value on intact.
+            f"[ ! -e {variables} ] || source {variables}",
             f"export PBS_O_WORKDIR={shlex.quote(job.plan.workdir)}",
         ]
 
@@ -103,24 +97,22 @@ class Pbs(Scheduler):
         ]
         return ["bash", *map(str, words)]
 
-    def submit(self, job: BatchJob) -> None:
-        # Neither -v nor -V passes every value on intact, so the job script reads them from a file.
-        save_variables = 'mkdir -p "${2%/*}"; bash "$1" "$2"'
-        job.host.check_output(
-            save_variables, job.runtime_script("site/variables.sh"), job.variables
-        )
+    def submit_command(self, job: BatchJob) -> list[str]:
         argv = ["bash", "-c", 'cd "$0" && exec "$@"', str(job.submission)]
         # Without -f, qsub leaves a daemon behind.
-        argv += ["qsub", "-f", "-o", _OWN_OUTPUT]
+        argv += ["qsub", "-f", "-o", self.late_log]
         # The name is how the job is known to be ours, so no directive may replace it.
         argv += ["-N", job.plan.job_name]
         if job.after:
             argv += ["-W", "depend=afterany:" + ":".join(job.after)]
         if job.after_start:
             argv += ["-W", f"depend=after:{job.after_start}"]
-        result = job.submit_once(argv, without=HIDDEN_FROM_QSUB)
-        if result.code and not re.search(_UNCLEAR_ANSWER, result.error_text):
-            raise refusal(self, result)
+        if job.seconds:
+            argv += ["-l", f"walltime={job.seconds}"]
+        return [*argv, str(job.script)]
+
+    def hidden_variables(self, job: BatchJob) -> str:
+        return HIDDEN_FROM_QSUB
 
     def confirm(self, job: BatchJob, job_id: str) -> JobState | None:
         # PBS takes an impossible request, and says so only once its scheduler has looked at it.
@@ -138,27 +130,20 @@ class Pbs(Scheduler):
             raise SchedulerError("qstat failed", detail=result.error_text)
         return server[1]
 
-    def find_by_name(self, job: BatchJob) -> str:
-        result = job.host.run(["qselect", "-u", job.host.user_name(), "-N", job.plan.job_name])
-        if result.code:
-            raise SchedulerError("qselect failed", detail=result.error_text)
-        return result.text
+    def list_jobs(self, host: Host, identity: str, ids: Mapping[str, str]) -> list[JobState]:
+        wanted = [job_id for job_id in ids.values() if job_id]
+        for name in (name for name, job_id in ids.items() if not job_id):
+            result = host.run(["qselect", "-u", host.user_name(), "-N", name])
+            if result.code:
+                raise SchedulerError("qselect failed", detail=result.error_text)
+            wanted += result.text.split()
+        found = qstat.look_up_all(host, wanted) if wanted else {}
+        # qstat may spell the server's name in another way than qsub did.
+        return [qstat.job_from({**each, "id": job_id}) for job_id, each in found.items() if each]
 
-    def poll(self, job: BatchJob, job_id: str) -> JobState:
-        attributes = qstat.look_up(job.host, job_id) if job_id else {}
-        found = qstat.job_from(attributes)
-        if attributes.get("Job_Name") != job.plan.job_name:
-            found = JobState("ended", found="another" if attributes else "none")
-        if found.state != "ended" or found.end_reason not in (None, "node-failure"):
-            return found
-        output = job.host.tail(job.submission / _OWN_OUTPUT, 50)
-        reasons = (why for sign, why in _LOGGED_REASONS.items() if re.search(sign, output))
-        failed_node = re.search(r"job killed: node \d+ \(([^.)]+)", output)
-        return dataclasses.replace(
-            found,
-            end_reason=found.end_reason or next(reasons, None),
-            failed_node=failed_node[1] if failed_node else "",
-        )
+    def failed_node(self, job: BatchJob, state: JobState, words: str) -> str:
+        named = re.search(r"job killed: node \d+ \(([^.)]+)", words)
+        return named[1] if named else ""
 
     def cancel(self, job: BatchJob, job_id: str, force: bool) -> None:
         options = ["-W", "force"] if force else []

@@ -10,7 +10,8 @@ from launcher.backends.slurm.variables import FILTER_VARIABLES
 from launcher.errors import ConfigError, RequestError, SchedulerError
 from launcher.hosts import Host
 
-SQUEUE = ("squeue", "--noheader", "--states=all")
+# Without --all, it leaves out the jobs of a hidden partition.
+SQUEUE = ("squeue", "--all", "--noheader", "--states=all")
 _CLUSTERS_OPTION = "--clusters="
 
 

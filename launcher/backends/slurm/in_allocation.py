@@ -9,8 +9,7 @@ from launcher.backends.base import JobState
 from launcher.backends.batch.existing_allocation import fit_within, not_running
 from launcher.backends.batch.scheduler import InAllocation
 from launcher.backends.slurm.commands import SQUEUE, Client
-from launcher.backends.slurm.job_state import logged_end_reason
-from launcher.backends.slurm.variables import JOB_VARIABLES
+from launcher.backends.slurm.variables import JOB_VARIABLES, but_for_commands
 from launcher.config.plan import NodeShape, Resources
 from launcher.config.request import Request
 from launcher.errors import RequestError, SchedulerError
@@ -38,21 +37,18 @@ class SlurmStep(InAllocation):
         return fit_within(request, _JOB_VARIABLE, nodes, shapes, dry_run, partition)
 
     def environment(self) -> dict[str, str]:
-        is_of_job = re.compile(JOB_VARIABLES).fullmatch
+        is_of_job = re.compile(but_for_commands(JOB_VARIABLES)).fullmatch
         return {name: value for name, value in os.environ.items() if not is_of_job(name)}
 
-    def poll(self, store: FolderStore, is_running: bool | None) -> JobState:
-        if is_running is None:
-            jobs = f"--jobs={store.plan.resources.within}"
-            state = Client(store.host).call_about_job(*SQUEUE, jobs, "--format=%T").strip()
-            is_running = state in ("RUNNING", "SUSPENDED", "COMPLETING")
-        end_reason = logged_end_reason(store.host, store.attempt.job_log)
-        return JobState("running" if is_running else "ended", end_reason=end_reason)
+    def poll(self, store: FolderStore) -> JobState:
+        jobs = f"--jobs={store.plan.resources.within}"
+        state = Client(store.host).call_about_job(*SQUEUE, jobs, "--format=%T").strip()
+        return JobState("running" if state in ("RUNNING", "SUSPENDED", "COMPLETING") else "ended")
 
     def cancel(self, store: FolderStore) -> None:
         jobs = f"--jobs={store.plan.resources.within}"
         client = Client(store.host)
-        steps = client.call("squeue", "--noheader", "--steps", jobs, "--format=%i|%j")
+        steps = client.call("squeue", "--all", "--noheader", "--steps", jobs, "--format=%i|%j")
         for line in steps.splitlines():
             step, _, name = line.partition("|")
             if name == store.plan.job_name:

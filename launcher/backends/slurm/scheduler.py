@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,13 +11,13 @@ from msgspec.structs import replace
 
 from launcher.backends.base import JobState, NodeShell
 from launcher.backends.batch.scheduler import BatchJob, Scheduler
-from launcher.backends.batch.submission import refusal
 from launcher.backends.fitting import fit
 from launcher.backends.slurm import commands, job_state, own_directives, variables
-from launcher.backends.slurm.commands import SQUEUE, Client
+from launcher.backends.slurm.commands import Client
 from launcher.backends.slurm.in_allocation import SlurmStep
 from launcher.backends.slurm.rules import SlurmRules
 from launcher.backends.slurm.script import directives, literal_pattern, srun_command
+from launcher.config.capabilities import ShellValue
 from launcher.config.plan import Resources
 from launcher.config.request import Request
 from launcher.hosts import Host, node_behind
@@ -30,12 +29,6 @@ if TYPE_CHECKING:
     from launcher.diagnostics.context import CheckContext
     from launcher.sites.detected import DetectedSite
 
-# After these errors of sbatch, the job may exist all the same.
-_UNCLEAR_ANSWER = (
-    r"timed out|Zero Bytes|(Unexpected|Insane) message|Connection reset|not connected"
-    r"|(send|receive|shutdown) failure"
-)
-
 
 class Slurm(Scheduler):
     name = "slurm"
@@ -43,6 +36,13 @@ class Slurm(Scheduler):
     submit_program = "sbatch"
     job_id_pattern = r"^(\d+)(?:;.*)?$"
     hooks = paths.shipped("scripts") / "schedulers/slurm.sh"
+    end_reasons = job_state.END_REASONS
+    never_starts = job_state.NEVER_STARTS
+    unclear_answer = (
+        r"timed out|Zero Bytes|(Unexpected|Insane) message|Connection reset|not connected"
+        r"|(send|receive|shutdown) failure"
+    )
+    command_variables = variables.COMMAND_VARIABLES
     Rules = SlurmRules
     in_allocation = SlurmStep()
     options = frozenset(("qos", "constraint", "reservation", "directives"))
@@ -68,10 +68,14 @@ class Slurm(Scheduler):
     def fan_out(self, job: BatchJob, script: Path) -> list[str]:
         return srun_command(job.plan, script, job.folder)
 
-    def shell_settings(self, site: Site) -> dict[str, int]:
-        return {"sbcast_nodes": site.rules(SlurmRules).sbcast_nodes or 0}
+    def shell_settings(self, site: Site) -> dict[str, ShellValue]:
+        return {
+            **super().shell_settings(site),
+            "job_variables": variables.JOB_VARIABLES,
+            "sbcast_nodes": site.rules(SlurmRules).sbcast_nodes or 0,
+        }
 
-    def submit(self, job: BatchJob) -> None:
+    def submit_command(self, job: BatchJob) -> list[str]:
         argv = ["sbatch", "--parsable", f"--chdir={job.runtime.parent}"]
         # The name is how the job is known to be ours, so no directive may replace it.
         argv.append(f"--job-name={job.plan.job_name}")
@@ -81,23 +85,24 @@ class Slurm(Scheduler):
         if job.after_start:
             argv.append(f"--dependency=after:{job.after_start}")
         if job.avoid:
-            # A small partition may have no other hosts, and then a node shares one.
             hosts = [*own_directives.excluded_nodes(job.plan.resources), *job.avoid]
-            exclude = f"--exclude={','.join(hosts)}"
-            trial = [*argv, exclude, "--test-only", str(job.script)]
-            if not job.host.run(trial, without=variables.JOB_VARIABLES).code:
-                argv.append(exclude)
-        result = job.submit_once(argv, without=variables.hidden_from_sbatch(job.plan.resources))
-        if result.code and not re.search(_UNCLEAR_ANSWER, result.error_text):
-            raise refusal(self, result)
+            argv.append(f"--exclude={','.join(hosts)}")
+        if job.seconds:
+            argv.append(f"--time=0:{job.seconds}")
+        return [*argv, str(job.script)]
 
-    def find_by_name(self, job: BatchJob) -> str:
-        user = job.host.check_output("id -u").decode().strip()
-        mine = [f"--user={user}", f"--name={job.plan.job_name}"]
-        return Client(job.host, job.plan.scheduler).call(*SQUEUE, *mine, "--format=%i")
+    def trial_command(self, job: BatchJob) -> list[str]:
+        program, *arguments = self.submit_command(job)
+        return [program, "--test-only", *arguments]
 
-    def poll(self, job: BatchJob, job_id: str) -> JobState:
-        return job_state.poll(job, job_id)
+    def hidden_variables(self, job: BatchJob) -> str:
+        return variables.changing_the_header(job.plan.resources)
+
+    def list_jobs(self, host: Host, identity: str, ids: Mapping[str, str]) -> list[JobState]:
+        return job_state.list_jobs(Client(host, identity, times_in_seconds=True), ids)
+
+    def failed_node(self, job: BatchJob, state: JobState, words: str) -> str:
+        return job_state.failed_node(Client(job.host, job.plan.scheduler), job, state, words)
 
     def cancel(self, job: BatchJob, job_id: str, force: bool) -> None:
         Client(job.host, job.plan.scheduler).call("scancel", "--quiet", job_id)

@@ -6,7 +6,9 @@ from launcher.backends.slurm.own_directives import added_options
 from launcher.config.plan import Resources
 
 # srun and sbatch would take the variables of the caller's own job for options.
-JOB_VARIABLES = r"SRUN_.*|SLURM_(?!(?:CONF|CONF_SERVER|JWT|CLUSTER_NAME)$).*"
+JOB_VARIABLES = r"SRUN_.*|SLURMD?_.*"
+# These are among them, but say how to reach Slurm.
+COMMAND_VARIABLES = r"SLURM_(CONF|CONF_SERVER|JWT|CLUSTER_NAME)"
 # A user's SQUEUE_PARTITION or SCANCEL_STATE would hide the job from us, and SLURM_CLUSTERS would
 # send the question to another cluster than the one that sbatch was sent to.
 FILTER_VARIABLES = r"(?:SQUEUE|SCANCEL|SACCT|SINFO|SCONTROL)_.*|SLURM_CLUSTERS"
@@ -19,15 +21,24 @@ STEP_VARIABLES = (
 # sbatch lets these SBATCH_* variables override the script's own directives.
 _OVERRIDES = (
     "JOB_NAME|TIMELIMIT|MEM_PER_.*|GRES|GPUS.*|CPUS_PER_GPU|TRES_PER_TASK|REQUEUE|ARRAY_INX|WAIT"
-    "|OUTPUT|ERROR|CLUSTERS|EXPORT"
+    "|OUTPUT|ERROR|CLUSTERS|EXPORT|SIGNAL"
 )
 
 
-def hidden_from_sbatch(asked: Resources) -> str:
-    """A pattern for the environment variables that would change the header."""
+def changing_the_header(asked: Resources) -> str:
+    """A pattern for the environment variables that sbatch would take for options."""
     names = [_OVERRIDES]
     for option in ("account", "partition", "qos", "constraint", "reservation"):
         if getattr(asked, option):
             names.append(option.upper())
     names += [option.upper().replace("-", "_") for option in added_options(asked)]
-    return f"{JOB_VARIABLES}|SBATCH_(?:{'|'.join(names)})"
+    return f"{JOB_VARIABLES}|SBATCH_({'|'.join(names)})"
+
+
+def but_for_commands(pattern: str) -> str:
+    """Narrows a pattern to the variables that Slurm's commands can do without."""
+    return f"(?!(?:{COMMAND_VARIABLES})$)(?:{pattern})"
+
+
+def hidden_from_sbatch(asked: Resources) -> str:
+    return but_for_commands(changing_the_header(asked))

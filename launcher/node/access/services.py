@@ -15,9 +15,9 @@ from pathlib import Path
 from ..host import network
 from ..host.children import TICK, Child, Children
 from ..host.context import NodeContext
-from ..protocol.attempt import publish, tail
 from ..protocol.constants import LOOPBACK
 from ..protocol.errors import NodeError
+from ..protocol.files import publish, tail
 from ..ray.ray_node import agent_command
 
 _START_SECONDS = 120

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from ..host import network, variables
 from ..protocol import projects
-from ..protocol.attempt import load, publish
 from ..protocol.constants import NO_USAGE_REPORT
+from ..protocol.files import load, publish
 from ..protocol.wire import Link, serve_forever
 from .commands import launch_error
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Sequence
 
 from ..host.children import Child, Children, session_members
-from ..protocol.attempt import FAILURE_CODE
+from ..protocol.outcome import FAILURE_CODE
 from ..protocol.schema import TerminalRequest
 from ..protocol.wire import STDOUT
 from .commands import Command, LaunchError, launch_error

@@ -16,9 +16,10 @@ from ..host.context import NodeContext
 from ..host.liveness import AwakeClock, start_heartbeat
 from ..host.memory import start_memory_guard
 from ..host.storage import StorageCheck
-from ..protocol.attempt import FAILURE_CODE, Outcome, OutcomeKind
-from ..protocol.errors import NodeError, NodeLostError
+from ..protocol.errors import NodeError, NodeLostError, overdue
+from ..protocol.files import LocalFiles, has_appeared
 from ..protocol.log import log
+from ..protocol.outcome import Outcome, OutcomeKind
 from ..protocol.schema import NodeFacts
 from ..ray.ray_node import RayNode
 from ..usage.recorder import UsageRecorder
@@ -49,7 +50,6 @@ class Agent:
         self.signalled = False
         self.clock = AwakeClock()
         self.start_deadline: float = context.plan["start_timeout"]  # on that clock
-        self.late_rank: int | None = None  # another node that this one gave up waiting for
         self._daemons_last_ran = 0.0
         self._next_poll = 0.0
 
@@ -63,7 +63,7 @@ class Agent:
             # Ray sets this for each task, but libraries in a command would count the host's cores.
             "OMP_NUM_THREADS": str(self.context.resources["cpus"]),
             **self.env,
-            "LAUNCHER_ATTEMPT": self.context.head_attempt.folder.name,
+            "LAUNCHER_ATTEMPT": str(self.attempt.number),
         }
         self.add_command_variables(env)
         variables.record_additions(env, self.context.secrets["environment"])
@@ -95,7 +95,7 @@ class Agent:
 
     def report(self, outcome: Outcome) -> None:
         """Makes the outcome known to the other nodes and to clients."""
-        self.attempt.set_outcome_if_unset(outcome)
+        LocalFiles().create_file(self.context.job.outcome, outcome.encode())
 
     def main(self) -> None:
         """Runs the node to its end, reports the outcome, and ends every child process."""
@@ -138,20 +138,23 @@ class Agent:
         except NodeLostError as error:
             return self.outcome("lost", str(error))
         except (NodeError, OSError) as error:
-            return self.outcome("failed", str(error), self.late_rank)
+            return self.outcome("failed", str(error))
         except Exception:
             return self.outcome("failed", f"a bug in launcher's agent\n{traceback.format_exc()}")
         return None
 
-    def outcome(self, kind: OutcomeKind, message: str, rank: int | None = None) -> Outcome:
-        """Returns an outcome with the failure code. It blames this node unless `rank` is given."""
-        rank = self.context.rank if rank is None else rank
-        return Outcome(kind, FAILURE_CODE, self.phase, rank, message)
+    def outcome(self, kind: OutcomeKind, message: str) -> Outcome:
+        """Returns an outcome that blames this node."""
+        return Outcome(kind, phase=self.phase, rank=self.context.rank, message=message)
 
-    def wait_for(self, condition: Callable[[], object], late: Callable[[], str] | str = "") -> None:
+    def begin_step(self) -> None:
+        """Gives the whole start timeout to a step that depends on no other node."""
+        self.start_deadline = self.clock.read() + self.context.plan["start_timeout"]
+
+    def wait_for(self, condition: Callable[[], object], late: str = "") -> None:
         """Polls until `condition` is true, checking the cluster's health meanwhile.
 
-        If `late` is given, the start timeout applies, and `late` is the message when it passes.
+        If `late` is given, the step's deadline applies, and `late` is the message when it passes.
         """
         while True:
             self.children.reap()
@@ -159,11 +162,7 @@ class Agent:
             if condition():
                 return
             if late and self.clock.read() > self.start_deadline:
-                raise NodeError(
-                    f"after {self.context.plan['start_timeout']} s, "
-                    f"{late if isinstance(late, str) else late()}\n"
-                    "try: a longer `start_timeout` in the site profile"
-                )
+                raise NodeError(overdue(self.context.plan["start_timeout"], late))
             time.sleep(TICK)
 
     def poll_outcome(self) -> None:
@@ -171,9 +170,7 @@ class Agent:
         if time.monotonic() >= self._next_poll:
             self._next_poll = time.monotonic() + (2 if self.phase == "running" else 0.5)
             with suppress(OSError):  # a transient storage error is no reason to end
-                if self.attempt.outcome() or (
-                    self.context.worker_job and self.context.head_attempt.outcome()
-                ):
+                if any(map(has_appeared, {self.context.job.outcome, self.attempt.outcome})):
                     raise AttemptEnded
 
     def facts(self) -> NodeFacts:

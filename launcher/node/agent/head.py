@@ -8,7 +8,7 @@ import subprocess
 import threading
 import time
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, Collection
 
 from ..access.access import CallBacks
 from ..access.commands import launch_error
@@ -16,113 +16,131 @@ from ..access.services import ClientServer, Jupyter
 from ..host import network, variables
 from ..host.children import Child
 from ..host.context import NodeContext, ray_version
-from ..host.output_pipe import OutputPipe
-from ..protocol.attempt import AGAIN_CODE, Outcome, publish
+from ..host.output_pipe import CommandOutput
 from ..protocol.constants import LOOPBACK, RELEASED
 from ..protocol.errors import NodeError
-from ..protocol.groups import worker_groups
+from ..protocol.files import publish
 from ..protocol.log import log
+from ..protocol.outcome import AGAIN_CODE, STOPPED, Outcome
 from ..protocol.schema import ListedNode, MemberList, Ready
 from ..protocol.wire import Link, dial, pipe, serve_forever
 from ..ray.ray_demand import DemandReader
 from ..ray.ray_node import agent_command
-from ..scaling.autoscaler import Autoscaler, NodeSupply
+from ..scaling.autoscaler import Autoscaler
 from ..scaling.members import Member, Members
-from ..scaling.worker_jobs import WorkerJobs
+from ..scaling.supply import NodeSupply
 from .agent import Agent, AttemptEnded
 from .limits import IdleTimeout, Lease, Walltime
+from .supervisor import Supervisor
+
+_AFTER_JOB_SECONDS = 5  # a cluster whose lease has run out stays this long after a command or job
 
 
 class Head(Agent):
     """Runs the GCS and the dashboard, and serves the one port that workers and clients use."""
 
-    def __init__(self, context: NodeContext) -> None:
+    def __init__(
+        self, context: NodeContext, supply: NodeSupply, absent: Collection[int] = ()
+    ) -> None:
+        """`absent` are the ranks of first nodes that this attempt begins without."""
         super().__init__(context)
-        self._groups = worker_groups(context.plan["resources"])
-        self._worker_ranks = range(1, self._groups[-1].ranks.stop)
+        plan = context.plan
         self._members = Members(context.name)
+        self._supply = supply
+        first_ranks = [rank for group in context.groups[1:] for rank in group.ranks_but(absent)]
+        self._supervisor = Supervisor(first_ranks, self._members, supply, plan["start_timeout"])
         self._own_entry: ListedNode  # set once the cluster is ready
         self._published_list: MemberList | None = None
         self._command: Child | None = None
-        self._outputs: list[OutputPipe] = []
-        self._stop_requested = False
+        self._output: CommandOutput | None = None
         self._walltime = Walltime(context)
-        self._idle_timeout = IdleTimeout(context, self.children)
+        self._idle_timeout = IdleTimeout(context, self.children, plan["idle_timeout"], "activity")
+        self._after_last_job = IdleTimeout(context, self.children, _AFTER_JOB_SECONDS, "jobs")
         self._client_server = ClientServer(context, self.children)
         self._jupyter = Jupyter(context, self.children)
         self._call_backs = CallBacks()
-        self._lease: Lease | None = None
-        self._worker_jobs = WorkerJobs(context, self._walltime.end)
-        self._has_started = threading.Event()  # or has given up
         self._is_stopping = threading.Event()
-        self._next_look_at_groups = 0.0
 
     def run(self) -> None:
         self.ray.preload(self.env)
-        self._lease = self.start_lease()
-        self.follow_groups()
-        self.ray.start(self._open_port(), head=None)
+        lease = self.start_lease()
+        group_follower = threading.Thread(target=self._follow_groups, daemon=True)
+        group_follower.start()
+        address = self._open_port()
+        self.begin_step()
+        self.ray.start(address, head=None)
         self.wait_for(lambda: self.ray.gcs, "Ray has not started")
         self._members.broadcast(gcs=self.ray.gcs)
         self.wait_for(self.ray.is_up, "Ray has not started")
-        self.wait_for(lambda: not self.unready_ranks(), self.describe_late_workers)
         self.wait_for(lambda: self.storage_check.passed, "the storage has not answered")
+        self._await_workers(for_ray=False)
+        self._await_workers(for_ray=True)
 
         self.env["RAY_ADDRESS"] = self.ray.gcs
         self.usage.start(self.env)
         self._publish_ready()
-        if any(group.most for group in self._groups):
+        if any(group.most for group in self.context.groups):
+            self.wait_for(lambda: not group_follower.is_alive())  # they share the supply
             self._start_autoscaler()
         if self.context.plan["command"]:
             raise AttemptEnded(self._outcome_of(self._run_command()))
         self._idle_timeout.touch()
-        dashboard = self.ray.dashboard
-        self.wait_for(lambda: self._idle_timeout.is_over(self.env, dashboard))
-        raise AttemptEnded(Outcome("idle", 0))
+        self._serve_until_unused(lease)
 
     def check_health(self) -> None:
-        if self._stop_requested:
-            raise AttemptEnded(Outcome("stopped", 0))
+        if self._supervisor.stop_requested:  # it comes before the signal of a firmer stop
+            raise AttemptEnded(STOPPED)
         super().check_health()
-        for member in self._members.all():
-            if member.gone and member.is_required:
-                self.check_groups()  # its own job may know more
-                message = f"the node was lost: {member.gone}"
-                raise AttemptEnded(self.outcome("lost", message, member.rank))
-        if self.phase == "starting" and time.monotonic() >= self._next_look_at_groups:
-            self._next_look_at_groups = time.monotonic() + 1
-            self.check_groups()
+        outcome = self._supervisor.check(self.phase, self.clock.read())
+        if outcome:
+            raise AttemptEnded(outcome)
         if self._walltime.is_over():
             raise AttemptEnded(self.outcome("walltime", ""))
-        if self._lease and self._lease.has_run_out:
-            raise AttemptEnded(Outcome("abandoned", 0))
         if self._command:
             self._walltime.warn_when_due(self._command)
         if self.phase == "running":
             self._publish_members()
         self.poll_outcome()
 
-    def follow_groups(self) -> None:
-        self._worker_jobs.follow_groups(self._has_started)
+    def report(self, outcome: Outcome) -> None:
+        """Outlasts an outage of the storage, or a finished command would pass for a lost one."""
+        self.begin_step()
+        while True:
+            try:
+                return super().report(outcome)
+            except OSError as error:
+                is_late = self.signalled or self.clock.read() > self.start_deadline
+                if is_late or isinstance(error, FileNotFoundError):
+                    raise
+                log(f"cannot record the outcome yet: {error}")
+            time.sleep(1)
 
-    def check_groups(self) -> None:
-        """Raises if the job of a group has ended. Its wait in the queue is no part of the start."""
-        if self._worker_jobs.are_groups_queued:
-            # Its nodes have this long to stage, and as long again to start.
-            self.start_deadline = self.clock.read() + 2 * self.context.plan["start_timeout"]
-        with suppress(OSError):
-            outcome = self._worker_jobs.group_failure()
-            if outcome:
-                raise AttemptEnded(outcome)
+    def _follow_groups(self) -> None:
+        """Sees to it that the jobs of the groups either bring their first nodes or fail."""
+        has_jobs = self._supply.are_first_nodes_queued
+        while has_jobs and self.phase == "starting":
+            with suppress(NodeError, OSError):
+                self._supply.look(self._members, time.monotonic())
+            time.sleep(0.5)
 
-    def node_supply(self) -> NodeSupply:
-        return self._worker_jobs
+    def _await_workers(self, for_ray: bool) -> None:
+        self._supervisor.begin_wait(self.clock.read(), for_ray)
+        self.wait_for(self._supervisor.is_wait_over)
+
+    def _serve_until_unused(self, lease: Lease) -> None:
+        dashboard = self.ray.dashboard
+
+        def is_abandoned() -> bool:
+            return lease.has_run_out and self._after_last_job.is_over(self.env, dashboard)
+
+        self.wait_for(lambda: is_abandoned() or self._idle_timeout.is_over(self.env, dashboard))
+        raise AttemptEnded(Outcome("abandoned" if lease.has_run_out else "idle", 0))
 
     def _start_autoscaler(self) -> None:
         autoscaler = Autoscaler(
-            self._groups,
+            self.context.groups,
             self._members,
-            self.node_supply(),
+            self._supply,
             staged_bytes=self.context.staged_bytes,
             scale_down_after=self.context.plan["scale_down_after"],
         )
@@ -130,7 +148,6 @@ class Head(Agent):
         autoscaler.start(reader.latest, self._is_stopping)
 
     def before_ray_stops(self) -> None:
-        self._has_started.set()
         self._is_stopping.set()
         was_running = self.phase == "running"
         self.phase = "stopping"
@@ -144,23 +161,20 @@ class Head(Agent):
         self.children.wait(lambda: self.signalled or all(m.gone for m in members), 10)
 
     def after_children_end(self) -> None:
-        self._flush_outputs()
-
-    def _flush_outputs(self) -> None:
-        for output in self._outputs:
-            output.flush()
+        if self._output:
+            self._output.flush()
 
     def start_lease(self) -> Lease:
         """Starts watching the lease file. The owner only touches it, which works on a full disk."""
         seconds = self.context.plan["lease"]
-        attempt = self.attempt
+        lease = self.context.cluster.lease
 
         def read_renewal() -> str:
-            with attempt.lease.open() as file:  # opening it makes NFS refresh its attributes
+            with lease.open() as file:  # opening it makes NFS refresh its attributes
                 released = file.read().strip() == RELEASED
                 return RELEASED if released else str(os.fstat(file.fileno()).st_mtime_ns)
 
-        age = attempt.started.stat().st_mtime - attempt.lease.stat().st_mtime if seconds else 0
+        age = self.attempt.started.stat().st_mtime - lease.stat().st_mtime if seconds else 0
         return Lease(seconds, read_renewal, max(0, age))
 
     def _open_port(self) -> str:
@@ -177,23 +191,10 @@ class Head(Agent):
         publish(self.attempt.head, {"addresses": addresses, "port": server.getsockname()[1]})
         if len(addresses) == 1:
             return addresses[0]
-        self.wait_for(
-            lambda: all(map(self._members.get, self._worker_ranks)), self.describe_late_workers
-        )
+        self._await_workers(for_ray=False)
         # Each worker took the first address that worked, so none has failed on the last of those.
         reached = [member.via for member in self._members.all()]
         return max(reached, key=addresses.index, default=addresses[0])
-
-    def unready_ranks(self) -> list[int]:
-        """Returns the ranks of the original workers whose Ray is not up yet."""
-        found = ((rank, self._members.get(rank)) for rank in self._worker_ranks)
-        return [rank for rank, member in found if not member or not member.facts]
-
-    def describe_late_workers(self) -> str:
-        absent = [rank for rank in self._worker_ranks if not self._members.get(rank)]
-        late = absent or self.unready_ranks()
-        self.late_rank = next(iter(late), None)
-        return "these have not joined: " + ", ".join(map(self._worker_jobs.node_name, late))
 
     def _publish_ready(self) -> None:
         self._own_entry = {**self.facts(), "id": "0"}
@@ -207,7 +208,6 @@ class Head(Agent):
             "deadline": self._walltime.end,
         }
         self.phase = "running"
-        self._has_started.set()
         publish(self.attempt.ready, ready)
         log("the cluster is ready")
 
@@ -231,12 +231,13 @@ class Head(Agent):
 
     def note_work(self) -> None:
         self._idle_timeout.touch()
+        self._after_last_job.touch()
 
     def _run_command(self) -> int:
         env = self.command_environment()
         argv = self.context.plan["command"]
-        self._outputs = [OutputPipe(self.attempt.stdout), OutputPipe(self.attempt.stderr)]
-        with self._outputs[0].writer as out, self._outputs[1].writer as err:
+        self._output = CommandOutput(self.attempt)
+        with self._output.stdout as out, self._output.stderr as err:
             try:
                 command = self.children.spawn(
                     argv, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err
@@ -247,7 +248,7 @@ class Head(Agent):
                 return code
         self._command = command
         self.wait_for(lambda: command.code is not None)
-        self._flush_outputs()
+        self._output.flush()
         assert command.code is not None
         return command.code
 
@@ -265,7 +266,7 @@ class Head(Agent):
             self.ray.check()
         except NodeError:
             return  # Ray has ended, so there is no timeline to read
-        path = self.attempt.output / "timeline.json"
+        path = self.context.output / "timeline.json"
         saver = self.children.spawn(agent_command("timeline", str(path)), env=self.env)
         self.children.wait(lambda: saver.code is not None or self.signalled, 45)
 
@@ -280,7 +281,7 @@ class Head(Agent):
         if action == "join":
             self._serve_member(Member(link, request))
         elif action == "stop":
-            self._stop_requested = True
+            self._supervisor.stop_requested = True
         elif self.phase != "running":
             return
         elif action == "exec":

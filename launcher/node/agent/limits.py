@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import threading
@@ -12,8 +13,8 @@ from typing import Callable
 from ..access.services import jupyter_settings_file
 from ..host.children import Child, Children, processes_handling
 from ..host.context import NodeContext
-from ..protocol.attempt import load
 from ..protocol.constants import RELEASED
+from ..protocol.files import load
 from ..protocol.log import log
 from ..ray.ray_node import agent_command
 
@@ -26,27 +27,14 @@ class Walltime:
     def __init__(self, context: NodeContext) -> None:
         self._context = context
         self.warned = False
-        self.end: float | None = None
-        self._own_end = float("inf")  # when the head ends the cluster itself
+        self.end = context.deadline
         self._next_scan = 0.0
         self._signalled: set[int] = set()
-        limit = context.resources["time"]
-        if not limit:
-            return
-        began = load(context.attempt.started) or time.time()
-        self.end = began + limit
-        if not context.plan["queued"]:
-            self._own_end = self.end
-            return
-        scheduled_end = os.environ.get(context.plan["end_time_variable"])
-        if scheduled_end:
-            self.end = min(self.end, float(scheduled_end))
-        if context.may_restart:  # end ahead of the scheduler, which would say less about why
-            self.end -= min(10, limit / 10)
-            self._own_end = self.end
 
     def is_over(self) -> bool:
-        return time.time() > self._own_end
+        """Returns whether the head must end the attempt, rather than leave that to a scheduler."""
+        is_heads_task = self._context.may_restart or not self._context.plan["queued"]
+        return is_heads_task and time.time() > (self.end or math.inf)
 
     def variables(self) -> dict[str, str]:
         """Returns the environment variables that tell the command of its deadline."""
@@ -63,7 +51,8 @@ class Walltime:
         if not self.warned:
             self.warned = True
             log(f"warning the command: {self.end - now:.0f} s are left")
-            with suppress(OSError):
+        with suppress(OSError):  # the next scan tries again
+            if not self._context.attempt.warning.exists():
                 self._context.attempt.warning.touch()
         # SIGUSR1 kills a process that has no handler, and one may install its handler later.
         self._next_scan = now + 1
@@ -83,40 +72,46 @@ class Lease:
         """`read_renewal` gives that value. `age` is how old it was when the job began."""
         self._seconds = seconds
         self._read_renewal = read_renewal
-        self._left = max(seconds - age, seconds / 2)
-        self.has_run_out = False
+        self._left = max(seconds - age, seconds / 2) if seconds else math.inf
         if seconds:
             threading.Thread(target=self._watch, daemon=True).start()
+
+    @property
+    def has_run_out(self) -> bool:
+        """A renewal undoes this, as when the owner's laptop wakes up."""
+        return self._left <= 0
 
     def _watch(self) -> None:
         seen = None
         pause = self._seconds / 20
-        while self._left > 0:
+        while True:
             try:
                 renewal = self._read_renewal()
             except OSError:  # what keeps us from reading may keep the owner from writing
                 self._left = max(self._left, self._seconds / 2)
             else:
                 if renewal == RELEASED:
+                    self._left = math.inf
                     return
                 if seen not in (None, renewal):
                     self._left = self._seconds
                 seen = renewal
             time.sleep(pause)
             self._left -= pause
-        self.has_run_out = True
 
 
 class IdleTimeout:
-    """Decides when the cluster has been idle for too long.
+    """Decides when the cluster has had no work for `seconds`. With 0, it never has.
 
-    Ray remembers its last activity, so it is asked only when the timeout could have passed.
+    `query` names the function of ray_queries.py that says what counts as work. Ray remembers its
+    last activity, so it is asked only when the timeout could have passed.
     """
 
-    def __init__(self, context: NodeContext, children: Children) -> None:
+    def __init__(self, context: NodeContext, children: Children, seconds: int, query: str) -> None:
         self._children = children
-        self._seconds = context.plan["idle_timeout"]
-        self._report = context.socket_dir / "activity.json"
+        self._seconds = seconds
+        self._query = query
+        self._report = context.socket_dir / f"{query}.json"
         self._jupyter = jupyter_settings_file(context)
         self._probe: Child | None = None
         self._due = 0.0
@@ -134,7 +129,7 @@ class IdleTimeout:
             return False
         if not self._probe:
             if now > self._due:
-                argv = agent_command("activity", dashboard, str(self._report), str(self._jupyter))
+                argv = agent_command(self._query, dashboard, str(self._report), str(self._jupyter))
                 self._probe = self._children.spawn(argv, env=env)
                 self._probed_at = now
             return False

@@ -9,13 +9,16 @@ from contextlib import closing, suppress
 from ..host import network, variables
 from ..host.children import Child
 from ..host.context import NodeContext
-from ..protocol.attempt import Attempt, Outcome, has_appeared, load
 from ..protocol.constants import DRAINED
 from ..protocol.errors import NodeError
+from ..protocol.files import LocalFiles, has_appeared, load
 from ..protocol.log import log
+from ..protocol.outcome import Outcome
 from ..protocol.wire import Link, start_thread
 from ..ray.ray_node import agent_command
 from .agent import Agent, AttemptEnded
+
+_PAUSE_IN_WORK_SECONDS = 2  # a running command notes its work more often than this
 
 
 class Worker(Agent):
@@ -29,7 +32,7 @@ class Worker(Agent):
         self._gcs = ""
         self._connection_error = ""
         self._pinged = False
-        self._next_note_of_work = 0.0
+        self._worked_at = float("-inf")  # when a client's command last ran here
         self._drain_until = float("inf")
         self._is_asked_if_idle = False
         self._idle_drain: Child | None = None  # while it asks Ray to let this node go
@@ -43,8 +46,7 @@ class Worker(Agent):
         threading.Thread(target=self._listen, args=(link,), daemon=True).start()
 
         self.wait_for(lambda: self._gcs)  # the head keeps this deadline, and knows who is late
-        if self.context.worker_job:  # the head may have been waiting for another group's job
-            self.start_deadline = self.clock.read() + self.context.plan["start_timeout"]
+        self.begin_step()
         if not self.draining:
             address = named[0] if named else self.context.address
             self.ray.start(address or network.address_towards(self._gcs.split(":")[0]), self._gcs)
@@ -62,8 +64,8 @@ class Worker(Agent):
         env.update(variables.proxy_exceptions(env, [self._gcs.partition(":")[0]]))
 
     def note_work(self) -> None:
-        if self.link and time.monotonic() >= self._next_note_of_work:
-            self._next_note_of_work = time.monotonic() + 0.5
+        if self.link and time.monotonic() >= self._worked_at + 0.5:
+            self._worked_at = time.monotonic()
             with suppress(OSError):
                 self.link.send_message(working=True)
 
@@ -73,8 +75,9 @@ class Worker(Agent):
         if not ((self.draining or self._idle_drain) and self.ray.has_ended()):
             super().check_health()
         if self._connection_error:
-            message = f"the head was lost: {self._connection_error}"
-            raise AttemptEnded(self.outcome("lost", message, rank=0))
+            outcome = self.outcome("lost", f"the head was lost: {self._connection_error}")
+            # A further job's ranks are its own, so none of them is the head's.
+            raise AttemptEnded(outcome if self.context.request else outcome._replace(rank=0))
         if not self.link:
             self.poll_outcome()
         elif self._pinged:
@@ -86,7 +89,7 @@ class Worker(Agent):
             super().report(outcome)
             return
         self.announce_leaving(outcome)
-        Attempt(self.context.folder).set_outcome_if_unset(outcome)
+        LocalFiles().create_file(self.context.node.outcome, outcome.encode())
 
     def announce_leaving(self, outcome: Outcome) -> None:
         """Tells the head why this node is leaving, when the cluster goes on without it."""
@@ -121,7 +124,10 @@ class Worker(Agent):
         return link
 
     def _await_head(self) -> None:
-        """Waits for the head to publish its port. Backs off, as a thousand workers may poll."""
+        """Waits for the head to publish its port. Backs off, as a thousand workers may poll.
+
+        The job script keeps this deadline.
+        """
         began = time.monotonic()
         due = 0.0
 
@@ -131,19 +137,15 @@ class Worker(Agent):
             if now < due:
                 return False
             due = now + min((now - began) / 4, 2)
-            return has_appeared(self.context.head_attempt.head)
+            return has_appeared(self.attempt.head)
 
-        self.wait_for(is_published, self._describe_late_head)
-
-    def _describe_late_head(self) -> str:
-        self.late_rank = 0
-        return "the head has not appeared"
+        self.wait_for(is_published)
 
     def _connect(self, seconds: float) -> Link:
         give_up = self.clock.read() + seconds
         while True:
             try:
-                head = load(self.context.head_attempt.head)
+                head = load(self.attempt.head)
                 return Link.to_head(head, self.context.secrets["key"])
             except OSError as error:
                 if self.clock.read() > give_up:
@@ -156,8 +158,9 @@ class Worker(Agent):
 
     def _leaves_as_idle(self, link: Link) -> bool:
         """Asks Ray to let this node go, if the head wants that. Returns whether Ray has agreed."""
-        if self._is_asked_if_idle and not self._idle_drain:
-            self._is_asked_if_idle = False
+        is_asked = self._is_asked_if_idle
+        self._is_asked_if_idle = False
+        if is_asked and not (self._idle_drain or self._runs_command()):
             argv = agent_command("drain-if-idle", self.ray.node_id)
             self._idle_drain = self.children.spawn(argv, env={**self.env, "RAY_ADDRESS": self._gcs})
         if not self._idle_drain or self._idle_drain.code is None:
@@ -169,29 +172,36 @@ class Worker(Agent):
         self._idle_drain = None
         return has_agreed
 
+    def _runs_command(self) -> bool:
+        """Returns whether an `exec` or a shell is busy here, which Ray knows nothing of."""
+        return time.monotonic() < self._worked_at + _PAUSE_IN_WORK_SECONDS
+
     def _mark_draining(self) -> None:
         self.draining = True
         with suppress(OSError):
-            (self.context.folder / "draining").touch()
+            self.context.node.draining.touch()
 
     def _drain(self, link: Link) -> None:
-        """Waits until Ray's work has left this node, or the drain's time is up."""
+        """Waits until all work has left this node, or the drain's time is up."""
         log("draining")
         report = self.context.socket_dir / "holds.json"
-        reported = None
+        reported = ""
         argv = agent_command("drain", self.ray.node_id, str(report))
         env = {**self.env, "RAY_ADDRESS": self._gcs}
         drainer = self.children.spawn(argv, env=env)
 
         def is_drained() -> bool:
             nonlocal reported, drainer
-            holds = load(report)
+            runs_command = self._runs_command()
+            holds = "commands" if runs_command else load(report) or ""
             if holds != reported:
                 link.send_message(holds=holds)
                 reported = holds
-            if drainer.code is not None:  # a busy GCS is no reason to give up a node's work
+            # A busy GCS is no reason to give up a node's work.
+            if drainer.code is not None and not self.ray.has_ended():
                 drainer = self.children.spawn(argv, env=env)
-            return self.ray.has_ended() or time.monotonic() > self._drain_until
+            is_empty = self.ray.has_ended() and not runs_command
+            return is_empty or time.monotonic() > self._drain_until
 
         self.wait_for(is_drained)
 

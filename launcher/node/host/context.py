@@ -9,10 +9,11 @@ import shutil
 import sys
 import time
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..protocol import projects
-from ..protocol.attempt import Attempt, load
 from ..protocol.constants import (
     HEAD_GROUP,
     HEAD_OVERHEAD,
@@ -25,9 +26,14 @@ from ..protocol.constants import (
     split_memory,
 )
 from ..protocol.errors import NodeError
-from ..protocol.groups import resources_of, worker_groups
-from ..protocol.schema import Plan, Ports, RayShare, Secrets, WorkerJob
+from ..protocol.files import load
+from ..protocol.folders import ClusterFolder, JobFolder
+from ..protocol.groups import first_node_count, groups_of
+from ..protocol.schema import Plan, Ports, RayShare, Secrets
 from . import gpus, host_libraries, kernel_caches, network, variables
+
+if TYPE_CHECKING:
+    from ..protocol.further_jobs import JobRequest
 
 
 def ray_version() -> str:
@@ -45,14 +51,13 @@ class NodeContext:
 
     def __init__(self, argv: list[str]) -> None:
         parser = argparse.ArgumentParser()
-        options = "attempt rank name shell staged-at staged-kb short temp spill store"
+        options = "job rank name shell staged-at staged-kb short temp spill store"
         for option in options.split():
             parser.add_argument(f"--{option}", required=True)
         parser.add_argument("--polled-memory", default="")
         parser.add_argument("--libraries", default="")
         parser.add_argument("--began", default="")
         given = parser.parse_args(argv)
-        self.attempt = Attempt(Path(given.attempt))
         self.rank = int(given.rank)
         self.name: str = given.name
         self.script_pid = int(given.shell)
@@ -64,24 +69,24 @@ class NodeContext:
         self.temp_dir = Path(given.temp)
         self.spill_dir = Path(given.spill)
         self.store_dir = Path(given.store)
-        self.folder = self.attempt.node(self.rank)
-        self.plan: Plan = load(self.attempt.plan)
-        self.secrets: Secrets = load(self.attempt.secrets)
         self.python = ".".join(map(str, sys.version_info[:3]))
-        # A further job has a folder of its own, and finds its head in the attempt's.
-        self.worker_job: WorkerJob | None = load(self.attempt.addition)
-        if self.worker_job:
-            self.head_attempt = self.attempt.numbered(self.worker_job["attempt"])
-            self.id = f"{self.attempt.folder.name}.{self.rank}"
-        else:
-            self.head_attempt = self.attempt
-            self.id = str(self.rank)
-        self.is_head = not self.rank and not self.worker_job
+        self._find_job(Path(given.job))
+        self.node = self.job.node(self.rank)
+        self.folder = self.node.path
+        self.output = self.cluster.output
+        self.plan: Plan = load(self.cluster.plan)
+        self.secrets: Secrets = load(self.cluster.secrets)
+        self.id = f"{self.job.number}.{self.rank}" if self.request else str(self.rank)
+        self.is_head = not self.rank and not self.request
         self.group = HEAD_GROUP if self.is_head else self.group_of_worker()
-        self.resources = resources_of(self.plan["resources"], self.group)
+        self.groups = groups_of(self.plan["resources"])
+        (group,) = (each for each in self.groups if each.name == self.group)
+        self.resources = group.resources
         # Its rank in the whole cluster, if it is one of the nodes that the cluster begins with.
-        self.cluster_rank = self._cluster_rank()
-        self.may_restart = int(self.head_attempt.folder.name) <= self.plan["max_restarts"]
+        self.cluster_rank: int | None = self.rank
+        if self.request:
+            self.cluster_rank = group.ranks[self.rank] if self.request.required else None
+        self.may_restart = self.attempt.number <= self.plan["max_restarts"]
         self.one_host = self.plan["one_host"]
         self.has_job_memory_limit = not self.one_host
         self.polled_memory: str = given.polled_memory  # see the hook of this name in hooks.sh
@@ -95,16 +100,35 @@ class NodeContext:
             # Older workers always spill to the head's path, so it must be on shared storage.
             self.spill_dir = self.folder / "spill"
 
-    def group_of_worker(self) -> str:
-        return self.worker_job["group"] if self.worker_job else UNNAMED_GROUP
+    def _find_job(self, path: Path) -> None:
+        """Sets `job`, which has this node, and `attempt`, which has its head."""
+        self.cluster = ClusterFolder(path.parents[1])
+        self.attempt = self.cluster.attempt(int(path.name))
+        self.job: JobFolder = self.attempt
+        self.request: JobRequest | None = None
+        if path != self.attempt.path:
+            from ..protocol import further_jobs  # most nodes can spare the time to compile it
 
-    def _cluster_rank(self) -> int | None:
-        if not self.worker_job:
-            return self.rank
-        if not self.worker_job["required"]:
+            self.job = self.cluster.further_job(int(path.name))
+            self.request = further_jobs.JobRequest.parse(self.job.request.read_bytes())
+            assert self.request
+            self.attempt = self.cluster.attempt(self.request.attempt)
+
+    def group_of_worker(self) -> str:
+        return self.request.group if self.request else UNNAMED_GROUP
+
+    @cached_property
+    def deadline(self) -> float | None:
+        """When the cluster's walltime ends, in seconds since 1970."""
+        limit = self.resources["time"]
+        if not limit:
             return None
-        groups = worker_groups(self.plan["resources"])
-        return next(group.ranks[self.rank] for group in groups if group.name == self.group)
+        end: float = (load(self.attempt.started) or time.time()) + limit
+        if self.plan["queued"]:
+            end = min(end, float(os.environ.get(self.plan["end_time_variable"]) or end))
+            if self.may_restart:  # end ahead of the scheduler, which would say less about why
+                end -= min(10, limit / 10)
+        return end
 
     def prepare(self) -> None:
         """Does any setup that no node script has done. By default there is none."""
@@ -116,7 +140,7 @@ class NodeContext:
             cpus -= 1
         room = shutil.disk_usage(self.store_dir).free
         if self.one_host:
-            room //= worker_groups(self.plan["resources"])[-1].ranks.stop
+            room //= first_node_count(self.groups)
         store, heap = split_memory(
             self.resources["memory"],
             self.staged_bytes,
@@ -140,7 +164,7 @@ class NodeContext:
         plan = self.plan
         setenv = self.secrets["environment"]
         defaults = variables.ray_defaults(self.resources["cpus"], plan["timeline"])
-        if any(group.most for group in worker_groups(plan["resources"])):
+        if any(group.most for group in self.groups):
             # Ray's own monitor would tell the driver that no node can be added.
             defaults["RAY_SCHEDULER_EVENTS"] = "0"
         links = self.temp_dir / "bin"
@@ -174,7 +198,7 @@ class NodeContext:
             return
         # Despite the name, this is what keeps Ray on the loopback address on Linux too.
         env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-        slot = self.rank + (self.worker_job["first"] if self.worker_job else 0)
+        slot = self.rank + (self.request.first if self.request else 0)
         if self.group == UNNAMED_GROUP and self.plan["resources"]["head_job"]:
             slot -= 1  # the head has GPUs of its own
         first = slot * self.resources["gpus"]
@@ -189,7 +213,7 @@ class NodeContext:
         if not data_dir:
             return kernel_caches.variables_for(local_folder)
         # The same rank gets the same cache in the next job, since ranks may compile other kernels.
-        size = worker_groups(self.plan["resources"])[-1].ranks.stop
+        size = first_node_count(self.groups)
         first = size + self.rank if self.cluster_rank is None else self.cluster_rank
         try:
             lease = kernel_caches.CacheLease.take(kernel_caches.caches_in(data_dir), first, size)
@@ -205,7 +229,7 @@ class NodeContext:
             "LAUNCHER_GROUP": self.group,
             "LAUNCHER_NODE_DIR": os.environ.get("LAUNCHER_NODE_DIR", str(self.temp_dir)),
             "LAUNCHER_NODE_NAME": self.name,
-            "LAUNCHER_OUTPUT_DIR": str(self.attempt.output),
+            "LAUNCHER_OUTPUT_DIR": str(self.output),
             "RAY_TMPDIR": str(self.socket_dir),
             "AUTOSCALER_METRIC_PORT": "0",
             "DASHBOARD_METRIC_PORT": "0",

@@ -14,7 +14,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Mapping, NamedTuple
 
-from ..protocol.attempt import MEMORY_FULL
 from ..protocol.constants import MIB
 from ..protocol.errors import NodeError
 from ..protocol.log import log
@@ -89,7 +88,7 @@ class MemoryGuard:
         self._cgroup = cgroup
         self._limit = cgroup.limit if cgroup else context.resources["memory"]
         self._threshold = threshold * self._limit
-        self._mark = context.folder / MEMORY_FULL
+        self._mark = context.node.memory_full
         self._is_full = False
         self._pids: list[int] = []
         self._listed_at = float("-inf")

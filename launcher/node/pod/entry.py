@@ -10,19 +10,21 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import suppress
 from pathlib import Path
 
 from ..host.context import NodeContext
-from ..protocol.attempt import Attempt, load
 from ..protocol.constants import KEEP_PYTHONPATH
 from ..protocol.errors import NodeError
+from ..protocol.files import load
+from ..protocol.folders import ClusterFolder
 from ..protocol.pod_layout import CLUSTER, INPUTS, PORTS, WORKDIR, kube_settings
+from ..protocol.pod_state import latest_attempt
 from ..protocol.schema import Plan
 from ..ray.ray_node import agent_command
+from .api import call_or_exit
 from .common import FileTail, every
 from .head import PodHead
-from .record import PodRecord, retry_api
+from .record import PodRecord
 from .worker import PodWorker
 
 
@@ -71,12 +73,10 @@ def _suit_any_user() -> None:
 def _next_attempt() -> int:
     """Returns the number of the attempt to run, from the restarts in the cluster's record."""
     plan: Plan = load(INPUTS / "inputs/plan.json")
-    number = 1
-    if plan["max_restarts"]:
-        with suppress(NodeError):  # the head will get the same error, and report it
-            saved = retry_api(PodRecord(Attempt(CLUSTER / "attempts/1"), plan).saved)
-            number += sum(key.endswith(".again") for key in saved)
-    return number
+    if not plan["max_restarts"]:
+        return 1
+    record = PodRecord(ClusterFolder(CLUSTER).attempt(1), plan)
+    return latest_attempt(call_or_exit(record.saved)).number
 
 
 class PodContext(NodeContext):
@@ -91,7 +91,7 @@ class PodContext(NodeContext):
         for name in ("plan.json", "secrets.json"):
             shutil.copyfile(INPUTS / "inputs" / name, CLUSTER / name)
         given = {
-            "attempt": attempt,
+            "job": attempt,
             "rank": rank,
             "name": socket.gethostname(),
             "shell": os.getpid(),
@@ -112,7 +112,7 @@ class PodContext(NodeContext):
             self.dashboard_host = "0.0.0.0"
         persistent_dir = settings["lasting"]
         if persistent_dir:
-            self.attempt.output = Path(persistent_dir, "output")
+            self.output = Path(persistent_dir, "output")
         self.ray_logs = Path(persistent_dir, "ray", self.name) if persistent_dir else None
         (self.folder / "name").write_text(self.name)
 
@@ -126,7 +126,7 @@ class PodContext(NodeContext):
             raise NodeError(f"the image has no Ray in its {sys.executable}\ntry: {hint}")
         _suit_any_user()
         os.environ[KEEP_PYTHONPATH] = "1"  # a pod inherits nothing from the caller
-        self.attempt.output.mkdir(parents=True, exist_ok=True)
+        self.output.mkdir(parents=True, exist_ok=True)
         if "LAUNCHER_DATA_DIR" in self.plan["variables"]:
             Path(self.plan["variables"]["LAUNCHER_DATA_DIR"]).mkdir(parents=True, exist_ok=True)
         if self.plan["snapshot"] and not Path(f"{WORKDIR}.taken").exists():

@@ -10,79 +10,73 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Callable
 
+from ..agent.agent import AttemptEnded
 from ..agent.head import Head
 from ..agent.limits import Lease
 from ..host.context import NodeContext
-from ..protocol.attempt import FAILURE_CODE, Outcome, OutcomeKind, publish, publish_text
 from ..protocol.constants import MIB, USAGE_FILE
 from ..protocol.errors import NodeError, NodeLostError
+from ..protocol.files import LocalFiles, publish, publish_text
+from ..protocol.groups import first_node_count
 from ..protocol.log import log
-from ..protocol.pod_layout import CLAIM, CLUSTER, HANDOVERS, RAY_RESULTS, key_of, kube_settings
+from ..protocol.outcome import Outcome, OutcomeKind, read_outcome
+from ..protocol.pod_layout import CLUSTER, RAY_RESULTS, kube_settings
+from ..protocol.pod_state import State, key_of
 from ..protocol.wire import STDOUT, Link
 from ..protocol.worker_logs import WORKER_OUTPUT
-from ..scaling.autoscaler import NodeSupply
 from ..scaling.members import Member
+from .api import call_or_exit, retry_api
+from .archive import CAPACITY, packed_logs, packed_results
 from .common import SIGNALLED, WorkerOutputRelay, every
-from .record import CAPACITY, PodRecord, retry_api
+from .record import PodRecord
 from .supply import ReplicaSupply
 from .tls import await_certificate
 
 _CLEANUP_SECONDS = 300  # how long after the walltime the timer removes the cluster
 _TIMER_SECONDS = 1800  # long enough to outlast an outage of the API
-_MOST_HANDOVERS = 3
 _MOST_RESULTS = 100
 _MOST_WORKER_OUTPUT = 256 * MIB
 _QUEUE_SECONDS = 7 * 86400
 
 
-def _mark_with_time(marker: Path) -> None:
-    """A ConfigMap keeps no time for each key, so the marker itself says when it was made."""
-    publish_text(marker, f"{time.time():.3f}")
-
-
 class PodHead(Head):
     def __init__(self, context: NodeContext, restarted: bool) -> None:
-        super().__init__(context)
-        self._record = PodRecord(self.attempt, context.plan)
+        self._record = PodRecord(context.attempt, context.plan)
+        absent = call_or_exit(self._record.ranks_sent_away)
+        super().__init__(context, ReplicaSupply(self._record, context.groups), absent)
         self._restarted = restarted  # whether an earlier container ran in this pod
         self._saving = threading.Lock()
         self._joining = threading.Lock()
         # The first pods of each group to join get its ranks, and any others a later number.
-        self._free_ranks = {group.name: iter(group.ranks) for group in self._groups}
-        self._later_numbers = itertools.count(self._worker_ranks.stop)
+        self._free_ranks = {group.name: iter(group.ranks_but(absent)) for group in context.groups}
+        self._later_numbers = itertools.count(first_node_count(context.groups))
         self._read_offsets: dict[Link, dict[Path, int]] = {}  # for each client and file
         self._saved_log_bytes = 0
         self._room_for_output = _MOST_WORKER_OUTPUT
         self._is_first = False  # whether this is the attempt's first head
         self.runs_again = False
-        self._output = WorkerOutputRelay(
+        self._worker_output = WorkerOutputRelay(
             self.ray.log_copy.source, context.name, lambda text: self._keep_output(0, text)
         )
 
     def run(self) -> None:
-        try:
-            saved = retry_api(self._record.saved)
-        except NodeError as error:
-            # With no record to write to, the pod's own status is all that a client can see.
-            with suppress(OSError):
-                Path("/dev/termination-log").write_text(f"the head {error}")
-            os._exit(1)
-        if key_of(self.attempt.started) in saved:
+        self._is_first, outcome = call_or_exit(self._record.begin)
+        if outcome:
+            raise AttemptEnded(outcome)
+        if not self._is_first:
             how = "restarted, most likely for want of memory" if self._restarted else "replaced"
             raise NodeLostError(f"the node was lost: its pod was {how}")
-        self._is_first = True
-        _mark_with_time(self.attempt.started)
-        retry_api(self._record.save_state)
+        publish_text(self.attempt.started, self._record.start_mark)
         retry_api(self._extend_timer)
-        every(_TIMER_SECONDS / 6, self._extend_timer)
-        every(0.2, lambda: self._save_locked(self._record.save_state))
-        every(1, self._output.send_new)
+        every(_TIMER_SECONDS / 6, lambda: self._save_locked(self._extend_timer))
+        every(0.2, lambda: self._save_locked(lambda: self._record.save(self._state_files())))
+        every(1, self._worker_output.send_new)
         every(30, lambda: self._save_locked(self._save_recent_logs))
         await_certificate(self)
         super().run()
 
     def check_health(self) -> None:
-        if self.signalled and not (self.attempt.ready.exists() or self.attempt.outcome()):
+        if self.signalled and not (self.attempt.ready.exists() or self.attempt.outcome.exists()):
             with suppress(NodeError):
                 retry_api(self._hand_over, 5)
         super().check_health()
@@ -93,42 +87,29 @@ class PodHead(Head):
         OpenShift AI 2 deletes a first head that lacks a pull secret, and Kueue may preempt a start.
         """
         with self._saving:
-            saved = self._record.saved()
-            handovers = int(saved.get(HANDOVERS, 0))
-            if CLAIM in saved or handovers >= _MOST_HANDOVERS:
-                return
             self._extend_timer_for_restart()
-            self._record.retract_state(handovers + 1)
-            os._exit(0)  # the workers must not be told to stop
+            if self._record.hand_over():
+                os._exit(0)  # the workers must not be told to stop
 
-    def outcome(self, kind: OutcomeKind, message: str, rank: int | None = None) -> Outcome:
+    def outcome(self, kind: OutcomeKind, message: str) -> Outcome:
         if kind == "signalled":
-            return super().outcome("lost", SIGNALLED, rank)
-        return super().outcome(kind, message, rank)
+            return super().outcome("lost", SIGNALLED)
+        return super().outcome(kind, message)
 
     def main(self) -> None:
         try:
             super().main()
         finally:
             with suppress(OSError):
-                self._output.send_new()
+                self._worker_output.send_new()
             with suppress(OSError):
                 self._note_ray_results()
             self._let_clients_catch_up()
             self._saving.acquire()  # never released, so that nothing overwrites the final record
             self._save_final_record()
 
-    def follow_groups(self) -> None:
-        """Does nothing, since the RayCluster has the pods of every group."""
-
-    def check_groups(self) -> None:
-        """Does nothing, since a worker pod tells the head of its failure."""
-
-    def node_supply(self) -> NodeSupply:
-        return ReplicaSupply(self._record, self._groups)
-
     def start_lease(self) -> Lease:
-        key = key_of(self.attempt.lease)
+        key = key_of(self.context.cluster.lease)
         return Lease(self.context.plan["lease"], lambda: self._record.saved().get(key, ""))
 
     def _extend_timer(self) -> None:
@@ -136,53 +117,70 @@ class PodHead(Head):
         left = (self._walltime.end or float("inf")) - time.time()
         self._record.set_timer(int(min(left + _CLEANUP_SECONDS, _TIMER_SECONDS)))
 
+    def _state_files(self) -> State:
+        """Returns the small files that clients read. The newest comes first, as for them."""
+        attempt = self.attempt
+        files = [attempt.outcome, attempt.warning, attempt.members, attempt.ready, attempt.head]
+        files += [attempt.path / RAY_RESULTS, *attempt.path.glob("nodes/*/name")]
+        return {key_of(f): f.read_text("utf-8", "replace") for f in files if f.exists()}
+
     def _save_final_record(self) -> None:
         """Saves the results, logs and outcome, then removes the cluster unless it restarts.
 
-        A head that replaces a lost one keeps what that one had saved.
+        Each step outlasts an outage of the API, so nothing is removed before it is saved. A head
+        that replaces a lost one keeps what that one had saved.
         """
-        record = self._record
-        attempt = self.attempt
-        steps: list[Callable[[], object]] = []
-        if self._is_first or self._restarted:
-            steps += [self._save_results, record.save_logs]
-        with suppress(OSError):
-            saved = record.saved()
-            if key_of(attempt.finished) in saved:
-                steps = []
+
+        def finish() -> None:
+            self.runs_again = self._record.finish(self._state_files())
+
+        def leave() -> None:
+            if self.runs_again:
+                self._extend_timer_for_restart()
             else:
-                self.runs_again = CLAIM not in saved and self._mark_restart()
-                steps += [lambda: _mark_with_time(attempt.finished), record.save_state]
-        steps.append(self._extend_timer_for_restart if self.runs_again else record.release)
-        for step in steps:
+                self._record.release()
+
+        steps = self._archive_steps() if self._is_first or self._restarted else []
+        for step in (*steps, finish, leave):
             try:
-                retry_api(step, 5 if self.signalled else 60)
-            except NodeError as error:
+                retry_api(step)
+            except NodeError as error:  # a refusal would only be repeated
                 log(str(error))
 
-    def _mark_restart(self) -> bool:
-        """Records that another attempt follows, if one should. Returns whether it does."""
-        outcome = self.attempt.outcome()
-        if not (outcome and outcome.kind in ("walltime", "lost") and self.context.may_restart):
-            return False
-        self.attempt.again.write_text(outcome.kind)
-        return True
+    def _archive_steps(self) -> list[Callable[[], None]]:
+        """Packs the results now, so that only the API's failures are retried."""
+        steps: list[Callable[[], None]] = []
+        if not kube_settings(self.context.plan)["lasting"]:  # otherwise they are on a PVC
+            try:
+                patch, too_large = packed_results(self.context.output)
+                steps.append(lambda: self._record.save_results(patch))
+                if too_large:
+                    names = ", ".join(too_large[:5])
+                    self._add_note(f"these results were too large to keep: {names}")
+            except OSError as error:
+                self._add_note(f"the results could not be kept: {error}")
+        return [*steps, lambda: self._save_logs(CAPACITY)]
+
+    def _add_note(self, note: str) -> None:
+        outcome = read_outcome(LocalFiles(), self.attempt.outcome)
+        if outcome and outcome.kind == "exited":
+            noted = outcome._replace(message=f"{note}\n  try: --mount pvc:NAME:/PATH")
+            with suppress(OSError):
+                publish_text(self.attempt.outcome, noted.encode().decode())
+
+    def _save_logs(self, room: int) -> None:
+        offsets = {}
+        restarts = self.context.plan["max_restarts"]
+        if restarts:  # the attempts share the room: half for the last, half for the rest
+            outcome = read_outcome(LocalFiles(), self.attempt.outcome)
+            room //= 2 * (restarts if outcome and self._record.cause_of_restart(outcome) else 1)
+            offsets = self._record.saved_offsets()
+        self._record.save_logs(packed_logs(self.attempt, room, offsets))
 
     def _extend_timer_for_restart(self) -> None:
         """Allows time for the next start. Kueue may keep a preempted cluster queued for days."""
         queued = _QUEUE_SECONDS if self.context.plan["resources"]["partition"] else 0
         self._record.set_timer(queued + self.context.plan["start_timeout"])
-
-    def _save_results(self) -> None:
-        if kube_settings(self.context.plan)["lasting"]:
-            return  # they are on a PVC already
-        lost = self._record.save_results()
-        outcome = self.attempt.outcome()
-        if lost and outcome and outcome.kind == "exited":
-            note = f"these results were too large to keep: {', '.join(lost[:5])}"
-            self.attempt.outcome_file.unlink()
-            message = f"{note}\n  try: --mount pvc:NAME:/PATH"
-            self.attempt.set_outcome_if_unset(outcome._replace(message=message))
 
     def _note_ray_results(self) -> None:
         """Lists what Ray Tune or Train wrote to this pod's home, for `pull` to mention."""
@@ -190,7 +188,7 @@ class PodHead(Head):
         folder = Path(self.env.get("HOME", "/"), "ray_results")
         written = {path.parent for path in folder.glob("*/*") if path.lstat().st_mtime >= since}
         if written:
-            publish(self.attempt.folder / RAY_RESULTS, sorted(map(str, written))[:_MOST_RESULTS])
+            publish(self.attempt.path / RAY_RESULTS, sorted(map(str, written))[:_MOST_RESULTS])
 
     def _keep_output(self, rank: int, text: bytes) -> None:
         """Keeps to one allowance for all pods, since a pod that fills its disk is evicted."""
@@ -199,17 +197,17 @@ class PodHead(Head):
         self._room_for_output -= len(text)
         if self._room_for_output <= 0:
             text += b"\n[launcher left out the rest of the cluster's worker logs]\n"
-        with (self.attempt.node(rank) / WORKER_OUTPUT).open("ab") as file:
+        with (self.attempt.node(rank).path / WORKER_OUTPUT).open("ab") as file:
             file.write(text)
 
     def _save_recent_logs(self) -> None:
         """Saves the ends of the logs, in case this pod is lost before it can save them whole."""
         files = [self.attempt.stdout, self.attempt.stderr, self.context.folder / "log"]
-        files += self.attempt.folder.glob(f"nodes/*/{WORKER_OUTPUT}")
-        files += self.attempt.folder.glob(f"nodes/*/{USAGE_FILE}")
+        files += self.attempt.path.glob(f"nodes/*/{WORKER_OUTPUT}")
+        files += self.attempt.path.glob(f"nodes/*/{USAGE_FILE}")
         size = sum(file.stat().st_size for file in files if file.exists())
         if size != self._saved_log_bytes:
-            self._record.save_logs(CAPACITY // 16)
+            self._save_logs(CAPACITY // 16)
             self._saved_log_bytes = size
 
     def _save_locked(self, step: Callable[[], None]) -> None:
@@ -229,17 +227,14 @@ class PodHead(Head):
 
         self.children.wait(lambda: self.signalled or caught_up(), 60)
 
-    def describe_late_workers(self) -> str:
-        return f"{len(self.unready_ranks())} of {len(self._worker_ranks)} workers have not joined"
-
     def serve(self, link: Link, request: dict[str, Any]) -> None:
         if request["do"] == "join":
             with self._joining:
                 request["rank"] = next(self._free_ranks[request["group"]], None)
                 rank = request["rank"] or next(self._later_numbers)
             request["id"] = str(rank) if request["rank"] else f"0.{rank}"
-            self.attempt.node(rank).mkdir(exist_ok=True)
-            (self.attempt.node(rank) / "name").write_text(request["name"])
+            self.attempt.node(rank).path.mkdir(exist_ok=True)
+            self.attempt.node(rank).name.write_text(request["name"])
         if request["do"] == "read":
             self._serve_reads(link)
         else:
@@ -249,17 +244,18 @@ class PodHead(Head):
         super().handle_message(member, message)
         rank = int(member.id.rpartition(".")[2])
         if "log" in message:
-            with (self.attempt.node(rank) / "log").open("ab") as file:
+            with self.attempt.node(rank).log.open("ab") as file:
                 file.write(os.fsencode(message["log"]))
         if "worker_output" in message:
             with suppress(OSError):  # a full disk must not look like the loss of that node
                 self._keep_output(rank, os.fsencode(message["worker_output"]))
         if "usage" in message:
             with suppress(OSError):
-                publish_text(self.attempt.node(rank) / USAGE_FILE, message["usage"])
+                publish_text(self.attempt.node(rank).path / USAGE_FILE, message["usage"])
         if "failure" in message and member.is_required:
             kind, phase, text = message["failure"]
-            self.attempt.set_outcome_if_unset(Outcome(kind, FAILURE_CODE, phase, rank, text))
+            outcome = Outcome(kind, phase=phase, rank=rank, message=text)
+            LocalFiles().create_file(self.attempt.outcome, outcome.encode())
 
     def _serve_reads(self, link: Link) -> None:
         """Answers a client's requests for parts of files, until it disconnects."""
@@ -274,7 +270,7 @@ class PodHead(Head):
                     file.seek(request["offset"])
                     data = file.read(request["limit"])
                 link.send(STDOUT, data)
-                if path.name != USAGE_FILE:  # nobody follows that
+                if path.name not in (USAGE_FILE, self.attempt.output_order.name):  # not followed
                     offsets[path] = request["offset"] + len(data)
         finally:
             del self._read_offsets[link]

@@ -1,64 +1,30 @@
-"""Saves a head pod's state, logs and results in ConfigMaps, so that they outlive the pod."""
+"""Keeps a head pod's state in ConfigMaps, so that it outlives the pod."""
 
 from __future__ import annotations
 
-import base64
 import calendar
-import gzip
-import io
 import json
-import os
-import ssl
-import tarfile
 import time
-import urllib.error
-import urllib.request
-from http.client import HTTPException
-from pathlib import Path
 from typing import Any, Callable
 
-from ..protocol.attempt import Attempt
-from ..protocol.constants import USAGE_FILE
-from ..protocol.errors import NodeError
-from ..protocol.pod_layout import (
+from ..protocol.folders import AttemptFolder
+from ..protocol.outcome import Outcome
+from ..protocol.pod_layout import OFFSETS, kube_settings
+from ..protocol.pod_state import (
+    CLAIM,
     HANDOVERS,
-    INPUTS,
-    OFFSETS,
-    RAY_RESULTS,
-    RESULTS,
+    Change,
+    State,
+    as_outcome,
     key_of,
-    kube_settings,
+    outcome_text,
+    update,
 )
+from ..protocol.restarts import restart_cause
 from ..protocol.schema import Plan
-from ..protocol.worker_logs import WORKER_OUTPUT
+from .api import CONFLICT, call_api, status_of
 
-CAPACITY = 950_000  # a ConfigMap holds 1 MiB
-_MAX_READ_BYTES = 32 << 20
-
-
-def retry_api(step: Callable[[], Any], seconds: float = 60) -> Any:
-    """Calls `step` until it succeeds. Raises NodeError on a 404, or once `seconds` have passed."""
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            return step()
-        except OSError as error:
-            if time.monotonic() > deadline or getattr(error, "code", 0) == 404:
-                raise NodeError(f"cannot use the Kubernetes API: {error}") from None
-        time.sleep(1)
-
-
-def compressed_end(path: Path, room: int) -> tuple[int, bytes]:
-    """Compresses as much of a file's end as fits in `room`. Returns its offset and the data."""
-    with path.open("rb") as file:
-        size = file.seek(0, os.SEEK_END)
-        file.seek(size - min(size, _MAX_READ_BYTES, room * 40))
-        text = file.read(size - file.tell())
-    packed = gzip.compress(text, 6)
-    while len(packed) > room and text:
-        text = text[len(text) - int(len(text) * room / len(packed) * 0.9) :]
-        packed = gzip.compress(text, 6)
-    return size - len(text), packed
+_MOST_HANDOVERS = 3
 
 
 class PodRecord:
@@ -66,92 +32,88 @@ class PodRecord:
 
     An autoscaling head may also change its RayCluster, and list pods.
     The timer is a Job that owns the RayCluster, so that its deadline removes the cluster.
+    Each method raises OSError if the API fails, and is safe to call again.
     """
 
-    def __init__(self, attempt: Attempt, plan: Plan) -> None:
+    def __init__(
+        self, attempt: AttemptFolder, plan: Plan, call: Callable[..., Any] = call_api
+    ) -> None:
         self._attempt = attempt
+        self._call = call
         self._name = kube_settings(plan)["stem"]
         self._namespace = kube_settings(plan)["namespace"]
         self._timer = f"/apis/batch/v1/namespaces/{self._namespace}/jobs/{self._name}"
         self._cluster_name = plan["name"]
-        self._restarts = plan["max_restarts"]
-        self._sent: dict[str, str] = {}
+        self._may_restart = attempt.number <= plan["max_restarts"]
+        # A ConfigMap keeps no time for each key, so a marker itself says when it was made.
+        self.start_mark = f"{time.time():.3f}"
+        self._sent: State = {}
 
-    def saved(self) -> dict[str, str]:
-        """Returns the saved state files, by key."""
+    def saved(self) -> State:
         return dict(self._call("GET", self._config_map(""))["data"])
 
-    def save_state(self) -> None:
-        """Saves the state files in one request, so that a client never sees half of an ending."""
+    def ranks_sent_away(self) -> set[int]:
+        """Returns the first nodes that `scale` removed in earlier attempts, with their replicas."""
+        earlier = map(self._attempt.cluster.attempt, range(1, self._attempt.number))
+        keys = [key_of(attempt.members) for attempt in earlier]
+        state = self.saved() if keys else {}
+        ids = [each for key in keys if key in state for each in json.loads(state[key])["unwanted"]]
+        return {int(each) for each in ids if each.isdecimal()}
+
+    def begin(self) -> tuple[bool, Outcome | None]:
+        """Returns whether this is the attempt's first head, and any outcome that it has already."""
+        key = key_of(self._attempt.started)
+        state = self._update(lambda state: {} if key in state else {key: self.start_mark})
+        return state[key] == self.start_mark, as_outcome(outcome_text(state, self._attempt))
+
+    def save(self, files: State) -> None:
+        """Saves the attempt's small files, if they have changed."""
+        if files != self._sent:
+            self._update(lambda state: self._allowed(files, state))
+            self._sent = files
+
+    def finish(self, files: State) -> bool:
+        """Saves the attempt's end in one step. Returns whether another attempt follows."""
         attempt = self._attempt
-        files = [
-            attempt.finished,
-            attempt.outcome_file,
-            attempt.ready,
-            attempt.head,
-            attempt.started,
-            attempt.again,
-            attempt.members,
-            attempt.warning,
-            attempt.folder / RAY_RESULTS,
-            *attempt.folder.glob("nodes/*/name"),
-        ]
-        texts = {key_of(f): f.read_text("utf-8", "replace") for f in files if f.exists()}
-        if texts != self._sent:
-            self._call("PATCH", self._config_map(""), {"data": texts})
-            self._sent = texts
 
-    def retract_state(self, handovers: int) -> None:
-        """Removes what this head has saved, so that the next one starts the attempt anew."""
-        change = {**dict.fromkeys(self._sent), HANDOVERS: str(handovers)}
-        self._call("PATCH", self._config_map(""), {"data": change})
+        def change_for(state: State) -> Change:
+            if key_of(attempt.finished) in state:
+                return {}
+            change = {**self._allowed(files, state), key_of(attempt.finished): f"{time.time():.3f}"}
+            outcome = as_outcome(outcome_text({**state, **change}, attempt))
+            cause = "" if CLAIM in state else self.cause_of_restart(outcome)
+            return {**change, key_of(attempt.again): cause} if cause else change
 
-    def save_logs(self, room: int = CAPACITY) -> None:
-        """Saves the ends of the nodes' logs and usage, and of all output, in `room` bytes."""
-        attempt = self._attempt
-        packed = {}
-        offsets = {}
-        if self._restarts:  # the attempts share the room: half for the last, half for the rest
-            room //= 2 * (self._restarts if attempt.again.exists() else 1)
-            kept = self._call("GET", self._config_map("-logs")).get("data", {})
-            offsets = json.loads(kept.get(OFFSETS, "{}"))
-        nodes = sorted(attempt.folder.glob("nodes/*/log"))
-        # Each cost no more than its part of what is left, and the last cost all of it.
-        parts = [(path, 0.15 / len(nodes)) for path in nodes]
-        usages = sorted(attempt.folder.glob(f"nodes/*/{USAGE_FILE}"))
-        parts += [(path, 0.25 / len(usages)) for path in usages]
-        workers = sorted(attempt.folder.glob(f"nodes/*/{WORKER_OUTPUT}"))
-        parts += [(path, 0.2 / len(workers)) for path in workers]
-        for path, part in [*parts, (attempt.stderr, 0.4), (attempt.stdout, 1)]:
-            if path.exists():
-                key = key_of(path)
-                offsets[key], data = compressed_end(path, int(room * part))
-                packed[key] = base64.b64encode(data).decode()
-                room -= len(data)
-        change = {"data": {OFFSETS: json.dumps(offsets)}, "binaryData": packed}
-        self._call("PATCH", self._config_map("-logs"), change)
+        return key_of(attempt.again) in self._update(change_for)
 
-    def save_results(self) -> list[str]:
-        """Saves the smallest files of LAUNCHER_OUTPUT_DIR that fit. Returns the others' names."""
-        folder = self._attempt.output
-        buffer = io.BytesIO()
-        lost = []
-        room = CAPACITY
-        files = sorted((f.stat().st_size, f) for f in folder.rglob("*") if f.is_file())
-        with tarfile.open(fileobj=buffer, mode="w:gz", dereference=True) as tar:
-            for size, file in files:
-                cost = 200 + (
-                    len(gzip.compress(file.read_bytes(), 6)) if size < 20 * room else size
-                )
-                if cost > room:
-                    lost.append(str(file.relative_to(folder)))
-                else:
-                    tar.add(file, str(file.relative_to(folder)))
-                    room -= cost
-        if files:
-            packed = {RESULTS: base64.b64encode(buffer.getvalue()).decode()}
-            self._call("PATCH", self._config_map("-results"), {"binaryData": packed})
-        return lost
+    def cause_of_restart(self, outcome: Outcome | None) -> str:
+        """Kubernetes gives no reason of its own, so the outcome alone decides."""
+        return restart_cause(outcome and outcome.kind, None, "started") if self._may_restart else ""
+
+    def hand_over(self) -> bool:
+        """Removes what this head has saved, so that the next one starts the attempt anew.
+
+        Returns False if the cluster is being stopped, or has been handed over too often.
+        """
+        key = key_of(self._attempt.started)
+
+        def change_for(state: State) -> Change:
+            handovers = int(state.get(HANDOVERS, 0))
+            if CLAIM in state or handovers >= _MOST_HANDOVERS or state.get(key) != self.start_mark:
+                return {}
+            return {**dict.fromkeys([key, *self._sent]), HANDOVERS: str(handovers + 1)}
+
+        return key not in self._update(change_for)
+
+    def saved_offsets(self) -> dict[str, int]:
+        kept = self._call("GET", self._config_map("-logs")).get("data", {})
+        return dict(json.loads(kept.get(OFFSETS, "{}")))
+
+    def save_logs(self, patch: dict[str, Any]) -> None:
+        self._call("PATCH", self._config_map("-logs"), patch)
+
+    def save_results(self, patch: dict[str, Any]) -> None:
+        self._call("PATCH", self._config_map("-results"), patch)
 
     def set_timer(self, seconds: int) -> None:
         """Has Kubernetes remove the cluster in `seconds` from now, even if this pod is gone."""
@@ -180,27 +142,26 @@ class PodRecord:
     def _config_map(self, suffix: str) -> str:
         return f"/api/v1/namespaces/{self._namespace}/configmaps/{self._name}{suffix}"
 
-    def _call(self, method: str, path: str, body: object = None) -> Any:
-        host = os.environ["KUBERNETES_SERVICE_HOST"]
-        port = os.environ["KUBERNETES_SERVICE_PORT"]
-        kind = "application/json"
-        if method == "PATCH":
-            kind = f"application/{'json' if isinstance(body, list) else 'merge'}-patch+json"
-        token = (INPUTS / "api/token").read_text().strip()
-        request = urllib.request.Request(
-            f"https://{f'[{host}]' if ':' in host else host}:{port}{path}",
-            None if body is None else json.dumps(body).encode(),
-            {"Authorization": f"Bearer {token}", "Content-Type": kind},
-            method=method,
-        )
-        trust = ssl.create_default_context(cafile=INPUTS / "api/ca.crt")
-        trust.verify_flags &= ~ssl.VERIFY_X509_STRICT  # older clusters' CAs would not pass
-        opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({}),
-            urllib.request.HTTPSHandler(context=trust),
-        )
-        try:
-            with opener.open(request, timeout=10) as answer:
-                return json.load(answer)
-        except (HTTPException, ValueError) as error:
-            raise ConnectionError(error) from None
+    def _allowed(self, files: State, state: State) -> State:
+        """Leaves out what would change the word of another head, such as one that was cut off."""
+        if key_of(self._attempt.finished) in state:
+            return {}
+        key = key_of(self._attempt.outcome)
+        first, own = as_outcome(state.get(key)), as_outcome(files.get(key))
+        if first and own and first._replace(message="") != own._replace(message=""):
+            return {name: text for name, text in files.items() if name != key}
+        return files
+
+    def _update(self, change_for: Callable[[State], Change]) -> State:
+        path = self._config_map("")
+
+        def patch(body: object) -> bool:
+            try:
+                self._call("PATCH", path, body)
+            except OSError as error:
+                if status_of(error) != CONFLICT:
+                    raise
+                return False
+            return True
+
+        return update(lambda: self._call("GET", path), patch, change_for)

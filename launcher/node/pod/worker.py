@@ -8,8 +8,9 @@ from contextlib import suppress
 
 from ..agent.worker import Worker
 from ..host.context import NodeContext
-from ..protocol.attempt import Outcome, publish
 from ..protocol.errors import NodeError
+from ..protocol.files import publish
+from ..protocol.outcome import Outcome
 from ..protocol.pod_layout import PORTS
 from .common import SIGNALLED, FileTail, WorkerOutputRelay, every
 from .tls import await_certificate

@@ -73,15 +73,6 @@ def limits_needed(cpus: int) -> dict[str, int]:
     return {"-n": 256 + 8 * cpus, "-u": 400 + 24 * cpus}
 
 
-def first_free_slot(taken: Collection[int], count: int) -> int:
-    """Returns the first of the lowest `count` slots in a row that no node has.
-
-    On one host, a node's slot in its group gives it its name and its GPUs.
-    """
-    starts = itertools.count()
-    return next(first for first in starts if not any(first <= s < first + count for s in taken))
-
-
 def unused_name(host: str, taken: Collection[str]) -> str:
     """Returns a node's name. A scheduler may put two of a cluster's jobs on one host."""
     names = (f"{host}+{count}" if count else host for count in itertools.count())

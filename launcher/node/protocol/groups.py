@@ -1,8 +1,8 @@
-"""A cluster's groups of workers, and the ranks and jobs of the nodes that they begin with."""
+"""A cluster's groups of nodes, with the ranks and the jobs of the nodes that they begin with."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Collection, NamedTuple
 
 from .constants import HEAD_GROUP, UNNAMED_GROUP
 from .schema import Resources
@@ -15,38 +15,28 @@ class Group(NamedTuple):
     ranks: range  # of the nodes that it begins with
     most: int  # the nodes that autoscaling may bring it to; 0 if it is not autoscaled
     resources: Resources
+    has_own_job: bool = False  # whether its first nodes come in a further job, not the head's
 
-    @property
-    def first_slot(self) -> int:
-        """On one host, the head has the unnamed workers' slot 0."""
-        return 1 if self.name == UNNAMED_GROUP else 0
-
-
-class GroupJob(NamedTuple):
-    """The job in added/NUMBER, which brings a group its first nodes."""
-
-    number: int
-    group: Group
+    def ranks_but(self, absent: Collection[int]) -> list[int]:
+        return [rank for rank in self.ranks if rank not in absent]
 
 
-def worker_groups(asked: Resources) -> list[Group]:
-    unnamed = Group(UNNAMED_GROUP, range(1, asked["nodes"]), max(0, asked["max_nodes"] - 1), asked)
-    groups = [unnamed]
+def groups_of(asked: Resources) -> list[Group]:
+    """Returns the head, the unnamed workers and each named group. A group can be empty."""
+    head_job = asked["head_job"]
+    ranks = range(1, asked["nodes"])
+    groups = [
+        Group(HEAD_GROUP, range(1), 0, head_job or asked),
+        Group(
+            UNNAMED_GROUP, ranks, max(0, asked["max_nodes"] - 1), asked, bool(head_job and ranks)
+        ),
+    ]
     for name, own in asked["groups"].items():
-        first = groups[-1].ranks.stop
-        groups.append(Group(name, range(first, first + own["nodes"]), own["max_nodes"], own))
+        ranks = range(ranks.stop, ranks.stop + own["nodes"])
+        groups.append(Group(name, ranks, own["max_nodes"], own, bool(ranks)))
     return groups
 
 
-def resources_of(asked: Resources, group: str) -> Resources:
-    if group == HEAD_GROUP:
-        return asked["head_job"] or asked
-    return asked["groups"].get(group, asked)
-
-
-def group_jobs(asked: Resources, attempt: int) -> list[GroupJob]:
-    """Returns an attempt's jobs. Workers that are like the head share its job, and have none."""
-    unnamed, *named = worker_groups(asked)
-    groups = [group for group in ([unnamed, *named] if asked["head_job"] else named) if group.ranks]
-    first = (attempt - 1) * len(groups) + 1
-    return [GroupJob(number, group) for number, group in enumerate(groups, first)]
+def first_node_count(groups: list[Group]) -> int:
+    """Returns the number of nodes that a cluster begins with."""
+    return groups[-1].ranks.stop

@@ -14,9 +14,6 @@ PORTS = Ports(agent=6378, gcs=6379, dashboard=8265, health=52365, metrics=8080)
 OFFSETS = "offsets.json"
 RESULTS = "results.tar.gz"
 RAY_RESULTS = "ray-results.json"  # the folders that were written in the head's ~/ray_results
-# The key for an outcome that a client sets. The head never writes it, so it needs no lock.
-CLAIM = "claim"
-HANDOVERS = "handovers"  # how many heads were deleted before the cluster was ready
 
 
 class KubeSettings(TypedDict):
@@ -34,8 +31,3 @@ class _PodPlan(Plan):
 
 def kube_settings(plan: Plan) -> KubeSettings:
     return cast(_PodPlan, plan)["kube"]
-
-
-def key_of(path: Path) -> str:
-    """Returns the ConfigMap key for a file in the cluster's folder."""
-    return ".".join(path.relative_to(CLUSTER).parts)

@@ -75,24 +75,20 @@ class Secrets(TypedDict):
     storage_ca: str
 
 
-class WorkerJob(TypedDict):
-    """addition.json, which describes a job that brings further nodes."""
-
-    attempt: int  # the number of the attempt that its nodes join
-    nodes: int
-    first: int  # on one host, the slot of its first node in its group
-    time: int  # in seconds; 0 if there is no limit
-    group: str
-    required: bool  # whether the cluster waits for its nodes, and fails without them
+class GroupTemplates(TypedDict):
+    scripts: list[str]  # job.sh for one node, for two, and so on; empty without autoscaling
+    size: str  # size.env
+    submit: str  # submit.sh
 
 
 class JobTemplates(TypedDict):
-    """templates.json, from which an autoscaling head makes job scripts."""
+    """templates.json, from which the head makes and submits further jobs."""
 
-    number: str  # what stands for the job's number in a script
-    slot: str  # what stands for `first`
-    scripts: dict[str, list[str]]  # for each group: a job of one node, of two, and so on
-    sizes: dict[str, str]  # each group's size.env
+    # The texts that stand for `number`, `first`, `time` and `avoid` until the head knows them.
+    placeholders: dict[str, str]
+    groups: dict[str, GroupTemplates]
+    job_id_pattern: str
+    never_starts: dict[str, str]  # see Scheduler.never_starts
 
 
 class Bundle(TypedDict):

@@ -11,8 +11,8 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
-from ..protocol.attempt import load
 from ..protocol.constants import LOOPBACK
+from ..protocol.files import load
 
 
 def quiet_seconds(settings_file: Path) -> float:

@@ -12,8 +12,8 @@ from typing import Any
 from ..host.children import Child, Children
 from ..host.context import NodeContext
 from ..protocol import ray_internals
-from ..protocol.attempt import load, publish
 from ..protocol.errors import NodeError
+from ..protocol.files import load, publish
 from ..protocol.schema import Bundle, Demand, Gang, RayNodeState
 from ..scaling.packing import is_of_placement_group
 from .ray_node import agent_command

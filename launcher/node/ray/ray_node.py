@@ -10,9 +10,9 @@ from contextlib import suppress
 from ..host import gpus, network, variables
 from ..host.children import Child, Children, is_stopped
 from ..host.context import NodeContext, ray_release
-from ..protocol.attempt import load, tail
 from ..protocol.constants import GROUP_LABEL
 from ..protocol.errors import NodeError, NodeLostError
+from ..protocol.files import load, tail
 from ..protocol.log import log
 from ..protocol.schema import NodeFacts, RayShare, StartRequest
 from .log_copy import LogCopy

@@ -15,8 +15,8 @@ from typing import Any, NoReturn
 
 from ..host.network import free_port
 from ..protocol import ray_internals
-from ..protocol.attempt import publish
 from ..protocol.constants import LOOPBACK
+from ..protocol.files import publish
 from ..protocol.log import log
 
 TIMEOUT_SECONDS = 30
@@ -67,6 +67,14 @@ def report_activity() -> None:
         sys.exit(1)
     in_notebooks = jupyter_activity.quiet_seconds(Path(sys.argv[3]))
     publish(Path(sys.argv[2]), in_notebooks and min(in_notebooks, _quiet_seconds(gcs, sys.argv[1])))
+
+
+def report_jobs() -> None:
+    """Does the same as `report_activity`, but counts only submitted jobs and notebooks."""
+    from . import jupyter_activity
+
+    in_notebooks = jupyter_activity.quiet_seconds(Path(sys.argv[3]))
+    publish(Path(sys.argv[2]), 0 if _has_live_job(sys.argv[1]) else in_notebooks)
 
 
 def drain() -> None:
@@ -156,11 +164,15 @@ def _held_by(gcs: Any, node_id: bytes) -> str:
     return "tasks"
 
 
+def _has_live_job(dashboard: str) -> bool:
+    # A driver that is merely connected is a job to Ray too, and may be a forgotten notebook.
+    jobs = _get_json(f"{dashboard}/api/jobs/")
+    return any(job["submission_id"] and job["status"] in ("PENDING", "RUNNING") for job in jobs)
+
+
 def _quiet_seconds(gcs: Any, dashboard: str) -> float:
     node_status = ray_internals.get(NODE_STATUS)
-    jobs = _get_json(f"{dashboard}/api/jobs/")
-    # A driver that is merely connected is a job to Ray too, and may be a forgotten notebook.
-    if any(job["submission_id"] and job["status"] in ("PENDING", "RUNNING") for job in jobs):
+    if _has_live_job(dashboard):
         return 0
     state = resource_state(gcs)
     nodes = [node for node in state.node_states if node.status != node_status.DEAD]

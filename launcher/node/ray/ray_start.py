@@ -21,7 +21,7 @@ from ..host import gpus
 from ..host.context import ray_release
 from ..host.network import free_port
 from ..protocol import ray_internals
-from ..protocol.attempt import publish
+from ..protocol.files import publish
 from ..protocol.log import log
 from ..protocol.schema import StartRequest
 from . import prefork

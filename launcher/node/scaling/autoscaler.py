@@ -8,7 +8,7 @@ import time
 import traceback
 from collections import Counter
 from dataclasses import dataclass
-from typing import Callable, NamedTuple, Protocol
+from typing import Callable
 
 from ..protocol.constants import (
     AUTOSCALER_ACTS,
@@ -23,6 +23,7 @@ from ..protocol.log import log
 from ..protocol.schema import Demand, RayNodeState
 from .members import Member, Members
 from .packing import Bin, Verdict, is_of_placement_group, judge
+from .supply import NodeSupply
 
 _GROW_SECONDS = 3  # a burst of short tasks is over sooner than any node could come
 _WITHDRAW_SECONDS = 15  # a place in the queue is worth keeping through a short lull
@@ -31,26 +32,6 @@ _ASK_AGAIN_SECONDS = 30  # after Ray has refused to drain a node
 _FIRST_BACKOFF_SECONDS = 30
 _LONGEST_BACKOFF_SECONDS = 15 * 60
 _MOST_UNMET_SAID = 20
-
-
-class Outlook(NamedTuple):
-    coming: Counter[str]  # by group: the nodes that were asked for and whose Ray is not up yet
-    failed: set[str]  # the groups that, since the last look, have had a node fail to come
-
-
-class NodeSupply(Protocol):
-    """Where nodes come from. Each method raises NodeError or OSError if the site says no."""
-
-    def look(self, members: list[Member]) -> Outlook: ...
-
-    def add(self, group: Group, count: int, members: list[Member]) -> int:
-        """Asks for nodes, and returns for how many. It may be fewer, or none just now."""
-
-    def withdraw(self, group: Group, count: int, members: list[Member]) -> int:
-        """Gives up about so many of the nodes that `add` asked for. Returns how many it did."""
-
-    def can_release(self, member: Member, members: list[Member]) -> bool:
-        """Whether the site would get this node back if it left now."""
 
 
 @dataclass
@@ -88,7 +69,7 @@ class Autoscaler:
     def step(self, demand: Demand, now: float) -> None:
         """Makes one round of decisions. `now` is in seconds, on any steady clock."""
         members = self._members.all()
-        outlook = self._supply.look(members)
+        outlook = self._supply.look(self._members, now)
         for name in outlook.failed:
             self._back_off(self._states[name], now)
         bins, idle = self._bins(demand, members, outlook.coming)
@@ -102,10 +83,10 @@ class Autoscaler:
             paused=[state.group.name for state in scaled if now < state.paused_until],
         )
         self._say_unmet(verdict.unmet, now)
-        self._drain_idle(idle, verdict, members, now)
+        self._drain_idle(idle, verdict, now)
         for state in scaled:
-            self._grow(state, verdict.new[state.group.name], members, now)
-            self._withdraw(state, verdict.spare[state.group.name], members, now)
+            self._grow(state, verdict.new[state.group.name], now)
+            self._withdraw(state, verdict.spare[state.group.name], now)
 
     def _run(self, read_demand: Callable[[], Demand | None], stop: threading.Event) -> None:
         while not stop.wait(1):
@@ -151,12 +132,12 @@ class Autoscaler:
         state.offer = Bin(member.group, total, total, {**labels, GROUP_LABEL: member.group})
         state.backoff = 0
 
-    def _grow(self, state: _GroupState, count: int, members: list[Member], now: float) -> None:
+    def _grow(self, state: _GroupState, count: int, now: float) -> None:
         state.short_since = _since(state.short_since, count > 0, now)
         if state.short_since is None or now < state.short_since + _GROW_SECONDS:
             return
         try:
-            asked = self._supply.add(state.group, count, members)
+            asked = self._supply.add(state.group, count, self._members)
         except (NodeError, OSError) as error:
             self._back_off(state, now)
             self._members.note(
@@ -167,25 +148,24 @@ class Autoscaler:
         if asked:
             self._members.note(f"{AUTOSCALER_ACTS}asked for {_nodes(asked, state.group)}")
 
-    def _withdraw(self, state: _GroupState, count: int, members: list[Member], now: float) -> None:
+    def _withdraw(self, state: _GroupState, count: int, now: float) -> None:
         state.spare_since = _since(state.spare_since, count > 0, now)
         if state.spare_since is None or now < state.spare_since + _WITHDRAW_SECONDS:
             return
-        withdrawn = self._supply.withdraw(state.group, count, members)
+        withdrawn = self._supply.withdraw(state.group, count, self._members)
         if withdrawn:
             nodes = _nodes(withdrawn, state.group)
             self._members.note(f"{AUTOSCALER_ACTS}withdrew the request for {nodes}")
 
-    def _drain_idle(
-        self, idle: list[tuple[Member, float]], verdict: Verdict, members: list[Member], now: float
-    ) -> None:
+    def _drain_idle(self, idle: list[tuple[Member, float]], verdict: Verdict, now: float) -> None:
         for member, seconds in idle:
             may_go = self._states[member.group].group.most and not member.is_required
+            seconds = min(seconds, now - member.worked_at)  # Ray knows nothing of `exec`
             is_due = self._scale_down_after and seconds >= self._scale_down_after
             if not (may_go and is_due) or member.id in verdict.needed:
                 continue
             may_ask = now >= self._asked_to_leave.get(member.id, now)
-            if may_ask and self._supply.can_release(member, members):
+            if may_ask and self._supply.can_release(member, self._members):
                 self._asked_to_leave[member.id] = now + _ASK_AGAIN_SECONDS
                 member.send_message(leave_if_idle=True)
 

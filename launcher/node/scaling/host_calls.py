@@ -9,15 +9,16 @@ import threading
 import time
 from collections import deque
 
-from ..protocol.attempt import Attempt, publish_text
 from ..protocol.errors import NodeError
+from ..protocol.files import publish_text
+from ..protocol.folders import AttemptFolder
 
 _MOST_CALLS_A_MINUTE = 10
 _ANSWER_SECONDS = 200  # longer than the script gives a submission
 
 
 class HostCalls:
-    def __init__(self, attempt: Attempt, is_rationed: bool) -> None:
+    def __init__(self, attempt: AttemptFolder, is_rationed: bool) -> None:
         self._attempt = attempt
         self._is_rationed = is_rationed
         self._times: deque[float] = deque(maxlen=_MOST_CALLS_A_MINUTE)
@@ -30,14 +31,13 @@ class HostCalls:
             return True
         return time.monotonic() > self._times[0] + 60
 
-    def call(self, verb: str, job: Attempt, job_name: str, seconds: int = 0) -> str:
+    def call(self, verb: str, job_number: int) -> str:
         """Returns what the script's function `verb` printed. Raises NodeError if it failed."""
         with self._lock:
             self._times.append(time.monotonic())
             self._count += 1
             number = str(self._count)
-            words = [number, verb, job.folder.name, job_name, str(seconds)]
-            publish_text(self._attempt.call, " ".join(words) + "\n")
+            publish_text(self._attempt.call, f"{number} {verb} {job_number}\n")
             for _ in range(10 * _ANSWER_SECONDS):
                 time.sleep(0.1)
                 try:

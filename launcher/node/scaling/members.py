@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from contextlib import suppress
 from typing import Any
 
 from ..protocol.constants import unused_name
 from ..protocol.errors import NodeError
+from ..protocol.further_jobs import Roll
 from ..protocol.log import log
 from ..protocol.schema import DepartedNode, ListedNode, ListedWorker, MemberList, NodeFacts
 from ..protocol.wire import Link
@@ -31,6 +33,7 @@ class Member:
         self.leaving_reason = ""  # what it said before it left
         self.draining = False
         self.holds = ""  # what keeps it from leaving, while it drains
+        self.worked_at = float("-inf")  # when a client's command last ran on it
         self.answered = False  # whether it has answered the last ping
 
     @property
@@ -51,6 +54,8 @@ class Member:
         """Takes note of a message from the worker."""
         self.facts = message.get("facts", self.facts)
         self.draining = self.draining or "draining" in message
+        if "working" in message:
+            self.worked_at = time.monotonic()
         self.holds = message.get("holds", self.holds)
         self.leaving_reason = message.get("leaving", self.leaving_reason)
         self.answered = self.answered or "present" in message
@@ -125,6 +130,13 @@ class Members:
 
     def all_answered(self) -> bool:
         return all(member.answered or not member.is_required for member in self.all())
+
+    def roll(self) -> Roll:
+        """Returns what a client reads from members.json, for judging further jobs."""
+        members = self.all()
+        present = {member.id: member.name for member in members if member.is_up}
+        absent = {member.id for member in members if member.gone} | self._unwanted
+        return Roll({"0": self._head_name, **present}, absent)
 
     def listing(self, head: ListedNode) -> MemberList:
         """Returns the contents of members.json, with the original nodes before the added ones."""

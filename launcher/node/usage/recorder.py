@@ -10,8 +10,8 @@ from typing import Callable, Mapping
 
 from ..host.children import Children
 from ..host.context import NodeContext
-from ..protocol.attempt import publish_text
 from ..protocol.constants import MIB, USAGE_FILE
+from ..protocol.files import publish_text
 from ..ray.ray_node import RayNode
 from .gpu_meter import GpuUse, read_gpus
 from .meters import ProcessMeter, object_store_use

@@ -25,7 +25,7 @@ from launcher.build.joining import Joiner
 from launcher.build.tree.install import Tree
 from launcher.build.tree.packages import Ownership
 from launcher.staging.batches import batch_settings
-from launcher.staging.node_bundle import shell_settings
+from launcher.staging.shell_code import shell_settings
 from launcher.util import paths
 from launcher.util.piece_store import PieceStore
 

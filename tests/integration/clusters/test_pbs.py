@@ -41,7 +41,8 @@ def test_without_history_the_code_is_kept_and_a_server_that_is_down_ends_nothing
     seen = pbs.launcher("wait", name, code=7).stdout
     for line in ("HF_HUB_OFFLINE=0", "TRANSFORMERS_OFFLINE=0", *map("=".join, own.items())):
         assert f"\n{line}\n" in f"\n{seen}"
-    assert not list(pbs.outside(pbs.status(name)["folder"]).rglob("[!r]*/variables.sh"))
+    folder = pbs.outside(pbs.status(name)["folder"])
+    assert list(folder.rglob("variables.sh")) == [folder / "runtime/site/variables.sh"]
 
 
 def test_without_history_a_walltime_that_nobody_watched_is_still_named(forgetful, name):

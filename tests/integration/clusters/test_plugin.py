@@ -102,8 +102,7 @@ def test_a_refused_job_gives_the_queues_own_words(toy, name):
 
 def test_doctor_passes_and_runs_its_probe_through_the_queue(toy):
     assert re.match(r"ok +login ", toy.launcher("doctor", "--site", "toy").stdout)
-    # The exit code is ignored: the network check wants an address other than loopback.
-    report = toy.launcher("doctor", "--site", "toy", "--deep", code=None).stdout
+    report = toy.launcher("doctor", "--site", "toy", "--deep").stdout
     assert re.search(r"^ok +job +job \d+ ran on localhost", report, re.MULTILINE)
     assert_nothing_left(toy)
 

@@ -22,8 +22,8 @@ def test_first_nodes_are_given_back_and_added_ones_fail_nothing(place, name):
     assert (status["state"], len(status["nodes"])) == ("running", 1)
     assert status["events"][1] == f"{added['name']} was lost: Ray's raylet ended with signal 9"
 
-    broken = place.on_node(0, "ramdisk=; mktemp() { return 1; }")
-    done = place.launcher("scale", name, "--nodes", 2, env=broken, code=125)
+    place.write(f"{name}.broken", "")
+    done = place.launcher("scale", name, "--nodes", 2, code=125)
     assert f"{name} goes on with 1 node, not 2" in done.stderr
     assert "did not join: no folder on this node" in done.stderr
     place.launcher("down", name)
@@ -55,7 +55,7 @@ def test_idle_timeout_spares_busy_clusters_and_ends_queued_additions(slurm, driv
         assert (slurm.status(name)["pending"], slurm.nodes_held(name)) == (1, 2)
         slurm.run("scancel", "--state=PENDING")
         assert slurm.status(name)["events"] == [
-            "the added nodes will not come: their job: cancelled"
+            "the added nodes will not come: the job ended before any node started (cancelled)"
         ]
         slurm.launcher("scale", name, "--nodes", 2, "--detach")
         with Session(slurm, driver_python) as user:

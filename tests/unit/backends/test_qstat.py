@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from launcher import SchedulerError
 from launcher.backends.pbs import qstat
 from launcher.hosts import CommandResult
+from launcher.node.protocol.patterns import first_match
 
 # What was done to the job, as the recording's name tells it: its state, and PBS's verdict.
 SITUATIONS = {
@@ -60,7 +61,8 @@ def test_a_job_in_each_situation(recorded, history):
             continue
         job = qstat.job_from(qstat.look_up(Replay(entries), entries[0]["argv"][-1]))
         forgotten = history == "nohistory" and state == "ended"
-        assert (job.state, job.end_reason) == (state, None if forgotten else end_reason), situation
+        reason = first_match(qstat.END_REASONS, job.summary)
+        assert (job.state, reason) == (state, None if forgotten else end_reason), situation
         assert not job.unschedulable
         assert bool(job.reason) or state != "queued"
 

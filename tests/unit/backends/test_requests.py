@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher import LauncherError, RequestError
+from launcher.backends.batch.scheduler import BatchJob
 from launcher.backends.registry import get_backend
 from launcher.backends.slurm.in_allocation import parse_allocation
 from launcher.config.plan import NodeShape
@@ -40,7 +41,7 @@ def header(site="delftblue", **options):
 def test_the_script_for_several_gpus_a_node():
     planned = draft(nodes=2, gpus=4, time="90m", account="innovation")
     store = FolderStore(Path("/r"), plan=planned.plan)
-    script = get_backend("slurm").job_script(store, planned.request.site)
+    script = get_backend("slurm").job_script(BatchJob.of(store), planned.request.site)
     assert re.sub(r"x\.[0-9a-f]{8}", "JOB", script) == (RECORDED / "delftblue-gpus.txt").read_text()
 
 

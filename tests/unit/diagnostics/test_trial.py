@@ -28,7 +28,7 @@ def test_a_trial_runs_its_probe_once_whatever_is_set_for_the_users_command(tmp_p
 
 def test_the_report_is_the_last_line_and_without_one_the_drivers_error_is_quoted(tmp_path):
     store = FolderStore(tmp_path)
-    store.attempt.folder.mkdir(parents=True)
+    store.attempt.path.mkdir(parents=True)
     store.attempt.stdout.write_text('a banner\n["n1"]\n')
     assert probe_report(store, SUCCEEDED, list[str], "the fix") == ["n1"]
 

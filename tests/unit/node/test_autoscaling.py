@@ -10,13 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.config.plan import Resources
-from launcher.node.protocol.attempt import Attempt
 from launcher.node.protocol.errors import NodeError
-from launcher.node.protocol.groups import worker_groups
+from launcher.node.protocol.folders import ClusterFolder
+from launcher.node.protocol.groups import groups_of
 from launcher.node.scaling import host_calls
-from launcher.node.scaling.autoscaler import Autoscaler, Outlook
+from launcher.node.scaling.autoscaler import Autoscaler
 from launcher.node.scaling.members import Member, Members
 from launcher.node.scaling.packing import Bin, is_of_placement_group, judge
+from launcher.node.scaling.supply import Outlook
 
 HEAD = {"CPU": 1}
 KINDS = {"cpu": {"CPU": 4}, "gpu": {"CPU": 8, "GPU": 2}}
@@ -116,7 +117,7 @@ class Site:
         self.refusal = None
         self.idle = {}
         self.now = 0
-        groups = worker_groups(msgspec.to_builtins(asked))
+        groups = groups_of(msgspec.to_builtins(asked))[1:]
         self.autoscaler = Autoscaler(
             groups, self.members, self, staged_bytes=0, scale_down_after=60
         )
@@ -138,7 +139,7 @@ class Site:
             self.autoscaler.step(demand(nodes=nodes, **wanted), self.now)
             self.now += 1
 
-    def look(self, members):
+    def look(self, members, now):
         return Outlook(self.coming.copy(), set())
 
     def add(self, group, count, members):
@@ -186,8 +187,17 @@ def test_the_idlest_node_goes_first_and_a_required_or_requested_one_stays():
     assert site.calls == [(0, "drain", "1.1"), (1, "drain", "1.0"), (30, "drain", "1.1")]
 
 
+def test_a_node_on_which_a_command_runs_is_not_idle_whatever_ray_says():
+    site = Site()
+    site.join("1.0", idle=900)
+    site.members.all()[0].worked_at = 100
+    site.run(161)
+    assert site.calls == [(160, "drain", "1.0")]
+
+
 def test_calls_to_the_scheduler_stay_within_their_rate(tmp_path, monkeypatch):
-    attempt = Attempt(tmp_path)
+    attempt = ClusterFolder(tmp_path).attempt(1)
+    attempt.path.mkdir(parents=True)
     clock = SimpleNamespace(now=0)
 
     def answer(seconds):
@@ -202,5 +212,5 @@ def test_calls_to_the_scheduler_stay_within_their_rate(tmp_path, monkeypatch):
         clock.now += 1
         if calls.may_call():
             times.append(clock.now)
-            assert calls.call("find", attempt, "name") == "7"
+            assert calls.call("find", 1) == "7"
     assert max(sum(start <= each < start + 60 for each in times) for start in times) == 10

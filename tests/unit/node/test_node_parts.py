@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 from launcher.backends.kuberay.placement import Placement
 from launcher.config import plan
 from launcher.node.protocol import pod_layout, schema
-from launcher.node.protocol.attempt import Attempt, Outcome
+from launcher.node.protocol.files import LocalFiles
+from launcher.node.protocol.outcome import STOPPED, Outcome, parse_outcome, read_outcome
 from launcher.node.protocol.wire import Link
 from launcher.node.ray.log_copy import LogCopy
-from launcher.staging.node_bundle import shell_settings
+from launcher.staging.shell_code import shell_settings
 from launcher.util import paths
 
 any_text = st.binary(max_size=20).map(lambda data: os.fsdecode(data.replace(b"\0", b"'")))
@@ -80,25 +81,24 @@ claim_folder "$1" && echo "${claimed_folders[*]}"
 
 
 def test_the_first_outcome_stands_whichever_language_wrote_it(tmp_path):
-    attempt = Attempt(tmp_path)
     claim = 'source lib/outcome.sh; claim_outcome "$1" failed staging 2 "$2"'
     bash(claim, tmp_path, "100%s\nfull")
-    attempt.set_outcome_if_unset(Outcome("stopped", 0))
+    assert not LocalFiles().create_file(tmp_path / "outcome", STOPPED.encode())
     bash(claim, tmp_path, "later")
-    assert attempt.outcome() == Outcome("failed", 125, "staging", 2, "100%s\nfull")
+    first = read_outcome(LocalFiles(), tmp_path / "outcome")
+    assert first == Outcome("failed", 125, "staging", 2, "100%s\nfull")
     assert [path.name for path in tmp_path.iterdir()] == ["outcome"]
 
 
-def test_an_unknown_kind_of_outcome_is_kept_and_a_damaged_one_is_a_failure(tmp_path):
-    attempt = Attempt(tmp_path)
-    assert attempt.parse_outcome(b"evicted 3 running 1\nwhy\n") == (
+def test_an_unknown_kind_of_outcome_is_kept_and_a_damaged_one_is_a_failure():
+    assert parse_outcome(b"evicted 3 running 1\nwhy\n") == (
         "evicted",
         3,
         "running",
         1,
         "why",
     )
-    damaged = attempt.parse_outcome(b"exi")
+    damaged = parse_outcome(b"exi")
     assert (damaged.kind, damaged.code) == ("failed", 125)
     assert damaged.message.endswith("is damaged")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.node.protocol.attempt import load
+from launcher.node.protocol.files import load
 from launcher.staging.node_bundle import agent
 
 SERVICES = "ray._private.services"

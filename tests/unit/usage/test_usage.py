@@ -100,7 +100,8 @@ def test_cpu_time_of_ended_processes_counts_once():
     assert meters._ticks_between(before, {1: Process(0, "", 11, 0)}) == 1
 
 
-def test_a_grandchild_is_found_and_measured_whatever_its_name(tmp_path):
+def test_a_grandchild_is_found_and_measured_whatever_its_name(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["agent.pyz"])  # a worker of pytest's is called -c
     program = tmp_path / "a) b (c"
     program.symlink_to(shutil.which("bash"))
     argv = ["bash", "-c", "\"$0\" -c 'echo $$; read' <&0; true", program]

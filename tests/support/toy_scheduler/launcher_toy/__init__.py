@@ -1,12 +1,15 @@
 """A minimal batch scheduler for launcher. It runs clusters through the `toyq` queue."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from launcher.backends.base import JobState
 from launcher.backends.batch.scheduler import BatchJob, Scheduler
-from launcher.errors import RequestError, SchedulerError
+from launcher.errors import SchedulerError
 from launcher.hosts import Host
 from launcher.sites import Site
+
+END_REASONS = {"^toyq: job is out of time": "walltime", "^toyq: job cancelled": "cancelled"}
 
 
 class Toy(Scheduler):
@@ -14,6 +17,7 @@ class Toy(Scheduler):
     title = "Toy"
     submit_program = "toyq"
     job_id_pattern = r"queued job (\d+)"
+    end_reasons = END_REASONS
     hooks = Path(__file__).with_name("toy.sh")
     profile = Path(__file__).with_name("toy.toml")
 
@@ -24,41 +28,24 @@ class Toy(Scheduler):
     def fan_out(self, job: BatchJob, script: Path) -> list[str]:
         return ["toyq", "each", "bash", str(script), str(job.folder)]
 
-    def submit(self, job: BatchJob) -> None:
+    def submit_command(self, job: BatchJob) -> list[str]:
         argv = ["toyq", "submit", f"--name={job.plan.job_name}", f"--log={job.log}"]
         argv += [f"--after={job_id}" for job_id in job.after]
-        result = job.submit_once(argv)
-        if result.code:
-            raise RequestError("Toy refused the job", detail=result.error_text)
+        return [*argv, str(job.script)]
 
     def identify(self, host: Host, site: Site) -> str:
         return host.run(["hostname"]).text.strip()  # each host has a queue of its own
 
-    def find_by_name(self, job: BatchJob) -> str:
-        jobs = _list_jobs(job.host)
-        return next((job_id for job_id, _, name in jobs if name == job.plan.job_name), "")
-
-    def poll(self, job: BatchJob, job_id: str) -> JobState:
-        for listed_id, state, name in _list_jobs(job.host):
-            if listed_id == job_id and name != job.plan.job_name:
-                return JobState("ended", found="another")
-            if listed_id == job_id:
-                return JobState("queued" if state == "waiting" else "running")
-        log = job.host.run(["grep", "^toyq: ", str(job.log)]).text
-        if "out of time" in log:
-            return JobState("ended", end_reason="walltime", found="none")
-        return JobState(
-            "ended", end_reason="cancelled" if "cancelled" in log else None, found="none"
-        )
+    def list_jobs(self, host: Host, identity: str, ids: Mapping[str, str]) -> list[JobState]:
+        rows = (line.split() for line in _toyq(host, "list").splitlines())
+        return [
+            JobState("queued" if state == "waiting" else "running", job_id=job_id, name=name)
+            for job_id, state, name in rows
+        ]
 
     def cancel(self, job: BatchJob, job_id: str, force: bool) -> None:
         options = ["--force"] if force else []
         _toyq(job.host, "cancel", *options, job_id)
-
-
-def _list_jobs(host: Host) -> list[list[str]]:
-    """Returns the id, state and name of each job that has not ended."""
-    return [line.split() for line in _toyq(host, "list").splitlines()]
 
 
 def _toyq(host: Host, *words: str) -> str:

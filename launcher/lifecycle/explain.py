@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from launcher.backends.base import JobState
 from launcher.errors import FAILURE_CODE
-from launcher.node.protocol.attempt import MEMORY_FULL, Outcome
-from launcher.state.model import Ending, EndReason
-from launcher.state.store import ClusterStore
+from launcher.lifecycle.snapshot import Snapshot
+from launcher.node.protocol.constants import UNNAMED_GROUP
+from launcher.node.protocol.outcome import Outcome
+from launcher.node.protocol.restarts import EndReason
+from launcher.state.model import Ending
 from launcher.util.units import show_size, show_time
 
 
-def ending_of(store: ClusterStore, outcome: Outcome, job: JobState) -> Ending:
-    plan = store.plan
+def ending_of(seen: Snapshot, outcome: Outcome) -> Ending:
+    plan = seen.plan
+    job = seen.evidence.culprit.job
     if outcome.kind == "exited" and not outcome.code:
         return Ending("succeeded", "command", 0, "the command exited 0", note=outcome.message)
     if outcome.kind == "idle":
@@ -35,12 +37,14 @@ def ending_of(store: ClusterStore, outcome: Outcome, job: JobState) -> Ending:
             return Ending("stopped", "down", FAILURE_CODE, "was stopped before its command ended")
         return Ending("stopped", "down", 0, "was stopped")
 
-    node = _node_at_fault(store, outcome, job)
+    if not end_reason and _has_script_died(seen, outcome):
+        outcome = outcome._replace(kind="lost", rank=0, message="the node was lost")
+    node = _node_at_fault(seen, outcome)
     if end_reason == "memory":
-        node = _node_out_of_memory(store) or job.failed_node or node
+        node = _node_out_of_memory(seen) or job.failed_node or node
     phase = outcome.phase.strip("-")
     if end_reason:
-        message = _explain(store, end_reason, node)
+        message = _in_words(seen, end_reason, node)
         return Ending("failed", end_reason, FAILURE_CODE, message, phase, node)
     if outcome.kind == "exited":
         message = f"the command exited {outcome.code}"
@@ -48,48 +52,60 @@ def ending_of(store: ClusterStore, outcome: Outcome, job: JobState) -> Ending:
     if outcome.kind == "signalled":
         message = f"was ended by a signal on {node}" if node else "was ended by a signal"
         return Ending("failed", "signal", FAILURE_CODE, message, phase, node)
-    evidence = "" if node and phase else store.job_log_tail(10)
+    evidence = "" if node and phase else seen.evidence.log_tail
     message = f"{outcome.message}\n{evidence}".strip()
     return Ending("failed", "failure", FAILURE_CODE, message, phase, node)
 
 
-def _node_at_fault(store: ClusterStore, outcome: Outcome, job: JobState) -> str:
+def _has_script_died(seen: Snapshot, outcome: Outcome) -> bool:
+    """The scheduler ends the nodes, in any order, once the job script dies on the head's host."""
+    if outcome.kind == "signalled":
+        return outcome.rank is not None and not seen.record.finished
+    return outcome.kind == "lost" and seen.answers.job.script_killed and bool(seen.record.outcome)
+
+
+def _node_at_fault(seen: Snapshot, outcome: Outcome) -> str:
+    job = seen.evidence.culprit.job
     if job.end_reason == "node-failure" and job.failed_node and outcome.kind != "exited":
         return job.failed_node
     # A scheduler signals every node at once, so the one that says so first is not to blame.
     is_first_witness = job.end_reason and outcome.kind not in ("failed", "lost")
     if outcome.rank is None or is_first_witness:
         return ""
-    return store.node_names()[outcome.rank]
+    return dict(enumerate(seen.node_names)).get(outcome.rank, "")
 
 
-def _node_out_of_memory(store: ClusterStore) -> str:
+def _node_out_of_memory(seen: Snapshot) -> str:
     """The node whose agent saw its memory fill up, or the only one that there is."""
-    names = store.node_names()
-    marks = store.read_files(*(folder / MEMORY_FULL for folder in store.first_node_folders()))
-    full = [name for name, mark in zip(names, marks, strict=True) if mark is not None]
-    if full:
-        return full[0]
-    return names[0] if len(names) == 1 else ""
+    if seen.evidence.out_of_memory:
+        return seen.node_names[seen.evidence.out_of_memory[0]]
+    return seen.node_names[0] if len(seen.node_names) == 1 else ""
 
 
-def _explain(store: ClusterStore, end_reason: EndReason, node: str) -> str:
-    asked = store.plan.resources
+def _in_words(seen: Snapshot, end_reason: EndReason, node: str) -> str:
+    asked = seen.plan.resources
+    group = seen.evidence.culprit.group
+    was = f"lost the group {group}, whose job was" if group else "was"
     match end_reason:
         case "walltime":
             limit = f" of {show_time(asked.time)}" if asked.time else ""
-            restarts = ", or more --max-restarts" if store.plan.command else ""
+            restarts = ", or more --max-restarts" if seen.plan.command else ""
             return f"reached its walltime{limit}\ntry: a longer --time{restarts}"
         case "memory":
-            memory = show_size(asked.head_group.shape.memory)  # the other groups are other jobs
+            shape = asked.of_group(group).shape if group else asked.head_group.shape
             where = f"on {node}" if node else "a node"
-            flag = "--head-memory" if asked.head else "--memory"
-            return (
-                f"was killed for using more than its {memory} of memory {where}\ntry: more {flag}"
-            )
+            used = f"more than its {show_size(shape.memory)} of memory {where}"
+            return f"{was} killed for using {used}\ntry: more {_memory_option(seen)}"
         case "cancelled":
-            return "was cancelled through the scheduler"
+            return f"{was} cancelled through the scheduler"
         case "preempted":
-            return "was preempted by another job"
+            return f"{was} preempted by another job"
         case "node-failure":
             return f"lost {node or 'a node'}, which the scheduler found to be down"
+
+
+def _memory_option(seen: Snapshot) -> str:
+    group = seen.evidence.culprit.group
+    if group not in ("", UNNAMED_GROUP):
+        return f"memory in --workers {group}"
+    return "--head-memory" if seen.plan.resources.head and not group else "--memory"
