@@ -6,7 +6,9 @@ export ENV_TO_BUILD = $(ENV)
 unexport ENV
 BIN = $(VENV)/bin
 BENCH ?= start
-RUNS ?= 1000
+RUNS ?= 400
+KUBE_RUNS ?= 100
+SEEDS ?= 100000
 SEED ?= 0
 # Tests start launcher hundreds of times, and each would compile it anew.
 PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
@@ -15,7 +17,7 @@ TEST_PACKAGES = apache2-utils bindfs chromium debootstrap docker-registry enviro
   slurm-client slurmctld slurmd strace umoci util-linux
 SHELL_SCRIPTS = scripts/*.sh scripts/*/*.sh tests/support/bed/rack.sh tests/support/bed/*-bed tests/support/toy_scheduler/*/*.sh benchmarks/jobs/*.sh .ci/run
 
-.PHONY: help setup demo image sif pack release push test test-all test-gpu chaos test-packages
+.PHONY: help setup demo image sif pack release push test test-all test-gpu simulate chaos test-packages
 .PHONY: lint lint-python lint-shell reference bench clean
 
 help:
@@ -29,7 +31,9 @@ help:
 	@echo "make test           Run the core tests. ARGS='-k word' goes to pytest."
 	@echo "make test-all       Run the extended tests too."
 	@echo "make test-gpu       Run CuPy and PyTorch on this machine's NVIDIA GPU, from a tarball and a SIF."
-	@echo "make chaos          Inject a random fault into each of RUNS=$(RUNS) starts. Needs root."
+	@echo "make simulate       Look for races in SEEDS=$(SEEDS) simulated clusters, from SEED=$(SEED) on."
+	@echo "make chaos          Inject a random fault into each of RUNS=$(RUNS) starts on Slurm and PBS,"
+	@echo "                    and KUBE_RUNS=$(KUBE_RUNS) on Kubernetes. Needs root."
 	@echo "make test-packages  Install the programs that the tests use, such as Slurm. Needs root."
 	@echo "make lint           Run ruff, mypy, import-linter and shellcheck."
 	@echo "make reference      Regenerate docs/reference from the commands and the API."
@@ -67,6 +71,9 @@ test-all: $(VENV)/.installed-dev
 
 test-gpu: $(VENV)/.installed-dev
 	$(PYTEST) -n 0 tests/gpu $(ARGS)
+
+simulate: $(VENV)/.installed-dev
+	$(PYTEST) -n auto --dist load --seeds=$(SEEDS) --first-seed=$(SEED) tests/simulation $(ARGS)
 
 chaos: $(VENV)/.installed-dev
 	$(PYTEST) -n 6 --maxprocesses=$(RUNS) --dist load --maxschedchunk=1 --chaos-runs=$(RUNS) --chaos-seed=$(SEED) \

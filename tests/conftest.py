@@ -28,7 +28,7 @@ from registries import free_address, registry_command, running_registry
 import launcher
 from launcher.build import builder
 
-RELEASED_COMMIT = "03d07fc"
+RELEASED_COMMITS = ("03d07fc", "eb98db7")
 RUN_FOLDER = "TEST_RUN_FOLDER"  # the variable that tells the workers of the run's folder
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -40,7 +40,10 @@ def pytest_addoption(parser):
     parser.addoption("--extended", action="store_true", help="the tests marked so, too")
     parser.addoption("--all-faults", action="store_true", help="every fault in every phase")
     parser.addoption("--chaos-runs", type=int, default=12, help="how many runs test_chaos makes")
+    parser.addoption("--kube-chaos-runs", type=int, default=1, help="and how many on Kubernetes")
     parser.addoption("--chaos-seed", type=int, default=0, help="the seed of its first run")
+    parser.addoption("--seeds", type=int, default=2000, help="how many seeds the simulation runs")
+    parser.addoption("--first-seed", type=int, default=0, help="the simulation's first seed")
 
 
 def pytest_configure(config):
@@ -244,17 +247,17 @@ def installed():
     return made_once("installed", install_launcher)
 
 
-@pytest.fixture(scope="session")
-def released():
-    """The `launcher` program of the last release, built from this repository's history."""
+@pytest.fixture(scope="session", params=RELEASED_COMMITS)
+def released(request):
+    """The `launcher` program of each release, built from this repository's history."""
 
     def install(folder):
-        source = folder.with_name("released-source")
+        source = folder.with_name(f"{folder.name}-source")
         output_of("git", "-c", "safe.directory=*", "clone", "--quiet", TESTS.parent, source)
-        output_of("git", "-C", source, "checkout", "--quiet", RELEASED_COMMIT)
+        output_of("git", "-C", source, "checkout", "--quiet", request.param)
         install_launcher(folder, source)
 
-    return made_once("released", install) / "venv/bin/launcher"
+    return made_once(request.param, install) / "venv/bin/launcher"
 
 
 @pytest.fixture(scope="session")

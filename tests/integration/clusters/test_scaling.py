@@ -10,7 +10,8 @@ from helpers import eventually
 @pytest.mark.stub_ray
 def test_first_nodes_are_given_back_and_added_ones_fail_nothing(place, name):
     site = place.profile('[pbs]\nplace = "scatter:excl"')
-    place.up(name, site=site, nodes=2)
+    no_folder = f"[ ! -e {place.work}/{name}.broken ] || {{ ramdisk=; mktemp() {{ return 1; }}; }}"
+    place.up(name, site=site, nodes=2, env=place.on_node(0, no_folder))
     assert "Draining n2" in place.launcher("scale", name, "--nodes", 1).stderr
     assert place.nodes_held(name) == 1
 

@@ -115,13 +115,10 @@ class Scenario:
             world.note(f"has created {run.plan.job_name}: {run.plan.resources}", "created")
             for other in self.runs:
                 other.is_latest = other.is_latest and (other is run or other.plan.name != name)
-            run.is_submitting = True
             submit.submit(store)
         except (ClusterError, RequestError, SchedulerError) as error:
             world.note(f"fails: {error.message}")
             return
-        finally:
-            run.is_submitting = False
         run.is_whole = not self.place.was_silent(run.plan.created_at)
         if world.chance(0.4):
             world.process.only_looks = True

@@ -30,7 +30,6 @@ class Run:
         self.is_stopped = False  # somebody has begun to stop it
         self.is_forced = False  # and has done so with --force
         self.is_latest = True
-        self.is_submitting = False
         self.is_whole = False  # `up` has submitted all its jobs
         self.may_leave_jobs = False  # whoever was to withdraw them could not
         self.may_go_back = False  # a head has handed its attempt over
