@@ -27,10 +27,11 @@ further_jobs() {
   done
 }
 
-# withdraw JOB_FOLDER. A job that has started ends by itself.
+# withdraw JOB_FOLDER. Fails if the job may still be queued. One that has started ends by itself.
 withdraw() {
   local job
-  exists "$1/started" || ! job=$(id_of "$1") || cancel_job "$job" "$(<"$1/job-name")"
+  exists "$1/started" && return
+  job=$(id_of "$1") && cancel_job "$job" "$(<"$1/job-name")"
 }
 
 withdraw_further_jobs() {

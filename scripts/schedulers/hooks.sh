@@ -9,8 +9,9 @@ enclosing_job_id() { :; }
 # job_hosts JOB_ID. Prints the job's hosts, one a line. JOB_ID is empty inside the job's own script.
 job_hosts() { echo "$HOSTNAME"; }
 
-# cancel_job JOB_ID JOB_NAME. Cancels a queued job if it has that name. Where nodes may not, the next client does it.
-cancel_job() { :; }
+# cancel_job JOB_ID JOB_NAME. Cancels a queued job if it has that name.
+# Where nodes may not, it fails, and the next client does it.
+cancel_job() { return 1; }
 
 # find_job JOB_NAME. Prints the id of the user's queued or running job of that name, if there is one,
 # and after a space why it waits. Fails if the scheduler does not answer.

@@ -123,7 +123,8 @@ class JobSupply(NodeSupply):
             is_spare = job.number in self._own and 2 * count >= job.request.nodes
             if is_spare and self._runner.may_call() and not self._jobs.read(job).started:
                 self._next_read = 0
-                self._jobs.withdraw(self._runner, job)
+                with suppress(NodeError):  # the job ends as it starts, or with the cluster
+                    self._jobs.withdraw(self._runner, job)
                 return job.request.nodes
         return 0
 

@@ -90,7 +90,8 @@ class JobScript:
         if self.has_outcome() or self.process.is_over:
             raise NodeError("the job script does not answer")
         if verb == "cancel":
-            self._withdraw(folder)
+            if not self._withdraw(folder):
+                raise NodeError("scancel failed")
             return ""
         if verb == "find":
             found = self.slurm.call(lambda: self._find(folder))
@@ -290,14 +291,15 @@ class JobScript:
 
     def _withdraw(self, folder):
         if self.host.has(folder.started) or not self.host.has(folder.submission / "stdout"):
-            return
+            return self.host.has(folder.started)
 
         def cancel():
             job = self.slurm.jobs.get(self._job_name(folder))
             if job and job.is_live:
                 self.slurm.cancel(job)
+            return job
 
-        self.slurm.call(cancel)
+        return self.slurm.call(cancel)
 
     def _withdraw_further_jobs(self, attempt):
         for job in self.store.further_jobs.all():
