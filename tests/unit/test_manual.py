@@ -1,10 +1,12 @@
-"""Every relative link in the Markdown files leads to a file, and to a heading if it names one."""
+"""The manual's links lead to files and headings that exist, and its states are the code's."""
 
 import re
 from collections import Counter
 
 import pytest
 from helpers import TESTS
+
+from launcher.state.states import TRANSITIONS
 
 ROOT = TESTS.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -33,3 +35,10 @@ def resolves(page, link):
 def test_relative_links_resolve(page):
     links = re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose_of(page))
     assert [link for link in links if not resolves(page, link)] == []
+
+
+def test_the_diagram_of_states_has_the_transitions_of_the_code():
+    page = (ROOT / "docs/lifetime.md").read_text()
+    (diagram,) = re.findall(r"^```mermaid\n(.*?)^```", page, re.M | re.S)
+    drawn = set(re.findall(r"(\w+) --> (\w+)", diagram))
+    assert drawn == {(state, to) for state, targets in TRANSITIONS.items() for to in targets}
