@@ -53,7 +53,8 @@ def up(
         detach: Whether to return as soon as the job is queued, and let the cluster outlive this
             process.
         lease: How long the cluster outlives this process if that is killed, or `never` for no
-            limit. A detached cluster has no lease.
+            limit. It ends no running command or Ray job. A cluster that is detached, or has a
+            command of its own, has no lease.
         **options: The options of `launcher up`, with underscores for dashes.
 
     Returns:

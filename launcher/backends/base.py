@@ -87,7 +87,7 @@ class JobState:
 
 
 class ScaledMeanwhile(Exception):
-    """Somebody else has changed the number of nodes since it was read."""
+    """The number of nodes has changed since it was read, so `scale` must count again."""
 
 
 class Scaler(Protocol):

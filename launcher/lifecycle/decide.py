@@ -88,8 +88,10 @@ def _is_undecided(seen: Snapshot) -> bool:
 
 
 def _can_replace_head(seen: Snapshot) -> bool:
-    has_work_left = seen.restarts_left or not seen.record.started
-    return bool(has_work_left) and not seen.record.is_last
+    """What the record has gained since the answer may be the work of a new head."""
+    before = seen.answers.before
+    has_work_left = seen.restarts_left or not before.started
+    return bool(has_work_left) and not before.is_last
 
 
 def _conclude(seen: Snapshot, now: float, age: float) -> Decision:

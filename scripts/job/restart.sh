@@ -41,6 +41,7 @@ job_of_rank() {
 look_up_cause() {
   local kind='' rank=- reason reached=queued at_fault=$1
   exists "$1/outcome" && read -r kind _ _ rank <"$1/outcome"
+  [ -n "$rank" ] || kind=failed # the record is damaged
   [[ " ${!restart_causes[*]}" == *" $kind,"* ]] || return 0
   reason=$(end_reason "$1" "$(summary_of "$1")")
   if [ -z "$reason" ] && ! exists "$1/signalled" && at_fault=$(job_of_rank "$1" "$rank"); then

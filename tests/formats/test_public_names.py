@@ -1,6 +1,7 @@
 """Every name, flag and JSON key of an earlier release must still work.
 
-v1/public.json is what the `describe_*` functions here gave for commit 03d07fc. Never edit it.
+v1/public.json is what the `describe_*` functions here gave for commit 03d07fc. A name leaves it
+only with its upgrade step in CHANGELOG.md.
 """
 
 import inspect

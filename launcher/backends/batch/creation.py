@@ -114,7 +114,11 @@ def _predecessor(root: SiteRoot, name: str) -> FolderStore:
         hint = "`launcher ls --all` lists the clusters; start that one first, with --detach"
         raise RequestError(f"there is no cluster named {name} at this site", hint=hint)
     (store,) = namesakes
-    if not store.plan.command:
+    try:
+        plan = store.plan
+    except FileNotFoundError:  # its own `up` has just taken it back
+        raise RequestError(f"cannot wait for {name}, whose own job was refused") from None
+    if not plan.command:
         raise RequestError(f"{name} has no command whose success could be waited for")
     _, state = store.latest()
     has_failed = state.outcome and state.outcome.exited_by_itself and state.outcome.code

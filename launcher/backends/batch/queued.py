@@ -81,8 +81,12 @@ class QueuedBackend(FolderBackend):
         latest, record = store.latest()
         if record.is_last:
             with suppress(SchedulerError):
-                jobs = [*self.other_jobs(latest), Job(latest, record)]
-                self.cancel([job for job in jobs if not job.record.started])
+                self.withdraw_queued_jobs(latest)
+
+    def withdraw_queued_jobs(self, store: FolderStore) -> None:
+        """The head's own job can be among them, if it was submitted after the cluster's end."""
+        jobs = [*self.other_jobs(store), Job.of(store)]
+        self.cancel([job for job in jobs if not job.record.started])
 
     def start_job(self, job: BatchJob) -> Allocation:
         job_id = submit_job(self.scheduler, job)

@@ -67,10 +67,9 @@ class BatchScaler(Scaler):
                 unwanted += going
                 continue
             self._jobs.withdraw(self._runner(), progress.job)
-            # A job cannot be made smaller while it waits, so a smaller one replaces it.
+            # A job cannot be made smaller while it waits, so `scale` must count again, and add one.
             if len(ids) > len(going):
-                self.pending(members)
-                self.add(len(ids) - len(going), members)
+                raise ScaledMeanwhile
         return unwanted
 
     def follow_pending(self, members: Members) -> str:

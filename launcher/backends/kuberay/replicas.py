@@ -27,7 +27,7 @@ def change(store: ConfigMapStore, group: str, seen: Replicas, patch: list[Object
         store.api.patch("rayclusters", store.plan.name, patch)
     except RequestError:
         cluster = store.ray_cluster()
-        if cluster and replicas_of(store, cluster, group).count != seen.count:
+        if cluster and replicas_of(store, cluster, group).generation != seen.generation:
             raise ScaledMeanwhile from None
         raise
 

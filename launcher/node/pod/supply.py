@@ -42,9 +42,9 @@ class ReplicaSupply(NodeSupply):
         return outlook
 
     def add(self, group: Group, count: int, members: Members) -> int:
-        seen = self._replicas[group.name].count
+        seen = self._replicas[group.name].generation
         self._read()
-        if self._replicas[group.name].count != seen:
+        if self._replicas[group.name].generation != seen:
             return 0
         self._change(self._replicas[group.name].patch(count))
         self._ordered[group.name] += count

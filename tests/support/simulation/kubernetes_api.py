@@ -37,7 +37,7 @@ class Server:
 
     def add(self, kind, body):
         version = str(next(self._versions))
-        body["metadata"] |= {"uid": version, "resourceVersion": version}
+        body["metadata"] |= {"uid": version, "resourceVersion": version, "generation": 1}
         body["metadata"]["creationTimestamp"] = timestamp(self._world.now)
         self.objects[kind, body["metadata"]["name"]] = body
         self._world.changed()
@@ -68,12 +68,13 @@ class Server:
         if not body:
             return 404, {}
         if isinstance(change, list):
-            for step in change:
+            test, *steps = change
+            if test["value"] != body["metadata"]["generation"]:
+                return 422, {"message": "the server rejected our request"}
+            for step in steps:
                 *_, index, key = step["path"].split("/")
-                group = body["spec"]["workerGroupSpecs"][int(index)]
-                if step["op"] == "test" and group[key] != step["value"]:
-                    return 422, {"message": "the server rejected our request"}
-                group[key] = step["value"]
+                body["spec"]["workerGroupSpecs"][int(index)][key] = step["value"]
+            body["metadata"]["generation"] += 1
             self._world.note("changes the replicas", "adding")
         else:
             version = change.pop("metadata", {}).get("resourceVersion")

@@ -71,6 +71,7 @@ class Slurm:
         )
         store = submit.create(draft)
         run.plan = store.plan
+        run.may_leave_jobs |= self.host.fails_lookers
         self._folders[str(store.folder)] = run
         return store
 
@@ -257,6 +258,8 @@ class Slurm:
             run.harm(what, is_dead)
             is_verdict = data.startswith((b"refused", b"failed 125 - -\nthe job ended"))
             was_refused = not job and self.outages
+            if was_refused and self.host.has(path.with_name("required")):
+                run.strike(int(self.host.files[str(path.with_name("joins"))]), "refused")
             run.require(
                 is_dead or was_refused or not is_verdict, f"a live job was given up: {what}"
             )
