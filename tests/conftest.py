@@ -17,6 +17,7 @@ from helpers import (
     build_ray_cpu,
     from_conda_forge,
     give_to_user,
+    install_commit,
     install_launcher,
     output_of,
     unpack,
@@ -250,14 +251,8 @@ def installed():
 @pytest.fixture(scope="session", params=RELEASED_COMMITS)
 def released(request):
     """The `launcher` program of each release, built from this repository's history."""
-
-    def install(folder):
-        source = folder.with_name(f"{folder.name}-source")
-        output_of("git", "-c", "safe.directory=*", "clone", "--quiet", TESTS.parent, source)
-        output_of("git", "-C", source, "checkout", "--quiet", request.param)
-        install_launcher(folder, source)
-
-    return made_once(request.param, install) / "venv/bin/launcher"
+    installed = made_once(request.param, lambda folder: install_commit(folder, request.param))
+    return installed / "venv/bin/launcher"
 
 
 @pytest.fixture(scope="session")

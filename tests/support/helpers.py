@@ -107,6 +107,14 @@ def unpack_with_tar(path, folder, downloads):
     return folder
 
 
+def install_commit(folder, commit):
+    """Installs launcher as it was at a commit of this repository."""
+    source = folder.with_name(f"{folder.name}-source")
+    output_of("git", "-c", "safe.directory=*", "clone", "--quiet", TESTS.parent, source)
+    output_of("git", "-C", source, "checkout", "--quiet", commit)
+    return install_launcher(folder, source)
+
+
 def install_launcher(folder, source=TESTS.parent):
     """From its wheel, on the oldest Python that it supports, away from the checkout."""
     python = from_conda_forge(folder / "python", "python=3.10")

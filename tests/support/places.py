@@ -371,7 +371,7 @@ class Slurm(Rack):
 
     def nodes_held(self, name):
         """Those of its queued jobs too."""
-        lines = self.run("squeue", "-ho", "%j %D").stdout.splitlines()
+        lines = self.run("squeue", "-aho", "%j %D").stdout.splitlines()
         return sum(int(line.split()[1]) for line in lines if line.startswith(f"{name}."))
 
     @contextmanager

@@ -186,3 +186,11 @@ def test_writing_to_dev_stderr_erases_nothing(local, name):
     for done in (local.up(name, "--", "sh", "-c", script), local.launcher("logs", name)):
         assert done.stdout == "out\nmore\n"
         assert expected in done.stderr
+
+
+def test_logs_keeps_the_order_of_stdout_and_stderr(local, name):
+    shown = 'until grep -q "$0" "$LAUNCHER_OUTPUT_DIR"/../attempts/1/std*; do sleep .1; done'
+    script = f"say() {{ echo $1 >&$2; sh -c '{shown}' $1; }}; say step 1; say crash 2; say end 1"
+    local.up(name, "--", "sh", "-c", script)
+    both = local.run("sh", "-c", f"launcher logs {name} 2>&1").stdout
+    assert both.endswith("step\ncrash\nend\n")

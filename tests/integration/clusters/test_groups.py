@@ -1,6 +1,7 @@
 """A head of its own, named groups of workers, and autoscaling, on batch sites."""
 
 import json
+from contextlib import contextmanager
 
 import pytest
 from helpers import TESTS, eventually
@@ -33,8 +34,15 @@ def await_event(place, name, text):
     return eventually(lambda: next((e for e in place.status(name)["events"] if text in e), None))
 
 
-def set_partition(slurm, partition, state):
-    slurm.as_root("login", "scontrol", "update", f"PartitionName={partition}", f"State={state}")
+@contextmanager
+def partition_set(slurm, *settings):
+    """Changes the GPU partition for a while."""
+    update = ["login", "scontrol", "update", "PartitionName=gpu-a100"]
+    slurm.as_root(*update, *settings)
+    try:
+        yield
+    finally:
+        slurm.as_root(*update, "State=UP", "Hidden=NO", "MaxTime=2-0")
 
 
 def test_the_head_has_no_gpu_and_gpu_tasks_run_on_the_groups_nodes(slurm, name):
@@ -84,18 +92,17 @@ def test_a_lost_node_of_a_group_restarts_every_group_and_then_fails_the_command(
 
 
 @pytest.mark.stub_ray
-def test_a_wait_for_a_group_is_said_and_outlasts_the_start_timeout(slurm, name):
+def test_a_group_in_a_hidden_partition_may_queue_for_ten_start_timeouts(slurm, name):
     site = slurm.profile('start_timeout = "8s"')
-    set_partition(slurm, "gpu-a100", "DOWN")
-    try:
-        slurm.up(name, "--workers", f"gpu:gpus=1,{SMALL}", "--detach", site=site)
+    words = ["--workers", f"gpu:gpus=1,{SMALL}", "--detach", "--", "sh", "-c", AWAIT_FILE, "never"]
+    with partition_set(slurm, "State=DOWN", "Hidden=YES"):
+        slurm.up(name, *words, site=site, nodes=2)
         reason = eventually(lambda: "Down" in (r := slurm.status(name)["reason"]) and r)
-        assert reason == "it holds n1, and the group gpu is queued for 1 node (PartitionDown)"
-        slurm.run("sleep", 9)
+        assert reason.endswith("and the group gpu is queued for 1 node (PartitionDown)")
+        slurm.run("sleep", 80)
         assert slurm.status(name)["state"] == "starting"
-    finally:
-        set_partition(slurm, "gpu-a100", "UP")
-    slurm.await_state(name, "running")
+    slurm.await_output(name, "begun 1")
+    slurm.launcher("scale", name, "--nodes", 1)
     done = slurm.launcher("scale", name, "--workers", "gpu", "--nodes", 0)
     assert f"{name} has 0 gpu nodes" in done.stderr
     assert (groups_of(slurm, name), slurm.nodes_held(name)) == (["head"], 1)
@@ -123,33 +130,90 @@ def test_a_group_that_is_refused_or_cannot_stage_leaves_no_job(slurm, name):
 @pytest.mark.extended
 @pytest.mark.stub_ray
 def test_with_no_client_the_head_notices_that_its_groups_job_was_cancelled(slurm, name):
-    set_partition(slurm, "gpu-a100", "DOWN")
-    try:
+    with partition_set(slurm, "State=DOWN"):
         slurm.up(name, "--workers", f"gpu:gpus=1,{SMALL}", "--detach")
         slurm.run("scancel", "--partition=gpu-a100")
         eventually(lambda: not slurm.nodes_held(name))
-    finally:
-        set_partition(slurm, "gpu-a100", "UP")
     assert slurm.status(name)["ending"]["message"].startswith("the group gpu did not come")
+
+
+@pytest.mark.stub_ray
+def test_with_no_client_the_head_withdraws_a_group_that_can_never_start(slurm, name):
+    with partition_set(slurm, "MaxTime=10"):
+        slurm.up(name, "--time", "1h", "--workers", f"gpu:gpus=1,{SMALL}", "--detach")
+        eventually(lambda: not slurm.nodes_held(name))
+    ending = slurm.status(name)["ending"]
+    assert ending["cause"] == "request"
+    assert "has a group, gpu, that can never run" in ending["message"]
+    assert "PartitionTimeLimit (--time is over the partition's limit)" in ending["message"]
+
+
+@pytest.mark.stub_ray
+@pytest.mark.parametrize("cause", ["cancelled", "memory"])
+def test_a_groups_job_that_is_cancelled_or_out_of_memory_brings_no_restart(slurm, name, cause):
+    words = ["--workers", "other:cpus=2,memory=2G", "--max-restarts", 1, "--detach"]
+    slurm.up(name, *words, "--", "sh", "-c", AWAIT_FILE, "never")
+    status = slurm.await_output(name, "begun 1")
+    if cause == "cancelled":
+        slurm.run("scancel", int(status["job"]) + 1)
+    else:
+        hog = "import time; data = b'x' * (2 << 30); time.sleep(600)"
+        on_node = ["--node", status["nodes"][1]["name"], "--", "python", "-c", hog]
+        slurm.launcher("exec", name, *on_node, code=None)
+    eventually(lambda: not slurm.nodes_held(name))
+    status = slurm.status(name)
+    assert (status["attempt"], status["ending"]["cause"]) == (1, cause)
+    assert "lost the group other, whose job was" in status["ending"]["message"]
+    slurm.up(name, "--", "true", nodes=2)  # it clears what SIGKILL has left
+    slurm.assert_clean()
+
+
+@pytest.mark.stub_ray
+def test_a_further_job_has_the_variables_of_up_and_its_own_prologues(slurm, name):
+    site = slurm.profile("prologue = 'export OWN=/tmp/$SLURM_JOB_ID'")
+    demand = StubDemand(slurm, name)
+    demand.request({"rare": 1})
+    words = ["--workers", f"fixed:{SMALL}", "--workers", f"more:max=1,{SMALL},resource.rare=1"]
+    slurm.up(name, *words, *demand.words, site=site, env={"INHERITED": "from up"})
+    eventually(lambda: "more" in groups_of(slurm, name))
+    slurm.launcher("scale", name, "--nodes", 2, env={"INHERITED": "from scale"})
+    nodes = slurm.status(name)["nodes"]
+    show = ["--", "sh", "-c", 'echo "$INHERITED" && [ "$OWN" = "/tmp/$SLURM_JOB_ID" ]']
+    seen = [slurm.launcher("exec", name, "--node", node["name"], *show).stdout for node in nodes]
+    assert seen == ["from up\n"] * 4
+
+
+@pytest.mark.stub_ray
+def test_an_added_node_is_not_drained_under_a_command(local, name):
+    demand = StubDemand(local, name)
+    demand.request(*2 * [{"rare": 1}])
+    words = ["--workers", "more:max=2,cpus=1,resource.rare=1", "--scale-down-after", "1s"]
+    local.up(name, *words, *demand.words)
+    eventually(lambda: groups_of(local, name) == ["head", "more", "more"])
+    busy = local.status(name)["nodes"][1]["name"]
+    command = local.start("exec", name, "--node", busy, "--", "sh", "-c", AWAIT_FILE, f"{name}.go")
+    assert command.process.stdout.readline().startswith("begun")
+    demand.request()
+    eventually(lambda: [node["name"] for node in local.status(name)["nodes"][1:]] == [busy])
+    local.write(f"{name}.go", "")
+    assert command.finish().returncode == 0
+    eventually(lambda: groups_of(local, name) == ["head"])
 
 
 @pytest.mark.stub_ray
 def test_queued_nodes_count_as_coming_and_are_withdrawn_when_the_demand_goes(slurm, name):
     demand = StubDemand(slurm, name)
     demand.request({"GPU": 1}, {"GPU": 1}, {"GPU": 8})
-    set_partition(slurm, "gpu-a100", "DOWN")
-    try:
+    with partition_set(slurm, "State=DOWN", "Hidden=YES"):
         words = ["--workers", f"gpu:max=3,gpus=1,{SMALL}", "--time", "1h", *demand.words]
         slurm.up(name, *words, env={"SBATCH_PARTITION": "compute"})
         await_event(slurm, name, "can meet the demand for {GPU: 8}")
         await_event(slurm, name, "asked for 2 nodes of the group gpu")
-        queued = slurm.run("squeue", "-h", "--states=PENDING", "-o", "%D %P %l").stdout
+        queued = slurm.run("squeue", "-ah", "--states=PENDING", "-o", "%D %P %l").stdout
         assert queued.split() in (["2", "gpu-a100", "1:00:00"], ["2", "gpu-a100", "59:00"])
         assert slurm.status(name)["pending"] == 2
         demand.request()
         eventually(lambda: slurm.nodes_held(name) == 1)
-    finally:
-        set_partition(slurm, "gpu-a100", "UP")
     await_event(slurm, name, "withdrew the request for 2 nodes")
     status = slurm.status(name)
     assert (status["pending"], len(status["events"])) == (0, 3)
@@ -193,11 +257,8 @@ def test_a_library_drives_a_detached_cluster_from_no_gpus_and_back(slurm, name, 
 @pytest.mark.stub_ray
 def test_ray_common_adds_one_worker_while_a_groups_nodes_are_queued(slurm, name):
     slurm.up(name, "--workers", f"late:nodes=0,partition=gpu-a100,gpus=1,{SMALL}")
-    set_partition(slurm, "gpu-a100", "DOWN")
-    try:
+    with partition_set(slurm, "State=DOWN"):
         slurm.launcher("scale", name, "--workers", "late", "--nodes", 1, "--detach")
         grow = "from launcher import ray_common; ray_common.get_ray_cluster(extra_workers=1)"
         slurm.run("python", "-c", grow, env={"LAUNCHER_SITE": slurm.site})
         assert groups_of(slurm, name) == ["head", "workers"]
-    finally:
-        set_partition(slurm, "gpu-a100", "UP")

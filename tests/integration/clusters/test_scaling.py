@@ -93,3 +93,27 @@ def test_a_call_that_is_hidden_behind_many_others_is_not_idleness(local, driver_
         assert user("ray.get(call)") == "done"
         assert "Ray cannot list all of its tasks" in local.launcher("logs", name).stdout
     assert keeper.finish().returncode == 0
+
+
+def test_a_sleeping_owners_lease_ends_no_running_command(local, name):
+    script = f"import launcher, time\nlauncher.up(site='local', name='{name}', lease='2s', cpus=1)"
+    owner = local.background("python", "-c", f"{script}\ntime.sleep(600)")
+    eventually(lambda: local.status(name)["state"] == "running")
+    waits = f"echo begun; until [ -e {name}.go ]; do sleep .1; done; sleep 10"
+    command = local.start("exec", name, "--", "sh", "-c", waits)
+    assert command.process.stdout.readline() == "begun\n"
+    owner.signal("STOP")
+    local.write(f"{name}.go", "")
+    assert command.finish().returncode == 0
+    assert eventually(lambda: local.status(name)["ending"])["cause"] == "lease"
+    owner.abandon()
+
+
+@pytest.mark.stub_ray
+def test_two_scales_at_once_add_no_more_than_was_asked_for(slurm, name):
+    slurm.up(name)
+    both = [slurm.start("scale", name, "--nodes", 2) for _ in range(2)]
+    for done in (each.finish() for each in both):
+        assert not done.returncode or "at the same time" in done.stderr, done.stderr
+    eventually(lambda: len(slurm.status(name)["nodes"]) == 2)
+    assert slurm.nodes_held(name) == 2

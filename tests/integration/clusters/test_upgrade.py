@@ -1,4 +1,4 @@
-"""Clusters that the last release started, in the hands of this code."""
+"""Clusters that each release started, in the hands of this code."""
 
 import json
 import shutil
@@ -6,6 +6,7 @@ import shutil
 import pytest
 from helpers import eventually, give_to_user, output_of
 from places import also_local
+from stubbed import StubDemand
 
 # They need this repository's history, which a shallow clone lacks.
 pytestmark = [pytest.mark.extended, pytest.mark.stub_ray]
@@ -30,9 +31,10 @@ def test_it_is_listed_followed_scaled_and_stopped(place, released, name):
         assert len(place.status(name)["nodes"]) == nodes
     assert place.launcher("exec", name, "--", "echo", "inside").stdout == "inside\n"
     on_worker = ["--node", place.status(name)["nodes"][1]["name"], "--", "true"]
-    assert "without this feature" in place.launcher("exec", name, *on_worker, code=125).stderr
-    usage = json.loads(place.launcher("usage", name, "--json").stdout)
-    assert (usage["nodes"], usage["node_hours"] > 0) == ([], True)
+    is_first_release = "03d07fc" in str(released)
+    done = place.launcher("exec", name, *on_worker, code=125 if is_first_release else 0)
+    assert ("without this feature" in done.stderr) == is_first_release
+    assert json.loads(place.launcher("usage", name, "--json").stdout)["node_hours"] > 0
 
     place.launcher("down", name, "--force")
     follower.finish()
@@ -57,7 +59,27 @@ def test_its_queued_restarts_and_added_nodes_end_with_it(slurm, released, name):
     slurm.launcher("wait", name, code=7)
 
 
-@pytest.mark.extended
+@pytest.mark.parametrize("released", ["eb98db7"], indirect=True)
+def test_its_groups_and_its_autoscaler_go_on_and_it_restarts(slurm, released, name):
+    demand = StubDemand(slurm, name)
+    size = "cpus=2,memory=4G"
+    words = ["--workers", f"fixed:{size}", "--workers", f"more:max=1,{size},resource.rare=1"]
+    words += ["--max-restarts", 1, "--detach", *demand.words]
+    command = ["sh", "-c", 'echo "attempt $LAUNCHER_ATTEMPT"; sleep 600']
+    slurm.run(released, *slurm.up_words(name, *words, "--", *command))
+    slurm.end_walltime(slurm.await_output(name, "attempt 1")["job"])
+    eventually(lambda: "attempt 2" in slurm.launcher("logs", name).stdout)
+
+    demand.request({"rare": 1})
+    eventually(lambda: len(slurm.status(name)["nodes"]) == 3)
+    slurm.launcher("scale", name, "--workers", "fixed", "--nodes", 2)
+    groups = [node["group"] for node in slurm.status(name)["nodes"]]
+    assert sorted(groups) == ["fixed", "fixed", "head", "more"]
+    slurm.launcher("down", name)
+    eventually(lambda: not slurm.nodes_held(name))
+    slurm.assert_clean()
+
+
 def test_its_tarball_still_runs(slurm, name, released, warm_cache, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     dist = slurm.work / name

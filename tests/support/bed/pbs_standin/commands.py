@@ -6,6 +6,7 @@ import os
 import select
 import signal
 import sys
+from contextlib import suppress
 
 from . import listing
 from .resources import CAPACITY, NODE_TYPE, NODES
@@ -80,7 +81,11 @@ def qstat(words):
 
     try:
         history = connect(255)["history"]
-        return for_each(names or ask("job_names", finished_too), look_up)
+        if names:
+            return for_each(names, look_up)
+        for name in ask("job_names", finished_too):
+            with suppress(Refusal):  # PBS lists all jobs in one step, so none ends in between
+                look_up(name)
     finally:
         text = listing.as_json(jobs) if "-F" in options else listing.as_text(jobs, "-w" in options)
         print(text, end="")
