@@ -39,7 +39,7 @@ help:
 	@echo "make reference      Regenerate docs/reference from the commands and the API."
 	@echo "make bench          Time starts on a three-node Slurm against the alternatives. Needs root."
 	@echo "                    BENCH= chooses another: loop, rebuild, build, staging, sif_choices, scale,"
-	@echo "                    autoscaling, sampling or lock."
+	@echo "                    listing, autoscaling, sampling or lock."
 	@echo "make clean          Delete $(VENV) and dist."
 
 setup: $(VENV)/.installed
@@ -78,6 +78,7 @@ simulate: $(VENV)/.installed-dev
 chaos: $(VENV)/.installed-dev
 	$(PYTEST) -n 6 --maxprocesses=$(RUNS) --dist load --maxschedchunk=1 --chaos-runs=$(RUNS) --chaos-seed=$(SEED) \
 	  tests/integration/clusters/test_chaos.py $(ARGS)
+	$(PYTEST) -n 0 --kube-chaos-runs=$(KUBE_RUNS) --chaos-seed=$(SEED) tests/integration/kube/test_chaos.py $(ARGS)
 
 # Tests that need one of these programs are skipped without it. Run this as root, on Debian or Ubuntu.
 test-packages:

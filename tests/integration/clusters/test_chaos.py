@@ -1,10 +1,13 @@
 """Clusters on the stub Ray, each with a random fault at a random moment. See `make chaos`."""
 
 from collections import Counter
+from itertools import product
 
 from chaos.run import Run
 from chaos.scenario import draw
 from helpers import needs
+
+from launcher.state.states import TRANSITIONS
 
 HOSTS = {
     ("slurm", False): "slurm_host",
@@ -31,10 +34,11 @@ def test_a_fault_gives_a_true_status_in_time_and_leaves_nothing(request, record_
         run.play()
         assert_ending_is_true(run)
         assert_client_agrees(run)
+        assert_observers_agree(run)
         record_property("left for the next job", run.assert_nothing_lasts())
         record_property("hit", run.hit)
     except BaseException:
-        print(f"{run.logs()}\n{scenario}\nagain: make chaos SEED={seed} RUNS=1")
+        print(f"{run.logs()}\n{scenario}\nagain: make chaos SEED={seed} RUNS=1 KUBE_RUNS=0")
         rack.end_all_jobs()
         raise
     finally:
@@ -59,9 +63,6 @@ def assert_ending_is_true(run):
 
     # Only a script itself is resumed. If one of its subshells was frozen too, the start is late.
     is_late_start = scenario.fault == "freeze" and "`start_timeout`" in ending["message"]
-    if run.may_be_fatal:
-        assert ending["cause"] == "failure", ending
-        return
     assert run.is_fatal or is_late_start, ending
     assert ending["cause"] == ("node-failure" if scenario.fault == "node down" else "failure"), (
         ending
@@ -82,6 +83,19 @@ def assert_client_agrees(run):
         assert result.stdout.endswith("begun\n")
 
 
+def assert_observers_agree(run):
+    order = list(TRANSITIONS)
+    for answers in run.observed:
+        endings = [answer["ending"] for answer in answers if answer["ending"]]
+        assert endings in ([], [run.status["ending"]]), answers
+        known = [answer for answer in answers if answer["state"] != "unknown"]
+        places = [
+            (each["attempt"], len(order) if each["ending"] else order.index(each["state"]))
+            for each in known
+        ]
+        assert places == sorted(places), answers
+
+
 def test_a_thousand_seeds_bring_every_fault_to_every_kind_of_site():
     scenarios = [draw(seed) for seed in range(1000)]
     assert scenarios == [draw(seed) for seed in range(1000)]
@@ -89,3 +103,6 @@ def test_a_thousand_seeds_bring_every_fault_to_every_kind_of_site():
     assert len(counts) == 2 * (3 * 5 + 5) + 2
     assert {(each.scheduler, each.over_ssh) for each in scenarios} == HOSTS.keys()
     assert len({(each.shape, each.fault) for each in scenarios}) == 3 * 10
+    assert {(each.observers, each.queues_long) for each in scenarios} == {
+        *product(range(3), (False, True))
+    }

@@ -1,6 +1,7 @@
 """Brings a scenario's fault about. Each function returns whether the cluster may die of it."""
 
 import os
+import re
 import signal
 import time
 from contextlib import suppress
@@ -111,14 +112,14 @@ def _suspend(run):
 
 
 def _mark_node_down(run):
-    job = run.job()
+    run.job()
     run.rack.mark_down(run.victim)
-    state = run.rack.run("squeue", "-hj", job, "--states=all", "--format=%T").stdout.strip()
-    run.hit = state in ("NODE_FAIL", "COMPLETING")
-    if run.is_in_further_job:  # which may or may not have had the node yet
+    jobs = run.rack.run("squeue", "--noheader", "--states=all", "--format=%j %T").stdout
+    suffix = r"\.a1" if run.is_in_further_job else ""
+    run.hit = bool(re.search(rf"^{run.name}\.\w+{suffix} (NODE_FAIL|COMPLETING)$", jobs, re.M))
+    if run.is_in_further_job and run.scenario.shape == "autoscaled":  # it goes on without the node
         time.sleep(run.scenario.seconds)
         run.rack.resume(run.victim)
-        run.may_be_fatal = run.scenario.shape == "group"
         return False
     if run.hit and not run.scenario.restarts:
         run.undo.callback(run.rack.resume, run.victim)

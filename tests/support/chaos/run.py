@@ -14,6 +14,7 @@ from chaos import faults
 from chaos.scenario import MOMENTS
 
 DEADLINE = 180  # seconds from the fault to the release of the nodes, on a busy machine
+LONG_QUEUE = 95  # seconds, which is more than twice the profile's `start_timeout`
 # The files `go` and `done` are the truth about the command, which launcher has no part in.
 COMMAND = """echo begun
 [ "$LAUNCHER_ATTEMPT" != 1 ] || until [ -e "$0.go" ]; do sleep .1; done
@@ -43,11 +44,11 @@ class Run:
         self.flag = rack.work / f"{self.name}.flag"
         self.undo = ExitStack()
         self.hit = True  # unless the fault's target was not there
-        self.may_be_fatal = False  # for a fault whose effect cannot be told at once
         self.client = None
+        self.observers = []
 
     def play(self):
-        """Sets `status`, `client_result`, `had_exited`, `is_fatal` and `command_ended`."""
+        """Sets `status`, `observed`, `client_result`, `had_exited`, `is_fatal`, `command_ended`."""
         scenario = self.scenario
         with self.undo:
             self._start()
@@ -64,6 +65,7 @@ class Run:
                 self._let_command_end()
             self._await_release()
             self.status = self.user.status(self.name)
+        self.observed = self._dismiss_observers()
         self.command_ended = (self.rack.work / f"{self.name}.done").exists()
 
     def job(self):
@@ -101,6 +103,8 @@ class Run:
             self.signal_client("KILL")
         if self.client:
             self.client.process.communicate()
+        for observer in self.observers:
+            observer.abandon()
         for folder in self.folder.parent.parent.glob(f"{self.name}*"):
             shutil.rmtree(folder, ignore_errors=True)
         shutil.rmtree(self.rack.work / f"{self.name}.ray", ignore_errors=True)
@@ -151,8 +155,30 @@ class Run:
         words += ["--max-restarts", scenario.restarts, *shape_words]
         words += ["--", "sh", "-c", COMMAND, self.name, scenario.exit_code]
         site = self.user.profile(PROFILE.format(root=self.root))
+        self._start_observers(site)
+        if scenario.queues_long:
+            others = ["--exclusive", "--nodelist=n2,n3", f"--wrap=sleep {LONG_QUEUE}"]
+            job = rack.run(
+                "sbatch", "--parsable", "-n2", "--mem-per-cpu=1G", "-o/dev/null", *others
+            )
+            self.undo.callback(rack.run, "scancel", job.stdout.strip(), code=None)
         up = self.user.up_words(self.name, *words, site=site, nodes=nodes)
         self.client = self.user.start(*up, env=env)
+
+    def _start_observers(self, site):
+        ssh = ["site"] if self.scenario.over_ssh else []
+        for _ in range(self.scenario.observers):
+            words = ["python", "jobs/observer.py", self.name, site, *ssh]
+            self.observers.append(self.user.background(*words))
+        for observer in self.observers:
+            assert observer.process.stderr.readline() == "polling\n"
+
+    def _dismiss_observers(self):
+        """Returns the answers that each has had."""
+        self.user.write(f"{self.name}.seen", "")
+        results = [observer.finish() for observer in self.observers]
+        assert not any(done.returncode for done in results), [done.stderr for done in results]
+        return [list(map(json.loads, done.stdout.splitlines())) for done in results]
 
     def _await_file(self, name):
         deadline = time.monotonic() + DEADLINE

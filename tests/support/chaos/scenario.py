@@ -1,7 +1,7 @@
 """Draws a run from its seed."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # Each is known by a file, in the cluster's folder, that appears at that moment.
 MOMENTS = {
@@ -42,6 +42,8 @@ class Scenario:
     seconds: float  # how long a passing fault lasts
     races: bool  # whether the command may end while the fault takes effect
     shape: str  # how the nodes but the head come: in its job, as a group, or by autoscaling
+    observers: int  # with none, the cluster must manage by itself
+    queues_long: bool  # whether the group waits for longer than any deadline of the start
 
 
 def draw(seed):
@@ -57,7 +59,7 @@ def draw(seed):
     earliest = "running" if fault == "scale" else TARGETS.get(target, "submitted")
     moments = list(MOMENTS)
     moment = dice.choice(moments[moments.index(earliest) :])
-    return Scenario(
+    scenario = Scenario(
         seed=seed,
         scheduler=scheduler,
         over_ssh=dice.random() < 0.25,
@@ -74,4 +76,8 @@ def draw(seed):
         seconds=round(dice.uniform(0.5, 16 if fault == "suspend" else 4), 1),
         races=moment == "stopping" or dice.random() < 0.25,
         shape=dice.choice(SHAPES) if nodes > 1 else "plain",
+        observers=dice.choice([0, 1, 2]),
+        queues_long=dice.random() < 0.3,
     )
+    has_slurm_group = (scenario.scheduler, scenario.shape) == ("slurm", "group")
+    return scenario if has_slurm_group else replace(scenario, queues_long=False)
