@@ -5,8 +5,10 @@ Slurm is real, with a slurmd for each node; Ray is a stub.
 
 import argparse
 import time
+from collections import defaultdict
+from statistics import median
 
-from bed import agent_peak, print_table, slurm_bed
+from bed import agent_peak, helpers, print_table, slurm_bed, spread
 from stubbed import counted_start, stub_artifact
 
 # All the nodes share this machine's cores.
@@ -42,6 +44,25 @@ def count(bed, counts):
     print_table(header, rows)
 
 
+def compare(bed, nodes, commit, rounds):
+    """This checkout and an earlier commit take turns."""
+    artifact, site = stub_artifact(bed), bed.profile(PATIENT)
+    earlier = helpers.install_commit(bed.installed.with_name("earlier"), commit)
+    seconds, calls = defaultdict(list), defaultdict(list)
+    for number in range(rounds):
+        for way, installed in (commit, earlier), ("now", bed.installed):
+            began = time.monotonic()
+            _, (head, _) = counted_start(bed, f"r{number}-{way}", artifact, nodes, site, installed)
+            seconds[way].append(time.monotonic() - began)
+            calls[way].append(len(head))
+
+    def cell(figures, way):
+        return f"{spread(figures[way], 0)}, {median(figures[way]) / median(figures[commit]):.2f}"
+
+    rows = [(way, cell(seconds, way), cell(calls, way)) for way in seconds]
+    print_table((f"{nodes} nodes", "s, and ratio", "head's file calls, and ratio"), rows)
+
+
 def broadcast(bed, nodes):
     artifact, rows = stub_artifact(bed, 50 << 20), []
     for way, text in (("each node reads it", ""), ("sbcast", "[slurm]\nsbcast_nodes = 2")):
@@ -73,8 +94,14 @@ def stage_large(bed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("nodes", type=int, nargs="*", default=[8, 64, 200])
-    counts = sorted(parser.parse_args().nodes)
+    parser.add_argument("--against", metavar="COMMIT", help="only compare the most nodes with it")
+    parser.add_argument("--rounds", type=int, default=3, help="of that comparison")
+    given = parser.parse_args()
+    counts = sorted(given.nodes)
     with slurm_bed(counts[-1]) as bed:
+        if given.against:
+            compare(bed, counts[-1], given.against, given.rounds)
+            return
         count(bed, counts)
         broadcast(bed, min(64, counts[-1]))
         stage_large(bed)

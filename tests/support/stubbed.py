@@ -65,7 +65,7 @@ class StubDemand:
         draft.rename(self._folder / "request.json")
 
 
-def counted_start(slurm, name, artifact, nodes, site=None):
+def counted_start(slurm, name, artifact, nodes, site=None, installed=None):
     """Runs `true` on a cluster. Returns the scheduler's calls, and two nodes' on shared storage."""
     calls, folder = slurm.write(f"{name}.calls", ""), slurm.work / f"{name}.bin"
     folder.mkdir()
@@ -77,7 +77,7 @@ def counted_start(slurm, name, artifact, nodes, site=None):
     give_to_user(folder)
     strace = f"strace -fqq --seccomp-bpf -e trace=%file -o {folder}/trace.$2"
     env = slurm.on_node("[01]", f'[ -n "$TRACED" ] || TRACED=1 exec {strace} bash "$0" "$@"')
-    env["PATH"] = f"{folder}:{slurm.installed}/venv/bin:/usr/bin:/bin"
+    env["PATH"] = f"{folder}:{installed or slurm.installed}/venv/bin:/usr/bin:/bin"
     slurm.up(name, "--artifact", artifact, "--", "true", nodes=nodes, site=site, env=env)
     traces = [(folder / f"trace.{rank}").read_text().splitlines() for rank in (0, 1)]
     shared = [
