@@ -39,6 +39,7 @@ _PULL_FIXES = {
 }
 _PULL_SECONDS = 10  # in which OpenShift AI 2 may replace a head that lacks a pull secret
 _STRANDED_SECONDS = 60  # after the end of its grace period
+_WORKLOAD_OF_LABEL = "kueue.x-k8s.io/job-uid"  # on a Workload, the UID of what it stands for
 
 
 def job_state(
@@ -115,14 +116,29 @@ def _pending(reason: str, unschedulable: bool = False) -> JobState:
 def _queue_reason(store: ConfigMapStore, cluster: Object) -> str:
     if not (queue := cluster["metadata"]["labels"].get(QUEUE_LABEL)):
         return "the RayCluster is suspended"
-    selector = f"kueue.x-k8s.io/job-uid={cluster['metadata']['uid']}"
-    message = [
-        condition.get("message", "")
-        for workload in store.api.find_if_allowed("workloads", labelSelector=selector)
-        for condition in workload.get("status", {}).get("conditions", [])
-        if condition["status"] == "False"
-    ]
-    return ": ".join([f"the Kueue queue {queue} has not admitted it", *message[:1]])
+    selector = f"{_WORKLOAD_OF_LABEL}={cluster['metadata']['uid']}"
+    workloads = store.api.find_if_allowed("workloads", labelSelector=selector)
+    waiting = f"the Kueue queue {queue} has not admitted it"
+    why = _why_not_admitted(workloads[0]) if workloads else ""
+    return f"{waiting}: {why}" if why else waiting
+
+
+def _why_not_admitted(workload: Object) -> str:
+    """Returns Kueue's own words, or "". It reserves quota first, and then runs admission checks."""
+    status = workload.get("status", {})
+    messages = {
+        (condition["type"], condition["status"]): str(condition.get("message", ""))
+        for condition in status.get("conditions", [])
+    }
+    if ("QuotaReserved", "False") in messages:
+        return messages["QuotaReserved", "False"]
+    if ("Evicted", "True") in messages:  # it keeps its quota until its pods are gone
+        return messages["Evicted", "True"]
+    for check in status.get("admissionChecks", []):
+        if check["state"] != "Ready":
+            waiting = f"the admission check {check['name']} has not passed"
+            return f"{waiting} ({check['message']})" if check.get("message") else waiting
+    return messages.get(("Admitted", "False"), "")
 
 
 def _pod_reason(store: ConfigMapStore, pod: Object) -> str:

@@ -26,6 +26,41 @@ DEFAULT_QUEUE = [
     },
     _POLICY | {"kind": "MutatingAdmissionPolicyBinding", "spec": {"policyName": "kueue"}},
 ]
+_SCHEMA = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+# The kind Workload in Kueue's newer API alone, with no schema, and a role like Kueue's for it.
+WORKLOADS = [
+    {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": "workloads.kueue.x-k8s.io"},
+        "spec": {
+            "group": "kueue.x-k8s.io",
+            "scope": "Namespaced",
+            "names": {"plural": "workloads", "kind": "Workload"},
+            "versions": [{"name": "v1beta2", "served": True, "storage": True, "schema": _SCHEMA}],
+        },
+    },
+    {
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "ClusterRole",
+        "metadata": {
+            "name": "workload-viewer",
+            "labels": {"rbac.authorization.k8s.io/aggregate-to-view": "true"},
+        },
+        "rules": [{"apiGroups": ["kueue.x-k8s.io"], "resources": ["workloads"], "verbs": ["list"]}],
+    },
+]
+
+
+def workload(owner, conditions, checks=()):
+    """The Workload for the object `owner`. Each condition is a type, a status and a message."""
+    metadata = {"name": f"of-{owner['metadata']['name']}"}
+    metadata["labels"] = {"kueue.x-k8s.io/job-uid": owner["metadata"]["uid"]}
+    keys = ("type", "status", "message")
+    status = {"conditions": [dict(zip(keys, each, strict=True)) for each in conditions]}
+    status["admissionChecks"] = list(checks)
+    kind = {"apiVersion": "kueue.x-k8s.io/v1beta2", "kind": "Workload"}
+    return kind | {"metadata": metadata, "status": status}
 
 
 async def reconcile(api, cluster):
