@@ -16,7 +16,7 @@ from launcher.backends.kuberay.manifests import RECORD_SUFFIXES
 from launcher.backends.kuberay.placement import Placement
 from launcher.node.protocol.files import load
 from launcher.node.protocol.pod_layout import OFFSETS, RESULTS
-from launcher.node.protocol.pod_state import Change, State, update
+from launcher.node.protocol.pod_state import Change, State, key_of, latest_attempt, update
 from launcher.state.store import LogGap
 from launcher.util import paths
 from launcher.util.files import write_json
@@ -49,6 +49,7 @@ class ConfigMaps:
         self._given_api = api
         self._copy = _copies() / f"{placement.resource_prefix}.json"
         self._final_logs: Object | None = None
+        self._final_state: State | None = None
 
     @cached_property
     def api(self) -> Api:
@@ -63,7 +64,14 @@ class ConfigMaps:
 
     def state(self) -> dict[str, str]:
         """The cluster's small files, by key."""
-        return dict(self._get("").get("data", {}))
+        state = self._final_state or self._get("").get("data", {})
+        self.keep_if_final(state)
+        return dict(state)
+
+    def keep_if_final(self, state: State) -> None:
+        """A state with an ending is not read again, as `down` elsewhere may remove it any time."""
+        if key_of(latest_attempt(state).ending) in state:
+            self._final_state = state
 
     def set_state(self, key: str, text: str) -> None:
         self.api.patch("configmaps", self._placement.resource_prefix, {"data": {key: text}})

@@ -21,13 +21,13 @@ def replicas_of(store: ConfigMapStore, cluster: Object, group: str) -> Replicas:
         raise ClusterError(message) from None
 
 
-def change(store: ConfigMapStore, group: str, seen: Replicas, patch: list[Object]) -> None:
+def change(store: ConfigMapStore, seen: Replicas, patch: list[Object]) -> None:
     """Applies a patch that was made from `seen`. Raises ScaledMeanwhile if that is out of date."""
     try:
         store.api.patch("rayclusters", store.plan.name, patch)
     except RequestError:
         cluster = store.ray_cluster()
-        if cluster and replicas_of(store, cluster, group).generation != seen.generation:
+        if not cluster or cluster["metadata"]["generation"] != seen.generation:
             raise ScaledMeanwhile from None
         raise
 
@@ -41,7 +41,7 @@ def remove_drained(store: ConfigMapStore, cluster: Object, members: Members) -> 
             replicas = replicas_of(store, cluster, group.name)
             pods = drained.intersection(replicas.pods)
             if pods:
-                change(store, group.name, replicas, replicas.patch(-len(pods), delete=pods))
+                change(store, replicas, replicas.patch(-len(pods), delete=pods))
 
 
 def drained_names(members: Members) -> set[str]:

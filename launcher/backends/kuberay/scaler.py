@@ -38,12 +38,12 @@ class ReplicaScaler(Scaler):
             )
 
     def add(self, count: int, members: Members) -> None:
-        replicas.change(self._store, self._group, self._seen, self._seen.patch(count))
+        replicas.change(self._store, self._seen, self._seen.patch(count))
 
     def withdraw(self, count: int, members: Members) -> list[str]:
         drained = replicas.drained_names(members)
         patch = self._seen.withdrawal(count, self._joined(members), drained)
-        replicas.change(self._store, self._group, self._seen, patch)
+        replicas.change(self._store, self._seen, patch)
         return []
 
     def follow_pending(self, members: Members) -> str:

@@ -55,12 +55,14 @@ class ConfigMapStore(ClusterStore):
 
     poll_factor = 4.0
 
-    def __init__(self, plan: Plan, api: Api | None = None) -> None:
+    def __init__(self, plan: Plan, api: Api | None = None, listed: State | None = None) -> None:
+        """`listed` is the cluster's state, if a listing has just brought it."""
         self._plan = plan
         self.placement = placement_of(plan)
         self.prefix = self.placement.resource_prefix
         self.unsent: list[Object] = []  # the objects that `create` has left for `submit`
         self._maps = ConfigMaps(self.placement, api)
+        self._maps.keep_if_final(listed or {})
         self._live_logs = LiveLogs()
         self._files: dict[str, str] = {}  # as last read; shared with the stores of other attempts
         self._secrets: Secrets | None = None
@@ -288,7 +290,7 @@ def stores_in(api: Api, name: str | None = None) -> list[ConfigMapStore]:
             # The machine that made it may know the server by another address and context.
             login = api.login
             placement = replace(placement_of(plan), server=login.server, context=login.context)
-            found.append(ConfigMapStore(placed(plan, placement), api))
+            found.append(ConfigMapStore(placed(plan, placement), api, config_map["data"]))
     return found
 
 
