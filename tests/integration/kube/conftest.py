@@ -3,6 +3,7 @@ import uuid
 import pytest
 from helpers import from_conda_forge
 from kube.bed import CONDA_PACKAGES, KubeBed
+from kube.chaos.run import Stage
 from kube.client import Client
 
 
@@ -23,6 +24,25 @@ def client(bed, installed, built):
 def openshift(client):
     yield client
     client.stop_everything()
+
+
+@pytest.fixture
+def stubbed(openshift, monkeypatch):
+    """The same as `openshift`, for a test that runs no Ray task."""
+    monkeypatch.setattr(openshift, "uses_stub_image", True)
+    return openshift
+
+
+@pytest.fixture(scope="package")
+def empty_stage(client):
+    return Stage(client)
+
+
+@pytest.fixture
+def stage(empty_stage):
+    """A stage for runs of `kube.chaos`, with its observer polling."""
+    with empty_stage.observing():
+        yield empty_stage
 
 
 @pytest.fixture

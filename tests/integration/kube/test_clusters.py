@@ -7,6 +7,7 @@ import re
 import pytest
 from helpers import eventually
 from inside_suite import check_forward, check_terminal
+from kube.kueue_stand_in import workload
 
 SECRET = "hunter2-not-in-any-log"
 IDLE = ["--", "sh", "-c", "echo begun; sleep 600"]
@@ -187,6 +188,21 @@ def test_while_waiting_it_says_why_and_ctrl_c_leaves_nothing(openshift, name):
     client.signal("INT")
     assert client.finish().returncode == 130
     openshift.assert_clean()
+
+
+def test_status_gives_kueues_reason_for_a_wait(stubbed, name):
+    bed = stubbed.bed
+    stubbed.up(name, "--detach", "--gpus", 8, "--queue", "gpus")
+    bed.kubectl("patch", f"raycluster/{name}", "--type=merge", '--patch={"spec":{"suspend":true}}')
+    cluster = bed.get(f"raycluster/{name}")
+    why = "couldn't assign flavors to pod set head: insufficient unused quota for nvidia.com/gpu"
+    another = {"metadata": {"name": "another", "uid": "1234"}}
+    with bed.serving_workloads():
+        bed.apply(workload(another, [("QuotaReserved", "False", "LocalQueue x doesn't exist")]))
+        bed.apply(workload(cluster, [("QuotaReserved", "False", why)]))
+        status = stubbed.status(name)
+    assert status["state"] == "queued"
+    assert status["reason"] == f"the Kueue queue gpus has not admitted it: {why}"
 
 
 def test_a_cluster_that_no_node_can_take_is_removed_by_kubernetes_itself(openshift, name):

@@ -4,12 +4,14 @@ One set of namespaces holds the servers and the pods' bridge; the client host is
 Everything ends when the first process of that set loses its standard input.
 """
 
+import http.client
 import json
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -23,9 +25,11 @@ from kube.layout import (
     MINIO_HOST,
     NAMESPACE,
     NODE,
+    NODE_IS_DEAD,
     POD_USER_ID,
     REGISTRY,
     SERVERS,
+    SLOW_API_PORT,
 )
 
 CONDA_PACKAGES = ("kubernetes-server=1.34", "kubernetes-client=1.34", "etcd", "minio-server")
@@ -95,6 +99,15 @@ class KubeBed:
     def get(self, *words):
         return json.loads(self.kubectl("get", *words, "--output=json").stdout)
 
+    def items(self, kind, selector):
+        """Lists a kind of the core API. Unlike `get` it starts no program, so it can be polled."""
+        with closing(http.client.HTTPConnection("localhost")) as connection:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.connect(str(self.state / "api.socket"))
+            path = f"/api/v1/namespaces/{NAMESPACE}/{kind}?labelSelector={selector}"
+            connection.request("GET", path)
+            return json.load(connection.getresponse())["items"]
+
     def apply(self, *objects, **options):
         listed = "\n".join(map(json.dumps, objects))
         return self.kubectl("apply", "--server-side", "--filename=-", stdin=listed, **options)
@@ -143,6 +156,16 @@ class KubeBed:
             self.kubectl("delete", "mutatingadmissionpolicybinding", "kueue")
             eventually(lambda: not is_in_force())
 
+    @contextmanager
+    def serving_workloads(self):
+        """Installs Kueue's kind Workload, which a namespace's users may then list."""
+        self.apply(*kueue_stand_in.WORKLOADS)
+        try:
+            self._await_success("get", "workloads", user="alice")
+            yield
+        finally:
+            self.kubectl("delete", "-f-", stdin="".join(map(json.dumps, kueue_stand_in.WORKLOADS)))
+
     def give_role(self, role):
         """Makes alice an `admin` of the namespace, or gives her `edit` in place of that."""
         self.kubectl("delete", "rolebinding", "alice-admin")
@@ -187,21 +210,55 @@ class KubeBed:
         self._await(lambda: "API:" in self.log(name))
         return f"{'https' if tls else 'http'}://{MINIO_HOST}:{port}"
 
+    def start_slow_link(self):
+        """Gives a kubeconfig for alice whose calls take 150 ms longer on average."""
+        self._start_module("slow-link", "slow_link")
+        self._await(lambda: "listening" in self.log("slow-link"))
+        file = self.kubeconfig("alice-far-away")
+        token = self.tokens["alice"]
+        file.write_text(control_plane.kubeconfig("alice", token, self.authority, SLOW_API_PORT))
+        file.chmod(0o600)
+        give_to_user(file)
+        return file
+
+    @contextmanager
+    def cut_off_from_api(self, pod):
+        """Other pods, and port-forwards, still reach the pod. Gives whether it was running."""
+        route = ["ip", "-netns", pod["metadata"]["uid"], "route"]
+        was_running = not self.on_servers(*route, "delete", SERVERS, check=False).returncode
+        try:
+            yield was_running
+        finally:
+            self.on_servers(*route, "add", SERVERS, "via", GATEWAY, check=False)
+
+    def kill_node_of(self, pod):
+        """The pod dies without a word. It is evicted, and stays Terminating until it is forced."""
+        name = pod["metadata"]["name"]
+        self.kubectl("annotate", "pod", name, f"{NODE_IS_DEAD}=true", code=None)
+        self.kubectl("delete", "pod", name, "--grace-period=1", "--wait=false", code=None)
+
     def pod_processes(self):
         """The command line of each process in any pod."""
         return list(self._pod_processes().values())
 
-    def kill_in_pods(self, sign):
-        pids = [pid for pid, line in self._pod_processes().items() if sign in line]
-        self.on_servers("bash", "-c", 'kill -KILL "$@"', "-", *pids)
+    def kill_in_pods(self, sign, pod=None):
+        """Kills what shows `sign`, in one pod or in all. Returns whether there was any."""
+        pids = [pid for pid, line in self._pod_processes(pod).items() if sign in line]
+        self.on_servers("bash", "-c", 'kill -KILL "$@"', "-", *pids, check=False)
+        return bool(pids)
 
-    def on_servers(self, *words):
-        subprocess.run([*self._on(self._server_host), *words], check=True)
+    def on_servers(self, *words, check=True):
+        argv = [*self._on(self._server_host), *words]
+        return subprocess.run(argv, check=check, stderr=None if check else subprocess.DEVNULL)
 
-    def _pod_processes(self):
+    def _pod_processes(self, pod=None):
+        root = Path(f"/proc/{self._server_host}/root")
+        network = pod and root / "run/netns" / pod["metadata"]["uid"]
         lines = {}
-        for process in Path(f"/proc/{self._server_host}/root/proc").glob("[0-9]*"):
+        for process in (root / "proc").glob("[0-9]*"):
             with suppress(OSError):
+                if network and not network.samefile(process / "ns/net"):
+                    continue
                 if f"\nUid:\t{POD_USER_ID}\t" in (process / "status").read_text():
                     words = (process / "cmdline").read_text().replace("\0", " ")
                     lines[process.name] = words.strip()
@@ -257,6 +314,10 @@ class KubeBed:
                 streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
                 self._servers[name] = subprocess.Popen(argv, umask=0o022, **streams)
 
+    def _start_module(self, name, module):
+        python = [f"PYTHONPATH={TESTS}/support", self.python, "-u", "-B", "-m"]
+        self.start_server(name, *python, f"kube.{module}", self.state)
+
     def _await(self, condition):
         def holds():
             for name, server in self._servers.items():
@@ -279,8 +340,10 @@ class KubeBed:
         self.start_server("controllers", *control_plane.CONTROLLER_MANAGER)
         self.start_server("scheduler", *control_plane.SCHEDULER)
         for name in ("node", "operator"):
-            python = [f"PYTHONPATH={TESTS}/support", self.python, "-u", "-B", "-m"]
-            self.start_server(name, *python, f"kube.{name}_stand_in", self.state)
+            self._start_module(name, f"{name}_stand_in")
+        as_admin = f"--kubeconfig={self.kubeconfig('admin')}"
+        self.start_server("proxy", "kubectl", as_admin, "proxy", "--unix-socket=api.socket")
+        self._await((self.state / "api.socket").exists)
         self._await_success("get", f"node/{NODE}")
         made = ("serviceaccount/default", "configmap/kube-root-ca.crt")
         self._await_success("get", *made, user="alice")

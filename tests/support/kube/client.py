@@ -9,6 +9,7 @@ from helpers import SYSTEM_PATH, TESTS, eventually, give_to_user, needs
 from places import Place
 
 from kube.layout import ROUTER_HOST
+from kube.stub_image import write_stub_image
 
 KINDS = "rayclusters,pods,services,jobs,secrets,configmaps,serviceaccounts,roles,rolebindings"
 # nginx in the place of OpenShift's proxies. Like the Gateway it removes the bearer token that it
@@ -35,6 +36,7 @@ http {
 
 class Client(Place):
     site = "openshift"
+    uses_stub_image = False  # set by the fixture `stubbed`
 
     def __init__(self, bed, installed, image):
         self.bed, self.installed = bed, installed
@@ -59,8 +61,17 @@ class Client(Place):
         self.launcher("push", self.archive, "--image", f"{self.registry}/ray-cpu:1")
         return f"{self.registry}/ray-cpu:1"
 
+    @cached_property
+    def stub_image(self):
+        """An image whose Ray is the stub, so that its pods start in a second or two."""
+        archive = self.home / "stub.tar"
+        write_stub_image(archive)
+        self.launcher("push", archive, "--image", f"{self.registry}/stub:1")
+        return f"{self.registry}/stub:1"
+
     def up_words(self, name, *words, **options):
-        return super().up_words(name, "--image", self.image, *words, **options)
+        image = self.stub_image if self.uses_stub_image else self.image
+        return super().up_words(name, "--image", image, *words, **options)
 
     @contextmanager
     def as_editor(self, set_up=True):
@@ -92,7 +103,12 @@ class Client(Place):
         eventually(lambda: all(name.startswith("configmap/") for name in self.leftovers()))
 
     def pods(self, name, role):
-        return self.bed.get("pods", f"-lray.io/cluster={name},ray.io/node-type={role}")["items"]
+        return self.bed.items("pods", f"ray.io/cluster={name},ray.io/node-type={role}")
+
+    def record(self, name):
+        """What the cluster's ConfigMap holds, such as the key `attempts.1.outcome`."""
+        found = self.bed.items("configmaps", f"launcher/cluster={name},launcher/part=record")
+        return found[0]["data"] if found else {}
 
     def nodes_held(self, name):
         return len(self.pods(name, "head") + self.pods(name, "worker"))

@@ -44,11 +44,11 @@ def make_certificates(state):
     output_of(*request, *server, "-CA", "ca.crt", "-CAkey", "ca.key", cwd=state)
 
 
-def kubeconfig(user, token, authority):
+def kubeconfig(user, token, authority, port=API_PORT):
     """Named as `oc login` names things."""
-    cluster = f"{API_HOST.replace('.', '-')}:{API_PORT}"
+    cluster = f"{API_HOST.replace('.', '-')}:{port}"
     login, context = f"{user}/{cluster}", f"{NAMESPACE}/{cluster}/{user}"
-    server = {"server": f"https://{API_HOST}:{API_PORT}"}
+    server = {"server": f"https://{API_HOST}:{port}"}
     server["certificate-authority-data"] = base64.b64encode(authority.read_bytes()).decode()
     chosen = {"cluster": cluster, "namespace": NAMESPACE, "user": login}
     config = {"apiVersion": "v1", "kind": "Config", "preferences": {}, "current-context": context}

@@ -40,4 +40,7 @@ def unpack(store, source):
 def pull(store, reference):
     if not reference.startswith(f"{REGISTRY}/"):
         raise PullError(f"dial tcp: lookup {reference.split('/')[0]}: no such host")
+    digest = reference.partition("@sha256:")[2]
+    if digest and (store / digest).exists():  # a node does not pull what it has, either
+        return store / digest
     return unpack(store, "docker://" + re.sub(r":[^:/]+@", "@", reference))  # a digest beats a tag

@@ -16,7 +16,7 @@ from aiohttp import web
 
 from kube import streams
 from kube.api import Api, Refused
-from kube.layout import HOSTS, NODE, NODE_PORT, POD_NETWORK
+from kube.layout import HOSTS, NODE, NODE_IS_DEAD, NODE_PORT, POD_NETWORK
 from kube.pod_inputs import CAPACITY, Missing
 from kube.pods import Pod
 
@@ -66,6 +66,8 @@ class Node:
                 self.lives.add(life := asyncio.create_task(self.live(self.pods[uid])))
                 life.add_done_callback(self.lives.discard)
             self.pods[uid].object = found
+            if NODE_IS_DEAD in found["metadata"].get("annotations", {}):
+                self.pods[uid].die()
             if "deletionTimestamp" in found["metadata"]:
                 self.pods[uid].stop(found["metadata"]["deletionGracePeriodSeconds"])
                 self.pods[uid].deleted.set()

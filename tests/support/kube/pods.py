@@ -197,6 +197,8 @@ class Pod:
         self.stopping, self.deleted = asyncio.Event(), asyncio.Event()
         self.reporting, self.reported, self.conditions = asyncio.Lock(), None, {}
         self.volumes, self.ended, self.failure = None, False, {}
+        self.link = f"pod{self.uid[:8]}"
+        self.is_dead = False
 
     async def pause(self, seconds):
         with suppress(asyncio.TimeoutError):
@@ -215,6 +217,16 @@ class Pod:
             self.stopping.set()
             self.send(signal.SIGTERM)
         asyncio.get_running_loop().call_later(max(grace, 2), self.send, signal.SIGKILL)
+
+    def die(self):
+        """Plays the death of this pod's node: it falls silent, and confirms no deletion."""
+        if self.is_dead or self.ended:
+            return
+        self.is_dead = True
+        with suppress(subprocess.CalledProcessError):  # it may have no network yet
+            ip(f"link set {self.link} down")
+        self.stopping.set()
+        self.send(signal.SIGKILL)
 
     def expire(self):
         if not self.ended and not self.stopping.is_set():
@@ -248,7 +260,7 @@ class Pod:
 
     async def report(self):
         async with self.reporting:
-            if (status := self.status()) != self.reported:
+            if not self.is_dead and (status := self.status()) != self.reported:
                 body = {"metadata": {"uid": self.uid}, "status": status}
                 path, kind = f"{self.path}/status", "strategic-merge-patch+json"
                 await self.api.call("PATCH", path, body, kind=kind, unless=[404, 409])
@@ -268,7 +280,7 @@ class Pod:
         await asyncio.gather(*(container.run() for container in self.mains))
 
     async def live(self):
-        link = f"pod{self.uid[:8]}"
+        link = self.link
         veth = f"link add {link} type veth peer name eth0 netns {self.uid}"
         ip(f"netns add {self.uid}", veth, f"link set {link} master pods up")
         inside = ["link set lo up", f"addr add {self.address}/16 dev eth0", "link set eth0 up"]
@@ -283,5 +295,7 @@ class Pod:
         await self.deleted.wait()
         self.volumes = None
         self.inputs.remove()
+        if self.is_dead:
+            return
         options = {"gracePeriodSeconds": 0, "preconditions": {"uid": self.uid}}
         await self.api.call("DELETE", self.path, options, unless=[404, 409])

@@ -1,0 +1,1 @@
+"""Runs a cluster on Kubernetes with one fault, while observers poll its status."""
