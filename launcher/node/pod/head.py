@@ -15,7 +15,7 @@ from ..agent.head import Head
 from ..agent.limits import Lease
 from ..host.context import NodeContext
 from ..protocol.constants import MIB, USAGE_FILE
-from ..protocol.errors import NodeError, NodeLostError
+from ..protocol.errors import NodeError
 from ..protocol.files import LocalFiles, publish, publish_text
 from ..protocol.groups import first_node_count
 from ..protocol.log import log
@@ -60,12 +60,12 @@ class PodHead(Head):
         )
 
     def run(self) -> None:
-        self._is_first, outcome = call_or_exit(self._record.begin)
+        files = self._state_files()
+        self._is_first, outcome = call_or_exit(lambda: self._record.begin(files))
         if outcome:
             raise AttemptEnded(outcome)
         if not self._is_first:
-            how = "restarted, most likely for want of memory" if self._restarted else "replaced"
-            raise NodeLostError(f"the node was lost: its pod was {how}")
+            raise AttemptEnded(self._loss_of_first_head())
         publish_text(self.attempt.started, self._record.start_mark)
         retry_api(self._extend_timer)
         every(_TIMER_SECONDS / 6, lambda: self._save_locked(self._extend_timer))
@@ -74,6 +74,12 @@ class PodHead(Head):
         every(30, lambda: self._save_locked(self._save_recent_logs))
         await_certificate(self)
         super().run()
+
+    def _loss_of_first_head(self) -> Outcome:
+        how = "restarted, most likely for want of memory" if self._restarted else "replaced"
+        outcome = self.outcome("lost", f"the node was lost: its pod was {how}")
+        was_ready = key_of(self.attempt.ready) in call_or_exit(self._record.saved)
+        return outcome._replace(phase="running") if was_ready else outcome
 
     def check_health(self) -> None:
         if self.signalled and not (self.attempt.ready.exists() or self.attempt.outcome.exists()):
@@ -234,7 +240,7 @@ class PodHead(Head):
                 rank = request["rank"] or next(self._later_numbers)
             request["id"] = str(rank) if request["rank"] else f"0.{rank}"
             self.attempt.node(rank).path.mkdir(exist_ok=True)
-            self.attempt.node(rank).name.write_text(request["name"])
+            publish_text(self.attempt.node(rank).name, request["name"])
         if request["do"] == "read":
             self._serve_reads(link)
         else:

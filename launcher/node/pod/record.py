@@ -60,10 +60,14 @@ class PodRecord:
         ids = [each for key in keys if key in state for each in json.loads(state[key])["unwanted"]]
         return {int(each) for each in ids if each.isdecimal()}
 
-    def begin(self) -> tuple[bool, Outcome | None]:
-        """Returns whether this is the attempt's first head, and any outcome that it has already."""
+    def begin(self, files: State | None = None) -> tuple[bool, Outcome | None]:
+        """Returns whether this is the attempt's first head, and any outcome that it has already.
+
+        The first head saves `files` in the same step, as it may be lost before its next.
+        """
         key = key_of(self._attempt.started)
-        state = self._update(lambda state: {} if key in state else {key: self.start_mark})
+        change = {**(files or {}), key: self.start_mark}
+        state = self._update(lambda state: {} if key in state else change)
         return state[key] == self.start_mark, as_outcome(outcome_text(state, self._attempt))
 
     def save(self, files: State) -> None:
@@ -146,6 +150,9 @@ class PodRecord:
         """Leaves out what would change the word of another head, such as one that was cut off."""
         if key_of(self._attempt.finished) in state:
             return {}
+        head_name = key_of(self._attempt.node(0).name)
+        if head_name in state:  # a pod that replaces a lost head must not take the blame
+            files = {name: text for name, text in files.items() if name != head_name}
         key = key_of(self._attempt.outcome)
         first, own = as_outcome(state.get(key)), as_outcome(files.get(key))
         if first and own and first._replace(message="") != own._replace(message=""):
