@@ -20,6 +20,7 @@ from launcher.backends.kuberay.routes import working_route
 from launcher.backends.kuberay.rules import KubernetesRules
 from launcher.backends.kuberay.scaler import ReplicaScaler
 from launcher.backends.kuberay.store import ConfigMapStore, stores_in
+from launcher.backends.kuberay.timestamps import stranded
 from launcher.config.capabilities import Capabilities
 from launcher.config.options import PER_SITE_OPTIONS, POD_OPTIONS
 from launcher.config.plan import Mount, Plan, Resources
@@ -141,12 +142,13 @@ class KubeRayBackend(Backend[ConfigMapStore]):
         store.delete_timer()
 
     def replace_head(self, store: ConfigMapStore, name: str) -> None:
-        store.api.delete("pods", name, gracePeriodSeconds="0")
+        store.force_out([name])
 
     def release_drained_nodes(self, store: ConfigMapStore) -> None:
         cluster = store.ray_cluster()
         if cluster:
             replicas.remove_drained(store, cluster, store.read_state().members)
+            store.force_out(stranded(pod_status.workers_in(store.pods())))
 
     def find(
         self, request: Request, wanted: Wanted, used_before: Sequence[SiteRoot]
@@ -182,19 +184,21 @@ def _state_of(job: Job[ConfigMapStore], cluster: Object | None) -> JobState:
     if not (cluster or record.allocation or record.started):
         return JobState("unsubmitted")
     pods = store.pods()
-    stranded = pod_status.stranded_head(pods)
+    heads = pod_status.heads_in(pods)
+    stranded_head = next(iter(stranded(heads)), "")
     if not cluster:
-        if pod_status.heads_in(pods) and not stranded:
+        if heads and not stranded_head:
             return JobState("running")  # the head is still saving its outcome
         return JobState("ended", "its RayCluster was deleted, or its time ran out")
-    if stranded:
-        return JobState("running", "the head's node does not answer", stranded_head=stranded)
+    if stranded_head:
+        return JobState("running", "the head's node does not answer", stranded_head=stranded_head)
+    state = JobState("running")
     if not record.ready:
-        return pod_status.job_state(store, record, cluster, pods)
-    drained = replicas.drained_names(record.members)
-    return JobState(
-        "running", holds_drained_nodes=any(pod["metadata"]["name"] in drained for pod in pods)
-    )
+        state = pod_status.job_state(store, record, cluster, pods)
+    # A worker on a dead node has left too, and the next attempt would wait for it in vain.
+    departed = {*replicas.drained_names(record.members), *stranded(pods)}
+    holds_departed = any(pod["metadata"]["name"] in departed for pod in pods)
+    return dataclasses.replace(state, holds_drained_nodes=holds_departed)
 
 
 def _create_once(store: ConfigMapStore, body: Object) -> Object:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 import time
-from datetime import datetime
 
 from launcher.backends.base import JobState
 from launcher.backends.kuberay import openshift_ai
 from launcher.backends.kuberay.api import Object
 from launcher.backends.kuberay.manifests import NO_PYTHON, QUEUE_LABEL, ROLE_LABEL
 from launcher.backends.kuberay.store import ConfigMapStore
+from launcher.backends.kuberay.timestamps import age
 from launcher.state.model import AttemptState
 from launcher.state.store import parse_json
 
@@ -38,7 +38,6 @@ _PULL_FIXES = {
     r"manifest unknown|name unknown|: not found": "check the image's name and tag",
 }
 _PULL_SECONDS = 10  # in which OpenShift AI 2 may replace a head that lacks a pull secret
-_STRANDED_SECONDS = 60  # after the end of its grace period
 _WORKLOAD_OF_LABEL = "kueue.x-k8s.io/job-uid"  # on a Workload, the UID of what it stands for
 
 
@@ -60,14 +59,14 @@ def job_state(
     if pods:
         reason = next(filter(None, (_pod_reason(store, pod) for pod in pods)), "")
         reason = reason or openshift_ai.certificate_reason(store, cluster, pods)
-        youngest = min(_age(pod["metadata"]["creationTimestamp"]) for pod in pods)
+        youngest = min(age(pod["metadata"]["creationTimestamp"]) for pod in pods)
         if reason.startswith("image pull") and FIX_FOLLOWS in reason:
             return _pending(reason, unschedulable=youngest > _PULL_SECONDS)
         if record.started:  # from here on, the head keeps the time
             return _pending(reason)
         never_had_api = _NO_API in reason and store.attempt.number == 1
         return _pending(reason, unschedulable=never_had_api or _is_head_late(store, pods))
-    if _age(cluster["metadata"]["creationTimestamp"]) < _OPERATOR_SECONDS:
+    if age(cluster["metadata"]["creationTimestamp"]) < _OPERATOR_SECONDS:
         return _pending("")
     return _pending(
         openshift_ai.certificate_reason(store, cluster, pods)
@@ -80,29 +79,17 @@ def heads_in(pods: list[Object]) -> list[Object]:
     return [pod for pod in pods if pod["metadata"]["labels"][ROLE_LABEL] == "head"]
 
 
-def stranded_head(pods: list[Object]) -> str:
-    """Returns the name of a head that is stuck terminating, as on a dead node.
-
-    KubeRay does not replace such a pod.
-    """
-    for head in heads_in(pods):
-        deleted = head["metadata"].get("deletionTimestamp")
-        if deleted and _age(deleted) > _STRANDED_SECONDS:
-            return str(head["metadata"]["name"])
-    return ""
+def workers_in(pods: list[Object]) -> list[Object]:
+    return [pod for pod in pods if pod["metadata"]["labels"][ROLE_LABEL] == "worker"]
 
 
 def _is_head_late(store: ConfigMapStore, pods: list[Object]) -> bool:
     """The timer's deadline allows for a long wait in Kueue, but admitted pods may hold GPUs."""
-    waits = [_age(head["metadata"]["creationTimestamp"]) for head in heads_in(pods)]
+    waits = [age(head["metadata"]["creationTimestamp"]) for head in heads_in(pods)]
     if store.attempt.number > 1:  # the same pod may have served the attempts before
         mark = store.read_cached(store.cluster.attempt(store.attempt.number - 1).finished)[0]
         waits.append(time.time() - (parse_json(mark, float) or time.time()))
     return bool(heads_in(pods)) and min(waits) > store.plan.start_timeout
-
-
-def _age(timestamp: str) -> float:
-    return time.time() - datetime.fromisoformat(timestamp.replace("Z", "+00:00")).timestamp()
 
 
 def _pending(reason: str, unschedulable: bool = False) -> JobState:

@@ -26,8 +26,9 @@ from launcher.backends.kuberay.manifests import (
 )
 from launcher.backends.kuberay.placement import placed, placement_of
 from launcher.backends.kuberay.results import refuse_results_on_pvc, unpack_results
+from launcher.backends.kuberay.timestamps import stranded
 from launcher.config.plan import VERSION, Plan
-from launcher.errors import ClusterError, ConfigError
+from launcher.errors import AccessError, ClusterError, ConfigError
 from launcher.node.protocol.folders import AttemptFolder
 from launcher.node.protocol.outcome import STOPPED
 from launcher.node.protocol.pod_layout import CLUSTER, RAY_RESULTS, WORKDIR
@@ -234,6 +235,9 @@ class ConfigMapStore(ClusterStore):
                         f"{kind}/{left[0]['metadata']['name']} is still being removed",
                         hint=f"launcher down {self.plan.name}, to wait on",
                     )
+                if kind == "pods":
+                    with suppress(AccessError):  # somebody with that right may yet do it
+                        self.force_out(stranded(left))
                 time.sleep(0.3)
 
     def ray_cluster(self) -> Object | None:
@@ -246,6 +250,11 @@ class ConfigMapStore(ClusterStore):
 
     def pods(self) -> list[Object]:
         return self.api.find("pods", labelSelector=f"{ID_LABEL}={self.prefix}")
+
+    def force_out(self, pod_names: Sequence[str]) -> None:
+        """Deletes pods without waiting for their nodes to confirm that they have ended."""
+        for name in pod_names:
+            self.api.delete("pods", name, gracePeriodSeconds="0")
 
     def delete_ray_cluster(self) -> None:
         if self.ray_cluster():

@@ -78,14 +78,32 @@ def test_a_watched_restart_may_come_later_than_the_start_timeout(stage):
 
 
 @pytest.mark.extended
-def test_ls_restarts_a_cluster_whose_head_is_stuck_terminating(stage):
+@pytest.mark.parametrize("role", ["head", "worker"])
+def test_looking_restarts_a_cluster_whose_pod_is_stuck_terminating(stage, role):
     with Run(Scenario(nodes=2, restarts=1, fault="kill client"), stage) as run:
         run.await_moment()
-        run.client.signal("KILL")
-        head = head_of(run)
-        run.harmed = [head["metadata"]["name"]]
-        run.dead_pods = [*run.harmed]
-        run.bed.kill_node_of(head)
-        # From here on, the observer's `ls` and `status` are the only clients.
-        eventually(lambda: 2 in run.attempts_that("begun"))
+        run.client.signal("KILL")  # so that the observer's `ls` and `status` are the only clients
+        pod = run.user.pods(run.name, role)[0]
+        run.harmed = [pod["metadata"]["name"]]
+        run.kill_node_of(pod)
         assert_it_succeeds(run, attempt=2)
+
+
+@pytest.mark.extended
+def test_the_head_that_was_lost_is_named_and_not_the_pod_that_replaces_it(stage):
+    with Run(Scenario(fault="lose pod"), stage) as run:
+        run.play()
+        assert [run.status["ending"]["node"]] == run.harmed
+        assert run.status["ending"]["phase"] == "running"
+        assert_all_is_true(run)
+
+
+@pytest.mark.extended
+def test_down_ends_a_cluster_whose_heads_node_is_dead(stage):
+    with Run(Scenario(nodes=2, restarts=1, fault="down"), stage) as run:
+        run.await_moment()
+        run.kill_node_of(head_of(run))
+        run.down()
+        run.finish()
+        assert run.status["state"] == "stopped"
+        assert_all_is_true(run)

@@ -31,8 +31,7 @@ def _delete_pod(run):
 def _kill_node(run):
     pod = _victim(run, run.scenario.rank)
     if pod:
-        run.bed.kill_node_of(pod)
-        run.dead_pods += _names(pod)
+        run.kill_node_of(pod)
     return _names(pod)
 
 

@@ -178,7 +178,12 @@ class Run:
     def pods(self):
         return self.bed.items("pods", self._own)
 
+    def kill_node_of(self, pod):
+        self.dead_pods.append(pod["metadata"]["name"])
+        self.bed.kill_node_of(pod)
+
     def remove_dead_pods(self):
+        """Kubernetes does this once a dead node is taken out of its cluster."""
         while self.dead_pods:
             self.bed.kubectl("delete", "pod", self.dead_pods.pop(), "--force", "--ignore-not-found")
 
