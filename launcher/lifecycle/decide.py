@@ -29,7 +29,7 @@ _ABANDONED_SECONDS = 86400
 
 
 class Decision(NamedTuple):
-    """The status is the one that holds once the actions have been taken."""
+    """The status is this attempt's, once the actions have been taken."""
 
     status: Status
     actions: tuple[Action, ...] = ()
@@ -121,7 +121,7 @@ def _conclude(seen: Snapshot, now: float, age: float) -> Decision:
         actions.append(Claim(attempt.decision, cause.encode()))
     if cause:
         actions.append(Claim(attempt.again, cause.encode()))
-        return Decision(describe(seen, now, "queued"), tuple(actions))
+        return Decision(describe(seen, now, "stopping"), tuple(actions))
 
     ending = ending_of(seen, outcome)
     actions += [WithdrawQueuedJobs(), Release(), Claim(attempt.ending, encode_json(ending))]

@@ -43,6 +43,12 @@ class JobScript:
         if not self.request or self.request.required:
             self.run.strike(self.attempt.number, cause)
 
+    def require_that_no_head_waits(self):
+        if self.request and self.request.required:
+            head = self.world.wait_for(self._head)
+            self.world.sleep(200)
+            self.run.require(head.is_gone, "its head waited for a group that can never start")
+
     def is_unwanted(self):
         attempts = map(self.cluster.attempt, range(1, self.attempt.number + 1))
         is_over = [self.host.has(a.outcome) and not self.host.has(a.again) for a in attempts]

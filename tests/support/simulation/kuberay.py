@@ -157,6 +157,7 @@ class KubeRay:
         if cluster["spec"]["suspend"]:
             world.pause(5, 200)
             cluster["spec"]["suspend"] = False
+        world.pause(0, 3)
         while self._exists("rayclusters", cluster):
             for step, *arguments in list(self._steps(cluster, run)):
                 step(*arguments)

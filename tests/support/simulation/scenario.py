@@ -49,6 +49,8 @@ class Scenario:
         for _ in range(random.randint(0, 4)):
             command = random.choice((self._status, self._status, self._ls, self._gc, self._wait))
             self._client(command.__name__[1:], command, random.choice(_MOMENTS), only_looks=True)
+        if world.chance(0.3):
+            self._client("poller", self._poll, random.choice(("created", "ready")), only_looks=True)
         for _ in range(random.choice((0, 0, 1, 2))):
             self._client("scale", self._scale, random.choice(("ready", "adding")))
         if world.chance(0.3):
@@ -115,6 +117,7 @@ class Scenario:
             world.note(f"has created {run.plan.job_name}: {run.plan.resources}", "created")
             for other in self.runs:
                 other.is_latest = other.is_latest and (other is run or other.plan.name != name)
+            world.pause(0, self.random.choice((0, 3)))
             submit.submit(store)
         except (ClusterError, RequestError, SchedulerError) as error:
             world.note(f"fails: {error.message}")
@@ -171,6 +174,13 @@ class Scenario:
                 began = self.world.now
                 self._check(store, status_of(store), began)
             self.world.pause(0, self.random.choice((1, 40)))
+
+    def _poll(self):
+        """Asks with no pause, so that one of its questions is under way at each moment."""
+        end = self.world.now + 5
+        for _ in range(10):
+            if self.world.now < end:
+                self._ls()
 
     def _ls(self):
         stores = self.place.stores()

@@ -206,6 +206,7 @@ class Slurm:
         if world.chance(0.04):
             job.reason = "PartitionTimeLimit"
             job.script.struck_by("never starts")
+            job.script.require_that_no_head_waits()
             return
         is_long = job.script.is_further and world.chance(0.1)
         world.sleep(10 * run.plan.start_timeout if is_long else world.random.expovariate(0.2))
