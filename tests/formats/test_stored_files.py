@@ -94,6 +94,16 @@ def test_a_cluster_that_was_restarted_and_grew():
     assert launcher.get("grown").status().events == events
 
 
+def test_a_cluster_with_a_group_a_decision_and_the_order_of_its_output():
+    shutil.copytree(V1 / "with-a-group", paths.state_dir() / "local/clusters")
+    output = io.BytesIO()
+    assert launcher.get("grouped").wait(output, output) == 0
+    assert output.getvalue() == b"attempt 1\nwarning\ndone\nattempt 2\nwarning\ndone\n"
+    status = launcher.get("grouped").status()
+    assert [node.group for node in status.nodes] == ["head", "gpu", "workers"]
+    assert status.events == ("attempt 1 of 2 reached its walltime, so it starts again",)
+
+
 def test_a_lock_on_a_base_is_still_fresh_and_holds_for_any_mirror():
     for base in ("registry.test/vendor/torch:24.05", "mirror.test/torch:24.05"):
         lock = checked_lock(read_spec(V4 / "requirements.txt", Selection(base=base)))

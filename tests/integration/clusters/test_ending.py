@@ -154,6 +154,7 @@ esac"""
     local.assert_clean()
 
 
+@pytest.mark.extended
 def test_scancel_while_the_nodes_clear_up_keeps_the_commands_code(slurm, name):
     gate = slurm.work / f"{name}.gate"
     waits = f'until [ -e {gate} -o ! -e "$attempt/outcome" ]; do sleep .1; done'

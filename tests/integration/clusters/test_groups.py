@@ -148,6 +148,7 @@ def test_with_no_client_the_head_withdraws_a_group_that_can_never_start(slurm, n
     assert "PartitionTimeLimit (--time is over the partition's limit)" in ending["message"]
 
 
+@pytest.mark.extended
 @pytest.mark.stub_ray
 @pytest.mark.parametrize("cause", ["cancelled", "memory"])
 def test_a_groups_job_that_is_cancelled_or_out_of_memory_brings_no_restart(slurm, name, cause):

@@ -90,6 +90,7 @@ def test_refusals(cli, words, complaint):
     assert complaint in cli("up", "--site", "slurm", "--dry-run", *words, code=125).stderr
 
 
+@pytest.mark.extended
 @pytest.mark.stub_ray
 def test_a_node_that_goes_down_before_the_job_script_has_begun_brings_a_restart(slurm, name):
     """No client is there to ask Slurm why the first job ended."""
