@@ -429,6 +429,8 @@ class Cluster:
                 detail = f"{doubt.detail}\nonly the site knows which run of {self.name} is live"
                 raise AccessError(doubt.message, detail=detail, hint=doubt.hint)
             ended = self._final or self._note_if_ended(stop(self._store, force))
+            if self._store.holds_objects():  # from now on, only this machine's copy has its logs
+                cluster_index.remember(self._store)
             self._store.dispose()
         except AccessError as error:
             entry = cluster_index.file_of(self._store)

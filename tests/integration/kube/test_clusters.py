@@ -234,6 +234,13 @@ def test_a_teammates_cluster_is_found_only_by_its_name(openshift, name):
     admin.unlink()
 
 
+def test_a_machine_that_only_stops_a_cluster_finds_it_afterwards(stubbed, name):
+    stubbed.up(name, "--detach", "--gpus", 8, env={"XDG_STATE_HOME": f"/tmp/first-of-{name}"})
+    stubbed.launcher("down", name, "--site", "openshift")
+    stubbed.assert_clean()
+    assert stubbed.status(name)["state"] == "stopped"
+
+
 def test_a_patch_is_judged_by_the_server(openshift, name):
     typo = openshift.write("typo.yaml", "spec:\n  nodeSelecter: {a: b}\n")
     assert "nodeSelecter" in openshift.up(name, "--pod-patch", typo, code=125).stderr
