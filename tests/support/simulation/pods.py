@@ -88,6 +88,8 @@ class Saver(PodHead):
         groups = groups_of(self.context.plan["resources"])
         supply = ReplicaSupply(self._record, groups)
         absent = retry_api(self._record.ranks_sent_away)
+        if self.attempt.number > 1:  # a restart keeps its pods, even one that was being drained
+            container.run.most_nodes += len(absent)
         head = Head(container.run, self.attempt, supply, self, container.name, absent)
         container.agent = head
         head.signalled = container.is_terminated

@@ -228,8 +228,10 @@ class Scenario:
             self.world.note(f"stops {run.plan.job_name}, with force={force}")
             try:
                 status = stop(each, force)
-            except SchedulerError:
-                run.require(self.place.was_silent(began), "`down` failed")
+            except (ClusterError, SchedulerError) as error:
+                # A cluster that was made during an outage does not know which Slurm has its job.
+                since = run.plan.created_at if isinstance(error, ClusterError) else began
+                run.require(self.place.was_silent(since), f"`down` failed: {error}")
                 return
             run.require(status.ending, "`down` returned before it had ended")
             self._check(each, status, began)
