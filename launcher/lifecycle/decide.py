@@ -98,7 +98,7 @@ def _conclude(seen: Snapshot, now: float, age: float) -> Decision:
     """Completes the record of an attempt that is over. It is saved, because schedulers forget."""
     record, attempt = seen.record, seen.attempt
     if not seen.evidence.exists:  # so there is nothing to write to
-        gone = f"the job has ended, and {seen.blank_status.folder} is gone"
+        gone = f"it is not known how it ended, as {seen.blank_status.folder} is gone"
         ending = ending_of(seen, record.outcome or Outcome("failed", message=gone))
         return Decision(describe(seen, now, ending=ending))
     actions: list[Action] = []
