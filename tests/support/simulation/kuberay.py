@@ -83,6 +83,8 @@ class KubeRay:
         # It may be the next attempt that finds the pod gone.
         for attempt in (0, 1):
             run.strike(self.attempt_of(run) + attempt, "pod-lost")
+        if "drain" in getattr(self.agents[pod["metadata"]["name"]].agent, "heard", {}):
+            run.most_nodes += 1  # KubeRay replaces even a pod that was being drained
         if fault == "node-failure":
             pod["is_stranded"] = True
             self._kill(pod)
