@@ -271,8 +271,11 @@ class FurtherJobs:
     def withdraw(self, runner: JobRunner, job: FurtherJob, outcome: Outcome = STOPPED) -> None:
         """Gives up a job that waits. One that has started finds the outcome, and ends itself."""
         self.end(job, outcome)
-        if not self.read(job).started:
-            runner.cancel(job)
+        before = self.read(job)
+        if before.started:
+            return
+        runner.cancel(job)
+        if before.is_submitted:  # otherwise the job may yet appear, and must be cancelled then
             self._files.create_file(job.folder.finished, b"")
 
     def _with_nodes(self, progress: Progress, ids: Collection[str]) -> Progress:

@@ -17,6 +17,7 @@ class Replicas:
         specs = cluster["spec"].get("workerGroupSpecs") or []
         index = {spec["groupName"]: index for index, spec in enumerate(specs)}[name]
         self._path = f"/spec/workerGroupSpecs/{index}"
+        self._uid = cluster["metadata"]["uid"]
         self.generation = cluster["metadata"]["generation"]  # it rises with each change of the spec
         self.count = int(specs[index]["replicas"])
         named = specs[index].get("scaleStrategy", {}).get("workersToDelete", [])
@@ -36,14 +37,17 @@ class Replicas:
     def patch(self, by: int, delete: Collection[str] = ()) -> list[dict[str, Any]]:
         """Returns the JSON patch that adds `by` replicas, and marks the pods in `delete`.
 
-        The server rejects it if someone else has changed the RayCluster since it was read.
+        The server rejects it if the RayCluster has been changed or replaced since it was read.
         """
         # Set all three, because KubeRay silently clamps `replicas` to the minimum and maximum.
         keys = ("replicas", "minReplicas", "maxReplicas")
         values: dict[str, Any] = dict.fromkeys(keys, self.count + by)
         if delete:
             values["scaleStrategy"] = {"workersToDelete": sorted({*self._to_delete, *delete})}
-        patch = [{"op": "test", "path": "/metadata/generation", "value": self.generation}]
+        patch = [
+            {"op": "test", "path": "/metadata/uid", "value": self._uid},
+            {"op": "test", "path": "/metadata/generation", "value": self.generation},
+        ]
         for key, value in values.items():
             patch.append({"op": "add", "path": f"{self._path}/{key}", "value": value})
         return patch

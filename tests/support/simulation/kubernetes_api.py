@@ -68,10 +68,11 @@ class Server:
         if not body:
             return 404, {}
         if isinstance(change, list):
-            test, *steps = change
-            if test["value"] != body["metadata"]["generation"]:
-                return 422, {"message": "the server rejected our request"}
-            for step in steps:
+            for step in change:
+                if step["op"] == "test":
+                    if body["metadata"][step["path"].removeprefix("/metadata/")] != step["value"]:
+                        return 422, {"message": "the server rejected our request"}
+                    continue
                 *_, index, key = step["path"].split("/")
                 body["spec"]["workerGroupSpecs"][int(index)][key] = step["value"]
             body["metadata"]["generation"] += 1
