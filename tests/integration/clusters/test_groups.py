@@ -134,7 +134,8 @@ def test_with_no_client_the_head_notices_that_its_groups_job_was_cancelled(slurm
         slurm.up(name, "--workers", f"gpu:gpus=1,{SMALL}", "--detach")
         slurm.run("scancel", "--partition=gpu-a100")
         eventually(lambda: not slurm.nodes_held(name))
-    assert slurm.status(name)["ending"]["message"].startswith("the group gpu did not come")
+    message = slurm.status(name)["ending"]["message"]
+    assert message == "lost the group gpu, whose job was cancelled through the scheduler"
 
 
 @pytest.mark.stub_ray
