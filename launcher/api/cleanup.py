@@ -91,7 +91,7 @@ def gc(
     stores = [each.store for each in found if site or not each.final]
     # Looking is what marks a crashed cluster as ended.
     for store, status in zip(stores, statuses_of(stores), strict=True):
-        if status.state == "unknown":
+        if status.is_in_doubt:
             log.warning("skipped %s: %s", status.name, status.reason)
             continue
         try:

@@ -17,9 +17,9 @@ from launcher.lifecycle.apply import (
     WithdrawQueuedJobs,
 )
 from launcher.lifecycle.describe import describe
-from launcher.lifecycle.explain import ending_of
+from launcher.lifecycle.explain import ending_of, unknown_ending
 from launcher.lifecycle.snapshot import Snapshot
-from launcher.node.protocol.outcome import Outcome, never_starts, silent_end
+from launcher.node.protocol.outcome import never_starts, silent_end
 from launcher.node.protocol.restarts import INTERRUPTIONS, reached, restart_cause
 from launcher.state.model import Status
 from launcher.util.files import encode_json
@@ -98,8 +98,7 @@ def _conclude(seen: Snapshot, now: float, age: float) -> Decision:
     """Completes the record of an attempt that is over. It is saved, because schedulers forget."""
     record, attempt = seen.record, seen.attempt
     if not seen.evidence.exists:  # so there is nothing to write to
-        gone = f"it is not known how it ended, as {seen.blank_status.folder} is gone"
-        ending = ending_of(seen, record.outcome or Outcome("failed", message=gone))
+        ending = ending_of(seen, record.outcome) if record.outcome else unknown_ending(seen)
         return Decision(describe(seen, now, ending=ending))
     actions: list[Action] = []
     outcome = record.outcome

@@ -57,6 +57,12 @@ def ending_of(seen: Snapshot, outcome: Outcome) -> Ending:
     return Ending("failed", "failure", FAILURE_CODE, message, phase, node)
 
 
+def unknown_ending(seen: Snapshot) -> Ending:
+    """Returns the ending of a cluster whose record was removed before its outcome was read."""
+    message = f"has ended, and it is not known how, as {seen.blank_status.folder} is gone"
+    return Ending("unknown", "removed", FAILURE_CODE, message)
+
+
 def _has_script_died(seen: Snapshot, outcome: Outcome) -> bool:
     """The scheduler ends the nodes, in any order, once the job script dies on the head's host."""
     if outcome.kind == "signalled":

@@ -32,7 +32,7 @@ def scale(
 ) -> None:
     """Brings one group to `nodes`. `Cluster.scale` has the contract."""
     before = status_of(store)  # this also finds the added jobs that will never bring their nodes
-    if before.state == "unknown":
+    if before.is_in_doubt:
         raise SchedulerError(f"{before.name} cannot be scaled just now", detail=before.reason)
     store = store.at_attempt(before.attempt)
     scaler = get_backend(store.plan.backend).scaler(store, group)

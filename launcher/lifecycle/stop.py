@@ -27,7 +27,7 @@ _FORCE_SECONDS = 120
 def stop(store: ClusterStore, force: bool) -> Status:
     """Returns once the nodes are released. With `force`, the head is not asked first."""
     status = status_of(store)
-    if status.state == "unknown" and ask([store.latest()])[0].job.is_foreign:
+    if status.is_in_doubt and ask([store.latest()])[0].job.is_foreign:
         return _stop_through_files(store, force, status.reason)
     if not status.ending:
         status = _stop_head_job(store, force)

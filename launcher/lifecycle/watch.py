@@ -39,9 +39,9 @@ def watch(store: ClusterStore) -> Iterator[Status]:
             store = store.latest()[0]
             poller = _Poller(store)
             continue
-        if status.state == "unknown" and not is_unknown:
+        if status.is_in_doubt and not is_unknown:
             log.warning("%s; still waiting", status.reason)
-        is_unknown = status.state == "unknown"
+        is_unknown = status.is_in_doubt
         yield replace(status, state=seen.record.state, reason="") if is_unknown else status
         if status.ending:
             return

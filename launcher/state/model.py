@@ -15,16 +15,19 @@ from launcher.node.protocol.outcome import Outcome
 from launcher.node.protocol.restarts import INTERRUPTIONS, EndReason
 from launcher.state.states import EndState, State
 
-EndCause = Literal["command", "down", "idle", "lease", "failure", "request", "signal", EndReason]
+EndCause = Literal[
+    "command", "down", "idle", "lease", "failure", "request", "signal", "removed", EndReason
+]
 
 
 class Ending(msgspec.Struct, frozen=True):
     """How a cluster ended.
 
     Attributes:
-        state: `succeeded`, `failed` or `stopped`.
-        cause: `command`, `down`, `idle`, `lease`, `failure`, `request` or `signal`; or the
-            scheduler's reason: `walltime`, `memory`, `cancelled`, `preempted` or `node-failure`.
+        state: `succeeded`, `failed` or `stopped`; or `unknown` if its record has been removed.
+        cause: `command`, `down`, `idle`, `lease`, `failure`, `request`, `signal` or `removed`; or
+            the scheduler's reason: `walltime`, `memory`, `cancelled`, `preempted` or
+            `node-failure`.
         exit_code: The command's exit code, or 125 if something else ended the command.
         message: What happened, in words.
         phase: What the cluster was doing when it failed: `staging`, `starting` or `running`.
@@ -32,7 +35,7 @@ class Ending(msgspec.Struct, frozen=True):
         note: A warning about something that did not end the cluster.
     """
 
-    state: EndState
+    state: Literal[EndState, "unknown"]
     cause: EndCause
     exit_code: int
     message: str
@@ -83,7 +86,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
         name: The cluster's name.
         site: The name of its site.
         state: `queued`, `staging`, `starting`, `running` or `stopping`; `succeeded`, `failed` or
-            `stopped` once it has ended; or `unknown` if the site does not answer.
+            `stopped` once it has ended; or `unknown` if the site does not answer, or no longer
+            has its record.
         reason: Why it is waiting, or why its state is unknown.
         expected_start: When Slurm expects a queued job to start, in seconds since 1970.
         ending: How it ended, or None if it has not.
@@ -150,6 +154,11 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
         on_node = self.ending.cause == "failure" and self.ending.node
         return f"{self.ending.node}: {summary}" if on_node else summary
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether it is not known if the cluster is live."""
+        return self.state == "unknown" and not self.ending
+
     def error(self) -> ClusterError | None:
         """The error that `Cluster.wait` raises for this status.
 
@@ -165,6 +174,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
         log = f"launcher logs {name}"
         if ending.cause == "memory" and ending.node:
             log += f" --node {ending.node}"
+        if ending.cause == "removed":  # so are its logs
+            return ClusterError(f"{name} {summary}")
         if ending.cause != "failure":
             return ClusterError(f"{name} {summary}", detail=detail, log=log)
         phase = f" while {ending.phase}" if ending.phase else ""

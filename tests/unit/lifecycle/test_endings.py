@@ -1,11 +1,13 @@
 """Whether a cluster restarts, and why it ended: one table for the client, the shell and the pod."""
 
+import shutil
 from typing import NamedTuple
 
 import pytest
 from ended_jobs import EndedJobs
 
 from launcher.lifecycle.status import status_of
+from launcher.lifecycle.watch import watch
 from launcher.node.pod.record import PodRecord
 from launcher.node.protocol.folders import ClusterFolder
 from launcher.node.protocol.pod_layout import CLUSTER
@@ -149,3 +151,13 @@ def test_a_killed_job_script_is_blamed_on_its_host_and_not_on_the_first_node_to_
     store.attempt.node(0).name.unlink()
     store.attempt.host.write_text("n1\n")
     assert status_of(store).ending.node == "n1"
+
+
+@pytest.mark.parametrize("site", ["slurm-queue"], indirect=True)
+def test_a_success_whose_record_is_removed_unseen_is_not_called_a_failure(site):
+    store = site.cluster(Case("exited 0 running 0", "", "started", "", ""), restarts=0)
+    assert store.plan.name  # a client that follows the cluster has read this much
+    shutil.rmtree(store.cluster.path)
+    *_, status = watch(store)
+    assert (status.state, status.ending.cause) == ("unknown", "removed")
+    assert "it is not known how" in status.error().message

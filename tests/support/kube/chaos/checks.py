@@ -59,9 +59,9 @@ def _assert_observers_agree(run):
         if "error" in answer:  # before `up` has made it, and after `down`
             assert "there is no cluster" in answer["error"], answer
             continue
-        assert answer["status"]["state"] != "unknown", answer
         ending = answer["status"]["ending"]
         # `down` removes the record. Another machine that has not seen the ending can only say so.
-        if ending and number >= run.answers_before_down and ending["message"].endswith("is gone"):
+        if ending and number >= run.answers_before_down and ending["state"] == "unknown":
             continue
+        assert answer["status"]["state"] != "unknown", answer
         assert ending in (None, run.status["ending"]), (ending, run.status["ending"])
