@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 import sys
+import zipimport
+
+
+class _SourceImporter(zipimport.zipimporter):
+    """Halves the cost of an import. Python's own compiles a module once more to find its name."""
+
+    def get_filename(self, fullname: str) -> str:
+        ending = "/__init__.py" if self.is_package(fullname) else ".py"
+        return f"{self.archive}/{self.prefix}{fullname.rpartition('.')[2]}{ending}"
 
 
 def main() -> None:
     """Runs the role that the first argument names, and imports only what that role needs."""
+    sys.path_hooks.insert(0, _SourceImporter)
     role = sys.argv.pop(1)
     if role == "agent":
         from .host.context import NodeContext

@@ -25,7 +25,7 @@ await_last_words() {
   local tries=0 last=$1/finished
   [ -z "$late_log" ] || last=$(submission_of "$1")/$late_log
   while exists "$1/started" && ! exists "$last" && [ -z "$(end_reason "$1")" ] && ((++tries <= 30)); do
-    pause
+    pause 1
   done
 }
 

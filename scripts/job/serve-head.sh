@@ -23,7 +23,7 @@ call_cancel() { withdraw "$job"; }
 
 call_find() { find_job "$(<"$job/job-name")"; }
 
-while tick && ! exists "$attempt/outcome"; do
+while tick 1 && ! exists "$attempt/outcome"; do
   [ -e "$attempt/call" ] || continue
   mv "$attempt/call" "$attempt/.call"
   read -r call verb number <"$attempt/.call"

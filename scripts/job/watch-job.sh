@@ -45,7 +45,7 @@ notice_late_start() {
 
 head=${joins:-$attempt} is_listening='' is_ready=''
 while ! exists "$attempt/outcome"; do
-  tick || exit
+  tick 1 || exit
   [ -n "$joins" ] && exists "$joins/outcome" && claim_outcome "$attempt" stopped - - '' 0
   [ -z "$is_listening" ] && exists "$head/head.json" && is_listening=1
   [ -z "$is_ready" ] && exists "$head/ready.json" && is_ready=1
@@ -58,7 +58,7 @@ done
 
 # A dead node never reports back, so the fan-out may wait for ever once the others have stopped.
 ticks=0
-while tick; do
+while tick 1; do
   case $ticks in
   60 | 75) kill -ALRM "$watched" ;;
   180) kill -KILL "$watched" ;;

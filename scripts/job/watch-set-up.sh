@@ -5,7 +5,7 @@
 # shellcheck source=scripts/lib/watchdog.sh
 source "${BASH_SOURCE[0]%/*/*}/lib/watchdog.sh"
 
-while tick && ! exists "$attempt/started" && ! exists "$attempt/finished"; do
+while tick 1 && ! exists "$attempt/started" && ! exists "$attempt/finished"; do
   ((ticks > start_timeout)) || continue
   why="the site's modules and prologue have not finished on $HOSTNAME"
   claim_outcome "$attempt" failed - - "$(overdue "$start_timeout" "$why")"

@@ -23,8 +23,8 @@ claim_node_outcome() {
   claim_outcome "$whose" "${@:2}"
 }
 
-# Waits a second, and lets traps run meanwhile. `read -t` would do, but it can hang in bash 4.
+# pause SECONDS. Waits, and lets traps run meanwhile. `read -t` would do, but it can hang in bash 4.
 pause() {
-  sleep 1 >&- 2>&- &
+  sleep "$1" >&- 2>&- &
   wait $!
 }

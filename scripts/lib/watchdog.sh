@@ -13,11 +13,12 @@ source "$runtime/lib/outcome.sh"
 # shellcheck source=/dev/null
 source "$runtime/node.env"
 
-# Waits a second, and resumes the watched script if it has been stopped. Fails once that has ended.
+# tick SECONDS. Waits, and resumes the watched script if it has been stopped. Fails once that has
+# ended. `ticks` counts the seconds.
 tick() {
   local status
-  pause
-  ((++ticks))
+  pause "$1"
+  ((ticks += $1))
   read -r status 2>/dev/null <"/proc/$watched/stat" || return
   case ${status##*) } in
   Z*) return 1 ;;

@@ -48,7 +48,7 @@ watch_for_logout() {
 systemd's RemoveIPC is on here, which does that when you log out of the node
 try: avoid ssh to the job's nodes, or name another folder under \`ramdisk\` in the site profile"
   while [ -e "$1/owner" ]; do
-    pause
+    pause 1
     kill -0 $$ 2>/dev/null || return
   done
   exists "$attempt/ready.json" && phase=running

@@ -80,7 +80,7 @@ finish() {
   [[ -e $here/draining || -e $here/outcome ]] && : >"$here/drained"
   : >"$here/left"
   [ ! -e "$here/drained" ] || : >"$attempt/shrink"
-  kill -KILL "$watchdog" 2>/dev/null
+  kill -ALRM "$watchdog" 2>/dev/null
 }
 
 { mkdir -p "$here" && echo "$name" >"$here/name"; } || fail "$name cannot write to the cluster's folder"

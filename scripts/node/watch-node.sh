@@ -6,6 +6,7 @@
 # shellcheck source=scripts/lib/watchdog.sh
 source "${BASH_SOURCE[0]%/*/*}/lib/watchdog.sh"
 rank=$3 step_file=$4/step heartbeat=$4/heartbeat last_look=$4/heartbeat-seen
+trap 'kill -KILL $! 2>/dev/null; exit' ALRM # node.sh has finished, and no `sleep` may outlive it
 
 # end_node [KIND PHASE MESSAGE]
 end_node() {
@@ -14,11 +15,19 @@ end_node() {
     claim_node_outcome "$attempt" "$1" "$2" "$rank" "$3"
   fi
   kill -ALRM "$watched"
-  while tick; do :; done
+  while tick 1; do :; done
   exit
 }
 
-while tick && [ ! -e "$heartbeat" ]; do
+# next_pause WANTED DEADLINE. Each look starts a program and may list shared storage, so they are
+# up to 5 s apart. None is put off beyond the deadline.
+next_pause() {
+  seconds=$(($1 < 5 ? $1 : 5))
+  ((ticks + seconds <= $2)) || seconds=$(($2 - ticks))
+  ((seconds > 0)) || seconds=1
+}
+
+while next_pause $((1 + ticks / 2)) "$start_timeout" && tick "$seconds" && [ ! -e "$heartbeat" ]; do
   # Until the agent runs, nobody else would notice that the cluster has ended elsewhere.
   exists "$attempt/outcome" && end_node
   if ((ticks > start_timeout)); then
@@ -30,7 +39,7 @@ done
 # This comes a little before the other nodes' own deadline, since it can say more.
 patience=$((lost_timeout * 9 / 10))
 ticks=0
-while tick; do
+while next_pause $((patience / 10)) "$patience" && tick "$seconds"; do
   if [[ ! -e $heartbeat || $heartbeat -nt $last_look ]]; then
     ticks=0
     : 2>/dev/null >"$last_look"

@@ -16,15 +16,16 @@ expanded() {
   printf '%s\n' "$path$rest"
 }
 
-# Prints the expanded candidate, if that is a folder of this node that we can write to.
+# Succeeds if the candidate is a folder of this node that we can write to. Sets `base` to its
+# expanded path, and measures it.
 usable_base() {
-  local path
-  path=$(expanded "$1") || return
+  base=$1
+  [[ $base != *'$'* ]] || base=$(expanded "$1") || return
   # conda-unpack pastes the path into scripts unquoted, so it must be a plain one.
-  [[ $path =~ ^/[A-Za-z0-9_./@+=-]*$ && -d $path && -w $path && -x $path ]] || return
-  measure "$path"
+  [[ $base =~ ^/[A-Za-z0-9_./@+=-]*$ && -d $base && -w $base && -x $base ]] || return
+  measure "$base"
   case $fs_type in nfs* | lustre | beegfs | fhgfs | gpfs | cifs | smb* | ceph | panfs | wekafs | fuse.*) return 1 ;; esac
-  echo "${path%/}"
+  base=${base%/}
 }
 
 # Sets fs_type, fs_free (KiB) and fs_mount for the file system that holds $1.
@@ -33,7 +34,8 @@ measure() {
   { read -r _ && read -r _ fs_type _ _ fs_free _ fs_mount; } < <(df -PTk "$1" 2>/dev/null)
 }
 
-is_ram() { measure "$1" && [[ $fs_type == tmpfs || $fs_type == ramfs ]]; }
+was_measured_ram() { [[ $fs_type == tmpfs || $fs_type == ramfs ]]; }
+is_ram() { measure "$1" && was_measured_ram; }
 
 # claim_folder BASE [NAME]. Sets `folder` to this job's folder under BASE, which is made on first
 # use. With NAME it makes a new one, which gets a random name only if NAME is taken.

@@ -22,4 +22,4 @@ trap exit TERM INT HUP
 if [[ -n $1 && -n $server_file && -f $runtime/agent.pyz ]]; then
   "$2/bin/python" -I "$runtime/agent.pyz" door "$server_file" &
 fi
-while [ -d "$3" ] && kill -0 "$1" 2>/dev/null; do pause; done
+while [ -d "$3" ] && kill -0 "$1" 2>/dev/null; do pause 1; done

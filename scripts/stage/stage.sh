@@ -9,12 +9,12 @@ find_bases() {
   local candidate base mount='' in_ram=() on_shared=()
   ram_bases=() disk_bases=()
   for candidate in "${ramdisk[@]}"; do
-    base=$(usable_base "$candidate") && ram_bases+=("$base")
+    usable_base "$candidate" && ram_bases+=("$base")
   done
   [ -n "$shared_folder" ] && measure "$shared_folder" && mount=$fs_mount
   for candidate in "${disk[@]}"; do
-    base=$(usable_base "$candidate") || continue
-    if is_ram "$base"; then
+    usable_base "$candidate" || continue
+    if was_measured_ram; then
       in_ram+=("$base")
     elif [ "$fs_mount" = "$mount" ]; then
       on_shared+=("$base")

@@ -7,25 +7,21 @@ joins the two connections. So only the head listens, and only for those who hold
 from __future__ import annotations
 
 import os
-import queue
 import socket
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 from ..host.children import Children
 from ..host.context import NodeContext
 from ..protocol.constants import LOOPBACK
-from ..protocol.errors import NodeError
 from ..protocol.wire import Link
 from ..ray.ray_node import RayNode
-from ..scaling.members import Member
-from .commands import Command, PipedCommand
-from .relay import Relay
 
-_CALL_BACK_SECONDS = 30
+if TYPE_CHECKING:
+    from .commands import Command
 
 
 class NodeAccess:
-    """Serves a client on this node. Terminals and channels are imported late, to save memory."""
+    """Serves a client on this node. Most nodes never have one, so its parts are imported late."""
 
     def __init__(
         self,
@@ -45,6 +41,8 @@ class NodeAccess:
     def serve(self, link: Link, request: Any) -> None:
         action = request["do"]
         if action == "exec":
+            from .commands import PipedCommand
+
             env = self._environment()
             self._relay(link, lambda: PipedCommand(request["argv"], env, self._children))
         elif action == "terminal":
@@ -60,6 +58,8 @@ class NodeAccess:
             Channels(link, self._connect).serve()
 
     def _relay(self, link: Link, start: Callable[[], Command]) -> None:
+        from .relay import Relay
+
         Relay(link, self._context.plan["lost_timeout"], self._note_work).serve(start)
 
     def _shell_variables(self, env: dict[str, str]) -> dict[str, str]:
@@ -79,27 +79,3 @@ class NodeAccess:
             except OSError as error:
                 errors.append(error)
         raise errors[0]
-
-
-class CallBacks:
-    """The head's side: it asks a worker for a new connection, and waits for that."""
-
-    def __init__(self) -> None:
-        self._awaited: dict[str, queue.SimpleQueue[socket.socket]] = {}
-
-    def connect(self, member: Member) -> socket.socket:
-        ticket = os.urandom(16).hex()
-        self._awaited[ticket] = queue.SimpleQueue()
-        try:
-            member.send_message(call_back=ticket)
-            return self._awaited[ticket].get(timeout=_CALL_BACK_SECONDS)
-        except queue.Empty:
-            raise NodeError(f"it did not answer the head in {_CALL_BACK_SECONDS} s") from None
-        finally:
-            del self._awaited[ticket]
-
-    def accept(self, link: Link, ticket: str) -> None:
-        """Takes over the connection of a worker that has called back."""
-        awaited = self._awaited.get(ticket)
-        if awaited:
-            awaited.put(socket.socket(fileno=link.socket.detach()))

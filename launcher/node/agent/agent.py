@@ -156,6 +156,7 @@ class Agent:
 
         If `late` is given, the step's deadline applies, and `late` is the message when it passes.
         """
+        began = time.monotonic()
         while True:
             self.children.reap()
             self.check_health()
@@ -163,7 +164,11 @@ class Agent:
                 return
             if late and self.clock.read() > self.start_deadline:
                 raise NodeError(overdue(self.context.plan["start_timeout"], late))
-            time.sleep(TICK)
+            self.pause(waited=time.monotonic() - began)
+
+    def pause(self, waited: float) -> None:
+        """Sleeps between two polls of a wait that has lasted `waited` seconds so far."""
+        time.sleep(TICK)
 
     def poll_outcome(self) -> None:
         """Raises AttemptEnded if an outcome is on file. Polls slowly, to spare shared storage."""

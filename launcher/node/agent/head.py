@@ -10,18 +10,19 @@ import time
 from contextlib import closing, suppress
 from typing import Any, Collection
 
-from ..access.access import CallBacks
+from ..access.call_backs import CallBacks
 from ..access.commands import launch_error
 from ..access.services import ClientServer, Jupyter
 from ..host import network, variables
 from ..host.children import Child
-from ..host.context import NodeContext, ray_version
+from ..host.context import NodeContext
 from ..host.output_pipe import CommandOutput
 from ..protocol.constants import LOOPBACK, RELEASED
 from ..protocol.errors import NodeError
 from ..protocol.files import publish
 from ..protocol.log import log
 from ..protocol.outcome import AGAIN_CODE, STOPPED, Outcome
+from ..protocol.ray_internals import ray_version
 from ..protocol.schema import ListedNode, MemberList, Ready
 from ..protocol.wire import Link, dial, pipe, serve_forever
 from ..ray.ray_demand import DemandReader

@@ -7,8 +7,9 @@ import time
 from contextlib import closing, suppress
 
 from ..host import network, variables
-from ..host.children import Child
+from ..host.children import TICK, Child
 from ..host.context import NodeContext
+from ..host.wakeups import Wakeups
 from ..protocol.constants import DRAINED
 from ..protocol.errors import NodeError
 from ..protocol.files import LocalFiles, has_appeared, load
@@ -19,6 +20,7 @@ from ..ray.ray_node import agent_command
 from .agent import Agent, AttemptEnded
 
 _PAUSE_IN_WORK_SECONDS = 2  # a running command notes its work more often than this
+_LONGEST_PAUSE = 1
 
 
 class Worker(Agent):
@@ -29,6 +31,7 @@ class Worker(Agent):
         self.link: Link | None = None
         self.told_to_stop = False
         self.draining = False
+        self._wakeups = Wakeups()
         self._gcs = ""
         self._connection_error = ""
         self._pinged = False
@@ -58,6 +61,10 @@ class Worker(Agent):
             self.wait_for(lambda: self._leaves_as_idle(link) or self.draining)
             self._drain(link)
         link.send_message(leaving=DRAINED)
+
+    def pause(self, waited: float) -> None:
+        """Polls ever more slowly, since most of what a worker waits for wakes it."""
+        self._wakeups.sleep(min(max(waited / 4, TICK), _LONGEST_PAUSE))
 
     def add_command_variables(self, env: dict[str, str]) -> None:
         env["RAY_ADDRESS"] = self._gcs
@@ -124,22 +131,8 @@ class Worker(Agent):
         return link
 
     def _await_head(self) -> None:
-        """Waits for the head to publish its port. Backs off, as a thousand workers may poll.
-
-        The job script keeps this deadline.
-        """
-        began = time.monotonic()
-        due = 0.0
-
-        def is_published() -> bool:
-            nonlocal due
-            now = time.monotonic()
-            if now < due:
-                return False
-            due = now + min((now - began) / 4, 2)
-            return has_appeared(self.attempt.head)
-
-        self.wait_for(is_published)
+        """Waits for the head to publish its port. The job script keeps this deadline."""
+        self.wait_for(lambda: has_appeared(self.attempt.head))
 
     def _connect(self, seconds: float) -> Link:
         give_up = self.clock.read() + seconds
@@ -230,5 +223,7 @@ class Worker(Agent):
                 self._gcs = message.get("gcs", self._gcs)
                 self._pinged = self._pinged or "roll_call" in message
                 self.told_to_stop = "stop" in message
+                self._wakeups.wake()
         except OSError as error:
             self._connection_error = f"{self.context.name} no longer hears from it ({error})"
+            self._wakeups.wake()

@@ -22,28 +22,18 @@ from ..protocol.constants import (
     UNNAMED_GROUP,
     WORKER_OVERHEAD,
     limits_needed,
-    release_of,
     split_memory,
 )
 from ..protocol.errors import NodeError
 from ..protocol.files import load
 from ..protocol.folders import ClusterFolder, JobFolder
 from ..protocol.groups import first_node_count, groups_of
+from ..protocol.ray_internals import ray_release
 from ..protocol.schema import Plan, Ports, RayShare, Secrets
 from . import gpus, host_libraries, kernel_caches, network, variables
 
 if TYPE_CHECKING:
     from ..protocol.further_jobs import JobRequest
-
-
-def ray_version() -> str:
-    """Returns the installed Ray's version without importing it, or "" if it is not found."""
-    found = (path.stem for folder in sys.path for path in Path(folder).glob("ray-*.dist-info"))
-    return next(found, "").partition("-")[2]
-
-
-def ray_release() -> list[int]:
-    return release_of(ray_version())
 
 
 class NodeContext:

@@ -43,6 +43,8 @@ CLUSTER_VARIABLES = (
     "PWD",
     *NO_USAGE_REPORT,
 )
+# The exit code of ray_start.py when Ray has given up on a slow raylet.
+RAY_TIMED_OUT_CODE = 124
 # Names the folder that makes editable projects importable; see projects.py.
 PROJECTS_VARIABLE = "LAUNCHER_PROJECTS"
 # An image sets this variable if PYTHONPATH is its own, and not the caller's.

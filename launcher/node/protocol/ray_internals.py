@@ -6,12 +6,25 @@ Names are given in full, as in "ray._private.services.ConsolePopen". Whoever use
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
+from pathlib import Path
 from typing import Any, Callable
 
+from .constants import release_of
 from .log import log
 
 _NODE_ADDRESS = "ray._private.services.get_node_ip_address"
+
+
+def ray_version() -> str:
+    """Returns the installed Ray's version without importing it, or "" if it is not found."""
+    found = (path.stem for folder in sys.path for path in Path(folder).glob("ray-*.dist-info"))
+    return next(found, "").partition("-")[2]
+
+
+def ray_release() -> list[int]:
+    return release_of(ray_version())
 
 
 def get(name: str) -> Any:

@@ -9,14 +9,14 @@ from contextlib import suppress
 
 from ..host import gpus, network, variables
 from ..host.children import Child, Children, is_stopped
-from ..host.context import NodeContext, ray_release
-from ..protocol.constants import GROUP_LABEL
+from ..host.context import NodeContext
+from ..protocol.constants import GROUP_LABEL, RAY_TIMED_OUT_CODE
 from ..protocol.errors import NodeError, NodeLostError
 from ..protocol.files import load, tail
 from ..protocol.log import log
+from ..protocol.ray_internals import ray_release
 from ..protocol.schema import NodeFacts, RayShare, StartRequest
 from .log_copy import LogCopy
-from .ray_start import TIMED_OUT_CODE
 
 
 def agent_command(*arguments: str) -> list[str]:
@@ -204,7 +204,7 @@ class RayNode:
 
         A start that has only timed out is begun again instead.
         """
-        if self._starter and self._starter.code == TIMED_OUT_CODE:
+        if self._starter and self._starter.code == RAY_TIMED_OUT_CODE:
             self._start_again()
         elif self._starter and self._starter.code:
             log_tail = tail(self._context.folder / "log")

@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any
 
 from ..host import gpus
-from ..host.context import ray_release
 from ..host.network import free_port
 from ..protocol import ray_internals
+from ..protocol.constants import RAY_TIMED_OUT_CODE
 from ..protocol.files import publish
 from ..protocol.log import log
 from ..protocol.schema import StartRequest
@@ -30,9 +30,8 @@ from .prefork import Spare
 # Later releases start their daemons themselves, until forking has been tested with them.
 _NEWEST_FORKED = [2, 61]
 # Ray gives its raylet 30 seconds to register, and no setting changes that. When they pass, it
-# raises an exception with this text, and this program exits with this code.
+# raises an exception with this text.
 _TIMED_OUT_TEXT = "The current node timed out during startup"
-TIMED_OUT_CODE = 124
 
 _CLI = "ray.scripts.scripts.cli"
 _NODE = "ray._private.node.Node"
@@ -107,7 +106,7 @@ def _start_patched(request: StartRequest) -> None:
         if _TIMED_OUT_TEXT not in str(error):
             raise
         log(str(error))
-        sys.exit(TIMED_OUT_CODE)
+        sys.exit(RAY_TIMED_OUT_CODE)
 
     if started:  # `_start_dashboard_last` has not published it if the raylet was slow
         publish(Path(request["gcs_report"]), started[0].gcs_address)
@@ -178,7 +177,7 @@ def _fork_spares(is_head: bool, folder: Path) -> dict[str, Spare]:
     Returns the spares by program name; each is removed as Ray uses it. There are none if this Ray
     is not to be forked.
     """
-    if ray_release() > _NEWEST_FORKED or os.environ.get("LAUNCHER_PLAIN_START"):
+    if ray_internals.ray_release() > _NEWEST_FORKED or os.environ.get("LAUNCHER_PLAIN_START"):
         return {}
     if not ray_internals.require(_POPEN, otherwise="its daemons are not forked"):
         return {}

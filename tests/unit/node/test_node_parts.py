@@ -40,7 +40,8 @@ def test_text_stays_text_in_the_nodes_settings(word, words):
 def test_a_folder_candidate_is_expanded_and_never_run(tmp_path):
     (tmp_path / "a1").mkdir()
     script = (
-        'source stage/folders.sh; HERE=$1 N=1; shift; for c; do usable_base "$c" || echo no; done'
+        "source stage/folders.sh; HERE=$1 N=1; shift;"
+        'for c; do usable_base "$c" && echo "$base" || echo no; done'
     )
     candidates = ["$HERE/a${N}/", "$HERE/$UNSET", f"$(touch {tmp_path}/ran)", "relative"]
     shown = bash(script, tmp_path, *candidates).decode().split()
