@@ -1,8 +1,9 @@
-"""Fits a line with Ray Train on every node, and keeps its checkpoints in S3.
+"""Fits a line with Ray Train on every node, and keeps its checkpoints among the results or in S3.
 
+    launcher up --env ray-torch --nodes 2 --max-restarts 3 -- python examples/train.py
     launcher up --env ray-torch --nodes 2 --storage s3://BUCKET/runs -- python examples/train.py
 
-Run it again with more --epochs, on any cluster, and it resumes from the last checkpoint.
+A restart resumes from the last checkpoint. With S3, so does any later cluster, given more --epochs.
 """
 
 import argparse
@@ -66,7 +67,8 @@ def main():
     ray.init()
     gpus = int(ray.cluster_resources().get("GPU", 0))
     spread = ScalingConfig(num_workers=len(ray.nodes()), placement_strategy="STRICT_SPREAD")
-    by_path = RunConfig(name=args.name, storage_path=os.environ["LAUNCHER_STORAGE"])
+    storage = os.environ.get("LAUNCHER_STORAGE") or os.environ["LAUNCHER_OUTPUT_DIR"]
+    by_path = RunConfig(name=args.name, storage_path=storage)
     result = ray.train.torch.TorchTrainer(
         train,
         train_loop_config={"epochs": args.epochs},

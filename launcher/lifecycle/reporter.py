@@ -37,7 +37,8 @@ class ProgressReporter:
         self._events |= Counter(status.events)
 
         if status.warned and status.state == "running":
-            self._log_once("The walltime is near, and the command has been warned")
+            warned = ", and the command has been warned" if status.command else ""
+            self._log_once(f"The walltime is near{warned}")
         if status.state == "queued" and status.reason:
             self._log_once(status.reason, prefix="Waiting in the queue: ")
         elif status.state in ("staging", "starting") and status.reason:

@@ -106,7 +106,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
         max_restarts: How often it may start again.
         idle_timeout: The seconds of idleness after which it ends. 0 means never.
         deadline: When its walltime ends, in seconds since 1970.
-        warned: Whether its command has been warned of the walltime.
+        warned: Whether the warning of the walltime has been given.
         pending: The nodes that `scale` or the autoscaler has asked for, and that have not joined.
         events: One line for each restart, for each node that left or failed to come, and for
             each of the latest things that the autoscaler did or could not do.

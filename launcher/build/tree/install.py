@@ -23,19 +23,13 @@ from launcher.build.pip import overlaps
 from launcher.build.spec.environment import Spec
 from launcher.build.tree import bytecode
 from launcher.build.tree.packages import Ownership, PackageFiles
-from launcher.node.protocol.constants import PROJECTS_VARIABLE
+from launcher.node.protocol.constants import PROJECTS_LOADER, PROJECTS_LOADER_FILE
 from launcher.util.progress import log, step
 from launcher.util.units import counted
 
 # The prefix that is written into the tree's files. Staging a tarball replaces it.
 PREFIX = "/opt/env"
 VARIABLES_SCRIPT = "etc/conda/activate.d/zz-environment-variables.sh"
-
-# Unlike PYTHONPATH, this survives a user's own setting of that, and comes after the packages.
-_FIND_PROJECTS = (
-    f"import os, site; folder = os.environ.get({PROJECTS_VARIABLE!r}); "
-    "folder and site.addsitedir(folder)\n"
-)
 
 
 @dataclass(frozen=True)
@@ -79,7 +73,7 @@ def install_tree(spec: Spec, lock: Lock, root: Path, cache: Path) -> Tree:
 def compiled_tree(root: Path, relocatable: dict[str, File], lock: Lock | None, cache: Path) -> Tree:
     """Lets what is installed at `root` find live projects, and compiles its Python files."""
     for folder in root.glob("lib/python*/site-packages"):
-        _rewrite(folder / "zz-launcher-projects.pth", _FIND_PROJECTS.encode())
+        _rewrite(folder / PROJECTS_LOADER_FILE, PROJECTS_LOADER.encode())
     with step("Compiling Python files"):
         ownership = Ownership(root, lock)
         bytecode.remove_bytecode(root)

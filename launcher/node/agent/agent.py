@@ -63,7 +63,6 @@ class Agent:
             # Ray sets this for each task, but libraries in a command would count the host's cores.
             "OMP_NUM_THREADS": str(self.context.resources["cpus"]),
             **self.env,
-            "LAUNCHER_ATTEMPT": str(self.attempt.number),
         }
         self.add_command_variables(env)
         variables.record_additions(env, self.context.secrets["environment"])

@@ -63,6 +63,9 @@ class Head(Agent):
         self._is_stopping = threading.Event()
 
     def run(self) -> None:
+        self.env.update(self._walltime.variables())
+        if self.context.plan["command"] and self._walltime.end:
+            self.context.hooks.add(self.env, "tune_guard", self._walltime.warning_time)
         self.ray.preload(self.env)
         lease = self.start_lease()
         group_follower = threading.Thread(target=self._follow_groups, daemon=True)
@@ -71,7 +74,7 @@ class Head(Agent):
         self.begin_step()
         self.ray.start(address, head=None)
         self.wait_for(lambda: self.ray.gcs, "Ray has not started")
-        self._members.broadcast(gcs=self.ray.gcs)
+        self._members.broadcast(gcs=self.ray.gcs, variables=self._walltime.variables())
         self.wait_for(self.ray.is_up, "Ray has not started")
         self.wait_for(lambda: self.storage_check.passed, "the storage has not answered")
         self._await_workers(for_ray=False)
@@ -97,9 +100,8 @@ class Head(Agent):
             raise AttemptEnded(outcome)
         if self._walltime.is_over():
             raise AttemptEnded(self.outcome("walltime", ""))
-        if self._command:
-            self._walltime.warn_when_due(self._command)
         if self.phase == "running":
+            self._walltime.warn_when_due(self._command, lambda: self._members.broadcast(warn=True))
             self._publish_members()
         self.poll_outcome()
 
@@ -224,7 +226,6 @@ class Head(Agent):
                 self._members.changed.set()
 
     def add_command_variables(self, env: dict[str, str]) -> None:
-        env.update(self._walltime.variables())
         env["RAY_DASHBOARD_ADDRESS"] = self.ray.dashboard
         nodes = self._members.listing(self._own_entry)["nodes"]
         hosts = [host for node in nodes for host in (node["name"], node["address"])]

@@ -28,6 +28,7 @@ class Walltime:
         self._context = context
         self.warned = False
         self.end = context.deadline
+        self.warning_time = self.end - context.plan["warn_before"] if self.end else math.inf
         self._next_scan = 0.0
         self._signalled: set[int] = set()
 
@@ -37,26 +38,30 @@ class Walltime:
         return is_heads_task and time.time() > (self.end or math.inf)
 
     def variables(self) -> dict[str, str]:
-        """Returns the environment variables that tell the command of its deadline."""
-        if not self.end:
-            return {}
-        file = str(self._context.attempt.warning)
-        return {"LAUNCHER_DEADLINE": str(int(self.end)), "LAUNCHER_WARNING_FILE": file}
+        """Returns the environment variables that tell the command and its tasks of the deadline."""
+        attempt = self._context.attempt
+        variables = {"LAUNCHER_ATTEMPT": str(attempt.number)}
+        if self.end:
+            variables["LAUNCHER_DEADLINE"] = str(int(self.end))
+            variables["LAUNCHER_WARNING_FILE"] = str(attempt.warning)
+        return variables
 
-    def warn_when_due(self, command: Child) -> None:
+    def warn_when_due(self, command: Child | None, tell_workers: Callable[[], None]) -> None:
         """Near the end, creates the warning file and sends SIGUSR1 to processes that handle it."""
         now = time.time()
-        if not self.end or now < max(self.end - self._context.plan["warn_before"], self._next_scan):
+        if now < max(self.warning_time, self._next_scan):
             return
         if not self.warned:
             self.warned = True
-            log(f"warning the command: {self.end - now:.0f} s are left")
+            log("the walltime is near")
+            tell_workers()
         with suppress(OSError):  # the next scan tries again
             if not self._context.attempt.warning.exists():
                 self._context.attempt.warning.touch()
         # SIGUSR1 kills a process that has no handler, and one may install its handler later.
         self._next_scan = now + 1
-        for pid in set(processes_handling(signal.SIGUSR1, command.pid)) - self._signalled:
+        handling = processes_handling(signal.SIGUSR1, command.pid) if command else []
+        for pid in set(handling) - self._signalled:
             self._signalled.add(pid)
             with suppress(OSError):
                 os.kill(pid, signal.SIGUSR1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from contextlib import closing, suppress
+from pathlib import Path
 
 from ..host import network, variables
 from ..host.children import TICK, Child
@@ -33,6 +34,8 @@ class Worker(Agent):
         self.draining = False
         self._wakeups = Wakeups()
         self._gcs = ""
+        self._heads_variables: dict[str, str] = {}
+        self._is_warning_due = False
         self._connection_error = ""
         self._pinged = False
         self._worked_at = float("-inf")  # when a client's command last ran here
@@ -50,6 +53,7 @@ class Worker(Agent):
 
         self.wait_for(lambda: self._gcs)  # the head keeps this deadline, and knows who is late
         self.begin_step()
+        self.env.update(self._heads_variables)
         if not self.draining:
             address = named[0] if named else self.context.address
             self.ray.start(address or network.address_towards(self._gcs.split(":")[0]), self._gcs)
@@ -85,6 +89,8 @@ class Worker(Agent):
             outcome = self.outcome("lost", f"the head was lost: {self._connection_error}")
             # A further job's ranks are its own, so none of them is the head's.
             raise AttemptEnded(outcome if self.context.request else outcome._replace(rank=0))
+        if self._is_warning_due:
+            self._create_warning_file()
         if not self.link:
             self.poll_outcome()
         elif self._pinged:
@@ -129,6 +135,14 @@ class Worker(Agent):
         link.send_heartbeats(context.plan["lost_timeout"] * 1.5)
         self.link = link
         return link
+
+    def _create_warning_file(self) -> None:
+        """A pod shares no files with the head, and NFS would remember that the file was missing."""
+        file = Path(self._heads_variables["LAUNCHER_WARNING_FILE"])
+        with suppress(OSError):  # the next check tries again
+            file.parent.mkdir(exist_ok=True)
+            file.touch()
+            self._is_warning_due = False
 
     def _await_head(self) -> None:
         """Waits for the head to publish its port. The job script keeps this deadline."""
@@ -220,6 +234,8 @@ class Worker(Agent):
                         self._drain_until = time.monotonic() + message["drain"]
                     self._mark_draining()
                 self._is_asked_if_idle = self._is_asked_if_idle or "leave_if_idle" in message
+                self._heads_variables = message.get("variables", self._heads_variables)
+                self._is_warning_due = self._is_warning_due or "warn" in message
                 self._gcs = message.get("gcs", self._gcs)
                 self._pinged = self._pinged or "roll_call" in message
                 self.told_to_stop = "stop" in message

@@ -31,6 +31,7 @@ from ..protocol.groups import first_node_count, groups_of
 from ..protocol.ray_internals import ray_release
 from ..protocol.schema import Plan, Ports, RayShare, Secrets
 from . import gpus, host_libraries, kernel_caches, network, variables
+from .python_hooks import PythonHooks
 
 if TYPE_CHECKING:
     from ..protocol.further_jobs import JobRequest
@@ -57,6 +58,7 @@ class NodeContext:
         self.staged_bytes = int(given.staged_kb) * 1024
         self.socket_dir = Path(given.short)  # its path is short enough for Unix sockets
         self.temp_dir = Path(given.temp)
+        self.hooks = PythonHooks(self.temp_dir / "projects", os.path.isdir(self.staged_at))
         self.spill_dir = Path(given.spill)
         self.store_dir = Path(given.store)
         self.python = ".".join(map(str, sys.version_info[:3]))
@@ -167,9 +169,7 @@ class NodeContext:
             env["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
             for problem in host_libraries.problems(self.library_path, env):
                 self.notice(problem)
-        env.update(
-            projects.install(plan["projects"], plan["workdir"], self.temp_dir / "projects", env)
-        )
+        env.update(projects.install(plan["projects"], plan["workdir"], self.hooks.folder, env))
         env.update(variables.proxy_exceptions(env, network.local_names()))
         variables.record_additions(env, setenv)
         return env

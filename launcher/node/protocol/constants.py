@@ -45,8 +45,15 @@ CLUSTER_VARIABLES = (
 )
 # The exit code of ray_start.py when Ray has given up on a slow raylet.
 RAY_TIMED_OUT_CODE = 124
-# Names the folder that makes editable projects importable; see projects.py.
+# Names a folder whose .pth files every Python runs; see projects.py and host/python_hooks.py.
 PROJECTS_VARIABLE = "LAUNCHER_PROJECTS"
+# The file in site-packages that sees to that. Unlike PYTHONPATH, it survives a user's own setting
+# of that variable. Artifacts carry it: a change means raising RECIPE.
+PROJECTS_LOADER_FILE = "zz-launcher-projects.pth"
+PROJECTS_LOADER = (
+    f"import os, site; folder = os.environ.get({PROJECTS_VARIABLE!r}); "
+    "folder and site.addsitedir(folder)\n"
+)
 # An image sets this variable if PYTHONPATH is its own, and not the caller's.
 KEEP_PYTHONPATH = "LAUNCHER_KEEP_PYTHONPATH"
 # The reason that a node gives for leaving when `scale` or the autoscaler has removed it.

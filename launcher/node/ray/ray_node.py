@@ -44,6 +44,7 @@ class RayNode:
         self._daemons: dict[str, Child] = {}
         self.address = ""
         self._env: dict[str, str] = {}
+        self._preloaded_env: dict[str, str] = {}
         self._share: RayShare  # set by `start`
         self._request: StartRequest  # set by `start`
         self._timeouts = 0
@@ -53,6 +54,7 @@ class RayNode:
         role = "head" if self._context.is_head else "worker"
         argv = agent_command("ray-start", role, str(self._context.socket_dir))
         self._env = env
+        self._preloaded_env = dict(env)
         self._starter = self._children.spawn(argv, env=env, stdin=subprocess.PIPE)
 
     def start(self, address: str, head: str | None) -> None:
@@ -95,7 +97,8 @@ class RayNode:
         if not head:
             flags += ["--head", "--disable-usage-stats"]
         log("ray start " + " ".join(flags))
-        late_variables = self._add_network_variables(address)
+        self._add_network_variables(address)
+        late_variables = dict(self._env.items() - self._preloaded_env.items())
         is_amd = gpus.is_amd(context.plan["devices_variable"], self._env)
         head_hosts = [head.partition(":")[0]] if head else []
         self._request = {
@@ -140,15 +143,13 @@ class RayNode:
         self.preload(self._env)
         self._send_request()
 
-    def _add_network_variables(self, address: str) -> dict[str, str]:
-        """Adds the variables that depend on the node's address, and returns them."""
+    def _add_network_variables(self, address: str) -> None:
+        """Adds the variables that depend on the node's address."""
         named = self._context.plan["interface"]
         interface = named or network.interface_of(address)
-        before = dict(self._env)
         for name, value in variables.network_defaults(address, interface, bool(named)).items():
             self._env.setdefault(name, value)
         variables.record_additions(self._env, self._context.secrets["environment"])
-        return dict(self._env.items() - before.items())
 
     def facts(self, notices: list[str]) -> NodeFacts:
         """Describes this node, once its Ray is up."""
