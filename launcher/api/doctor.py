@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 @takes_options(DoctorOptions)
 def doctor(
+    command: Sequence[str] = (),
     *,
     deep: bool = False,
     on_check: Callable[[Check], None] | None = None,
@@ -30,6 +32,7 @@ def doctor(
     """Checks a site for problems that would stop `up` with the same options.
 
     Args:
+        command: The command that `up` would be given, whose files are then checked too.
         deep: Whether to check the compute nodes too, which submits a short job. If the
             environment has PyTorch, or CuPy and GPUs, it is built, and a second job times an
             all-reduce in it.
@@ -46,4 +49,5 @@ def doctor(
     request.require_host()
     request.refuse_foreign_options()
     context = CheckContext(request, deep, plan_cluster, trial_cluster)
-    return run_checks(backend_for(request).checks(context), on_check)
+    checks = backend_for(request).checks(context)
+    return run_checks(chain(checks, context.command_checks(command)), on_check)

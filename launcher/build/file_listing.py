@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import os
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-
-from pathspec import GitIgnoreSpec
 
 from launcher.build.artifact import SUFFIXES, manifest_path
+from launcher.build.git_ignores import Repository, global_ignore_file, repository_at
+from launcher.build.ignore_files import IgnoreFile, ignore_files_in, verdict_of
 from launcher.errors import ConfigError
 from launcher.util import paths
-from launcher.util.files import read_text
 from launcher.util.units import counted, show_size
 
 OWN_IGNORE_FILE = ".launcherignore"
@@ -24,11 +21,6 @@ MOST_FILES = 50_000
 _ALWAYS_IGNORED = {".git", "__pycache__", ".DS_Store"}
 # These mark an installed environment or a tool's cache. Neither works on another machine.
 _MARKER_FILES = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
-# In pathspec, a pattern that matches a folder also matches everything below it, unlike in git.
-# With this appended to both the pattern and the path, only the whole path can match.
-_END = "\0"
-# For each ignore file: its folder, its patterns for files, and its patterns for folders.
-Rules = list[tuple[Path, GitIgnoreSpec, GitIgnoreSpec]]
 
 
 @dataclass(frozen=True)
@@ -53,7 +45,7 @@ class Listing:
         total = 0
         sizes: Counter[str] = Counter()
         counts: Counter[str] = Counter()
-        for path, size in self._walk(self.folder, _rules_above(self.folder)):
+        for path, size in self._entries():
             name = path.relative_to(self.folder)
             names.append(name)
             total += size
@@ -67,21 +59,27 @@ class Listing:
                 raise self._too_large(f"{MOST_FILES:,} files", fullest)
         return names
 
-    def _walk(self, folder: Path, rules: Rules) -> Iterator[tuple[Path, int]]:
-        rules = rules + _rules_in(folder)
+    def _entries(self) -> Iterator[tuple[Path, int]]:
+        with ExitStack() as stack:
+            yield from self._walk(self.folder, _Rules.of_top(self.folder, stack))
+
+    def _walk(self, folder: Path, rules: _Rules) -> Iterator[tuple[Path, int]]:
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
             path = Path(entry.path)
-            is_folder = entry.is_dir(follow_symlinks=False)
             if entry.name in _ALWAYS_IGNORED or path in self.left_out:
                 continue
-            if _is_ignored(path, is_folder, rules):
-                continue
-            if not is_folder:
-                if (entry.is_symlink() or entry.is_file()) and not _is_artifact(path):
+            if not entry.is_dir(follow_symlinks=False):
+                is_wanted = not (rules.ignore(path, is_folder=False) or _is_artifact(path))
+                if is_wanted and (entry.is_symlink() or entry.is_file()):
                     yield path, entry.stat(follow_symlinks=False).st_size
-            elif not any((path / mark).exists() for mark in _MARKER_FILES):
+                continue
+            is_ignored = rules.ignore(path, is_folder=True)
+            if is_ignored and not any(file.brings_back_from(path) for file in rules.own):
+                continue
+            if not any(os.path.exists(path / mark) for mark in _MARKER_FILES):
                 yield path, 0
-                yield from self._walk(path, rules)
+                with ExitStack() as stack:
+                    yield from self._walk(path, rules.inside(path, is_ignored, stack))
 
     def _too_large(self, limit: str, largest: list[str]) -> ConfigError:
         return ConfigError(
@@ -97,50 +95,56 @@ def _is_artifact(path: Path) -> bool:
     return path.name.endswith(tuple(SUFFIXES.values())) and manifest_path(path).exists()
 
 
-def _is_ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
-    """Applies the rules as git does: the last matching line of the deepest ignore file wins."""
-    for base, for_files, for_folders in reversed(rules):
-        spec = for_folders if is_folder else for_files
-        if (verdict := spec.check_file(f"{path.relative_to(base)}{_END}").include) is not None:
-            return verdict
-    return False
+@dataclass(frozen=True)
+class _Rules:
+    """What decides about the entries of one folder.
+
+    Attributes:
+        own: The .launcherignore files from the top down. They have the last word.
+        repository: The git that decides otherwise, if it can be asked.
+        gits: git's ignore files, for where it cannot.
+        ignores_rest: Whether the folder is ignored, and is entered only for what a `!` names.
+    """
+
+    own: Sequence[IgnoreFile] = ()
+    repository: Repository | None = None
+    gits: Sequence[IgnoreFile] = ()
+    ignores_rest: bool = False
+
+    @classmethod
+    def of_top(cls, folder: Path, stack: ExitStack) -> _Rules:
+        """Returns the rules in `folder`, with those that it inherits from its repository."""
+        way = [folder, *folder.parents]
+        top = next((each for each in way if os.path.exists(each / ".git")), folder)
+        rules = cls().inside(top, False, stack)
+        for step in reversed(way[: way.index(top)]):
+            # The user asked for this folder, so the rules that would ignore it are dropped.
+            if rules.ignore(step, is_folder=True):
+                return cls(gits=_global_ignores(folder)).inside(folder, False, stack)
+            rules = rules.inside(step, False, stack)
+        return rules
+
+    def ignore(self, path: Path, is_folder: bool) -> bool:
+        verdict = verdict_of(self.own, path, is_folder)
+        if verdict is not None or self.ignores_rest:
+            return verdict is not False
+        if self.repository:
+            return self.repository.ignores(path)
+        return bool(verdict_of(self.gits, path, is_folder))
+
+    def inside(self, folder: Path, is_ignored: bool, stack: ExitStack) -> _Rules:
+        """Returns the rules in one of these entries. `stack` ends any git that it starts."""
+        rules = replace(self, ignores_rest=is_ignored)
+        if os.path.exists(folder / ".git"):
+            excluded = ignore_files_in(folder, ".git/info/exclude")
+            repository = stack.enter_context(repository_at(folder))
+            rules = replace(rules, repository=repository, gits=_global_ignores(folder) + excluded)
+        elif self.repository and self.repository.ignores(folder):
+            rules = replace(rules, repository=None)  # git would ignore all that a `!` brought back
+        own = [*rules.own, *ignore_files_in(folder, OWN_IGNORE_FILE)]
+        return replace(rules, own=own, gits=[*rules.gits, *ignore_files_in(folder, ".gitignore")])
 
 
-def _rules_above(folder: Path) -> Rules:
-    """Returns the ignore rules that `folder` inherits from the git repository around it."""
-    top = next((each for each in (folder, *folder.parents) if (each / ".git").exists()), None)
-    if not top:
-        return []
-    above = [each for each in reversed(folder.parents) if each.is_relative_to(top)]
-    rules = _rules_in(top, ".git/info/exclude")
-    rules += [rule for each in above for rule in _rules_in(each)]
-    # The user asked for this folder, so it is copied even if the repository ignores it.
-    named = [each for each in (*above, folder) if each != top]
-    if any(_is_ignored(each, True, _rules_for(rules, each)) for each in named):
-        return []
-    return rules
-
-
-def _rules_for(rules: Rules, path: Path) -> Rules:
-    return [rule for rule in rules if rule[0] in path.parents]
-
-
-def _rules_in(folder: Path, *names: str) -> Rules:
-    rules = []
-    for file in (folder / name for name in names or (".gitignore", OWN_IGNORE_FILE)):
-        if file.is_file():
-            text = read_text(file, errors="surrogateescape")
-            lines = [re.sub(r"(?<!\\) +$", "", line) for line in text.split("\n")]
-            for_files = [line for line in lines if not line.endswith("/")]
-            rules.append((folder, _compile_patterns(for_files), _compile_patterns(lines)))
-    return rules
-
-
-def _compile_patterns(lines: list[str]) -> GitIgnoreSpec:
-    patterns: list[Any] = []
-    for line in lines:
-        if line.strip("!/"):
-            with suppress(ValueError):  # git also skips a line that it cannot parse
-                marked = re.sub(r"/\*\*$", "/**/*", line.removesuffix("/")) + _END
-                patterns += GitIgnoreSpec.from_lines([marked]).patterns
-    return GitIgnoreSpec(patterns)
+def _global_ignores(folder: Path) -> list[IgnoreFile]:
+    file = global_ignore_file(folder)
+    return [IgnoreFile(file, folder)] if os.path.isfile(file) else []

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from launcher.errors import ConfigError
@@ -36,6 +39,19 @@ def script_of(command: Sequence[str]) -> str:
         return command[0] if "/" in command[0] else ""
     script = next((word for word in command[1:] if not _SWITCH.fullmatch(word)), "")
     return "" if script.startswith(("-", "+")) else script
+
+
+def possible_paths(command: Sequence[str]) -> list[str]:
+    """Returns what may name a file: each word, its value after a `=`, and the words of `sh -c`."""
+    words = list(command)
+    for option, script in itertools.pairwise(command):
+        if re.fullmatch("-[a-z]*c", option) and os.path.basename(command[0]) in ("sh", "bash"):
+            lexer = shlex.shlex(script, posix=True, punctuation_chars=True)
+            lexer.whitespace_split = True
+            with suppress(ValueError):  # the shell itself will complain of an open quote
+                pairs = itertools.pairwise(["", *lexer])
+                words += [word for before, word in pairs if ">" not in before]
+    return [*words, *(word.partition("=")[2] for word in words if "=" in word)]
 
 
 def require_script(command: Sequence[str], folder: Path, dry_run: bool) -> None:

@@ -12,6 +12,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from launcher.config.command import check_command
 from launcher.config.options import SOURCES
 from launcher.config.plan import Plan, Resources
 from launcher.config.platform import ACCELERATORS
@@ -23,6 +24,7 @@ from launcher.staging.draft import Draft
 from launcher.staging.environment import SELECTING, Needs, Source
 from launcher.staging.gpu_support import gaps, gpu_nodes
 from launcher.staging.site_folder import IN_PLACE
+from launcher.staging.workdir import Workdir
 from launcher.state.model import Status
 from launcher.state.store import ClusterStore
 from launcher.util.progress import log
@@ -120,6 +122,17 @@ class CheckContext:
     def gpu_support_check(self) -> NamedCheck:
         """Returns the check that the environment can use the GPUs and the site's fabric."""
         return NamedCheck("gpu-support", self._check_gpu_support, ["request", "environment"])
+
+    def command_checks(self, command: Sequence[str]) -> Iterator[NamedCheck]:
+        """Yields the check that the nodes would get the files of the command, if there is one."""
+
+        def check() -> Finding:
+            check_command(command, {})
+            Workdir.of(None, self.source, command)
+            return Finding("ok", "the nodes get the files that it names")
+
+        if command:
+            yield NamedCheck("command", check)
 
     def _check_gpu_support(self) -> Finding:
         asked = self.plan.resources

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from launcher.config.command import require_script, script_of
+from launcher.config.command import possible_paths, require_script, script_of
 from launcher.errors import ConfigError
 from launcher.hosts import Host
 from launcher.staging.environment import Source, site_path
@@ -66,7 +67,7 @@ class Workdir:
         limit = request.site.snapshot_bytes
         snapshot = Snapshot(folder, limit, source.own_files)
         names = snapshot.names()
-        _require_sent(script_of(command), folder, names)
+        _require_sent(command, folder, frozenset(names))
         return cls(text, request.host, snapshot, projects=Projects(folder, frozenset(names)))
 
     def in_place(self) -> Path | None:
@@ -91,13 +92,19 @@ class Workdir:
         return self.snapshot.send(self.host, root) if self.snapshot else None
 
 
-def _require_sent(script: str, folder: Path, sent: Sequence[Path]) -> None:
-    """Raises ConfigError if an ignore file keeps the command's script out of the copy."""
-    if os.path.isabs(script) or not os.path.isfile(folder / script):
-        return
-    path = (folder / script).resolve()
-    if path.is_relative_to(folder) and path.relative_to(folder) not in sent:
-        raise ConfigError(
-            f"{script} is left out of the copy of {folder} that the nodes get",
-            hint="take it out of .gitignore and .launcherignore, or move it",
-        )
+def _require_sent(command: Sequence[str], folder: Path, sent: Collection[Path]) -> None:
+    """Raises ConfigError if the command names a file of the folder that its copy would lack."""
+    for word in possible_paths(command):
+        if os.path.isabs(word) or not os.path.isfile(folder / word):
+            continue
+        named = Path(os.path.normpath(folder / word))
+        # A link in the path has to be sent, and so has its target.
+        links = [each for each in (named, *named.parents) if each.is_symlink()]
+        for path in (*links[-1:], named.resolve()):
+            if folder in path.parents and path.relative_to(folder) not in sent:
+                pattern = re.sub(r"[][*?\\]", r"\\\g<0>", str(path.relative_to(folder)))
+                raise ConfigError(
+                    f"{word} is left out of the copy of {folder} that the nodes get",
+                    hint=f"add the line !/{pattern} to .launcherignore; "
+                    "or if the command only writes that file, move yours away",
+                )

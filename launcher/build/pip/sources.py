@@ -171,7 +171,7 @@ def _file_name(direct: Direct) -> str:
 
 
 def _project_files(spec: Spec, direct: Direct) -> Entries:
-    # Imported here because the builder on a login node has no pathspec. It is sent the result.
+    # Imported here because the builder on a login node has no wcmatch. It is sent the result.
     from launcher.build.file_listing import OWN_IGNORE_FILE, Listing
 
     root = _existing(spec, direct)

@@ -1,0 +1,67 @@
+"""Reads files in the syntax of .gitignore, for where git itself cannot be asked."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from wcmatch import glob
+
+from launcher.util.files import read_text
+
+_AS_GIT = glob.GLOBSTAR | glob.DOTGLOB | glob.FORCEUNIX
+
+
+class IgnoreFile:
+    """The patterns of `file`, which apply to the paths under `base`. It is read when needed."""
+
+    def __init__(self, file: Path, base: Path) -> None:
+        self._file = file
+        self._base = base
+
+    @cached_property
+    def _patterns(self) -> list[_Pattern]:
+        lines = read_text(self._file, errors="surrogateescape").split("\n")
+        return [_Pattern(line) for line in lines if line.strip("!/ ") and line[0] != "#"]
+
+    def verdict(self, path: Path, is_folder: bool) -> bool | None:
+        """Returns whether the last line that matches `path` ignores it, or None if none does."""
+        relative = os.fsencode(path.relative_to(self._base))
+        for pattern in reversed(self._patterns):
+            if pattern.matches(relative, is_folder):
+                return not pattern.is_negated
+        return None
+
+    def brings_back_from(self, folder: Path) -> bool:
+        """Returns whether a `!` line names a path inside `folder`."""
+        prefix = f"{folder.relative_to(self._base)}/"
+        return any(each.is_negated and each.glob.startswith(prefix) for each in self._patterns)
+
+
+def ignore_files_in(folder: Path, name: str) -> list[IgnoreFile]:
+    """Returns the folder's file of that name, if it has one."""
+    return [IgnoreFile(folder / name, folder)] if os.path.isfile(folder / name) else []
+
+
+def verdict_of(files: Sequence[IgnoreFile], path: Path, is_folder: bool) -> bool | None:
+    """Returns the verdict of the last file that has one, which is the deepest."""
+    verdicts = (file.verdict(path, is_folder) for file in reversed(files))
+    return next((verdict for verdict in verdicts if verdict is not None), None)
+
+
+class _Pattern:
+    def __init__(self, line: str) -> None:
+        line = re.sub(r"(?<!\\) +$", "", line)
+        self.is_negated = line.startswith("!")
+        self._is_for_folders = line.endswith("/")
+        line = line.removeprefix("!").removesuffix("/")
+        self.glob = line.removeprefix("/") if "/" in line else f"**/{line}"
+        # git compares bytes, and its `folder/**` does not match the folder itself.
+        exact = os.fsencode(re.sub(r"/\*\*$", "/**/*", self.glob))
+        self._matcher = glob.compile(exact, flags=_AS_GIT)
+
+    def matches(self, path: bytes, is_folder: bool) -> bool:
+        return (is_folder or not self._is_for_folders) and self._matcher.match(path)
