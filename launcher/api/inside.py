@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
@@ -29,7 +28,6 @@ class Inside:
         self._store = store
         self._require_alive = require_alive
         self._ports: dict[str | None, NodePorts] = {}
-        self._has_warned = False
 
     def execute(
         self,
@@ -51,14 +49,6 @@ class Inside:
         with closing(self._link_to(node)) as link:
             return self._code(run_on_terminal(link, command or _SHELL, not command, stdin, stdout))
 
-    def forward(self, port: int, local_port: int | None, node: str | None) -> Forward:
-        forward = self._open_forward(port, local_port, node)
-        is_at_site = self._store.is_on_this_machine and not self._store.plan.one_host
-        if (is_at_site or "SSH_CONNECTION" in os.environ) and not self._has_warned:
-            self._has_warned = True
-            log.warning("other users of this machine can reach a forwarded port too")
-        return forward
-
     def jupyter(self, local_port: int) -> Forward:
         check_port(local_port, lowest=0)
         log.info("Starting JupyterLab, unless it runs already")
@@ -70,7 +60,7 @@ class Inside:
             raise ClusterError(
                 f"{plan.environment} has no JupyterLab", hint=f"{hint}, and start a new cluster"
             )
-        forward = self._open_forward(answer["port"], local_port, None)
+        forward = self.forward(answer["port"], local_port, None)
         forward.link = f"{forward.url}/lab?token={answer['token']}"
         if not self._store.site_root:
             log.warning("a notebook ends with its pod, unless you save it on a PVC")
@@ -78,7 +68,7 @@ class Inside:
             log.info("Notebooks are saved at the site: `launcher pull %s` fetches them", plan.name)
         return forward
 
-    def _open_forward(self, port: int, local_port: int | None, node: str | None) -> Forward:
+    def forward(self, port: int, local_port: int | None, node: str | None) -> Forward:
         check_port(port, lowest=1)
         if local_port is not None:
             check_port(local_port, lowest=0)

@@ -62,8 +62,7 @@ def test_a_worker_gives_a_terminal(live):
 
 
 def test_a_workers_ports_can_be_forwarded(live):
-    said = check_forward(live, NAME, live.node_names(2)[1])
-    assert ("other users of this machine can reach" in said) == (live.site != "local")
+    check_forward(live, NAME, live.node_names(2)[1])
 
 
 def test_a_terminal_for_input_that_is_none(live):
