@@ -118,6 +118,9 @@ class FolderStore(ClusterStore):
 
     def secrets(self) -> Secrets:
         found = parse_json(self.read_cached(self.cluster.secrets)[0], Secrets)
+        if not found and self.latest()[1].outcome:
+            name = self.plan.name
+            raise ClusterError(f"{name} has ended", hint=f"launcher status {name}")
         if not found:
             raise ClusterError(f"cannot read {self.cluster.secrets}")
         return found

@@ -36,7 +36,7 @@ wanted_artifacts() {
 
 for folder in clusters/*/[0-9]*; do
   has_ended "$folder" || continue
-  for path in "$folder"/{,attempts/*/,added/*/}variables.sh "$folder"/{allocations,added/*}/*.variables; do
+  for path in "$folder"/{secrets.json,{,attempts/*/,added/*/}variables.sh} "$folder"/{allocations,added/*}/*.variables; do
     clear variables "$path"
   done
   for path in "$folder"/{attempts,added}/*/nodes/*/spill; do clear spill "$path"; done

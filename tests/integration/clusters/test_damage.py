@@ -4,6 +4,7 @@ import json
 import stat
 
 import pytest
+from helpers import eventually
 
 pytestmark = pytest.mark.stub_ray
 
@@ -73,3 +74,11 @@ def test_a_killed_agents_tasks_cannot_make_its_folder_again(slurm, name):
     slurm.kill(slurm.await_output(name, "begun")["nodes"][0], "agent.pyz agent")
     assert client.finish().returncode == 125
     slurm.assert_clean()
+
+
+def test_no_secret_outlives_a_cluster_that_nobody_looks_at(slurm, name):
+    words = ["--setenv", "KEY", "--max-restarts", 1, "--detach", "--", "true"]
+    slurm.up(name, *words, env={"KEY": "value-never-kept"})
+    folder = slurm.outside(f"/scratch/alice/launcher/clusters/{name}/1")
+    eventually((folder / "attempts/1/finished").exists)
+    assert not slurm.run("grep", "-rl", "value-never-kept", folder, code=1).stdout

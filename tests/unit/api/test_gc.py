@@ -40,6 +40,7 @@ def root(tmp_path, monkeypatch):
         write(folder / "runtime/node.env", f"sha256={artifact}\n")
         for file in ("output/result", "attempts/1/nodes/0/spill/object", "attempts/1/variables.sh"):
             write(folder / file)
+        write(folder / "secrets.json")
     for sign in ("finished", "outcome"):
         (root / "clusters/live/1/attempts/1" / sign).unlink()
     for file in (LIVE, ENDED, UNUSED, f".{FRESH}.upload"):
@@ -67,6 +68,7 @@ def test_it_clears_the_old_and_the_unfinished_and_nothing_in_use_or_of_the_users
         "clusters/cut/.draft-abcdef/secrets.json",
         "clusters/ended/1/attempts/1/nodes/0/spill/object",
         "clusters/ended/1/attempts/1/variables.sh",
+        "clusters/ended/1/secrets.json",
     }
     assert launcher.gc() == []
 
