@@ -29,7 +29,8 @@ _SPLIT = """cd "${1%/*}"; [ ! -e "$1" ] || mv -f "$1" "$1.$2.partial"; cut=$1.$2
 [ -e "$cut" ] || exit 0
 while read -r name start size; do
   (($(stat -c %s "$cut") >= start + size)) || continue
-  dd if="$cut" of=".$name.$2.partial" bs=4M iflag=skip_bytes skip="$start" status=none
+  dd if="$cut" of=".$name.$2.partial" bs=4M iflag=skip_bytes skip="$start" status=none ||
+    { rm -f "$cut" ".$name.$2.partial"; exit 1; }
   mv -f ".$name.$2.partial" "$name"
   truncate -s "$start" "$cut"
 done

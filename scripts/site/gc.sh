@@ -43,7 +43,7 @@ for folder in clusters/*/[0-9]*; do
 done
 
 for path in clusters/*/.draft-* clusters/*/*/added/.draft-* {runs,staging,builder}/.draft-* \
-  {artifacts,pieces}/.*.{partial,upload} incoming/* incoming/.*.upload builder/order-*; do
+  {artifacts,pieces}/.*.{partial,upload} pieces/.going incoming/* incoming/.*.upload builder/order-*; do
   is_older $((seconds < DAY ? seconds + 600 : DAY)) "$path" && clear unfinished "$path"
 done
 for folder in runs/*; do
@@ -94,22 +94,36 @@ named_pieces() {
   cat /dev/null "${lists[@]}" 2>/dev/null | grep -oE '[0-9a-f]{64}' | sort -u
 }
 
+# Prints the names of the pieces that lie set aside in the site's folder itself.
+set_aside() { find . -maxdepth 1 -type f -regextype posix-extended -regex '\./[0-9a-f]{64}' -printf '%f\n' | sort; }
+
+unused_pieces() {
+  find pieces -maxdepth 1 -name '[0-9a-f]*' ! -newermt "@$(($(date +%s) - seconds + 1))" -printf '%f\n' |
+    sort | comm -23 - <(named_pieces)
+}
+
+kibibytes_of() { printf '%s\0' "$@" | du -ck --files0-from=- | tail -n 1 | cut -f1; }
+
 # The same two steps as for an artifact: `up` names its pieces before it looks for them.
+# It makes no folder to set them aside in, since a site at its quota has no inode for one.
 clear_pieces() {
-  local unused size going=pieces/.going
-  [ -n "$dry_run" ] || { find "$going" -type f -exec mv -nt pieces {} + && rm -rf "$going"; } 2>/dev/null
-  mapfile -t unused < <(find pieces -maxdepth 1 -name '[0-9a-f]*' ! -newermt "@$(($(date +%s) - seconds + 1))" -printf '%f\n' |
-    sort | comm -23 - <(named_pieces))
-  ((${#unused[@]})) || return 0
+  local going size=0
   if [ -n "$dry_run" ]; then
-    size=$(printf 'pieces/%s\0' "${unused[@]}" | du -ck --files0-from=- | tail -n 1)
-    printf 'pieces %s %s\0' "${size%%[!0-9]*}" "$root/pieces"
+    mapfile -t going < <(unused_pieces)
+    ((!${#going[@]})) || printf 'pieces %s %s\0' "$(kibibytes_of "${going[@]/#/pieces/}")" "$root/pieces"
     return
   fi
-  mkdir "$going" || return
-  printf 'pieces/%s\n' "${unused[@]}" | xargs mv -t "$going"
-  find "$going" -type f -printf '%f\n' | sort | comm -12 - <(named_pieces) | sed "s|^|$going/|" | xargs -r mv -t pieces
-  clear pieces "$going" pieces
+  # On a full disk only a few may fit at first, so this goes on until none is left.
+  while :; do
+    unused_pieces | (cd pieces && xargs -r mv -t ..) 2>/dev/null
+    set_aside | comm -12 - <(named_pieces) | xargs -r mv -t pieces
+    mapfile -t going < <(set_aside | comm -23 - <(named_pieces))
+    ((${#going[@]})) || break
+    size=$((size + $(kibibytes_of "${going[@]}")))
+    printf '%s\n' "${going[@]}" | xargs rm -f || break
+  done
+  ((!size)) || printf 'pieces %s %s\0' "$size" "$root/pieces"
+  [ -z "$(unused_pieces)" ] || echo "unused pieces are left in $root/pieces" >&2
 }
 [ ! -d pieces ] || clear_pieces
 

@@ -1,6 +1,7 @@
 """Damaged files, closed streams and odd names cost the user nothing."""
 
 import json
+import random
 import stat
 
 import pytest
@@ -82,3 +83,14 @@ def test_no_secret_outlives_a_cluster_that_nobody_looks_at(slurm, name):
     folder = slurm.outside(f"/scratch/alice/launcher/clusters/{name}/1")
     eventually((folder / "attempts/1/finished").exists)
     assert not slurm.run("grep", "-rl", "value-never-kept", folder, code=1).stdout
+
+
+def test_an_upload_that_fills_the_disk_leaves_it_as_it_was(slurm, laptop, name):
+    folder = laptop.home / name
+    folder.mkdir()
+    (folder / "large").write_bytes(random.Random(0).randbytes(9 << 20))
+    site = laptop.profile('scratch = "/scratch/small/filled"')
+    words = ["--workdir", folder, "--artifact", slurm.stub, "--", "true"]
+    assert "No space left" in laptop.up(name, *words, site=site, code=125).stderr
+    assert not slurm.run("find", "/scratch/small/filled", "-size", "+100k").stdout
+    slurm.run("rm", "-r", "/scratch/small/filled")

@@ -3,7 +3,7 @@ import shutil
 import time
 
 import pytest
-from helpers import TESTS
+from helpers import TESTS, needs, output_of
 
 import launcher
 from launcher.util import paths
@@ -92,3 +92,16 @@ def test_this_machines_dead_node_folders_and_old_builds(root, tmp_path, cli):
     assert [path.exists() for path in (dead, old, new)] == [False, False, True]
     assert str(dead) in done.stdout
     assert "Nothing to clear" in cli("gc").stderr
+
+
+def test_pieces_are_freed_where_no_inode_is_left(tmp_path):
+    needs("unshare", "mount", root=True)
+    script = f"""mount -t tmpfs -o nr_inodes=20 none {tmp_path}; cd {tmp_path}
+mkdir pieces artifacts; echo {LIVE} >artifacts/a.json; echo >pieces/{LIVE}
+while echo >"pieces/$(printf %064d $((++number)))"; do :; done 2>/dev/null
+touch -d '2 days ago' pieces/*
+bash "$0" {tmp_path} 86400 ''; echo; find . -type f"""
+    gc = paths.shipped("scripts") / "site/gc.sh"
+    said, *left = output_of("unshare", "-m", "bash", "-c", script, gc).splitlines()
+    assert said.startswith("pieces ")
+    assert sorted(left) == ["./artifacts/a.json", f"./pieces/{LIVE}"]
