@@ -38,6 +38,18 @@ check_predecessor() {
   unwanted_code=125
 }
 
+# A purge may have deleted files while the job was queued. In later attempts, the command may have.
+check_working_copy() {
+  local missing
+  [[ -n $queued && $number == 1 && -e $cluster/workdir.names ]] || return
+  missing=$(cd "$cluster" && xargs -0 stat -c '' <workdir.names 2>&1 >/dev/null | head -n 5)
+  [ -n "$missing" ] || return
+  claim_outcome "$attempt" refused - - "did not start, because its copy of the working folder has lost files
+$missing
+try: \`launcher up\` again; the site may have purged them"
+  unwanted_code=125
+}
+
 # A group's job is also free to start once the head's has been cancelled in the queue.
 head_was_cancelled() {
   local found
@@ -59,6 +71,7 @@ is_wanted() {
     ((is_followed == 0)) || return
   done
   check_predecessor
+  check_working_copy
   ! exists "$attempt/outcome"
 }
 

@@ -15,7 +15,9 @@ fill() {
     source "$draft/runtime/stage/stage.sh" && cut_unpacker "$artifact" "$draft/runtime/unpacker.tar" || return
   fi
   if [ -n "$snapshot" ]; then
-    mkdir "$draft/workdir" && cat_pieces <"$snapshot" | untar --warning=no-timestamp -C "$draft/workdir" &&
+    # With the laptop's dates, a site's purge would take these new files for old ones.
+    mkdir "$draft/workdir" && cat_pieces <"$snapshot" | untar -m -C "$draft/workdir" &&
+      (cd "$draft" && find workdir -print0 >workdir.names) &&
       : >"$draft/workdir.taken"
   fi
 }

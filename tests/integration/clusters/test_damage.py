@@ -94,3 +94,19 @@ def test_an_upload_that_fills_the_disk_leaves_it_as_it_was(slurm, laptop, name):
     assert "No space left" in laptop.up(name, *words, site=site, code=125).stderr
     assert not slurm.run("find", "/scratch/small/filled", "-size", "+100k").stdout
     slurm.run("rm", "-r", "/scratch/small/filled")
+
+
+def test_a_copy_is_as_young_as_its_job_and_never_runs_incomplete(slurm, name):
+    folder = slurm.work / name
+    slurm.run("mkdir", folder)
+    slurm.run("touch", "-d", "1 year ago", folder / "input")
+    site = slurm.profile('[slurm]\ndirectives = ["--hold"]')
+    words = ["--snapshot", "--workdir", folder, "--detach", "--", "echo", "ran"]
+    slurm.up(name, *words, site=site)
+    status = slurm.status(name)
+    assert not slurm.run("find", status["folder"], "-mtime", "+14").stdout
+    slurm.run("rm", f"{status['folder']}/workdir/input")
+    slurm.run("scontrol", "release", status["job"])
+    done = slurm.launcher("wait", name, code=125)
+    assert "workdir/input" in done.stderr
+    assert not done.stdout
