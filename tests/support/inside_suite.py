@@ -58,7 +58,6 @@ def check_terminal(place, name, node):
 
 
 def check_forward(place, name, node):
-    """Returns what `forward` said."""
     server = place.start("exec", name, "--node", node, "--", "python", "-c", SERVER)
     port = server.process.stdout.readline().strip()
     forward = place.start("forward", name, f"{port}:0", "9:0", "--node", node)
@@ -73,4 +72,3 @@ def check_forward(place, name, node):
     server.finish()
     said = forward.finish().stderr
     assert said.count(f"{node}, port 9: Connection refused") == 1
-    return said

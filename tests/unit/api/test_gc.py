@@ -40,7 +40,6 @@ def root(tmp_path, monkeypatch):
         write(folder / "runtime/node.env", f"sha256={artifact}\n")
         for file in ("output/result", "attempts/1/nodes/0/spill/object", "attempts/1/variables.sh"):
             write(folder / file)
-        write(folder / "secrets.json")
     for sign in ("finished", "outcome"):
         (root / "clusters/live/1/attempts/1" / sign).unlink()
     for file in (LIVE, ENDED, UNUSED, f".{FRESH}.upload"):
@@ -57,6 +56,9 @@ def files_in(root):
 
 
 def test_it_clears_the_old_and_the_unfinished_and_nothing_in_use_or_of_the_users(root):
+    launcher.ls()  # records the end, as an earlier release did without deleting the secrets
+    for name in ("live", "ended"):
+        write(root / f"clusters/{name}/1/secrets.json")
     before = files_in(root)
     planned = launcher.gc(dry_run=True)
     assert files_in(root) >= before
@@ -98,7 +100,7 @@ def test_pieces_are_freed_where_no_inode_is_left(tmp_path):
     needs("unshare", "mount", root=True)
     script = f"""mount -t tmpfs -o nr_inodes=20 none {tmp_path}; cd {tmp_path}
 mkdir pieces artifacts; echo {LIVE} >artifacts/a.json; echo >pieces/{LIVE}
-while echo >"pieces/$(printf %064d $((++number)))"; do :; done 2>/dev/null
+for name in $(seq -f %064g 30); do echo >pieces/$name; done 2>/dev/null
 touch -d '2 days ago' pieces/*
 bash "$0" {tmp_path} 86400 ''; echo; find . -type f"""
     gc = paths.shipped("scripts") / "site/gc.sh"
