@@ -9,7 +9,6 @@ Spark's own ports ask for no login: see docs/frameworks.md.
 import argparse
 import os
 import sys
-import tempfile
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -76,8 +75,6 @@ def main() -> None:
             # Spark's web pages have no login, and listen on every address.
             "spark.ui.enabled": "false",
             "spark.ui.showConsoleProgress": "false",
-            # Java ignores TMPDIR, which is deleted when the cluster ends.
-            "spark.driver.extraJavaOptions": f"-Djava.io.tmpdir={tempfile.gettempdir()}",
         },
     )
     try:

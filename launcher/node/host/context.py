@@ -183,6 +183,8 @@ class NodeContext:
         """Sets the variables whose inherited values were meant for another place."""
         (self.temp_dir / "tmp").mkdir(exist_ok=True)
         env["TMPDIR"] = str(self.temp_dir / "tmp")
+        if "JDK_JAVA_OPTIONS" in env:  # Java ignores TMPDIR, and would leave its files in /tmp
+            env["JDK_JAVA_OPTIONS"] += f" -Djava.io.tmpdir={env['TMPDIR']}"
         if not self.one_host:
             gpus.keep_one_variable(env, self.plan["devices_variable"])
             return
