@@ -14,11 +14,31 @@ import secrets
 import socket
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import ray
 
 LOOPBACK = "127.0.0.1"
+
+
+class RequireKey:
+    """An ASGI middleware. vLLM's own check leaves some paths open, such as /invocations."""
+
+    def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
+        self.app = app
+        self.expected = f"Bearer {os.environ['VLLM_API_KEY']}".encode()
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
+        given = dict(scope.get("headers", ())).get(b"authorization", b"")
+        if scope["type"] == "lifespan" or secrets.compare_digest(given, self.expected):
+            await self.app(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            await send({"type": "http.response.start", "status": 401})
+            await send({"type": "http.response.body", "body": b"the API key is missing or wrong"})
 
 
 def parallel_sizes(gpus_by_node: Mapping[str, int], head: str) -> tuple[int, int]:
@@ -43,6 +63,7 @@ def serve_command(
         f"--pipeline-parallel-size={pipeline}",
         f"--host={LOOPBACK}",
         f"--port={port}",
+        f"--middleware={Path(__file__).stem}.{RequireKey.__name__}",
         *options,
     ]
 
@@ -66,6 +87,8 @@ def main() -> None:
     parser.add_argument("model", help="a name on Hugging Face, or a folder that all nodes share")
     parser.add_argument("--port", type=int, help="the port on the head; by default a free one")
     args, options = parser.parse_known_args()
+    if any(option.replace("_", "-").startswith("--api-key") for option in options):
+        sys.exit("other users can read a command line\n  try: launcher up --setenv VLLM_API_KEY")
 
     ray.init()
     nodes = [node for node in ray.nodes() if node["Alive"]]
@@ -83,6 +106,9 @@ def main() -> None:
         path = save_key(os.environ["VLLM_API_KEY"])
         print(f"To get its API key: launcher exec {name} -- cat {path}")
 
+    # vLLM imports RequireKey from this file.
+    folders = [os.environ.get("PYTHONPATH"), str(Path(__file__).resolve().parent)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     command = serve_command(args.model, tensor, pipeline, port, options)
     print("Running", *command[: len(command) - len(options)], flush=True)
     os.execvp(command[0], command)

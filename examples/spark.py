@@ -1,9 +1,9 @@
 """Aggregates a table with Spark on every node, and hands the result to Ray Data.
 
-    launcher up --site delftblue --env ray-spark --nodes 2 -- python examples/spark.py
+    launcher up --env ray-spark --nodes 2 -- python examples/spark.py --allow-open-ports
 
 RayDP runs Spark's executors as Ray actors, and they use the cluster's token like any other.
-Spark's own ports ask for no login: see docs/frameworks.md.
+Spark's own ports ask for no login, hence the switch: see docs/frameworks.md.
 """
 
 import argparse
@@ -49,7 +49,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--executor-memory", default="1G", help="the Java heap on each node")
+    parser.add_argument(
+        "--allow-open-ports", action="store_true", help="you trust all who can reach the nodes"
+    )
     args = parser.parse_args()
+    if not args.allow_open_ports:
+        sys.exit(
+            "Spark's ports ask for no login, so anyone who can reach the nodes could run code as"
+            " you\n  try: --allow-open-ports, but only if you trust all those users"
+        )
 
     import raydp
     from pyspark.sql import functions

@@ -325,7 +325,7 @@ class Cluster:
     def forward(
         self, port: int, local_port: int | None = None, *, node: str | None = None
     ) -> Forward:
-        """Brings a node's port to this machine's loopback address, where any user can reach it.
+        """Brings a node's port to this machine's loopback address. On Linux it serves only you.
 
         After a break in the connection, the next client gets a new one.
 

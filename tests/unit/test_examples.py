@@ -1,5 +1,6 @@
 """The decisions that the examples make before they start a framework, on a stand-in for Ray."""
 
+import asyncio
 import json
 import os
 import re
@@ -63,6 +64,7 @@ def test_vllm_gets_its_sizes_from_the_cluster(serve, gpus, tensor, pipeline):
         f"--pipeline-parallel-size={pipeline}",
         "--host=127.0.0.1",
         "--port=8123",
+        "--middleware=serve_vllm.RequireKey",
         "--max-model-len",
         "4096",
     ]
@@ -95,6 +97,18 @@ def test_vllm_keeps_the_users_own_key(serve):
     assert given["env"]["VLLM_API_KEY"] == "mine"
 
 
+@pytest.mark.parametrize("kind", ["http", "websocket"])
+@pytest.mark.parametrize("header", [b"", b"Bearer other", b"Bearer mine"])
+def test_no_path_of_vllm_answers_without_the_key(monkeypatch, kind, header):
+    monkeypatch.setenv("VLLM_API_KEY", "mine")
+    with mock.patch.dict(sys.modules, ray=mock.Mock()):
+        require_key = runpy.run_path(str(EXAMPLES / "serve_vllm.py"))["RequireKey"]
+    server, send = mock.AsyncMock(), mock.AsyncMock()
+    scope = {"type": kind, "path": "/invocations", "headers": [(b"authorization", header)]}
+    asyncio.run(require_key(server)(scope, None, send))
+    assert (server.called, send.called) == (header == b"Bearer mine", header != b"Bearer mine")
+
+
 @pytest.fixture
 def spark():
     """The names that spark.py defines."""
@@ -118,3 +132,9 @@ def test_spark_leaves_a_cpu_for_ray_data(spark, cpus, cores):
 def test_spark_is_refused_where_it_would_take_every_cpu(spark, cpus):
     with pytest.raises(SystemExit, match="more --cpus"):
         spark["executor_cores"](cpus)
+
+
+def test_spark_opens_its_ports_only_when_told_to(spark, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["spark.py"])
+    with pytest.raises(SystemExit, match="try: --allow-open-ports"):
+        spark["main"]()

@@ -88,7 +88,7 @@ def test_spark_aggregates_on_two_nodes_and_hands_over_to_ray_data(
     slurm, name, artifact_of, apptainer_for_java, format
 ):
     rows = 100_003
-    script = f"printenv RAY_AUTH_MODE && python examples/spark.py --rows {rows}"
+    script = f"printenv RAY_AUTH_MODE && python examples/spark.py --allow-open-ports --rows {rows}"
     words = ["--memory", "7G", "--", "sh", "-c", script]
     try:
         output = run_cluster(
@@ -126,6 +126,7 @@ def test_vllm_imports_from_its_sif_and_accepts_the_examples_command(artifact_of,
     parse = ["VLLM_TARGET_DEVICE=cpu", "python", "jobs/parse_vllm_command.py"]
     parsed = last_json(inside(sif, *parse))
     assert parsed["model_tag"] == "org/model"
+    assert parsed["middleware"] == ["serve_vllm.RequireKey"]
     assert parsed["distributed_executor_backend"] == "ray"
     assert (parsed["tensor_parallel_size"], parsed["pipeline_parallel_size"]) == (4, 3)
     assert (parsed["host"], parsed["port"]) == ("127.0.0.1", 8123)
