@@ -63,6 +63,7 @@ class Cluster:
         self._run = run
         self._is_latest = is_latest
         self._final = final
+        self._confirmed_owner = ""
         self._lease: Lease | None = None
         self._jobs_tunnel: Tunnel | None = None
         self._inside = Inside(record, self._require_alive)
@@ -86,6 +87,19 @@ class Cluster:
     def output_dir(self) -> Path:
         """The folder for results at the site. The command knows it as `LAUNCHER_OUTPUT_DIR`."""
         return self._store.output
+
+    @property
+    def other_owner(self) -> str:
+        """The user who started it, if that is somebody else, as it can be on Kubernetes."""
+        return self._store.other_owner
+
+    def confirm_owner(self, owner: str) -> None:
+        """Allows `down` and `scale` on another user's cluster, which they otherwise refuse.
+
+        Args:
+            owner: The name of that user, as in `other_owner`.
+        """
+        self._confirmed_owner = owner
 
     def status(self, *, or_unknown: bool = False) -> Status:
         """Asks the site for the cluster's present status.
@@ -181,6 +195,7 @@ class Cluster:
         if nodes or not workers:
             Options(nodes=nodes)  # it checks the range
         drain_seconds = None if drain_timeout is None else in_seconds(drain_timeout)
+        self._require_consent()
         self._require_running()
         with self._following():
             scale(self._store, workers or UNNAMED_GROUP, nodes, wait, drain_seconds)
@@ -428,6 +443,7 @@ class Cluster:
             if doubt:
                 detail = f"{doubt.detail}\nonly the site knows which run of {self.name} is live"
                 raise AccessError(doubt.message, detail=detail, hint=doubt.hint)
+            self._require_consent()
             ended = self._final or self._note_if_ended(stop(self._store, force))
             if self._store.holds_objects():  # from now on, only this machine's copy has its logs
                 cluster_index.remember(self._store)
@@ -441,6 +457,12 @@ class Cluster:
             raise
         cluster_index.note_end(self._store, ended)
         return self._labelled(ended)
+
+    def _require_consent(self) -> None:
+        owner = "" if self._final else self.other_owner
+        if owner not in ("", self._confirmed_owner) and not self.status().ending:
+            hint = f"--yes, or confirm_owner({owner!r}) in Python"
+            raise ClusterError(f"{self.reference} belongs to {owner}", hint=hint)
 
     def _require_running(self) -> tuple[ClusterStore, Ready]:
         """Waits until the cluster is ready. Raises ClusterError if it has ended."""

@@ -12,6 +12,7 @@ import click
 import launcher
 from launcher.cli.command import Command
 from launcher.cli.common import (
+    ask_about_owner,
     fields_of,
     json_option,
     local_time,
@@ -140,6 +141,7 @@ def logs(
     help="Remove a node after this long, such as 10m, even if it is still busy. Default: no limit.",
 )
 @click.option("--detach", is_flag=True, help="Return as soon as the change has been requested.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask about another user's cluster.")
 @lookup_options
 def scale(
     name: str | None,
@@ -147,6 +149,7 @@ def scale(
     workers: str | None,
     drain_timeout: str | None,
     detach: bool,
+    yes: bool,
     **place: Any,
 ) -> None:
     """Add nodes to a running cluster, or drain some and release them.
@@ -154,6 +157,7 @@ def scale(
     NAME defaults to the only live cluster. Ctrl-C stops the waiting, but not the change.
     """
     cluster = launcher.get(name, **place)
+    ask_about_owner(cluster, "Scale", yes)
     cluster.scale(nodes, wait=not detach, drain_timeout=drain_timeout, workers=workers)
 
 

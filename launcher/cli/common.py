@@ -24,6 +24,21 @@ class OutputClosed(Exception):
     """The program that was reading this one's output has ended."""
 
 
+def ask_about_owner(cluster: Cluster, verb: str, is_confirmed: bool) -> None:
+    """Asks before another user's live cluster is changed. Without a yes, the change is refused."""
+    from launcher.errors import AccessError
+
+    try:
+        owner = cluster.other_owner
+    except AccessError:  # the change itself says so
+        return
+    if not owner or cluster.status().ending:
+        return
+    question = f"{cluster.reference} belongs to {owner}. {verb} it?"
+    if is_confirmed or (sys.stdin.isatty() and click.confirm(question, err=True)):
+        cluster.confirm_owner(owner)
+
+
 def stream_until_end(cluster: Cluster) -> int:
     """Copies the command's output to this process's, and returns its exit code."""
     try:

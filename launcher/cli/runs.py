@@ -12,7 +12,13 @@ import click
 import launcher
 from launcher.cli import completion
 from launcher.cli.command import Command
-from launcher.cli.common import json_option, print_json, print_table, stream_until_end
+from launcher.cli.common import (
+    ask_about_owner,
+    json_option,
+    print_json,
+    print_table,
+    stream_until_end,
+)
 from launcher.cli.options import lookup_options, name_argument
 from launcher.errors import FAILURE_CODE, ClusterError
 from launcher.util.text import printable
@@ -96,7 +102,9 @@ def wait(names: tuple[str, ...], quiet: bool, as_json: bool, **place: Any) -> in
     is_flag=True,
     help="Stop every live cluster, or those of --site and --workspace. It asks first.",
 )
-@click.option("--yes", "-y", is_flag=True, help="With --all, do not ask.")
+@click.option(
+    "--yes", "-y", is_flag=True, help="Do not ask, with --all or about another user's cluster."
+)
 @click.option(
     "--force", is_flag=True, help="Cancel the job at once, without asking the head to stop."
 )
@@ -113,6 +121,8 @@ def down(
     if everything and names:
         raise click.UsageError("give names or --all, not both")
     clusters = _all_live_clusters(place, yes) if everything else _named_clusters(names, place)
+    for cluster in clusters:
+        ask_about_owner(cluster, "Stop", yes)
     statuses = launcher.down_all(clusters, force=force)
     if as_json:
         print_json(statuses)

@@ -43,7 +43,8 @@ def find(
         found += _readable(_on_this_machine(request, bool(site), wanted), wanted)
 
     def chosen() -> list[Found]:
-        runs = [each for each in in_order_of_runs(found) if earlier or each.is_latest]
+        runs = in_order_of_runs(found if earlier else _own_first(found))
+        runs = [each for each in runs if earlier or each.is_latest]
         return choose(runs) if choose else runs
 
     known = chosen()
@@ -67,6 +68,13 @@ def find(
     runs = chosen()
     _remember_successors(runs, entries)
     return runs if earlier else [replace(each, doubt=doubts.get(each.store)) for each in runs]
+
+
+def _own_first(found: list[Found]) -> list[Found]:
+    """Leaves out another user's cluster if this user has had one of that name in that place."""
+    own = [each for each in found if each.entry or not each.store.other_owner]
+    own_slots = {each.store.name_slot for each in own}
+    return own + [each for each in found if each.store.name_slot not in own_slots]
 
 
 def _later_runs(
@@ -102,7 +110,8 @@ def _remember_successors(runs: list[Found], entries: list[IndexEntry]) -> None:
     for each in runs:
         plan = each.store.plan
         is_new = each.is_latest and not (each.entry or each.store.is_on_this_machine)
-        if is_new and each.run > 1 and (plan.site, plan.name) in names:
+        is_successor = is_new and each.run > 1 and (plan.site, plan.name) in names
+        if is_successor and not each.store.other_owner:
             cluster_index.remember(each.store)
 
 

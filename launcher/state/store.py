@@ -179,6 +179,11 @@ class ClusterStore(Files, ABC):
         """The folders in ~/ray_results that its nodes wrote, if no shell can see them any more."""
         return []
 
+    @property
+    def other_owner(self) -> str:
+        """The user who started the cluster, if that is somebody else."""
+        return ""
+
     def holds_objects(self) -> bool:
         """Whether `dispose` has anything to remove."""
         return False

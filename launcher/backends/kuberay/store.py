@@ -215,10 +215,17 @@ class ConfigMapStore(ClusterStore):
         listing = self.read_files(self.attempt.path / RAY_RESULTS)[0]
         return parse_json(listing, list[str]) or []
 
+    @property
+    def other_owner(self) -> str:
+        owner = self.placement.owner
+        return owner if owner and not self._maps.has_copy and owner != self.api.user else ""
+
     def holds_objects(self) -> bool:
-        return bool(self.api.get("configmaps", self.prefix))
+        return not self.other_owner and bool(self.api.get("configmaps", self.prefix))
 
     def dispose(self) -> None:
+        if self.other_owner:  # the record may hold the only copy of that user's results
+            return
         self._maps.keep_copy()
         self.discard()
 

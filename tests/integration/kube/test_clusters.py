@@ -276,3 +276,25 @@ def test_each_obstacle_is_named_before_anything_is_made(openshift, name):
         bed.install_kuberay()
     eventually(lambda: not openshift.leftovers())
     assert name not in openshift.launcher("ls", "--all").stdout
+
+
+def test_another_users_cluster_is_changed_only_on_request_and_its_record_stays(stubbed, name):
+    """The bed has one user, so the second run is made to look like that of another."""
+    stubbed.up(name, "--", "true")
+    stubbed.launcher("down", name)
+    carols, strangers = ({"XDG_STATE_HOME": stubbed.home / f"{name}-{each}"} for each in "ab")
+    stubbed.up(name, "--detach", *IDLE, env=carols)
+    (record,) = stubbed.bed.items("configmaps", f"launcher/cluster={name},launcher/part=record")
+    plan = json.loads(record["data"]["plan.json"])
+    plan["kube"] |= {"owner": "carol", "run": 2}
+    patch = json.dumps({"data": {"plan.json": json.dumps(plan)}})
+    stubbed.bed.kubectl("patch", "configmap", record["metadata"]["name"], "-p", patch)
+
+    down = ["down", name, "--site", "openshift"]
+    assert "succeeded" in stubbed.launcher(*down).stderr  # this user's own run
+    assert f"{name} belongs to carol" in stubbed.launcher(*down, env=strangers, code=125).stderr
+    assert "attempts.1.outcome" not in stubbed.record(name)
+    assert f"{name} stopped" in stubbed.launcher(*down, "--yes", env=strangers).stderr
+    assert "attempts.1.ended.json" in stubbed.record(name)
+    stubbed.launcher("down", name, env=carols)
+    stubbed.assert_clean()

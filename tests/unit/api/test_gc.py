@@ -56,7 +56,7 @@ def files_in(root):
 
 
 def test_it_clears_the_old_and_the_unfinished_and_nothing_in_use_or_of_the_users(root):
-    launcher.list_statuses()  # records the end, as an earlier release did without deleting the secrets
+    launcher.list_statuses()  # an earlier release recorded the end, and left the secrets
     for name in ("live", "ended"):
         write(root / f"clusters/{name}/1/secrets.json")
     before = files_in(root)
