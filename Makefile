@@ -39,7 +39,7 @@ help:
 	@echo "make reference      Regenerate docs/reference from the commands and the API."
 	@echo "make bench          Time starts on a three-node Slurm against the alternatives. Needs root."
 	@echo "                    BENCH= chooses another: loop, rebuild, build, staging, sif_choices, scale,"
-	@echo "                    listing, autoscaling, sampling or lock."
+	@echo "                    listing, freezing, autoscaling, sampling or lock."
 	@echo "make clean          Delete $(VENV) and dist."
 
 setup: $(VENV)/.installed

@@ -415,10 +415,11 @@ class Options(msgspec.Struct, frozen=True):
         Option(
             DATA,
             "",
-            "Run from a copy of the working folder, so that later edits do not reach the job.",
-            default="only where the nodes cannot see the folder",
+            "Run in a copy of the whole working folder.",
+            default="only where the nodes cannot see the folder; elsewhere, only the command's "
+            "code is kept as it is now",
             flags=("--snapshot",),
-            negation="Run in the working folder itself, if the nodes can see it.",
+            negation="Run in the working folder itself, and let later edits reach the job.",
         ),
     ] = None
     storage: Annotated[

@@ -241,6 +241,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     start_timeout: int
     lost_timeout: int
     snapshot: bool = False  # whether the working folder is a copy, inside the cluster's folder
+    has_frozen_code: bool = False  # whether it runs in place, on the code as it was at `up`
     variables: dict[str, str] = {}  # the site's environment variables; the user's override them
     projects: tuple[PlannedProject, ...] = ()
     workspace: WorkspaceRules | None = None

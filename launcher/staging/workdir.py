@@ -30,6 +30,7 @@ class Workdir:
         snapshot: The files to copy to the site, or None if the folder is used in place.
         script: For site:PATH, the command's script, which `in_place` checks for.
         projects: The user's own projects, of which the editable ones may run from this folder.
+        is_frozen: Whether it is used in place, with its code as it is now.
     """
 
     given: str
@@ -37,6 +38,7 @@ class Workdir:
     snapshot: Snapshot | None
     script: str = ""
     projects: Projects = field(default_factory=Projects)
+    is_frozen: bool = False
 
     @classmethod
     def of(
@@ -61,7 +63,8 @@ class Workdir:
             message = f"--no-snapshot cannot be honoured, as the nodes do not see {folder}"
             raise ConfigError(message, hint="--workdir site:PATH, for a folder that they do see")
         if not is_remote and not wants_copy:
-            return cls(str(folder), request.host, None, projects=Projects(folder))
+            is_frozen = wants_copy is None
+            return cls(str(folder), request.host, None, "", Projects(folder), is_frozen)
         from launcher.staging.snapshot import Snapshot
 
         limit = request.site.snapshot_bytes
@@ -86,6 +89,14 @@ class Workdir:
         if check_script and self.host.shell("[[ -e $1 || -L $1 ]]", folder / self.script).code:
             raise ConfigError(f"there is no {self.script} in {folder} on {self.host.ssh}")
         return folder
+
+    def frozen_code(self, command: Sequence[str]) -> bytes | None:
+        """Returns the command's code, if later edits of the folder would otherwise reach it."""
+        if not (self.is_frozen and command):
+            return None
+        from launcher.staging.frozen_code import freeze
+
+        return freeze(command, Path(self.given), self.projects.live_folders)
 
     def send(self, root: Path) -> Path | None:
         """Uploads the copy, if one is needed, and returns the path of its list of pieces."""

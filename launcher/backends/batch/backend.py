@@ -118,7 +118,8 @@ class FolderBackend(Backend[FolderStore]):
         return [job for job in jobs if not job.record.finished]
 
     def release(self, store: FolderStore) -> None:
-        store.host.remove(store.cluster.variables, store.cluster.secrets)
+        cluster = store.cluster
+        store.host.remove(cluster.variables, cluster.secrets, cluster.frozen_code)
 
     def find(
         self, request: Request, wanted: Wanted, used_before: Sequence[SiteRoot]

@@ -46,6 +46,7 @@ def create_folder(draft: Draft, require_free_name: NameCheck, backend: JobBacken
     projects = draft.workdir.projects
     artifact = draft.source.at_site(root.path, projects)
     snapshot = draft.workdir.send(root.path)
+    frozen_code = draft.workdir.frozen_code(draft.plan.command)
     folder = next_cluster_folder(root, name)
     require_free_name(stores_in(root, name))  # again, as a build takes a while
 
@@ -58,6 +59,7 @@ def create_folder(draft: Draft, require_free_name: NameCheck, backend: JobBacken
         python=artifact.manifest.python,
         workdir=str(workdir_in_place or FolderStore(folder).working_copy),
         snapshot=bool(snapshot),
+        has_frozen_code=bool(frozen_code),
         projects=projects.planned,
         variables=env_defaults.defaults(site, host, root.path, draft.variables, on_node=True),
         workspace=site_folder.rules if site_folder.in_workspace else None,
@@ -68,6 +70,9 @@ def create_folder(draft: Draft, require_free_name: NameCheck, backend: JobBacken
         **life_cycle_files(ClientRunner(backend, store, site)),
         "secrets.json": encode_json(draft.new_secrets()),
     }
+    if frozen_code:
+        files[store.cluster.frozen_code.name] = frozen_code
+        files[f"{store.cluster.rewritten.name}/"] = b""
     # Making the folder is what takes the name: of two who try at once, one fails.
     if not transfer.install(host, folder, files, spans_of(artifact)[0].path, snapshot):
         raise ClusterError(f"another `up` has just taken the name {name}")
@@ -140,7 +145,7 @@ def _runtime_files(draft: Draft, store: FolderStore, artifact: Artifact) -> dict
         artifact,
         **node_size(plan.resources.of_group(HEAD_GROUP)),
         gpu_flag=ACCELERATORS[plan.resources.gpu_part.gpu_vendor].apptainer_flag,
-        shared=[*shared, *draft.workdir.projects.live_folders],
+        shared=[*shared, *filter(None, [plan.after]), *draft.workdir.projects.live_folders],
         mounts=mounts,
         same_path="1" if needs_same_path and artifact.manifest.format == "pack" else "",
         ray_needs_kb=(RAY_NEEDS + plan.resources.object_store) // 1024,

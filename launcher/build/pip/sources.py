@@ -172,7 +172,8 @@ def _file_name(direct: Direct) -> str:
 
 def _project_files(spec: Spec, direct: Direct) -> Entries:
     # Imported here because the builder on a login node has no wcmatch. It is sent the result.
-    from launcher.build.file_listing import OWN_IGNORE_FILE, Listing
+    from launcher.build.file_listing import Listing
+    from launcher.build.ignore_rules import OWN_IGNORE_FILE
 
     root = _existing(spec, direct)
     require_project(direct, root / direct.subdirectory)

@@ -16,6 +16,7 @@ from ..host.context import NodeContext
 from ..host.liveness import AwakeClock, start_heartbeat
 from ..host.memory import start_memory_guard
 from ..host.storage import StorageCheck
+from ..protocol.constants import FROZEN_CODE_VARIABLE
 from ..protocol.errors import NodeError, NodeLostError, overdue
 from ..protocol.files import LocalFiles, has_appeared
 from ..protocol.log import log
@@ -43,7 +44,7 @@ class Agent:
         self.storage_check = StorageCheck(context)
         self.usage = UsageRecorder(context, self.children, self.ray)
         self.access = NodeAccess(
-            context, self.children, self.ray, self.command_environment, self.note_work
+            context, self.children, self.ray, self.visitors_environment, self.note_work
         )
         self.env: dict[str, str] = {}
         self.phase = "starting"
@@ -66,6 +67,12 @@ class Agent:
         }
         self.add_command_variables(env)
         variables.record_additions(env, self.context.secrets["environment"])
+        return env
+
+    def visitors_environment(self) -> dict[str, str]:
+        """Returns the variables of an `exec`, a shell or a notebook, which see today's code."""
+        env = self.command_environment()
+        env.pop(FROZEN_CODE_VARIABLE, None)
         return env
 
     def add_command_variables(self, env: dict[str, str]) -> None:

@@ -238,6 +238,8 @@ class Head(Agent):
     def _run_command(self) -> int:
         env = self.command_environment()
         argv = self.context.plan["command"]
+        if self.context.frozen_code:
+            self.context.frozen_code.require_unchanged_for_shells(argv)
         self._output = CommandOutput(self.attempt)
         with self._output.stdout as out, self._output.stderr as err:
             try:
@@ -316,7 +318,7 @@ class Head(Agent):
             link.send_message(installed=False)
         elif action == "jupyter":
             self.note_work()
-            port = self._jupyter.port(self.command_environment())
+            port = self._jupyter.port(self.visitors_environment())
             link.send_message(installed=True, port=port, token=self._jupyter.token)
         elif action == "client":
             self.note_work()

@@ -31,6 +31,7 @@ from ..protocol.groups import first_node_count, groups_of
 from ..protocol.ray_internals import ray_release
 from ..protocol.schema import Plan, Ports, RayShare, Secrets
 from . import gpus, host_libraries, kernel_caches, network, variables
+from .frozen_code import FrozenCode
 from .python_hooks import PythonHooks
 
 if TYPE_CHECKING:
@@ -68,6 +69,9 @@ class NodeContext:
         self.output = self.cluster.output
         self.plan: Plan = load(self.cluster.plan)
         self.secrets: Secrets = load(self.cluster.secrets)
+        self.frozen_code: FrozenCode | None = None
+        if self.plan["has_frozen_code"]:
+            self.frozen_code = FrozenCode(self.cluster, self.plan["after"], self.temp_dir / "code")
         self.id = f"{self.job.number}.{self.rank}" if self.request else str(self.rank)
         self.is_head = not self.rank and not self.request
         self.group = HEAD_GROUP if self.is_head else self.group_of_worker()
@@ -170,6 +174,8 @@ class NodeContext:
             for problem in host_libraries.problems(self.library_path, env):
                 self.notice(problem)
         env.update(projects.install(plan["projects"], plan["workdir"], self.hooks.folder, env))
+        if self.frozen_code:
+            self.frozen_code.install(self.hooks, env)
         env.update(variables.proxy_exceptions(env, network.local_names()))
         variables.record_additions(env, setenv)
         return env

@@ -22,6 +22,7 @@ CLUSTER_VARIABLES = (
     "LAUNCHER_ATTEMPT",
     "LAUNCHER_CLUSTER",
     "LAUNCHER_DEADLINE",
+    "LAUNCHER_FROZEN_CODE",
     "LAUNCHER_GROUP",
     "LAUNCHER_NODE_DIR",
     "LAUNCHER_NODE_NAME",
@@ -54,6 +55,10 @@ PROJECTS_LOADER = (
     f"import os, site; folder = os.environ.get({PROJECTS_VARIABLE!r}); "
     "folder and site.addsitedir(folder)\n"
 )
+# Names the node's copy of the code as it was at `up`; see hooks/frozen_code.py.
+FROZEN_CODE_VARIABLE = "LAUNCHER_FROZEN_CODE"
+CONFIGURATION_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin")
+SHELL_SUFFIXES = (".sh", ".bash")
 # An image sets this variable if PYTHONPATH is its own, and not the caller's.
 KEEP_PYTHONPATH = "LAUNCHER_KEEP_PYTHONPATH"
 # The reason that a node gives for leaving when `scale` or the autoscaler has removed it.

@@ -32,6 +32,8 @@ class ClusterFolder(_Folder):
     profile = _File("site.json")
     templates = _File("templates.json")
     variables = _File("variables.sh")
+    frozen_code = _File("code.marshal")
+    rewritten = _File("rewritten")
     runtime = _File("runtime")
     output = _File("output")
     lease = _File("lease")

@@ -61,6 +61,8 @@ class Plan(TypedDict):
     scale_down_after: int
     lease: int
     warn_before: int
+    has_frozen_code: bool
+    after: str
     max_restarts: int
     one_host: bool
     end_time_variable: str
