@@ -57,12 +57,13 @@ def artifact_of(slurm, downloads, monkeypatch):
 
 @pytest.fixture
 def inside(slurm, apptainer):
-    """Runs a command in a SIF on the login host, with a home of its own, and gives its output."""
+    """Runs a command in a SIF on the login host, with its own home and /tmp. Gives its output."""
     home = slurm.work / "frameworks/home"
 
     def run(sif, *words):
         slurm.run("mkdir", "-p", home)
-        start = ["apptainer", "--quiet", "exec", "--bind", slurm.work, "--pwd", slurm.work, sif]
+        binds = ["--bind", f"{slurm.work},{home}:/tmp"]
+        start = ["apptainer", "--quiet", "exec", *binds, "--pwd", slurm.work, sif]
         env = {**apptainer, "APPTAINER_CONFIGDIR": home}
         return output_of(
             *slurm.argv([*start, "env", f"HOME={home}", *words], env=env), timeout=1500
