@@ -151,7 +151,7 @@ def _serve_imports(files: FrozenFiles) -> None:
         vars(loader_of_copy).update(vars(loader), path=copy)
         code = _plain_get_code(loader_of_copy, name)
         assert code
-        _imp._fix_co_filename(code, loader.path)
+        _imp._fix_co_filename(code, loader.path)  # type: ignore[attr-defined]
         return code
 
     def find_spec(finder: Any, name: str, target: Any = None) -> machinery.ModuleSpec | None:
