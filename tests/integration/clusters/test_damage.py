@@ -89,7 +89,7 @@ def test_an_upload_that_fills_the_disk_leaves_it_as_it_was(slurm, laptop, name):
     folder = laptop.home / name
     folder.mkdir()
     (folder / "large").write_bytes(random.Random(0).randbytes(9 << 20))
-    site = laptop.profile('scratch = "/scratch/small/filled"')
+    site = laptop.profile('scratch = ["/scratch/small/filled"]')
     words = ["--workdir", folder, "--artifact", slurm.stub, "--", "true"]
     assert "No space left" in laptop.up(name, *words, site=site, code=125).stderr
     assert not slurm.run("find", "/scratch/small/filled", "-size", "+100k").stdout
