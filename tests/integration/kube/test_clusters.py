@@ -278,23 +278,20 @@ def test_each_obstacle_is_named_before_anything_is_made(openshift, name):
     assert name not in openshift.launcher("ls", "--all").stdout
 
 
-def test_another_users_cluster_is_changed_only_on_request_and_its_record_stays(stubbed, name):
-    """The bed has one user, so the second run is made to look like that of another."""
-    stubbed.up(name, "--", "true")
-    stubbed.launcher("down", name)
-    carols, strangers = ({"XDG_STATE_HOME": stubbed.home / f"{name}-{each}"} for each in "ab")
-    stubbed.up(name, "--detach", *IDLE, env=carols)
-    (record,) = stubbed.bed.items("configmaps", f"launcher/cluster={name},launcher/part=record")
-    plan = json.loads(record["data"]["plan.json"])
-    plan["kube"] |= {"owner": "carol", "run": 2}
-    patch = json.dumps({"data": {"plan.json": json.dumps(plan)}})
-    stubbed.bed.kubectl("patch", "configmap", record["metadata"]["name"], "-p", patch)
-
+def test_a_teammates_cluster_is_changed_only_on_request_and_its_record_stays(stubbed, name):
+    admin = stubbed.write("admin.kubeconfig", stubbed.bed.kubeconfig("admin").read_text())
+    teammate = {"KUBECONFIG": admin, "XDG_STATE_HOME": f"/tmp/teammate-of-{name}"}
+    newcomer = {"KUBECONFIG": admin, "XDG_STATE_HOME": f"/tmp/newcomer-to-{name}"}
     down = ["down", name, "--site", "openshift"]
-    assert "succeeded" in stubbed.launcher(*down).stderr  # this user's own run
-    assert f"{name} belongs to carol" in stubbed.launcher(*down, env=strangers, code=125).stderr
-    assert "attempts.1.outcome" not in stubbed.record(name)
-    assert f"{name} stopped" in stubbed.launcher(*down, "--yes", env=strangers).stderr
-    assert "attempts.1.ended.json" in stubbed.record(name)
-    stubbed.launcher("down", name, env=carols)
+    stubbed.up(name, "--detach", "--gpus", 8, env=teammate)
+    stubbed.launcher(*down, env=teammate)
+    stubbed.up(name, "--detach", "--gpus", 8)
+
+    stubbed.launcher(*down, env=teammate)  # for the teammate, the name means the run that has ended
+    assert f"{name} belongs to alice" in stubbed.launcher(*down, env=newcomer, code=125).stderr
+    assert not stubbed.status(name)["ending"]
+    assert f"{name} stopped" in stubbed.launcher(*down, "--yes", env=newcomer).stderr
+    assert stubbed.status(name)["state"] == "stopped"
+    admin.unlink()
+    stubbed.launcher(*down)
     stubbed.assert_clean()
