@@ -64,7 +64,12 @@ class Slurm:
             plan=run.plan,
             variables={},
             request=SimpleNamespace(site=site, host=self.host, options=options),
-            workdir=SimpleNamespace(in_place=lambda: "/", send=lambda _: None, projects=projects),
+            workdir=SimpleNamespace(
+                in_place=lambda: "/",
+                send=lambda _: None,
+                frozen_code=lambda _: None,
+                projects=projects,
+            ),
             storage=SimpleNamespace(check=lambda: None),
             source=SimpleNamespace(at_site=lambda *_: SimpleNamespace(manifest=manifest)),
             new_secrets=dict,

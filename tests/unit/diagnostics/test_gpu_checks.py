@@ -180,4 +180,4 @@ def test_a_trial_takes_the_working_folder_only_for_an_editable_project(tmp_path,
     context.draft_with("trial", ["true"])
     planned = plan_cluster.call_args
     asked = (planned.kwargs["workdir"], planned.args[0].options.snapshot)
-    assert asked == ((None, True) if "-e" in line else ("site:/", None))
+    assert asked == ((None, True) if "-e" in line else ("site:/", False))
