@@ -21,19 +21,20 @@ class Repository:
 
     def __init__(self, top: Path, tracked: set[bytes], checker: subprocess.Popen[bytes]) -> None:
         self._top = top
+        self._prefix = os.path.join(os.fsencode(top), b"")
         self._tracked = tracked
         self._checker = checker
 
-    def tracks(self, path: Path) -> bool:
+    def tracks(self, path: str | Path) -> bool:
         """Returns whether git tracks this file, or any file in this folder."""
-        return os.fsencode(path.relative_to(self._top)) in self._tracked
+        return self._relative(path) in self._tracked
 
     def ignores(self, path: Path) -> bool:
         if self.tracks(path):
             return False
         assert self._checker.stdin and self._checker.stdout
         # Without the dot, a name that begins with a colon would be read as a pathspec's option.
-        self._checker.stdin.write(b"./%s\0" % os.fsencode(path.relative_to(self._top)))
+        self._checker.stdin.write(b"./%s\0" % self._relative(path))
         answer = b""
         while answer.count(b"\0") < 4:
             part = self._checker.stdout.read(1 << 16)
@@ -43,6 +44,9 @@ class Repository:
             answer += part
         _file, _line, pattern, *_ = answer.split(b"\0")
         return bool(pattern) and not pattern.startswith(b"!")
+
+    def _relative(self, path: str | Path) -> bytes:
+        return os.fsencode(path).removeprefix(self._prefix)
 
 
 @contextmanager
@@ -56,7 +60,7 @@ def repository_at(top: Path) -> Iterator[Repository | None]:
     for name in listed.split(b"\0"):
         while name and name not in tracked:
             tracked.add(name)
-            name = os.path.dirname(name)
+            name = name.rpartition(b"/")[0]
     # With the index, git would compare each path with every tracked one.
     words = ["git", "check-ignore", "--stdin", "-z", "--no-index", "--verbose", "--non-matching"]
     pipe = subprocess.PIPE

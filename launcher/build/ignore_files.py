@@ -8,11 +8,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from wcmatch import glob
-
 from launcher.util.files import read_text
-
-_AS_GIT = glob.GLOBSTAR | glob.DOTGLOB | glob.FORCEUNIX
 
 
 class IgnoreFile:
@@ -54,6 +50,8 @@ def verdict_of(files: Sequence[IgnoreFile], path: Path, is_folder: bool) -> bool
 
 class _Pattern:
     def __init__(self, line: str) -> None:
+        from wcmatch import glob  # in most repositories, git does all the matching
+
         line = re.sub(r"(?<!\\) +$", "", line)
         self.is_negated = line.startswith("!")
         self._is_for_folders = line.endswith("/")
@@ -61,7 +59,7 @@ class _Pattern:
         self.glob = line.removeprefix("/") if "/" in line else f"**/{line}"
         # git compares bytes, and its `folder/**` does not match the folder itself.
         exact = os.fsencode(re.sub(r"/\*\*$", "/**/*", self.glob))
-        self._matcher = glob.compile(exact, flags=_AS_GIT)
+        self._matcher = glob.compile(exact, flags=glob.GLOBSTAR | glob.DOTGLOB | glob.FORCEUNIX)
 
     def matches(self, path: bytes, is_folder: bool) -> bool:
         return (is_folder or not self._is_for_folders) and self._matcher.match(path)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import marshal
 import os
+import stat
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -47,15 +48,23 @@ def freeze(command: Sequence[str], workdir: Path, projects: Sequence[str]) -> by
     contents = {}
     size = 0
     for path in itertools.chain(in_real_folders, _code_under(folders)):
-        with suppress(OSError):  # the job could not read it either
-            if os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_FILE:
-                with open(path, "rb", buffering=0) as file:
-                    contents[os.fsencode(path)] = data = file.readall()
-                size += len(data)
+        data = _contents_of(path)
+        if data is not None:
+            contents[os.fsencode(path)] = data
+            size += len(data)
         if size > _MOST_BYTES:
             _warn_of_rest(os.path.dirname(path))
             break
     return marshal.dumps(contents, _MARSHAL_VERSION)
+
+
+def _contents_of(path: str) -> bytes | None:
+    with suppress(OSError):  # the job could not read it either
+        facts = os.stat(path)
+        if stat.S_ISREG(facts.st_mode) and facts.st_size <= _LARGEST_FILE:
+            with open(path, "rb", buffering=0) as file:
+                return file.readall()
+    return None
 
 
 def _code_under(folders: Sequence[Path]) -> Iterator[str]:
@@ -75,7 +84,7 @@ def _code_under(folders: Sequence[Path]) -> Iterator[str]:
                 if entry.name.endswith(".py"):
                     yield entry.path
                 elif entry.name.endswith(_OTHER_SUFFIXES):
-                    if rules.repository and rules.repository.tracks(Path(entry.path)):
+                    if rules.repository and rules.repository.tracks(entry.path):
                         yield entry.path
                 elif _may_hold_code(entry, rules):
                     inner = Path(os.path.realpath(entry))

@@ -171,7 +171,7 @@ def _file_name(direct: Direct) -> str:
 
 
 def _project_files(spec: Spec, direct: Direct) -> Entries:
-    # Imported here because the builder on a login node has no wcmatch. It is sent the result.
+    # The builder on a login node has no wcmatch, and never calls this. It is sent the result.
     from launcher.build.file_listing import Listing
     from launcher.build.ignore_rules import OWN_IGNORE_FILE
 
