@@ -21,9 +21,9 @@ from launcher.util.units import MIB, show_size
 PRIVATE = ("secrets.json", "order.json")
 _ALREADY_EXISTS = 17  # an exit code of install.sh
 # Each chunk is written at its own offset, so sending one twice, even at once, does no harm.
-# An upload that has filled the disk gives its room back.
+# An upload that has filled the disk gives its room back. One that was killed can be resumed.
 _PUT = """dd of="$1" bs=1M seek="$2" oflag=seek_bytes conv=notrunc status=none ||
-{ rm -f "$1"; exit 1; }"""
+{ code=$?; ((code > 128)) || rm -f "$1"; exit "$code"; }"""
 _BEGIN = """mkdir -p "${1%/*}"; find "${1%/*}" -name '.*.upload' -mtime +7 -delete || true
 stat -c %s "$1" 2>/dev/null || true"""
 # OpenSSL uses the processor's SHA instructions, and coreutils mostly does not.

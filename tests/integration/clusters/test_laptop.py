@@ -181,7 +181,9 @@ def test_a_host_that_is_not_to_be_had(laptop, host, complaint):
 @pytest.mark.extended
 def test_hawk_snapshot_exec_dashboard_and_pull(hawk_laptop, name):
     laptop, rack = hawk_laptop, hawk_laptop.rack
-    job = 'cat version ignored; echo 1 >"$LAUNCHER_OUTPUT_DIR/a b"; echo 2 >jobs/new; sleep 600'
+    # A command that named the ignored file outright would be refused.
+    job = 'cat version "$(echo ignored)"; '
+    job += 'echo 1 >"$LAUNCHER_OUTPUT_DIR/a b"; echo 2 >jobs/new; sleep 600'
     for file, text in {"version": "first\n", "ignored": "x", ".gitignore": "ignored"}.items():
         laptop.write(file, text)
     held = laptop.profile('[pbs]\ndirectives = ["-h"]\n[workspace]\nname = "far"\ndays = 1')
