@@ -295,3 +295,10 @@ def test_a_teammates_cluster_is_changed_only_on_request_and_its_record_stays(stu
     admin.unlink()
     stubbed.launcher(*down)
     stubbed.assert_clean()
+
+
+@pytest.mark.extended
+def test_tasks_in_every_pod_know_the_deadline_and_see_the_warning(openshift, name):
+    words = ["--time", "10m", "--warn-before", "599s", "--", "python", "jobs/warned_tasks.py"]
+    seen = json.loads(openshift.up(name, *words, nodes=2).stdout)
+    assert seen["tasks"] == [seen["command"]] * 2
