@@ -26,7 +26,10 @@ def test_one_busy_cpu_and_a_gigabyte_are_measured(slurm, name, ray):
     (node,) = usage["nodes"]
     overall = node["overall"]
     print(overall, done.stdout)
-    assert overall["cpus"] * overall["seconds"] == pytest.approx(float(done.stdout), rel=0.15)
+    # Ray's daemons count too, and their share does not shrink with the job's.
+    daemons = 0.1 * seconds if ray == "real" else 0
+    own = float(done.stdout)
+    assert 0.85 * own < overall["cpus"] * overall["seconds"] < 1.15 * own + daemons
     assert overall["memory"] == pytest.approx(GIB, rel=0.15)
     assert overall["memory"] < overall["total_memory"] < node["memory"] == 4 * GIB
     assert usage["core_hours"] == pytest.approx(2 * usage["node_hours"])
