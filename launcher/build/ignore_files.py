@@ -37,8 +37,8 @@ class IgnoreFile:
         return any(each.is_negated and each.glob.startswith(prefix) for each in self._patterns)
 
 
-def ignore_files_in(folder: Path, name: str) -> list[IgnoreFile]:
-    """Returns the folder's file of that name, if it has one."""
+def ignore_files_in(folder: Path, name: str | Path) -> list[IgnoreFile]:
+    """Returns the folder's file of that name, if it exists. `name` may be a whole path."""
     return [IgnoreFile(folder / name, folder)] if os.path.isfile(folder / name) else []
 
 
@@ -50,7 +50,8 @@ def verdict_of(files: Sequence[IgnoreFile], path: Path, is_folder: bool) -> bool
 
 class _Pattern:
     def __init__(self, line: str) -> None:
-        from wcmatch import glob  # in most repositories, git does all the matching
+        # git mostly does all the matching, and the builder on a login node has no wcmatch.
+        from wcmatch import glob
 
         line = re.sub(r"(?<!\\) +$", "", line)
         self.is_negated = line.startswith("!")

@@ -77,5 +77,4 @@ class IgnoreRules:
 
 
 def _global_ignores(folder: Path) -> list[IgnoreFile]:
-    file = global_ignore_file(folder)
-    return [IgnoreFile(file, folder)] if os.path.isfile(file) else []
+    return ignore_files_in(folder, global_ignore_file(folder))

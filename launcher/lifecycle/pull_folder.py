@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import json
 import os
 from pathlib import Path
 
 from launcher.errors import ClusterError
 from launcher.state.store import ClusterStore, parse_json
 from launcher.util import paths
-from launcher.util.files import write_file
+from launcher.util.files import write_file, write_json
 from launcher.util.progress import log
 
 _RECORD = ".launcher-runs"  # for each name, the unique job name and the number of the run
@@ -49,7 +48,7 @@ class PullFolder:
         if self._is_default or is_whole_run:
             plan = self._store.plan
             runs = self._runs() | {plan.name: (plan.job_name, self._store.run_number)}
-            write_file(self.path / _RECORD, json.dumps(runs).encode())
+            write_json(self.path / _RECORD, runs)
 
     def _runs(self) -> dict[str, tuple[str, int]]:
         file = self.path / _RECORD

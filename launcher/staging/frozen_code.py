@@ -16,7 +16,7 @@ from pathlib import Path
 
 from launcher.build.ignore_rules import IgnoreRules, is_installed, repository_around
 from launcher.config.command import possible_paths, script_of
-from launcher.node.protocol.constants import CONFIGURATION_SUFFIXES, SHELL_SUFFIXES
+from launcher.node.protocol.constants import CONFIGURATION_SUFFIXES
 from launcher.util.progress import log
 from launcher.util.units import MIB
 
@@ -26,7 +26,7 @@ _FULLEST_FOLDER = 20_000
 # The search stops here, so that even a whole home can be the working folder.
 _MOST_ENTRIES = 200_000
 _MOST_BYTES = 200 * MIB
-_OTHER_SUFFIXES = (*CONFIGURATION_SUFFIXES, *SHELL_SUFFIXES)
+_OTHER_SUFFIXES = (*CONFIGURATION_SUFFIXES, ".sh", ".bash")
 _MARSHAL_VERSION = 4  # every Python that a node may have reads it
 
 

@@ -13,7 +13,9 @@ from urllib.parse import unquote
 
 from msgspec import structs
 
+from launcher.build.file_listing import Listing
 from launcher.build.formats.tarball import Entries, HashingSink, Link, Sink, Tarball
+from launcher.build.ignore_rules import OWN_IGNORE_FILE
 from launcher.build.lock.lockfile import TREE, PipPackage
 from launcher.build.pip import git
 from launcher.build.pip.indexes import get
@@ -171,10 +173,6 @@ def _file_name(direct: Direct) -> str:
 
 
 def _project_files(spec: Spec, direct: Direct) -> Entries:
-    # The builder on a login node has no wcmatch, and never calls this. It is sent the result.
-    from launcher.build.file_listing import Listing
-    from launcher.build.ignore_rules import OWN_IGNORE_FILE
-
     root = _existing(spec, direct)
     require_project(direct, root / direct.subdirectory)
     left_out = [path for name in (*_IGNORED_AT_TOP, *YAML_NAMES) for path in root.glob(name)]

@@ -58,7 +58,6 @@ PROJECTS_LOADER = (
 # Names the node's copy of the code as it was at `up`; see hooks/frozen_code.py.
 FROZEN_CODE_VARIABLE = "LAUNCHER_FROZEN_CODE"
 CONFIGURATION_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin")
-SHELL_SUFFIXES = (".sh", ".bash")
 # An image sets this variable if PYTHONPATH is its own, and not the caller's.
 KEEP_PYTHONPATH = "LAUNCHER_KEEP_PYTHONPATH"
 # The reason that a node gives for leaving when `scale` or the autoscaler has removed it.
