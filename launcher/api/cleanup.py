@@ -86,7 +86,7 @@ def gc(
             roots.append(SiteRoot(HERE, path))
 
     cleared = []
-    found = find(site, None, earlier=False, ended=None, choose=None, **place)
+    found = find(site, None, earlier=False, ended=None, with_claims=True, choose=None, **place)
     # A cluster that has ended is not worth an ssh login.
     stores = [each.store for each in found if site or not each.final]
     # Looking is what marks a crashed cluster as ended.

@@ -408,6 +408,8 @@ class Cluster:
     ) -> list[Path]:
         """Copies results to this machine, during the run or after it.
 
+        On Kubernetes, a complete pull after the end deletes the volume that was made for them.
+
         Args:
             paths: The files or folders to copy. Default: all of `output_dir`, and what the command
                 wrote in its copy of the working folder.
@@ -421,12 +423,14 @@ class Cluster:
         Raises:
             ClusterError: A file here has other contents, and was kept. The rest are copied.
         """
-        from launcher.lifecycle.pull import pull
+        from launcher.lifecycle.pull import Pull
 
         if isinstance(paths, str | Path):
             paths = [paths]
-        store = self._store.latest()[0]
-        return pull(store, self.reference, [str(path) for path in paths], output, overwrite)
+        if self._store.result_roots and self.status().state == "stopping":  # it is saving them
+            next(status for status in self._watch() if status.state != "stopping")
+        pull = Pull(self._store.latest()[0], self.reference, [str(path) for path in paths], output)
+        return pull.run("overwrite" if overwrite else "refuse")
 
     def down(self, *, force: bool = False) -> Status:
         """Stops the cluster, and waits until its nodes are released. Results and logs stay.
@@ -456,7 +460,12 @@ class Cluster:
                 )
             raise
         cluster_index.note_end(self._store, ended)
-        return self._labelled(ended)
+        ended = self._labelled(ended)
+        if ended.claim:
+            log.info(
+                "pvc:%s holds the results until `launcher pull %s`", ended.claim, self.reference
+            )
+        return ended
 
     def _require_consent(self) -> None:
         owner = "" if self._final else self.other_owner
@@ -484,7 +493,14 @@ class Cluster:
 
     def _labelled(self, status: Status) -> Status:
         """Adds what only the search for the cluster could tell: its place among its namesakes."""
-        return replace(status, run=self.run, reference=self.reference)
+        return replace(self._with_claim(status), run=self.run, reference=self.reference)
+
+    def _with_claim(self, status: Status) -> Status:
+        """A claim can be deleted long after the ending, and from any machine."""
+        with suppress(AccessError):
+            if status.claim and status.ending and not self._store.holds_claim():
+                return replace(status, claim="")
+        return status
 
     def _note_if_ended(self, status: Status) -> Status:
         """Keeps the final status of a remote cluster here, so that it never needs a login again."""
@@ -492,7 +508,7 @@ class Cluster:
         is_news = status.ending and not store.is_on_this_machine and status != self._final
         with suppress(AccessError, OSError):
             if is_news and store.exists():  # a missing folder may be on storage that comes back
-                self._final = status
+                status = self._final = self._with_claim(status)
                 cluster_index.note_end(store, status)
         return status
 

@@ -62,9 +62,7 @@ class Inside:
             )
         forward = self.forward(answer["port"], local_port, None)
         forward.link = f"{forward.url}/lab?token={answer['token']}"
-        if not self._store.site_root:
-            log.warning("a notebook ends with its pod, unless you save it on a PVC")
-        elif plan.snapshot:
+        if plan.snapshot:
             log.info("Notebooks are saved at the site: `launcher pull %s` fetches them", plan.name)
         return forward
 

@@ -36,7 +36,8 @@ def ls(
         site: The site to look at. Default: every site that was used from this machine.
         name: List only the clusters that have the name of this one. It is what `get` takes, and
             raises the same errors.
-        earlier: Whether to list every run of a name, and not only its latest.
+        earlier: Whether to list every run of a name, and not only its latest. A run whose results
+            hold a volume is always listed.
         ended: How many ended clusters will do, the newest. A site that has thousands then need not
             read them all. More may be listed. Default: all.
         exact: Whether to leave out the clusters of the site's other workspaces, if `workspace` is
@@ -48,10 +49,11 @@ def ls(
     """
     if name is not None:
         name = candidates(name, site, **options)[-1].store.plan.name
-    found = find(site, name, earlier=earlier, ended=ended, **options)
+    found = find(site, name, earlier=earlier, ended=ended, with_claims=True, **options)
     if exact:
         found = exactly_at(found, resolve_request(site, **options), bool(site))
-    return [_cluster(each) for each in found]
+    clusters = [_cluster(each) for each in found]
+    return [c for c in clusters if earlier or c._is_latest or c.status(or_unknown=True).claim]
 
 
 @takes_options(LookupOptions)

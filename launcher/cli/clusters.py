@@ -63,7 +63,8 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
         "command": shlex.join(found.command),
         "address": live and found.address,
         "dashboard": live and f"{found.dashboard} on {found.nodes[0].name}",
-        "results": at + found.output,
+        "results": at + found.output + (found.claim and f", on pvc:{found.claim}"),
+        "note": found.ending and found.ending.note,
         "folder": at + found.folder,
         "workspace": workspace,
     }

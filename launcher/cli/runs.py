@@ -50,12 +50,15 @@ def ls(name: str | None, everything: bool, as_json: bool, **place: Any) -> None:
     everything = everything or name is not None
     ended = None if everything else _ENDED_SHOWN + 1  # one more shows that some are left out
     statuses = launcher.status_all(launcher.ls(name=name, earlier=everything, ended=ended, **place))
-    hidden = [] if everything else [s.folder for s in statuses if s.ending][:-_ENDED_SHOWN]
+    over = [status.folder for status in statuses if status.ending and not status.claim]
+    hidden = [] if everything else over[:-_ENDED_SHOWN]
     statuses = [status for status in statuses if status.folder not in hidden]
     if as_json:
         print_json(statuses)
         return
     _print_clusters(statuses)
+    for each in (status for status in statuses if status.ending and status.claim):
+        click.echo(f"pvc:{each.claim} is held until `launcher pull {each.reference}`")
     if not everything and (hidden or any(status.run > 1 for status in statuses)):
         click.echo("`launcher ls --all` lists the earlier runs too", err=True)
     if not (name or any(place.values())):
@@ -126,6 +129,9 @@ def down(
     statuses = launcher.down_all(clusters, force=force)
     if as_json:
         print_json(statuses)
+    for status in statuses:  # a stop fails only if results were lost in it
+        if status.state == "failed" and status.ending and status.ending.cause == "down":
+            raise status.error() or ClusterError(status.remark)
 
 
 def _mention_unasked_sites(statuses: list[launcher.Status]) -> None:

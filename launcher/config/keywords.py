@@ -101,6 +101,7 @@ class UpOptions(DoctorOptions, _BuilderOptions, total=False):
     storage_ca: str | Path | None
     secrets: Sequence[str] | None
     service_account: str | None
+    results_size: str | None
     pod_patch: str | Path | None
     scale_down_after: str | None
     route: str | None

@@ -14,7 +14,7 @@ import msgspec
 
 from launcher.config.groups import MOST_NODES, GroupOptions, parse_groups
 from launcher.config.plan import check_name
-from launcher.config.values import parse_gpus, parse_resources, parse_timeout
+from launcher.config.values import parse_gpus, parse_resources, parse_size_or_none, parse_timeout
 from launcher.errors import ConfigError
 from launcher.sites.model import Quantity, WorkspaceRules, check_slurm_words
 from launcher.util.units import parse_size, parse_time
@@ -479,6 +479,18 @@ class Options(msgspec.Struct, frozen=True):
         str | None,
         Option(PODS, "NAME", "The service account that the pods run as.", needs_backend=True),
     ] = None
+    results_size: Annotated[
+        Quantity | None,
+        Option(
+            PODS,
+            "SIZE",
+            "The size of the volume that is made for the results, unless a PVC is mounted for "
+            "writing. With `none`, there is no such volume.",
+            default="20G",
+            parse=parse_size_or_none,
+            needs_backend=True,
+        ),
+    ] = None
     pod_patch: Annotated[
         str | None,
         Option(
@@ -557,6 +569,10 @@ class Options(msgspec.Struct, frozen=True):
     @property
     def object_store_bytes(self) -> int | None:
         return self._parsed("object_store_memory")
+
+    @property
+    def results_bytes(self) -> int | None:
+        return self._parsed("results_size")
 
     @property
     def memory_bytes(self) -> int | None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from launcher.errors import ConfigError
-from launcher.util.units import parse_time
+from launcher.util.units import parse_size, parse_time
 
 _RAYS_OWN_RESOURCES = {
     "cpu": "--cpus",
@@ -24,6 +24,11 @@ def parse_timeout(text: str) -> int:
         return parse_time(text)
     except ConfigError as error:
         raise ConfigError(error.message, hint=f"{error.hint}; or never") from None
+
+
+def parse_size_or_none(text: str) -> int:
+    """Returns the bytes in a size such as `50G`, or 0 for `none`."""
+    return 0 if text.strip().lower() in ("none", "0") else parse_size(text)
 
 
 def parse_gpus(value: int | str) -> tuple[str, int]:

@@ -13,6 +13,7 @@ from launcher.util.text import shortened
 from launcher.util.units import counted
 
 ADDED_WAIT = "added nodes wait: "
+SAVING_RESULTS = "the head is saving the results"
 _RESTART_CAUSES = {
     "walltime": "reached its walltime",
     "preempted": "was preempted",
@@ -60,7 +61,7 @@ def describe(
 def _what_it_waits_for(seen: Snapshot) -> str:
     state, job = seen.record.state, seen.answers.job
     if state == "stopping":
-        return ""
+        return SAVING_RESULTS if seen.record.results and seen.record.results.is_busy else ""
     if job.stranded_head:
         return job.reason
     if state == "queued" and job.state == "unsubmitted":

@@ -26,6 +26,7 @@ def find(
     *,
     earlier: bool = False,
     ended: int | None = None,
+    with_claims: bool = False,
     choose: Callable[[list[Found]], list[Found]] | None = None,
     **place: str | bool | None,
 ) -> list[Found]:
@@ -33,6 +34,7 @@ def find(
 
     `name`, `earlier` and `ended` are those of `Wanted`. `choose` narrows the result, and the site
     is asked if it leaves nothing. `place` holds `ssh`, `namespace` and `workspace`.
+    `with_claims` adds the earlier runs whose results may still hold a volume.
     """
     wanted = Wanted(name, earlier, ended)
     request = resolve_request(site, **place)
@@ -44,7 +46,9 @@ def find(
 
     def chosen() -> list[Found]:
         runs = in_order_of_runs(found if earlier else _own_first(found))
-        runs = [each for each in runs if earlier or each.is_latest]
+        runs = [
+            each for each in runs if earlier or each.is_latest or (with_claims and each.store.claim)
+        ]
         return choose(runs) if choose else runs
 
     known = chosen()

@@ -37,6 +37,7 @@ class Download:
     source: Path
     size: int
     target: Path
+    modified: float = 0
 
 
 class _Stamp(NamedTuple):

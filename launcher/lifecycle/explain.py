@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
 from launcher.errors import FAILURE_CODE
 from launcher.lifecycle.snapshot import Snapshot
 from launcher.node.protocol.constants import UNNAMED_GROUP
@@ -12,6 +14,27 @@ from launcher.util.units import show_size, show_time
 
 
 def ending_of(seen: Snapshot, outcome: Outcome) -> Ending:
+    ending = _ending_by_outcome(seen, outcome)
+    results = seen.record.results
+    if not results:
+        return ending
+    if results.pulled_to:
+        ending = replace(ending, note=f"the results were pulled to {results.pulled_to}")
+    lost = results.lost
+    is_cut_short = seen.record.ready and results.stage in ("running", "gathering")
+    if is_cut_short and not lost and not ending.exit_code:
+        lost = "lost: whatever was written last, since the head went before it had gathered that"
+    if not lost:
+        return ending
+    if ending.cause == "command":
+        message = f"lost results after its command exited {outcome.code}\n{lost}"
+        return Ending("failed", "results", FAILURE_CODE, message)
+    summary, _, detail = ending.message.partition("\n")
+    message = "\n".join(filter(None, [f"{summary}, and results were lost", detail, lost]))
+    return replace(ending, state="failed", exit_code=FAILURE_CODE, message=message)
+
+
+def _ending_by_outcome(seen: Snapshot, outcome: Outcome) -> Ending:
     plan = seen.plan
     job = seen.evidence.culprit.job
     if outcome.kind == "exited" and not outcome.code:

@@ -90,6 +90,7 @@ def blank_status(store: ClusterStore, reason: str = "") -> Status:
         idle_timeout=plan.idle_timeout,
         run=store.run_number,
         reference=plan.name,
+        claim=store.claim,
     )
 
 

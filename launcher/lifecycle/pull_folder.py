@@ -23,6 +23,10 @@ class PullFolder:
         self._is_default = not output
         self._is_latest = "/" not in reference
 
+    def holds_this_run(self) -> bool:
+        plan = self._store.plan
+        return self._runs().get(plan.name, ("", 0))[0] == plan.job_name
+
     def make_way(self) -> None:
         """Moves another run's results aside. Raises ClusterError if the user named the folder."""
         plan = self._store.plan

@@ -16,14 +16,11 @@ find -H ~/ray_results -mindepth 2 -maxdepth 2 "$@" -printf '%h\\0'"""
 _ADVICE = 'RunConfig(storage_path=os.environ["LAUNCHER_OUTPUT_DIR"]) puts them among the results'
 
 
-def mention_ray_results(store: ClusterStore, reference: str, has_shell: bool) -> None:
+def mention_ray_results(store: ClusterStore, reference: str) -> None:
     """Logs a warning if experiments were written there while the cluster ran."""
     store, state = store.latest()
-    if has_shell:
-        periods = store.periods(state, has_ended=bool(state.ending))
-        folders = _written_during(store, list(filter(None, periods)))
-    else:
-        folders = store.lost_ray_results()
+    periods = store.periods(state, has_ended=bool(state.ending))
+    folders = _written_during(store, list(filter(None, periods)))
     if not folders:
         return
     shown = folders[:_MOST_SHOWN]
@@ -33,11 +30,8 @@ def mention_ray_results(store: ClusterStore, reference: str, has_shell: bool) ->
     lines += shown
     if len(folders) > len(shown):
         lines.append(f"and {len(folders) - len(shown)} more")
-    if has_shell:
-        options = " ".join(f"--path {shlex.quote(folder)}" for folder in folders)
-        lines.append(f"try: launcher pull {reference} {options}")
-    else:
-        lines.append("that folder was in the head's pod, so it is gone unless it is on a PVC")
+    options = " ".join(f"--path {shlex.quote(folder)}" for folder in folders)
+    lines.append(f"try: launcher pull {reference} {options}")
     lines.append(f"next time: {_ADVICE}")
     log.warning("%s", "\n  ".join(map(printable, lines)))
 

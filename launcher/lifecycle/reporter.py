@@ -41,7 +41,7 @@ class ProgressReporter:
             self._log_once(f"The walltime is near{warned}")
         if status.state == "queued" and status.reason:
             self._log_once(status.reason, prefix="Waiting in the queue: ")
-        elif status.state in ("staging", "starting") and status.reason:
+        elif status.state in ("staging", "starting", "stopping") and status.reason:
             self._log_once(status.reason, prefix="Waiting: ")
         elif status.state == "staging":
             nodes = counted(status.resources.total_nodes, "node")

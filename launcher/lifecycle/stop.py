@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from launcher.backends.base import Job
 from launcher.backends.registry import get_backend
 from launcher.errors import AccessError, ClusterError, SchedulerError
+from launcher.lifecycle.describe import SAVING_RESULTS
 from launcher.lifecycle.head import route_to_head
 from launcher.lifecycle.observe import ask
 from launcher.lifecycle.status import status_of
@@ -115,6 +116,8 @@ def _ask_head_to_stop(store: ClusterStore) -> bool:
 def _await_ending(store: ClusterStore, seconds: float) -> Status:
     deadline = time.monotonic() + seconds
     for status in watch(store):
+        if status.reason == SAVING_RESULTS:  # the head gives up by itself if that makes no headway
+            deadline = time.monotonic() + seconds
         if not status.ending and time.monotonic() > deadline:
             raise ClusterError(
                 f"{status.name} has not stopped after {seconds:g} s",

@@ -14,6 +14,7 @@ from launcher.backends.base import JobState
 from launcher.backends.registry import get_backend
 from launcher.lifecycle.apply import Action
 from launcher.lifecycle.observe import ask, read
+from launcher.lifecycle.rescue import rescue
 from launcher.lifecycle.snapshot import Answers
 from launcher.lifecycle.status import settle
 from launcher.state.model import AttemptState, Status
@@ -33,6 +34,7 @@ def watch(store: ClusterStore) -> Iterator[Status]:
     store = store.latest()[0]
     poller = _Poller(store)
     is_unknown = False
+    may_rescue = True
     while True:
         seen, status = settle(store, read(store, poller.latest_answers()), poller.tried)
         if seen.record.goes_on:
@@ -45,6 +47,8 @@ def watch(store: ClusterStore) -> Iterator[Status]:
         yield replace(status, state=seen.record.state, reason="") if is_unknown else status
         if status.ending:
             return
+        if seen.record.results and seen.record.results.stage == "offered" and may_rescue:
+            may_rescue = not rescue(store)
         poller.notice(seen.record)
         is_eager = time.monotonic() - began < _EAGER_SECONDS or seen.record.outcome
         poller.pause((0.1 if is_eager else 0.5) * store.poll_factor)

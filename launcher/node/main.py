@@ -35,6 +35,10 @@ def main() -> None:
         from .pod import entry
 
         entry.main(role.partition("-")[0])
+    elif role == "reader-pod":
+        from .pod import reader
+
+        reader.main()
     elif role == "run":
         from .access import standalone
 

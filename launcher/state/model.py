@@ -12,11 +12,21 @@ from launcher.errors import ClusterError
 from launcher.node.protocol.constants import UNNAMED_GROUP
 from launcher.node.protocol.further_jobs import Roll
 from launcher.node.protocol.outcome import Outcome
+from launcher.node.protocol.pod_results import Report
 from launcher.node.protocol.restarts import INTERRUPTIONS, EndReason
 from launcher.state.states import EndState, State
 
 EndCause = Literal[
-    "command", "down", "idle", "lease", "failure", "request", "signal", "removed", EndReason
+    "command",
+    "down",
+    "idle",
+    "lease",
+    "failure",
+    "request",
+    "signal",
+    "removed",
+    "results",
+    EndReason,
 ]
 
 
@@ -25,9 +35,9 @@ class Ending(msgspec.Struct, frozen=True):
 
     Attributes:
         state: `succeeded`, `failed` or `stopped`; or `unknown` if its record has been removed.
-        cause: `command`, `down`, `idle`, `lease`, `failure`, `request`, `signal` or `removed`; or
-            the scheduler's reason: `walltime`, `memory`, `cancelled`, `preempted` or
-            `node-failure`.
+        cause: `command`, `down`, `idle`, `lease`, `failure`, `request`, `signal` or `removed`;
+            `results`, if files were lost after the command had exited; or the scheduler's reason:
+            `walltime`, `memory`, `cancelled`, `preempted` or `node-failure`.
         exit_code: The command's exit code, or 125 if something else ended the command.
         message: What happened, in words.
         phase: What the cluster was doing when it failed: `staging`, `starting` or `running`.
@@ -115,6 +125,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
             used again.
         time_used: The seconds for which its job has run, in all attempts and without the wait in
             the queue. It is None if that is not known.
+        claim: On Kubernetes, the PVC that was made for its results, until that is deleted.
     """
 
     name: str
@@ -144,6 +155,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     run: int = 0
     reference: str = ""
     time_used: int | None = None
+    claim: str = ""
 
     @property
     def remark(self) -> str:
@@ -256,6 +268,7 @@ class AttemptState:
     decision: str | None = None  # why another attempt is to follow; "" if none is
     restart_cause: str = ""  # the same, once the cluster has moved on to that attempt
     finished: bool = False  # the nodes have cleaned up
+    results: Report | None = None  # what has become of them, where the nodes share no files
     ending: Ending | None = None  # a client's final account, once one has saved it
 
     @property

@@ -6,13 +6,14 @@ import copy
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from launcher.config.plan import Plan
+from launcher.errors import ClusterError
 from launcher.hosts import Host, Shell
 from launcher.node.protocol.constants import RELEASED, unused_name
 from launcher.node.protocol.files import Files, as_word
@@ -65,6 +66,10 @@ class LogGap(Exception):
 
     def __init__(self, offset: int) -> None:
         self.offset = offset
+
+
+class ResultsGoneError(ClusterError):
+    """The volume that held a cluster's results has been deleted."""
 
 
 class ClusterStore(Files, ABC):
@@ -171,13 +176,26 @@ class ClusterStore(Files, ABC):
         """Reads small files that nodes keep rewriting. A missing one is empty."""
         return [data or b"" for data in self.read_files(*files)]
 
-    def saved_results(self, wanted: Sequence[str]) -> dict[str, bytes] | None:
-        """The results themselves, by name. It is None while `shell` can see them."""
-        return None
+    def open_results(self) -> AbstractContextManager[Shell | dict[str, bytes]]:
+        """Gives a shell that can see the results, or else the results themselves, by name."""
+        return nullcontext(self.shell())
 
-    def lost_ray_results(self) -> list[str]:
-        """The folders in ~/ray_results that its nodes wrote, if no shell can see them any more."""
+    @property
+    def result_roots(self) -> list[Path]:
+        """Where the head gathers the results, if the nodes share no files; see `pod_results`."""
         return []
+
+    @property
+    def claim(self) -> str:
+        """The volume that was made for the results, unless it is known to have been deleted."""
+        return ""
+
+    def holds_claim(self) -> bool:
+        """Asks the site whether that volume is still there."""
+        return False
+
+    def delete_claim(self) -> None:
+        return
 
     @property
     def other_owner(self) -> str:

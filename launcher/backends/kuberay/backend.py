@@ -140,6 +140,7 @@ class KubeRayBackend(Backend[ConfigMapStore]):
 
     def release(self, store: ConfigMapStore) -> None:
         store.delete_timer()
+        store.delete_claim_if_empty()
 
     def replace_head(self, store: ConfigMapStore, name: str) -> None:
         store.force_out([name])

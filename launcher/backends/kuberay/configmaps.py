@@ -15,7 +15,7 @@ from launcher.backends.kuberay.login import log_in_to
 from launcher.backends.kuberay.manifests import RECORD_SUFFIXES
 from launcher.backends.kuberay.placement import Placement
 from launcher.node.protocol.files import load
-from launcher.node.protocol.pod_layout import OFFSETS, RESULTS
+from launcher.node.protocol.pod_layout import OFFSETS, READER, RESULTS
 from launcher.node.protocol.pod_state import Change, State, key_of, latest_attempt, update
 from launcher.state.store import LogGap
 from launcher.util import paths
@@ -106,6 +106,10 @@ class ConfigMaps:
     def saved_results(self) -> bytes:
         """A .tar.gz of the results that the head could keep. It is empty if there were none."""
         return base64.b64decode(self._get("-results").get("binaryData", {}).get(RESULTS, ""))
+
+    def readers_patch(self) -> Object:
+        """What a pod needs to read the results as the head did. An earlier release saved none."""
+        return dict(json.loads(self._get("-results").get("data", {}).get(READER, "{}")))
 
     def keep_copy(self) -> None:
         """Saves all three on this machine."""

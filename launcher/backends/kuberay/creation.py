@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from launcher.backends.base import NameCheck
 from launcher.backends.kuberay import (
+    claims,
     image,
     login,
     manifests,
@@ -26,8 +27,9 @@ from launcher.backends.kuberay.placement import Placement, placed
 from launcher.backends.kuberay.rules import KubernetesRules
 from launcher.backends.kuberay.store import ConfigMapStore, next_run_number
 from launcher.config.plan import Plan, now
+from launcher.config.request import Request
 from launcher.errors import ConfigError, RequestError
-from launcher.node.protocol.pod_layout import WORKDIR
+from launcher.node.protocol.pod_layout import CLAIM_MOUNT, WORKDIR
 from launcher.oci.image import RunSettings
 from launcher.staging import env_defaults, node_bundle
 from launcher.staging.draft import Draft
@@ -71,9 +73,13 @@ def preview(draft: Draft, namespace: str = "") -> list[Object]:
         resource_prefix="",
         image=image.planned_image(draft.source),
     )
-    plan = _complete_plan(draft, placement, draft.plan.resources.partition)
+    claim_size = claims.wanted_size(options, draft.plan)
+    plan = _complete_plan(draft, placement, draft.plan.resources.partition, bool(claim_size))
     inputs = _pod_inputs(draft, plan, workdir=[b""])
-    objects = [*manifests.config_maps(plan), *_running_objects(plan, inputs)]
+    objects = manifests.config_maps(plan, inputs)
+    if claim_size:
+        objects.append(manifests.claim(plan, claim_size))
+    objects += _running_objects(plan, inputs)
     for each in objects:
         if each["kind"] == "Secret" and "data" in each:
             each["data"] = dict.fromkeys(each["data"], "")
@@ -97,7 +103,7 @@ def create_store(draft: Draft, require_free_name: NameCheck) -> ConfigMapStore:
     preflight.require_kuberay(api)
     uses_shared_account = rights.require_rights(api, draft.plan.resources.is_autoscaled)
     queue = draft.plan.resources.partition or preflight.default_queue(api)
-    plan = _complete_plan(draft, placement, queue)
+    plan = _complete_plan(draft, placement, queue, has_claim=False)
     inputs = _pod_inputs(draft, plan, workdir=[])
     queue = preflight.require_fit(api, plan, inputs, require_free_name)
     _refuse_autoscaling_in(queue, plan)
@@ -109,33 +115,53 @@ def create_store(draft: Draft, require_free_name: NameCheck) -> ConfigMapStore:
             draft, storage=S3Storage.of(draft.request, draft.variables, held)
         )
     draft.storage.check()
+    claim_size = _granted_size(api, draft.request, plan)
 
     workdir = _packed_workdir(draft)
     pod_image = image.pushed_image(draft.source, user.server, draft.workdir.projects)
     placement = replace(placement, image=pod_image.name, run=next_run_number(api, plan.name))
-    plan = _complete_plan(draft, placement, queue)
+    plan = _complete_plan(draft, placement, queue, bool(claim_size))
+    assigns_users = preflight.assigns_users(api)
     inputs = dataclasses.replace(
         _pod_inputs(draft, plan, workdir),
         uses_shared_account=uses_shared_account,
         pull_secrets=pull_access.pull_secrets_of(api, inputs.service_account),
         image_settings=pod_image.settings or RunSettings(),
-        needs_user=_may_be_root(pod_image.settings) and not preflight.assigns_users(api),
+        needs_user=_may_be_root(pod_image.settings) and not assigns_users,
+        needs_group=not assigns_users,
     )
     preflight.take_name(api, plan.name, require_free_name)
     store = ConfigMapStore(plan, api)
     store.unsent = _running_objects(plan, inputs)
     if pod_image.pulled_as:
         pull_access.warn_if_private(api, pod_image.pulled_as, store.unsent[-1])
-    first, *others = manifests.config_maps(plan)
+    first, *others = manifests.config_maps(plan, inputs)
     owner = api.create(first) or api.get("configmaps", store.prefix)
     assert owner
     try:
         for body in others:
             api.create(manifests.owned_by(owner, body))
+        if claim_size:
+            api.create(manifests.claim(plan, claim_size))
     except BaseException:
         store.discard()
         raise
     return store
+
+
+def _granted_size(api: Api, request: Request, plan: Plan) -> int:
+    """Returns the size of the cluster's own claim, or 0 if it gets none."""
+    size = claims.wanted_size(request.options, plan)
+    obstacle = size and claims.obstacle(api, manifests.claim(plan, size))
+    if not obstacle:
+        return size
+    message = f"{plan.name} can have no volume of {show_size(size)} for its results"
+    if "results_size" in request.explicit_options:
+        raise RequestError(
+            message, detail=obstacle, hint=f"another --results-size, or {claims.FIX}"
+        )
+    log.warning("%s: %s\n  %s\n  try: %s", message, obstacle, claims.WITHOUT_CLAIM, claims.FIX)
+    return 0
 
 
 def _refuse_autoscaling_in(queue: str, plan: Plan) -> None:
@@ -152,15 +178,15 @@ def _may_be_root(settings: RunSettings | None) -> bool:
     return settings is not None and not re.match(r"0*[1-9]\d*(:|$)", settings.user or "")
 
 
-def _complete_plan(draft: Draft, placement: Placement, queue: str) -> Plan:
+def _complete_plan(draft: Draft, placement: Placement, queue: str, has_claim: bool) -> Plan:
     plan = draft.plan
     site = draft.request.site
     route = draft.request.options.route or ""
     prefix = plan.job_name.replace(".", "-")
     variables = env_defaults.offline(draft.variables) if site.offline else {}
     variables |= site.fabric.environment
-    persistent_dir = ""
-    pvcs = [each for each in plan.mounts if each.source.startswith("pvc:") and not each.read_only]
+    persistent_dir = str(CLAIM_MOUNT) if has_claim else ""
+    pvcs = manifests.writable_pvcs(plan)
     if pvcs:
         variables["LAUNCHER_DATA_DIR"] = f"{pvcs[0].target}/launcher/data"
         persistent_dir = f"{pvcs[0].target}/launcher/{prefix}"
@@ -171,6 +197,9 @@ def _complete_plan(draft: Draft, placement: Placement, queue: str) -> Plan:
         placement,
         resource_prefix=prefix,
         persistent_dir=persistent_dir,
+        claim=prefix + manifests.CLAIM_SUFFIX if has_claim else "",
+        shared=tuple(each.target for each in pvcs),
+        gathers=True,
         open_dashboard=plan.auth and (site.rules(KubernetesRules).routes or bool(route)),
         route=route.rstrip("/"),
     )

@@ -2,12 +2,13 @@
 
 The "timer" is a Kubernetes Job with no pods, and it owns every object that the cluster needs. When
 the head deletes it or its deadline passes, Kubernetes garbage-collects those objects. The
-ConfigMaps have no owner, so they stay until `down`.
+ConfigMaps and the claim for results have no owner, so they outlive it.
 """
 
 from __future__ import annotations
 
 import base64
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +19,7 @@ from launcher.backends.kuberay.patching import apply_patch
 from launcher.backends.kuberay.placement import placement_of
 from launcher.config.plan import Mount, NodeGroup, Plan
 from launcher.config.platform import ACCELERATORS
-from launcher.node.protocol.pod_layout import HOME, INPUTS, PORTS
+from launcher.node.protocol.pod_layout import CLAIM_MOUNT, HOME, INPUTS, PORTS, READER
 from launcher.oci.activation import activation
 from launcher.oci.image import RunSettings
 from launcher.state.model import Secrets
@@ -33,6 +34,7 @@ PART_LABEL = "launcher/part"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 ROLE_LABEL = "ray.io/node-type"
 RECORD_SUFFIXES = ("", "-logs", "-results")
+CLAIM_SUFFIX = "-results"
 SHARED_ACCOUNT = "launcher-head"  # made by an admin, for users who may not create Roles
 SECRET_CAPACITY = 900_000  # a Secret holds 1 MiB
 _RBAC = "rbac.authorization.k8s.io"
@@ -44,6 +46,18 @@ _RESTRICTED = {
     "seccompProfile": {"type": "RuntimeDefault"},
 }
 _ANY_USER = {"runAsUser": 1000, "runAsGroup": 0}
+_VOLUME_GROUP = {"fsGroup": 1000, "fsGroupChangePolicy": "OnRootMismatch"}
+# The parts of the head's pod that let another pull its image, and be its user, on its nodes.
+_READERS_PARTS = (
+    "affinity",
+    "imagePullSecrets",
+    "nodeSelector",
+    "securityContext",
+    "serviceAccountName",
+    "tolerations",
+)
+_READERS_AMOUNTS = {"cpu": "1", "memory": "512Mi"}
+_READERS_SECONDS = 86400  # for one that never starts, and whose client has gone
 _PROBE: Object = {
     "httpGet": {"path": "/api/local_raylet_healthz", "port": PORTS.health},
     "periodSeconds": 5,
@@ -72,14 +86,71 @@ class PodInputs:
     uses_shared_account: bool = False
     image_settings: RunSettings = field(default_factory=RunSettings)  # as far as they are known
     needs_user: bool = False  # whether nothing else gives the pods a user other than root
+    needs_group: bool = False  # whether nothing else lets the head write to a new volume
 
 
-def config_maps(plan: Plan) -> list[Object]:
+def record(plan: Plan) -> Object:
+    """Returns the ConfigMap for the cluster's state."""
+    state = _object(plan, "v1", "ConfigMap")
+    state["metadata"]["labels"][PART_LABEL] = "record"
+    return state | {"data": {"plan.json": encode_json(plan).decode()}}
+
+
+def config_maps(plan: Plan, inputs: PodInputs) -> list[Object]:
     """Returns the ConfigMaps for the cluster's state, its logs and its results."""
-    first, *others = (_object(plan, "v1", "ConfigMap", suffix) for suffix in RECORD_SUFFIXES)
-    first["metadata"]["labels"][PART_LABEL] = "record"
-    first["data"] = {"plan.json": encode_json(plan).decode()}
-    return [first, *others]
+    logs, results = (_object(plan, "v1", "ConfigMap", suffix) for suffix in RECORD_SUFFIXES[1:])
+    if placement_of(plan).persistent_dir:
+        results["data"] = {READER: json.dumps(_readers_patch(plan, inputs))}
+    return [record(plan), logs, results]
+
+
+def claim(plan: Plan, size: int) -> Object:
+    """Returns the cluster's own PVC. It names no storage class, and so gets the default one."""
+    requests = {"storage": f"{ceil_div(size, MIB)}Mi"}
+    spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": requests}}
+    return _object(plan, "v1", "PersistentVolumeClaim", CLAIM_SUFFIX) | {"spec": spec}
+
+
+def reader(
+    plan: Plan, name: str, volume: Mount, files: Mapping[str, bytes], patch: Object
+) -> tuple[Object, Object]:
+    """Returns a Job whose pod reads an ended cluster's results, and the Secret with its `files`."""
+    metadata = {"name": name, "namespace": placement_of(plan).namespace}
+    container = {
+        "name": "ray",
+        "image": placement_of(plan).image,
+        "command": _command(RunSettings(), "reader"),
+        "resources": {"requests": _READERS_AMOUNTS, "limits": _READERS_AMOUNTS},
+        "securityContext": _RESTRICTED,
+        "volumeMounts": [
+            {"name": "inputs", "mountPath": str(INPUTS / "inputs"), "readOnly": True},
+            {"name": "results", "mountPath": volume.target, "readOnly": True},
+        ],
+    }
+    spec = {
+        "containers": [container],
+        "volumes": [
+            {"name": "inputs", "secret": {"secretName": name}},
+            {"name": "results", **_volume_source(volume.source, read_only=False)},
+        ],
+        "restartPolicy": "Never",
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+    }
+    job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata}
+    limits = {"activeDeadlineSeconds": _READERS_SECONDS, "ttlSecondsAfterFinished": 60}
+    template = apply_patch({"spec": spec}, patch)
+    secret = _secret(plan, "", files) | {"metadata": metadata}
+    return job | {"spec": {**limits, "backoffLimit": 0, "template": template}}, secret
+
+
+def _readers_patch(plan: Plan, inputs: PodInputs) -> Object:
+    head = _pod_template(plan, inputs, "head", plan.resources.head_group)["spec"]
+    (ray,) = (each for each in head["containers"] if each["name"] == "ray")
+    container = {key: ray[key] for key in ("name", "image", "securityContext") if key in ray}
+    container["command"] = _command(inputs.image_settings, "reader")
+    spec = {key: head[key] for key in _READERS_PARTS if key in head}
+    return {"spec": {**spec, "containers": [container]}}
 
 
 def timer(plan: Plan, inputs: PodInputs) -> Object:
@@ -236,7 +307,17 @@ def _pod_template(plan: Plan, inputs: PodInputs, role: str, group: NodeGroup) ->
     template = {"metadata": {"labels": _labels(plan)}, "spec": spec}
     for patch in inputs.patches:
         template = apply_patch(template, patch)
+    if role == "head" and inputs.needs_group and _writes_only_to_own_claim(plan, template):
+        own = template["spec"].get("securityContext", {})
+        template["spec"]["securityContext"] = _VOLUME_GROUP | own
     return template
+
+
+def _writes_only_to_own_claim(plan: Plan, template: Object) -> bool:
+    """An fsGroup changes the group of all files on a writable volume, which may be the user's."""
+    claims = (each.get("persistentVolumeClaim") for each in template["spec"].get("volumes", []))
+    writable = [each.get("claimName") for each in claims if each and not each.get("readOnly")]
+    return writable == [placement_of(plan).claim]
 
 
 def _command(settings: RunSettings, role: str) -> list[str]:
@@ -282,24 +363,41 @@ def _volumes(plan: Plan, inputs: PodInputs, role: str) -> tuple[list[Object], li
     if role == "head":
         volumes.append({"name": "launcher-api", "secret": {"secretName": f"{prefix}-api"}})
         mounts.append({"name": "launcher-api", "mountPath": str(INPUTS / "api"), "readOnly": True})
+    wanted = [*plan.mounts]
+    if role == "head" and placement_of(plan).claim:
+        wanted.append(results_volume(plan))
     # A pod that names one PVC twice can hang, so each source is one volume.
     names: dict[str, str] = {}
-    for mount in plan.mounts:
+    for mount in wanted:
         if mount.source not in names:
             names[mount.source] = f"mount-{len(names)}"
-            volumes.append({"name": names[mount.source], **_volume_source(mount)})
+            read_only = all(each.read_only for each in wanted if each.source == mount.source)
+            volumes.append({"name": names[mount.source], **_volume_source(mount.source, read_only)})
         name = names[mount.source]
         mounts.append({"name": name, "mountPath": mount.target, "readOnly": mount.read_only})
     return volumes, mounts
 
 
-def _volume_source(mount: Mount) -> Object:
-    kind, _, name = mount.source.partition(":")
-    return {
-        "pvc": {"persistentVolumeClaim": {"claimName": name}},
+def results_volume(plan: Plan) -> Mount:
+    """Returns the PVC that holds the results of a cluster that has one."""
+    placement = placement_of(plan)
+    if placement.claim:
+        return Mount(f"pvc:{placement.claim}", str(CLAIM_MOUNT), read_only=False)
+    return writable_pvcs(plan)[0]
+
+
+def writable_pvcs(plan: Plan) -> list[Mount]:
+    return [each for each in plan.mounts if each.source.startswith("pvc:") and not each.read_only]
+
+
+def _volume_source(source: str, read_only: bool) -> Object:
+    kind, _, name = source.partition(":")
+    sources: dict[str, Object] = {
+        "pvc": {"persistentVolumeClaim": {"claimName": name, "readOnly": read_only}},
         "secret": {"secret": {"secretName": name}},
         "configmap": {"configMap": {"name": name}},
-    }[kind]
+    }
+    return sources[kind]
 
 
 def _rule(group: str, resource: str, names: list[str], verbs: list[str]) -> Object:

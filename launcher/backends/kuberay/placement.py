@@ -19,8 +19,11 @@ class Placement(msgspec.Struct, frozen=True, kw_only=True):
     # It is unique, and begins the name of each of the cluster's objects but the RayCluster.
     resource_prefix: str = msgspec.field(name="stem")
     image: str
-    # A folder on a mounted PVC, for the results and Ray's logs.
+    # The folder for the results, on the user's PVC or on the cluster's own.
     persistent_dir: str = msgspec.field(default="", name="lasting")
+    claim: str = ""  # the name of the cluster's own PVC, if it has one
+    shared: tuple[str, ...] = ()  # where the user's PVCs are mounted for writing
+    gathers: bool = False  # whether the head collects every node's results; earlier ones did not
     open_dashboard: bool = False  # whether a Route or a Gateway may lead to the dashboard
     route: str = ""
     run: int = 0  # which use of its name this is; earlier releases did not count

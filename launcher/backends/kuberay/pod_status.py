@@ -9,34 +9,19 @@ from launcher.backends.base import JobState
 from launcher.backends.kuberay import openshift_ai
 from launcher.backends.kuberay.api import Object
 from launcher.backends.kuberay.manifests import NO_PYTHON, QUEUE_LABEL, ROLE_LABEL
+from launcher.backends.kuberay.pod_reasons import FIX_FOLLOWS, last_warning, pod_reason
 from launcher.backends.kuberay.store import ConfigMapStore
 from launcher.backends.kuberay.timestamps import age
 from launcher.state.model import AttemptState
 from launcher.state.store import parse_json
 
-FIX_FOLLOWS = "; try: "  # in a pending reason, which is one line
 _OPERATOR_SECONDS = 15  # how long KubeRay may take to create pods before that is reported
-_NORMAL_WAITING_REASONS = ("", "ContainerCreating", "PodInitializing")
-_PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName")
 # Pending reasons that waiting will not resolve.
 _UNSCHEDULABLE = (
     "violates PodSecurity|security context constraint|is invalid|InvalidImageName"
     f"|runAsNonRoot|{NO_PYTHON}"
 )
 _NO_API = "cannot use the Kubernetes API"  # for a restart, this is only an outage
-# What a container runtime says of a pull that will fail again, each with its fix.
-_PULL_FIXES = {
-    r"x509|certificate": "a registry that the nodes trust; `pull_registry` in the profile can name "
-    "its address inside the cluster",
-    r"unauthorized|authentication required|denied|forbidden|authorization failed|no basic auth": (
-        "check its name; for a private image: oc create secret docker-registry NAME "
-        "--from-file=.dockerconfigjson=FILE, and oc secrets link default NAME --for=pull"
-    ),
-    r"no match(ing manifest)? for .*platform|no matching manifest|no image found in": (
-        "an image for the nodes' architecture"
-    ),
-    r"manifest unknown|name unknown|: not found": "check the image's name and tag",
-}
 _PULL_SECONDS = 10  # in which OpenShift AI 2 may replace a head that lacks a pull secret
 _WORKLOAD_OF_LABEL = "kueue.x-k8s.io/job-uid"  # on a Workload, the UID of what it stands for
 
@@ -57,7 +42,7 @@ def job_state(
             return _pending(f"a pod was refused: {message}")
     pods = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
     if pods:
-        reason = next(filter(None, (_pod_reason(store, pod) for pod in pods)), "")
+        reason = next(filter(None, (pod_reason(store.api, pod) for pod in pods)), "")
         reason = reason or openshift_ai.certificate_reason(store, cluster, pods)
         youngest = min(age(pod["metadata"]["creationTimestamp"]) for pod in pods)
         if reason.startswith("image pull") and FIX_FOLLOWS in reason:
@@ -70,7 +55,7 @@ def job_state(
         return _pending("")
     return _pending(
         openshift_ai.certificate_reason(store, cluster, pods)
-        or _last_warning(store, cluster)
+        or last_warning(store.api, cluster)
         or "KubeRay has made no pods; is its operator running?"
     )
 
@@ -126,49 +111,3 @@ def _why_not_admitted(workload: Object) -> str:
             waiting = f"the admission check {check['name']} has not passed"
             return f"{waiting} ({check['message']})" if check.get("message") else waiting
     return messages.get(("Admitted", "False"), "")
-
-
-def _pod_reason(store: ConfigMapStore, pod: Object) -> str:
-    status = pod.get("status", {})
-    for condition in status.get("conditions", []):
-        if condition["type"] == "PodScheduled" and condition["status"] == "False":
-            return f"no node: {condition.get('message', '').partition(' preemption:')[0]}"
-    for each in [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]:
-        waiting = each.get("state", {}).get("waiting", {})
-        reason = waiting.get("reason", "")
-        message = waiting.get("message", "")
-        if reason in _PULL_ERRORS:
-            # While it backs off, only the events have the cause.
-            return _pull_reason(
-                _last_warning(store, pod, "Failed to pull") or f"{reason}: {message}"
-            )
-        if "runAsNonRoot" in message:
-            patch = "a --pod-patch that gives the container `ray` a securityContext.runAsUser"
-            return f"{message}{FIX_FOLLOWS}{patch}"
-        last = each.get("lastState", {}).get("terminated")
-        if last and "running" not in each.get("state", {}):
-            return last.get("message") or (
-                f"the container {each['name']} keeps ending, with code {last['exitCode']}; "
-                f"see `kubectl logs {pod['metadata']['name']}`"
-            )
-        if reason not in _NORMAL_WAITING_REASONS:
-            return f"{reason}: {message}"
-        if reason == "ContainerCreating":
-            return _last_warning(store, pod) or "a node is fetching the image and starting the pod"
-    return ""
-
-
-def _pull_reason(cause: str) -> str:
-    said = re.sub(
-        r"[^\s\"]*/[^\s\"]*", "", cause
-    )  # without the image's name, which may hold any word
-    fixes = (fix for pattern, fix in _PULL_FIXES.items() if re.search(pattern, said, re.I))
-    fix = next(fixes, "")
-    return f"image pull: {cause}{FIX_FOLLOWS}{fix}" if fix else f"image pull: {cause}"
-
-
-def _last_warning(store: ConfigMapStore, about: Object, beginning: str = "") -> str:
-    selector = f"involvedObject.uid={about['metadata']['uid']},type=Warning"
-    events = store.api.find_if_allowed("events", fieldSelector=selector)
-    messages = [str(event.get("message", "")) for event in events]
-    return next((text for text in reversed(messages) if text.startswith(beginning)), "")

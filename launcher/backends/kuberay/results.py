@@ -1,33 +1,28 @@
-"""The results of a cluster on Kubernetes whose pods have gone."""
+"""Reads the results of a cluster whose pods have gone: from a ConfigMap, or from their volume."""
 
 from __future__ import annotations
 
 import io
-import os
+import secrets
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from launcher.backends.kuberay.placement import placement_of
+from launcher.backends.kuberay import manifests
+from launcher.backends.kuberay.api import Api, Object
+from launcher.backends.kuberay.pod_reasons import FIX_FOLLOWS, last_warning, pod_reason
 from launcher.config.plan import Plan
 from launcher.errors import ClusterError
+from launcher.node.protocol.constants import LOOPBACK
+from launcher.node.protocol.pod_layout import PORTS
+from launcher.state.head_client import HeadShell, Route
+from launcher.util.progress import log
+from launcher.util.retry import backoff, polling
 
 
-def refuse_results_on_pvc(plan: Plan, output: Path) -> None:
-    """Raises ClusterError if the results are on a PVC, which only a pod can read."""
-    folder = placement_of(plan).persistent_dir
-    if not folder:
-        return
-    pvc = next(mount for mount in plan.mounts if folder.startswith(mount.target))
-    raise ClusterError(
-        f"{plan.name} has ended, and its results are on {pvc.source}",
-        hint=f"launcher up --mount {pvc.source}:{pvc.target}, and then "
-        f"launcher pull --path {output}",
-    )
-
-
-def unpack_results(name: str, archive: bytes, wanted: Sequence[str]) -> dict[str, bytes]:
-    """The files in the head's archive that lie under the `wanted` paths, or else all of them."""
+def unpack_results(archive: bytes) -> dict[str, bytes]:
+    """Returns the files in the head's archive, by name."""
     files = {}
     if archive:
         with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
@@ -36,10 +31,53 @@ def unpack_results(name: str, archive: bytes, wanted: Sequence[str]) -> dict[str
                 contents = tar.extractfile(member) if member.isfile() else None
                 if contents and not path.is_absolute() and ".." not in path.parts:
                     files[member.name] = contents.read()
-    chosen: dict[str, bytes] = {}
-    for part in map(os.path.normpath, wanted):
-        under = {file: data for file, data in files.items() if Path(file).is_relative_to(part)}
-        if not under:
-            raise ClusterError(f"{name} has ended, and no file at {part!r} was kept")
-        chosen |= under
-    return chosen or files
+    return files
+
+
+@contextmanager
+def reader_shell(api: Api, plan: Plan, patch: Object) -> Iterator[HeadShell]:
+    """Gives a shell in a new pod that has mounted the results, since only a pod can read a PVC."""
+    from launcher.staging import node_bundle  # imported late, since `status` has no use for it
+
+    volume = manifests.results_volume(plan)
+    name = f"launcher-pull-{secrets.token_hex(4)}"
+    key = secrets.token_hex(32)
+    files = {"agent.pyz": node_bundle.agent(), "key": key.encode()}
+    job, secret = manifests.reader(plan, name, volume, files, patch)
+    log.info("Starting a pod to read %s", volume.source)
+    try:
+        owner = api.create(job) or api.get("jobs", name)
+        assert owner
+        api.create(manifests.owned_by(owner, secret))
+        yield HeadShell(_await_route(api, owner, key, plan.start_timeout))
+    finally:
+        api.delete("jobs", name)
+
+
+def _await_route(api: Api, job: Object, key: str, seconds: int) -> Route:
+    reasons = [""]
+    for _ in polling(backoff(0.2, 1.3, 2), seconds):
+        pods = api.find("pods", labelSelector=f"job-name={job['metadata']['name']}")
+        phase = pods[0]["status"].get("phase") if pods else ""
+        if phase == "Running":
+            route = _route_to(api, pods[0]["metadata"]["name"], key)
+            with suppress(ClusterError):  # it may not listen yet
+                route.open().close()
+                return route
+        reason = pod_reason(api, pods[0]) if pods else last_warning(api, job)
+        if phase in ("Failed", "Succeeded"):
+            reasons.append("it ended at once")
+            break
+        if reason not in reasons:
+            reasons.append(reason)
+            log.info("Waiting: %s", reason)
+        if FIX_FOLLOWS in reason:
+            break
+    cause, _, fix = reasons[-1].partition(FIX_FOLLOWS)
+    detail = f"{cause}\nthe results are still on their volume".strip()
+    raise ClusterError("the pod that reads the results has not started", detail=detail, hint=fix)
+
+
+def _route_to(api: Api, pod: str, key: str) -> Route:
+    port = {"addresses": [LOOPBACK], "port": PORTS.agent}
+    return Route(f"the pod {pod}", port, key, [lambda _, port: api.forward(pod, port)])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import dataclasses
 import json
 import secrets
 import socket
@@ -23,15 +24,18 @@ from launcher.backends.kuberay.manifests import (
     PART_LABEL,
     RECORD_SUFFIXES,
     ROLE_LABEL,
+    results_volume,
 )
 from launcher.backends.kuberay.placement import placed, placement_of
-from launcher.backends.kuberay.results import refuse_results_on_pvc, unpack_results
+from launcher.backends.kuberay.results import reader_shell, unpack_results
 from launcher.backends.kuberay.timestamps import stranded
 from launcher.config.plan import VERSION, Plan
 from launcher.errors import AccessError, ClusterError, ConfigError
+from launcher.hosts import Shell
 from launcher.node.protocol.folders import AttemptFolder
 from launcher.node.protocol.outcome import STOPPED
-from launcher.node.protocol.pod_layout import CLUSTER, RAY_RESULTS, WORKDIR
+from launcher.node.protocol.pod_layout import CLUSTER, WORKDIR
+from launcher.node.protocol.pod_results import REPORT, Report
 from launcher.node.protocol.pod_state import (
     CLAIM,
     Change,
@@ -41,8 +45,8 @@ from launcher.node.protocol.pod_state import (
     outcome_text,
 )
 from launcher.state.head_client import HeadShell, Route
-from launcher.state.model import Secrets
-from launcher.state.store import ClusterStore, LogGap, Period, Wanted, parse_json
+from launcher.state.model import AttemptState, Secrets
+from launcher.state.store import ClusterStore, LogGap, Period, ResultsGoneError, Wanted, parse_json
 from launcher.util.files import parse_versioned
 from launcher.util.progress import log
 from launcher.util.units import MIB
@@ -204,16 +208,59 @@ class ConfigMapStore(ClusterStore):
     def without_deadline(self) -> AbstractContextManager[None]:
         return nullcontext() if self._maps.has_copy else self.api.retrying.without_deadline()
 
-    def saved_results(self, wanted: Sequence[str]) -> dict[str, bytes] | None:
-        state = self.read_state()
-        if state.ready and not state.outcome:
-            return None
-        refuse_results_on_pvc(self.plan, self.output)
-        return unpack_results(self.plan.name, self._maps.saved_results(), wanted)
+    def read_state(self) -> AttemptState:
+        state = super().read_state()
+        fields = json.loads(self._files.get(key_of(REPORT), "null"))
+        return dataclasses.replace(state, results=fields and Report(**fields))
 
-    def lost_ray_results(self) -> list[str]:
-        listing = self.read_files(self.attempt.path / RAY_RESULTS)[0]
-        return parse_json(listing, list[str]) or []
+    @property
+    def result_roots(self) -> list[Path]:
+        roots = filter(None, [self.placement.persistent_dir, str(CLUSTER)])
+        return [Path(root) for root in roots] if self.placement.gathers else []
+
+    def open_results(self) -> AbstractContextManager[Shell | dict[str, bytes]]:
+        state = self.read_state()
+        is_offered = state.results and state.results.stage == "offered" and not state.ending
+        if is_offered or (state.ready and not state.outcome):
+            return nullcontext(self.shell())
+        if not self.placement.persistent_dir or self._is_volume_empty(state):
+            return nullcontext(unpack_results(self._maps.saved_results()))
+        source = results_volume(self.plan).source
+        if not self._has_pvc(source.removeprefix("pvc:")):
+            raise ResultsGoneError(
+                f"the results of {self.plan.name} were on {source}, which has been deleted",
+                detail="a complete `launcher pull` does that" if self.claim else "",
+            )
+        return reader_shell(self.api, self.plan, self._maps.readers_patch())
+
+    @property
+    def claim(self) -> str:
+        return "" if self._maps.has_copy else self.placement.claim
+
+    def holds_claim(self) -> bool:
+        return bool(self.claim) and self._has_pvc(self.claim)
+
+    def delete_claim(self) -> None:
+        if self.claim:
+            self.api.delete("persistentvolumeclaims", self.claim)
+
+    def delete_claim_if_empty(self) -> None:
+        """Only for a cluster that has ended."""
+        if self.claim:
+            store, state = self.latest()
+            if store._is_volume_empty(state):
+                self.delete_claim()
+
+    def _is_volume_empty(self, state: AttemptState) -> bool:
+        """A record that has gone says nothing of the volume."""
+        if state.results:
+            return state.results.is_claim_spare
+        has_begun = state.started or self.attempt.number > 1
+        return not has_begun and self._has(self.cluster.plan)
+
+    def _has_pvc(self, name: str) -> bool:
+        found = self.api.get("persistentvolumeclaims", name)
+        return bool(found and "deletionTimestamp" not in found["metadata"])
 
     @property
     def other_owner(self) -> str:
@@ -221,17 +268,28 @@ class ConfigMapStore(ClusterStore):
         return owner if owner and not self._maps.has_copy and owner != self.api.user else ""
 
     def holds_objects(self) -> bool:
-        return not self.other_owner and bool(self.api.get("configmaps", self.prefix))
+        if self.other_owner or not self.api.get("configmaps", self.prefix):
+            return False
+        return not self.holds_claim() or self._is_volume_empty(self.latest()[1])
 
     def dispose(self) -> None:
         if self.other_owner:  # the record may hold the only copy of that user's results
             return
-        self._maps.keep_copy()
-        self.discard()
+        self.delete_claim_if_empty()
+        if self.holds_claim():  # the record stays with it, so that any machine can pull
+            self._remove(suffixes=())
+        else:
+            self._maps.keep_copy()
+            self._remove(RECORD_SUFFIXES)
 
     def discard(self) -> None:
+        self.delete_claim()
+        self._remove(RECORD_SUFFIXES)
+
+    def _remove(self, suffixes: Sequence[str]) -> None:
+        """Deletes these ConfigMaps and all that the timer owns, and waits until that is gone."""
         self.delete_timer()
-        for suffix in reversed(RECORD_SUFFIXES):
+        for suffix in reversed(suffixes):
             self.api.delete("configmaps", self.prefix + suffix)
         self.delete_ray_cluster()
         deadline = time.monotonic() + _REMOVAL_SECONDS

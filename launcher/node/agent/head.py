@@ -87,7 +87,7 @@ class Head(Agent):
             self.wait_for(lambda: not group_follower.is_alive())  # they share the supply
             self._start_autoscaler()
         if self.context.plan["command"]:
-            raise AttemptEnded(self._outcome_of(self._run_command()))
+            raise AttemptEnded(self.outcome_of_exit(self._run_command()))
         self._idle_timeout.touch()
         self._serve_until_unused(lease)
 
@@ -256,7 +256,7 @@ class Head(Agent):
         assert command.code is not None
         return command.code
 
-    def _outcome_of(self, code: int) -> Outcome:
+    def outcome_of_exit(self, code: int) -> Outcome:
         """Returns the outcome for the command's exit code."""
         if code == AGAIN_CODE and self._walltime.warned and self.context.may_restart:
             return self.outcome("walltime", "")

@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 from ..host import network, variables
 from ..host.children import TICK, Child
@@ -214,31 +215,35 @@ class Worker(Agent):
 
     def _call_back(self, ticket: str) -> None:
         """Serves a client, which the head joins to a new connection from here."""
+        with suppress(OSError), closing(self.another_link()) as link:
+            link.send_message(do="call-back", ticket=ticket)
+            self.access.serve(link, link.receive_message())
+
+    def another_link(self) -> Link:
+        """Returns a new connection to the head that this node has joined."""
         assert self.link
-        with suppress(OSError):
-            address, port = self.link.socket.getpeername()[:2]
-            head = {"addresses": [address], "port": port}
-            with closing(Link.to_head(head, self.context.secrets["key"])) as link:
-                link.send_message(do="call-back", ticket=ticket)
-                self.access.serve(link, link.receive_message())
+        address, port = self.link.socket.getpeername()[:2]
+        return Link.to_head({"addresses": [address], "port": port}, self.context.secrets["key"])
+
+    def handle_message(self, message: dict[str, Any]) -> None:
+        """Notes a message of the head's, for the main thread to act on."""
+        if "call_back" in message:
+            start_thread(self._call_back, message["call_back"])
+        if "drain" in message:
+            if message["drain"] is not None:
+                self._drain_until = time.monotonic() + message["drain"]
+            self._mark_draining()
+        self._is_asked_if_idle = self._is_asked_if_idle or "leave_if_idle" in message
+        self._heads_variables = message.get("variables", self._heads_variables)
+        self._is_warning_due = self._is_warning_due or "warn" in message
+        self._gcs = message.get("gcs", self._gcs)
+        self._pinged = self._pinged or "roll_call" in message
+        self.told_to_stop = "stop" in message
 
     def _listen(self, link: Link) -> None:
-        """Receives the head's messages, and notes them for the main thread to act on."""
         try:
             while not self.told_to_stop:
-                message = link.receive_message()
-                if "call_back" in message:
-                    start_thread(self._call_back, message["call_back"])
-                if "drain" in message:
-                    if message["drain"] is not None:
-                        self._drain_until = time.monotonic() + message["drain"]
-                    self._mark_draining()
-                self._is_asked_if_idle = self._is_asked_if_idle or "leave_if_idle" in message
-                self._heads_variables = message.get("variables", self._heads_variables)
-                self._is_warning_due = self._is_warning_due or "warn" in message
-                self._gcs = message.get("gcs", self._gcs)
-                self._pinged = self._pinged or "roll_call" in message
-                self.told_to_stop = "stop" in message
+                self.handle_message(link.receive_message())
                 self._wakeups.wake()
         except OSError as error:
             self._connection_error = f"{self.context.name} no longer hears from it ({error})"

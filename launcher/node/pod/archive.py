@@ -14,11 +14,14 @@ from typing import Any
 from ..protocol.constants import USAGE_FILE
 from ..protocol.folders import AttemptFolder
 from ..protocol.pod_layout import OFFSETS, RESULTS
+from ..protocol.pod_results import pulled_names
 from ..protocol.pod_state import key_of
 from ..protocol.worker_logs import WORKER_OUTPUT
 
 CAPACITY = 950_000  # a ConfigMap holds 1 MiB
 _MAX_READ_BYTES = 32 << 20
+_BEST_COMPRESSION = 20
+_ENTRY_BYTES = 200
 
 
 def packed_logs(attempt: AttemptFolder, room: int, offsets: dict[str, int]) -> dict[str, Any]:
@@ -42,22 +45,27 @@ def packed_logs(attempt: AttemptFolder, room: int, offsets: dict[str, int]) -> d
     return {"data": {OFFSETS: json.dumps(offsets)}, "binaryData": packed}
 
 
-def packed_results(folder: Path) -> tuple[dict[str, Any], list[str]]:
-    """Returns the patch that saves the smallest files that fit, and the names of the others."""
+def packed_results(files: dict[str, Path], all_or_none: bool) -> tuple[dict[str, Any], set[str]]:
+    """Returns the patch that saves the smallest of a root's files that fit, and their names."""
+    facts = {stored: path.stat() for stored, path in files.items()}
+    names = pulled_names({stored: each.st_mtime for stored, each in facts.items()})
     buffer = io.BytesIO()
-    lost = []
+    packed = set()
     room = CAPACITY
-    files = sorted((f.stat().st_size, f) for f in folder.rglob("*") if f.is_file())
     with tarfile.open(fileobj=buffer, mode="w:gz", dereference=True) as tar:
-        for size, file in files:
-            cost = 200 + (len(gzip.compress(file.read_bytes(), 6)) if size < 20 * room else size)
-            if cost > room:
-                lost.append(str(file.relative_to(folder)))
-            else:
-                tar.add(file, str(file.relative_to(folder)))
+        for size, stored in sorted((each.st_size, stored) for stored, each in facts.items()):
+            if size < _BEST_COMPRESSION * room:
+                size = len(gzip.compress(files[stored].read_bytes(), 6))
+            cost = size + _ENTRY_BYTES + len(names[stored])
+            if cost <= room:
+                tar.add(files[stored], names[stored])
+                packed.add(stored)
                 room -= cost
-    packed = {RESULTS: base64.b64encode(buffer.getvalue()).decode()} if files else {}
-    return {"binaryData": packed}, lost
+            elif all_or_none:
+                packed.clear()
+                break
+    text = base64.b64encode(buffer.getvalue()).decode() if packed else None
+    return {"binaryData": {RESULTS: text}}, packed
 
 
 def compressed_end(path: Path, room: int) -> tuple[int, bytes]:

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 from ..host.context import NodeContext
@@ -17,7 +18,8 @@ from ..protocol.constants import KEEP_PYTHONPATH
 from ..protocol.errors import NodeError
 from ..protocol.files import load
 from ..protocol.folders import ClusterFolder
-from ..protocol.pod_layout import CLUSTER, INPUTS, PORTS, WORKDIR, kube_settings
+from ..protocol.pod_layout import CLUSTER, INPUTS, PORTS, WORKDIR, WORKDIR_TAKEN, kube_settings
+from ..protocol.pod_results import GATHERED, HEAD, OUTPUT
 from ..protocol.pod_state import latest_attempt
 from ..protocol.schema import Plan
 from ..ray.ray_node import agent_command
@@ -25,6 +27,7 @@ from .api import call_or_exit
 from .common import FileTail, every
 from .head import PodHead
 from .record import PodRecord
+from .result_files import CLOCK_TICK, places_of
 from .worker import PodWorker
 
 
@@ -113,7 +116,7 @@ class PodContext(NodeContext):
         persistent_dir = settings["lasting"]
         if persistent_dir:
             self.output = Path(persistent_dir, "output")
-        self.ray_logs = Path(persistent_dir, "ray", self.name) if persistent_dir else None
+        self.ray_logs = Path(persistent_dir, "ray", self.name) if settings["shared"] else None
         (self.folder / "name").write_text(self.name)
 
     def group_of_worker(self) -> str:
@@ -126,15 +129,36 @@ class PodContext(NodeContext):
             raise NodeError(f"the image has no Ray in its {sys.executable}\ntry: {hint}")
         _suit_any_user()
         os.environ[KEEP_PYTHONPATH] = "1"  # a pod inherits nothing from the caller
-        self.output.mkdir(parents=True, exist_ok=True)
+        self._create_output_folder()
         if "LAUNCHER_DATA_DIR" in self.plan["variables"]:
             Path(self.plan["variables"]["LAUNCHER_DATA_DIR"]).mkdir(parents=True, exist_ok=True)
-        if self.plan["snapshot"] and not Path(f"{WORKDIR}.taken").exists():
-            WORKDIR.mkdir(exist_ok=True)
-            archive = b"".join(
-                part.read_bytes() for part in sorted(INPUTS.glob("inputs/workdir.*"))
-            )
-            tar = ["tar", "-xz", "--no-same-owner", "--warning=no-timestamp", "-C", str(WORKDIR)]
-            if subprocess.run(tar, input=archive).returncode:
-                raise NodeError("the working folder could not be unpacked")
-            Path(f"{WORKDIR}.taken").touch()
+        if WORKDIR_TAKEN.exists():
+            return
+        if self.plan["snapshot"]:
+            _unpack_workdir()
+        WORKDIR_TAKEN.touch()
+        if self.is_head:
+            self._restore_results()
+
+    def _create_output_folder(self) -> None:
+        try:
+            self.output.mkdir(parents=True, exist_ok=True)
+        except PermissionError:
+            hint = "a --pod-patch with a securityContext.fsGroup that may write to the volume"
+            raise NodeError(f"this pod may not create {self.output}\ntry: {hint}") from None
+
+    def _restore_results(self) -> None:
+        """Gives a head that replaces a lost one the files that it had, such as checkpoints."""
+        time.sleep(CLOCK_TICK)  # so that they are newer than WORKDIR_TAKEN
+        for place, folder in places_of(self).items():
+            copy = self.output.parent / GATHERED / HEAD / place
+            if place != OUTPUT and copy.is_dir():
+                shutil.copytree(copy, folder, dirs_exist_ok=True)
+
+
+def _unpack_workdir() -> None:
+    WORKDIR.mkdir(exist_ok=True)
+    archive = b"".join(part.read_bytes() for part in sorted(INPUTS.glob("inputs/workdir.*")))
+    tar = ["tar", "-xz", "--no-same-owner", "--warning=no-timestamp", "-C", str(WORKDIR)]
+    if subprocess.run(tar, input=archive).returncode:
+        raise NodeError("the working folder could not be unpacked")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import os
 import threading
 import time
@@ -16,25 +17,27 @@ from ..agent.limits import Lease
 from ..host.context import NodeContext
 from ..protocol.constants import MIB, USAGE_FILE
 from ..protocol.errors import NodeError
-from ..protocol.files import LocalFiles, publish, publish_text
+from ..protocol.files import LocalFiles, publish_text
 from ..protocol.groups import first_node_count
 from ..protocol.log import log
 from ..protocol.outcome import Outcome, OutcomeKind, read_outcome
-from ..protocol.pod_layout import CLUSTER, RAY_RESULTS, kube_settings
+from ..protocol.pod_layout import CLUSTER
+from ..protocol.pod_results import REPORT, Report
 from ..protocol.pod_state import State, key_of
 from ..protocol.wire import STDOUT, Link
 from ..protocol.worker_logs import WORKER_OUTPUT
 from ..scaling.members import Member
 from .api import call_or_exit, retry_api
-from .archive import CAPACITY, packed_logs, packed_results
+from .archive import CAPACITY, packed_logs
 from .common import SIGNALLED, WorkerOutputRelay, every
+from .reader import serve_command
 from .record import PodRecord
+from .result_keeper import ResultKeeper
 from .supply import ReplicaSupply
 from .tls import await_certificate
 
 _CLEANUP_SECONDS = 300  # how long after the walltime the timer removes the cluster
 _TIMER_SECONDS = 1800  # long enough to outlast an outage of the API
-_MOST_RESULTS = 100
 _MOST_WORKER_OUTPUT = 256 * MIB
 _QUEUE_SECONDS = 7 * 86400
 
@@ -55,23 +58,27 @@ class PodHead(Head):
         self._room_for_output = _MOST_WORKER_OUTPUT
         self._is_first = False  # whether this is the attempt's first head
         self.runs_again = False
+        self._results = ResultKeeper(context, self.children, self._members, lambda: self.signalled)
         self._worker_output = WorkerOutputRelay(
             self.ray.log_copy.source, context.name, lambda text: self._keep_output(0, text)
         )
 
     def run(self) -> None:
-        files = self._state_files()
+        files = {**self._state_files(), key_of(REPORT): json.dumps(Report()._asdict())}
         self._is_first, outcome = call_or_exit(lambda: self._record.begin(files))
+        if self._is_first:
+            self._results.begin()
         if outcome:
             raise AttemptEnded(outcome)
         if not self._is_first:
             raise AttemptEnded(self._loss_of_first_head())
         publish_text(self.attempt.started, self._record.start_mark)
         retry_api(self._extend_timer)
-        every(_TIMER_SECONDS / 6, lambda: self._save_locked(self._extend_timer))
+        every(_CLEANUP_SECONDS / 3, lambda: self._save_locked(self._extend_timer))
         every(0.2, lambda: self._save_locked(lambda: self._record.save(self._state_files())))
         every(1, self._worker_output.send_new)
         every(30, lambda: self._save_locked(self._save_recent_logs))
+        self._results.sender.start()
         await_certificate(self)
         super().run()
 
@@ -102,17 +109,31 @@ class PodHead(Head):
             return super().outcome("lost", SIGNALLED)
         return super().outcome(kind, message)
 
+    def outcome_of_exit(self, code: int) -> Outcome:
+        outcome = super().outcome_of_exit(code)
+        self._results.gather_at_exit()
+        return outcome
+
     def main(self) -> None:
         try:
             super().main()
         finally:
             with suppress(OSError):
                 self._worker_output.send_new()
-            with suppress(OSError):
-                self._note_ray_results()
+            if self._is_first or self._restarted:
+                self._keep_results()
             self._let_clients_catch_up()
             self._saving.acquire()  # never released, so that nothing overwrites the final record
             self._save_final_record()
+
+    def _keep_results(self) -> None:
+        self._results.gather_at_end(has_all_members=self._is_first)
+        self._results.move_to_record(
+            lambda patch: retry_api(lambda: self._record.save_results(patch))
+        )
+        outcome = read_outcome(LocalFiles(), self.attempt.outcome)
+        if not self._record.cause_of_restart(outcome):  # otherwise this pod keeps its files
+            self._results.offer()
 
     def start_lease(self) -> Lease:
         key = key_of(self.context.cluster.lease)
@@ -121,17 +142,19 @@ class PodHead(Head):
     def _extend_timer(self) -> None:
         """Postpones the cluster's removal. If this pod's node dies, the timer runs out."""
         left = (self._walltime.end or float("inf")) - time.time()
+        if self._results.report.is_busy:
+            left = max(left, 0)
         self._record.set_timer(int(min(left + _CLEANUP_SECONDS, _TIMER_SECONDS)))
 
     def _state_files(self) -> State:
         """Returns the small files that clients read. The newest comes first, as for them."""
         attempt = self.attempt
         files = [attempt.outcome, attempt.warning, attempt.members, attempt.ready, attempt.head]
-        files += [attempt.path / RAY_RESULTS, *attempt.path.glob("nodes/*/name")]
+        files += [REPORT, *attempt.path.glob("nodes/*/name")]
         return {key_of(f): f.read_text("utf-8", "replace") for f in files if f.exists()}
 
     def _save_final_record(self) -> None:
-        """Saves the results, logs and outcome, then removes the cluster unless it restarts.
+        """Saves the logs and the outcome, then removes the cluster unless it restarts.
 
         Each step outlasts an outage of the API, so nothing is removed before it is saved. A head
         that replaces a lost one keeps what that one had saved.
@@ -146,33 +169,12 @@ class PodHead(Head):
             else:
                 self._record.release()
 
-        steps = self._archive_steps() if self._is_first or self._restarted else []
+        steps = [lambda: self._save_logs(CAPACITY)] if self._is_first or self._restarted else []
         for step in (*steps, finish, leave):
             try:
                 retry_api(step)
             except NodeError as error:  # a refusal would only be repeated
                 log(str(error))
-
-    def _archive_steps(self) -> list[Callable[[], None]]:
-        """Packs the results now, so that only the API's failures are retried."""
-        steps: list[Callable[[], None]] = []
-        if not kube_settings(self.context.plan)["lasting"]:  # otherwise they are on a PVC
-            try:
-                patch, too_large = packed_results(self.context.output)
-                steps.append(lambda: self._record.save_results(patch))
-                if too_large:
-                    names = ", ".join(too_large[:5])
-                    self._add_note(f"these results were too large to keep: {names}")
-            except OSError as error:
-                self._add_note(f"the results could not be kept: {error}")
-        return [*steps, lambda: self._save_logs(CAPACITY)]
-
-    def _add_note(self, note: str) -> None:
-        outcome = read_outcome(LocalFiles(), self.attempt.outcome)
-        if outcome and outcome.kind == "exited":
-            noted = outcome._replace(message=f"{note}\n  try: --mount pvc:NAME:/PATH")
-            with suppress(OSError):
-                publish_text(self.attempt.outcome, noted.encode().decode())
 
     def _save_logs(self, room: int) -> None:
         offsets = {}
@@ -187,14 +189,6 @@ class PodHead(Head):
         """Allows time for the next start. Kueue may keep a preempted cluster queued for days."""
         queued = _QUEUE_SECONDS if self.context.plan["resources"]["partition"] else 0
         self._record.set_timer(queued + self.context.plan["start_timeout"])
-
-    def _note_ray_results(self) -> None:
-        """Lists what Ray Tune or Train wrote to this pod's home, for `pull` to mention."""
-        since = self.attempt.started.stat().st_mtime
-        folder = Path(self.env.get("HOME", "/"), "ray_results")
-        written = {path.parent for path in folder.glob("*/*") if path.lstat().st_mtime >= since}
-        if written:
-            publish(self.attempt.path / RAY_RESULTS, sorted(map(str, written))[:_MOST_RESULTS])
 
     def _keep_output(self, rank: int, text: bytes) -> None:
         """Keeps to one allowance for all pods, since a pod that fills its disk is evicted."""
@@ -243,6 +237,14 @@ class PodHead(Head):
             publish_text(self.attempt.node(rank).name, request["name"])
         if request["do"] == "read":
             self._serve_reads(link)
+        elif request["do"] == "results":
+            self._results.receiver.serve(link, request)
+        elif request["do"] == "gather":
+            link.send_message(absent=self._results.gather())
+        elif request["do"] == "rescue":
+            self._results.serve_rescuer(link)
+        elif request["do"] == "exec" and self._results.report.stage == "offered":
+            serve_command(link, request["argv"], self.children)
         else:
             super().serve(link, request)
 

@@ -1,10 +1,11 @@
-"""A worker's agent in a pod. With no shared folder, it sends its log and failure to the head."""
+"""A worker's agent in a pod. With no shared folder, it sends the head all that it has."""
 
 from __future__ import annotations
 
 import os
 import threading
 from contextlib import suppress
+from typing import Any
 
 from ..agent.worker import Worker
 from ..host.context import NodeContext
@@ -12,7 +13,9 @@ from ..protocol.errors import NodeError
 from ..protocol.files import publish
 from ..protocol.outcome import Outcome
 from ..protocol.pod_layout import PORTS
+from ..protocol.wire import start_thread
 from .common import SIGNALLED, FileTail, WorkerOutputRelay, every
+from .result_sender import LAST, ResultSender
 from .tls import await_certificate
 
 
@@ -26,6 +29,7 @@ class PodWorker(Worker):
         self._output = WorkerOutputRelay(self.ray.log_copy.source, context.name, self._send_output)
         every(1, self._output.send_new)
         self.usage.on_save = self._send_usage
+        self._results = ResultSender(context, context.name, self.another_link)
 
     @property
     def runs_again(self) -> bool:
@@ -36,6 +40,13 @@ class PodWorker(Worker):
     def run(self) -> None:
         await_certificate(self)
         super().run()
+
+    def handle_message(self, message: dict[str, Any]) -> None:
+        super().handle_message(message)
+        if "gcs" in message:
+            self._results.start()
+        if "gather" in message:
+            start_thread(self._results.send, message["gather"])
 
     def poll_outcome(self) -> None:
         """Does nothing, since there is no shared folder to read an outcome from."""
@@ -60,6 +71,7 @@ class PodWorker(Worker):
             self._send_log()
             self._output.send_new()
         if self.link:
+            self._results.send(LAST)
             self.link.close()
 
     def _send_usage(self, text: str) -> None:

@@ -9,11 +9,13 @@ INPUTS = Path("/var/run/launcher")
 HOME = Path("/launcher")
 CLUSTER = HOME / "cluster"
 WORKDIR = HOME / "workdir"
+WORKDIR_TAKEN = HOME / "workdir.taken"  # whatever changes after this file is a result
+CLAIM_MOUNT = HOME / "results"  # only the head mounts the claim, as most are ReadWriteOnce
 # A pod has a network of its own, and KubeRay's Service and probes expect Ray's usual ports.
 PORTS = Ports(agent=6378, gcs=6379, dashboard=8265, health=52365, metrics=8080)
 OFFSETS = "offsets.json"
 RESULTS = "results.tar.gz"
-RAY_RESULTS = "ray-results.json"  # the folders that were written in the head's ~/ray_results
+READER = "reader.json"  # how to start a pod that reads the results once the cluster has gone
 
 
 class KubeSettings(TypedDict):
@@ -21,7 +23,9 @@ class KubeSettings(TypedDict):
 
     namespace: str
     stem: str  # the prefix of the names of the cluster's objects
-    lasting: str  # a folder on a PVC for results and Ray's logs, or ""
+    lasting: str  # a folder on a PVC for results, or ""
+    claim: str  # the name of that PVC, if it is the cluster's own
+    shared: list[str]  # where every pod has mounted a PVC of the user's for writing
     open_dashboard: bool
 
 

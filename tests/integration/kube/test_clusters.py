@@ -52,9 +52,9 @@ def test_pi_from_a_built_image_and_its_record_outlives_the_pods_until_down(opens
     openshift.launcher("down", name)
     openshift.assert_clean()
     assert openshift.launcher("logs", name).stdout == done.stdout
-    said = openshift.launcher("pull", name, "--output", "../pulled").stderr
+    openshift.launcher("pull", name, "--output", "../pulled")
     assert (openshift.home / "pulled/size").read_text() == "1000000 two-pieces\n"
-    assert "/ray_results/experiment\n  that folder was in the head's pod" in said
+    assert list(openshift.home.glob("pulled/ray_results/experiment/*"))
 
     # The name's next run can never start, which makes it cheap.
     openshift.up(name, "--detach", "--gpus", 8)
@@ -90,11 +90,10 @@ def test_the_command_waits_for_a_group_and_fails_with_its_pod(openshift, name):
 
 @pytest.mark.extended
 def test_a_long_output_arrives_whole_and_its_end_is_kept_with_the_code(openshift, name):
-    script = 'head -c 3000000 /dev/urandom | tee "$LAUNCHER_OUTPUT_DIR/model" | base64'
+    script = "head -c 3000000 /dev/urandom | base64"
     script += "; echo last; exit 7"
     done = openshift.up(name, "--", "sh", "-c", script, code=7)
     assert len(done.stdout) == 4052637
-    assert "too large to keep: model" in done.stderr
     again = openshift.launcher("wait", name, code=7)
     assert "of stdout were not kept" in again.stderr
     assert len(again.stdout) > 500_000

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 from helpers import AS_USER, SYSTEM_PATH, TESTS, USER_ID, eventually, give_to_user, needs
 
-from kube import control_plane, kueue_stand_in
+from kube import control_plane, kueue_stand_in, storage_stand_in
 from kube.layout import (
     CLIENT,
     GATEWAY,
@@ -173,6 +173,23 @@ class KubeBed:
         wanted = "roles" if role == "admin" else "jobs"
         self._await_success("auth", "can-i", "create", wanted, user="alice")
 
+    @contextmanager
+    def without_default_storage_class(self):
+        self._mark_storage_class(is_default=False)
+        try:
+            yield
+        finally:
+            self._mark_storage_class(is_default=True)
+
+    def _mark_storage_class(self, is_default):
+        mark = f"{storage_stand_in.IS_DEFAULT}={str(is_default).lower()}"
+        self.kubectl("annotate", "--overwrite", "storageclass/disk", mark)
+        spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+        claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "spec": spec}
+        text = json.dumps(claim | {"metadata": {"name": "probe"}})
+        probe = ["create", "--dry-run=server", "--filename=-", "--output=json"]
+        self._await(lambda: is_default == ('"disk"' in self.kubectl(*probe, stdin=text).stdout))
+
     def make_claim(self, name):
         """A bound PersistentVolumeClaim. Gives the folder behind it."""
         folder = self.folder / "claims" / name
@@ -182,6 +199,7 @@ class KubeBed:
         size, access = {"storage": "100Gi"}, {"accessModes": ["ReadWriteMany"]}
         volume = access | {"capacity": size, "hostPath": {"path": str(folder)}}
         claim = access | {"resources": {"requests": size}, "volumeName": name}
+        claim["storageClassName"] = ""
         self.apply(common | {"kind": "PersistentVolume", "spec": volume})
         self.apply(common | {"kind": "PersistentVolumeClaim", "spec": claim})
         self._await(lambda: self.get("pvc", name)["status"]["phase"] == "Bound")
@@ -337,6 +355,8 @@ class KubeBed:
         for name, role in (("admin", "--clusterrole"), ("ray", "--role")):
             self.kubectl("create", "rolebinding", f"alice-{name}", role, name, "--user=alice")
         self.install_kuberay()  # first, or the garbage collector takes 30 s to learn of the CRDs
+        self.apply(storage_stand_in.CLASS)
+        self._mark_storage_class(is_default=True)
         self.start_server("controllers", *control_plane.CONTROLLER_MANAGER)
         self.start_server("scheduler", *control_plane.SCHEDULER)
         for name in ("node", "operator"):

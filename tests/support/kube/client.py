@@ -97,10 +97,16 @@ class Client(Place):
 
     def assert_clean(self):
         assert self.leftovers() == set()
+        assert self.claims() == []
         assert self.bed.pod_processes() == []
 
     def await_no_pods(self):
         eventually(lambda: all(name.startswith("configmap/") for name in self.leftovers()))
+
+    def claims(self):
+        """The names of the PVCs that launcher has made."""
+        found = self.bed.items("persistentvolumeclaims", "launcher/id")
+        return [claim["metadata"]["name"] for claim in found]
 
     def pods(self, name, role):
         return self.bed.items("pods", f"ray.io/cluster={name},ray.io/node-type={role}")
@@ -132,4 +138,6 @@ class Client(Place):
     def stop_everything(self):
         for record in self.bed.get("configmaps", "-llauncher/part=record")["items"]:
             name = json.loads(record["data"]["plan.json"])["name"]
-            self.launcher("down", name, "--force")
+            self.launcher("down", name, "--force", code=None)  # it says so if results were lost
+        if self.claims():
+            self.bed.kubectl("delete", "pvc,configmaps", "-llauncher/id")

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from kube import streams
+from kube import storage_stand_in, streams
 from kube.api import Api, Refused
 from kube.layout import HOSTS, NODE, NODE_IS_DEAD, NODE_PORT, POD_NETWORK
 from kube.pod_inputs import CAPACITY, Missing
@@ -55,6 +55,7 @@ class Node:
             file.truncate()
 
     async def synchronize(self):
+        await storage_stand_in.provision(self.api, self.state)
         services = await self.api.items("/api/v1/services")
         present = {pod["metadata"]["uid"]: pod for pod in await self.api.items(OWN_PODS)}
         for uid in self.pods.keys() - present.keys():
@@ -95,7 +96,7 @@ class Node:
         }
         node = {"metadata": {"name": NODE, "labels": labels}, "status": status}
         await self.api.call("POST", "/api/v1/nodes", node)
-        kinds = ("pods", "services", "secrets", "configmaps")
+        kinds = ("pods", "services", "secrets", "configmaps", "persistentvolumeclaims")
         await self.api.follow([f"/api/v1/{kind}" for kind in kinds], self.synchronize)
 
 

@@ -7,7 +7,7 @@ import shutil
 import time
 from pathlib import Path
 
-from kube import runtime
+from kube import runtime, storage_stand_in
 from kube.api import amount, beside
 from kube.layout import API_PORT, SERVERS
 
@@ -148,6 +148,8 @@ class Inputs:
                 path = beside(self.pod, "persistentvolumeclaims", source["claimName"])
                 bound = (await self.api.call("GET", path))["spec"]["volumeName"]
                 found = await self.api.call("GET", f"/api/v1/persistentvolumes/{bound}")
+                if not storage_stand_in.attach(found, self.pod):
+                    raise Missing(f'Multi-Attach error for volume "{bound}"')
                 made[name] = Path(found["spec"]["hostPath"]["path"]), source.get("readOnly", False)
             else:
                 self.publish(folder, await self.files(kind, source))
@@ -166,6 +168,7 @@ class Inputs:
         return mounts
 
     def remove(self):
+        storage_stand_in.detach(self.pod)
         for folder in self.in_memory:
             runtime.unmount(folder)
         shutil.rmtree(self.folder)

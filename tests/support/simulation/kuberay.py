@@ -48,7 +48,7 @@ class KubeRay:
             _body("Secret", f"{prefix}-api", prefix) | {"data": {"token": "x"}},
             _body("RayCluster", plan.name, prefix) | cluster,
         ]
-        self.api.create(manifests.config_maps(plan)[0])
+        self.api.create(manifests.record(plan))
         return store
 
     def stores(self, name=None):

@@ -9,7 +9,7 @@ from helpers import TESTS, needs, output_of
 from packaging.requirements import Requirement
 from stored_runs import store_bookmarks
 
-from launcher.backends.kuberay.pod_status import FIX_FOLLOWS, _pull_reason
+from launcher.backends.kuberay.pod_reasons import FIX_FOLLOWS, _pull_reason
 from launcher.backends.kuberay.pull_access import address_for_pods
 from launcher.backends.kuberay.store import next_run_number
 from launcher.node.protocol.certificates import names_address

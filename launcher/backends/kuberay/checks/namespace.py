@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cached_property, partial
 
-from launcher.backends.kuberay import creation, image, login, preflight, quotas, rights
+from launcher.backends.kuberay import claims, creation, image, login, preflight, quotas, rights
 from launcher.backends.kuberay.api import Api, Object
 from launcher.backends.kuberay.checks import pod_checks
 from launcher.backends.kuberay.checks.trial import Trial
@@ -16,6 +16,7 @@ from launcher.diagnostics.context import CheckContext
 from launcher.errors import ArtifactError, RequestError, suggest
 from launcher.oci import pull
 from launcher.oci.reference import Reference
+from launcher.util.units import show_size
 
 
 def namespace_checks(context: CheckContext) -> Iterator[NamedCheck]:
@@ -27,6 +28,7 @@ def namespace_checks(context: CheckContext) -> Iterator[NamedCheck]:
     yield context.request_check()
     yield NamedCheck("queue", namespace.check_queue, after=["rights", "request"])
     yield NamedCheck("quota", namespace.check_quota, after=["rights", "request"])
+    yield NamedCheck("results", namespace.check_results, after=["rights", "request"])
     fix = "`launcher up --dry-run` shows them; a pod patch or other options change them"
     yield NamedCheck("manifests", namespace.check_manifests, ["kuberay", "rights", "request"], fix)
     if not context.request.options.image:
@@ -112,6 +114,15 @@ class Namespace:
             if limit.needed > limit.left:
                 return Finding("warning", str(limit), "wait for other pods to end, or ask for less")
         return Finding("ok", "; ".join(map(str, limits)) or "no quota limits its pods")
+
+    def check_results(self) -> Finding:
+        plan = self.context.plan
+        size = claims.wanted_size(self._options, plan)
+        if not size:
+            return Finding("skipped", "the cluster asks for no volume of its own")
+        if obstacle := claims.obstacle(self._api, self._objects["PersistentVolumeClaim"]):
+            return Finding("warning", f"{obstacle}, so {claims.WITHOUT_CLAIM}", claims.FIX)
+        return Finding("ok", f"the namespace allows a volume of {show_size(size)} for them")
 
     def check_manifests(self) -> Finding:
         api = self._api

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from launcher.backends.kuberay.checks.pod_checks import NETWORK_FIX
-from launcher.backends.kuberay.pod_status import FIX_FOLLOWS
+from launcher.backends.kuberay.pod_reasons import FIX_FOLLOWS
 from launcher.backends.kuberay.store import ConfigMapStore
 from launcher.build.lock.lockfile import CUDA_PACKAGES
 from launcher.diagnostics import node_checks

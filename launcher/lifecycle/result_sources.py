@@ -1,0 +1,130 @@
+"""The two places that `pull` reads from: a shell at the site, or a cluster's saved record."""
+
+from __future__ import annotations
+
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from launcher.hosts import Shell
+from launcher.lifecycle.download import Download, differing, download
+from launcher.node.protocol.pod_results import GATHERED, OUTPUT, WORKDIR, pulled_names
+from launcher.state.store import ClusterStore
+from launcher.util.files import write_file
+
+# Follow symlinks, since their targets exist only at the site. Broken ones are skipped.
+_LIST = """[ -d "$1" ] || exit 0
+cd "$1" && LC_ALL=C find -L "${@:2}" -type f -printf '%s %T@ %p\\0'"""
+_HARMLESS_FIND_ERRORS = r"No such file or directory|File system loop|Too many levels"
+
+
+class ResultSource(ABC):
+    """Lists results with their targets in `folder`, and copies them."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.problems: list[str] = []
+
+    @abstractmethod
+    def all_files(self) -> list[Download]: ...
+
+    @abstractmethod
+    def differing(self, files: Sequence[Download]) -> list[Download]:
+        """Returns the files whose targets have other contents."""
+
+    @abstractmethod
+    def fetch(self, files: Sequence[Download]) -> dict[Download, str]:
+        """Copies the files, and returns what kept each of the others from arriving."""
+
+    def files_at(self, path: str) -> list[Download]:
+        """Lists the results at `path`, which is in the output folder or the working folder."""
+        files = self.all_files()
+        for top in (self._folder, self._folder / WORKDIR):
+            wanted = os.path.normpath(top / path)
+            if found := [each for each in files if each.target.is_relative_to(wanted)]:
+                return [replace(f, target=self._folder / f.target.relative_to(top)) for f in found]
+        return []
+
+
+class SavedResults(ResultSource):
+    def __init__(self, folder: Path, contents: dict[str, bytes]) -> None:
+        super().__init__(folder)
+        self._contents = {Path(name): data for name, data in contents.items()}
+
+    def all_files(self) -> list[Download]:
+        files = self._contents.items()
+        return [Download(name, len(data), self._folder / name) for name, data in files]
+
+    def differing(self, files: Sequence[Download]) -> list[Download]:
+        def is_same(file: Download) -> bool:
+            return file.target.is_file() and file.target.read_bytes() == self._contents[file.source]
+
+        return [file for file in files if not is_same(file)]
+
+    def fetch(self, files: Sequence[Download]) -> dict[Download, str]:
+        for file in files:
+            write_file(file.target, self._contents[file.source])
+        return {}
+
+
+class ResultsAtSite(ResultSource):
+    def __init__(self, folder: Path, store: ClusterStore, shell: Shell) -> None:
+        super().__init__(folder)
+        self._store = store
+        self._shell = shell
+
+    def all_files(self) -> list[Download]:
+        """Lists the output folder, and what the job changed in its copy of the working folder."""
+        store = self._store
+        if store.result_roots:
+            return self._gathered_files()
+        files = self._list(store.output, self._folder, ".")
+        if store.plan.snapshot:
+            # A symlink that was uploaded with the copy may point to a whole data set.
+            changed = ["-xtype", "l", "-prune", "-o"]
+            changed += ["-name", "__pycache__", "-prune", "-o"]
+            changed += ["-cnewer", f"{store.working_copy}.taken"]
+            files += self._list(store.working_copy, self._folder / WORKDIR, ".", *changed)
+        return files
+
+    def files_at(self, path: str) -> list[Download]:
+        """Any file at the site can be named, and not only a result."""
+        gathered = super().files_at(path) if self._store.result_roots else []
+        for base in (self._store.output, Path(self._store.plan.workdir)):
+            whole = Path(os.path.normpath(base / path))
+            top = base if whole.is_relative_to(base) and not os.path.isabs(path) else whole.parent
+            if files := self._list(top, self._folder, f"./{whole.relative_to(top)}"):
+                return files + gathered
+        return gathered
+
+    def differing(self, files: Sequence[Download]) -> list[Download]:
+        return differing(self._shell, files)
+
+    def fetch(self, files: Sequence[Download]) -> dict[Download, str]:
+        return download(self._shell, files) if files else {}
+
+    def _gathered_files(self) -> list[Download]:
+        stored = {
+            str(file.target): file
+            for root in self._store.result_roots
+            for file in self._list(root, Path(), OUTPUT, GATHERED)
+        }
+        names = pulled_names({name: file.modified for name, file in stored.items()})
+        return [replace(file, target=self._folder / names[name]) for name, file in stored.items()]
+
+    def _list(self, base: Path, folder: Path, *search: str) -> list[Download]:
+        """Runs `find SEARCH` in `base`."""
+        result = self._shell.shell(_LIST, base, *search)
+        complaints = result.stderr.splitlines()
+        self.problems += [each for each in complaints if not re.search(_HARMLESS_FIND_ERRORS, each)]
+        if result.code and not complaints:
+            self.problems.append(f"{base} could not be listed, with exit code {result.code}")
+        files = []
+        for entry in filter(None, result.stdout.split(b"\0")):
+            size, modified, name = os.fsdecode(entry).split(" ", 2)
+            if not os.path.isabs(name) and ".." not in Path(name).parts:
+                files.append(Download(base / name, int(size), folder / name, float(modified)))
+        return files
