@@ -9,6 +9,9 @@ Spark's own ports ask for no login, hence the switch: see docs/frameworks.md.
 import argparse
 import os
 import sys
+import tempfile
+import zipfile
+from pathlib import Path
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -41,6 +44,24 @@ def executor_cores(cpus: list[int]) -> int:
     return cores
 
 
+def keep_ray_out_of_tmp() -> str:
+    """Returns a class path with which Ray's Java drivers unpack their library in TMPDIR.
+
+    They have /tmp/ray built in, and whoever makes that folder first locks the node's other users
+    out of it. So this copies the one class that names it, with another string in its place.
+    """
+    name = "io/ray/runtime/RayNativeRuntime.class"
+    with zipfile.ZipFile(Path(ray.__file__).with_name("jars") / "ray_dist.jar") as jar:
+        code = jar.read(name)
+    folder = Path(tempfile.mkdtemp(prefix="ray-java-"))
+    old, new = (
+        len(path).to_bytes(2, "big") + path for path in (b"/tmp/ray/", bytes(folder) + b"/")
+    )
+    (folder / name).parent.mkdir(parents=True)
+    (folder / name).write_bytes(code.replace(old, new))
+    return str(folder)
+
+
 def node_of_task(_rows: object) -> list[str]:
     return [os.environ["LAUNCHER_NODE_NAME"]]
 
@@ -70,6 +91,7 @@ def main() -> None:
 
     cpus = [int(node["Resources"]["CPU"]) for node in nodes if "CPU" in node["Resources"]]
     cores = executor_cores(cpus)
+    class_path = keep_ray_out_of_tmp()
     spark = raydp.init_spark(
         "example",
         num_executors=len(cpus),
@@ -80,6 +102,8 @@ def main() -> None:
             # This process is given the sockets of the master's node, so they must share a node.
             f"{MASTER_RESOURCE}.node:{ray.util.get_node_ip_address()}": "0.001",
             f"{MASTER_RESOURCE}.CPU": "0",
+            "spark.preferClassPath": class_path,
+            "spark.ray.preferClassPath": class_path,
             # Spark's web pages have no login, and listen on every address.
             "spark.ui.enabled": "false",
             "spark.ui.showConsoleProgress": "false",

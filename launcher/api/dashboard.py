@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import socket
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from http.client import HTTPException, HTTPResponse
 from pathlib import Path
@@ -42,20 +42,25 @@ def open_tunnel(store: ClusterStore, port: int) -> Tunnel:
 def open_jobs(store: ClusterStore, check_alive: Callable[[], None]) -> Jobs:
     """Returns a client for a cluster's Jobs API. It calls `check_alive` if the connection drops."""
     from launcher.jobs.client import Jobs
+    from launcher.jobs.delivery import ThroughHead
     from launcher.jobs.endpoint import Endpoint
     from launcher.jobs.projects import project_variables
 
-    variables_for = partial(project_variables, store.plan)
-    jobs = partial(
-        Jobs, offline=store.plan.offline, check_alive=check_alive, variables_for=variables_for
+    plan = store.plan
+    endpoint = get_backend(plan.backend).public_dashboard(store)
+    resources = ExitStack()
+    if not endpoint:
+        tunnel = resources.enter_context(_tunnel_through_head(store, 0))
+        endpoint = Endpoint(tunnel.url, "", tunnel.token, peer=plan.name)
+        endpoint.connect()
+    return Jobs(
+        endpoint,
+        offline=plan.offline,
+        check_alive=check_alive,
+        on_close=resources.close,
+        variables_for=partial(project_variables, plan),
+        delivery=ThroughHead(endpoint, route_to_head(store)) if plan.has_job_folders else None,
     )
-    endpoint = get_backend(store.plan.backend).public_dashboard(store)
-    if endpoint:
-        return jobs(endpoint)
-    tunnel = _tunnel_through_head(store, 0)
-    endpoint = Endpoint(tunnel.url, "", tunnel.token, peer=store.plan.name)
-    endpoint.connect()
-    return jobs(endpoint, on_close=tunnel.close)
 
 
 def job_dashboard(

@@ -102,7 +102,7 @@ def of_named_cluster(callback: Callback) -> Callback:
 )
 @topic_option(DATA, "--pip", metavar="FILE", help="Install this requirements file for the job.")
 @setenv_option(
-    "Set an environment variable for the job. Ray logs its value, so give secrets to `up` instead."
+    "Set an environment variable for the job. Its value is kept secret, except with --address."
 )
 @click.option(
     "--submission-id",

@@ -261,6 +261,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     after: str = ""  # the folder of the cluster whose command must have succeeded first
     scheduler: str = ""  # which Slurm or PBS took its jobs; see Scheduler.identify
     jupyter_hint: str = ""  # how to add JupyterLab to the project that it was started from
+    has_job_folders: bool = False  # whether its head gives each submitted job its own folders
     has_script_folders: bool = False  # otherwise its runtime/ holds every script side by side
     # For the agent, which knows no backend and no GPU vendor.
     one_host: bool = False

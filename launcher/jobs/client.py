@@ -6,10 +6,9 @@ import re
 import secrets
 import shlex
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from datetime import datetime, timezone
 from itertools import repeat
 from pathlib import Path
@@ -21,16 +20,15 @@ import websocket
 from launcher.config.command import check_command
 from launcher.errors import ConfigError, JobError, RequestError, last_lines
 from launcher.jobs import runtime_env
+from launcher.jobs.delivery import Delivery, ThroughRay
 from launcher.jobs.endpoint import Endpoint
 from launcher.util import paths
-from launcher.util.progress import log, step
+from launcher.util.progress import log
 from launcher.util.retry import backoff, polling
 
 _FINAL_STATES = ("succeeded", "failed", "stopped")
 _STOP_SECONDS = 120
 _STREAM_ERRORS = (OSError, websocket.WebSocketException)
-# Ray expands $NAME in the value of an environment variable, and has no way to escape it.
-_VARIABLE_REFERENCE = r"\$(\w|\{)"
 
 
 class RayJob(msgspec.Struct, frozen=True):
@@ -71,6 +69,7 @@ class Jobs:
         check_alive: Callable[[], None] = lambda: None,
         on_close: Callable[[], None] = lambda: None,
         variables_for: Callable[[Path | None], dict[str, str]] = lambda _: {},
+        delivery: Delivery | None = None,
     ) -> None:
         """Wraps a dashboard's endpoint.
 
@@ -81,11 +80,13 @@ class Jobs:
             on_close: Called by `close`, for example to close a tunnel.
             variables_for: Gives the environment variables that the cluster needs a job to have,
                 for the local folder that is submitted with it.
+            delivery: How a job's folder and variables are sent. Default: through the dashboard.
         """
         self._endpoint = endpoint
         self._offline = offline
         self._on_close = on_close
         self._variables_for = variables_for
+        self._delivery = delivery or ThroughRay(endpoint)
         endpoint.retrying.on_break = check_alive
 
     def submit(
@@ -104,7 +105,8 @@ class Jobs:
             workdir: A local folder to upload and run in, or `site:PATH` for a folder that the
                 cluster already has. The default is the current folder.
             pip: A requirements file that Ray installs for this job.
-            setenv: Environment variables for the job.
+            setenv: Environment variables for the job. On launcher's own clusters, their values are
+                kept secret.
             submission_id: The job's id. The default is a random one. If a job with this id and the
                 same command exists, no second job is submitted.
 
@@ -121,15 +123,13 @@ class Jobs:
             raise ConfigError("there is no command to run")
         job = f"launcher-{secrets.token_hex(5)}" if submission_id is None else submission_id
         entrypoint = shlex.join(command)
-        environment: dict[str, Any] = {"env_vars": _checked_env_vars(setenv)} if setenv else {}
+        self._delivery.check(setenv or {})
         if pip and self._offline:
             raise RequestError(
                 "--pip needs a package index, and this site's nodes have no internet",
                 hint="add the packages to environment.yaml, and start the cluster again",
             )
         packages = runtime_env.requirements(paths.expand_user(pip)) if pip else []
-        if packages:
-            environment["pip"] = {"packages": packages, "pip_check": False}
         location = str(workdir or ".")
         local_folder = None
         if location.startswith("site:"):
@@ -141,10 +141,12 @@ class Jobs:
         if self._exists(job, entrypoint):
             log.info("Job %s exists already, so this attaches to it", job)
             return job
-        if needed := self._variables_for(local_folder):
-            environment["env_vars"] = needed | environment.get("env_vars", {})
-        if local_folder:
-            environment["working_dir"] = self._upload(local_folder)
+        needed = self._variables_for(local_folder)
+        with runtime_env.packaged(local_folder) if local_folder else nullcontext() as package:
+            environment = self._delivery.deliver(job, package, setenv or {})
+        environment["env_vars"] = needed | environment["env_vars"]
+        if packages:
+            environment["pip"] = {"packages": packages, "pip_check": False}
         body = {"entrypoint": entrypoint, "submission_id": job, "runtime_env": environment}
         response = self._endpoint.call("POST", "/api/jobs/", json=body)
         # If the first response was lost, Ray refuses the retry because the job exists.
@@ -281,20 +283,6 @@ class Jobs:
             raise JobError(f"job {job} exists, with another command", detail=other, hint=hint)
         return True
 
-    def _upload(self, folder: Path) -> str:
-        """Uploads the folder unless the cluster has the same package, and returns its URI."""
-        with tempfile.TemporaryDirectory(prefix="launcher-package-") as work:
-            archive = Path(work, "package.zip")
-            name = runtime_env.write_package(folder, archive)
-            path = f"/api/packages/gcs/{name}"
-            if not self._endpoint.call("GET", path).ok:
-                with step(f"Uploading a copy of {folder}"):
-                    response = self._endpoint.call("PUT", path, data=archive.read_bytes())
-                if not response.ok:
-                    detail = f"{response.status_code} {last_lines(response.text, 3)}"
-                    raise JobError("the working folder was refused", detail=detail)
-        return f"gcs://{name}"
-
     def _get(self, path: str, job: str = "") -> Any:
         response = self._endpoint.call("GET", path)
         if response.status_code == 404 and job:
@@ -343,16 +331,6 @@ class _LogWriter:
             self._sink.write(new.encode(errors="replace"))
             self._sink.flush()
             self._shown += len(new)
-
-
-def _checked_env_vars(setenv: Mapping[str, str]) -> dict[str, str]:
-    for name, value in setenv.items():
-        if re.search(_VARIABLE_REFERENCE, value):
-            raise ConfigError(
-                f"Ray would take the $ in {name} for the start of a variable, and change the value",
-                hint="--setenv on `launcher up`, which keeps it as it is",
-            )
-    return dict(setenv)
 
 
 def _job_path(job: str, part: str = "") -> str:

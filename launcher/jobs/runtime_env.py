@@ -7,7 +7,10 @@ import os
 import re
 import tempfile
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from launcher.build.file_listing import Listing
 from launcher.build.spec.requirements import PipSection
@@ -17,6 +20,21 @@ from launcher.util.progress import log
 from launcher.util.units import MIB
 
 LIMIT = 95 * MIB  # Ray's dashboard takes no request over 100 MiB
+
+
+class Package(NamedTuple):
+    """A working folder as a zip file."""
+
+    folder: Path
+    file: Path
+    name: str
+
+
+@contextmanager
+def packaged(folder: Path) -> Iterator[Package]:
+    with tempfile.TemporaryDirectory(prefix="launcher-package-") as work:
+        file = Path(work, "package.zip")
+        yield Package(folder, file, write_package(folder, file))
 
 
 def write_package(folder: Path, archive: Path) -> str:

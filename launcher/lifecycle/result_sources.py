@@ -11,6 +11,7 @@ from pathlib import Path
 
 from launcher.hosts import Shell
 from launcher.lifecycle.download import Download, differing, download
+from launcher.node.protocol.constants import JOBS_SUBFOLDER
 from launcher.node.protocol.pod_results import GATHERED, OUTPUT, WORKDIR, pulled_names
 from launcher.state.store import ClusterStore
 from launcher.util.files import write_file
@@ -18,6 +19,15 @@ from launcher.util.files import write_file
 # Follow symlinks, since their targets exist only at the site. Broken ones are skipped.
 _LIST = """[ -d "$1" ] || exit 0
 cd "$1" && LC_ALL=C find -L "${@:2}" -type f -printf '%s %T@ %p\\0'"""
+# What has changed in each copy of a working folder, whose names match the pattern $2. A symlink
+# that was uploaded with a copy may point to a whole data set.
+_LIST_CHANGED = """[ -d "$1" ] && cd "$1" || exit 0
+IFS=
+for copy in $2; do
+  [ -d "$copy" ] || continue
+  LC_ALL=C find -L "$copy" -xtype l -prune -o -name __pycache__ -prune -o \\
+    -cnewer "$1${copy#.}.taken" -type f -printf '%s %T@ %p\\0'
+done"""
 _HARMLESS_FIND_ERRORS = r"No such file or directory|File system loop|Too many levels"
 
 
@@ -83,16 +93,16 @@ class ResultsAtSite(ResultSource):
             return self._gathered_files()
         files = self._list(store.output, self._folder, ".")
         if store.plan.snapshot:
-            # A symlink that was uploaded with the copy may point to a whole data set.
-            changed = ["-xtype", "l", "-prune", "-o"]
-            changed += ["-name", "__pycache__", "-prune", "-o"]
-            changed += ["-cnewer", f"{store.working_copy}.taken"]
-            files += self._list(store.working_copy, self._folder / WORKDIR, ".", *changed)
+            files += self._list(store.working_copy, self._folder / WORKDIR, ".", by=_LIST_CHANGED)
+        if store.plan.has_job_folders:
+            jobs = self._folder / JOBS_SUBFOLDER
+            files += self._list(store.cluster.submitted, jobs, "./*/workdir", by=_LIST_CHANGED)
         return files
 
     def files_at(self, path: str) -> list[Download]:
         """Any file at the site can be named, and not only a result."""
-        gathered = super().files_at(path) if self._store.result_roots else []
+        is_scattered = self._store.result_roots or Path(path).parts[:1] == (JOBS_SUBFOLDER,)
+        gathered = super().files_at(path) if is_scattered else []
         for base in (self._store.output, Path(self._store.plan.workdir)):
             whole = Path(os.path.normpath(base / path))
             top = base if whole.is_relative_to(base) and not os.path.isabs(path) else whole.parent
@@ -115,9 +125,9 @@ class ResultsAtSite(ResultSource):
         names = pulled_names({name: file.modified for name, file in stored.items()})
         return [replace(file, target=self._folder / names[name]) for name, file in stored.items()]
 
-    def _list(self, base: Path, folder: Path, *search: str) -> list[Download]:
-        """Runs `find SEARCH` in `base`."""
-        result = self._shell.shell(_LIST, base, *search)
+    def _list(self, base: Path, folder: Path, *search: str, by: str = _LIST) -> list[Download]:
+        """Lists what `search` finds in `base`, with targets in `folder`."""
+        result = self._shell.shell(by, base, *search)
         complaints = result.stderr.splitlines()
         self.problems += [each for each in complaints if not re.search(_HARMLESS_FIND_ERRORS, each)]
         if result.code and not complaints:

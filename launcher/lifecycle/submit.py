@@ -90,6 +90,7 @@ def plan_cluster(
         warn_before=_warn_before(request, resources.time),
         max_restarts=_max_restarts(request, command, resources),
         jupyter_hint=source.how_to_add("jupyterlab"),
+        has_job_folders=True,
         has_script_folders=True,
         one_host=backend.caps.one_host,
         end_time_variable=backend.caps.end_time_variable,

@@ -36,15 +36,19 @@ wanted_artifacts() {
 
 for folder in clusters/*/[0-9]*; do
   has_ended "$folder" || continue
-  for path in "$folder"/{secrets.json,{,attempts/*/,added/*/}variables.sh} "$folder"/{allocations,added/*}/*.variables; do
+  for path in "$folder"/{secrets.json,code.marshal,{,attempts/*/,added/*/}variables.sh} "$folder"/{allocations,added/*}/*.variables; do
     clear variables "$path"
   done
   for path in "$folder"/{attempts,added}/*/nodes/*/spill; do clear spill "$path"; done
 done
 
 for path in clusters/*/.draft-* clusters/*/*/added/.draft-* {runs,staging,builder}/.draft-* \
-  {artifacts,pieces}/.*.{partial,upload} pieces/.going incoming/* incoming/.*.upload builder/order-*; do
+  {artifacts,pieces}/.*.partial pieces/.going incoming/* builder/order-*; do
   is_older $((seconds < DAY ? seconds + 600 : DAY)) "$path" && clear unfinished "$path"
+done
+# An upload that is going on keeps changing, and these may be what has filled the disk.
+for path in {artifacts,pieces,incoming}/.*.upload; do
+  is_older $((seconds < DAY ? seconds : DAY)) "$path" && clear unfinished "$path"
 done
 for folder in runs/*; do
   # A run with no exit code may still be running, unless it has been unchanged for a month.

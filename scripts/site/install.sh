@@ -22,12 +22,30 @@ fill() {
   fi
 }
 
+# A queued job must not lose to a purge what an earlier `up` has sent, so it gets new copies.
+# shellcheck disable=SC2154 # the settings come from node.env; see staging/node_bundle.py
+renew_old_artifact() (
+  # shellcheck source=/dev/null
+  source "$target/runtime/node.env" && [ -n "$queued" ] || exit
+  files=("${piece_hashes[@]/#/"$piece_store"/}")
+  [ -n "$piece_store" ] || files=("$artifact")
+  [[ -n $piece_store || $artifact == "${target%/clusters/*}"/artifacts/* ]] || exit # the user's own
+  printf '%s\0' "${files[@]}" | xargs -0 bash -c 'find "$@" -maxdepth 0 -mtime +2 -print0' find |
+    while IFS= read -rd '' file; do
+      copy=${file%/*}/.$token.partial
+      { cp "$file" "$copy" && mv -f "$copy" "$file"; } || rm -f "$copy"
+    done
+)
+
 set -o pipefail
 target=$1 token=$2 artifact=$3 snapshot=$4
 (umask 077 && mkdir -p "${target%/*}") && draft=$(mktemp -d "${target%/*}/.draft-XXXXXX") || exit
 fill && mv -T "$draft" "$target"
 rm -rf "$draft"
 [[ -z $snapshot || ! -d $target ]] || rm -f "$snapshot"
-is_ours "$target" && exit
+if is_ours "$target"; then
+  [ -z "$artifact" ] || renew_old_artifact 2>/dev/null
+  exit 0
+fi
 [ -d "$target" ] && exit 17
 exit 1

@@ -37,7 +37,8 @@ fetch() {
       sources+=("$store/$name")
     fi
   done
-  [ -z "$store" ] || cp -- "${sources[@]}" .
+  # Over NFS, a read fails if another `up` renews the piece just then; see site/install.sh.
+  [ -z "$store" ] || cp -- "${sources[@]}" . 2>/dev/null || cp -- "${sources[@]}" .
 }
 
 verify() {

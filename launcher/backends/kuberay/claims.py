@@ -32,3 +32,14 @@ def obstacle(api: Api, claim: Object) -> str:
     # The server fills in the default class, which a user may not be allowed to look up.
     has_class = accepted and accepted["spec"].get("storageClassName")
     return "" if has_class else f"{api.login.server} has no default storage class"
+
+
+def obstacle_in(head: Object) -> str:
+    """Returns why a head with this pod spec cannot be given the fsGroup that opens a new volume."""
+    if "fsGroup" in head.get("securityContext", {}):
+        return ""
+    for volume in head.get("volumes", []):
+        pvc = volume.get("persistentVolumeClaim")
+        if pvc and not pvc.get("readOnly"):
+            return f"it would need an fsGroup, which would change the files on {pvc['claimName']}"
+    return ""

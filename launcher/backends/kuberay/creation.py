@@ -115,13 +115,14 @@ def create_store(draft: Draft, require_free_name: NameCheck) -> ConfigMapStore:
             draft, storage=S3Storage.of(draft.request, draft.variables, held)
         )
     draft.storage.check()
-    claim_size = _granted_size(api, draft.request, plan)
+    assigns_users = preflight.assigns_users(api)
+    inputs = dataclasses.replace(inputs, needs_group=not assigns_users)
+    claim_size = _granted_size(api, draft.request, plan, inputs)
 
     workdir = _packed_workdir(draft)
     pod_image = image.pushed_image(draft.source, user.server, draft.workdir.projects)
     placement = replace(placement, image=pod_image.name, run=next_run_number(api, plan.name))
     plan = _complete_plan(draft, placement, queue, bool(claim_size))
-    assigns_users = preflight.assigns_users(api)
     inputs = dataclasses.replace(
         _pod_inputs(draft, plan, workdir),
         uses_shared_account=uses_shared_account,
@@ -149,10 +150,14 @@ def create_store(draft: Draft, require_free_name: NameCheck) -> ConfigMapStore:
     return store
 
 
-def _granted_size(api: Api, request: Request, plan: Plan) -> int:
+def _granted_size(api: Api, request: Request, plan: Plan, inputs: PodInputs) -> int:
     """Returns the size of the cluster's own claim, or 0 if it gets none."""
     size = claims.wanted_size(request.options, plan)
-    obstacle = size and claims.obstacle(api, manifests.claim(plan, size))
+    if not size:
+        return 0
+    head = manifests.pod_templates(manifests.ray_cluster(plan, inputs))[0][0]["spec"]
+    obstacle = claims.obstacle(api, manifests.claim(plan, size))
+    obstacle = obstacle or (claims.obstacle_in(head) if inputs.needs_group else "")
     if not obstacle:
         return size
     message = f"{plan.name} can have no volume of {show_size(size)} for its results"

@@ -307,17 +307,10 @@ def _pod_template(plan: Plan, inputs: PodInputs, role: str, group: NodeGroup) ->
     template = {"metadata": {"labels": _labels(plan)}, "spec": spec}
     for patch in inputs.patches:
         template = apply_patch(template, patch)
-    if role == "head" and inputs.needs_group and _writes_only_to_own_claim(plan, template):
+    if role == "head" and inputs.needs_group and placement_of(plan).claim:
         own = template["spec"].get("securityContext", {})
-        template["spec"]["securityContext"] = _VOLUME_GROUP | own
+        template["spec"]["securityContext"] = own if "fsGroup" in own else _VOLUME_GROUP | own
     return template
-
-
-def _writes_only_to_own_claim(plan: Plan, template: Object) -> bool:
-    """An fsGroup changes the group of all files on a writable volume, which may be the user's."""
-    claims = (each.get("persistentVolumeClaim") for each in template["spec"].get("volumes", []))
-    writable = [each.get("claimName") for each in claims if each and not each.get("readOnly")]
-    return writable == [placement_of(plan).claim]
 
 
 def _command(settings: RunSettings, role: str) -> list[str]:

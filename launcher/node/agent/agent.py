@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import signal
+import socket
 import time
 import traceback
 from contextlib import suppress
-from typing import Callable
+from typing import TYPE_CHECKING, Callable
 
 from ..access.access import NodeAccess
 from ..host import variables
@@ -16,14 +17,18 @@ from ..host.context import NodeContext
 from ..host.liveness import AwakeClock, start_heartbeat
 from ..host.memory import start_memory_guard
 from ..host.storage import StorageCheck
-from ..protocol.constants import FROZEN_CODE_VARIABLE
+from ..protocol.constants import FROZEN_CODE_VARIABLE, JOB_TICKET_VARIABLE
 from ..protocol.errors import NodeError, NodeLostError, overdue
 from ..protocol.files import LocalFiles, has_appeared
 from ..protocol.log import log
 from ..protocol.outcome import Outcome, OutcomeKind
 from ..protocol.schema import NodeFacts
+from ..protocol.wire import serve_forever, start_thread
 from ..ray.ray_node import RayNode
 from ..usage.recorder import UsageRecorder
+
+if TYPE_CHECKING:
+    from ..access.jobs import Job
 
 
 class AttemptEnded(Exception):
@@ -83,6 +88,10 @@ class Agent:
         """Restarts the cluster's idle timeout. Any thread may call it, many times a second."""
         raise NotImplementedError
 
+    def find_job(self, ticket: str) -> Job:
+        """Returns a submitted job, whose folders this node can then see. Raises OSError."""
+        raise NotImplementedError
+
     def before_ray_stops(self) -> None:
         """Does the part of the shutdown that needs Ray to be running."""
 
@@ -136,6 +145,7 @@ class Agent:
                 ) from None
             self.context.raise_limits()
             self.env = self.context.environment()
+            self._serve_jobs()
             start_memory_guard(self.context, self.env)
             self.storage_check.start(self.env)
             self.run()
@@ -148,6 +158,22 @@ class Agent:
         except Exception:
             return self.outcome("failed", f"a bug in launcher's agent\n{traceback.format_exc()}")
         return None
+
+    def _serve_jobs(self) -> None:
+        """Listens for the processes of submitted jobs, in a folder that only the user can enter."""
+        path = str(self.context.socket_dir / "jobs")
+        server = socket.socket(socket.AF_UNIX)
+        server.bind(path)
+        os.chmod(path, 0o600)
+        server.listen(socket.SOMAXCONN)
+
+        def serve(process: socket.socket) -> None:
+            from ..access.jobs import answer_process  # most clusters are never sent a job
+
+            answer_process(process, self.find_job)
+
+        start_thread(serve_forever, server, serve)
+        self.context.hooks.add(self.env, "job", path, JOB_TICKET_VARIABLE, FROZEN_CODE_VARIABLE)
 
     def outcome(self, kind: OutcomeKind, message: str) -> Outcome:
         """Returns an outcome that blames this node."""

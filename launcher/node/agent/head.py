@@ -12,6 +12,7 @@ from typing import Any, Collection
 
 from ..access.call_backs import CallBacks
 from ..access.commands import launch_error
+from ..access.jobs import Job, JobRegistry
 from ..access.services import ClientServer, Jupyter
 from ..host import network, variables
 from ..host.children import Child
@@ -60,6 +61,7 @@ class Head(Agent):
         self._client_server = ClientServer(context, self.children)
         self._jupyter = Jupyter(context, self.children)
         self._call_backs = CallBacks()
+        self._jobs = JobRegistry(context, self.ray.log_copy.source)
         self._is_stopping = threading.Event()
 
     def run(self) -> None:
@@ -166,6 +168,10 @@ class Head(Agent):
     def after_children_end(self) -> None:
         if self._output:
             self._output.flush()
+        self._jobs.delete_packages()
+
+    def find_job(self, ticket: str) -> Job:
+        return self._jobs.find(ticket)
 
     def start_lease(self) -> Lease:
         """Starts watching the lease file. The owner only touches it, which works on a full disk."""
@@ -290,6 +296,11 @@ class Head(Agent):
             return
         elif action == "exec":
             self.access.serve(link, request)
+        elif action == "add-job":
+            self.note_work()
+            self._jobs.register(link, request)
+        elif action == "find-job":
+            self._jobs.serve_worker(link, request["ticket"])
         elif action == "call-back":
             self._call_backs.accept(link, request["ticket"])
         elif action in ("node", "dashboard", "client", "jupyter"):

@@ -6,7 +6,7 @@ import threading
 import time
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..host import network, variables
 from ..host.children import TICK, Child
@@ -21,6 +21,9 @@ from ..protocol.wire import Link, start_thread
 from ..ray.ray_node import agent_command
 from .agent import Agent, AttemptEnded
 
+if TYPE_CHECKING:
+    from ..access.jobs import Job
+
 _PAUSE_IN_WORK_SECONDS = 2  # a running command notes its work more often than this
 _LONGEST_PAUSE = 1
 
@@ -34,6 +37,8 @@ class Worker(Agent):
         self.told_to_stop = False
         self.draining = False
         self._wakeups = Wakeups()
+        self._jobs: dict[str, Job] = {}
+        self._fetching_job = threading.Lock()
         self._gcs = ""
         self._heads_variables: dict[str, str] = {}
         self._is_warning_due = False
@@ -80,6 +85,15 @@ class Worker(Agent):
             self._worked_at = time.monotonic()
             with suppress(OSError):
                 self.link.send_message(working=True)
+
+    def find_job(self, ticket: str) -> Job:
+        from ..access.jobs import fetch_job
+
+        with self._fetching_job:
+            if ticket not in self._jobs:
+                head = self.another_link()
+                self._jobs[ticket] = fetch_job(head, ticket, self.context.shares_files)
+            return self._jobs[ticket]
 
     def check_health(self) -> None:
         if self.told_to_stop:

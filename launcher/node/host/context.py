@@ -41,6 +41,8 @@ if TYPE_CHECKING:
 class NodeContext:
     """One node's settings, from the arguments that node.sh passes and from the plan."""
 
+    shares_files = True  # whether the cluster's folder is the same one on every node
+
     def __init__(self, argv: list[str]) -> None:
         parser = argparse.ArgumentParser()
         options = "job rank name shell staged-at staged-kb short temp spill store"

@@ -14,12 +14,12 @@ import time
 from pathlib import Path
 
 from ..host.context import NodeContext
+from ..protocol import pod_results
 from ..protocol.constants import KEEP_PYTHONPATH
 from ..protocol.errors import NodeError
 from ..protocol.files import load
 from ..protocol.folders import ClusterFolder
 from ..protocol.pod_layout import CLUSTER, INPUTS, PORTS, WORKDIR, WORKDIR_TAKEN, kube_settings
-from ..protocol.pod_results import GATHERED, HEAD, OUTPUT
 from ..protocol.pod_state import latest_attempt
 from ..protocol.schema import Plan
 from ..ray.ray_node import agent_command
@@ -84,6 +84,8 @@ def _next_attempt() -> int:
 
 class PodContext(NodeContext):
     """The context of a pod. No node script runs there, so it creates the folders itself."""
+
+    shares_files = False
 
     def __init__(self, rank: int, number: int) -> None:
         attempt = CLUSTER / "attempts" / str(number)
@@ -151,8 +153,8 @@ class PodContext(NodeContext):
         """Gives a head that replaces a lost one the files that it had, such as checkpoints."""
         time.sleep(CLOCK_TICK)  # so that they are newer than WORKDIR_TAKEN
         for place, folder in places_of(self).items():
-            copy = self.output.parent / GATHERED / HEAD / place
-            if place != OUTPUT and copy.is_dir():
+            copy = self.output.parent / pod_results.GATHERED / pod_results.HEAD / place
+            if place in (pod_results.WORKDIR, pod_results.RAY_RESULTS) and copy.is_dir():
                 shutil.copytree(copy, folder, dirs_exist_ok=True)
 
 

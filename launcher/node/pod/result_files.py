@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Callable, Iterator, NamedTuple
 
 from ..host.context import NodeContext
+from ..protocol.constants import JOBS_SUBFOLDER
 from ..protocol.pod_layout import HOME, WORKDIR_TAKEN, kube_settings
 from ..protocol.pod_results import OUTPUT, RAY_RESULTS, WORKDIR
 
@@ -30,8 +31,12 @@ class Stamp(NamedTuple):
 def places_of(context: NodeContext) -> dict[str, Path]:
     """Returns the folders in which a command or a task leaves its results."""
     home = context.secrets["environment"].get("HOME") or os.path.expanduser("~")
-    workdir = Path(context.plan["workdir"])
-    return {OUTPUT: context.output, WORKDIR: workdir, RAY_RESULTS: Path(home, RAY_RESULTS)}
+    return {
+        OUTPUT: context.output,
+        WORKDIR: Path(context.plan["workdir"]),
+        RAY_RESULTS: Path(home, RAY_RESULTS),
+        JOBS_SUBFOLDER: context.cluster.submitted,
+    }
 
 
 def unsafe_files(context: NodeContext) -> dict[str, Stamp]:
@@ -52,15 +57,19 @@ def unsafe_files(context: NodeContext) -> dict[str, Stamp]:
         found.update((name, facts) for name, facts in linked if not is_safe(output / name))
 
     own = {str(path) for path in (*folders.values(), context.temp_dir, HOME)}
-    since = WORKDIR_TAKEN.stat().st_mtime_ns
+    copies = [(place, folders[place], WORKDIR_TAKEN) for place in (WORKDIR, RAY_RESULTS)]
+    for taken in context.cluster.submitted.glob("*/workdir.taken"):
+        name = f"{JOBS_SUBFOLDER}/{taken.parent.name}/{WORKDIR}"
+        copies.append((name, taken.with_suffix(""), taken))
 
     def is_foreign(folder: str) -> bool:
         return folder in own or folder.endswith("/__pycache__") or os.path.ismount(folder)
 
-    for place in (WORKDIR, RAY_RESULTS):
-        if not is_safe(folders[place]):
+    for top_name, folder, taken in copies:
+        if not is_safe(folder):
+            since = taken.stat().st_mtime_ns
             # As at other sites, a link is passed over here, since it may lead to a whole data set.
-            files = walk(folders[place], place, lambda path: False, is_foreign)
+            files = walk(folder, top_name, lambda path: False, is_foreign)
             found.update((name, facts) for name, facts in files if facts.st_ctime_ns > since)
     return {name: Stamp.of(facts) for name, facts in found.items()}
 

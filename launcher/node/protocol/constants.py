@@ -57,6 +57,9 @@ PROJECTS_LOADER = (
 )
 # Names the node's copy of the code as it was at `up`; see hooks/frozen_code.py.
 FROZEN_CODE_VARIABLE = "LAUNCHER_FROZEN_CODE"
+# Ray gives the processes of a submitted job this one variable; see hooks/job.py.
+JOB_TICKET_VARIABLE = "LAUNCHER_JOB_TICKET"
+JOBS_SUBFOLDER = "jobs"  # of the output folder, with a folder and a log for each submitted job
 CONFIGURATION_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin")
 # An image sets this variable if PYTHONPATH is its own, and not the caller's.
 KEEP_PYTHONPATH = "LAUNCHER_KEEP_PYTHONPATH"

@@ -36,6 +36,7 @@ class ClusterFolder(_Folder):
     rewritten = _File("rewritten")
     runtime = _File("runtime")
     output = _File("output")
+    submitted = _File("submitted")  # the working folders of Ray jobs
     lease = _File("lease")
 
     def attempt(self, number: int) -> AttemptFolder:

@@ -13,7 +13,7 @@ from .pod_layout import CLUSTER
 
 GATHERED = "gathered"
 HEAD = "head"  # the NODE of every head, since a pod that replaces one has another name
-OUTPUT, WORKDIR, RAY_RESULTS = "output", "workdir", "ray_results"  # the places
+OUTPUT, WORKDIR, RAY_RESULTS = "output", "workdir", "ray_results"  # the places, with `jobs`
 REPORT = CLUSTER / "results.json"
 
 Stage = Literal[

@@ -10,7 +10,7 @@ import socket
 import struct
 import threading
 from contextlib import suppress
-from typing import Any, Callable, Iterator
+from typing import IO, Any, Callable, Iterator
 
 MESSAGE, STDIN, STDOUT, STDERR, HEARTBEAT = range(5)
 CHUNK = 1 << 16
@@ -143,6 +143,15 @@ class Link:
                 return json.loads(data)
             if self._answers_heartbeats:
                 self.send(HEARTBEAT)
+
+    def send_file(self, file: IO[bytes]) -> None:
+        while chunk := file.read(CHUNK):
+            self.send(STDIN, chunk)
+        self.send(STDIN)
+
+    def receive_file(self) -> Iterator[bytes]:
+        while chunk := self.receive()[1]:
+            yield chunk
 
     def answer_heartbeats(self, timeout: float) -> None:
         """Makes `receive_message` answer each heartbeat, and fail after `timeout` silent seconds.

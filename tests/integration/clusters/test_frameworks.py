@@ -91,13 +91,9 @@ def test_spark_aggregates_on_two_nodes_and_hands_over_to_ray_data(
     rows = 100_003
     script = f"printenv RAY_AUTH_MODE && python examples/spark.py --allow-open-ports --rows {rows}"
     words = ["--memory", "7G", "--", "sh", "-c", script]
-    try:
-        output = run_cluster(
-            slurm, name, artifact_of("ray-spark", format), *words, nodes=2, env=apptainer_for_java
-        )
-    finally:
-        for host in slurm.hosts[1:]:  # Ray's Java drivers always unpack their library here
-            slurm.run("rm", "-rf", "/tmp/ray", host=host)
+    output = run_cluster(
+        slurm, name, artifact_of("ray-spark", format), *words, nodes=2, env=apptainer_for_java
+    )
     lines = output.splitlines()
     assert lines[0] == "token"
     assert "Spark runs on n1, n2" in lines

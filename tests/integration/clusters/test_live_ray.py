@@ -6,6 +6,7 @@ import stat
 
 import pytest
 from helpers import eventually
+from submit_suite import JOB_SECRET, check_pulled_jobs, submit_two_jobs
 
 pytestmark = pytest.mark.extended("local_host", "pbs_host")
 
@@ -58,6 +59,10 @@ def test_a_submitted_job_has_the_real_home(live):
     assert f"\n{live.home}\n" in done.stdout
 
 
+def test_each_submitted_job_keeps_its_own_files_and_its_log(live):
+    check_pulled_jobs(live, NAME, submit_two_jobs(live, NAME))
+
+
 def test_the_gcs_needs_the_token(live):
     answers = live.launcher("exec", "--", "python", "-c", ASK_GCS).stdout.split()
     assert answers == ["UNAUTHENTICATED", "UNAUTHENTICATED", "OK"]
@@ -70,7 +75,7 @@ def test_secrets_are_in_one_private_file_and_no_argument_or_log(live):
     eventually((folder / "attempts/1/nodes/1/ray/raylet.out").exists)  # copied while it runs
     texts = [p.read_bytes() for p in folder.rglob("*") if p.is_file() and p.name != "secrets.json"]
     texts += [json.dumps(live.survey(host)).encode() for host in live.hosts]
-    for secret in (SECRET, secrets_of(live)["token"], secrets_of(live)["key"]):
+    for secret in (SECRET, JOB_SECRET, secrets_of(live)["token"], secrets_of(live)["key"]):
         assert not any(secret.encode() in text for text in texts)
 
 

@@ -8,6 +8,7 @@ import zipfile
 import pytest
 from helpers import eventually
 from kube.layout import ROUTER_HOST
+from submit_suite import check_pulled_jobs, submit_two_jobs
 
 pytestmark = pytest.mark.extended
 
@@ -185,6 +186,10 @@ def test_submit_behind_a_proxy_survives_a_break_and_reattaches(live, through_pro
     assert "exists, with another command" in other.stderr
     assert re.search(r"^one +failed +7 ", live.launcher("job", "ls", *way, env=env).stdout, re.M)
     assert live.launcher("job", "logs", "one").stdout == seen
+
+
+def test_each_submitted_job_keeps_its_own_files_and_its_log(live):
+    check_pulled_jobs(live, NAME, submit_two_jobs(live, NAME))
 
 
 def test_a_refusal_says_whose_token_it_was(live, through_proxy):

@@ -24,6 +24,7 @@ echo "$LAUNCHER_ATTEMPT" >>"$0/done"; exit "$1"
 PROFILE = """lost_timeout = "20s"
 start_timeout = "{start_timeout}s"
 [kubernetes.patch.spec]
+securityContext = {{fsGroup = 1000}}
 volumes = [{{name = "truth", persistentVolumeClaim = {{claimName = "truth"}}}}]
 containers = [{{name = "ray", volumeMounts = [{{name = "truth", mountPath = "/truth"}}]}}]
 """

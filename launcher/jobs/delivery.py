@@ -1,0 +1,102 @@
+"""The two ways in which a job's working folder and variables reach a cluster."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+from launcher.errors import ClusterError, ConfigError, JobError, TransientError, last_lines
+from launcher.jobs.endpoint import Endpoint
+from launcher.jobs.runtime_env import Package
+from launcher.node.protocol.constants import JOB_TICKET_VARIABLE
+from launcher.state.head_client import Route
+from launcher.util.progress import step
+
+# Ray expands $NAME in the value of an environment variable, and has no way to escape it.
+_VARIABLE_REFERENCE = r"\$(\w|\{)"
+_MERGED_BY_RAY = ("PATH", "PYTHONPATH")  # with the folders of a runtime environment
+
+
+class Delivery(ABC):
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+
+    def check(self, setenv: Mapping[str, str]) -> None:
+        """Raises ConfigError for a variable that would not arrive as it is."""
+        for name, value in self._shown_to_ray(setenv).items():
+            if re.search(_VARIABLE_REFERENCE, value):
+                message = f"Ray would take the $ in {name} for the start of a variable"
+                hint = "--setenv on `launcher up`, which keeps it as it is"
+                raise ConfigError(f"{message}, and change the value", hint=hint)
+
+    @abstractmethod
+    def deliver(
+        self, job: str, package: Package | None, setenv: Mapping[str, str]
+    ) -> dict[str, Any]:
+        """Sends what the job needs, and returns its runtime environment."""
+
+    def _shown_to_ray(self, setenv: Mapping[str, str]) -> dict[str, str]:
+        return dict(setenv)
+
+
+class ThroughRay(Delivery):
+    """For any dashboard. Ray logs the variables, and deletes what the job writes in its folder."""
+
+    def deliver(
+        self, job: str, package: Package | None, setenv: Mapping[str, str]
+    ) -> dict[str, Any]:
+        environment: dict[str, Any] = {"env_vars": dict(setenv)}
+        if not package:
+            return environment
+        path = f"/api/packages/gcs/{package.name}"
+        if not self._endpoint.call("GET", path).ok:
+            with step(f"Uploading a copy of {package.folder}"):
+                response = self._endpoint.call("PUT", path, data=package.file.read_bytes())
+            if not response.ok:
+                detail = f"{response.status_code} {last_lines(response.text, 3)}"
+                raise JobError("the working folder was refused", detail=detail)
+        return environment | {"working_dir": f"gcs://{package.name}"}
+
+
+class ThroughHead(Delivery):
+    """For launcher's own clusters; node/hooks/job.py says how the job's processes get them."""
+
+    def __init__(self, endpoint: Endpoint, route: Route) -> None:
+        super().__init__(endpoint)
+        self._route = route
+
+    def deliver(
+        self, job: str, package: Package | None, setenv: Mapping[str, str]
+    ) -> dict[str, Any]:
+        shown = self._shown_to_ray(setenv)
+        request = {
+            "id": job,
+            "ticket": secrets.token_hex(8),
+            "package": package.name if package else "",
+            "variables": {name: value for name, value in setenv.items() if name not in shown},
+        }
+        answer = self._endpoint.retrying.retry(lambda: self._send(request, package))
+        if "failure" in answer:
+            raise JobError("the job's folders could not be made", detail=answer["failure"])
+        return {"env_vars": {**shown, JOB_TICKET_VARIABLE: request["ticket"]}}
+
+    def _send(self, request: Mapping[str, object], package: Package | None) -> dict[str, str]:
+        try:
+            with closing(self._route.open()) as link:
+                link.send_message(do="add-job", **request)
+                if link.receive_message()["is_wanted"] and package:
+                    with (
+                        step(f"Uploading a copy of {package.folder}"),
+                        package.file.open("rb") as file,
+                    ):
+                        link.send_file(file)
+                return dict(link.receive_message())
+        except (ClusterError, OSError) as error:
+            raise TransientError(f"cannot reach {self._route.name}", detail=str(error)) from None
+
+    def _shown_to_ray(self, setenv: Mapping[str, str]) -> dict[str, str]:
+        return {name: setenv[name] for name in _MERGED_BY_RAY if name in setenv}
