@@ -43,6 +43,9 @@ activation() {
   # shellcheck disable=SC2016
   echo 'case $_launcher_flags in *u*) set -u ;; esac; unset _launcher_flags'
   echo 'export PYTHONNOUSERSITE=1 RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=nowhere:'
+  # Without a token, a plain ray.init() lets the node's other users run code. Ray makes one itself.
+  # shellcheck disable=SC2016
+  echo 'export RAY_AUTH_MODE="${RAY_AUTH_MODE:-token}"'
   if [ -d "$runtime/projects" ]; then
     [ ! -d "$runtime/projects/bin" ] || chmod +x "$runtime/projects/bin"/*
     # shellcheck disable=SC2016

@@ -27,7 +27,8 @@ def run() -> None:
     os.chdir(request["workdir"])
     own = Path(os.environ["LAUNCHER_NODE_DIR"])
     env = variables.inherited(own / "bin", setenv, _warn)
-    env = {**request["defaults"], **env, **setenv, **NO_USAGE_REPORT}
+    # With this mode, a plain ray.init() makes a token, and so keeps the login node's users out.
+    env = {"RAY_AUTH_MODE": "token", **request["defaults"], **env, **setenv, **NO_USAGE_REPORT}
     env.update(projects.install(request["projects"], request["workdir"], own / "projects", env))
     for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)

@@ -110,3 +110,18 @@ def test_a_copy_is_as_young_as_its_job_and_never_runs_incomplete(slurm, name):
     done = slurm.launcher("wait", name, code=125)
     assert "workdir/input" in done.stderr
     assert not done.stdout
+
+
+def test_a_queued_job_outlasts_a_purge_of_the_pieces_that_it_reuses(slurm, name):
+    site = slurm.profile(f'scratch = ["/scratch/alice/{name}"]\n[slurm]\ndirectives = ["--hold"]')
+    old_files = ["find", f"/scratch/alice/{name}", "-type", "f"]
+    words = ["--detach", "--", "echo", "ran"]
+    slurm.up(f"{name}-a", *words, site=site)
+    slurm.launcher("down", f"{name}-a")
+    slurm.run(*old_files, "-exec", "cp", "{}", "{}.own", ";", "-exec", "mv", "{}.own", "{}", ";")
+    slurm.run(*old_files, "-exec", "touch", "-d", "15 days ago", "{}", "+")
+    slurm.up(name, *words, site=site)
+    assert slurm.run(*old_files, "-mtime", "+14", "-print", "-delete").stdout
+    slurm.run("scontrol", "release", slurm.status(name)["job"])
+    assert slurm.launcher("wait", name).stdout == "ran\n"
+    slurm.run("rm", "-r", f"/scratch/alice/{name}")

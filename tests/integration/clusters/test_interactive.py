@@ -35,6 +35,7 @@ def test_stage_and_the_dashboard_of_a_plain_ray_where_the_nodes_have_no_sshd(req
     prefix, env = json.loads((place.work / "session.json").read_text())
     assert prefix.startswith("/dev/shm/launcher-")
     assert (env["HF_HUB_OFFLINE"], env["WANDB_MODE"]) == ("1", "offline")
+    assert env["RAY_AUTH_MODE"] == "token"
     assert len(place.run("ls", "/dev/shm", host="n1").stdout.split("launcher-")) == 2
 
     tunnel = place.start("dashboard", "--site", place.site, "--job", job.partition(".")[0])

@@ -31,6 +31,12 @@ for token in (None, "0" * 64, open(os.environ["RAY_AUTH_TOKEN_PATH"]).read()):
     except grpc.RpcError as error:
         print(error.code().name)
 """
+# It is given a secret in two halves, or it would find its own command line.
+SNOOP = """
+cat /proc/[0-9]*/{cmdline,environ} 2>/dev/null | grep -acF -f <(echo "$1$2")
+grep -rlsF -D skip -f <(echo "$1$2") /tmp /dev/shm /var/tmp /scratch/alice/launcher/clusters
+"""
+FETCH = 'exec 3<>"/dev/tcp/$1/$2" && printf "GET $3 HTTP/1.0\\r\\n\\r\\n" >&3 && cat <&3'
 
 
 @pytest.fixture(scope="module", params=["local_host", "slurm_host", "pbs_host"])
@@ -66,6 +72,48 @@ def test_each_submitted_job_keeps_its_own_files_and_its_log(live):
 def test_the_gcs_needs_the_token(live):
     answers = live.launcher("exec", "--", "python", "-c", ASK_GCS).stdout.split()
     assert answers == ["UNAUTHENTICATED", "UNAUTHENTICATED", "OK"]
+
+
+@pytest.mark.parametrize("live", ["slurm_host"], indirect=True)
+def test_a_second_user_reads_no_secret_and_reaches_nothing(live):
+    def as_other(host, script, *arguments):
+        user = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+        return live.as_root(host, *user, "bash", "-c", f"{script}\nexit 0", "-", *arguments)
+
+    server = "python -u -m http.server --bind 127.0.0.1 18080 & python jobs/held_actor.py"
+    submit = [
+        "submit",
+        NAME,
+        "--setenv",
+        "KEY",
+        "--submission-id",
+        "held",
+        "--",
+        "sh",
+        "-c",
+        server,
+    ]
+    job = live.start(*submit, env={"KEY": JOB_SECRET})
+    assert "held\n" in iter(job.process.stdout.readline, ""), job.finish().stderr
+    forward = live.start("forward", NAME, "18080:0")
+    port = re.search(r":(\d+) ->", forward.process.stdout.readline())[1]
+    login, *_ = live.hosts
+    assert "200 OK" in live.run("bash", "-c", FETCH, "-", "127.0.0.1", port, "/").stdout
+    assert "200 OK" not in as_other(login, FETCH, "127.0.0.1", port, "/")
+
+    secrets = [SECRET, JOB_SECRET, secrets_of(live)["token"], secrets_of(live)["key"]]
+    status = live.status(NAME)
+    dashboard = status["dashboard"].rpartition(":")[2]
+    for host in live.hosts:
+        assert [as_other(host, SNOOP, each[:5], each[5:]) for each in secrets] == ["0\n"] * 4
+        for address in ("127.0.0.1", status["nodes"][0]["address"]):
+            assert "200 OK" not in as_other(host, FETCH, address, dashboard, "/api/jobs/")
+    assert " 401 " in as_other(
+        status["nodes"][0]["name"], FETCH, "127.0.0.1", dashboard, "/api/jobs/"
+    )
+    for client in (forward, job):
+        client.signal("INT")
+        client.finish()
 
 
 def test_secrets_are_in_one_private_file_and_no_argument_or_log(live):

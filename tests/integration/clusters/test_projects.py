@@ -124,6 +124,13 @@ def test_a_uv_project_runs_live_from_a_tarball_a_sif_and_a_laptop(
         assert node["said"][2] == "second"
         assert node["said"][3].split() == ["/usr/bin/awk", "b", "sh", "Mem:", "Swap"]
 
+        # The command edits the project before its tasks start, and they run it as it was.
+        edit = "sed -i s/second/edited/ src/demo/__init__.py && exec python -m run demo demo-says"
+        _, seen = up_in(slurm, folder, name, "--format", "sif", "--", "sh", "-c", edit, env=env)
+        assert "edited" in (folder / "src/demo/__init__.py").read_text()
+        assert [each["said"] for each in seen.values()] == [["second"]] * 2
+        assert {each["module"] for each in seen.values()} == {f"{folder}/src/demo/__init__.py"}
+
         write(folder, saying("on the login node") | {"metrics.json": "{}"})
         at_site = ["--site", slurm.site]
         done = in_project(

@@ -217,3 +217,15 @@ def test_a_new_head_finds_the_files_of_the_one_that_was_lost(run, stubbed):
     assert (status["claim"], stubbed.claims()) == ("", [])  # so little moves into the record
     run.launcher("pull")
     assert sorted(run.pulled()) == ["step", "workdir/step"]
+
+
+@pytest.mark.extended
+def test_no_fsgroup_is_set_that_would_change_a_volume_of_the_users(run, stubbed):
+    stubbed.bed.make_claim(run.name)
+    volume = {"name": "own", "persistentVolumeClaim": {"claimName": run.name}}
+    patch = stubbed.write("volume.yaml", json.dumps({"spec": {"volumes": [volume]}}))
+    assert f"would change the files on {run.name}" in run.start("--pod-patch", patch).stderr
+    assert (
+        "securityContext"
+        not in stubbed.bed.get("raycluster", run.name)["spec"]["headGroupSpec"]["template"]["spec"]
+    )

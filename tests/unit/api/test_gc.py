@@ -79,6 +79,15 @@ def test_an_artifact_that_was_used_lately_stays(root):
     assert not [each for each in launcher.gc(older_than="31d") if each.kind == "artifact"]
 
 
+def test_an_upload_that_has_stopped_goes_as_soon_as_the_user_says(root):
+    upload = write(root / "pieces/.cut.upload")
+    os.utime(upload, (time.time() - 5,) * 2)
+    launcher.gc()
+    assert upload.exists()
+    launcher.gc(older_than="1s")
+    assert not upload.exists()
+
+
 def test_an_artifact_that_a_killed_gc_had_set_aside_comes_back(root):
     (root / "artifacts" / LIVE).rename(root / f"artifacts/.{LIVE}.going")
     launcher.gc()
