@@ -21,9 +21,10 @@ def ending_of(seen: Snapshot, outcome: Outcome) -> Ending:
     if results.pulled_to:
         ending = replace(ending, note=f"the results were pulled to {results.pulled_to}")
     lost = results.lost
-    is_cut_short = seen.record.ready and results.stage in ("running", "gathering")
-    if is_cut_short and not lost and not ending.exit_code:
-        lost = "lost: whatever was written last, since the head went before it had gathered that"
+    if not lost and seen.record.ready and results.stage in ("running", "gathering"):
+        lost = "lost: whatever had not reached a volume when the head went"
+        if ending.exit_code:  # it is no success as it is, and there may have been no such file
+            return replace(ending, message=f"{ending.message}\n{lost}")
     if not lost:
         return ending
     if ending.cause == "command":

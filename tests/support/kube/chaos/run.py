@@ -149,6 +149,9 @@ class Run:
         if not has_had_down:
             self.down()
         self.status = json.loads(self.launcher("status", "--json").stdout)
+        if self.status["claim"]:  # a head that was lost could not say that it is empty
+            assert "has left no files" in self.launcher("pull").stderr
+            self.down()
 
     def launcher(self, command, *words, **options):
         words = [command, self.name, "--site", self.site, *words]
