@@ -11,7 +11,7 @@ from statistics import median
 from bed import helpers, print_table, slurm_bed, spread
 
 FILES = 5000
-ROUNDS = 5
+ROUNDS = 11
 SUFFIXES = (".py", ".py", ".py", ".yaml", ".md")
 WAYS = {"the default": [], "--no-snapshot": ["--no-snapshot"]}
 

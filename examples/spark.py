@@ -104,6 +104,7 @@ def main() -> None:
             f"{MASTER_RESOURCE}.CPU": "0",
             "spark.preferClassPath": class_path,
             "spark.ray.preferClassPath": class_path,
+            "spark.driver.extraJavaOptions": f"-Dray.logging.dir={class_path}",  # else /tmp/ray too
             # Spark's web pages have no login, and listen on every address.
             "spark.ui.enabled": "false",
             "spark.ui.showConsoleProgress": "false",

@@ -17,7 +17,7 @@ _MARKER_FILES = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 
 def is_installed(folder: Path) -> bool:
     """Returns whether it is an environment or a tool's cache. Neither works on another machine."""
-    return any(os.path.exists(folder / mark) for mark in _MARKER_FILES)
+    return any(os.path.exists(f"{folder}/{mark}") for mark in _MARKER_FILES)
 
 
 def repository_around(folder: Path) -> Path:

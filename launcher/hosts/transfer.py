@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gzip
 import io
 import secrets
 import tarfile
@@ -117,7 +118,10 @@ def install(
     token = secrets.token_hex(16)
     script = (paths.shipped("scripts") / "site/install.sh").read_text()
     tar = _tar({**files, ".token": token.encode()})
-    result = host.shell(script, target, token, artifact or "", snapshot or "", data=tar)
+    # On this machine, compressing a project's saved code would take longer than all the rest.
+    data = gzip.compress(tar, compresslevel=1) if host.ssh else tar
+    arguments = (target, token, artifact or "", snapshot or "", "--gzip" if host.ssh else "")
+    result = host.shell(script, *arguments, data=data)
     if result.code not in (0, _ALREADY_EXISTS):
         raise host.failure(result.code, f"cannot write {target}\n{result.stderr}")
     return not result.code
@@ -125,7 +129,7 @@ def install(
 
 def _tar(files: Mapping[str, bytes]) -> bytes:
     buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w:gz", compresslevel=1) as tar:
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
         for name, data in files.items():
             member = tarfile.TarInfo(name)
             member.size = len(data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
@@ -38,6 +39,10 @@ def create_folder(draft: Draft, require_free_name: NameCheck, backend: JobBacken
     name = draft.plan.name
     site_folder = SiteFolder.of(draft.request)
     workdir_in_place = draft.workdir.in_place()
+    # The code is read at once, before any edit during a build, and while the site is asked.
+    reader = ThreadPoolExecutor(1)
+    freezing = reader.submit(draft.workdir.frozen_code, draft.plan.command)
+    reader.shutdown(wait=False)
     root = SiteRoot(host, site_folder.make(draft.plan.resources.time))
     require_free_name(stores_in(root, name))
     after = draft.request.options.after if draft.plan.queued else None
@@ -46,15 +51,16 @@ def create_folder(draft: Draft, require_free_name: NameCheck, backend: JobBacken
     projects = draft.workdir.projects
     artifact = draft.source.at_site(root.path, projects)
     snapshot = draft.workdir.send(root.path)
-    frozen_code = draft.workdir.frozen_code(draft.plan.command)
     folder = next_cluster_folder(root, name)
     require_free_name(stores_in(root, name))  # again, as a build takes a while
+    scheduler = identity_of(backend.scheduler, host, site)
+    frozen_code = freezing.result()
 
     plan = replace(
         draft.plan,
         created=now(),
         after=predecessor,
-        scheduler=identity_of(backend.scheduler, host, site),
+        scheduler=scheduler,
         ray=artifact.manifest.ray,
         python=artifact.manifest.python,
         workdir=str(workdir_in_place or FolderStore(folder).working_copy),

@@ -105,7 +105,8 @@ class ResultReceiver:
         for root in roots:
             with suppress(OSError):
                 (root / name).unlink()
-                os.removedirs((root / name).parent)  # a file may take an empty folder's name
+                for folder in list(Path(name).parents)[:-2]:  # a file may take a folder's name
+                    (root / folder).rmdir()
 
 
 def _is_copy(path: Path, stamp: Stamp) -> bool:
