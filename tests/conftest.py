@@ -28,6 +28,7 @@ from registries import free_address, registry_command, running_registry
 
 import launcher
 from launcher.build import builder
+from launcher.build.spec import poetry_tool
 
 RELEASED_COMMITS = ("03d07fc", "eb98db7")
 RUN_FOLDER = "TEST_RUN_FOLDER"  # the variable that tells the workers of the run's folder
@@ -43,6 +44,7 @@ def pytest_addoption(parser):
     parser.addoption("--chaos-runs", type=int, default=12, help="how many runs test_chaos makes")
     parser.addoption("--kube-chaos-runs", type=int, default=1, help="and how many on Kubernetes")
     parser.addoption("--chaos-seed", type=int, default=0, help="the seed of its first run")
+    parser.addoption("--generated", type=int, default=6, help="how many projects for each tool")
     parser.addoption("--seeds", type=int, default=2000, help="how many seeds the simulation runs")
     parser.addoption("--first-seed", type=int, default=0, help="the simulation's first seed")
 
@@ -228,6 +230,23 @@ def pixi():
         return output_of(program, *words, cwd=folder, env=env)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def current_pip():
+    """A folder for PYTHONPATH."""
+
+    def install(prefix):
+        words = ["pip", "install", "-q", "--python", sys.executable, "--compile-bytecode"]
+        output_of(uv.find_uv_bin(), *words, "--target", prefix, "pip==26.3.1")
+
+    return made_once("pip", install)
+
+
+@pytest.fixture(scope="session")
+def poetry_folder():
+    """The Poetry that launcher would install."""
+    return made_once("poetry", poetry_tool.install)
 
 
 @pytest.fixture(scope="session")

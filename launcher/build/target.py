@@ -8,7 +8,7 @@ from functools import cached_property
 
 from packaging import tags
 from packaging.markers import Marker, UndefinedComparison
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.utils import BuildTag, InvalidWheelFilename, parse_wheel_filename
 
 from launcher.config.platform import TARGET
 from launcher.errors import ConfigError
@@ -59,24 +59,28 @@ class Target:
             "sys_platform": "linux",
         }
 
-    def rank(self, file: str) -> int | None:
-        """Returns how well a wheel suits the node, where 0 is best, or None if it does not."""
+    def can_use(self, file: str) -> bool:
+        return self.preference(file) is not None
+
+    def preference(self, file: str) -> tuple[int, BuildTag] | None:
+        """Returns what pip sorts a wheel by, with the best last, or None if it does not suit."""
         try:
-            wheel_tags = parse_wheel_filename(file)[3]
+            *_, build, wheel_tags = parse_wheel_filename(file)
         except InvalidWheelFilename:
             return None
-        return min((self._ranks[tag] for tag in wheel_tags if tag in self._ranks), default=None)
+        ranks = [self._ranks[tag] for tag in wheel_tags if tag in self._ranks]
+        return (-min(ranks), build) if ranks else None
 
     @cached_property
     def _ranks(self) -> dict[tags.Tag, int]:
         version = [int(part) for part in self.python_minor.split(".")]
         interpreter = f"cp{version[0]}{version[1]}"
-        platforms = [
+        platforms = [f"linux_{TARGET.machine}"] + [
             f"{name}_{TARGET.machine}"
             for glibc in range(self.glibc, 4, -1)
             for name in (f"manylinux_2_{glibc}", _LEGACY_MANYLINUX_TAGS.get(glibc))
             if name
-        ] + [f"linux_{TARGET.machine}"]
+        ]
         ordered = [
             *tags.cpython_tags(version, [interpreter, f"{interpreter}m"], platforms),
             *tags.compatible_tags(version, interpreter, platforms),

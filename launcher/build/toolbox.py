@@ -15,7 +15,10 @@ from launcher.build.lock.locking import checked_lock
 from launcher.build.spec.conda_yaml import read_environment
 from launcher.build.spec.environment import Spec
 from launcher.build.target import IMAGE_GLIBCS, OLDEST_GLIBC
+from launcher.errors import BuildError
 from launcher.util import paths
+
+_PROGRAMS = {"tools": "mksquashfs and pigz", "zstd": "zstd"}
 
 
 def recipe(name: str) -> tuple[Spec, Lock]:
@@ -47,6 +50,14 @@ def installed(name: str, cache: Path) -> Path:
     with FileLock(f"{prefix}.lock"):
         if not prefix.exists():
             with tempfile.TemporaryDirectory(dir=prefix.parent) as work:
-                conda.install(spec, lock.conda, Path(work, name), "/opt/tools", cache)
+                try:
+                    conda.install(spec, lock.conda, Path(work, name), "/opt/tools", cache)
+                except BuildError as error:
+                    raise BuildError(
+                        f"cannot fetch {_PROGRAMS[name]} from conda-forge, which is needed once",
+                        detail=error.detail.rpartition("\n")[2].strip(),
+                        hint="channel_alias in ~/.condarc names a mirror; or give --artifact a "
+                        "file that was built on another machine",
+                    ) from None
                 Path(work, name).rename(prefix)
     return prefix

@@ -31,23 +31,29 @@ _HINTS_BY_ERROR = {
 
 
 def run(
-    arguments: Sequence[str | Path], failure: str, folder: Path, variables: Mapping[str, str]
+    arguments: Sequence[str | Path],
+    failure: str,
+    folder: Path,
+    variables: Mapping[str, str],
+    wants_log: bool = False,
 ) -> str:
-    """Runs uv in `folder`, and returns what it printed."""
+    """Runs uv in `folder`, and returns its standard output, or with `wants_log` its errors."""
     env = {
         name: value for name, value in variables.items() if not _IGNORED_VARIABLES.fullmatch(name)
     }
     argv = [uv.find_uv_bin(), *arguments, "--no-python-downloads", "--color", "never"]
     # uv leaves lock files in the temporary folder, which on a login node is everyone's.
+    # It would also compare a project's lock with the user's own .venv.
     with tempfile.TemporaryDirectory(prefix="launcher-uv-") as temp:
-        return run_program(
+        done = run_program(
             argv,
             error=BuildError,
             failure=failure,
-            env=env | {"UV_NO_WRAP": "1", "TMPDIR": temp},
+            env=env | {"UV_NO_WRAP": "1", "TMPDIR": temp, "UV_PROJECT_ENVIRONMENT": f"{temp}/none"},
             cwd=folder,
             tidy=_without_uvs_advice,
-        ).stdout
+        )
+    return done.stderr if wants_log else done.stdout
 
 
 def hint_for_unreadable(output: str) -> str:

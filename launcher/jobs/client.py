@@ -127,7 +127,7 @@ class Jobs:
         if pip and self._offline:
             raise RequestError(
                 "--pip needs a package index, and this site's nodes have no internet",
-                hint="add the packages to environment.yaml, and start the cluster again",
+                hint="add the packages to your project's dependencies, and start the cluster again",
             )
         packages = runtime_env.requirements(paths.expand_user(pip)) if pip else []
         location = str(workdir or ".")

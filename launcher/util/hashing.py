@@ -47,3 +47,19 @@ def _cache_entry(path: Path, cache: Path) -> Path:
     stat = path.stat()
     identity = (path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     return hash_entry(identity, cache)
+
+
+def has_hash(path: Path, stated: str) -> bool:
+    """Returns whether a file has a hash such as `md5:HEX`. None has one of an unknown algorithm."""
+    algorithm, _, digits = stated.lower().partition(":")
+    try:
+        is_blake = algorithm.startswith("blake2b")  # which indexes shorten
+        digest = (
+            hashlib.blake2b(digest_size=len(digits) // 2) if is_blake else hashlib.new(algorithm)
+        )
+        with path.open("rb") as file:
+            while chunk := file.read(CHUNK):
+                digest.update(chunk)
+        return digest.hexdigest() == digits
+    except (TypeError, ValueError):
+        return False

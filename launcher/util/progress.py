@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 log = logging.getLogger("launcher")
+_SLOW_SECONDS = 3
 _bars_enabled = False
 _active_bars: list[Progress] = []
 
@@ -44,6 +46,18 @@ def step(description: str, total_bytes: int | None = None) -> Iterator[Callable[
         finally:
             _active_bars.remove(bar)
     log.info(description)
+
+
+@contextmanager
+def said_if_slow(description: str) -> Iterator[None]:
+    """Reports a step that is mostly quick, once it has taken a few seconds."""
+    timer = threading.Timer(_SLOW_SECONDS, log.info, [description])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from launcher.build.lock.provided import Distribution, provided_by
 from launcher.build.spec.environment import Line, Spec
 from launcher.build.target import Target
 from launcher.errors import BuildError, ConfigError
+from launcher.util.progress import said_if_slow
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,14 @@ class CondaHalf:
 
     @classmethod
     def solve(cls, spec: Spec, keep: Sequence[CondaPackage], cache: Path, glibc: int) -> CondaHalf:
-        return cls(spec, cache, glibc, conda.solve(spec, keep, cache, glibc=glibc), {})
+        with said_if_slow("Solving the conda packages"):
+            return cls(spec, cache, glibc, conda.solve(spec, keep, cache, glibc=glibc), {})
 
     @cached_property
     def provided(self) -> list[Distribution]:
         """The Python distributions that these conda packages install."""
-        return provided_by(self.spec, self.packages, self.cache)
+        with said_if_slow("Reading which Python packages the conda packages bring"):
+            return provided_by(self.spec, self.packages, self.cache)
 
     @property
     def target(self) -> Target:
@@ -53,7 +56,8 @@ class CondaHalf:
     def _solved_again(self) -> CondaHalf | None:
         limits = [f"{name} {versions}" for name, versions in sorted(self.limits.items())]
         try:
-            packages = conda.solve(self.spec, self.packages, self.cache, limits, self.glibc)
+            with said_if_slow(f"Solving the conda packages with {', '.join(limits) or 'one more'}"):
+                packages = conda.solve(self.spec, self.packages, self.cache, limits, self.glibc)
         except (BuildError, ConfigError):
             return None
         return replace(self, packages=packages)

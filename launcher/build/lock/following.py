@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from msgspec import structs
 
@@ -11,11 +10,11 @@ from launcher.build.lock import ray_needs
 from launcher.build.lock.lockfile import FROM_PROJECT, PipPackage
 from launcher.build.lock.provided import Distribution
 from launcher.build.pip import projects
-from launcher.build.pip.indexes import Indexes, check_logins
+from launcher.build.pip.indexes import alias_of, check_logins
 from launcher.build.pip.resolver import Question, Resolver
-from launcher.build.pip.wheel_choice import chosen_file, from_index, package_of
+from launcher.build.pip.wheel_choice import from_indexes, locked_files
 from launcher.build.spec import advice
-from launcher.build.spec.pins import File, Pin, ProjectLock
+from launcher.build.spec.pins import Pin, ProjectLock
 from launcher.config.platform import TARGET
 from launcher.errors import BuildError, ConfigError
 
@@ -30,18 +29,15 @@ def applicable_pins(lock: ProjectLock, resolver: Resolver) -> list[Pin]:
     return list(pins.values())
 
 
-def packages_from_files(
-    resolver: Resolver, pins: Sequence[Pin], keep: Sequence[PipPackage]
-) -> list[PipPackage]:
+def packages_from_files(resolver: Resolver, pins: Sequence[Pin]) -> list[PipPackage]:
     """Locks the pins that have a wheel or an sdist."""
     packages = []
-    for pin in (pin for pin in pins if not pin.direct):
-        file = chosen_file(resolver.spec, pin, resolver.target)
-        if not file.sha256 and not file.is_local:
-            file = replace(file, sha256=_hash_of(resolver, pin, file, keep))
-        package = package_of(resolver.spec, pin, file)
-        is_by_url = not file.is_local and not pin.comes_from_public_index(file)
-        packages.append(structs.replace(package, index=FROM_PROJECT) if is_by_url else package)
+    for pin, file, package in locked_files(resolver, [pin for pin in pins if not pin.direct]):
+        if file.is_only_named:
+            package = structs.replace(package, index=alias_of(resolver.spec, pin.index))
+        elif not (file.is_local or pin.comes_from_public_index(file)):
+            package = structs.replace(package, index=FROM_PROJECT)
+        packages.append(package)
     return packages
 
 
@@ -96,7 +92,7 @@ def default_extra_packages(
             detail=error.detail,
             hint=advice.add_pip(spec, "ray[default]"),
         ) from None
-    added = [from_index(spec, pin, resolver.target) for pin in found if pin.name not in present]
+    added = from_indexes(resolver, [pin for pin in found if pin.name not in present])
     ray_needs.log_default_extra_added(present["ray"].version)
     return added
 
@@ -105,25 +101,6 @@ def _locked_specifier(resolver: Resolver, ray: Pin) -> str:
     """Returns the end of a requirement for exactly the locked Ray: `==VERSION` or ` @ URL`."""
     if ray.direct:
         return f" @ {projects.examine(resolver, ray.direct, pin=ray).path.as_uri()}"
-    file = chosen_file(resolver.spec, ray, resolver.target)
-    return f"=={ray.version}" if ray.comes_from_public_index(file) else f" @ {file.url}"
-
-
-def _hash_of(resolver: Resolver, pin: Pin, file: File, keep: Sequence[PipPackage]) -> str:
-    """Returns the hash of a file whose index publishes none. uv may have to download the file."""
-    if known := [old.sha256 for old in keep if (old.file, old.index) == (file.name, FROM_PROJECT)]:
-        return known[0]
-    question = Question(
-        [f"{pin.name} @ {file.url}"],
-        arguments=["--no-sources", "--no-deps"],
-        indexes=Indexes.bound(resolver.spec, FROM_PROJECT),
-    )
-    try:
-        (found,) = resolver.pins(question)
-    except BuildError as error:
-        raise BuildError(
-            f"cannot download {file.name}, for which the project's lock has no hash",
-            detail=error.detail,
-            hint="check that its URL can be reached, and its password",
-        ) from None
-    return found.direct.sha256 if found.direct else found.files[0].sha256
+    ((_, file, _),) = locked_files(resolver, [ray])
+    is_from_index = file.is_only_named or ray.comes_from_public_index(file)
+    return f"=={ray.version}" if is_from_index else f" @ {file.url}"

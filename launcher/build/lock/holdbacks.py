@@ -172,7 +172,7 @@ def _is_better(
 
 
 def _count_source_builds(pins: Iterable[Pin], target: Target) -> int:
-    return sum(all(target.rank(file.name) is None for file in pin.files) for pin in pins)
+    return sum(not pin.has_wheel_for(target) for pin in pins)
 
 
 def _free_choice(half: CondaHalf, solver: PipSolver, stuck: Versions) -> Versions | None:

@@ -8,6 +8,10 @@ from pathlib import Path
 from launcher.build.artifact import FIRST_RAY_WITH_TOKENS, has_tokens
 from launcher.build.lock.lockfile import Lock, read_lock, write_lock
 from launcher.build.spec.environment import Spec
+from launcher.build.spec.pins import Pin
+from launcher.build.spec.requirements import ALL
+from launcher.build.target import Target
+from launcher.config.platform import TARGET
 from launcher.errors import BuildError
 from launcher.util import paths
 from launcher.util.hashing import sha256_of
@@ -20,6 +24,8 @@ def checked_lock(spec: Spec) -> Lock:
     if not spec.lock_path.exists():
         raise BuildError(f"{spec.path} has no lock", hint=hint)
     lock = read_lock(spec.lock_path)
+    if fault := _fault_in(spec, lock):
+        raise BuildError(f"{spec.lock_path} is stale: {fault}", hint=hint)
     if changed := _what_changed(spec, lock):
         raise BuildError(f"{spec.lock_path} is stale: {changed} has changed", hint=hint)
     return lock
@@ -28,7 +34,9 @@ def checked_lock(spec: Spec) -> Lock:
 def ensure_lock(spec: Spec, cache: Path, *, upgrade: bool = False) -> Lock:
     """Locks `spec` if it changed, keeping every version that still fits unless `upgrade`."""
     old = read_lock(spec.lock_path) if spec.lock_path.exists() and not upgrade else None
-    if old and not _what_changed(spec, old):
+    if old and (fault := _fault_in(spec, old)):
+        log.info("%s is made again: %s", spec.lock_path.name, fault)
+    elif old and not _what_changed(spec, old):
         return old
     if spec.path.is_relative_to(paths.PACKAGE):
         raise BuildError(
@@ -60,6 +68,44 @@ def _lock_command(spec: Spec) -> str:
     # A pyproject.toml alone would mean uv's lock, if it has both.
     file = spec.project_lock.path if spec.project_lock and spec.kind == "pixi" else spec.path
     return shlex.join(["launcher", "lock", str(file), *python, *base, *selection.flags])
+
+
+def _fault_in(spec: Spec, lock: Lock) -> str:
+    """Says how a lock of this very spec departs from the project's own tool, or returns ""."""
+    if not spec.has_fingerprint(lock.spec):
+        return (
+            f"it did not heed {next(iter(spec.subtleties))}"
+            if spec.has_plain_one(lock.spec)
+            else ""
+        )
+    from_files = {package.name: package for package in lock.pip if not package.source}
+    for name in from_files.keys() & spec.pip.hashes.keys():
+        stated = spec.pip.hashes[name]
+        is_checkable = all(each.startswith("sha256:") for each in stated)
+        if is_checkable and f"sha256:{from_files[name].sha256}" not in stated:
+            return f"{from_files[name].file} lacks the hash that {spec.path.name} gives"
+    pins = spec.project_lock.pins if spec.project_lock else ()
+    locked = [pin for pin in pins if pin.name in from_files and lock.target.applies(pin.marker)]
+    if doubtful := [pin for pin in locked if _is_close_call(spec, pin, lock.target)]:
+        from launcher.build.pip.file_choice import chosen_files
+
+        for name, file in chosen_files(spec, doubtful, lock.target).items():
+            if not file or file.name != from_files[name].file:
+                return f"the project's own tool would not install {from_files[name].file}"
+    return ""
+
+
+def _is_close_call(spec: Spec, pin: Pin, target: Target) -> bool:
+    """Spares most commands a run of uv: every tool prefers a compiled wheel to a pure one."""
+    rules = spec.pip.project
+    if {pin.name, ALL}.intersection([*rules.no_binary, *rules.no_build]):
+        return True
+    # Most of a lock's files are for other platforms, which is quicker to see than to work out.
+    names = [
+        f.name for f in pin.files if f.location.endswith(("-any.whl", f"{TARGET.machine}.whl"))
+    ]
+    kinds = [name.endswith("-any.whl") for name in names if target.can_use(name)]
+    return len(kinds) > len(set(kinds))
 
 
 def _what_changed(spec: Spec, lock: Lock) -> str:

@@ -21,7 +21,7 @@ from launcher.build.pip.indexes import check_logins
 from launcher.build.pip.install import install
 from launcher.build.pip.resolver import Resolver
 from launcher.build.pip.solve import PipSolver
-from launcher.build.pip.wheel_choice import from_index, warn_of_source_builds
+from launcher.build.pip.wheel_choice import from_indexes, warn_of_source_builds
 from launcher.build.spec.environment import Spec
 from launcher.build.spec.pins import ProjectLock
 from launcher.build.target import OLDEST_GLIBC
@@ -122,13 +122,13 @@ def _follow_project_lock(
     pins = following.applicable_pins(lock, resolver)
     if isinstance(half, BaseHalf):
         pins = on_base.pins_to_add(half, pins)
-    _allow_environment(resolver, half, lambda: following.packages_from_files(resolver, pins, keep))
+    _allow_environment(resolver, half, lambda: following.packages_from_files(resolver, pins))
     staleness.require_fresh(lock, resolver, half.provided)
     names = {each.name for each in half.provided} | {pin.name for pin in pins}
     if (ray := _bare_conda_ray(half)) and all(pin.name != "ray" for pin in pins):
         raise ray_needs.missing_ray_default_error(half.spec, ray)
     ray_needs.require_ray(half.spec, names)
-    packages = following.packages_from_files(resolver, pins, keep)
+    packages = following.packages_from_files(resolver, pins)
     packages += following.packages_from_sources(resolver, pins, keep)
     if ray_needs.lacks_default_extra(names):
         packages += following.default_extra_packages(resolver, pins, packages, half.provided, keep)
@@ -210,7 +210,7 @@ def _readable_packages(half: CondaHalf, solver: PipSolver) -> Packages:
     while True:
         try:
             pins = solver.pins(half.provided, excluded=excluded)
-            return [from_index(half.spec, pin, half.target) for pin in pins if pin.index]
+            return from_indexes(solver.resolver, [pin for pin in pins if pin.index])
         except BuildError as error:
             name = source_builds.failed_package(error)
             if not name or name in excluded:

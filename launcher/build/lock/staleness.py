@@ -13,13 +13,14 @@ from rattler import exceptions
 from launcher.build.lock.provided import Distribution
 from launcher.build.pip.indexes import Indexes
 from launcher.build.pip.resolver import Resolver
-from launcher.build.pip.unlocked_project import config_flags
+from launcher.build.pip.unlocked_project import project_flags
 from launcher.build.spec import pixi
 from launcher.build.spec.pins import ProjectLock
 from launcher.build.spec.pixi_manifest import PixiManifest
 from launcher.build.spec.pyproject import name_in
 from launcher.build.target import Target
 from launcher.errors import BuildError, ConfigError
+from launcher.util.progress import said_if_slow
 from launcher.util.subprocess import plain_url
 
 
@@ -36,16 +37,17 @@ def require_fresh(lock: ProjectLock, resolver: Resolver, provided: Sequence[Dist
 def _ask_uv(lock: ProjectLock, resolver: Resolver) -> None:
     spec = resolver.spec
     assert spec.uv_project
-    command = ["lock", "--check", f"--project={spec.path.parent}"]
+    command = ["lock", "--check"]
     if spec.kind == "script":
         command.append(f"--script={spec.path}")
-    command += config_flags(spec.uv_project, resolver.work)
+    command += project_flags(spec.uv_project, spec.path.parent, resolver.work)
     indexes = Indexes(Indexes.of(spec).main)
     if not indexes.main and lock.mirrors:
         # uv calls a lock stale if it names an index that is not in use. A mirror still goes first.
         indexes = Indexes(lock.mirrors[0], (*filter(None, [Indexes.mirror()]), *lock.mirrors[1:]))
     try:
-        resolver.run(command, "", indexes)
+        with said_if_slow(f"Checking that {lock.path.name} is up to date"):
+            resolver.run(command, "", indexes)
     except BuildError as error:
         lines = [line for line in error.detail.splitlines() if not re.match("Using|Resolved", line)]
         is_stale = re.search("needs to be updated|No solution found", error.detail)

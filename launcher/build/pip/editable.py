@@ -19,7 +19,7 @@ import msgspec
 
 from launcher.build.lock.lockfile import Lock, PipPackage
 from launcher.build.piece_cache import Entry, PieceCache
-from launcher.build.pip import sources
+from launcher.build.pip import source_builds, sources
 from launcher.build.pip.metadata import metadata_hash
 from launcher.build.spec.environment import Spec
 from launcher.config.plan import LiveLayout
@@ -32,6 +32,7 @@ _COMPILES = re.compile(r"ext[-_]modules|rust_extensions|maturin|mesonpy|scikit[-
 # Any other module that a build writes may come from a source that is edited, such as a .proto.
 _VERSION_MODULE = re.compile(r"(.*/)?\w*(version|about)_*\.py")
 _MOST_CARRIED = 64 * 1024  # bytes; on Kubernetes the plan must fit a ConfigMap
+_OUT_OF_REACH = re.compile(r"Failed to (fetch|download)|error sending request")
 _COMPILED = "it has compiled code"
 
 
@@ -74,7 +75,10 @@ def examine(spec: Spec, lock: Lock, package: PipPackage, cache: Path) -> Verdict
         verdict = PieceCache(cache).entry(inputs, Entry[Verdict], make).facts
         if verdict.layout and not (folder / verdict.layout.marker).exists():  # its code has moved
             return PieceCache(cache).entry([*inputs, sorted(files())], Entry[Verdict], make).facts
-    except BuildError:
+    except BuildError as error:
+        if not source_builds.missing_module(error) and _OUT_OF_REACH.search(error.detail):
+            error.hint = "check the network: the tools that build it have to be fetched once"
+            raise
         # The real build either succeeds, with the environment at hand, or reports this well.
         return Verdict(reason="its wheel cannot be built without the environment")
     return verdict

@@ -59,6 +59,21 @@ def check_out(direct: Direct, folder: Path) -> None:
         git(failure, unreachable, "submodule", "update", "-q", "--init", "--recursive")
 
 
+def check_out_head(repository: Path, folder: Path) -> None:
+    """Makes a clean checkout of a local repository, with its tags, and copies no history."""
+    argv: list[str | Path] = [
+        "git",
+        "-c",
+        f"core.hooksPath={os.devnull}",
+        "clone",
+        "-q",
+        "--shared",
+    ]
+    failure = f"git cannot check out {repository}"
+    env = environment() | {"GIT_LFS_SKIP_SMUDGE": "1"}
+    run_program([*argv, "--", repository, folder], error=BuildError, failure=failure, env=env)
+
+
 def commit_in(folder: Path) -> str:
     argv = ["git", "rev-parse", "HEAD"]
     failure = "git cannot name the commit that it checked out"

@@ -19,6 +19,7 @@ from launcher.build.spec.environment import Spec
 from launcher.build.spec.placeholders import redact
 from launcher.build.spec.requirements import INDEX_OPTIONS
 from launcher.errors import BuildError
+from launcher.util.hashing import CHUNK
 from launcher.util.progress import log
 from launcher.util.subprocess import plain_url
 
@@ -137,7 +138,32 @@ def get(url: str) -> Response:
     login = (unquote(parts.username or "", "latin-1"), unquote(parts.password or "", "latin-1"))
     plain = {"Accept-Encoding": "identity"}
     auth = login if any(login) else None
-    return requests.get(url, auth=auth, headers=plain, stream=True, timeout=30)
+    trust = os.path.expanduser(pip_settings().get("cert", "")) or None
+    return requests.get(url, auth=auth, headers=plain, stream=True, timeout=30, verify=trust)
+
+
+def download(url: str, file: Path, failure: str, written: Sequence[str] = ()) -> None:
+    """Raises BuildError. `written` are the user's lines, whose secrets the error must not show."""
+    import requests
+
+    try:
+        with get(url) as answer:
+            answer.raise_for_status()
+            with file.open("wb") as stream:
+                stream.writelines(answer.iter_content(CHUNK))
+    except (requests.RequestException, ValueError) as error:
+        reason = str(error).replace(url.partition("?")[2] or "\0", "...")
+        hint = "check the URL; a password goes in it, or in ~/.netrc"
+        raise BuildError(failure, detail=redact(reason, written), hint=hint) from None
+
+
+def with_login(spec: Spec, url: str) -> str:
+    """Adds to a file's URL the login of the spec's index on the same host, if that has one."""
+    parts = urlsplit(url)
+    for index in map(urlsplit, _with_logins(spec)):
+        if (index.scheme, index.netloc.rpartition("@")[2]) == parts[:2]:
+            return parts._replace(netloc=index.netloc).geturl()
+    return url
 
 
 def mirror_is_set() -> bool:
@@ -152,7 +178,7 @@ def run_uv(
     uv_cache: Path,
     failure: str,
     variables: Mapping[str, str] | None = None,
-) -> None:
+) -> str:
     common = ["--index-strategy", spec.pip.project.index_strategy, "--cache-dir", str(uv_cache)]
     if indexes.links_only:
         common.append("--no-index")
@@ -160,7 +186,7 @@ def run_uv(
         common += ["--allow-insecure-host", host]
     env = {**indexes.environment(), "SOURCE_DATE_EPOCH": str(EPOCH), **(variables or {})}
     try:
-        uv_command.run([*arguments, *common], failure, work, env)
+        return uv_command.run([*arguments, *common], failure, work, env)
     except BuildError as error:
         raise BuildError(failure, detail=redact(error.detail, spec.pip.options)) from None
 

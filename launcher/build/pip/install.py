@@ -16,9 +16,12 @@ from launcher.build.lock.lockfile import FROM_PROJECT, Lock, PipPackage
 from launcher.build.piece_cache import Entry, PieceCache
 from launcher.build.pip import overlaps, source_builds, sources
 from launcher.build.pip.indexes import FROM_SETTINGS, Indexes, mirror_is_set, run_uv
+from launcher.build.pip.resolver import ALONE, Question, Resolver
 from launcher.build.pip.wheels import build_wheel, write_uv_settings
 from launcher.build.spec.environment import Spec
+from launcher.config.platform import TARGET
 from launcher.errors import BuildError
+from launcher.util.hashing import sha256_of
 from launcher.util.pieces import Span
 from launcher.util.progress import log
 
@@ -157,6 +160,8 @@ class _Installer:
     ) -> None:
         lines = [self._line(package) for package in group]
         indexes = self._indexes(group[0])
+        # Where an index gives no SHA-256, uv would not find the locked file by that.
+        flags = (*flags, *(f"--no-binary={each.name}" for each in group if not each.is_wheel))
         try:
             self._install(lines, indexes, ["--require-hashes", *flags], variables, uv_cache)
         except BuildError as error:
@@ -187,14 +192,34 @@ class _Installer:
         run_uv(self.spec, indexes, command, self.work, uv_cache, failure, variables)
 
     def _line(self, package: PipPackage) -> str:
-        if package.index != FROM_PROJECT:
-            return package.pin
+        """Names the file itself wherever uv might take another of the same release."""
         urls = self.spec.pip.project.urls
-        url = urls.get(package.sha256) or urls.get(package.file)
+        if package.local:
+            files = (folder / package.file for folder in self.spec.pip.local_folders())
+            url = next(
+                (f.as_uri() for f in files if f.is_file() and sha256_of(f) == package.sha256), None
+            )
+            return f"{package.name} @ {url} --hash=sha256:{package.sha256}" if url else package.pin
+        if package.index == FROM_PROJECT:
+            url = urls.get(package.sha256) or urls.get(package.file)
+        elif f"-linux_{TARGET.machine}" in package.file:  # pip prefers this tag, and uv does not
+            url = self._url_at_index(package)
+        else:
+            return package.pin
         if not url:
             message = f"the lock takes {package.file} from the project's own lock, which lacks it"
             raise BuildError(message, hint="launcher lock --upgrade")
         return f"{package.name} @ {url} --hash=sha256:{package.sha256}"
+
+    def _url_at_index(self, package: PipPackage) -> str:
+        python = Path(sys.executable)
+        resolver = Resolver(self.spec, self.lock.target, python, self.work, self.cache)
+        wanted = [f"{package.name}==={package.version}"]
+        question = Question(wanted, arguments=ALONE, indexes=self._indexes(package))
+        files = [file for pin in resolver.pins(question) for file in pin.files]
+        for file in (file for file in files if file.name == package.file):
+            return file.url
+        raise BuildError(f"its index no longer has {package.file}", hint="launcher lock --upgrade")
 
     def _indexes(self, package: PipPackage) -> Indexes:
         spec = self.spec

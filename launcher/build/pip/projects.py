@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -12,16 +13,20 @@ from msgspec import structs
 from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
+from launcher.build.ignore_rules import repository_around
 from launcher.build.lock.lockfile import PipPackage
 from launcher.build.pip import git, source_builds, sources
 from launcher.build.pip.resolver import Question, Resolver
-from launcher.build.pip.wheel_choice import from_index
+from launcher.build.pip.wheel_choice import from_indexes
 from launcher.build.spec.direct import Direct
 from launcher.build.spec.environment import Spec
 from launcher.build.spec.pins import Pin
 from launcher.build.spec.pyproject import BuildSystem, Pyproject
 from launcher.build.spec.requirements import parse_requirement
 from launcher.errors import BuildError, ConfigError
+from launcher.util.files import read_text
+
+_VERSION_FROM_GIT = re.compile(r"scm|vcs|versioning|versioneer|\bgit\b|\bpbr\b")
 
 
 @dataclass(frozen=True)
@@ -98,15 +103,19 @@ def with_build_tools(
     preferred = {tool.name: tool.version for tool in before}
     # A local version, as in 2.10.0+cu128, is known only to the index that it came from.
     preferred |= {name: version.partition("+")[0] for name, version in installed.items()}
+    constraints = spec.pip.project.build.get("build-constraint-dependencies", [])
     try:
-        pins = resolver.pins(Question(project.build_requires, preferred=preferred))
+        pins = resolver.pins(Question(project.build_requires, constraints, preferred=preferred))
     except BuildError as error:
         raise BuildError(
             f"cannot resolve the tools that build {package.name}",
             detail=error.detail,
             hint="check `requires` under [build-system] in its pyproject.toml, and the network",
         ) from None
-    tools = [from_index(spec, pin, resolver.target) for pin in pins]
+    # The project's rules on formats and hashes are for what it installs, and not for these.
+    rules = structs.replace(spec.pip.project, no_binary=[], no_build=[])
+    lenient = replace(spec, pip=replace(spec.pip, hashes={}, project=rules))
+    tools = from_indexes(replace(resolver, spec=lenient), pins)
     return structs.replace(package, build_with=tuple(tools))
 
 
@@ -114,14 +123,25 @@ def _with_history(spec: Spec, direct: Direct, file: Path, work: Path) -> Path:
     """Returns a copy of the project with its git history, for build tools that ask git."""
     if direct.kind == "git":
         return work / "checkout"
+    folder = direct.path(spec.pip.folder) if direct.kind == "folder" else work
+    repository = repository_around(folder)
+    if direct.kind == "folder" and repository != folder and _may_ask_git(folder):
+        # Its build may look for the tags in the folders above it.
+        git.check_out_head(repository, work / "repository")
+        return sources.unpack(file, work / "repository" / folder.relative_to(repository))
     top = sources.unpack(file, work / "source")
-    if direct.kind == "folder" and (history := direct.path(spec.pip.folder) / ".git").exists():
+    if direct.kind == "folder" and (history := folder / ".git").exists():
         (top / ".git").symlink_to(history)
         # Without these, git would call a clean checkout changed.
         for name in (spec.path.name, spec.lock_path.name, "launcher.toml"):
             if (history.parent / name).is_file():
                 shutil.copy(history.parent / name, top / name)
     return top
+
+
+def _may_ask_git(folder: Path) -> bool:
+    files = filter(Path.is_file, (folder / name for name in ("pyproject.toml", "setup.py")))
+    return any(_VERSION_FROM_GIT.search(read_text(file, "replace")) for file in files)
 
 
 def _read_pyproject(file: Path, invalid: str) -> tuple[Pin, list[str]]:

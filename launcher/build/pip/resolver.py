@@ -14,7 +14,9 @@ from launcher.build.spec.pins import Pin
 from launcher.build.spec.pylock import pins_in
 from launcher.build.target import Target
 from launcher.errors import BuildError
+from launcher.util.progress import said_if_slow
 
+ALONE = ("--no-sources", "--no-deps")  # the arguments of a question about single packages
 _NAME = r"^([\w.-]+)(?:\[.*?\])?"  # at the start of a line of uv's answer
 
 
@@ -67,25 +69,25 @@ class Resolver:
         pinned = [*question.constraints, *(f"{name}=={version}" for name, version, _ in exact)]
         output = self.work / "pylock.toml"
         output.unlink(missing_ok=True)
-        self._ask(replace(question, constraints=pinned), "--output-file", output.name)
+        self._ask(replace(question, constraints=pinned), "--output-file", str(output))
         return [replace(pin, index=indexes.get(pin.name, "")) for pin in pins_in(output)]
 
-    def run(self, arguments: Sequence[str], failure: str, indexes: Indexes | None = None) -> None:
-        """Runs a uv command that may build a source package.
+    def run(self, arguments: Sequence[str], failure: str, indexes: Indexes | None = None) -> str:
+        """Runs a uv command that may build a source package, and returns its output.
 
         If that build fails to import a module, this installs the environment and retries once.
         """
         try:
-            self._run(arguments, failure, indexes)
+            return self._run(arguments, failure, indexes)
         except BuildError as error:
             install = self.install_environment
             if not install or not source_builds.missing_module(error):
                 raise
             self.install_environment = None
             self._environment = install()
-            self._run(arguments, failure, indexes)
+            return self._run(arguments, failure, indexes)
 
-    def _run(self, arguments: Sequence[str], failure: str, indexes: Indexes | None) -> None:
+    def _run(self, arguments: Sequence[str], failure: str, indexes: Indexes | None) -> str:
         # uv would otherwise reuse metadata that was built for another Python or environment.
         uv_cache = self.cache / "uv" / f"python-{self.target.python_minor}"
         variables = {}
@@ -94,7 +96,7 @@ class Resolver:
             variables = source_builds.import_variables(self._environment, self.work)
         arguments = [*arguments, "--python", str(self.python)]
         indexes = indexes or Indexes.of(self.spec)
-        run_uv(self.spec, indexes, arguments, self.work, uv_cache, failure, variables)
+        return run_uv(self.spec, indexes, arguments, self.work, uv_cache, failure, variables)
 
     def _compile(self, question: Question) -> str:
         if known := self._answers.get(repr(question)):
@@ -103,17 +105,24 @@ class Resolver:
         # uv prefers the versions that it finds in its output file.
         write_lines(output, (f"{name}=={version}" for name, version in question.preferred.items()))
         layout = ["--no-annotate", "--emit-index-annotation", "--no-strip-extras", "--no-header"]
-        self._ask(question, "--output-file", output.name, *layout, "--no-generate-hashes")
+        self._ask(question, "--output-file", str(output), *layout, "--no-generate-hashes")
         return self._answers.setdefault(repr(question), output.read_text(encoding="utf-8"))
 
     def _ask(self, question: Question, *output: str) -> None:
         section = self.spec.pip
         target = question.target or self.target
-        binary = [f"--only-binary {names}" for names in section.values("--only-binary")]
-        write_lines(self.work / "wanted.in", [*binary, *question.wanted])
-        command = ["pip", "compile", "wanted.in", "--quiet", "--no-universal", *question.arguments]
+        write_lines(self.work / "wanted.in", question.wanted)
+        command = [
+            "pip",
+            "compile",
+            str(self.work / "wanted.in"),
+            "--quiet",
+            "--no-universal",
+            "--deps",
+            *question.arguments,
+        ]
         command += ["--python-platform", target.uv_platform, "--python-version", target.python]
-        if "--pre" in section.options:
+        if "--pre" in section.options and "--prerelease=allow" not in question.arguments:
             command += ["--prerelease", "allow"]
         for option, lines in (
             ("constraints", question.constraints),
@@ -122,9 +131,11 @@ class Resolver:
         ):
             if lines:
                 write_lines(self.work / f"{option}.in", lines)
-                command += [f"--{option}", f"{option}.in"]
+                command += [f"--{option}", str(self.work / f"{option}.in")]
         failure = f"cannot resolve the pip packages in {self.spec.path}"
-        self.run([*command, *output], failure, question.indexes)
+        about = f"Python {target.python_minor} and glibc 2.{target.glibc}"
+        with said_if_slow(f"Resolving the pip packages for {about}"):
+            self.run([*command, *output], failure, question.indexes)
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import TypeVar
 
 from launcher.build.lock.lockfile import PipPackage
 from launcher.build.lock.provided import Distribution, versions_of
 from launcher.build.pip import projects, unlocked_project
+from launcher.build.pip.all_indexes import from_best_index
 from launcher.build.pip.failures import explained
 from launcher.build.pip.indexes import Indexes
 from launcher.build.pip.projects import Project
 from launcher.build.pip.resolver import Question, Resolver
-from launcher.build.pip.wheel_choice import from_index
+from launcher.build.pip.wheel_choice import from_indexes
 from launcher.build.spec.pins import Pin
+from launcher.build.spec.requirements import FORMAT_OPTIONS
 from launcher.build.target import Target
 from launcher.errors import BuildError, ConfigError
 
@@ -32,6 +35,7 @@ class PipSolver:
         self._projects: dict[str, tuple[Project, str]] = {}  # by name, each with its `file:line`
         self._direct_requirements: list[str] = []
         self._overrides: list[str] = []
+        self._formats = [o for o in self.spec.pip.options if o.split()[0] in FORMAT_OPTIONS]
 
     @property
     def own_projects(self) -> Collection[str]:
@@ -67,7 +71,7 @@ class PipSolver:
         uv may replace the conda packages that are named in `loose`. If `pinned` fixes the versions
         of the other packages, it replaces as few of them as it can.
         """
-        question = replace(self._question(provided, loose), target=target)
+        question = self._question(provided, loose, target)
         if pinned is not None:
             exact = [f"{name}=={version}" for name, version in pinned.items() if version]
             conda_versions = {each.name: each.version for each in provided}
@@ -88,7 +92,7 @@ class PipSolver:
         target: Target | None = None,
         excluded: Sequence[str] = (),
     ) -> list[Pin]:
-        question = replace(self._question(provided, loose), target=target, excluded=tuple(excluded))
+        question = replace(self._question(provided, loose, target), excluded=tuple(excluded))
         return self._ask(self.resolver.pins, question)
 
     def packages(self, provided: Sequence[Distribution]) -> list[PipPackage]:
@@ -103,23 +107,57 @@ class PipSolver:
             if spec.uv_project and (stay := self._commits_to_keep(pins, provided)):
                 self._overrides += stay
                 pins = self.pins(provided)
+            if "--prefer-binary" in spec.pip.options:
+                pins = self._with_older_wheels(pins, provided)
         except BuildError as error:
             raise explained(error, spec, provided) from None
         pins = [pin for pin in pins if pin.name not in {*from_conda, *self._projects}]
         own = [project for project, _ in self._projects.values()]
         own += unlocked_project.examine_sources(resolver, pins, self._keep)
-        found = [from_index(spec, pin, resolver.target) for pin in pins if pin.index]
+        pins = [pin for pin in pins if pin.index]
+        if not spec.uv_project:
+            pins = from_best_index(resolver, pins, self._formats)
+        found = from_indexes(resolver, pins)
         installed = versions_of(provided, found)
         return found + [projects.with_build_tools(resolver, p, self._keep, installed) for p in own]
 
-    def _question(self, provided: Sequence[Distribution], loose: Collection[str]) -> Question:
+    def _with_older_wheels(self, pins: list[Pin], provided: Sequence[Distribution]) -> list[Pin]:
+        """uv has no --prefer-binary, so it is asked for a wheel of each source package in turn."""
+        tried = set()
+        while name := next((p.name for p in pins if self._is_built(p) and p.name not in tried), ""):
+            tried.add(name)
+            self._formats.append(f"--only-binary {name}")
+            try:
+                pins = self.pins(provided)
+            except BuildError:
+                self._formats.pop()
+        return pins
+
+    def _is_built(self, pin: Pin) -> bool:
+        is_asked_for = pin.name in ",".join(self.spec.pip.values("--no-binary")).split(",")
+        return bool(pin.index) and not (is_asked_for or pin.has_wheel_for(self.resolver.target))
+
+    @cached_property
+    def _synced_versions(self) -> dict[str, str]:
+        """A first lock begins from what `uv sync` would install, which suits every platform."""
+        is_first = self.spec.kind == "pyproject" and not (self._keep or self.spec.selection.base)
+        return unlocked_project.synced_versions(self.resolver) if is_first else {}
+
+    def _question(
+        self, provided: Sequence[Distribution], loose: Collection[str], target: Target | None = None
+    ) -> Question:
         section = self.spec.pip
         stubs = self.resolver.work / "stubs"
         fixed = [each for each in provided if each.name not in loose]
+        formats = [*self._formats]
+        if section.values("--no-binary"):  # conda's packages are wheels, as far as uv knows
+            formats += [f"--only-binary {each.name}" for each in fixed]
+        kept = {old.name: old.version for old in self._keep if not old.source}
         question = Question(
-            wanted=[*section.requirements, *self._direct_requirements, *self.added],
+            wanted=[*formats, *section.requirements, *self._direct_requirements, *self.added],
             constraints=[*section.constraints, *(each.stub_in(stubs) for each in fixed)],
-            preferred={old.name: old.version for old in self._keep if not old.source},
+            preferred=kept if target else self._synced_versions | kept,
+            target=target,
         )
         if self.spec.uv_project:
             question = unlocked_project.with_project(self.resolver, question)

@@ -18,13 +18,13 @@ from launcher.build.formats.tarball import Entries, HashingSink, Link, Sink, Tar
 from launcher.build.ignore_rules import OWN_IGNORE_FILE
 from launcher.build.lock.lockfile import TREE, PipPackage
 from launcher.build.pip import git
-from launcher.build.pip.indexes import get
+from launcher.build.pip.indexes import download
 from launcher.build.pip.metadata import metadata_hash
 from launcher.build.spec.direct import ARCHIVES, Direct
 from launcher.build.spec.environment import LOCK_SUFFIX, YAML_NAMES, Spec
-from launcher.build.spec.placeholders import filled, redact
+from launcher.build.spec.placeholders import filled
 from launcher.errors import BuildError, ConfigError
-from launcher.util.hashing import CHUNK, sha256_of
+from launcher.util.hashing import has_hash, sha256_of
 
 LIMIT = 1 << 30
 # The settings and leftovers of builds and jobs, which are not part of a project's package.
@@ -126,7 +126,8 @@ def fetch(spec: Spec, direct: Direct, work: Path, cache: Path) -> Path:
         else:
             _download(direct, file)
         sha256 = sha256_of(file)
-        if direct.sha256 not in ("", sha256):
+        matches = [has_hash(file, stated) for stated in direct.other_hashes]
+        if direct.sha256 not in ("", sha256) or (matches and not any(matches)):
             message = f"{direct.where}: {direct.shown} does not have the hash that this line gives"
             raise BuildError(message, detail=f"its SHA-256 is {sha256}")
         (cache / "sources" / sha256).mkdir(exist_ok=True)
@@ -226,18 +227,5 @@ def _write_tar(files: Entries, stream: Sink) -> None:
 
 
 def _download(direct: Direct, file: Path) -> None:
-    import requests
-
-    url = filled(direct.location, direct.where)
-    try:
-        with get(url) as answer:
-            answer.raise_for_status()
-            with file.open("wb") as stream:
-                stream.writelines(answer.iter_content(CHUNK))
-    except (requests.RequestException, ValueError) as error:
-        reason = str(error).replace(url.partition("?")[2] or "\0", "...")
-        raise BuildError(
-            f"{direct.where}: cannot download {direct.shown.partition('?')[0]}",
-            detail=redact(reason, [direct.location]),
-            hint="check the URL; a password goes in it, or in ~/.netrc",
-        ) from None
+    failure = f"{direct.where}: cannot download {direct.shown.partition('?')[0]}"
+    download(filled(direct.location, direct.where), file, failure, [direct.location])

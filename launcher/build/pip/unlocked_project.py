@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ from launcher.build.spec.environment import Spec, UvProject
 from launcher.build.spec.pins import Pin
 from launcher.errors import BuildError
 from launcher.util.files import write_file
+from launcher.util.progress import said_if_slow
 from launcher.util.subprocess import plain_url
 
 
@@ -32,7 +34,7 @@ def with_project(resolver: Resolver, question: Question) -> Question:
     if project.stand_in:
         file = resolver.work / "script/pyproject.toml"
         write_file(file, msgspec.toml.encode(project.stand_in))
-    arguments = [f"--project={file.parent}", *config_flags(project, resolver.work)]
+    arguments = project_flags(project, file.parent, resolver.work)
     if project.lists_dependencies:
         arguments.append(str(file))
     arguments += [f"--extra={name}" for name in spec.selection.extras]
@@ -43,12 +45,33 @@ def with_project(resolver: Resolver, question: Question) -> Question:
     return replace(question, wanted=wanted, arguments=arguments, indexes=indexes)
 
 
-def config_flags(project: UvProject, work: Path) -> list[str]:
-    if project.config is None:
-        return []
-    file = work / "project-settings.toml"
-    write_file(file, msgspec.toml.encode(project.config))
-    return [f"--config-file={file}"]
+def synced_versions(resolver: Resolver) -> dict[str, str]:
+    """Returns the versions that `uv sync` would install on a node. It writes no lock.
+
+    There are none if uv cannot lock the project for all platforms, which the nodes do not need.
+    """
+    spec = resolver.spec
+    assert spec.uv_project
+    command = ["sync", "--dry-run", "--output-format=json", "--quiet", *spec.selection.flags]
+    command += project_flags(spec.uv_project, spec.path.parent, resolver.work)
+    command += ["--python-platform", resolver.target.uv_platform]
+    try:
+        with said_if_slow("Asking what `uv sync` would install"):
+            changes = json.loads(resolver.run(command, "", Indexes(Indexes.of(spec).main)))
+    except BuildError:
+        return {}
+    return {
+        each["name"]: each["version"] for each in changes["sync"]["changes"] if "version" in each
+    }
+
+
+def project_flags(project: UvProject, folder: Path, work: Path) -> list[str]:
+    """Has uv run in the project's folder, as it takes some relative paths from where it runs."""
+    flags = [f"--directory={folder}"]
+    if project.config is not None:
+        write_file(file := work / "project-settings.toml", msgspec.toml.encode(project.config))
+        flags.append(f"--config-file={file}")
+    return flags
 
 
 def examine_sources(
@@ -59,6 +82,12 @@ def examine_sources(
     found = {}
     for pin in (pin for pin in pins if not pin.index):
         direct = _declared(spec, pin, resolver.work, keep)
+        if (
+            spec.uv_project
+            and direct.is_here
+            and direct.path(spec.pip.folder) in spec.uv_project.virtual
+        ):
+            continue
         commit = pin.direct.revision if pin.direct else ""
         found[direct.identity] = projects.examine(resolver, direct, commit, pin)
     itself = Direct("folder", ".", str(spec.path), editable=True)

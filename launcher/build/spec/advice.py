@@ -34,8 +34,10 @@ def add_pip(spec: Spec, requirement: str) -> str:
         return f"uv add --script {shlex.quote(spec.path.name)} {quoted}"
     if spec.kind == "pylock":
         return f"add {requirement} to the project, and make {spec.path.name} again"
+    if spec.kind == "setup":
+        return f'add "{requirement}" to `install_requires` in {spec.path.name}'
     if spec.project_lock:
-        return f"uv add {quoted}"
+        return f"{spec.project_lock.tool} add {quoted}"
     return f'add "{requirement}" to `dependencies` under [project]'
 
 

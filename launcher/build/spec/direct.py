@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -18,6 +19,7 @@ from launcher.util import paths
 from launcher.util.subprocess import without_credentials
 
 ARCHIVES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
+_HASHES = ("md5", "sha1", "sha224", "sha384", "sha512", "blake2b")
 _COMMIT = "[0-9a-fA-F]{7,64}"
 _EXTRAS = r"(?:\[([\w\s,.-]*)\])?"
 _NAMED = re.compile(rf"([A-Za-z0-9][\w.-]*)\s*{_EXTRAS}\s*@\s*(.+)")
@@ -31,6 +33,7 @@ class Direct:
     revision: str = ""  # of a git URL: a commit, a branch, a tag, or HEAD
     subdirectory: str = ""
     sha256: str = ""  # from `#sha256=`
+    other_hashes: tuple[str, ...] = ()  # each as ALGORITHM:HEX; the file must have one of them
     extras: tuple[str, ...] = ()
     marker: str = ""
     editable: bool = False  # it matters only for a folder
@@ -60,6 +63,11 @@ class Direct:
 
     def path(self, base: Path) -> Path:
         return (base / paths.expand_user(filled(self.location, self.where))).resolve()
+
+    def with_hashes(self, hashes: Sequence[str]) -> Direct:
+        """Returns the requirement for a file that a lock has these hashes of, as ALGORITHM:HEX."""
+        sha256 = next((each[7:] for each in hashes if each.startswith("sha256:")), "")
+        return replace(self, sha256=sha256, other_hashes=() if sha256 else tuple(hashes))
 
     def within(self, subdirectory: str) -> Direct:
         """Returns the requirement for a subdirectory of this repository or archive."""
@@ -99,6 +107,7 @@ def parse_direct(text: str, where: str, editable: bool = False) -> Direct:
         where=where,
         revision=revision,
         sha256=fragment.get("sha256", "").lower(),
+        other_hashes=tuple(f"{name}:{fragment[name]}" for name in _HASHES if name in fragment),
         extras=tuple(sorted(set(re.findall(r"[\w.-]+", extras)))),
         marker=_marker(markers[0], where) if markers else "",
         editable=editable,

@@ -13,11 +13,11 @@ from typing import Literal
 from launcher.build.spec.pins import ProjectLock
 from launcher.build.spec.requirements import PipSection
 from launcher.build.target import OLDEST_GLIBC
-from launcher.util.subprocess import without_credentials
+from launcher.util.subprocess import plain_url, without_credentials
 
 YAML_NAMES = ("environment.yaml", "environment.yml")
 LOCK_SUFFIX = ".launcher.lock"
-Kind = Literal["conda", "requirements", "pyproject", "script", "pylock", "pixi"]
+Kind = Literal["conda", "requirements", "pyproject", "script", "pylock", "pixi", "setup"]
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,8 @@ class UvProject:
     members: tuple[Path, ...]  # of a workspace that has no project at its root
     stand_in: dict[str, object] | None  # a script's metadata as a pyproject.toml
     config: dict[str, object] | None  # for uv to take in place of the project's own settings
+    virtual: tuple[Path, ...] = ()  # the local projects of which only the dependencies count
+    withheld: tuple[str, ...] = ()  # the settings that would have changed what `uv pip` chooses
 
 
 @dataclass(frozen=True)
@@ -125,11 +127,38 @@ class Spec:
     @property
     def fingerprint(self) -> str:
         """A hash of the solvers' inputs. Comments, order and passwords do not change it."""
-        return self._digest(sorted({without_credentials(line.text) for line in self.conda}))
+        plain = self._digest(sorted({without_credentials(line.text) for line in self.conda}))
+        return _sha256(json.dumps([plain, self.subtleties])) if self.subtleties else plain
+
+    @property
+    def subtleties(self) -> dict[str, list[str]]:
+        """What decides a lock's files and cannot be told from them, by a few words that name it."""
+        pins = self.project_lock.pins if self.project_lock else ()
+        hashes = [each for pin in pins for f in pin.files if not f.sha256 for each in f.hashes]
+        hashes += [each for direct in self.pip.direct for each in direct.other_hashes]
+        hashes += [x for each in self.pip.hashes.values() for x in each if x[:7] != "sha256:"]
+        project = self.uv_project
+        found = {
+            "which index each package comes from": [
+                f"{pin.name} {plain_url(pin.index)}" for pin in pins if pin.shares_release
+            ],
+            "the hashes that are given for its files": hashes,
+            "that `uv sync` ignores the settings for `uv pip`": [*project.withheld]
+            if project and not pins
+            else [],
+        }
+        return {what: sorted(facts) for what, facts in found.items() if facts}
 
     def has_fingerprint(self, digest: str) -> bool:
+        return digest == self.fingerprint or (not self.subtleties and self.has_plain_one(digest))
+
+    def has_plain_one(self, digest: str) -> bool:
+        """Returns whether it is the fingerprint of this spec without its subtleties."""
         # In older locks, the password in a `URL::name` line counts.
-        return digest in (self.fingerprint, self._digest(sorted({x.text for x in self.conda})))
+        ways = (without_credentials, str)
+        return any(
+            digest == self._digest(sorted({way(x.text) for x in self.conda})) for way in ways
+        )
 
     def _digest(self, conda: list[str]) -> str:
         asked: list[object] = [

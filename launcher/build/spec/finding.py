@@ -15,13 +15,14 @@ from launcher.build.spec.own_table import OwnTable, own_table_beside
 from launcher.build.spec.pins import LOCK_LIMIT
 from launcher.build.spec.pyproject import has_script_metadata
 from launcher.build.spec.reading import is_pixi_project, kind_of, project_file, read_spec
+from launcher.build.spec.unread import UNREAD
 from launcher.errors import ConfigError, match_choice, suggest
 from launcher.util import paths
 from launcher.util.files import read_text
 
 _CHOICES = {"extras": "--extra", "groups": "--group", "default_groups": "--no-default-groups"}
-_WITH_CHOICES: tuple[Kind, ...] = ("pyproject", "pylock", "pixi")
-_OTHER_LOCKS = ("poetry.lock", "pdm.lock", "Pipfile.lock")
+_WITH_CHOICES: tuple[Kind, ...] = ("pyproject", "pylock", "pixi", "setup")
+_PROJECT_TABLE = re.compile(r"(?m)^\s*\[(project|tool\.poetry)\]")
 _RAY = re.compile(r"(?i)(?<![\w.-])ray(-(core|default|tune|train|data|serve|rllib|all))?(?![\w-])")
 
 
@@ -85,21 +86,22 @@ class Search:
                 others = {other: reasons.get(other, first) for other in files if other != file}
                 if _takes_own_table_beside(spec):
                     others[folder / "pyproject.toml"] = "but for its [tool.launcher]"
-                return Found(spec, (*_listed(others), *_unread_locks(spec)))
+                return Found(spec, (*_listed(others), *_unread_in(folder, spec)))
         # A user who chooses an extra or a Python means the project, even if it lacks Ray.
         # With a base, Ray may be the base's.
         has_choice = any(name in self.explicit_options for name in (*_CHOICES, "python"))
         is_meant = not default or has_choice or self.selection.base
         if files and is_meant:
             spec = self._read(files[0])
-            return Found(spec, _unread_locks(spec))
+            return Found(spec, _unread_in(folder, spec))
         if not default:
             raise ConfigError(
                 f"{folder} holds no environment.yaml, pyproject.toml, pixi.toml, pylock.toml or "
                 "requirements.txt",
+                detail="\n".join(_unread_in(folder, None)),
                 hint="name the file or the script",
             )
-        return Found(self._shipped(default), _listed(reasons))
+        return Found(self._shipped(default), (*_listed(reasons), *_unread_in(folder, None)))
 
     def _candidates(self, folder: Path) -> list[Path]:
         """Returns the files to try, in order. A project that has its own lock comes earlier."""
@@ -112,12 +114,16 @@ class Search:
         if self.script and os.path.isfile(self.script) and has_script_metadata(self.script):
             files.append(self.script)
         pyproject = folder / "pyproject.toml"
-        is_locked = (folder / "uv.lock").exists() or (folder / "pixi.lock").exists()
+        is_locked = any((folder / f"{tool}.lock").exists() for tool in ("uv", "pixi", "poetry"))
         projects = [pyproject, folder / "pylock.toml"]
         files += [folder / "pixi.toml", *(projects if is_locked else reversed(projects))]
         if pyproject.is_file() and kind_of(pyproject) != "pixi" and is_pixi_project(pyproject):
             files.append(folder / "pixi.lock")
-        return [file for file in [*files, folder / "requirements.txt"] if os.path.isfile(file)]
+        files.append(folder / "requirements.txt")
+        # Beside a [project] table, a setup.py only says how to build what that describes.
+        if not (pyproject.is_file() and _PROJECT_TABLE.search(read_text(pyproject, "replace"))):
+            files.append(folder / "setup.py")
+        return [file for file in files if os.path.isfile(file)]
 
     def _if_it_needs_ray(self, file: Path) -> tuple[Spec | None, str]:
         """Returns the file's spec if it needs Ray, or else None and the reason to skip it."""
@@ -127,6 +133,9 @@ class Search:
             name in self.explicit_options for name in _CHOICES
         ):
             return None, "which has no extras or groups"
+        is_poetrys = file.name == "pyproject.toml" and file.with_name("poetry.lock").exists()
+        if is_poetrys and not (self.selection.base or _mentions_ray(file)):
+            return None, "which does not list Ray"  # so Poetry need not be installed to say that
         try:
             spec = self._read(file)
         except ConfigError:
@@ -176,7 +185,7 @@ def _mentions_ray(file: Path) -> bool:
     """Searches an unreadable project's text for Ray. Without Ray, its errors are ignored."""
     project = project_file(file)
     related = {
-        "pyproject.toml": [project.with_name("uv.lock"), project.with_name("pixi.lock")],
+        "pyproject.toml": [project.with_name(f"{t}.lock") for t in ("uv", "pixi", "poetry")],
         "pixi.toml": [project.with_name("pixi.lock")],
         "requirements.txt": [*project.parent.glob("req*.txt"), *project.parent.glob("req*/*.txt")],
     }
@@ -188,19 +197,28 @@ def _mentions_ray(file: Path) -> bool:
 
 
 def _takes_own_table_beside(spec: Spec) -> bool:
-    return spec.kind in ("requirements", "pylock") and own_table_beside(spec.path) != OwnTable()
+    return (
+        spec.kind in ("requirements", "pylock", "setup")
+        and own_table_beside(spec.path) != OwnTable()
+    )
 
 
 def _listed(reasons: dict[Path, str]) -> tuple[str, ...]:
     return tuple(f"{_shown(file)}, {reason}" for file, reason in reasons.items())
 
 
-def _unread_locks(spec: Spec) -> tuple[str, ...]:
-    if spec.kind != "pyproject" or spec.project_lock:
-        return ()
-    locks = [spec.path.with_name(name) for name in _OTHER_LOCKS]
-    reason = "which launcher cannot read (export it as pylock.toml to keep its versions)"
-    return _listed({lock: reason for lock in locks if lock.exists()})
+def _unread_in(folder: Path, spec: Spec | None) -> tuple[str, ...]:
+    """Names what else in the folder says what to install, and does not count."""
+    names = [name for name in UNREAD if (folder / name).is_file()]
+    names = [name for name in names if f"{name}.lock" not in names]
+    reasons = {folder / n: f"which launcher cannot read (try: {UNREAD[n]})" for n in names}
+    if spec and spec.kind == "pyproject":
+        tool = spec.project_lock.tool if spec.project_lock else ""
+        if tool == "uv" and (folder / "poetry.lock").exists():
+            reasons[folder / "poetry.lock"] = "as uv.lock comes first"
+        if not tool and "[tool.poetry.group" in read_text(spec.path, "replace"):
+            reasons[spec.path] = "as far as Poetry's groups go, which need `poetry lock`"
+    return _listed(reasons)
 
 
 def _shown(path: Path) -> str:

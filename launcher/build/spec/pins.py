@@ -1,10 +1,10 @@
-"""A project's own lock, in one form for uv, pixi and pylock.toml."""
+"""A project's own lock, in one form for uv, pixi, Poetry and pylock.toml."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -22,21 +22,33 @@ _PUBLIC_PATH = re.compile(r"/packages/[0-9a-f]{2}/[0-9a-f]{2}/[0-9a-f]{60}/[^/]+
 
 @dataclass(frozen=True)
 class File:
-    location: str  # a URL, or an absolute path
-    sha256: str = ""
+    location: str  # a URL, an absolute path, or only its name if its index has to be asked
+    hashes: tuple[str, ...] = ()  # each as ALGORITHM:HEX
 
     @classmethod
-    def at(cls, location: str, sha256: str | None, base: Path) -> File:
+    def at(cls, location: str, hashes: Mapping[str, str], base: Path) -> File:
         """Makes a File from a URL or a path. A relative path starts at `base`."""
         if location.startswith("file:"):
             location = unquote(urlsplit(location).path)
         if "://" not in location:
             location = os.path.normpath(base / location)
-        return cls(location, (sha256 or "").lower())
+        return cls(location, tuple(f"{k}:{v}".lower() for k, v in sorted(hashes.items()) if v))
+
+    @property
+    def sha256(self) -> str:
+        return next((each[7:] for each in self.hashes if each.startswith("sha256:")), "")
 
     @property
     def is_local(self) -> bool:
-        return "://" not in self.location
+        return self.location.startswith("/")
+
+    @property
+    def is_only_named(self) -> bool:
+        return "/" not in self.location
+
+    @property
+    def is_wheel(self) -> bool:
+        return self.name.endswith(".whl")
 
     @property
     def url(self) -> str:
@@ -61,12 +73,10 @@ class Pin:
     direct: Direct | None = None
     marker: str = ""
     index: str = ""  # the URL of the index that the project takes it from, if it names one
+    shares_release: bool = False  # whether its lock has the same version from another index too
 
-    def best_file(self, target: Target) -> File | None:
-        """Returns the wheel that suits the node best, or else the source archive, or None."""
-        ranks = {file: rank for file in self.files if (rank := target.rank(file.name)) is not None}
-        archives = (file for file in self.files if not file.name.endswith(".whl"))
-        return min(ranks, key=ranks.__getitem__) if ranks else next(archives, None)
+    def has_wheel_for(self, target: Target) -> bool:
+        return any(target.can_use(file.name) for file in self.files)
 
     def comes_from_public_index(self, file: File) -> bool:
         """Returns whether the file is fetched through this machine's mirror, not by its URL."""
@@ -76,7 +86,7 @@ class Pin:
 @dataclass(frozen=True)
 class ProjectLock:
     path: Path
-    tool: Literal["uv", "pixi", ""]  # the one that can say whether it is stale
+    tool: Literal["uv", "pixi", "poetry", ""]  # the one that can say whether it is stale
     command: str  # the command that updates it
     pins: tuple[Pin, ...]
     conda: tuple[CondaPackage, ...] = ()
@@ -102,7 +112,7 @@ def add_places(section: PipSection, pins: Sequence[Pin]) -> None:
             if file.is_local:
                 folder = os.path.relpath(os.path.dirname(file.location), section.folder)
                 section.add_index(f"--find-links {folder}", str(section.folder))
-            elif not pin.comes_from_public_index(file):
+            elif not (file.is_only_named or pin.comes_from_public_index(file)):
                 section.project.urls[file.sha256 or file.name] = file.location
 
 

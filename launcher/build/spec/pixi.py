@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import parse_qs
@@ -139,7 +140,7 @@ def _pin(package: rattler.PypiLockedPackage, lock: Path, manifest: PixiManifest)
         url, _, query = url.partition("?")
         subdirectory = parse_qs(query).get("subdirectory", [""])[0]
         return replace(pin, direct=parse_direct(f"{url}@{commit}", str(lock)).within(subdirectory))
-    file = File.at(location, _sha256(package), lock.parent)
+    file = File.at(location, _hashes(package), lock.parent)
     is_from_an_index = location == package.location and not file.is_local
     if is_from_an_index or file.name.endswith(".whl"):
         return replace(pin, files=(file,))
@@ -147,14 +148,15 @@ def _pin(package: rattler.PypiLockedPackage, lock: Path, manifest: PixiManifest)
     is_itself = os.path.normpath(place) == "."
     is_editable = manifest.pypi_places.get(pin.name, {}).get("editable") is True
     direct = parse_direct(place, str(lock), editable=is_itself or is_editable)
-    return replace(pin, direct=replace(direct, sha256=file.sha256 if direct.kind == "file" else ""))
+    return replace(pin, direct=direct.with_hashes(file.hashes if direct.kind == "file" else ()))
 
 
-def _sha256(package: Package) -> str:
-    try:
-        return (package.hashes.sha256 or b"").hex() if package.hashes else ""
-    except AttributeError:  # py-rattler wraps a missing hash instead of returning None
-        return ""
+def _hashes(package: Package) -> dict[str, str]:
+    found = {}
+    for algorithm in ("sha256", "md5"):
+        with suppress(AttributeError):  # py-rattler wraps a missing hash instead of returning None
+            found[algorithm] = getattr(package.hashes, algorithm).hex()
+    return found
 
 
 def _pip_section(manifest: PixiManifest, index: str) -> PipSection:

@@ -16,7 +16,6 @@ from launcher.build.spec.requirements import parse_requirement
 from launcher.config.platform import TARGET
 from launcher.util.toml import Keys, TomlFile
 
-# From the lowest priority to the highest, as pixi applies them.
 _TARGETS = ("unix", "linux", TARGET.conda_subdir)
 Dependencies = dict[str, str | dict[str, Any]]
 
@@ -150,9 +149,10 @@ class PixiManifest:
         return _Environment(features=chosen) if isinstance(chosen, list) else chosen
 
     def _features(self) -> list[_Feature]:
+        """Returns them from the lowest priority to the highest, which the first listed has."""
         named = [self.tables.feature.get(name, _Feature()) for name in self._chosen.features]
         default: list[_Feature] = [] if self._chosen.no_default_feature else [self.tables]
-        return [*default, *named, self._chosen]
+        return [*default, *reversed(named), self._chosen]
 
     def _needs(self) -> list[_Needs]:
         return [needs for feature in self._features() for needs in _layers(feature)]
@@ -167,4 +167,5 @@ class PixiManifest:
 
 
 def _layers(feature: _Feature) -> list[_Needs]:
-    return [feature, *(feature.target[name] for name in _TARGETS if name in feature.target)]
+    """Of the targets that match the nodes, pixi lets the one that is written last win."""
+    return [feature, *(needs for name, needs in feature.target.items() if name in _TARGETS)]

@@ -86,8 +86,7 @@ def pins_in(path: Path) -> list[Pin]:
 
 def _pin(entry: dict[str, Any], lock: Path) -> Pin:
     def file_of(table: dict[str, Any]) -> File:
-        sha256 = table.get("hashes", {}).get("sha256")
-        return File.at(table.get("url") or table["path"], sha256, lock.parent)
+        return File.at(table.get("url") or table["path"], table.get("hashes", {}), lock.parent)
 
     pin = Pin(entry["name"], entry.get("version", ""))
     source = entry.get("vcs") or entry.get("directory") or entry.get("archive")
@@ -107,9 +106,8 @@ def _pin(entry: dict[str, Any], lock: Path) -> Pin:
             if file.is_local
             else file.location,
             where=str(lock),
-            sha256=file.sha256,
             editable=source.get("editable") is True,
-        )
+        ).with_hashes(file.hashes)
     return replace(pin, direct=direct.within(source.get("subdirectory", "")))
 
 

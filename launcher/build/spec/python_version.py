@@ -80,6 +80,6 @@ def _obstacles(pins: Sequence[Pin], minor: str) -> tuple[bool, int, int]:
     """Ranks a Python for a lock: whether Ray is missing, and how many files and wheels are."""
     target = Target(f"{minor}.99", NEWEST_GLIBC)
     wanted = [pin for pin in pins if target.applies(pin.marker)]
-    files = [pin.best_file(target) for pin in wanted if not pin.direct]
-    archives = [file for file in files if file and not file.name.endswith(".whl")]
-    return not has_ray(wanted), files.count(None), len(archives)
+    wheelless = [pin for pin in wanted if not (pin.direct or pin.has_wheel_for(target))]
+    fileless = [pin for pin in wheelless if all(file.is_wheel for file in pin.files)]
+    return not has_ray(wanted), len(fileless), len(wheelless)

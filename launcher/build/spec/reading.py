@@ -11,10 +11,10 @@ from launcher.build.spec.own_table import own_table_beside
 from launcher.build.spec.pyproject import has_script_metadata
 from launcher.build.spec.python_version import choose_python
 from launcher.build.spec.requirements import PipSection
+from launcher.build.spec.setup_project import SETUP_FILES, read_setup_project
+from launcher.build.spec.unread import UNREAD
 from launcher.errors import ConfigError
 from launcher.util.files import read_text
-
-_UNREAD_LOCKS = ("poetry.lock", "pdm.lock", "Pipfile.lock", "Pipfile", "setup.py", "setup.cfg")
 
 
 def read_spec(path: Path, selection: Selection | None = None) -> Spec:
@@ -35,6 +35,8 @@ def read_spec(path: Path, selection: Selection | None = None) -> Spec:
         from launcher.build.spec.uv_project import read_pyproject, read_script
 
         return read_script(path, selection) if kind == "script" else read_pyproject(path, selection)
+    if kind == "setup":
+        return read_setup_project(path, selection)
     if kind == "requirements":
         return _read_requirements(path, selection)
     return read_environment(path, selection)
@@ -42,33 +44,39 @@ def read_spec(path: Path, selection: Selection | None = None) -> Spec:
 
 def kind_of(path: Path) -> Kind:
     name = path.name
+    suffix = path.suffix.lower()
+    if name in UNREAD or name.endswith(".conda-lock.yml"):
+        hint = UNREAD.get(name, UNREAD["conda-lock.yml"])
+        raise ConfigError(f"launcher does not read {path}", hint=hint)
+    if name in SETUP_FILES:
+        return "setup"
     if name in ("pixi.toml", "pixi.lock"):
         return "pixi"
     if name == "pyproject.toml":
         uses_pixi = is_pixi_project(path) and not path.with_name("uv.lock").exists()
         return "pixi" if uses_pixi else "pyproject"
-    if name == "uv.lock":
+    if name in ("uv.lock", "poetry.lock"):
         return "pyproject"
     if re.fullmatch(r"pylock(\.[^.]+)?\.toml", name):
         return "pylock"
-    if path.suffix in (".yaml", ".yml"):
+    if suffix in (".yaml", ".yml"):
         return "conda"
     if name.endswith((".py", ".py.lock")) or has_script_metadata(path):
         return "script"
     if re.search(r"(?m)^[\"']?dependencies[\"']?\s*:", read_text(path)):
         return "conda"
-    if name in _UNREAD_LOCKS or path.suffix in (".toml", ".lock"):
+    if suffix in (".toml", ".lock"):
         raise ConfigError(
             f"launcher does not read {path}",
             hint="the project's pyproject.toml; or export a pylock.toml or a requirements.txt",
         )
-    return "requirements" if path.suffix in (".txt", ".in") else "conda"
+    return "requirements" if suffix in (".txt", ".in") else "conda"
 
 
 def project_file(path: Path) -> Path:
     if path.name == "pixi.lock" and path.with_name("pixi.toml").exists():
         return path.with_name("pixi.toml")
-    if path.name in ("pixi.lock", "uv.lock"):
+    if path.name in ("pixi.lock", "uv.lock", "poetry.lock"):
         return path.with_name("pyproject.toml")
     return path.with_suffix("") if path.name.endswith(".py.lock") else path
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -29,8 +29,11 @@ _SHORT = {
     "-e": "--editable",
 }
 INDEX_OPTIONS = ("--index-url", "--extra-index-url", "--find-links")
-_WITH_VALUE = (*INDEX_OPTIONS, "--trusted-host", "--only-binary", "--no-build-isolation-package")
-_SWITCHES = ("--no-index", "--pre", "--no-build-isolation")
+FORMAT_OPTIONS = ("--only-binary", "--no-binary")
+_WITH_VALUE = (*INDEX_OPTIONS, *FORMAT_OPTIONS, "--trusted-host", "--no-build-isolation-package")
+_SWITCHES = ("--no-index", "--pre", "--prefer-binary", "--no-build-isolation")
+_HASH = re.compile(r"\s--hash[=\s](\S+)")
+ALL = ":all:"
 # These are ignored, because every build is a fresh installation that checks hashes.
 _NEEDLESS = ("-U", "--upgrade", "--force-reinstall", "--no-cache-dir", "--require-hashes")
 _LONGEST_LINE = 20_000
@@ -45,6 +48,8 @@ class ProjectRules(msgspec.Struct):
     explicit_indexes: list[str] = []  # the options that serve only packages which name them
     index_strategy: str = "unsafe-best-match"  # as pip, the best version from any index
     build: dict[str, Any] = {}  # uv's settings for building source packages
+    no_binary: list[str] = []  # the packages that must be built from source, or ALL
+    no_build: list[str] = []  # those that must not be
     seeing_environment: list[str] = []  # packages whose build is to see the environment
 
 
@@ -56,13 +61,15 @@ class PipSection:
     # Lines such as `--find-links wheels`, as written, so that moving the project changes nothing.
     options: list[str] = field(default_factory=list)
     direct: list[Direct] = field(default_factory=list)
+    hashes: dict[str, set[str]] = field(default_factory=dict)  # what `--hash` allows, by package
     project: ProjectRules = field(default_factory=ProjectRules)
     _places: dict[str, str] = field(default_factory=dict, compare=False)
     _seen: set[tuple[Path, bool]] = field(default_factory=set, compare=False)
 
     def add(self, text: str, where: str, base: Path, constraint: bool = False) -> None:
-        # pip-compile's output carries hashes; the lock records its own.
-        text = re.sub(r"(^|\s)#.*|\s--hash[=\s]\S+", "", " ".join(text.split())).strip()
+        text = re.sub(r"(^|\s)#.*", "", " ".join(text.split()))
+        hashes = [each.lower() for each in _HASH.findall(text)]
+        text = _HASH.sub("", text).strip()
         require_short(text, where)
         if "\0" in text:
             raise ConfigError(f"{where}: not a pip requirement")
@@ -75,10 +82,14 @@ class PipSection:
             hint = "list it as a requirement"
             raise ConfigError(f"{where}: a constraint cannot be a folder or a URL", hint=hint)
         elif is_direct(text):
-            self.direct.append(parse_direct(text, where))
+            direct = parse_direct(text, where)
+            self.direct.append(replace(direct, other_hashes=(*direct.other_hashes, *hashes)))
         elif text:
             kind = self.constraints if constraint else self.requirements
             self._keep(kind, parse_requirement(text, where), where)
+            if hashes:
+                name = canonicalize_name(Requirement(text).name)
+                self.hashes.setdefault(name, set()).update(hashes)
 
     def add_index(self, option: str, where: str) -> None:
         if option not in self.options:
@@ -115,10 +126,14 @@ class PipSection:
         value = filled(option.partition(" ")[2], self.where(option))
         if "://" not in value:
             return (self.folder / paths.expand_user(value)).resolve().as_uri()
-        # This is where uv looks for the login to an index that has a name.
+        # This is where uv and Poetry look for the login to an index that has a name.
         name = re.sub(r"\W", "_", self.project.index_names.get(option, "")).upper()
-        login = [os.environ.get(f"UV_INDEX_{name}_{part}", "") for part in ("USERNAME", "PASSWORD")]
-        if not name or not any(login):
+        logins = (
+            [os.environ.get(f"{tool}_{name}_{part}", "") for part in ("USERNAME", "PASSWORD")]
+            for tool in ("UV_INDEX", "POETRY_HTTP_BASIC")
+        )
+        login = next(filter(any, logins), None)
+        if not (name and login):
             return value
         written = ":".join(quote(part, safe="") for part in login)
         return re.sub("://([^/]*@)?", f"://{written}@", value, count=1)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 
@@ -17,9 +20,10 @@ from launcher.build.spec.environment import Selection
 from launcher.build.spec.pins import LOCK_LIMIT, File, Pin, ProjectLock
 from launcher.build.spec.uv_settings import UvSettings
 from launcher.errors import BuildError, ConfigError
-from launcher.util.files import read_text
+from launcher.util.files import read_text, write_file
 from launcher.util.subprocess import plain_url
 
+_WITHOUT_HASH = re.compile(r'(?m)^(\s+|sdist = |wheels = \[)\{ (url|path) = "[^"]*"(?!.*hash = )')
 _FILE_IN_ERROR = (
     re.compile(r"(?:Failed to parse:?|failed to read from file) `([^`]+)`"),
     re.compile(r"(?m)Failed to parse: (.+\.toml)$"),
@@ -53,9 +57,19 @@ class _Node(msgspec.Struct):
         places = (self.source.get(key) for key in ("editable", "directory", "virtual", "path"))
         return next(filter(None, places), "")
 
+    @property
+    def index(self) -> str:
+        """The URL or the folder of its index, or "" if it comes from none."""
+        registry = self.source.get("registry", {})
+        return str(registry.get("url") or registry.get("path") or "")
+
     def files(self, base: Path) -> tuple[File, ...]:
+        def location(file: _File) -> str:
+            # uv joins a path that starts at the index's folder to the workspace's.
+            return file.url or os.path.join(self.index, os.path.relpath(file.path, base))
+
         listed = [file for file in (*self.wheels, self.sdist) if file and (file.url or file.path)]
-        return tuple(File.at(f.url or f.path, f.hashes.get("sha256"), base) for f in listed)
+        return tuple(File.at(location(file), file.hashes, base) for file in listed)
 
 
 class _Metadata(msgspec.Struct):
@@ -84,7 +98,8 @@ def read(
     nodes = msgspec.json.decode(described, type=_Metadata).resolution
     packages = [node for node in nodes.values() if node.kind == "package"]
     lines = exported.replace("\\\n", "").splitlines()
-    pins = tuple(_pin(line, packages, path, folder) for line in lines if line.strip())
+    indexes = functools.cache(lambda: _exported_indexes(path, folder, flags, selection))
+    pins = tuple(_pin(line, packages, path, folder, indexes) for line in lines if line.strip())
     return ProjectLock(path, "uv", command, pins, with_ray=tuple(_with_ray(nodes, folder)))
 
 
@@ -125,15 +140,53 @@ def _ask(arguments: list[str], folder: Path, file: Path, hint: str = "") -> str:
         raise ConfigError(message, detail=error.detail, hint=hint) from None
 
 
-def _pin(line: str, packages: list[_Node], lock: Path, folder: Path) -> Pin:
-    text, *hashes = [part.strip() for part in line.removeprefix("-e ").split("--hash=sha256:")]
-    text, _, marker = text.partition(" --hash=")[0].partition(" ; ")
+def _exported_indexes(
+    lock: Path, folder: Path, flags: list[str], selection: Selection
+) -> dict[tuple[str, str], str]:
+    """Returns the index of each selected package, by its name and marker.
+
+    Only an export as pylock.toml names it. That runs on a copy of the lock in which every file has
+    a hash, so that it downloads nothing.
+    """
+    with tempfile.TemporaryDirectory(prefix="launcher-export-") as name:
+        top = os.path.realpath(name)
+        script = lock.with_suffix("")
+        for file in (script, lock.with_name("pyproject.toml"), folder / "pyproject.toml"):
+            if file.is_file():
+                write_file(Path(f"{top}{file.resolve().parent}", file.name), file.read_bytes())
+        text = _WITHOUT_HASH.sub(
+            rf'\g<0>, hash = "sha256:{"0" * 64}"', read_text(lock, limit=LOCK_LIMIT)
+        )
+        copy = Path(f"{top}{lock.resolve().parent}", lock.name)
+        write_file(copy, text.encode())
+        own = [f"--script={copy.with_suffix('')}"] if flags else []
+        export = ["export", "--frozen", "--format=pylock.toml", *own, *selection.flags]
+        exported = msgspec.toml.decode(_ask(export, Path(f"{top}{folder.resolve()}"), lock))
+    return {
+        (package["name"], package.get("marker", "")): unquote(package["index"]).replace(top, "", 1)
+        for package in exported["packages"]
+        if "index" in package
+    }
+
+
+def _pin(
+    line: str,
+    packages: list[_Node],
+    lock: Path,
+    folder: Path,
+    indexes: Callable[[], dict[tuple[str, str], str]],
+) -> Pin:
+    text, *stated = [part.strip() for part in line.removeprefix("-e ").split("--hash=")]
+    text, _, marker = text.partition(" ; ")
     if exact := re.fullmatch(r"([\w.-]+)==(\S+)", text):
-        # Two indexes can have the same release, and then the hashes tell them apart.
-        alike = [node for node in packages if (node.name, node.version) == exact.groups()]
-        node = max(alike, key=lambda n: {f.sha256 for f in n.files(folder)} - {""} == set(hashes))
-        index = node.source.get("registry", {}).get("url", "")
-        return Pin(node.name, node.version, node.files(lock.parent), None, marker, index)
+        alike = [n for n in packages if (n.name, n.version) == exact.groups() and n.index]
+        node = alike[0]
+        if len(alike) > 1:
+            index = plain_url(indexes()[node.name, marker])
+            node = next(each for each in alike if plain_url(unquote(each.index)) == index)
+        url = node.index if "://" in node.index else ""
+        files = node.files(lock.resolve().parent)
+        return Pin(node.name, node.version, files, None, marker, url, shares_release=len(alike) > 1)
 
     direct = parse_direct(text, str(lock), editable=line.startswith("-e "))
     if direct.is_here:
@@ -146,10 +199,10 @@ def _pin(line: str, packages: list[_Node], lock: Path, folder: Path) -> Pin:
         alike = [node for node in packages if node.name == name]
         node = max(alike, key=lambda node: identifier in str(node.source))
     pin = Pin(node.name, node.version, marker=marker)
-    sha256 = next(iter(hashes), "")
+    hashes = dict(each.partition(":")[::2] for each in stated)
     if direct.kind == "file" and direct.location.partition("?")[0].endswith(".whl"):
-        return replace(pin, files=(File.at(direct.location, sha256, folder),))
-    return replace(pin, direct=replace(direct, sha256=sha256))
+        return replace(pin, files=(File.at(direct.location, hashes, folder),))
+    return replace(pin, direct=direct.with_hashes(stated))
 
 
 def _with_ray(nodes: dict[str, _Node], folder: Path) -> Iterator[str]:
@@ -162,5 +215,9 @@ def _with_ray(nodes: dict[str, _Node], folder: Path) -> Iterator[str]:
     }:
         leading |= more
     for node in (nodes[key] for key in sorted(leading)):
-        if isinstance(node.kind, dict) and Path(node.folder).resolve() == folder.resolve():
+        if (
+            isinstance(node.kind, dict)
+            and node.folder
+            and Path(node.folder).resolve() == folder.resolve()
+        ):
             yield from (f"--{kind} {name}" for kind, name in node.kind.items())

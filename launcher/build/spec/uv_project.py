@@ -8,9 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
-
-from launcher.build.spec import uv_lock
+from launcher.build.spec import poetry, uv_lock
 from launcher.build.spec.direct import Direct
 from launcher.build.spec.environment import Kind, Line, Selection, Spec, UvProject, artifact_name
 from launcher.build.spec.own_table import own_table
@@ -18,27 +16,46 @@ from launcher.build.spec.pins import ProjectLock, add_places
 from launcher.build.spec.pyproject import Pyproject, name_in, require_known
 from launcher.build.spec.python_version import choose_python
 from launcher.build.spec.requirements import PipSection
+from launcher.build.spec.unread import UNREAD
 from launcher.build.spec.uv_settings import UvSettings
+from launcher.errors import ConfigError
 
-
-class _Poetry(msgspec.Struct):
-    dependencies: dict[str, object] = {}
+# These say where packages come from. uv passes over them, and would take PyPI's namesakes.
+_OTHER_TOOLS_SETTINGS = {
+    ("pdm", "source"): UNREAD["pdm.lock"],
+    ("pdm", "resolution"): UNREAD["pdm.lock"],
+    ("rye", "sources"): UNREAD["requirements.lock"],
+}
 
 
 def read_pyproject(path: Path, selection: Selection) -> Spec:
     own = UvSettings.of(Pyproject.read(path))
     pyproject = own.pyproject
+    root = _workspace_root(own)
+    lock_path = root.pyproject.folder / "uv.lock"
+    if not lock_path.exists():
+        if path.with_name("poetry.lock").exists():
+            return poetry.read_poetry(pyproject, selection)
+        _require_only_uvs_settings(pyproject)
     if pyproject.tables.project and "optional-dependencies" not in pyproject.project.dynamic:
         require_known("extra", selection.extras, list(pyproject.extras), path)
     require_known("group", selection.groups, own.groups, path)
-    root = _workspace_root(own)
     members = uv_lock.workspace_members(root) if "workspace" in root.written else []
     lock = None
-    if (lock_path := root.pyproject.folder / "uv.lock").exists():
+    if lock_path.exists():
         command = f"uv lock{_project_flag(pyproject.folder)}"
         lock = uv_lock.read(lock_path, command, pyproject.folder, [], selection)
     spec = _spec("pyproject", own, root, members, lock, selection)
     return replace(spec, name=artifact_name(pyproject.project.name, path))
+
+
+def _require_only_uvs_settings(pyproject: Pyproject) -> None:
+    poetry.require_no_lock_needed(pyproject)
+    for (tool, key), hint in _OTHER_TOOLS_SETTINGS.items():
+        table = pyproject.tables.tool.get(tool)
+        if isinstance(table, dict) and table.get(key) and "uv" not in pyproject.tables.tool:
+            where = pyproject.file.where(tool, key)
+            raise ConfigError(f"{where}: launcher cannot obey tool.{tool}.{key}", hint=hint)
 
 
 def read_script(path: Path, selection: Selection) -> Spec:
@@ -78,6 +95,9 @@ def _spec(
         section.direct += [*folders, *(p for each in local for p in each.places(path.parent))]
         for each in local:
             each.add_indexes(section, for_all_packages=False)
+        project = replace(
+            project, virtual=tuple(f for each in local for f in each.virtual_folders())
+        )
 
     # As for uv, a script's own requires-python comes before the Python of the folder around it.
     is_own_choice = kind == "script" and pyproject.project.requires_python
@@ -111,6 +131,7 @@ def _project(
     groups = sorted({*selection.groups, *(own.default_groups if selection.default_groups else ())})
     has_code = bool(pyproject.tables.build_system) or pyproject.has_dynamic_dependencies
     is_package = has_code if own.table.package is None else own.table.package
+    is_package = is_package and poetry.table_of(pyproject).package_mode
     stand_in = None
     if kind == "script":  # `uv pip compile` ignores a script's [tool.uv]
         project = {"name": "launcher-script", "version": "0"}
@@ -126,6 +147,7 @@ def _project(
         members=tuple(members) if is_bare_root else (),
         stand_in=stand_in,
         config=root.config(),
+        withheld=tuple(key for key in ("pip", "torch-backend") if key in root.written),
     )
 
 
@@ -134,8 +156,7 @@ def _listed(own: UvSettings, extras: Iterable[str], groups: Collection[str]) -> 
     lines = pyproject.requirements(extras, groups)
     if "dev" in groups:
         lines += pyproject.lines(own.table.dev_dependencies or [], "dev-dependencies")
-    poetry = pyproject.file.converted(pyproject.tables.tool.get("poetry", {}), _Poetry)
-    if "ray" in poetry.dependencies:
+    if "ray" in poetry.table_of(pyproject).dependencies:
         lines.append(Line("ray", pyproject.file.where("poetry", "dependencies", "ray")))
     return lines
 

@@ -14,10 +14,39 @@ from packaging.utils import canonicalize_name
 
 from launcher.build.spec.direct import Direct, parse_direct
 from launcher.build.spec.pyproject import Pyproject, plain
-from launcher.build.spec.requirements import PipSection
+from launcher.build.spec.requirements import ALL, PipSection
+from launcher.util.progress import log
 from launcher.util.toml import TomlFile
 
-_PASSED_TO_BUILDS = ("extra-build-variables", "config-settings", "config-settings-package")
+# Each of uv's settings is in one of these four lists, and any other is named in a warning.
+_PASSED_TO_BUILDS = (
+    "build-constraint-dependencies",
+    "config-settings",
+    "config-settings-package",
+    "extra-build-variables",
+    "require-build-hashes",
+)
+# uv applies these as it locks, or `add_rules` does.
+_OBEYED = """
+    conflicts constraint-dependencies default-groups dependency-groups dependency-metadata
+    dev-dependencies environments exclude-dependencies exclude-newer exclude-newer-package
+    extra-build-dependencies extra-index-url find-links fork-strategy index index-strategy index-url
+    no-binary no-binary-package no-build no-build-isolation no-build-isolation-package
+    no-build-package no-index no-sources no-sources-package override-dependencies package prerelease
+    prerelease-package required-environments resolution sources upgrade upgrade-package workspace
+    build-backend
+""".split()  # noqa: SIM905
+# These change how uv works, and not what it installs.
+_WITHOUT_EFFECT = """
+    add-bounds allow-insecure-host audit cache-dir cache-keys check-url compile-bytecode
+    concurrent-builds concurrent-downloads concurrent-installs http-proxy https-proxy
+    keyring-provider link-mode managed native-tls no-cache no-proxy offline preview preview-features
+    proxy-index publish-url pypy-install-mirror python-downloads python-downloads-json-url
+    python-install-mirror python-preference reinstall reinstall-package system-certs
+    trusted-publishing
+""".split()  # noqa: SIM905
+# `uv sync` passes over the last two, so the `uv pip` commands that launcher runs must too.
+_WITHHELD = ("required-version", "pip", "torch-backend")
 # uv takes these from a pyproject.toml alone, and refuses them in a file of settings.
 _NOT_SETTINGS = (
     "build-backend",
@@ -43,6 +72,7 @@ class _Source(msgspec.Struct):
     path: str = ""
     subdirectory: str = ""
     editable: bool = False
+    package: bool = True
 
 
 class _Index(msgspec.Struct):
@@ -71,6 +101,10 @@ class _Table(msgspec.Struct, rename="kebab"):
     find_links: list[str] = []
     no_index: bool = False
     index_strategy: str = "first-index"
+    no_binary: bool = False
+    no_binary_package: list[str] = []
+    no_build: bool = False
+    no_build_package: list[str] = []
     no_build_isolation: bool = False
     no_build_isolation_package: list[str] = []
     extra_build_dependencies: dict[str, list[str | _BuildDependency]] = {}
@@ -118,11 +152,11 @@ class UvSettings:
             is_path = is_place and isinstance(value, str) and "://" not in value
             return os.path.normpath(self.pyproject.folder / value) if is_path else value
 
-        return {k: anchored(v, k) for k, v in self.written.items() if k != "required-version"}
+        return {k: anchored(v, k) for k, v in self.written.items() if k not in _WITHHELD}
 
     def config(self) -> dict[str, Any] | None:
-        """Returns replacement settings if the project requires a version of uv, or else None."""
-        if "required-version" not in self.written:
+        """Returns replacement settings if uv must not see some of the project's, or else None."""
+        if self.written.keys().isdisjoint(_WITHHELD):
             return None
         return {key: value for key, value in self.portable().items() if key not in _NOT_SETTINGS}
 
@@ -148,6 +182,12 @@ class UvSettings:
         rules = section.project
         rules.index_strategy = table.index_strategy
         rules.build = {key: self.written[key] for key in _PASSED_TO_BUILDS if key in self.written}
+        rules.no_binary = [ALL] if table.no_binary else _names(table.no_binary_package)
+        rules.no_build = [ALL] if table.no_build else _names(table.no_build_package)
+        known = {*_PASSED_TO_BUILDS, *_OBEYED, *_WITHOUT_EFFECT, *_WITHHELD}
+        for key in sorted(self.written.keys() - known):
+            where = self.pyproject.file.where("uv", key)
+            log.warning("%s: launcher's uv has no setting %.60r, so it is not obeyed", where, key)
         if table.no_index:
             section.options.append("--no-index")
         if table.no_build_isolation:
@@ -161,6 +201,16 @@ class UvSettings:
                 else:
                     added = rules.build.setdefault("extra-build-dependencies", {})
                     added.setdefault(name, []).append(need.requirement)
+
+    def virtual_folders(self) -> Iterator[Path]:
+        """Yields its own folder, and those that it names, if it says that they are no package."""
+        folder = self.pyproject.folder
+        if self.table.package is False:
+            yield folder.resolve()
+        for sources in self.table.sources.values():
+            for source in sources if isinstance(sources, list) else [sources]:
+                if source.path and not source.package:
+                    yield (folder / source.path).resolve()
 
     def places(self, base: Path) -> Iterator[Direct]:
         """Yields each folder, repository and archive that the project names, from `base`."""
@@ -185,3 +235,7 @@ class UvSettings:
 
     def _from(self, base: Path, place: str) -> str:
         return place if "://" in place else os.path.relpath(self.pyproject.folder / place, base)
+
+
+def _names(written: list[str]) -> list[str]:
+    return [canonicalize_name(name) for name in written]

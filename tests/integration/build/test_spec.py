@@ -72,7 +72,7 @@ def test_requirements_files_are_part_of_the_spec(tmp_path):
         ("tqdm", "torch --index-url https://a.invalid", ":8: not a pip requirement"),
         ("channels", "---\nchannels", ":3: a second YAML document"),
         ("tqdm", "-r gone.txt", ":8: there is no file"),
-        ("tqdm", "--no-binary x", ":8: the pip option"),
+        ("tqdm", "--no-clean", ":8: the pip option"),
         ("name: mine", "channels: []", ":2: 'channels' is given twice"),
         ("name: mine", "variables: {a b: 1}", ":1: 'a b' cannot name a variable"),
         (CLEAN, "", " lists no dependencies"),
