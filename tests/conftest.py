@@ -219,6 +219,15 @@ def conda_tools():
 
 
 @pytest.fixture(scope="session")
+def mpi_programs():
+    """The `mpirun` of Open MPI and of MPICH."""
+    return [
+        made_once(name, lambda prefix: from_conda_forge(prefix, prefix.name)) / "bin/mpirun"
+        for name in ("openmpi", "mpich")
+    ]
+
+
+@pytest.fixture(scope="session")
 def pixi():
     """Runs the real pixi in a folder, as a project's author would."""
     program = made_once("pixi", lambda prefix: from_conda_forge(prefix, "pixi")) / "bin/pixi"
@@ -244,9 +253,18 @@ def current_pip():
 
 
 @pytest.fixture(scope="session")
+def setuptools_wheel(current_pip):
+    def download(folder):
+        words = ["-m", "pip", "download", "-qd", folder, "setuptools"]
+        output_of(sys.executable, *words, env={**os.environ, "PYTHONPATH": str(current_pip)})
+
+    return next(made_once("setuptools", download).glob("*.whl"))
+
+
+@pytest.fixture(scope="session")
 def poetry_folder():
     """The Poetry that launcher would install."""
-    return made_once("poetry", poetry_tool.install)
+    return made_once("poetry", lambda folder: poetry_tool.install(folder / "tool")) / "tool"
 
 
 @pytest.fixture(scope="session")

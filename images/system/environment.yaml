@@ -20,3 +20,5 @@ dependencies:
   - gawk
   - procps-ng              # ps, free
   - inetutils              # hostname
+  - less                   # for a shell
+  - nano

@@ -19,7 +19,7 @@ from launcher.util.progress import log
 
 T = TypeVar("T")
 # Increase this with any change that builds different bytes from the same lock.
-RECIPE = 4
+RECIPE = 5
 KEYS = "piece-keys"
 
 

@@ -14,11 +14,14 @@ from urllib.parse import urljoin, urlsplit
 import requests
 
 from launcher.errors import ArtifactError, LauncherError, PublishError
+from launcher.oci.logins import login_for
 from launcher.oci.reference import HUB, Reference
 from launcher.util.http import TIMEOUT, cause_of, is_untrusted, open_session
 
 Purpose = Literal["pull", "push"]
 _ERRORS: dict[Purpose, type[LauncherError]] = {"pull": ArtifactError, "push": PublishError}
+# One challenge among several. Its parameters end where the name of another scheme stands.
+_BEARER = re.compile(r'(?i)(?:^|,) *bearer +((?: *\w+=(?:"[^"]*"|[^,]*) *,?)*)')
 
 
 @contextmanager
@@ -30,7 +33,7 @@ def connected(
     That is an ArtifactError for a pull, and a PublishError for a push.
     """
     with open_session(_ca_files(image.registry)) as session:
-        client = RegistryClient(session, image, purpose, {} if anonymous else image.login())
+        client = RegistryClient(session, image, purpose, {} if anonymous else login_for(image))
         try:
             client.connect()
             yield client
@@ -141,15 +144,16 @@ class RegistryClient:
             timeout=TIMEOUT[1] if data else TIMEOUT,
         )
 
-    def _authenticate(self, challenge: str) -> None:
-        """Sets the Authorization header that a WWW-Authenticate challenge asks for."""
+    def _authenticate(self, challenges: str) -> None:
+        """Sets the Authorization header. A token is preferred, since it may need no login."""
         login = self._login
         pair = f"{login.get('username', '')}:{login.get('password', '')}".encode()
         basic = f"Basic {base64.b64encode(pair).decode()}" if login else ""
-        parameters = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
-        if not challenge.lower().startswith("bearer"):
+        bearer = _BEARER.search(challenges)
+        if not bearer:
             self._authorization = basic
             return
+        parameters = dict(re.findall(r'(\w+)="([^"]*)"', bearer[1]))
         realm = parameters.get("realm", "")
         if not realm.startswith(("https://", f"{urlsplit(self._base).scheme}://")):
             raise self._error(

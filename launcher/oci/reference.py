@@ -1,15 +1,11 @@
-"""An image's name in a registry, and the user's login for that registry."""
+"""An image's name in a registry."""
 
 from __future__ import annotations
 
-import json
-import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 import docker.auth
-import docker.errors
 
 from launcher.errors import ConfigError
 
@@ -68,6 +64,7 @@ class Reference:
         match = re.fullmatch(rf"({_PATH})(?::({_TAG}))?(?:@({DIGEST}))?", path, re.ASCII)
         if not match or not re.fullmatch(_HOST, registry):
             return None
+        registry = HUB if registry in (f"index.{HUB}", f"registry-1.{HUB}") else registry
         is_official = registry == HUB and "/" not in match[1]
         repository = f"library/{match[1]}" if is_official else match[1]
         return cls(registry, repository, match[2] or "latest", match[3] or "")
@@ -79,41 +76,3 @@ class Reference:
     def name(self) -> str:
         """The image name without its tag."""
         return f"{self.registry}/{self.repository}"
-
-    def login(self) -> dict[str, str]:
-        """Returns the credentials that podman, `oc` or Docker saved. It may be empty."""
-        try:
-            for path in _podman_auth_files():
-                config = json.loads(path.read_bytes())
-                # podman also keeps logins for a part of a registry, and the longest match wins.
-                keys = [
-                    key for key in config.get("auths", {}) if f"{self.name}/".startswith(f"{key}/")
-                ]
-                if keys:
-                    config["auths"] = {self.registry: config["auths"][max(keys, key=len)]}
-                if not config:
-                    continue
-                found = self._credentials_in(docker.auth.load_config(config_dict=config))
-                if found:
-                    return found
-            return self._credentials_in(docker.auth.load_config())
-        except (docker.errors.DockerException, ValueError, AttributeError) as error:
-            message = f"cannot read your login for {self.registry}"
-            raise ConfigError(message, detail=str(error), hint="log in again") from None
-
-    def _credentials_in(self, config: docker.auth.AuthConfig) -> dict[str, str]:
-        found = config.resolve_authconfig(self.registry) or {}
-        login = {key.lower(): value for key, value in found.items() if value}
-        return login if "password" in login or "identitytoken" in login else {}
-
-
-def _podman_auth_files() -> list[Path]:
-    runtime = os.environ.get("XDG_RUNTIME_DIR")
-    config = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
-    runtime_folder = f"{runtime}/containers" if runtime else f"/run/containers/{os.getuid()}"
-    candidates = [
-        os.environ.get("REGISTRY_AUTH_FILE"),
-        f"{runtime_folder}/auth.json",
-        f"{config}/containers/auth.json",
-    ]
-    return [Path(path) for path in candidates if path and os.access(path, os.R_OK)]

@@ -77,7 +77,8 @@ def front(registry, fault, tls=None):
                 Front.token = "second"
             if planned == "expire" or not is_known:
                 challenge = f'Bearer realm="{scheme}://{self.headers["Host"]}/token",service="s"'
-                return self.answer(401, {"WWW-Authenticate": challenge})
+                offers = f'Basic realm="first", {challenge}, Basic realm="last"'
+                return self.answer(401, {"WWW-Authenticate": offers})
             if planned == "hang up":
                 return None
             if isinstance(planned, tuple):

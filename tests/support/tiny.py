@@ -61,7 +61,7 @@ class Index:
 
     def add(self, name, version, files=None, **options):
         files = files or {f"{name.replace('-', '_')}.py": f"VERSION = {version!r}"}
-        self._publish(name, self._wheel(name, version, files, folder="drafts", **options))
+        self.publish(name, self._wheel(name, version, files, folder="drafts", **options))
 
     def add_sdist(self, name, version, code=""):
         """Its build backend runs `code` first. Only that backend knows its metadata."""
@@ -76,9 +76,9 @@ class Index:
                 info = tarfile.TarInfo(f"{name}-{version}/{member}")
                 info.size = len(text)
                 tar.addfile(info, io.BytesIO(text.encode()))
-        self._publish(name, file)
+        self.publish(name, file)
 
-    def _publish(self, name, file):
+    def publish(self, name, file):
         digest = sha256(file.read_bytes()).hexdigest()
         path = f"packages/{digest[:2]}/{digest[2:4]}/{digest[4:]}/{file.name}"
         for folder in ((self.root / path).parent, self.root / "public" / name):

@@ -7,18 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.build.foreign.facts import DEFAULT_PATH, ImageFacts, Python, facts_of
+from launcher.build.foreign.import_path import path_file
 from launcher.build.formats.tarball import Entries, Folder, Text
 from launcher.build.target import OLDEST_GLIBC, minor_of
 from launcher.build.tree.install import PREFIX
 from launcher.errors import BuildError
 from launcher.oci.image import PulledImage
 
-# Puts the environment before the base's own packages. In a .pth file, this must be one line.
-_ADD_ENVIRONMENT = (
-    "import site, sys; "
-    'first = next(n for n, folder in enumerate(sys.path) if folder.endswith("-packages")); '
-    "sys.path.insert(first, {folder!r}); site.addsitedir({folder!r})\n"
-)
 # These would make our Python load the base's packages.
 _OF_THE_BASES_PYTHON = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "ENV", "PROMPT_COMMAND")
 
@@ -58,9 +53,8 @@ class Base:
         library = f"{PREFIX}/lib/python{minor_of(self.python.version)}/site-packages"
         # A link would lose the base's virtual environment, if it has one.
         start = Text(f'#!/bin/sh\nexec {shlex.quote(self.python.program)} "$@"\n', 0o755)
-        hook = Text(_ADD_ENVIRONMENT.format(folder=library))
         return {
-            f"{self.python.site_folders[0][1:]}/launcher-environment.pth": hook,
+            **path_file(self.python, library),
             f"{PREFIX[1:]}/bin/python": start,
             f"{PREFIX[1:]}/bin/python3": start,
         }

@@ -13,6 +13,7 @@ from launcher.build import builder, toolbox
 from launcher.build.artifact import Artifact, Contents, Package
 from launcher.build.build_cache import Target, cached
 from launcher.build.foreign.facts import ImageFacts, read_image
+from launcher.build.foreign.import_path import path_file
 from launcher.build.formats.inspect_pack import require_default_extra
 from launcher.build.formats.sif import write_foreign_sif
 from launcher.build.piece_cache import RECIPE
@@ -45,6 +46,8 @@ def sif_of(image: PulledImage, fetch_layers: Callable[[], None] = lambda: None) 
         fetch_layers()
         files, facts = read_image(image)
         contents = _contents(image, facts)
+        assert facts.python
+        files.add(path_file(facts.python))
         output = work / targets["sif"].path.name
         written = write_foreign_sif(files, image.settings, contents, output, cache)
         targets["sif"].keep_file(output, written)

@@ -19,8 +19,8 @@ from launcher.util.files import write_json
 from launcher.util.units import MIB
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_FACTS_SUFFIX = ".facts1"  # a change to what is found needs another number
-_METADATA_FILE = re.compile(r".*-packages/[^/]+\.(dist-info/METADATA|egg-info(/PKG-INFO)?)")
+_FACTS_SUFFIX = ".facts2"  # a change to what is found needs another number
+_METADATA_FILE = re.compile(r".*/[^/]+\.(dist-info/METADATA|egg-info(/PKG-INFO)?)")
 _METADATA_LINE = re.compile(r"(Name|Version|Provides-Extra): .*|Requires-Dist: .*extra ==.*")
 _GLIBC_FILE = re.compile(r"libc\.so\.6|libc-2\.\d+\.so")
 _GLIBC_FOLDERS = ("/lib/x86_64-linux-gnu", "/lib64", "/usr/lib64", "/usr/lib")
@@ -45,6 +45,8 @@ class Python(msgspec.Struct, frozen=True):
     version: str  # without its third number, if no file states that
     site_folders: tuple[str, ...]
     packages: dict[str, InstalledPackage]
+    # PYTHONPATH's folders of packages and the image user's own, which `python -I` does not see.
+    other_folders: tuple[str, ...] = ()
 
 
 class ImageFacts(msgspec.Struct, frozen=True):
@@ -98,6 +100,8 @@ def _excerpt(path: str, open_file: Callable[[], IO[bytes] | None]) -> str:
     name = posixpath.basename(path)
     if name == "pyvenv.cfg":
         return read(4096)
+    if path.lstrip("/") == "etc/passwd":
+        return read(MIB)
     if name == "patchlevel.h":
         return "".join(re.findall(r'#define PY_VERSION\s+"(3\.\d+\.\d+)', read(8192))[:1])
     if _GLIBC_FILE.fullmatch(name):
@@ -133,15 +137,31 @@ def _python_at(files: FileSystem, program: str) -> Python | None:
     if not minor:
         return None
     prefixes = [venv] if venv_file else []
+    others = files.image.settings.variables.get("PYTHONPATH", "").split(":")
     if venv_settings.get("include-system-site-packages", "true").lower() == "true":
         prefixes.append(prefix)
+        others.append(f"{_user_base(files)}/lib/python{minor}/site-packages")
+    others = [path for path in others if path.startswith("/") and any(_packages_in(files, path))]
     wanted = [f"{each}/{folder.format(minor)}" for each in prefixes for folder in _SITE_FOLDERS]
     sites = list(dict.fromkeys(files.real_path(path) for path in wanted if files.find(path)))
     header = files.find(f"{prefix}/include/python{minor}/patchlevel.h")
     stated = re.match(r"3\.\d+\.\d+", venv_settings.get("version", ""))
     version = (header and header.text) or (stated and stated[0]) or minor
-    packages = dict(pair for site in reversed(sites) for pair in _packages_in(files, site))
-    return Python(program, version, tuple(sites), packages)
+    others = [path for path in others if files.real_path(path) not in sites]
+    last_first = reversed([*others, *sites])
+    packages = dict(pair for site in last_first for pair in _packages_in(files, site))
+    return Python(program, version, tuple(sites), packages, tuple(others))
+
+
+def _user_base(files: FileSystem) -> str:
+    """Returns where `pip install --user` installs, for the user that the image runs as."""
+    settings = files.image.settings
+    user = (settings.user or "root").partition(":")[0]
+    passwd = files.find("/etc/passwd")
+    accounts = [line.split(":") for line in passwd.text.splitlines()] if passwd else []
+    homes = [fields[5] for fields in accounts if len(fields) > 5 and user in (fields[0], fields[2])]
+    home = settings.variables.get("HOME") or next(iter(homes), "/root")
+    return settings.variables.get("PYTHONUSERBASE") or f"{home}/.local"
 
 
 def _minor_version(files: FileSystem, program: str, prefixes: list[str]) -> str:

@@ -194,7 +194,7 @@ def _compress(name: str, pigz: Path, pieces: PieceCache, entries: Entries) -> En
     with pieces.draft() as draft:
         with draft.open("wb") as file, piped_into(command, draft, file) as compressor:
             uncompressed = HashingSink(compressor)
-            tarball = Tarball(uncompressed)
+            tarball = Tarball(uncompressed, dates_sources=True)
             tarball.add_all(entries)
             tarball.finish()
         blob = pieces.keep(draft)

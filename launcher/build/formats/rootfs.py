@@ -38,6 +38,30 @@ _NETWORK_TOOLS = re.compile(
     r"|bin/(ifconfig|ping6?|rcp|traceroute|whois)|libexec/(inet|syslog|uucp)d"
 )
 _SANITIZERS = re.compile(r"lib[a-z]*san\.so")
+_NAME_SERVICES = (
+    "passwd: files\ngroup: files\nhosts: files dns\nprotocols: files\nservices: files\n"
+)
+_PROTOCOLS = {"ip": 0, "icmp": 1, "tcp": 6, "udp": 17, "ipv6": 41, "ipv6-icmp": 58, "sctp": 132}
+_PORTS = {"ftp": 21, "ssh": 22, "smtp": 25, "domain": 53, "http": 80, "ntp": 123, "https": 443}
+# conda-forge has setsid only in util-linux, which would bring a second Python.
+_SETSID = f"""\
+#!{PREFIX}/bin/python -IS
+import getopt, os, signal, sys
+options, command = getopt.getopt(sys.argv[1:], "fw", ["fork", "wait"])
+flags = {{name.lstrip("-")[0] for name, _ in options}}
+if not command:
+    sys.exit("usage: setsid [--fork] [--wait] COMMAND...")
+if ("f" in flags or os.getpgrp() == os.getpid()) and os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]) if "w" in flags else 0)
+os.setsid()
+for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
+    signal.signal(number, signal.SIG_DFL)
+try:
+    os.execvp(command[0], command)
+except OSError as error:
+    print(f"setsid: {{command[0]}}: {{error.strerror}}", file=sys.stderr)
+    sys.exit(127)
+"""
 _ACTIVATE = f"""\
 # Activates the environment, once. A login shell may have reset PATH, so that is always mended.
 case ":$PATH:" in *:{PREFIX}/bin:*) ;; *) PATH={PREFIX}/bin:$PATH ;; esac
@@ -167,7 +191,10 @@ def _skeleton(glibc: str) -> Entries:
         "usr/bin/sh": Link("bash"),
         "etc/passwd": Text("".join(f"{user}\n" for user in users)),
         "etc/group": Text("root:x:0:\n"),
-        "etc/nsswitch.conf": Text("passwd: files\ngroup: files\nhosts: files dns\n"),
+        "etc/nsswitch.conf": Text(_NAME_SERVICES),
+        "etc/protocols": Text("".join(f"{x} {n} {x.upper()}\n" for x, n in _PROTOCOLS.items())),
+        "etc/services": Text("".join(f"{x} {n}/tcp\n{x} {n}/udp\n" for x, n in _PORTS.items())),
+        "usr/bin/setsid": Text(_SETSID, 0o755),
         "etc/ld.so.conf": Text("include ld.so.conf.d/*.conf\n"),
         "etc/ld.so.conf.d": Folder(),
         # An empty cache. NVIDIA's hook registers the driver only in an image that has one.

@@ -27,6 +27,7 @@ from launcher.build.formats.tarball import (
     compressing,
     in_pages,
     normalized_mode,
+    source_time,
 )
 from launcher.build.piece_cache import Entry, PieceCache
 from launcher.util.pieces import Span
@@ -85,6 +86,7 @@ class Node(msgspec.Struct, frozen=True, array_like=True):
     blocks: tuple[int, ...] = ()  # the compressed size of each
     fragment: int = _NONE  # the block that its last bytes share with other files
     offset: int = 0
+    time: int = EPOCH
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -116,9 +118,9 @@ def compress(entries: Entries, mksquashfs: Path, cache: PieceCache) -> Entry[Lay
             header = _Superblock(*_SUPERBLOCK.unpack(file.read(_SUPERBLOCK.size)))
             first = _SUPERBLOCK.size + _GZIP_OPTIONS_SIZE
             for number, place in _read_files(file, header, first):
-                nodes[files[number]] = msgspec.structs.replace(
-                    place, mode=nodes[files[number]].mode
-                )
+                name = files[number]
+                time = _time_of(name, entries[name])
+                nodes[name] = msgspec.structs.replace(place, mode=nodes[name].mode, time=time)
             fragments = [(start - first, size) for start, size in _read_fragments(file, header)]
         starts = range(first, header.inode_table, _PIECE)
         spans = [Span(image, at, min(_PIECE, header.inode_table - at)) for at in starts]
@@ -223,7 +225,7 @@ class _TreeWriter:
         if not name:  # the superblock has the root's offset
             self.inodes = self.inodes.ljust(_rounded_up(len(self.inodes)), b"\0")
         offset = len(self.inodes)
-        self.inodes += _INODE.pack(kind, node.mode, 0, 0, EPOCH, self._numbers[name]) + body
+        self.inodes += _INODE.pack(kind, node.mode, 0, 0, node.time, self._numbers[name]) + body
         return offset
 
     def _write_folder(self, name: str, parent: int) -> bytes:
@@ -272,6 +274,13 @@ def _node_of(entry: Path | Text | Link | Folder) -> Node:
     if stat.S_ISDIR(status.st_mode):
         return Node("folder", 0o755)
     return Node("file", normalized_mode(status.st_mode), size=status.st_size)
+
+
+def _time_of(name: str, entry: Path | Text | Link | Folder) -> int:
+    if not name.endswith(".py"):
+        return EPOCH
+    with _opened(entry) as file:
+        return source_time(file.read())
 
 
 def _opened(entry: Path | Text | Link | Folder) -> IO[bytes]:

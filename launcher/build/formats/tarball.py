@@ -9,6 +9,7 @@ import stat
 import subprocess
 import tarfile
 import tempfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -68,8 +69,10 @@ class HashingSink:
 class Tarball:
     """Writes a tar file to a stream. conda-pack calls `add` and `add_bytes`."""
 
-    def __init__(self, stream: Sink) -> None:
+    def __init__(self, stream: Sink, dates_sources: bool = False) -> None:
+        """With `dates_sources`, each Python file gets the time that `source_time` gives it."""
         self._stream = stream
+        self._dates_sources = dates_sources
         self.unpacked_size = 0  # in whole pages, as a ramdisk counts
 
     def add(self, source: str | Path, target: str) -> None:
@@ -78,6 +81,8 @@ class Tarball:
             self.add_link(target, os.readlink(source))
         elif stat.S_ISDIR(status.st_mode):
             self.add_folder(target)
+        elif target.endswith(".py"):
+            self.add_bytes(source, Path(source).read_bytes(), target)
         else:
             with open(source, "rb") as file:
                 self.add_stream(target, file, status.st_size, normalized_mode(status.st_mode))
@@ -102,7 +107,8 @@ class Tarball:
         self.add_file(target, data, normalized_mode(os.stat(source).st_mode))
 
     def add_file(self, target: str, data: bytes, mode: int = 0o644) -> None:
-        self.add_stream(target, io.BytesIO(data), len(data), mode)
+        mtime = source_time(data) if self._dates_sources and target.endswith(".py") else EPOCH
+        self.add_stream(target, io.BytesIO(data), len(data), mode, mtime)
 
     def add_folder(self, target: str, mode: int = 0o755) -> None:
         self._header(target, tarfile.DIRTYPE, mode)
@@ -167,7 +173,7 @@ def piped_into(
         assert compressor.stdin
         try:
             with suppress(BrokenPipeError):  # the compressor's own error is raised below
-                yield Tarball(compressor.stdin)
+                yield Tarball(compressor.stdin, dates_sources=True)
         except BaseException:
             compressor.kill()
             raise
@@ -186,6 +192,14 @@ def folders_above(names: Iterable[str]) -> list[str]:
         while (name := name.rpartition("/")[0]) and name not in folders:
             folders.add(name)
     return sorted(folders)
+
+
+def source_time(code: bytes) -> int:
+    """Returns a time between 1980 and 2014 that depends on a Python file's text alone.
+
+    Caches such as numba's outlive an artifact, and know a file by its path, time and size.
+    """
+    return EPOCH + zlib.crc32(code) % 2**30
 
 
 def padding(size: int) -> bytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import rattler
 from packaging.requirements import Requirement
@@ -40,7 +41,10 @@ def _ask_uv(lock: ProjectLock, resolver: Resolver) -> None:
     command = ["lock", "--check"]
     if spec.kind == "script":
         command.append(f"--script={spec.path}")
-    command += project_flags(spec.uv_project, spec.path.parent, resolver.work)
+    # Replaced settings have absolute paths, for which uv may resolve a fresh lock again.
+    project = spec.uv_project
+    project = project if project.requires_a_uv else replace(project, config=None)
+    command += project_flags(project, spec.path.parent, resolver.work)
     indexes = Indexes(Indexes.of(spec).main)
     if not indexes.main and lock.mirrors:
         # uv calls a lock stale if it names an index that is not in use. A mirror still goes first.

@@ -77,6 +77,7 @@ class UvProject:
     config: dict[str, object] | None  # for uv to take in place of the project's own settings
     virtual: tuple[Path, ...] = ()  # the local projects of which only the dependencies count
     withheld: tuple[str, ...] = ()  # the settings that would have changed what `uv pip` chooses
+    requires_a_uv: bool = False  # whether it names the releases of uv that may run
 
 
 @dataclass(frozen=True)

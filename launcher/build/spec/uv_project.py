@@ -148,6 +148,7 @@ def _project(
         stand_in=stand_in,
         config=root.config(),
         withheld=tuple(key for key in ("pip", "torch-backend") if key in root.written),
+        requires_a_uv="required-version" in root.written,
     )
 
 

@@ -6,6 +6,7 @@ own variables. scripts/lib/surroundings.sh prepares what a job inherits.
 
 from __future__ import annotations
 
+import locale
 import os
 import re
 import sys
@@ -21,8 +22,11 @@ Variables = Mapping[str, str]
 _OF_THE_CALLER = (
     r"PMI_.*|PMIX_(?!MCA_).*|OMPI_COMM_WORLD_.*"
     r"|RAY_(JOB_ID|JOB_CONFIG_JSON_ENV_VAR|RAYLET_PID)"
-    r"|LAUNCHER_JOB_TICKET(_USED)?"
     r"|UV|UV_RUN_RECURSION_DEPTH"
+)
+_LOCALE_VARIABLES = (
+    r"LANG|LC_(ALL|ADDRESS|COLLATE|CTYPE|IDENTIFICATION|MEASUREMENT|MESSAGES|MONETARY|NAME|NUMERIC"
+    r"|PAPER|TELEPHONE|TIME)"
 )
 _CERTIFICATE_VARIABLES = (
     "SSL_CERT_FILE",
@@ -43,6 +47,7 @@ def inherited(
     is_dropped = re.compile(f"{_OF_THE_CALLER}|{unwanted}").fullmatch
     env = {name: value for name, value in os.environ.items() if not is_dropped(name)}
     hide_launchers_venv(env, links)
+    _replace_missing_locales(env)
     foreign = "" if env.pop(KEEP_PYTHONPATH, "") else _drop_foreign_packages(env)
     if "LAUNCHER_IMAGE_NOTICE" in env:  # see oci/activation.py
         notice(env.pop("LAUNCHER_IMAGE_NOTICE"))
@@ -81,6 +86,15 @@ def ray_defaults(cpus: int, timeline: bool) -> dict[str, str]:
     if timeline:
         env.update(RAY_PROFILING="1", RAY_task_events_report_interval_ms="100")
     return env
+
+
+def mpi_defaults(env: Variables) -> dict[str, str]:
+    """Has `mpirun` work as on a workstation, where it sees a Slurm job but not the job's tasks."""
+    if "SLURM_JOB_ID" not in env or "SLURM_TASKS_PER_NODE" in env:
+        return {}
+    # Open MPI has called these OMPI_ up to release 4, and PRTE_ since. Hydra is MPICH's mpirun.
+    names = ("OMPI_MCA_ras", "OMPI_MCA_plm", "PRTE_MCA_ras", "PRTE_MCA_plm")
+    return {**dict.fromkeys(names, "^slurm"), "HYDRA_RMK": "user", "HYDRA_LAUNCHER": "ssh"}
 
 
 def network_defaults(address: str, interface: str, is_named: bool) -> dict[str, str]:
@@ -140,6 +154,18 @@ def hide_launchers_venv(env: dict[str, str], links: Path) -> None:
                 (links / "launcher").symlink_to(program)
             folders[position] = str(links)
             env["PATH"] = ":".join(folders)
+
+
+def _replace_missing_locales(env: dict[str, str]) -> None:
+    """An image has one locale, and `setlocale(LC_ALL, "")` fails if any variable names another."""
+    own = locale.setlocale(locale.LC_TIME)
+    for name, value in env.items():
+        if value and re.fullmatch(_LOCALE_VARIABLES, name):
+            try:
+                locale.setlocale(locale.LC_TIME, value)
+            except (locale.Error, ValueError):
+                env[name] = "C.UTF-8"
+    locale.setlocale(locale.LC_TIME, own)
 
 
 def _drop_foreign_packages(env: dict[str, str]) -> str:

@@ -25,6 +25,19 @@ class GeneratedModules:
         return PathFinder.find_spec(name, [os.path.join(HERE, "launcher-generated", *parents)])
 
 
+def _position_of_other_copy(name: str) -> int | None:
+    """Returns where on sys.path the same distribution is installed, as it may be in an image."""
+    start = name.replace("-", "_") + "-"
+    for position, folder in enumerate(sys.path):
+        try:
+            files = [file for file in os.listdir(folder) if file.endswith("-info")]
+        except OSError:
+            continue
+        if folder != HERE and any(f.lower().replace(".", "_").startswith(start) for f in files):
+            return position
+    return None
+
+
 def activate() -> None:
     with open(os.path.join(HERE, "launcher-projects.json")) as file:
         projects = json.load(file)
@@ -34,7 +47,12 @@ def activate() -> None:
         if name in submitted and os.path.exists(os.path.join(submitted[name], project["marker"])):
             folder = submitted[name] = os.path.abspath(submitted[name])
         roots = (os.path.normpath(os.path.join(folder, root)) for root in project["roots"])
-        sys.path += [root for root in roots if root not in sys.path]
+        new = [root for root in roots if root not in sys.path]
+        position = _position_of_other_copy(name)
+        if position is None:
+            sys.path += new  # as pip has it, so that the project shadows no other package
+        else:
+            sys.path[position:position] = [HERE, *new]  # HERE has its metadata
     if submitted:
         os.environ[SUBMITTED] = json.dumps(submitted)  # a child process may start in another folder
     if os.path.isdir(os.path.join(HERE, "launcher-generated")):

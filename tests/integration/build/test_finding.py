@@ -1,11 +1,14 @@
 """Which file is taken in a folder, and what is said about it."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
-from tiny import found, run_uv, write_project
+from tiny import MINOR, found, locked, run_uv, versions, write_project
 
 from launcher import ConfigError
+from launcher.build.spec.unread import UNREAD
 from launcher.util import paths
 
 PROJECT = '[project]\nname = "a"\nversion = "1"\ndependencies = ["%s"]\n'
@@ -44,8 +47,8 @@ SCRIPT = '# /// script\n# dependencies = ["ray"]\n# ///\n'
             "the shipped ray-cpu; passed over requirements.txt, which does not list Ray",
         ),
         (
-            {"pyproject.toml": '[tool.poetry.dependencies]\nray = "^2.50"', "poetry.lock": ""},
-            "pyproject.toml; passed over poetry.lock, which launcher cannot read",
+            {"pyproject.toml": '[tool.poetry.dependencies]\nray = "^2.50"', "pdm.lock": ""},
+            "pyproject.toml; passed over pdm.lock",
         ),
     ],
 )
@@ -106,3 +109,25 @@ def test_choices_as_settings_are_passed_over_where_they_mean_nothing(folder, mon
     (folder / "pyproject.toml").write_text(PROJECT % "six" + 'optional-dependencies.big = ["ray"]')
     label = ".python-3.10.extra-big.no-default-groups"
     assert found(default="ray-cpu").spec.lock_path.name == f"pyproject.toml{label}.launcher.lock"
+
+
+@pytest.mark.parametrize("name", UNREAD)
+def test_a_file_that_is_not_read_is_named_with_a_way_to_export_it(folder, name):
+    (folder / name).touch()
+    (folder / "environment.yml").write_text("dependencies: [python]")
+    description = found(default="ray-cpu").description
+    assert f"passed over {name}" in description
+    assert UNREAD[name] in description
+    with pytest.raises(ConfigError, match=name) as error:
+        found(name)
+    assert UNREAD[name] in error.value.hint
+
+
+def test_a_setup_py_is_taken_as_pip_would(setuptools_wheel, folder, index):
+    index.publish("setuptools", Path(shutil.copy(setuptools_wheel, index.root)))
+    index.add("turbo", "1.0")
+    setup = 'setup(name="old", version="3", install_requires=RAY, extras_require={"x": ["turbo"]})'
+    (folder / "setup.py").write_text(f'from setuptools import setup\nRAY = ["ray"]\n{setup}')
+    assert found(default="ray-cpu").description == "setup.py"
+    chosen = versions(locked(python=MINOR, extras=["x"])[1])
+    assert chosen == {"base": "1.0", "old": "3", "ray": "2.60", "turbo": "1.0"}

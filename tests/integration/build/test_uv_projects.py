@@ -4,10 +4,11 @@ import shutil
 import subprocess
 
 import pytest
-from tiny import MINOR, commit, found, locked, run_uv, versions, write_project
+from msgspec.structs import replace
+from tiny import BACKEND, MINOR, commit, found, locked, run_uv, versions, write_project
 
 from launcher import BuildError, ConfigError, LauncherError
-from launcher.build.lock.lockfile import DEFAULT_EXTRA
+from launcher.build.lock.lockfile import DEFAULT_EXTRA, write_lock
 from launcher.build.lock.locking import checked_lock
 
 CHOICES = """
@@ -224,7 +225,7 @@ def test_a_script(folder, index, installed_files, with_lock):
         ("job.py", script('dependencies = ["base"]'), r" does not install Ray"),
         ("job.py", script("dependencies = [\"ray; os_name=='nt'\"]"), r":3: .* is not for Linux"),
         ("job.py", script('dependencies = ["ray<2"]'), r":3: ray<2 asks for Ray 1"),
-        ("poetry.lock", "", r"$"),
+        ("pdm.lock", "", r"$"),
     ],
 )
 def test_a_mistake_is_named_with_its_line_and_a_fix(folder, file, text, complaint):
@@ -275,3 +276,37 @@ def test_a_locked_script_that_only_uv_refuses(folder, index):
     file.write_text(file.read_text().partition("\n")[2], "utf-8-sig")
     with pytest.raises(ConfigError, match=r"(?s)job\.py: uv cannot read.*byte order mark"):
         locked(file.name)
+
+
+def test_an_unknown_setting_is_named(folder, caplog):
+    write_project(folder, more="[tool.uv]\nno-such-thing = true")
+    found()
+    assert "pyproject.toml:11: launcher's uv has no setting 'no-such-thing'" in caplog.text
+
+
+def test_a_lock_with_a_file_that_uv_would_not_choose_is_made_again(folder, index, caplog):
+    caplog.set_level("INFO")
+    index.add("mpi", "1.0")
+    index.add_sdist("mpi", "1.0")
+    write_project(folder, needs=["ray", "mpi"])
+    run_uv(index, "lock")
+    spec, with_wheel = locked()
+    write_project(folder, needs=["ray", "mpi"], more='[tool.uv]\nno-binary-package = ["mpi"]')
+    right = locked()[1]
+    assert "mpi-1.0.tar.gz" in [package.file for package in right.pip]
+
+    write_lock(spec.lock_path, replace(right, pip=with_wheel.pip))  # as eb98db7 wrote it
+    assert locked()[1] == right
+    assert "made again: the project's own tool would not install mpi-1.0-py3" in caplog.text
+
+
+def test_a_member_sees_the_repository_above_it(folder, index):
+    member = write_project(folder / "packages/inner", "inner", needs=())
+    asks_git = "import subprocess; subprocess.run(['git', 'rev-parse', 'HEAD'], check=True)\n"
+    index.add("maker", "2.0", {"maker.py": asks_git + BACKEND})
+    more = '[tool.uv.workspace]\nmembers = ["packages/*"]\n'
+    more += "[tool.uv.sources]\ninner = {workspace = true}"
+    write_project(folder, needs=["ray", member.name], more=more, package=False)
+    commit(folder)
+    run_uv(index, "lock")
+    assert versions(locked()[1])["inner"] == "1.0"

@@ -49,6 +49,7 @@ def test_what_the_callers_shell_carries_and_what_setenv_overrides(place, name):
             each.replace("other", name) for each in given
         ]
         assert env["PMIX_MCA_psec"] == "native"
+        assert (env.get("PRTE_MCA_ras") == "^slurm") == ("SLURM_JOB_ID" in env)
         assert env["no_proxy"] == env["NO_PROXY"]
         assert {"mine", "127.0.0.1", "10.77.0.0/24", "10.77.0.13"} <= {*env["no_proxy"].split(",")}
 
@@ -96,3 +97,12 @@ def test_module_is_defined_for_a_caller_whose_shell_exports_no_functions(slurm, 
     site = slurm.profile(f'modules = ["{name}-tool"]')
     assert slurm.up(name, "--", "printenv", "TOOL", site=site, env=env).stdout == "loaded\n"
     eventually(lambda: not slurm.nodes_held(name))
+
+
+@pytest.mark.extended
+@pytest.mark.stub_ray
+def test_mpirun_starts_its_ranks_inside_a_slurm_job(mpi_programs, slurm_host, name):
+    for mpirun in mpi_programs:
+        ranks = [mpirun, "-n", 1, "echo", "a rank"]
+        done = slurm_host.up(name, "--", *ranks, nodes=2)
+        assert done.stdout == "a rank\n"

@@ -18,10 +18,12 @@ from msgspec.structs import replace
 from launcher import ArtifactError
 from launcher.build import toolbox
 from launcher.build.artifact import Contents
+from launcher.build.formats.apptainer import run_inside
 from launcher.build.formats.inspect import open_artifact
 from launcher.build.formats.oci import assemble_oci
 from launcher.build.formats.oci_archive import OciArchive
 from launcher.build.formats.rootfs import Image, System, own_system
+from launcher.build.formats.tarball import source_time
 from launcher.build.lock.lockfile import PipPackage, write_lock
 from launcher.build.lock.locking import checked_lock
 from launcher.build.spec.finding import Search
@@ -113,6 +115,38 @@ def test_all_three_hold_the_same_files(built, downloads):
     for package in built["sif"].manifest.packages:
         stem = re.escape(f"{package.name}-{package.version}").replace(r"\-", "[-_.]")
         assert re.search(f"/{stem}(-.*json|.dist-info)$", listed, re.M | re.I), package
+
+
+def test_a_python_files_time_follows_its_text(built, downloads, tmp_path):
+    """A cache such as numba's then sees an edit that keeps the file's path and size."""
+    assert source_time(b"return x * 2") != source_time(b"return x * 3")
+    tools, zstd = (toolbox.installed(name, downloads) / "bin" for name in ("tools", "zstd"))
+    name = "lib/python3.12/os.py"
+    sif = ["-o", "32768", "-d", tmp_path / "sif", built["sif"].path, f"opt/env/{name}"]
+    output_of(tools / "unsquashfs", *sif)
+    output_of("tar", "-I", zstd / "zstd", "-C", tmp_path, "-xf", built["pack"].path, name)
+    for file in (tmp_path / name, tmp_path / "sif/opt/env" / name):
+        assert file.stat().st_mtime == source_time(file.read_bytes())
+
+
+ORDINARY_CODE = """
+import os, socket, subprocess
+assert (socket.getprotobyname("tcp"), socket.getservbyname("https")) == (6, 443)
+session = "import os; print(os.getsid(0))"
+assert int(subprocess.check_output(["setsid", "python", "-c", session])) != os.getsid(0)
+assert subprocess.call(["setsid", "--fork", "--wait", "sh", "-c", "exit 3"]) == 3
+for program in ("less", "nano"):
+    subprocess.check_output([program, "--version"])
+print("fine")
+"""
+
+
+def test_the_system_layer_has_what_ordinary_code_expects(built, conda_tools, monkeypatch):
+    monkeypatch.setenv("PATH", f"{conda_tools}:{os.environ['PATH']}")
+    said = run_inside(built["sif"].path, ["python", "-c", ORDINARY_CODE])
+    if said is None:
+        pytest.skip("Apptainer cannot start a container here")
+    assert "fine" in said
 
 
 def test_apptainer_reads_the_sif_as_its_own(built, conda_tools):

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import requests
-from foreign import OCI, layer, package, write_image
+from foreign import OCI, host_python, layer, package, write_image
 from helpers import needs, output_of
 from registries import PASSWORD, USER, front
 
@@ -21,6 +21,7 @@ from launcher.backends.kuberay.pull_access import warn_if_private
 from launcher.build import toolbox
 from launcher.build.foreign.conversion import sif_of
 from launcher.build.foreign.facts import read_image
+from launcher.build.foreign.import_path import path_file
 from launcher.build.formats.sif_format import FIRST_OBJECT
 from launcher.build.formats.tarball import Tarball
 from launcher.build.lock.lockfile import DEFAULT_EXTRA
@@ -108,6 +109,28 @@ def test_the_sif_is_readable_by_all_keeps_times_and_is_the_same_each_time(pushed
     assert first.manifest.image_digest == pushed.entry["digest"]
     first.path.unlink()
     assert sif_of(image).manifest == first.manifest
+
+
+@pytest.mark.parametrize(
+    ("site", "settings"),
+    [
+        ("home/vendor/.local/lib/{}/site-packages", {"User": "1001:0"}),
+        ("opt/base/lib/{}/site-packages", {"Env": ["PYTHONUSERBASE=/opt/base"]}),
+        ("app/libs", {"Env": ["PYTHONPATH=/app:/app/libs"]}),
+    ],
+)
+def test_ray_may_be_the_users_own_or_on_pythonpath(pushed, warm_cache, site, settings):
+    python = host_python()
+    site = site.format(python)
+    files = {f"usr/bin/{python}": "", "usr/bin/python3": ("link", python)}
+    files |= {f"usr/lib/{python}/site-packages": None}
+    files |= {"etc/passwd": "vendor:x:1001:0::/home/vendor:/bin/sh"}
+    name = pushed(files | package(site, "ray", "2.61.0"), settings=settings)
+    facts = read_image(pull.pull(Reference.parse_source(name), warm_cache))[1]
+    assert facts.version_of("ray") == "2.61.0"
+    (hook,) = path_file(facts.python).values()
+    after_hook = f"{hook.text}print(sys.path[first])"
+    assert output_of(sys.executable, "-Ic", after_hook) == f"/{site}\n"
 
 
 def test_no_layer_writes_outside_its_tree(pushed, refusal, warm_cache, tmp_path):

@@ -127,3 +127,11 @@ def test_the_copy_of_a_log_is_whole_or_has_both_ends(tmp_path, monkeypatch, seed
 )
 def test_a_cut_off_or_failed_list_of_tasks_is_noticed(answer, is_whole):
     assert ray_queries._is_whole(answer) == is_whole
+
+
+def test_a_locale_that_is_not_installed_is_replaced(tmp_path, monkeypatch):
+    given = {"LC_TIME": "xx_XX.UTF-8", "LC_NUMERIC": "C", "LC_TERMINAL": "iTerm2"}
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    env = variables.inherited(tmp_path, {}, print)
+    assert {name: env[name] for name in given} == given | {"LC_TIME": "C.UTF-8"}

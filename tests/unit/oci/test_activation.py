@@ -24,6 +24,14 @@ def seen(entrypoint, variable="A"):
         ('exec "${@:-bash}"', "set"),
         ('"$@"', "set"),
         ('if [ $# = 0 ]; then exec bash; else exec "$@"; fi', "set"),
+        ('eval "$@"', "set"),
+        ('exec env "$@"', "set"),
+        ('exec /usr/bin/env B=1 "$@"', "set"),
+        ('exec "$@" 2>&1', "set"),
+        ('cmd=("$@")\nexec "${cmd[@]}"', "set"),
+        ("exec $*", "set"),
+        ('cmd=(touch "$0.served" "$@")\nexec "${cmd[@]}"', ""),
+        ('echo "$@"; touch "$0.served"', ""),
         ('exec touch "$0.served" "$@"', ""),
         ('touch "$0.served"', ""),
     ],
@@ -34,6 +42,12 @@ def test_a_wrapper_is_run_and_a_server_is_not(tmp_path, last_line, expected):
     script.chmod(0o755)
     assert seen([str(script)]) == seen(["env", "--", str(script)]) == expected
     assert list(tmp_path.iterdir()) == [script]
+    assert ("is not run" in seen([str(script)], "LAUNCHER_IMAGE_NOTICE")) == (not expected)
+
+
+@pytest.mark.parametrize("words", [["/bin/bash"], ["/usr/bin/tini", "-g", "--"], ["sh", "-c"]])
+def test_an_init_or_a_bare_shell_needs_no_notice(words):
+    assert seen(words, "LAUNCHER_IMAGE_NOTICE") == ""
 
 
 def test_one_that_fails_is_reported():
@@ -50,6 +64,7 @@ def test_its_words_stay_text(text):
     ("text", "whole"),
     [
         ("python:3.12", "docker.io/library/python:3.12"),
+        ("index.docker.io/python", "docker.io/library/python:latest"),
         (" docker://rayproject/ray\r", "docker.io/rayproject/ray:latest"),
         (f"a.test:5000/b:c@sha256:{'1' * 64}", f"a.test:5000/b@sha256:{'1' * 64}"),
     ],
