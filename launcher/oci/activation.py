@@ -12,7 +12,7 @@ from launcher.oci.image import RunSettings
 
 # These are extended regular expressions, for grep.
 _ARGUMENTS = r'"?\$([@*]|\{[@*][^}]*\})"?'
-_COMMAND_START = r"(^|[;&|{]|then|else|exec|eval)\s*((\S*/)?env( +--| +\w+=\S*)* +)?"
+_COMMAND_START = r"(^|;|&&|\|\||then|else|exec|eval)\s*((\S*/)?env( +--| +\w+=\S*)* +)?"
 _COMMAND_END = r"\s*($|[;#]|[0-9&]?[<>])"
 _RUNS_ARGUMENTS = _COMMAND_START + _ARGUMENTS + _COMMAND_END
 _KEEPS_ARGUMENTS = rf"=\( *{_ARGUMENTS} *\)"

@@ -71,13 +71,11 @@ def _lock_command(spec: Spec) -> str:
 
 
 def _fault_in(spec: Spec, lock: Lock) -> str:
-    """Says how a lock of this very spec departs from the project's own tool, or returns ""."""
+    """Says how a lock departs from the project's own tool, or returns ""."""
     if not spec.has_fingerprint(lock.spec):
-        return (
-            f"it did not heed {next(iter(spec.subtleties))}"
-            if spec.has_plain_one(lock.spec)
-            else ""
-        )
+        if spec.has_plain_one(lock.spec):
+            return f"it did not heed {next(iter(spec.subtleties))}"
+        return _departure_from_poetry(spec, lock)
     from_files = {package.name: package for package in lock.pip if not package.source}
     for name in from_files.keys() & spec.pip.hashes.keys():
         stated = spec.pip.hashes[name]
@@ -92,6 +90,18 @@ def _fault_in(spec: Spec, lock: Lock) -> str:
         for name, file in chosen_files(spec, doubtful, lock.target).items():
             if not file or file.name != from_files[name].file:
                 return f"the project's own tool would not install {from_files[name].file}"
+    return ""
+
+
+def _departure_from_poetry(spec: Spec, lock: Lock) -> str:
+    """A lock may have been solved without the poetry.lock that lay beside it."""
+    theirs = spec.project_lock
+    pins = theirs.pins if theirs and theirs.tool == "poetry" else ()
+    files = {(pin.name, file.sha256) for pin in pins for file in pin.files if file.sha256}
+    names = {name for name, _ in files}
+    for package in lock.pip:
+        if package.name in names and (package.name, package.sha256) not in files:
+            return f"poetry.lock does not have {package.file}"
     return ""
 
 

@@ -52,8 +52,8 @@ def _stated(folder: Path, option: str) -> list[str]:
         parser = configparser.ConfigParser(interpolation=None)
         parser.read_string(read_text(folder / "setup.cfg"))
         texts += parser.get("options", option).split("\n")
-    with suppress(ConfigError, SyntaxError, ValueError, RecursionError):
-        nodes = list(ast.walk(ast.parse(read_text(folder / "setup.py", "replace"))))
+    if (script := folder / "setup.py").is_file():
+        nodes = _nodes_of(script)
         values = [
             node.value for node in nodes if isinstance(node, ast.keyword) and node.arg == option
         ]
@@ -64,3 +64,11 @@ def _stated(folder: Path, option: str) -> list[str]:
         constants = (n for value in values for n in ast.walk(value) if isinstance(n, ast.Constant))
         texts += [str(each.value) for each in constants]
     return [text.strip() for text in texts if text.strip()]
+
+
+def _nodes_of(script: Path) -> list[ast.AST]:
+    try:
+        return list(ast.walk(ast.parse(read_text(script, "replace"))))
+    except (SyntaxError, ValueError, RecursionError) as error:
+        message = f"{script}:{getattr(error, 'lineno', None) or 1}: not valid Python"
+        raise ConfigError(message, detail=str(error), hint="correct it there") from None

@@ -69,9 +69,13 @@ def test_ray_may_be_needed_through_the_lock_or_an_extra(folder, index):
     assert found(default="ray-cpu", extras=["big"]).description.endswith("uv.lock (--extra big)")
 
 
-def test_a_broken_project_that_needs_ray_is_never_passed_over(folder):
-    (folder / "pyproject.toml").write_text(PROJECT % "ray" + "[tool")
-    with pytest.raises(ConfigError, match="not valid TOML"):
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("pyproject.toml", PROJECT % "ray" + "[tool"), ("setup.py", "setup(install_requires=['ray']")],
+)
+def test_a_broken_project_that_needs_ray_is_never_passed_over(folder, name, text):
+    (folder / name).write_text(text)
+    with pytest.raises(ConfigError, match=f"{name}.*: not valid"):
         found(default="ray-cpu")
 
 

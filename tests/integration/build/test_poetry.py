@@ -97,3 +97,13 @@ def test_a_stale_or_missing_lock_names_poetrys_command(poetry, folder):
     (folder / "poetry.lock").unlink()
     with pytest.raises(ConfigError, match=r"(?s)tool\.poetry\.source.*try: poetry lock"):
         locked()
+
+
+def test_a_lock_that_was_solved_without_poetrys_is_made_again(poetry, folder, index, caplog):
+    caplog.set_level("INFO")
+    poetry()
+    index.add("base", "2.0")
+    (folder / "requirements.txt").write_text("ray")
+    locked("requirements.txt")[0].lock_path.rename(found().spec.lock_path)
+    assert versions(locked()[1])["base"] == "1.0"
+    assert "is made again: poetry.lock does not have base-2.0-py3-none-any.whl" in caplog.text
