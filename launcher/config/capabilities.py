@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from launcher.sites import Site
@@ -37,3 +37,5 @@ class Capabilities:
     end_time_variable: str = ""
     # A pattern for the variables that describe launcher's own fan-out, such as a node's rank.
     step_variables: str = ""
+    # The variables that programs need to do without those. Any other setting of one overrides it.
+    default_variables: Mapping[str, str] = field(default_factory=dict)

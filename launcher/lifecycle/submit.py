@@ -94,6 +94,7 @@ def plan_cluster(
         has_script_folders=True,
         one_host=backend.caps.one_host,
         end_time_variable=backend.caps.end_time_variable,
+        variables=dict(backend.caps.default_variables),
         step_variables=backend.caps.step_variables,
         devices_variable=ACCELERATORS[resources.gpu_part.gpu_vendor].devices_variable,
     )

@@ -67,7 +67,8 @@ def create_folder(draft: Draft, require_free_name: NameCheck, backend: JobBacken
         snapshot=bool(snapshot),
         has_frozen_code=bool(frozen_code),
         projects=projects.planned,
-        variables=env_defaults.defaults(site, host, root.path, draft.variables, on_node=True),
+        variables=draft.plan.variables
+        | env_defaults.defaults(site, host, root.path, draft.variables, on_node=True),
         workspace=site_folder.rules if site_folder.in_workspace else None,
     )
     store = FolderStore(folder, host, plan)

@@ -125,9 +125,10 @@ class Scheduler(Protocol):
     in_allocation: InAllocation | None = None
     # Which of qos, constraint, reservation and directives its header takes from `plan.resources`.
     options: frozenset[str] = frozenset()
-    ssh_job_variable: str = ""  # see Capabilities for these three
+    ssh_job_variable: str = ""  # see Capabilities for these four
     end_time_variable: str = ""
     step_variables: str = ""
+    default_variables: Mapping[str, str] = {}
 
     def header(self, job: BatchJob, site: Site) -> list[str]:
         """The lines of the job script that follow its first: the directives, above all."""
@@ -221,4 +222,5 @@ def capabilities_of(scheduler: Scheduler, queued: bool) -> Capabilities:
         ssh_job_variable=scheduler.ssh_job_variable,
         end_time_variable=scheduler.end_time_variable,
         step_variables=scheduler.step_variables,
+        default_variables=scheduler.default_variables,
     )

@@ -48,6 +48,7 @@ class Slurm(Scheduler):
     options = frozenset(("qos", "constraint", "reservation", "directives"))
     end_time_variable = "SLURM_JOB_END_TIME"
     step_variables = variables.STEP_VARIABLES
+    default_variables = variables.MPI_DEFAULTS
 
     def identify(self, host: Host, site: Site) -> str:
         return commands.identify(host, site.rules(SlurmRules).directives)

@@ -18,6 +18,13 @@ STEP_VARIABLES = (
     r"|STEP.*|SRUN_.*|PTY_.*|LAUNCH_NODE_IPADDR|(CPU|MEM)_BIND.*|DISTRIBUTION|MPI_TYPE"
     r"|EXPORT_ENV|OVERLAP|OOM_KILL_STEP)"
 )
+# Without those, `mpirun` must not look for Slurm. It then works as it does on a workstation.
+MPI_DEFAULTS = {
+    **dict.fromkeys(("OMPI_MCA_ras", "OMPI_MCA_plm"), "^slurm"),  # Open MPI 4
+    **dict.fromkeys(("PRTE_MCA_ras", "PRTE_MCA_plm"), "^slurm"),  # Open MPI 5
+    "HYDRA_RMK": "user",  # MPICH
+    "HYDRA_LAUNCHER": "ssh",
+}
 # sbatch lets these SBATCH_* variables override the script's own directives.
 _OVERRIDES = (
     "JOB_NAME|TIMELIMIT|MEM_PER_.*|GRES|GPUS.*|CPUS_PER_GPU|TRES_PER_TASK|REQUEUE|ARRAY_INX|WAIT"

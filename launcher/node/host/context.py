@@ -168,7 +168,6 @@ class NodeContext:
         links = self.temp_dir / "bin"
         env = variables.inherited(links, setenv, self.notice, plan["step_variables"])
         self._replace_inherited(env)
-        defaults.update(variables.mpi_defaults(env))
         env = variables.combine(defaults, plan["variables"], env, setenv, own=self._own_variables())
         env = {**self._cache_variables(env.get("LAUNCHER_DATA_DIR")), **env}
         if self.library_path:

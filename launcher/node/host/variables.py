@@ -88,15 +88,6 @@ def ray_defaults(cpus: int, timeline: bool) -> dict[str, str]:
     return env
 
 
-def mpi_defaults(env: Variables) -> dict[str, str]:
-    """Has `mpirun` work as on a workstation, where it sees a Slurm job but not the job's tasks."""
-    if "SLURM_JOB_ID" not in env or "SLURM_TASKS_PER_NODE" in env:
-        return {}
-    # Open MPI has called these OMPI_ up to release 4, and PRTE_ since. Hydra is MPICH's mpirun.
-    names = ("OMPI_MCA_ras", "OMPI_MCA_plm", "PRTE_MCA_ras", "PRTE_MCA_plm")
-    return {**dict.fromkeys(names, "^slurm"), "HYDRA_RMK": "user", "HYDRA_LAUNCHER": "ssh"}
-
-
 def network_defaults(address: str, interface: str, is_named: bool) -> dict[str, str]:
     """Returns the variables that put other libraries on the network that Ray uses.
 

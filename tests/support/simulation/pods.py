@@ -17,6 +17,7 @@ from launcher.node.protocol.folders import ClusterFolder
 from launcher.node.protocol.groups import first_node_count, groups_of
 from launcher.node.protocol.outcome import Outcome
 from launcher.node.protocol.pod_layout import CLUSTER
+from launcher.node.protocol.pod_results import Report
 from launcher.node.protocol.pod_state import key_of, latest_attempt
 from simulation.nodes import Head, Worker
 
@@ -36,6 +37,7 @@ class Saver(PodHead):
             attempt, plan, partial(container.kuberay.call_from_pod, container.run)
         )
         self._walltime = SimpleNamespace(end=None)
+        self._results = SimpleNamespace(report=Report())
         self._is_first = self._restarted = self.runs_again = False
         self._files = {}
         self._is_saving = self._has_news = self._is_ending = False
