@@ -35,6 +35,7 @@ class PipSolver:
         self._projects: dict[str, tuple[Project, str]] = {}  # by name, each with its `file:line`
         self._direct_requirements: list[str] = []
         self._overrides: list[str] = []
+        self._further_inputs: list[str] = []
         self._formats = [o for o in self.spec.pip.options if o.split()[0] in FORMAT_OPTIONS]
 
     @property
@@ -104,6 +105,11 @@ class PipSolver:
             raise _duplicate_error(self._projects[name][1], name, from_conda[name])
         try:
             pins = self.pins(provided)
+            if spec.uv_project and (
+                inputs := unlocked_project.sources_from_elsewhere(resolver, pins)
+            ):
+                self._further_inputs = inputs
+                pins = self.pins(provided)
             if spec.uv_project and (stay := self._commits_to_keep(pins, provided)):
                 self._overrides += stay
                 pins = self.pins(provided)
@@ -161,6 +167,7 @@ class PipSolver:
         )
         if self.spec.uv_project:
             question = unlocked_project.with_project(self.resolver, question)
+            question = replace(question, arguments=[*question.arguments, *self._further_inputs])
         if not loose:
             return question
         # Conda's version becomes one candidate beside the index's. Only wheels are allowed, as

@@ -45,6 +45,22 @@ def with_project(resolver: Resolver, question: Question) -> Question:
     return replace(question, wanted=wanted, arguments=arguments, indexes=indexes)
 
 
+def sources_from_elsewhere(resolver: Resolver, pins: Sequence[Pin]) -> list[str]:
+    """Returns a further input for uv, if a pin has a source in an extra or group that is left out.
+
+    `uv sync` locks them all, so it obeys such a source even if another package brings the pin in.
+    """
+    project = resolver.spec.uv_project
+    assert project
+    lines = [line for pin in pins for line in project.unselected.get(pin.name, ())]
+    if not lines:
+        return []
+    own = {"name": "launcher-sources", "version": "0", "dependencies": lines}
+    file = resolver.work / "sources/pyproject.toml"
+    write_file(file, msgspec.toml.encode({"project": own, "tool": {"uv": project.source_settings}}))
+    return [str(file)]
+
+
 def synced_versions(resolver: Resolver) -> dict[str, str]:
     """Returns the versions that `uv sync` would install on a node. It writes no lock.
 

@@ -77,6 +77,9 @@ class UvProject:
     config: dict[str, object] | None  # for uv to take in place of the project's own settings
     virtual: tuple[Path, ...] = ()  # the local projects of which only the dependencies count
     withheld: tuple[str, ...] = ()  # the settings that would have changed what `uv pip` chooses
+    # By name, the lines of other extras and groups that have a source, and uv's settings for those.
+    unselected: dict[str, list[str]] = field(default_factory=dict)
+    source_settings: dict[str, object] = field(default_factory=dict)
     requires_a_uv: bool = False  # whether it names the releases of uv that may run
 
 

@@ -7,6 +7,10 @@ import shlex
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from launcher.build.spec import poetry, uv_lock
 from launcher.build.spec.direct import Direct
@@ -140,7 +144,10 @@ def _project(
             "tool": {"uv": own.portable()},
         }
     is_bare_root = own is root and not pyproject.tables.project and not has_code
+    settings = _source_settings(own, root)
     return UvProject(
+        unselected=_unselected(own, selection.extras, groups, settings["sources"]),
+        source_settings=settings,
         groups=tuple(groups),
         is_package=is_package and kind != "script",
         lists_dependencies=bool(pyproject.tables.project) or has_code,
@@ -150,6 +157,33 @@ def _project(
         withheld=tuple(key for key in ("pip", "torch-backend") if key in root.written),
         requires_a_uv="required-version" in root.written,
     )
+
+
+def _source_settings(own: UvSettings, root: UvSettings) -> dict[str, Any]:
+    """Returns the indexes, and the sources that hold for every extra and group alike."""
+    tables = [each.portable() for each in ([root] if own is root else [root, own])]
+    sources = {}
+    for table in tables:
+        for name, given in table.get("sources", {}).items():
+            choices = given if isinstance(given, list) else [given]
+            if all(each.keys().isdisjoint(("extra", "group", "workspace")) for each in choices):
+                sources[canonicalize_name(name)] = given
+    indexes = {each.get("name"): each for table in tables for each in table.get("index", [])}
+    return {"sources": sources, "index": [each for name, each in indexes.items() if name]}
+
+
+def _unselected(
+    own: UvSettings, extras: Iterable[str], groups: Collection[str], sources: Collection[str]
+) -> dict[str, list[str]]:
+    selected = _listed(own, extras, groups)
+    lines: dict[str, list[str]] = {}
+    for line in _listed(own, own.pyproject.extras, own.groups) if sources else ():
+        requirement = Requirement(line.text)
+        name = canonicalize_name(requirement.name)
+        if name in sources and line not in selected:
+            marker = f"; {requirement.marker}" if requirement.marker else ""
+            lines.setdefault(name, []).append(name + marker)
+    return lines
 
 
 def _listed(own: UvSettings, extras: Iterable[str], groups: Collection[str]) -> list[Line]:

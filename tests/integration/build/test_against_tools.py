@@ -20,6 +20,8 @@ from launcher.build.lock.lockfile import DEFAULT_EXTRA
 from launcher.build.pip import install as pip_half
 from launcher.build.spec.environment import Selection
 
+NO_PLATFORM = "\nresolution-markers = [\n    \"python_version < '0'\",\n]"
+
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
@@ -61,7 +63,9 @@ def test_uv(worlds, folder, index, tmp_path):
         choices = world.uv_project()
         selection = Selection("", choices["extras"], choices["groups"], choices["default_groups"])
         sync = [uv.find_uv_bin(), "sync", "--no-cache", "--python", sys.executable]
-        if succeeds(*sync, *selection.flags, UV_DEFAULT_INDEX=index.url):
+        # uv sometimes writes a lock whose only fork fits no platform, and then calls it stale.
+        is_synced = succeeds(*sync, *selection.flags, UV_DEFAULT_INDEX=index.url)
+        if is_synced and NO_PLATFORM not in (folder / "uv.lock").read_text():
             break
     theirs = origins(folder / ".venv")
     state = world.draw.choice(["synced", "cloned", "never locked"])

@@ -310,3 +310,14 @@ def test_a_member_sees_the_repository_above_it(folder, index):
     commit(folder)
     run_uv(index, "lock")
     assert versions(locked()[1])["inner"] == "1.0"
+
+
+def test_a_source_holds_even_if_only_a_group_that_is_left_out_names_it(
+    folder, index, server, wheel, installed_files
+):
+    wheel("base", "1.0", {"base.py": "our own"}, folder="www/own/base")
+    more = '[dependency-groups]\ntest = ["base"]\n[tool.uv.sources]\nbase = {index = "own"}\n'
+    more += f'[[tool.uv.index]]\nname = "own"\nurl = "{server.url}/own"\nexplicit = true'
+    write_project(folder, more=more, package=False)
+    spec, lock = locked()
+    assert installed_files(spec, lock.pip)["base.py"] == "our own"
