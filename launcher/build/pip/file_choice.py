@@ -59,9 +59,13 @@ def _chosen_by_uv(
 
     def file_of(package: str) -> File | None:
         name = selected[package]
-        is_wheel = name.endswith(".whl")
         files = allowed[package]
-        return next((f for f in files if (f.name == name if is_wheel else not f.is_wheel)), None)
+        if not name.endswith(".whl"):
+            return next((file for file in files if not file.is_wheel), None)
+        # Of wheels that suit equally well, `uv sync` takes the first, unlike `uv pip`.
+        rank = target.preference(name)
+        equals = (f for f in files if f.is_wheel and rank and target.preference(f.name) == rank)
+        return next(equals, None) or next(file for file in files if file.name == name)
 
     return {package: file_of(package) for package in allowed}
 

@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 from launcher.build.lock.lockfile import CondaPackage
 from launcher.build.spec.direct import Direct
 from launcher.build.spec.requirements import PipSection
-from launcher.build.target import Target
+from launcher.build.target import PYTHONS, Target
 
 LOCK_LIMIT = 32 << 20
 # The public index names each file by its hash, and its mirrors keep that path.
@@ -113,8 +113,17 @@ def add_places(section: PipSection, pins: Sequence[Pin]) -> None:
                 folder = os.path.relpath(os.path.dirname(file.location), section.folder)
                 section.add_index(f"--find-links {folder}", str(section.folder))
             elif not (file.is_only_named or pin.comes_from_public_index(file)):
-                section.project.urls[file.sha256 or file.name] = file.location
+                key = file.sha256 or file.name
+                # Another index may have a file of the same name, for another platform.
+                if key not in section.project.urls or is_for_a_node(pin.marker):
+                    section.project.urls[key] = file.location
 
 
 def has_ray(pins: Sequence[Pin]) -> bool:
     return any(pin.name == "ray" for pin in pins)
+
+
+def is_for_a_node(marker: str) -> bool:
+    """Returns whether a marker applies to a node with any Python."""
+    nodes = (Target(f"{minor}.{patch}") for minor in PYTHONS for patch in (0, 99))
+    return any(node.applies(marker) for node in nodes)

@@ -18,17 +18,16 @@ from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel
 from launcher.build.spec.direct import Direct, parse_direct
 from launcher.build.spec.environment import Line, Selection, Spec, artifact_name
 from launcher.build.spec.own_table import own_table_beside
-from launcher.build.spec.pins import LOCK_LIMIT, File, Pin, ProjectLock, add_places
+from launcher.build.spec.pins import LOCK_LIMIT, File, Pin, ProjectLock, add_places, is_for_a_node
 from launcher.build.spec.pyproject import require_known
 from launcher.build.spec.python_version import choose_python
 from launcher.build.spec.requirements import PipSection
-from launcher.build.target import PYTHONS, Target, require_valid_marker
+from launcher.build.target import require_valid_marker
 from launcher.config.platform import TARGET
 from launcher.errors import ConfigError
 from launcher.util.toml import TomlFile
 
 _AGAIN = "make it again with the tool that wrote it"
-_NODES = [Target(f"{minor}.{patch}") for minor in PYTHONS for patch in (0, 99)]
 _FLAGS = {"extras": "--extra", "dependency_groups": "--group"}
 _CHOICE = re.compile(r'"([^"]*)" (not )?in (extras|dependency_groups)')
 
@@ -57,7 +56,7 @@ def read_pylock(path: Path, selection: Selection) -> Spec:
         if package.name == "ray":
             with_ray += flags
         # Ray stays in if only the platform rules it out, so that the error can say so.
-        if _is_for_a_node(marker) or (package.name == "ray" and not flags):
+        if is_for_a_node(marker) or (package.name == "ray" and not flags):
             pins.append(replace(_pin(entry, path), marker=marker))
     section = PipSection(path.parent)
     add_places(section, pins)
@@ -133,10 +132,6 @@ def _flags_for(marker: Marker | None) -> list[str]:
 
 
 @cache
-def _is_for_a_node(marker: str) -> bool:
-    return any(node.applies(marker) for node in _NODES)
-
-
 def _validated(file: TomlFile) -> pylock.Pylock:
     try:
         return pylock.Pylock.from_dict(file.document)
@@ -154,7 +149,7 @@ def _require_linux(lock: pylock.Pylock, file: TomlFile) -> None:
     markers = lock.environments or ()
     for marker in markers:
         require_valid_marker(marker, file.where("environments"))
-    if markers and not any(_is_for_a_node(str(marker)) for marker in markers):
+    if markers and not any(is_for_a_node(str(marker)) for marker in markers):
         raise ConfigError(
             f"{file.where('environments')}: this lock is for {markers[0]}, "
             f"and the nodes are {TARGET}",

@@ -20,12 +20,15 @@ from launcher.build.lock.lockfile import DEFAULT_EXTRA
 from launcher.build.pip import install as pip_half
 from launcher.build.spec.environment import Selection
 
+FOUND_FAULTS = {"test_uv": {13, 181, 257}}  # these seeds always run
 NO_PLATFORM = "\nresolution-markers = [\n    \"python_version < '0'\",\n]"
 
 
 def pytest_generate_tests(metafunc):
     if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", range(metafunc.config.getoption("generated")))
+        seeds = {*range(metafunc.config.getoption("generated"))}
+        seeds |= FOUND_FAULTS.get(metafunc.function.__name__, set())
+        metafunc.parametrize("seed", sorted(seeds))
 
 
 @pytest.fixture
