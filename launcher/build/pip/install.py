@@ -158,15 +158,22 @@ class _Installer:
         variables: Mapping[str, str] | None = None,
         uv_cache: Path | None = None,
     ) -> None:
-        lines = [self._line(package) for package in group]
+        lines = {package.name: self._line(package) for package in group}
         indexes = self._indexes(group[0])
         # Where an index gives no SHA-256, uv would not find the locked file by that.
-        flags = (*flags, *(f"--no-binary={each.name}" for each in group if not each.is_wheel))
-        try:
-            self._install(lines, indexes, ["--require-hashes", *flags], variables, uv_cache)
-        except BuildError as error:
-            error.hint = self._download_hint(group[0])
-            raise
+        sources_only = (f"--no-binary={each.name}" for each in group if not each.is_wheel)
+        options = ["--require-hashes", *flags, *sources_only]
+        while True:
+            try:
+                return self._install([*lines.values()], indexes, options, variables, uv_cache)
+            except BuildError as error:
+                # uv may have taken another file that fits. Finding every URL at once is slower.
+                by_version = (each for each in group if lines[each.name] == each.pin)
+                mistaken = [each for each in by_version if f"for `{each.name}==" in error.detail]
+                if not mistaken or "cause: Hash" not in error.detail:
+                    error.hint = self._download_hint(group[0])
+                    raise
+            lines |= {each.name: _at(self._url_at_index(each), each) for each in mistaken}
 
     def _install(
         self,
@@ -199,7 +206,7 @@ class _Installer:
             url = next(
                 (f.as_uri() for f in files if f.is_file() and sha256_of(f) == package.sha256), None
             )
-            return f"{package.name} @ {url} --hash=sha256:{package.sha256}" if url else package.pin
+            return _at(url, package) if url else package.pin
         if package.index == FROM_PROJECT:
             url = urls.get(package.sha256) or urls.get(package.file)
         elif f"-linux_{TARGET.machine}" in package.file:  # pip prefers this tag, and uv does not
@@ -209,7 +216,7 @@ class _Installer:
         if not url:
             message = f"the lock takes {package.file} from the project's own lock, which lacks it"
             raise BuildError(message, hint="launcher lock --upgrade")
-        return f"{package.name} @ {url} --hash=sha256:{package.sha256}"
+        return _at(url, package)
 
     def _url_at_index(self, package: PipPackage) -> str:
         python = Path(sys.executable)
@@ -263,3 +270,7 @@ class _Installer:
         ]
         hashes = [*(package.sha256 for package in self.lock.conda), *pip]
         return hashlib.sha256("".join(hashes).encode()).hexdigest()[:16]
+
+
+def _at(url: str, package: PipPackage) -> str:
+    return f"{package.name} @ {url} --hash=sha256:{package.sha256}"

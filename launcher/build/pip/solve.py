@@ -134,8 +134,13 @@ class PipSolver:
             tried.add(name)
             self._formats.append(f"--only-binary {name}")
             try:
-                pins = self.pins(provided)
+                found = self.pins(provided)
             except BuildError:
+                found = []
+            # uv may instead have gone back to a release that does not need the package.
+            if any(pin.name == name for pin in found):
+                pins = found
+            else:
                 self._formats.pop()
         return pins
 

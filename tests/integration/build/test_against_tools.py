@@ -20,7 +20,7 @@ from launcher.build.lock.lockfile import DEFAULT_EXTRA
 from launcher.build.pip import install as pip_half
 from launcher.build.spec.environment import Selection
 
-FOUND_FAULTS = {"test_uv": {13, 181, 257}}  # these seeds always run
+FOUND_FAULTS = {"test_uv": {13, 181, 257}, "test_pip": {100, 102, 108}}  # these seeds always run
 NO_PLATFORM = "\nresolution-markers = [\n    \"python_version < '0'\",\n]"
 
 
