@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -123,6 +124,7 @@ def has_ray(pins: Sequence[Pin]) -> bool:
     return any(pin.name == "ray" for pin in pins)
 
 
+@functools.cache
 def is_for_a_node(marker: str) -> bool:
     """Returns whether a marker applies to a node with any Python."""
     nodes = (Target(f"{minor}.{patch}") for minor in PYTHONS for patch in (0, 99))

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -131,7 +130,6 @@ def _flags_for(marker: Marker | None) -> list[str]:
     return [f"{_FLAGS[kind]} {name}" for name, negated, kind in tests if not negated]
 
 
-@cache
 def _validated(file: TomlFile) -> pylock.Pylock:
     try:
         return pylock.Pylock.from_dict(file.document)
