@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -63,3 +64,8 @@ def has_hash(path: Path, stated: str) -> bool:
         return digest.hexdigest() == digits
     except (TypeError, ValueError):
         return False
+
+
+def sha256_among(hashes: Iterable[str]) -> str:
+    """Returns the digits of the first SHA-256 among hashes such as `md5:HEX`, or ""."""
+    return next((each[7:] for each in hashes if each.startswith("sha256:")), "")

@@ -16,7 +16,7 @@ from launcher.build.lock.lockfile import FROM_PROJECT, Lock, PipPackage
 from launcher.build.piece_cache import Entry, PieceCache
 from launcher.build.pip import overlaps, source_builds, sources
 from launcher.build.pip.indexes import FROM_SETTINGS, Indexes, mirror_is_set, run_uv
-from launcher.build.pip.resolver import ALONE, Question, Resolver
+from launcher.build.pip.resolver import Resolver
 from launcher.build.pip.wheels import build_wheel, write_uv_settings
 from launcher.build.spec.environment import Spec
 from launcher.config.platform import TARGET
@@ -221,10 +221,8 @@ class _Installer:
     def _url_at_index(self, package: PipPackage) -> str:
         python = Path(sys.executable)
         resolver = Resolver(self.spec, self.lock.target, python, self.work, self.cache)
-        wanted = [f"{package.name}==={package.version}"]
-        question = Question(wanted, arguments=ALONE, indexes=self._indexes(package))
-        files = [file for pin in resolver.pins(question) for file in pin.files]
-        for file in (file for file in files if file.name == package.file):
+        release = f"{package.name}==={package.version}"
+        if file := resolver.find_file(release, package.file, self._indexes(package)):
             return file.url
         raise BuildError(f"its index no longer has {package.file}", hint="launcher lock --upgrade")
 

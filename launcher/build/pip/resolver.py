@@ -10,7 +10,7 @@ from pathlib import Path
 from launcher.build.pip import source_builds
 from launcher.build.pip.indexes import Indexes, run_uv
 from launcher.build.spec.environment import Spec
-from launcher.build.spec.pins import Pin
+from launcher.build.spec.pins import File, Pin
 from launcher.build.spec.pylock import pins_in
 from launcher.build.target import Target
 from launcher.errors import BuildError
@@ -71,6 +71,11 @@ class Resolver:
         output.unlink(missing_ok=True)
         self._ask(replace(question, constraints=pinned), "--output-file", str(output))
         return [replace(pin, index=indexes.get(pin.name, "")) for pin in pins_in(output)]
+
+    def find_file(self, requirement: str, name: str, indexes: Indexes) -> File | None:
+        """Returns the file of that name, with its URL, among those of one release."""
+        pins = self.pins(Question([requirement], arguments=ALONE, indexes=indexes))
+        return next((file for pin in pins for file in pin.files if file.name == name), None)
 
     def run(self, arguments: Sequence[str], failure: str, indexes: Indexes | None = None) -> str:
         """Runs a uv command that may build a source package, and returns its output.

@@ -99,9 +99,7 @@ def _downloaded(resolver: Resolver, pin: Pin, file: File) -> Path:
     spec = resolver.spec
     if file.is_only_named:
         indexes = Indexes.bound(spec, alias_of(spec, pin.index))
-        question = Question([f"{pin.name}=={pin.version}"], arguments=ALONE, indexes=indexes)
-        listed = [each for found in resolver.pins(question) for each in found.files]
-        file = next((each for each in listed if each.name == file.name), file)
+        file = resolver.find_file(f"{pin.name}=={pin.version}", file.name, indexes) or file
     path = resolver.work / "download"
     with step(f"Downloading {file.name}, to check its hash"):
         download(with_login(spec, file.url), path, f"cannot download {file.name}", spec.pip.options)

@@ -16,6 +16,7 @@ from packaging.markers import InvalidMarker, Marker
 from launcher.build.spec.placeholders import filled
 from launcher.errors import ConfigError
 from launcher.util import paths
+from launcher.util.hashing import sha256_among
 from launcher.util.subprocess import without_credentials
 
 ARCHIVES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
@@ -66,7 +67,7 @@ class Direct:
 
     def with_hashes(self, hashes: Sequence[str]) -> Direct:
         """Returns the requirement for a file that a lock has these hashes of, as ALGORITHM:HEX."""
-        sha256 = next((each[7:] for each in hashes if each.startswith("sha256:")), "")
+        sha256 = sha256_among(hashes)
         return replace(self, sha256=sha256, other_hashes=() if sha256 else tuple(hashes))
 
     def within(self, subdirectory: str) -> Direct:

@@ -132,7 +132,8 @@ class Spec:
     def fingerprint(self) -> str:
         """A hash of the solvers' inputs. Comments, order and passwords do not change it."""
         plain = self._digest(sorted({without_credentials(line.text) for line in self.conda}))
-        return _sha256(json.dumps([plain, self.subtleties])) if self.subtleties else plain
+        subtleties = self.subtleties
+        return _sha256(json.dumps([plain, subtleties])) if subtleties else plain
 
     @property
     def subtleties(self) -> dict[str, list[str]]:
@@ -154,7 +155,7 @@ class Spec:
         return {what: sorted(facts) for what, facts in found.items() if facts}
 
     def has_fingerprint(self, digest: str) -> bool:
-        return digest == self.fingerprint or (not self.subtleties and self.has_plain_one(digest))
+        return digest == self.fingerprint if self.subtleties else self.has_plain_one(digest)
 
     def has_plain_one(self, digest: str) -> bool:
         """Returns whether it is the fingerprint of this spec without its subtleties."""

@@ -15,6 +15,7 @@ from launcher.build.lock.lockfile import CondaPackage
 from launcher.build.spec.direct import Direct
 from launcher.build.spec.requirements import PipSection
 from launcher.build.target import PYTHONS, Target
+from launcher.util.hashing import sha256_among
 
 LOCK_LIMIT = 32 << 20
 # The public index names each file by its hash, and its mirrors keep that path.
@@ -37,7 +38,7 @@ class File:
 
     @property
     def sha256(self) -> str:
-        return next((each[7:] for each in self.hashes if each.startswith("sha256:")), "")
+        return sha256_among(self.hashes)
 
     @property
     def is_local(self) -> bool:

@@ -25,11 +25,12 @@ def read_setup_project(path: Path, selection: Selection) -> Spec:
         raise ConfigError(f"{path} has no groups", hint="leave out --group")
     section = PipSection(path.parent)
     section.direct.append(Direct("folder", ".", str(path), extras=selection.extras, editable=True))
-    python = next(iter(_stated(path.parent, "python_requires")), "")
+    script = path.with_name("setup.py")
+    nodes = _nodes_of(script) if script.is_file() else []
+    python = next(iter(_stated(path.parent, nodes, "python_requires")), "")
     required = Line(python if re.match(r"[<>=~!]", python) else "", str(path))
-    has_ray = any(
-        re.match(r"(?i)ray(?![\w.-])", x) for x in _stated(path.parent, "install_requires")
-    )
+    needs = _stated(path.parent, nodes, "install_requires")
+    has_ray = any(re.match(r"(?i)ray(?![\w.-])", each) for each in needs)
     own = own_table_beside(path)
     return Spec(
         path=path,
@@ -45,24 +46,20 @@ def read_setup_project(path: Path, selection: Selection) -> Spec:
     )
 
 
-def _stated(folder: Path, option: str) -> list[str]:
+def _stated(folder: Path, nodes: list[ast.AST], option: str) -> list[str]:
     """Returns the texts that the files give for an option, directly or through a variable."""
     texts = []
     with suppress(ConfigError, configparser.Error):
         parser = configparser.ConfigParser(interpolation=None)
         parser.read_string(read_text(folder / "setup.cfg"))
         texts += parser.get("options", option).split("\n")
-    if (script := folder / "setup.py").is_file():
-        nodes = _nodes_of(script)
-        values = [
-            node.value for node in nodes if isinstance(node, ast.keyword) and node.arg == option
-        ]
-        names = {ast.unparse(n) for value in values for n in ast.walk(value) if type(n) is ast.Name}
-        for node in nodes:
-            if isinstance(node, ast.Assign) and names & set(map(ast.unparse, node.targets)):
-                values.append(node.value)
-        constants = (n for value in values for n in ast.walk(value) if isinstance(n, ast.Constant))
-        texts += [str(each.value) for each in constants]
+    values = [node.value for node in nodes if isinstance(node, ast.keyword) and node.arg == option]
+    names = {ast.unparse(n) for value in values for n in ast.walk(value) if type(n) is ast.Name}
+    for node in nodes:
+        if isinstance(node, ast.Assign) and names & set(map(ast.unparse, node.targets)):
+            values.append(node.value)
+    constants = (n for value in values for n in ast.walk(value) if isinstance(n, ast.Constant))
+    texts += [str(each.value) for each in constants]
     return [text.strip() for text in texts if text.strip()]
 
 

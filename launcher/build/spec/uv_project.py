@@ -99,8 +99,12 @@ def _spec(
         section.direct += [*folders, *(p for each in local for p in each.places(path.parent))]
         for each in local:
             each.add_indexes(section, for_all_packages=False)
+        settings = _source_settings(own, root)
         project = replace(
-            project, virtual=tuple(f for each in local for f in each.virtual_folders())
+            project,
+            virtual=tuple(folder for each in local for folder in each.virtual_folders()),
+            unselected=_unselected(own, selection.extras, project.groups, settings["sources"]),
+            source_settings=settings,
         )
 
     # As for uv, a script's own requires-python comes before the Python of the folder around it.
@@ -144,10 +148,7 @@ def _project(
             "tool": {"uv": own.portable()},
         }
     is_bare_root = own is root and not pyproject.tables.project and not has_code
-    settings = _source_settings(own, root)
     return UvProject(
-        unselected=_unselected(own, selection.extras, groups, settings["sources"]),
-        source_settings=settings,
         groups=tuple(groups),
         is_package=is_package and kind != "script",
         lists_dependencies=bool(pyproject.tables.project) or has_code,

@@ -25,15 +25,21 @@ class GeneratedModules:
         return PathFinder.find_spec(name, [os.path.join(HERE, "launcher-generated", *parents)])
 
 
-def _position_of_other_copy(name: str) -> int | None:
+def _distributions_in(folder: str) -> list[str]:
+    try:
+        files = os.listdir(folder)
+    except OSError:
+        return []
+    return [file.lower().replace(".", "_") for file in files if file.endswith("-info")]
+
+
+def _position_of_other_copy(name: str, listings: dict[str, list[str]]) -> int | None:
     """Returns where on sys.path the same distribution is installed, as it may be in an image."""
     start = name.replace("-", "_") + "-"
     for position, folder in enumerate(sys.path):
-        try:
-            files = [file for file in os.listdir(folder) if file.endswith("-info")]
-        except OSError:
-            continue
-        if folder != HERE and any(f.lower().replace(".", "_").startswith(start) for f in files):
+        if folder not in listings:
+            listings[folder] = _distributions_in(folder)
+        if any(each.startswith(start) for each in listings[folder]):
             return position
     return None
 
@@ -42,13 +48,14 @@ def activate() -> None:
     with open(os.path.join(HERE, "launcher-projects.json")) as file:
         projects = json.load(file)
     submitted = json.loads(os.environ.get(SUBMITTED) or "{}")
+    listings: dict[str, list[str]] = {HERE: []}  # each folder is read once, for all projects
     for name, project in projects.items():
         folder = project["folder"]
         if name in submitted and os.path.exists(os.path.join(submitted[name], project["marker"])):
             folder = submitted[name] = os.path.abspath(submitted[name])
         roots = (os.path.normpath(os.path.join(folder, root)) for root in project["roots"])
         new = [root for root in roots if root not in sys.path]
-        position = _position_of_other_copy(name)
+        position = _position_of_other_copy(name, listings)
         if position is None:
             sys.path += new  # as pip has it, so that the project shadows no other package
         else:
