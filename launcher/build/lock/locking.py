@@ -72,7 +72,7 @@ def _lock_command(spec: Spec) -> str:
 
 def _fault_in(spec: Spec, lock: Lock) -> str:
     """Says how a lock departs from the project's own tool, or returns ""."""
-    if not spec.has_fingerprint(lock.spec):
+    if not spec.has_fingerprint(lock.spec, [package.name for package in lock.pip]):
         if spec.has_plain_one(lock.spec):
             return f"it did not heed {next(iter(spec.subtleties))}"
         return _departure_from_poetry(spec, lock)
@@ -122,7 +122,7 @@ def _what_changed(spec: Spec, lock: Lock) -> str:
     """Names the input that has changed since the lock was made, or returns "" if none has."""
     if lock.base and lock.base.image != spec.selection.base_label:
         return "the base image"
-    if not spec.has_fingerprint(lock.spec):
+    if not spec.has_fingerprint(lock.spec, [package.name for package in lock.pip]):
         own_lock = spec.project_lock.path if spec.project_lock else spec.path
         return " or ".join(dict.fromkeys([spec.path.name, own_lock.name]))
     has_source_builds = any(package.is_sdist for package in lock.pip)

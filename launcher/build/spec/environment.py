@@ -6,6 +6,7 @@ import hashlib
 import json
 import re
 import unicodedata
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -17,6 +18,7 @@ from launcher.util.subprocess import plain_url, without_credentials
 
 YAML_NAMES = ("environment.yaml", "environment.yml")
 LOCK_SUFFIX = ".launcher.lock"
+_OTHER_SOURCES = "the sources that only other extras and groups name"
 Kind = Literal["conda", "requirements", "pyproject", "script", "pylock", "pixi", "setup"]
 
 
@@ -151,11 +153,16 @@ class Spec:
             "that `uv sync` ignores the settings for `uv pip`": [*project.withheld]
             if project and not pins
             else [],
+            _OTHER_SOURCES: [*project.unselected] if project and not pins else [],
         }
         return {what: sorted(facts) for what, facts in found.items() if facts}
 
-    def has_fingerprint(self, digest: str) -> bool:
-        return digest == self.fingerprint if self.subtleties else self.has_plain_one(digest)
+    def has_fingerprint(self, digest: str, packages: Collection[str]) -> bool:
+        """Returns whether a lock with this digest and these pip packages is of this spec."""
+        subtleties = self.subtleties
+        if set(subtleties.get(_OTHER_SOURCES, ())).isdisjoint(packages):
+            subtleties.pop(_OTHER_SOURCES, None)
+        return digest == self.fingerprint or (not subtleties and self.has_plain_one(digest))
 
     def has_plain_one(self, digest: str) -> bool:
         """Returns whether it is the fingerprint of this spec without its subtleties."""

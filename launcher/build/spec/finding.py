@@ -15,6 +15,7 @@ from launcher.build.spec.own_table import OwnTable, own_table_beside
 from launcher.build.spec.pins import LOCK_LIMIT
 from launcher.build.spec.pyproject import has_script_metadata
 from launcher.build.spec.reading import is_pixi_project, kind_of, project_file, read_spec
+from launcher.build.spec.setup_project import SETUP_FILES
 from launcher.build.spec.unread import UNREAD
 from launcher.errors import ConfigError, match_choice, suggest
 from launcher.util import paths
@@ -122,7 +123,7 @@ class Search:
         files.append(folder / "requirements.txt")
         # Beside a [project] table, a setup.py only says how to build what that describes.
         if not (pyproject.is_file() and _PROJECT_TABLE.search(read_text(pyproject, "replace"))):
-            files.append(folder / "setup.py")
+            files += [folder / name for name in SETUP_FILES if (folder / name).is_file()][:1]
         return [file for file in files if os.path.isfile(file)]
 
     def _if_it_needs_ray(self, file: Path) -> tuple[Spec | None, str]:

@@ -135,3 +135,11 @@ def test_a_setup_py_is_taken_as_pip_would(setuptools_wheel, folder, index):
     assert found(default="ray-cpu").description == "setup.py"
     chosen = versions(locked(python=MINOR, extras=["x"])[1])
     assert chosen == {"base": "1.0", "old": "3", "ray": "2.60", "turbo": "1.0"}
+
+
+def test_a_setup_cfg_is_found_beside_a_pyproject_toml_that_only_names_the_backend(folder):
+    (folder / "pyproject.toml").write_text('[build-system]\nrequires = ["setuptools"]\n')
+    (folder / "setup.cfg").write_text("[flake8]\nmax-line-length = 100\n")
+    assert found(default="ray-cpu").spec.name == "ray-cpu"
+    (folder / "setup.cfg").write_text("[metadata]\nname = old\n[options]\ninstall_requires = ray")
+    assert found(default="ray-cpu").spec.path.name == "setup.cfg"

@@ -1,5 +1,6 @@
 """A pyproject.toml or a script, with a lock of uv's and without."""
 
+import dataclasses
 import shutil
 import subprocess
 
@@ -321,3 +322,13 @@ def test_a_source_holds_even_if_only_a_group_that_is_left_out_names_it(
     write_project(folder, more=more, package=False)
     spec, lock = locked()
     assert installed_files(spec, lock.pip)["base.py"] == "our own"
+
+    # An earlier release took the public package. Its lock is stale only if it has that.
+    unaware = dataclasses.replace(spec.uv_project, unselected={})
+    earlier = replace(lock, spec=dataclasses.replace(spec, uv_project=unaware).fingerprint)
+    write_lock(spec.lock_path, earlier)
+    with pytest.raises(BuildError, match="did not heed the sources that only other extras"):
+        checked_lock(spec)
+    others = tuple(package for package in lock.pip if package.name != "base")
+    write_lock(spec.lock_path, replace(earlier, pip=others))
+    assert checked_lock(spec).pip == others

@@ -5,12 +5,26 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
-from foreign import VENDOR_SETTINGS, vendor_layers, write_image
-from helpers import give_to_user
+from foreign import (
+    VENDOR_SETTINGS,
+    host_python,
+    layer,
+    package,
+    system_layer,
+    vendor_layers,
+    write_image,
+)
+from helpers import TESTS, give_to_user
 from mirror import VARIABLES, mirror
-from registries import registry_command, running_registry
+from msgspec.structs import replace
+from registries import free_address, registry_command, running_registry
 
+import launcher
 from launcher.build import toolbox
+from launcher.build.lock.lockfile import DEFAULT_EXTRA
+from launcher.build.lock.locking import ensure_lock
+from launcher.build.spec.environment import Selection
+from launcher.build.spec.reading import read_spec
 
 REGISTRY = "127.0.0.1:5000"
 REPORT = """
@@ -111,3 +125,52 @@ def test_debian_runs_as_an_image_and_as_a_base(
         done = slurm.up(name, "--artifact", sif, *command, nodes=2, env=apptainer)
         assert done.stdout.split() == [prefix] * 2
     slurm.assert_clean()
+
+
+@pytest.mark.extended
+def test_an_editable_project_comes_before_the_bases_own_copy(
+    slurm, name, apptainer, downloads, tmp_path
+):
+    write_image(tmp_path / "vendor.tar", vendor_layers(), VENDOR_SETTINGS)
+    folder = slurm.work / name
+    (folder / "src/idna").mkdir(parents=True)
+    (folder / "src/idna/__init__.py").write_text("__version__ = 'patched'")
+    lines = ["[project]", 'name = "idna"', 'version = "9"', 'dependencies = ["ray"]']
+    lines += ["[build-system]", 'requires = ["uv_build"]', 'build-backend = "uv_build"']
+    (folder / "pyproject.toml").write_text("\n".join(lines))
+    address = free_address()
+    with running_registry(registry_command(tmp_path, address), tmp_path):
+        launcher.push_artifact(tmp_path / "vendor.tar", image=f"{address}/vendor/torch:1")
+        spec = read_spec(folder / "pyproject.toml", Selection(base=f"{address}/vendor/torch:1"))
+        lock = ensure_lock(spec, downloads)
+    give_to_user(folder)
+    with (
+        mirror(slurm, [(spec, replace(lock, conda=lock.conda_for_building))], downloads),
+        serving_image(slurm, tmp_path / "vendor.tar", downloads) as (image, _),
+    ):
+        command = ["--", "python", "-c", "import idna; print(idna.__version__)"]
+        up = slurm.up_words(name, "--base", image, *command)
+        done = slurm.run("env", "--chdir", folder, "launcher", *up, env=apptainer | VARIABLES)
+    assert "idna runs from ." in done.stderr
+    assert done.stdout == "patched\n"
+
+
+@pytest.mark.extended
+def test_an_images_ray_may_be_in_its_users_own_site_folder(
+    slurm, name, apptainer, downloads, tmp_path
+):
+    site = f"home/vendor/.local/lib/{host_python()}/site-packages"
+    stub = TESTS / "support/bed/ray_stub"
+    files = {f"{site}/{path.relative_to(stub)}": path.read_text() for path in stub.rglob("*.py")}
+    files |= {f"{site}/ray/dashboard/optional_deps.py": ""}
+    for each in ("ray", *DEFAULT_EXTRA):
+        files |= package(site, each, "99.0")
+    files |= {"etc/passwd": "vendor:x:1001:1001::/home/vendor:/bin/sh\n"}
+    files |= {"bin": ("link", "usr/bin"), "usr/bin/sh": ("link", "dash")}
+    files |= {"usr/bin/python": ("link", host_python())}
+    settings = {"Env": ["PATH=/usr/bin:/bin", "HOME=/home/vendor"], "User": "vendor"}
+    write_image(tmp_path / "vendor.tar", [system_layer(), layer(files)], settings)
+    with serving_image(slurm, tmp_path / "vendor.tar", downloads) as (image, _):
+        command = ["--", "python", "-c", "import ray; print(ray.__file__)"]
+        done = slurm.up(name, "--image", image, *command, env=apptainer)
+    assert done.stdout == f"/{site}/ray/__init__.py\n"
