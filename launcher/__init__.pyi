@@ -63,6 +63,7 @@ from .staging.workspaces import Workspace as Workspace
 from .state.model import Ending as Ending
 from .state.model import Node as Node
 from .state.model import Status as Status
+from .sync.comparison import Deployed as Deployed
 from .usage.nodes import NodeUsage as NodeUsage
 from .usage.nodes import UsageInterval as UsageInterval
 from .usage.report import Usage as Usage

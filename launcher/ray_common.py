@@ -182,7 +182,7 @@ def _may_be_able_to_connect(request: Request) -> bool:
 def _connect_and_grow(cluster: Cluster, extra_workers: int) -> Cluster:
     _in_use[:] = [cluster]
     try:
-        cluster.connect()
+        cluster.connect(sync=False)  # programs that were written for this name expect no refusal
     except VersionError as error:
         log.warning("the cluster is up, but this process cannot connect to it: %s", error)
     if extra_workers:

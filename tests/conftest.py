@@ -23,12 +23,15 @@ from helpers import (
     unpack,
 )
 from hypothesis import settings
-from places import Background
+from mirror import write_mirror
+from places import Background, share_pieces
 from registries import free_address, registry_command, running_registry
 
 import launcher
-from launcher.build import builder
+from launcher.build import builder, toolbox
+from launcher.build.lock.locking import checked_lock
 from launcher.build.spec import poetry_tool
+from launcher.build.spec.finding import Search
 
 RELEASED_COMMITS = ("03d07fc", "eb98db7")
 RUN_FOLDER = "TEST_RUN_FOLDER"  # the variable that tells the workers of the run's folder
@@ -329,6 +332,26 @@ def on_debian(debian_image, installed):
     return {
         kind: {format: next((folder / kind).glob(each), None) for format, each in patterns.items()}
         for kind in projects
+    }
+
+
+@pytest.fixture(scope="session")
+def offline_builds(built, downloads):
+    """The variables with which any place can lock and build a variant of ray-cpu, in one cache."""
+
+    def make(folder):
+        spec = Search().find("ray-cpu").spec
+        recipes = [(spec, checked_lock(spec)), *map(toolbox.recipe, ("zstd", "tools", "system"))]
+        write_mirror(folder / "mirror", recipes, downloads)
+        (folder / "cache/launcher").mkdir(parents=True)
+        share_pieces(folder / "cache/launcher", built.values(), downloads)
+        give_to_user(folder)
+
+    folder = made_once("offline-builds", make)
+    return {
+        "CONDA_CHANNEL_ALIAS": (folder / "mirror").as_uri(),
+        "PIP_INDEX_URL": (folder / "mirror/simple").as_uri(),
+        "XDG_CACHE_HOME": folder / "cache",
     }
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -40,6 +42,8 @@ if TYPE_CHECKING:
 
     from launcher.jobs.client import Jobs
     from launcher.jobs.dashboard_proxy import Tunnel
+    from launcher.sync.comparison import Deployed
+    from launcher.sync.syncer import Purpose, Syncer
     from launcher.usage.report import Usage
 
 
@@ -126,13 +130,14 @@ class Cluster:
         """The head, and then the workers that have joined."""
         return self.status().nodes
 
-    def connect(self, **init_options: Any) -> BaseContext:
+    def connect(self, *, sync: bool = True, **init_options: Any) -> BaseContext:
         """Waits until the cluster is ready, and connects this process to it with `ray.init`.
 
         On one of the cluster's nodes, this process becomes a native driver. Anywhere else it uses
         Ray Client.
 
         Args:
+            sync: Whether to bring the cluster up to date with the current folder first.
             **init_options: Passed to `ray.init`. The address is found for you.
 
         Returns:
@@ -141,11 +146,15 @@ class Cluster:
         Raises:
             VersionError: This process has another Ray or Python than the cluster. If the
                 versions are known in advance, this is raised before any wait.
+            ClusterError: The cluster could not be brought up to date, or the current folder is
+                another project's.
         """
         from launcher.api import ray_driver
 
         plan = self._store.plan
-        ray_driver.require_match(self.name, plan.ray, plan.python)
+        if not (plan.takes_updates and self._store.latest()[1].ready):  # an update may change them
+            ray_driver.require_match(self.name, plan.ray, plan.python)
+        self._prepare("run", sync)
         store, ready = self._require_running()
         ray_driver.require_match(self.name, ready.ray, ready.python)
         return ray_driver.connect(store, ready.address, self.nodes(), init_options)
@@ -302,8 +311,11 @@ class Cluster:
         stderr: BinaryIO | None = None,
         node: str | None = None,
         tty: bool = False,
+        sync: bool = True,
     ) -> int:
         """Waits until the cluster is ready, and runs a command on one of its nodes.
+
+        The command and its tasks keep the code that they began with, whatever is edited later.
 
         Args:
             command: The program and its arguments. No shell reads them.
@@ -313,28 +325,35 @@ class Cluster:
             node: The name of the node. Default: the head.
             tty: Whether to give it a terminal. All its output then goes to `stdout`, and if
                 `stdin` is a terminal, its keys and its size are passed on.
+            sync: Whether to bring the cluster up to date with the current folder first.
 
         Returns:
             The command's exit code.
+
+        Raises:
+            ClusterError: The cluster could not be brought up to date, or the current folder is
+                another project's.
         """
         if isinstance(command, str) or not command or any("\0" in word for word in command):
             raise ConfigError("the command must be a list of words")
-        self._require_running()
+        self._prepare("run", sync)
+        code = self._syncer.ticket_for(command)
         stdout = stdout or sys.stdout.buffer
         if tty:
-            return self._inside.terminal(command, node, stdin, stdout)
-        return self._inside.execute(command, node, stdin, stdout, stderr or sys.stderr.buffer)
+            return self._inside.terminal(command, node, stdin, stdout, code)
+        return self._inside.execute(command, node, stdin, stdout, stderr or sys.stderr.buffer, code)
 
-    def shell(self, *, node: str | None = None) -> int:
+    def shell(self, *, node: str | None = None, sync: bool = True) -> int:
         """Waits until the cluster is ready, and runs bash on a node, on this process's terminal.
 
         Args:
             node: The name of the node. Default: the head.
+            sync: Whether to bring the cluster up to date with the current folder first.
 
         Returns:
             The shell's exit code.
         """
-        self._require_running()
+        self._prepare("look", sync)
         return self._inside.terminal((), node, 0, sys.stdout.buffer)
 
     def forward(
@@ -356,11 +375,12 @@ class Cluster:
         self._require_running()
         return self._inside.forward(port, local_port, node)
 
-    def jupyter(self, port: int = 0) -> Forward:
+    def jupyter(self, port: int = 0, *, sync: bool = True) -> Forward:
         """Starts JupyterLab on the head, unless it runs already, and forwards its port.
 
         Args:
             port: The port to listen on here. Default: a free one.
+            sync: Whether to bring the cluster up to date with the current folder first.
 
         Returns:
             The forwarded port, whose `link` opens JupyterLab. Closing it leaves JupyterLab running.
@@ -368,8 +388,43 @@ class Cluster:
         Raises:
             ClusterError: The cluster's environment has no JupyterLab.
         """
-        self._require_running()
+        self._prepare("look", sync)
         return self._inside.jupyter(port)
+
+    def update(self, *, restart: bool = False, watch: bool = False, queued: bool = True) -> bool:
+        """Sends the cluster what has changed in the current folder, which must have started it.
+
+        A job that is still queued gets the folder's code and environment, and keeps its place.
+
+        Args:
+            restart: Whether changed packages may end whatever Ray holds. They are then always
+                built into a whole new environment, even if they are only added.
+            watch: Whether to go on after each change, until the cluster ends.
+            queued: Whether a queued job may be changed. With `watch`, it never is.
+
+        Returns:
+            Whether anything has changed. It is True for a queued job.
+
+        Raises:
+            ClusterError: The cluster was left as it was. A file has changed on both sides, a
+                restart would end something, the new environment did not work, or the cluster's
+                command has started.
+            BuildError: The environment cannot be locked or built.
+        """
+        self._syncer.require_own_folder()
+        self._require_alive()
+        if self._syncer.replace_in_queue(is_allowed=queued and not watch):
+            return True
+        self._require_running()
+        if watch:
+            self._syncer.watch(restart)
+        return self._syncer.update(restart)
+
+    def deployed(self) -> Deployed:
+        """Which code and which lock the cluster has, and whether its folder has changed since."""
+        from launcher.sync.comparison import deployed_on
+
+        return deployed_on(self._store, bool(self._final or self._store.latest()[1].outcome))
 
     def usage(self) -> Usage:
         """How long the cluster has waited and what it has used, during the run or after it."""
@@ -393,11 +448,21 @@ class Cluster:
         return open_tunnel(store, port)
 
     def open_jobs(self) -> Jobs:
-        """A client for Ray's Jobs API on this cluster. It does not need Ray to be installed."""
-        from launcher.api.dashboard import open_jobs
+        """A client for Ray's Jobs API on this cluster. It does not need Ray to be installed.
 
-        store, _ = self._require_running()
-        return open_jobs(store, self._require_alive)
+        Once the cluster has ended, it can still list the jobs and print their logs.
+        """
+        from launcher.api.job_cluster import open_jobs
+
+        store, record = self._store.latest()
+        has_ended = bool(self._final or record.is_last) and store.plan.has_job_folders
+        if has_ended:
+            next(status for status in self._watch() if status.state != "stopping")
+        else:
+            store, _ = self._require_running()
+        return open_jobs(
+            store, has_ended, self._require_alive, lambda: self._syncer.before("submit")
+        )
 
     def pull(
         self,
@@ -473,9 +538,24 @@ class Cluster:
             hint = f"--yes, or confirm_owner({owner!r}) in Python"
             raise ClusterError(f"{self.reference} belongs to {owner}", hint=hint)
 
+    @cached_property
+    def _syncer(self) -> Syncer:
+        from launcher.sync.syncer import Syncer
+
+        return Syncer(self._store, self._inside.route, self._require_alive)
+
+    def _prepare(self, purpose: Purpose, sync: bool) -> None:
+        self._require_running()
+        if sync:
+            self._syncer.before(purpose)
+
     def _require_running(self) -> tuple[ClusterStore, Ready]:
         """Waits until the cluster is ready. Raises ClusterError if it has ended."""
         store, record = self._store.latest()
+        while record.members.is_restarting and not record.outcome:
+            time.sleep(1)
+            self._require_alive()
+            store, record = self._store.latest()
         while not record.ready:
             self.wait_until_ready()
             store, record = self._store.latest()

@@ -5,11 +5,10 @@ from __future__ import annotations
 import re
 import socket
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from functools import partial
 from http.client import HTTPException, HTTPResponse
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from launcher.backends.base import NodeShell
@@ -23,9 +22,6 @@ from launcher.state.head_client import relay
 from launcher.state.store import ClusterStore
 from launcher.util import paths
 
-if TYPE_CHECKING:
-    from launcher.jobs.client import Jobs
-
 
 def open_tunnel(store: ClusterStore, port: int) -> Tunnel:
     """Opens a tunnel to a cluster's dashboard, using the site's public route if one works."""
@@ -36,31 +32,7 @@ def open_tunnel(store: ClusterStore, port: int) -> Tunnel:
         with suppress(OSError):  # the route may be reachable only through HTTPS_PROXY
             endpoint.dial().close()
             return Tunnel(endpoint.dial, store.secrets().token, port, headers, url.path)
-    return _tunnel_through_head(store, port)
-
-
-def open_jobs(store: ClusterStore, check_alive: Callable[[], None]) -> Jobs:
-    """Returns a client for a cluster's Jobs API. It calls `check_alive` if the connection drops."""
-    from launcher.jobs.client import Jobs
-    from launcher.jobs.delivery import ThroughHead
-    from launcher.jobs.endpoint import Endpoint
-    from launcher.jobs.projects import project_variables
-
-    plan = store.plan
-    endpoint = get_backend(plan.backend).public_dashboard(store)
-    resources = ExitStack()
-    if not endpoint:
-        tunnel = resources.enter_context(_tunnel_through_head(store, 0))
-        endpoint = Endpoint(tunnel.url, "", tunnel.token, peer=plan.name)
-        endpoint.connect()
-    return Jobs(
-        endpoint,
-        offline=plan.offline,
-        check_alive=check_alive,
-        on_close=resources.close,
-        variables_for=partial(project_variables, plan),
-        delivery=ThroughHead(endpoint, route_to_head(store)) if plan.has_job_folders else None,
-    )
+    return tunnel_through_head(store, port)
 
 
 def job_dashboard(
@@ -107,7 +79,7 @@ def job_dashboard(
     )
 
 
-def _tunnel_through_head(store: ClusterStore, port: int) -> Tunnel:
+def tunnel_through_head(store: ClusterStore, port: int) -> Tunnel:
     dial = partial(relay, route_to_head(store), "dashboard")
     dial().close()  # report a failure now, rather than in the browser
     return Tunnel(dial, store.secrets().token if store.plan.auth else "", port)

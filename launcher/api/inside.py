@@ -12,6 +12,7 @@ from launcher.errors import ClusterError, match_choice, suggest
 from launcher.lifecycle.head import route_to_head
 from launcher.node.protocol.wire import Link
 from launcher.state import head_client
+from launcher.state.head_client import Route
 from launcher.state.model import AttemptState
 from launcher.state.store import ClusterStore
 from launcher.state.terminal_client import run_on_terminal
@@ -28,6 +29,13 @@ class Inside:
         self._store = store
         self._require_alive = require_alive
         self._ports: dict[str | None, NodePorts] = {}
+        self._route: Route | None = None
+
+    def route(self) -> Route:
+        """Returns the way to the head. It is found only once, unless the cluster can restart."""
+        if not self._route or self._store.plan.max_restarts:
+            self._route = route_to_head(self._store)
+        return self._route
 
     def execute(
         self,
@@ -36,18 +44,26 @@ class Inside:
         stdin: int | None,
         stdout: BinaryIO,
         stderr: BinaryIO,
+        code: str,
     ) -> int:
+        """`code` is the ticket of the code that the command is to keep, or empty."""
         # The head of an earlier release can do this much.
-        link = route_to_head(self._store).open() if node is None else self._link_to(node)
+        link = self.route().open() if node is None else self._link_to(node)
         with closing(link):
-            return self._code(head_client.execute(link, command, stdin, stdout, stderr))
+            return self._code(head_client.execute(link, command, stdin, stdout, stderr, code))
 
     def terminal(
-        self, command: Sequence[str], node: str | None, stdin: int | None, stdout: BinaryIO
+        self,
+        command: Sequence[str],
+        node: str | None,
+        stdin: int | None,
+        stdout: BinaryIO,
+        code: str = "",
     ) -> int:
         """Runs a shell if there is no command."""
         with closing(self._link_to(node)) as link:
-            return self._code(run_on_terminal(link, command or _SHELL, not command, stdin, stdout))
+            argv = command or _SHELL
+            return self._code(run_on_terminal(link, argv, not command, stdin, stdout, code))
 
     def jupyter(self, local_port: int) -> Forward:
         check_port(local_port, lowest=0)
@@ -57,9 +73,9 @@ class Inside:
         plan = self._store.plan
         if not answer["installed"]:
             hint = plan.jupyter_hint or "an environment that has jupyterlab"
-            raise ClusterError(
-                f"{plan.environment} has no JupyterLab", hint=f"{hint}, and start a new cluster"
-            )
+            can_add = plan.takes_updates and plan.origin and plan.origin.choice
+            hint += ", and run this again" if can_add else ", and start a new cluster"
+            raise ClusterError(f"{plan.environment} has no JupyterLab", hint=hint)
         forward = self.forward(answer["port"], local_port, None)
         forward.link = f"{forward.url}/lab?token={answer['token']}"
         if plan.snapshot:

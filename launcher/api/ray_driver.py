@@ -19,7 +19,7 @@ from launcher.errors import ClusterError, LauncherError, VersionError
 from launcher.jobs.dashboard_proxy import Tunnel
 from launcher.lifecycle.head import route_to_head
 from launcher.node.protocol import ray_internals
-from launcher.node.protocol.constants import LOOPBACK
+from launcher.node.protocol.constants import FOLDER_TICKET, JOB_TICKET_VARIABLE, LOOPBACK
 from launcher.node.protocol.wire import pipe, serve_forever
 from launcher.state import head_client
 from launcher.state.model import Node
@@ -90,6 +90,8 @@ def connect(
         options = {"_node_ip_address": here.address, **options}
     else:
         address, close = _forward_to_client_server(store)
+        if store.plan.revision and "job_config" not in options:
+            options = {**options, "runtime_env": _with_ticket(options.get("runtime_env") or {})}
     try:
         # Ray would also compare Python's patch version, which affects neither pickles nor bytecode.
         # A workbench may have RAY_USE_TLS set for another cluster.
@@ -108,6 +110,12 @@ def connect(
         watch = (store, connection)
         threading.Thread(target=_disconnect_when_ended, args=watch, daemon=True).start()
     return context
+
+
+def _with_ticket(runtime_env: Mapping[str, Any]) -> dict[str, Any]:
+    """Ray Client, unlike a driver on the head, would not let tasks import from its folder."""
+    variables = {JOB_TICKET_VARIABLE: FOLDER_TICKET, **(runtime_env.get("env_vars") or {})}
+    return {**runtime_env, "env_vars": variables}
 
 
 def _own_node(nodes: tuple[Node, ...]) -> Node | None:

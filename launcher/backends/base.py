@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # these load the builder and requests, which `launcher status
     from launcher.diagnostics.checklist import NamedCheck
     from launcher.diagnostics.context import CheckContext
     from launcher.jobs.endpoint import Endpoint
+    from launcher.sites import Site
     from launcher.staging.draft import Draft
 
 # Starts bash code with its arguments on a node, and returns a socket that is its stdin and stdout.
@@ -206,6 +207,10 @@ class Backend(Protocol[StoreT]):
     def withdraw_queued_jobs(self, store: StoreT) -> None:
         """Cancels the restarts and the further jobs that still wait in a queue."""
         self.cancel([job for job in self.other_jobs(store) if not job.record.started])
+
+    def saved_profile(self, store: StoreT) -> Site | None:
+        """The site's profile as it was when the cluster was started, if that was saved."""
+        return None
 
     def namespace_of(self, plan: Plan) -> str:
         """What --namespace must be to find this cluster."""

@@ -12,11 +12,12 @@ from pathlib import Path
 from launcher.build.artifact import SUFFIXES, manifest_path
 from launcher.build.ignore_rules import OWN_IGNORE_FILE, IgnoreRules, is_installed
 from launcher.errors import ConfigError
+from launcher.node.protocol.trees import SENT_TREE
 from launcher.util import paths
 from launcher.util.units import counted, show_size
 
 MOST_FILES = 50_000
-_ALWAYS_IGNORED = {".git", "__pycache__", ".DS_Store"}
+_ALWAYS_IGNORED = {".git", "__pycache__", ".DS_Store", SENT_TREE}
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class Listing:
     left_out: Sequence[Path] = ()
 
     def names(self) -> list[Path]:
+        return list(map(Path, self.texts()))
+
+    def texts(self) -> list[str]:
         """Returns the paths of the files and subfolders, relative to the folder.
 
         Raises ConfigError as soon as they exceed the limit on size or on the number of files.
@@ -38,15 +42,17 @@ class Listing:
                 hint="run this in the project's folder, or give --workdir",
             )
         names = []
+        start = len(os.path.join(self.folder, ""))
         total = 0
         sizes: Counter[str] = Counter()
         counts: Counter[str] = Counter()
         for path, size in self._entries():
-            name = path.relative_to(self.folder)
+            name = path[start:]
+            top = name.partition("/")[0]
             names.append(name)
             total += size
-            sizes[name.parts[0]] += size
-            counts[name.parts[0]] += 1
+            sizes[top] += size
+            counts[top] += 1
             if total > self.limit:
                 largest = [f"{show_size(n)}  {top}" for top, n in sizes.most_common(3)]
                 raise self._too_large(show_size(self.limit), largest)
@@ -55,25 +61,27 @@ class Listing:
                 raise self._too_large(f"{MOST_FILES:,} files", fullest)
         return names
 
-    def _entries(self) -> Iterator[tuple[Path, int]]:
+    def _entries(self) -> Iterator[tuple[str, int]]:
         with ExitStack() as stack:
             yield from self._walk(self.folder, IgnoreRules.of_top(self.folder, stack))
 
-    def _walk(self, folder: Path, rules: IgnoreRules) -> Iterator[tuple[Path, int]]:
+    def _walk(self, folder: Path, rules: IgnoreRules) -> Iterator[tuple[str, int]]:
+        # Every command on a running cluster comes here, and a Path for each file would slow it.
+        left_out = {each.name for each in self.left_out if each.parent == folder} | _ALWAYS_IGNORED
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-            path = Path(entry.path)
-            if entry.name in _ALWAYS_IGNORED or path in self.left_out:
+            if entry.name in left_out:
                 continue
             if not entry.is_dir(follow_symlinks=False):
-                is_wanted = not (rules.ignore(path, is_folder=False) or _is_artifact(path))
+                is_wanted = not (rules.ignore(entry.path, is_folder=False) or _is_artifact(entry))
                 if is_wanted and (entry.is_symlink() or entry.is_file()):
-                    yield path, entry.stat(follow_symlinks=False).st_size
+                    yield entry.path, entry.stat(follow_symlinks=False).st_size
                 continue
+            path = Path(entry.path)
             is_ignored = rules.ignore(path, is_folder=True)
             if is_ignored and not any(file.brings_back_from(path) for file in rules.own):
                 continue
             if not is_installed(path):
-                yield path, 0
+                yield entry.path, 0
                 with ExitStack() as stack:
                     yield from self._walk(path, rules.inside(path, is_ignored, stack))
 
@@ -86,6 +94,6 @@ class Listing:
         )
 
 
-def _is_artifact(path: Path) -> bool:
+def _is_artifact(entry: os.DirEntry[str]) -> bool:
     """Returns whether `launcher build` made this file. Artifacts are staged separately."""
-    return path.name.endswith(tuple(SUFFIXES.values())) and manifest_path(path).exists()
+    return entry.name.endswith(tuple(SUFFIXES.values())) and manifest_path(Path(entry)).exists()

@@ -29,7 +29,7 @@ class Repository:
         """Returns whether git tracks this file, or any file in this folder."""
         return self._relative(path) in self._tracked
 
-    def ignores(self, path: Path) -> bool:
+    def ignores(self, path: str | Path) -> bool:
         if self.tracks(path):
             return False
         assert self._checker.stdin and self._checker.stdout

@@ -17,15 +17,16 @@ class IgnoreFile:
     def __init__(self, file: Path, base: Path) -> None:
         self._file = file
         self._base = base
+        self._prefix = os.path.join(os.fsencode(base), b"")
 
     @cached_property
     def _patterns(self) -> list[_Pattern]:
         lines = read_text(self._file, errors="surrogateescape").split("\n")
         return [_Pattern(line) for line in lines if line.strip("!/ ") and line[0] != "#"]
 
-    def verdict(self, path: Path, is_folder: bool) -> bool | None:
+    def verdict(self, path: str | Path, is_folder: bool) -> bool | None:
         """Returns whether the last line that matches `path` ignores it, or None if none does."""
-        relative = os.fsencode(path.relative_to(self._base))
+        relative = os.fsencode(path).removeprefix(self._prefix)
         for pattern in reversed(self._patterns):
             if pattern.matches(relative, is_folder):
                 return not pattern.is_negated
@@ -42,7 +43,7 @@ def ignore_files_in(folder: Path, name: str | Path) -> list[IgnoreFile]:
     return [IgnoreFile(folder / name, folder)] if os.path.isfile(folder / name) else []
 
 
-def verdict_of(files: Sequence[IgnoreFile], path: Path, is_folder: bool) -> bool | None:
+def verdict_of(files: Sequence[IgnoreFile], path: str | Path, is_folder: bool) -> bool | None:
     """Returns the verdict of the last file that has one, which is the deepest."""
     verdicts = (file.verdict(path, is_folder) for file in reversed(files))
     return next((verdict for verdict in verdicts if verdict is not None), None)

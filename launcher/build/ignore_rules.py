@@ -55,7 +55,7 @@ class IgnoreRules:
             rules = rules.inside(step, False, stack)
         return rules
 
-    def ignore(self, path: Path, is_folder: bool) -> bool:
+    def ignore(self, path: str | Path, is_folder: bool) -> bool:
         verdict = verdict_of(self.own, path, is_folder)
         if verdict is not None or self.ignores_rest:
             return verdict is not False

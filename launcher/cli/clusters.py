@@ -39,10 +39,12 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
     cluster = launcher.get(name, **place)
     found = cluster.status()
     workspace = None
+    deployed = launcher.Deployed("", "", found.environment, "", None)
     with suppress(launcher.AccessError):  # an ended cluster's status is known without the site
         workspace = cluster.workspace()
+        deployed = cluster.deployed()
     if as_json:
-        print_json({**fields_of(found), "workspace": workspace})
+        print_json({**fields_of(found), "workspace": workspace, "deployed": deployed})
         return
     live = found.state == "running"
     has_namesakes = found.run > 1 or found.reference != found.name
@@ -59,7 +61,9 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
         "to come": found.pending and counted(found.pending, "node"),
         "attempt": found.max_restarts and f"{found.attempt} of at most {found.max_restarts + 1}",
         "idle timeout": not found.ending and found.idle_timeout and show_time(found.idle_timeout),
-        "environment": found.environment,
+        "environment": deployed.environment + (deployed.lock and f", lock {deployed.lock[:12]}"),
+        "code": deployed.folder and f"{deployed.folder}, {deployed.code[:12] or 'as it is'}",
+        "your folder": _comparison(deployed.differs),
         "command": shlex.join(found.command),
         "address": live and found.address,
         "dashboard": live and f"{found.dashboard} on {found.nodes[0].name}",
@@ -211,6 +215,12 @@ def pull(
     """
     for path in launcher.get(name, **place).pull(paths, output, overwrite=overwrite):
         click.echo(os.fsencode(path))
+
+
+def _comparison(differs: tuple[str, ...] | None) -> str:
+    if differs is None:
+        return ""
+    return f"has other {' and '.join(differs)}" if differs else "is the same"
 
 
 def _node_row(node: launcher.Node) -> tuple[object, ...]:

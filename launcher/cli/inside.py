@@ -1,4 +1,4 @@
-"""The commands that work inside a running cluster: `exec`, `shell`, `forward` and `jupyter`."""
+"""The commands that work inside a running cluster: `exec`, `update`, `shell` and the like."""
 
 from __future__ import annotations
 
@@ -15,7 +15,12 @@ import launcher
 from launcher.cli import completion
 from launcher.cli.browser import no_browser_option, offer_link, port_option, stay_until_end
 from launcher.cli.command import Command
-from launcher.cli.options import live_name_argument, lookup_options, name_and_command_argument
+from launcher.cli.options import (
+    live_name_argument,
+    lookup_options,
+    name_and_command_argument,
+    sync_option,
+)
 from launcher.util.progress import log
 
 _node_option = click.option(
@@ -33,10 +38,17 @@ _node_option = click.option(
 @click.option(
     "--tty", "-t", is_flag=True, help="Give the command a terminal, as pdb and IPython need."
 )
+@sync_option
 @lookup_options
 @click.pass_obj
 def execute(
-    command: list[str], /, words: tuple[str, ...], node: str | None, tty: bool, **place: Any
+    command: list[str],
+    /,
+    words: tuple[str, ...],
+    node: str | None,
+    tty: bool,
+    sync: bool,
+    **place: Any,
 ) -> int:
     """Run COMMAND on a node of a cluster, where a plain ray.init() connects to the cluster.
 
@@ -46,20 +58,21 @@ def execute(
     if not command or len(words) > 1:
         raise click.UsageError("put the command after --, as in: launcher exec -- ray status")
     cluster = launcher.get(words[0] if words else None, **place)
-    return cluster.exec(command, stdin=0, node=node, tty=tty)
+    return cluster.exec(command, stdin=0, node=node, tty=tty, sync=sync)
 
 
 @click.command(cls=Command, examples=["launcher shell", "launcher shell dev --node n2"])
 @live_name_argument
 @_node_option
+@sync_option
 @lookup_options
-def shell(name: str | None, node: str | None, **place: Any) -> int:
+def shell(name: str | None, node: str | None, sync: bool, **place: Any) -> int:
     """Open bash on a node of a cluster, in the cluster's environment.
 
     NAME defaults to the only live cluster. Leaving the shell ends what was started in it, and
     leaves the cluster running.
     """
-    return launcher.get(name, **place).shell(node=node)
+    return launcher.get(name, **place).shell(node=node, sync=sync)
 
 
 @click.command(
@@ -97,15 +110,16 @@ def forward(words: tuple[str, ...], node: str | None, **place: Any) -> None:
 @live_name_argument
 @port_option
 @no_browser_option
+@sync_option
 @lookup_options
-def jupyter(name: str | None, port: int, no_browser: bool, **place: Any) -> None:
+def jupyter(name: str | None, port: int, no_browser: bool, sync: bool, **place: Any) -> None:
     """Start JupyterLab on a cluster's head, and print a link that opens it.
 
     NAME defaults to the only live cluster. Ctrl-C closes the link, and leaves JupyterLab and its
     kernels running for the next `launcher jupyter`.
     """
     cluster = launcher.get(name, **place)
-    with cluster.jupyter(port) as lab, tempfile.TemporaryDirectory() as folder:
+    with cluster.jupyter(port, sync=sync) as lab, tempfile.TemporaryDirectory() as folder:
 
         def redirect() -> str:
             # Other users can read a browser's command line, so the token is in a private file.
@@ -115,6 +129,30 @@ def jupyter(name: str | None, port: int, no_browser: bool, **place: Any) -> None
 
         offer_link(lab.link, lab.port, None if no_browser else redirect)
         stay_until_end(cluster)
+
+
+@click.command(
+    cls=Command,
+    examples=["launcher update", "launcher update dev --watch", "launcher update train"],
+)
+@live_name_argument
+@click.option("--watch", is_flag=True, help="Go on sending each change, until Ctrl-C.")
+@click.option(
+    "--restart",
+    is_flag=True,
+    help="If the packages have changed, start Ray again even though that ends jobs, actors, "
+    "kernels and terminals.",
+)
+@lookup_options
+def update(name: str | None, watch: bool, restart: bool, **place: Any) -> None:
+    """Send a cluster the code and the packages that have changed in the folder that started it.
+
+    NAME defaults to the only live cluster. If it names a queued job, that job's code and
+    environment are replaced, and it keeps its place.
+    """
+    cluster = launcher.get(name, **place)
+    if not cluster.update(restart=restart, watch=watch, queued=name is not None):
+        log.info("%s is up to date", cluster.name)
 
 
 def parse_ports(word: str) -> tuple[int, int | None]:

@@ -17,6 +17,7 @@ from launcher.cli.options import (
     lookup_options,
     name_and_command_argument,
     setenv_option,
+    sync_option,
     topic_option,
 )
 from launcher.config.keywords import LookupOptions
@@ -109,7 +110,17 @@ def of_named_cluster(callback: Callback) -> Callback:
     metavar="ID",
     help="The ID of the job. If that job exists already, attach to it. Default: a random ID.",
 )
+@click.option(
+    "--cpus",
+    type=float,
+    default=0,
+    metavar="N",
+    help="Reserve CPUs for the command itself. The job then waits until some node has them free.",
+)
+@click.option("--gpus", type=float, default=0, metavar="N", help="The same for GPUs.")
+@click.option("--memory", metavar="SIZE", help="The same for memory, such as 4G.")
 @click.option("--detach", is_flag=True, help="Print the job's ID and return at once.")
+@sync_option
 @reaching_jobs
 @click.pass_obj
 def submit(

@@ -121,3 +121,10 @@ workdir_option = topic_option(
     help="The folder that the command runs in. Over SSH it is copied to the site, unless it is "
     "given as site:PATH. Default: the current folder.",
 )
+sync_option = click.option(
+    "--no-sync",
+    "sync",
+    flag_value=False,
+    default=True,
+    help="Leave the cluster as it is. By default, it first gets what has changed in your folder.",
+)

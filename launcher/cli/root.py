@@ -39,6 +39,7 @@ TOPICS = {
         "shell": Entry("inside:shell", "Open a terminal on a node."),
         "forward": Entry("inside:forward", "Bring a node's ports to this machine."),
         "jupyter": Entry("inside:jupyter", "Open JupyterLab on the head node."),
+        "update": Entry("inside:update", "Send your edits and new packages to a cluster."),
         "submit": Entry("jobs:submit", "Run a command as a Ray job."),
         "job": Entry("jobs:job", "List, follow and stop Ray jobs."),
         "dashboard": Entry("interactive:dashboard", "Open Ray's dashboard in a browser."),

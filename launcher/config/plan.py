@@ -14,7 +14,7 @@ import msgspec
 
 from launcher.config.platform import DEFAULT_GPU_VENDOR
 from launcher.errors import ConfigError
-from launcher.node.protocol.constants import HEAD_GROUP, UNNAMED_GROUP
+from launcher.node.protocol.constants import FIRST_ENVIRONMENT, HEAD_GROUP, UNNAMED_GROUP
 from launcher.node.protocol.groups import Group, first_node_count, groups_of
 from launcher.sites.model import GpuVendor, WorkspaceRules
 from launcher.util.units import counted, show_size, show_time
@@ -220,6 +220,49 @@ class PlannedProject(msgspec.Struct, frozen=True):
     live: LiveLayout | None = None
 
 
+class EnvironmentChoice(msgspec.Struct, frozen=True, kw_only=True):
+    """All that decides which of a folder's files describes the environment, and how it is read."""
+
+    env: str | None = None
+    default: str | None = None  # the shipped environment for a folder that has no project
+    script: str = ""
+    python: str = ""
+    extras: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+    default_groups: bool = True
+    base: str = ""
+    explicit: tuple[str, ...] = ()  # the options among these that were given as arguments
+    site_glibc: str = ""
+
+
+class Origin(msgspec.Struct, frozen=True, kw_only=True):
+    """What `up` was given, so that an update can do the same. The paths are its own machine's."""
+
+    folder: str  # the current one
+    workdir: str  # empty if it is at the site
+    cache: str = ""
+    copy_limit: int = 0  # the bytes that a copy of the working folder may take
+    left_out: tuple[str, ...] = ()  # of that copy
+    choice: EnvironmentChoice | None = None  # None for an artifact or an image
+    format: str = ""
+    build_on: str = ""
+
+
+class Revision(msgspec.Struct, frozen=True, kw_only=True):
+    """The code and the packages that a cluster has. Each update makes a new one."""
+
+    code: str = ""  # a hash of the copy or the frozen code; empty if the folder is used as it is
+    key: str = ""  # a hash of `foundation`, `packages` and `projects`
+    name: str = ""  # of the environment
+    lock: str = ""  # the lock's digest
+    foundation: str = ""  # a hash of all that the environment has besides pip packages
+    packages: dict[str, str] = {}  # a hash of each pip package
+    projects: tuple[PlannedProject, ...] = ()
+    environment: str = FIRST_ENVIRONMENT  # the ID of the update that brought the artifact
+    pieces: tuple[str, ...] = ()  # of that artifact, if the nodes get it from their head
+    added: tuple[str, ...] = ()  # the trees of the packages that have come since
+
+
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
     """Times are in seconds, and 0 means that there is no such limit."""
 
@@ -262,12 +305,21 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     scheduler: str = ""  # which Slurm or PBS took its jobs; see Scheduler.identify
     jupyter_hint: str = ""  # how to add JupyterLab to the project that it was started from
     has_job_folders: bool = False  # whether its head gives each submitted job its own folders
+    origin: Origin | None = (
+        None  # an earlier release saved neither, and its clusters take no update
+    )
+    revision: Revision | None = None  # the first
     has_script_folders: bool = False  # otherwise its runtime/ holds every script side by side
     # For the agent, which knows no backend and no GPU vendor.
     one_host: bool = False
     end_time_variable: str = ""
     devices_variable: str = ""
     step_variables: str = ""
+
+    @property
+    def takes_updates(self) -> bool:
+        """Whether it can be brought up to date while it runs."""
+        return self.revision is not None and not self.command
 
     @property
     def created_at(self) -> float:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
 import secrets
 import shlex
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from datetime import datetime, timezone
 from itertools import repeat
@@ -22,12 +23,18 @@ from launcher.errors import ConfigError, JobError, RequestError, last_lines
 from launcher.jobs import runtime_env
 from launcher.jobs.delivery import Delivery, ThroughRay
 from launcher.jobs.endpoint import Endpoint
+from launcher.jobs.history import JobHistory
 from launcher.util import paths
 from launcher.util.progress import log
 from launcher.util.retry import backoff, polling
+from launcher.util.units import parse_size
 
 _FINAL_STATES = ("succeeded", "failed", "stopped")
 _STOP_SECONDS = 120
+# Ray's stream of a log lags by a second or two, which is much for a short job. So it comes later.
+_POLLING_SECONDS = 15
+_EARLY_PAUSE = 0.15
+_MOST_POLLED = 100_000  # letters
 _STREAM_ERRORS = (OSError, websocket.WebSocketException)
 
 
@@ -51,6 +58,32 @@ class RayJob(msgspec.Struct, frozen=True):
     message: str
 
 
+class JobCluster:
+    """Any Ray cluster. launcher's own ones can do more."""
+
+    is_offline = False  # whether its nodes have no internet
+    history: JobHistory | None = None  # if it may have had jobs that Ray no longer knows
+
+    def require_alive(self) -> None:
+        """Raises ClusterError if the cluster has ended."""
+
+    def require_room(self, cpus: float, gpus: float, memory: int) -> None:
+        """Raises RequestError if no node could ever have this much."""
+
+    def sync(self) -> None:
+        """Brings the cluster up to date with the current folder, if that has started it."""
+
+    def variables_for(self, folder: Path | None) -> dict[str, str]:
+        """Returns the variables that a job needs to run the projects in its own folder."""
+        return {}
+
+    def delivery(self, endpoint: Endpoint) -> Delivery:
+        return ThroughRay(endpoint)
+
+    def close(self) -> None:
+        """Closes the way to the dashboard."""
+
+
 class Jobs:
     """A client for the Jobs API of one Ray cluster.
 
@@ -61,33 +94,24 @@ class Jobs:
     malformed job id.
     """
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        *,
-        offline: bool = False,
-        check_alive: Callable[[], None] = lambda: None,
-        on_close: Callable[[], None] = lambda: None,
-        variables_for: Callable[[Path | None], dict[str, str]] = lambda _: {},
-        delivery: Delivery | None = None,
-    ) -> None:
+    def __init__(self, endpoint: Endpoint | None, cluster: JobCluster | None = None) -> None:
         """Wraps a dashboard's endpoint.
 
         Args:
-            endpoint: The dashboard's address and tokens.
-            offline: Whether the nodes have no internet, in which case `pip` is refused.
-            check_alive: Called when the connection breaks. It raises if the cluster has ended.
-            on_close: Called by `close`, for example to close a tunnel.
-            variables_for: Gives the environment variables that the cluster needs a job to have,
-                for the local folder that is submitted with it.
-            delivery: How a job's folder and variables are sent. Default: through the dashboard.
+            endpoint: The dashboard's address and tokens, or None for a cluster that has ended.
+            cluster: What launcher knows of the cluster, if it is one of its own.
         """
-        self._endpoint = endpoint
-        self._offline = offline
-        self._on_close = on_close
-        self._variables_for = variables_for
-        self._delivery = delivery or ThroughRay(endpoint)
-        endpoint.retrying.on_break = check_alive
+        self._live_endpoint = endpoint
+        self._cluster = cluster or JobCluster()
+        if endpoint:
+            endpoint.retrying.on_break = self._cluster.require_alive
+
+    @property
+    def _endpoint(self) -> Endpoint:
+        if not self._live_endpoint:
+            self._cluster.require_alive()
+        assert self._live_endpoint
+        return self._live_endpoint
 
     def submit(
         self,
@@ -97,6 +121,10 @@ class Jobs:
         pip: str | Path | None = None,
         setenv: Mapping[str, str] | None = None,
         submission_id: str | None = None,
+        cpus: float = 0,
+        gpus: float = 0,
+        memory: str | None = None,
+        sync: bool = True,
     ) -> str:
         """Submits a job, and returns without waiting for it.
 
@@ -109,13 +137,20 @@ class Jobs:
                 kept secret.
             submission_id: The job's id. The default is a random one. If a job with this id and the
                 same command exists, no second job is submitted.
+            cpus: The CPUs to reserve for the command itself. With any reservation, the job waits
+                until some node has that much free, and runs there. Its tasks reserve their own.
+            gpus: The GPUs to reserve for it.
+            memory: The memory to reserve for it, such as `4G`.
+            sync: Whether to bring the cluster up to date first, if the current folder started it.
 
         Returns:
             The job's id.
 
         Raises:
             ConfigError: An argument is invalid, or the working folder is missing or too large.
-            RequestError: `pip` was given, and the site's nodes have no internet.
+            RequestError: `pip` was given, and the site's nodes have no internet. Or no node has
+                what the job would reserve.
+            ClusterError: The cluster could not be brought up to date.
             JobError: Ray refused the job, or the id belongs to a job with another command.
         """
         check_command(command, setenv or {})
@@ -123,11 +158,13 @@ class Jobs:
             raise ConfigError("there is no command to run")
         job = f"launcher-{secrets.token_hex(5)}" if submission_id is None else submission_id
         entrypoint = shlex.join(command)
-        self._delivery.check(setenv or {})
-        if pip and self._offline:
+        delivery = self._cluster.delivery(self._endpoint)
+        delivery.check(setenv or {})
+        reservation = self._reservation(cpus, gpus, memory)
+        if pip and self._cluster.is_offline:
             raise RequestError(
                 "--pip needs a package index, and this site's nodes have no internet",
-                hint="add the packages to your project's dependencies, and start the cluster again",
+                hint="add the packages to your project's dependencies, which sends them",
             )
         packages = runtime_env.requirements(paths.expand_user(pip)) if pip else []
         location = str(workdir or ".")
@@ -138,17 +175,18 @@ class Jobs:
             local_folder = paths.expand_user(location).resolve()
             if not local_folder.is_dir():
                 raise ConfigError(f"there is no working folder {local_folder}")
-        if self._exists(job, entrypoint):
+        if submission_id is not None and self._exists(job, entrypoint):
             log.info("Job %s exists already, so this attaches to it", job)
             return job
-        needed = self._variables_for(local_folder)
-        with runtime_env.packaged(local_folder) if local_folder else nullcontext() as package:
-            environment = self._delivery.deliver(job, package, setenv or {})
+        if sync:
+            self._cluster.sync()
+        needed = self._cluster.variables_for(local_folder)
+        environment = delivery.deliver(job, local_folder, setenv or {})
         environment["env_vars"] = needed | environment["env_vars"]
         if packages:
             environment["pip"] = {"packages": packages, "pip_check": False}
         body = {"entrypoint": entrypoint, "submission_id": job, "runtime_env": environment}
-        response = self._endpoint.call("POST", "/api/jobs/", json=body)
+        response = self._endpoint.call("POST", "/api/jobs/", json=body | reservation)
         # If the first response was lost, Ray refuses the retry because the job exists.
         if not response.ok and not self._exists(job, entrypoint):
             raise JobError("Ray refused the job", detail=last_lines(response.text, 3))
@@ -164,8 +202,12 @@ class Jobs:
         Raises:
             JobError: Ray answered with an error.
         """
-        found = [each for each in self._get("/api/jobs/") if each.get("submission_id")]
-        return sorted(map(_parse_job, found), key=lambda job: job.started)
+        history = self._cluster.history
+        found = dict(history.jobs) if history else {}
+        for each in self._get("/api/jobs/") if self._live_endpoint else ():
+            if each.get("submission_id"):
+                found[each["submission_id"]] = each
+        return sorted(map(_parse_job, found.values()), key=lambda job: job.started)
 
     def status(self, job: str) -> RayJob:
         """Queries the current state of a job.
@@ -179,7 +221,8 @@ class Jobs:
         Raises:
             JobError: There is no such job.
         """
-        return _parse_job(self._get(_job_path(job), job))
+        history = self._history_with(job)
+        return _parse_job(history.jobs[job] if history else self._get(_job_path(job), job))
 
     def logs(self, job: str, stdout: BinaryIO | None = None, *, follow: bool = False) -> None:
         """Writes a job's output, in which Ray has merged its stdout and stderr.
@@ -192,7 +235,12 @@ class Jobs:
         Raises:
             JobError: There is no such job.
         """
-        output = _LogWriter(stdout or sys.stdout.buffer)
+        sink = stdout or sys.stdout.buffer
+        if history := self._history_with(job):
+            sink.write(history.log_of(job))
+            sink.flush()
+            return
+        output = _LogWriter(sink)
         if not follow:
             output.add(0, self._get(_job_path(job, "/logs"), job)["logs"])
             return
@@ -200,9 +248,11 @@ class Jobs:
             pauses = backoff(0.25, 1.3, 10)
             pause = next(pauses)
             warned = False
+            polls_until = time.monotonic() + _POLLING_SECONDS
             while True:
                 ended = self.status(job).state in _FINAL_STATES
-                if ended or not self._stream_logs(job, output):
+                is_early = time.monotonic() < polls_until and output.shown < _MOST_POLLED
+                if ended or is_early or not self._stream_logs(job, output):
                     # Some proxies block WebSockets. Then the whole log is fetched at each poll.
                     try:
                         output.add(0, self._get(_job_path(job, "/logs"), job)["logs"])
@@ -210,7 +260,7 @@ class Jobs:
                         if not warned:
                             log.warning("the rest of the output is missing: %s", error)
                         warned = True
-                    pause = next(pauses)
+                    pause = _EARLY_PAUSE if is_early else next(pauses)
                 if ended:
                     return
                 time.sleep(pause)
@@ -231,8 +281,9 @@ class Jobs:
         """
         if stdout:
             self.logs(job, stdout, follow=True)
-        with self._endpoint.retrying.without_deadline():
-            for _ in polling(repeat(1)):
+        endpoint = self._live_endpoint
+        with endpoint.retrying.without_deadline() if endpoint else nullcontext():
+            for _ in polling(backoff(0.1, 1.2, 1)):
                 found = self.status(job)
                 if found.state in _FINAL_STATES:
                     break
@@ -263,14 +314,41 @@ class Jobs:
 
     def close(self) -> None:
         """Closes the connection to the cluster. The jobs keep running."""
-        self._endpoint.close()
-        self._on_close()
+        if self._live_endpoint:
+            self._live_endpoint.close()
+        self._cluster.close()
 
     def __enter__(self) -> Jobs:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _reservation(self, cpus: float, gpus: float, memory: str | None) -> dict[str, float]:
+        for name, amount in (("cpus", cpus), ("gpus", gpus)):
+            is_number = isinstance(amount, int | float) and 0 <= amount < math.inf
+            if not is_number or (amount > 1 and amount != int(amount)):
+                message = f"{name} must be a whole number or a fraction of one, not {amount!r:.20}"
+                raise ConfigError(message)
+        size = parse_size(str(memory)) if memory is not None else 0
+        if cpus or gpus or size:
+            self._cluster.require_room(cpus, gpus, size)
+        asked = {
+            "entrypoint_num_cpus": cpus,
+            "entrypoint_num_gpus": gpus,
+            "entrypoint_memory": size,
+        }
+        return {name: amount for name, amount in asked.items() if amount}
+
+    def _history_with(self, job: str) -> JobHistory | None:
+        """Returns the history if that alone has the job."""
+        history = self._cluster.history
+        path = _job_path(job)
+        if not history or (self._live_endpoint and self._endpoint.call("GET", path).ok):
+            return None
+        if job not in history.jobs:
+            raise JobError(f"there is no job {job}", hint="launcher job ls")
+        return history
 
     def _exists(self, job: str, entrypoint: str) -> bool:
         """Returns whether the job exists. Raises JobError if it has another command."""
@@ -323,14 +401,14 @@ class _LogWriter:
 
     def __init__(self, sink: BinaryIO) -> None:
         self._sink = sink
-        self._shown = 0
+        self.shown = 0
 
     def add(self, position: int, text: str) -> None:
-        new = text[max(0, self._shown - position) :]
+        new = text[max(0, self.shown - position) :]
         if new:
             self._sink.write(new.encode(errors="replace"))
             self._sink.flush()
-            self._shown += len(new)
+            self.shown += len(new)
 
 
 def _job_path(job: str, part: str = "") -> str:

@@ -7,14 +7,19 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
+from launcher.build.file_listing import Listing
+from launcher.build.file_tree import FileTree
 from launcher.errors import ClusterError, ConfigError, JobError, TransientError, last_lines
 from launcher.jobs.endpoint import Endpoint
-from launcher.jobs.runtime_env import Package
+from launcher.jobs.runtime_env import LIMIT, Package, packaged
+from launcher.node.protocol.blobs import send_wanted
 from launcher.node.protocol.constants import JOB_TICKET_VARIABLE
 from launcher.state.head_client import Route
-from launcher.util.progress import step
+from launcher.util import paths
+from launcher.util.progress import said_if_slow, step
 
 # Ray expands $NAME in the value of an environment variable, and has no way to escape it.
 _VARIABLE_REFERENCE = r"\$(\w|\{)"
@@ -34,9 +39,7 @@ class Delivery(ABC):
                 raise ConfigError(f"{message}, and change the value", hint=hint)
 
     @abstractmethod
-    def deliver(
-        self, job: str, package: Package | None, setenv: Mapping[str, str]
-    ) -> dict[str, Any]:
+    def deliver(self, job: str, folder: Path | None, setenv: Mapping[str, str]) -> dict[str, Any]:
         """Sends what the job needs, and returns its runtime environment."""
 
     def _shown_to_ray(self, setenv: Mapping[str, str]) -> dict[str, str]:
@@ -46,12 +49,14 @@ class Delivery(ABC):
 class ThroughRay(Delivery):
     """For any dashboard. Ray logs the variables, and deletes what the job writes in its folder."""
 
-    def deliver(
-        self, job: str, package: Package | None, setenv: Mapping[str, str]
-    ) -> dict[str, Any]:
+    def deliver(self, job: str, folder: Path | None, setenv: Mapping[str, str]) -> dict[str, Any]:
         environment: dict[str, Any] = {"env_vars": dict(setenv)}
-        if not package:
-            return environment
+        if folder:
+            with packaged(folder) as package:
+                environment["working_dir"] = self._upload(package)
+        return environment
+
+    def _upload(self, package: Package) -> str:
         path = f"/api/packages/gcs/{package.name}"
         if not self._endpoint.call("GET", path).ok:
             with step(f"Uploading a copy of {package.folder}"):
@@ -59,7 +64,7 @@ class ThroughRay(Delivery):
             if not response.ok:
                 detail = f"{response.status_code} {last_lines(response.text, 3)}"
                 raise JobError("the working folder was refused", detail=detail)
-        return environment | {"working_dir": f"gcs://{package.name}"}
+        return f"gcs://{package.name}"
 
 
 class ThroughHead(Delivery):
@@ -69,32 +74,27 @@ class ThroughHead(Delivery):
         super().__init__(endpoint)
         self._route = route
 
-    def deliver(
-        self, job: str, package: Package | None, setenv: Mapping[str, str]
-    ) -> dict[str, Any]:
+    def deliver(self, job: str, folder: Path | None, setenv: Mapping[str, str]) -> dict[str, Any]:
         shown = self._shown_to_ray(setenv)
+        files = FileTree({})
+        if folder:
+            files = FileTree.of_listing(Listing(folder, LIMIT), paths.cache_dir(), True)
         request = {
             "id": job,
             "ticket": secrets.token_hex(8),
-            "package": package.name if package else "",
+            "tree": files.name if folder else "",
             "variables": {name: value for name, value in setenv.items() if name not in shown},
         }
-        answer = self._endpoint.retrying.retry(lambda: self._send(request, package))
+        answer = self._endpoint.retrying.retry(lambda: self._send(request, files))
         if "failure" in answer:
             raise JobError("the job's folders could not be made", detail=answer["failure"])
         return {"env_vars": {**shown, JOB_TICKET_VARIABLE: request["ticket"]}}
 
-    def _send(self, request: Mapping[str, object], package: Package | None) -> dict[str, str]:
+    def _send(self, request: Mapping[str, object], files: FileTree) -> dict[str, str]:
         try:
-            with closing(self._route.open()) as link:
+            with closing(self._route.open()) as link, said_if_slow("Sending the job's folder"):
                 link.send_message(do="add-job", **request)
-                if link.receive_message()["is_wanted"] and package:
-                    with (
-                        step(f"Uploading a copy of {package.folder}"),
-                        package.file.open("rb") as file,
-                    ):
-                        link.send_file(file)
-                return dict(link.receive_message())
+                return send_wanted(link, files.open_blob)
         except (ClusterError, OSError) as error:
             raise TransientError(f"cannot reach {self._route.name}", detail=str(error)) from None
 

@@ -18,14 +18,17 @@ from launcher.util.progress import log
 _CODE = re.compile(r".*\.(py|pyx|c|cc|cpp|cxx|cu|cuh|f|f90|h|hpp|rs)", re.S)
 
 
-def project_variables(plan: Plan, workdir: Path | None) -> dict[str, str]:
+def project_variables(
+    plan: Plan, projects: Sequence[PlannedProject], workdir: Path | None
+) -> dict[str, str]:
     """Returns a job's variables. It warns of each project whose older code the job would run."""
     submitted = {}
-    for project in plan.projects:
+    follows_project = plan.takes_updates and plan.origin and plan.origin.choice
+    for project in projects:
         relative = _place_in(workdir, project) if workdir else None
         if relative:
             submitted[project.name] = relative
-        elif plan.snapshot or not project.live:
+        elif not follows_project and (plan.snapshot or not project.live):
             _warn_if_edited(project, plan)
     # Ray would expand a `$` in the value.
     return {SUBMITTED: json.dumps(submitted).replace("$", r"\u0024")} if submitted else {}

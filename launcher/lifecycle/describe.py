@@ -69,6 +69,8 @@ def _what_it_waits_for(seen: Snapshot) -> str:
     if state == "queued" and job.state == "queued" and job.reason:
         return job.reason
     further = next(_queued_jobs(seen), "")
+    if state == "running" and seen.record.members.is_restarting:
+        return "an update is starting Ray again"
     if state == "running":
         return further and ADDED_WAIT + further
     if further:

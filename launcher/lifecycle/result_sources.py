@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from launcher.hosts import Shell
 from launcher.lifecycle.download import Download, differing, download
 from launcher.node.protocol.constants import JOBS_SUBFOLDER
 from launcher.node.protocol.pod_results import GATHERED, OUTPUT, WORKDIR, pulled_names
-from launcher.state.store import ClusterStore
+from launcher.node.protocol.trees import SYNCED_SUFFIX
+from launcher.state.store import ClusterStore, parse_json
 from launcher.util.files import write_file
 
 # Follow symlinks, since their targets exist only at the site. Broken ones are skipped.
@@ -93,7 +95,8 @@ class ResultsAtSite(ResultSource):
             return self._gathered_files()
         files = self._list(store.output, self._folder, ".")
         if store.plan.snapshot:
-            files += self._list(store.working_copy, self._folder / WORKDIR, ".", by=_LIST_CHANGED)
+            changed = self._list(store.working_copy, self._folder / WORKDIR, ".", by=_LIST_CHANGED)
+            files += self._without_synced(changed) if store.plan.takes_updates else changed
         if store.plan.has_job_folders:
             jobs = self._folder / JOBS_SUBFOLDER
             files += self._list(store.cluster.submitted, jobs, "./*/workdir", by=_LIST_CHANGED)
@@ -115,6 +118,14 @@ class ResultsAtSite(ResultSource):
 
     def fetch(self, files: Sequence[Download]) -> dict[Download, str]:
         return download(self._shell, files) if files else {}
+
+    def _without_synced(self, files: list[Download]) -> list[Download]:
+        """Leaves out the files of the working copy that are as an update has written them."""
+        copy = self._store.working_copy
+        data = self._store.read_files(Path(f"{copy}{SYNCED_SUFFIX}"))[0]
+        stamps = parse_json(data, dict[str, tuple[int, float]]) or {}
+        synced = {(copy / name, *stamp) for name, stamp in stamps.items()}
+        return [each for each in files if (each.source, each.size, each.modified) not in synced]
 
     def _gathered_files(self) -> list[Download]:
         stored = {
@@ -138,3 +149,13 @@ class ResultsAtSite(ResultSource):
             if not os.path.isabs(name) and ".." not in Path(name).parts:
                 files.append(Download(base / name, int(size), folder / name, float(modified)))
         return files
+
+
+@contextmanager
+def open_source(store: ClusterStore, folder: Path) -> Iterator[ResultSource]:
+    with store.open_results() as way:
+        yield (
+            SavedResults(folder, way)
+            if isinstance(way, dict)
+            else ResultsAtSite(folder, store, way)
+        )

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from launcher.backends.registry import backend_for, get_backend
 from launcher.config.command import check_command
-from launcher.config.plan import Plan, Resources, check_name, now
+from launcher.config.plan import Plan, Resources, Revision, check_name, now
 from launcher.config.platform import ACCELERATORS
 from launcher.config.request import Request
 from launcher.config.values import parse_timeout
@@ -91,6 +91,7 @@ def plan_cluster(
         max_restarts=_max_restarts(request, command, resources),
         jupyter_hint=source.how_to_add("jupyterlab"),
         has_job_folders=True,
+        revision=Revision(),
         has_script_folders=True,
         one_host=backend.caps.one_host,
         end_time_variable=backend.caps.end_time_variable,

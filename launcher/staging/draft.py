@@ -5,8 +5,9 @@ from __future__ import annotations
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
-from launcher.config.plan import Plan
+from launcher.config.plan import Origin, Plan
 from launcher.config.request import Request
 from launcher.staging.environment import Source
 from launcher.staging.s3 import S3Storage
@@ -24,6 +25,19 @@ class Draft:
     workdir: Workdir
     variables: Mapping[str, str]  # from --setenv
     storage: S3Storage
+
+    def origin(self, cache: Path, format: str) -> Origin:
+        workdir = self.workdir.projects.workdir
+        return Origin(
+            folder=str(Path.cwd()),
+            workdir=str(workdir or ""),
+            cache=str(cache),
+            copy_limit=self.request.site.snapshot_bytes,
+            left_out=tuple(map(str, self.source.own_files)),
+            choice=self.source.choice,
+            format=format,
+            build_on=self.request.options.build_on or "",
+        )
 
     def new_secrets(self) -> Secrets:
         """Generates a token and a key, and bundles them with the user's secret variables."""

@@ -22,7 +22,7 @@ from launcher.build.spec.environment import Selection, Spec
 from launcher.build.spec.finding import Found, Search
 from launcher.build.target import glibc_minor
 from launcher.config.command import script_of
-from launcher.config.plan import Resources
+from launcher.config.plan import EnvironmentChoice, Resources
 from launcher.config.platform import ACCELERATORS
 from launcher.config.request import Request
 from launcher.errors import ArtifactError, BuildError, ConfigError, RequestError
@@ -100,6 +100,7 @@ class Source:
     request: Request
     needs: Needs
     found: Found | None  # None if the request names an artifact or an image
+    choice: EnvironmentChoice | None = None  # what led to `found`
 
     @classmethod
     def of(
@@ -127,9 +128,10 @@ class Source:
         gpus = part.gpus if part else request.options.gpu_count
         is_here = not (str(workdir).startswith(IN_PLACE) and request.host.ssh)
         script = site_path(str(workdir or ".")) / script_of(command) if is_here else None
-        found = find_environment(request, "ray-cuda" if gpus else "ray-cpu", script=script)
+        choice = _choice_of(request, "ray-cuda" if gpus else "ray-cpu", None, script)
+        found = find_chosen(choice)
         spec = found.spec
-        source = cls(request, needs, found)
+        source = cls(request, needs, found, choice)
         source._check_image_options()
         if part and not ACCELERATORS[part.gpu_vendor].runs_cuda:
             with suppress(BuildError):  # without a lock file, this is checked after locking
@@ -308,18 +310,38 @@ def find_environment(
     If they name none, it is that of the script or the current project, or else the shipped
     environment `default`.
     """
-    options = request.options
+    return find_chosen(_choice_of(request, default, env, script))
+
+
+def find_chosen(choice: EnvironmentChoice, folder: Path | None = None) -> Found:
+    """Finds an environment as a command in `folder` would. That defaults to the current one."""
     selection = Selection(
+        choice.python, choice.extras, choice.groups, choice.default_groups, choice.base
+    )
+    script = Path(choice.script) if choice.script else None
+    found = Search(selection, choice.explicit, script, folder).find(choice.env, choice.default)
+    if selection.base:  # it has its own glibc, whatever the site's is
+        return found
+    return replace(found, spec=replace(found.spec, site_glibc=glibc_minor(choice.site_glibc)))
+
+
+def _choice_of(
+    request: Request, default: str | None, env: str | None, script: Path | None
+) -> EnvironmentChoice:
+    options = request.options
+    chosen = env or options.env
+    return EnvironmentChoice(
+        env=None if chosen is None else str(chosen),
+        default=default,
+        script=str(script or ""),
         python=options.python or "",
         extras=tuple(sorted(set(map(canonicalize_name, options.extras or ())))),
         groups=tuple(sorted(set(map(canonicalize_name, options.groups or ())))),
         default_groups=options.default_groups is not False,
         base=_base_name(options.base) if options.base else "",
+        explicit=tuple(name for name in SELECTING if name in request.explicit_options),
+        site_glibc=request.site.glibc,
     )
-    found = Search(selection, request.explicit_options, script).find(env or options.env, default)
-    if selection.base:  # it has its own glibc, whatever the site's is
-        return found
-    return replace(found, spec=replace(found.spec, site_glibc=glibc_minor(request.site.glibc)))
 
 
 def _base_name(text: str) -> str:

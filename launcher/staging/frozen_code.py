@@ -16,22 +16,35 @@ from pathlib import Path
 
 from launcher.build.ignore_rules import IgnoreRules, is_installed, repository_around
 from launcher.config.command import possible_paths, script_of
-from launcher.node.protocol.constants import CONFIGURATION_SUFFIXES
+from launcher.node.protocol.constants import CONFIGURATION_SUFFIXES, LARGEST_CODE_FILE
 from launcher.util.progress import log
 from launcher.util.units import MIB
 
-# Beyond these sizes, a file or a folder holds data and not code.
-_LARGEST_FILE = 2 * MIB
-_FULLEST_FOLDER = 20_000
+_FULLEST_FOLDER = 20_000  # a fuller one holds data and not code
 # The search stops here, so that even a whole home can be the working folder.
 _MOST_ENTRIES = 200_000
 _MOST_BYTES = 200 * MIB
 _OTHER_SUFFIXES = (*CONFIGURATION_SUFFIXES, ".sh", ".bash")
-_MARSHAL_VERSION = 4  # every Python that a node may have reads it
+_MARSHAL_VERSION = 2  # every Python reads it, and the same files give the same bytes
 
 
 def freeze(command: Sequence[str], workdir: Path, projects: Sequence[str]) -> bytes:
-    """Returns the contents of the command's code, by real folder and name, in marshal's format.
+    """Returns the contents of the command's code, by their paths, in marshal's format."""
+    contents = {}
+    size = 0
+    for path in code_paths(command, workdir, projects):
+        data = _contents_of(path)
+        if data is not None:
+            contents[os.fsencode(path)] = data
+            size += len(data)
+        if size > _MOST_BYTES:
+            _warn_of_rest(os.path.dirname(path))
+            break
+    return marshal.dumps(dict(sorted(contents.items())), _MARSHAL_VERSION)
+
+
+def code_paths(command: Sequence[str], workdir: Path, projects: Sequence[str]) -> Iterator[str]:
+    """Yields the paths of the command's code, each as a real folder and a name.
 
     That is each Python file near the command, and each configuration file or shell script that git
     tracks or the command names.
@@ -45,23 +58,13 @@ def freeze(command: Sequence[str], workdir: Path, projects: Sequence[str]) -> by
     folders = [workdir, *(file.parent for file in named if file.suffix == ".py")]
     folders += [*map(Path, projects), repository_around(workdir)]
     in_real_folders = [os.path.join(os.path.realpath(file.parent), file.name) for file in named]
-    contents = {}
-    size = 0
-    for path in itertools.chain(in_real_folders, _code_under(folders)):
-        data = _contents_of(path)
-        if data is not None:
-            contents[os.fsencode(path)] = data
-            size += len(data)
-        if size > _MOST_BYTES:
-            _warn_of_rest(os.path.dirname(path))
-            break
-    return marshal.dumps(contents, _MARSHAL_VERSION)
+    return itertools.chain(in_real_folders, _code_under(folders))
 
 
 def _contents_of(path: str) -> bytes | None:
     with suppress(OSError):  # the job could not read it either
         facts = os.stat(path)
-        if stat.S_ISREG(facts.st_mode) and facts.st_size <= _LARGEST_FILE:
+        if stat.S_ISREG(facts.st_mode) and facts.st_size <= LARGEST_CODE_FILE:
             with open(path, "rb", buffering=0) as file:
                 return file.readall()
     return None

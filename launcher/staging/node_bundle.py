@@ -7,39 +7,81 @@ from __future__ import annotations
 
 import io
 import os
+import shlex
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.build.artifact import Artifact
+from launcher.build.lock.lockfile import TORCH_PACKAGES
 from launcher.config.capabilities import ShellValue
+from launcher.config.plan import Plan
 from launcher.config.request import Request
 from launcher.staging.batches import batch_settings
 from launcher.staging.shell_code import shell_settings
 from launcher.util import paths
 
+# Inductor's cache keys hold the environment's path, and RayDP sends the head's to every node.
+_PATH_SENSITIVE = (*TORCH_PACKAGES, "raydp")
+# A call of this is appended to node.env once an update has become the cluster's.
+_USE_UPDATE = 'use_update() { source "$updates_folder/$1/runtime/node.env"; }\n'
+
 
 def runtime_files(request: Request, artifact: Artifact, **settings: ShellValue) -> dict[str, bytes]:
     """Returns the files of a `runtime` folder. Each of `settings` is a variable in node.env."""
     site = request.site
-    manifest = artifact.manifest
-    staged_size = manifest.size if manifest.format == "sif" else manifest.unpacked_size
     text = shell_settings(
-        artifact=artifact.path,
-        piece_store=artifact.store or "",
-        sha256=manifest.sha256,
-        compression=manifest.compression,
-        format=manifest.format,
-        glibc=manifest.glibc,
-        needs_kb=staged_size // 1024,
+        **_artifact_settings(artifact),
         binds=site.binds,
         libraries=site.fabric.libraries,
         ramdisk=site.ramdisk,
         disk=site.disk,
-        **batch_settings(manifest),
+        update_id="",
+        update_settings="",
         **settings,
     )
-    files = {**scripts(request), "agent.pyz": agent(), "node.env": os.fsencode(text)}
+    files = {**scripts(request), "agent.pyz": agent(), "node.env": os.fsencode(text + _USE_UPDATE)}
     return {f"runtime/{name}": data for name, data in files.items()}
+
+
+def update_files(
+    artifact: Artifact | None, folder: Path, plan: Plan, shared: Sequence[str]
+) -> dict[str, bytes]:
+    """Returns the files of an update's `folder`. Its settings override those of the cluster."""
+    text = shell_settings(update_id=folder.name)
+    if artifact:
+        text += shell_settings(
+            **_artifact_settings(artifact),
+            same_path=same_path(artifact),
+            queued="1" if plan.queued else "",
+            update_settings=folder / "runtime/node.env",
+            unpacker=folder / "runtime/unpacker.tar",
+        )
+    text += f"shared+=({shlex.join(shared)})\n"
+    stage = paths.shipped("scripts") / "stage/stage.sh"  # for install.sh
+    return {"runtime/node.env": os.fsencode(text), "runtime/stage/stage.sh": stage.read_bytes()}
+
+
+def same_path(artifact: Artifact) -> str:
+    """Returns the setting that gives a tarball the same path in each job and on each node."""
+    manifest = artifact.manifest
+    is_sensitive = any(each.name in _PATH_SENSITIVE for each in manifest.packages)
+    return "1" if is_sensitive and manifest.format == "pack" else ""
+
+
+def _artifact_settings(artifact: Artifact) -> dict[str, ShellValue]:
+    manifest = artifact.manifest
+    staged_size = manifest.size if manifest.format == "sif" else manifest.unpacked_size
+    return {
+        "artifact": artifact.path,
+        "piece_store": artifact.store or "",
+        "sha256": manifest.sha256,
+        "compression": manifest.compression,
+        "format": manifest.format,
+        "glibc": manifest.glibc,
+        "needs_kb": staged_size // 1024,
+        **batch_settings(manifest),
+    }
 
 
 def scripts(request: Request) -> dict[str, bytes]:

@@ -16,8 +16,9 @@ from launcher.build.lock.lockfile import Lock, PipPackage, read_lock
 from launcher.build.pip import metadata
 from launcher.build.spec.environment import Spec
 from launcher.build.spec.finding import Search
-from launcher.config.plan import PlannedProject
+from launcher.config.plan import PlannedProject, Revision
 from launcher.errors import LauncherError
+from launcher.staging.revision import revision_of
 from launcher.util.progress import log
 
 
@@ -28,11 +29,15 @@ class Projects:
     Attributes:
         workdir: The working folder on this machine, or None if the nodes get none from here.
         copied: The paths in its snapshot, or None if the nodes see this machine's files.
+        is_quiet: Whether to keep from saying where each project runs from.
+        revision: What the nodes get of the environment. It is filled in with `planned`.
     """
 
     workdir: Path | None = None
     copied: frozenset[Path] | None = None
+    is_quiet: bool = False
     planned: tuple[PlannedProject, ...] = field(default=(), init=False)
+    revision: Revision = field(default_factory=Revision, init=False)
 
     @property
     def live_folders(self) -> list[str]:
@@ -45,7 +50,13 @@ class Projects:
         local = _local_packages(spec, lock)
         self.planned = tuple(self._plan(spec, lock, package, cache) for package in local)
         live = {each.name for each in self.planned if each.live}
-        return replace(lock, pip=tuple(package for package in lock.pip if package.name not in live))
+        rest = replace(lock, pip=tuple(package for package in lock.pip if package.name not in live))
+        # A SIF sees a folder only if that was bound as it started.
+        outside = [
+            each for each in self.live_folders if self._relative(Path(each)).startswith("..")
+        ]
+        self.revision = revision_of(spec, lock.digest, rest, self.planned, outside)
+        return rest
 
     def compare_with(self, manifest: Manifest, shown: str) -> None:
         """Warns of each project here that a ready-made artifact has another copy of."""
@@ -61,6 +72,7 @@ class Projects:
                     folder,
                 )
         self.planned = tuple(planned)
+        self.revision = Revision(name=shown, lock=manifest.lock or "", projects=self.planned)
 
     def _plan(self, spec: Spec, lock: Lock, package: PipPackage, cache: Path) -> PlannedProject:
         from launcher.build.pip import editable, sources
@@ -72,10 +84,11 @@ class Projects:
         verdict = editable.Verdict(reason="the nodes get no copy of its folder")
         if self._reaches(folder):
             verdict = editable.examine(spec, lock, package, cache)
+        say = log.debug if self.is_quiet else log.info
         if not verdict.layout:
-            log.info("%s is built into the artifact, as %s", package.name, verdict.reason)
+            say("%s is built into the artifact, as %s", package.name, verdict.reason)
             return built_in
-        log.info("%s runs from %s", package.name, built_in.relative)
+        say("%s runs from %s", package.name, built_in.relative)
         return replace(built_in, live=verdict.layout)
 
     def _reaches(self, folder: Path) -> bool:

@@ -10,12 +10,15 @@ import tarfile
 import tempfile
 import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.build.file_listing import Listing
+from launcher.build.file_tree import portable_link
 from launcher.build.formats.tarball import padding
 from launcher.hosts import Host
 from launcher.hosts.piece_upload import RemoteFile
+from launcher.node.protocol.trees import SENT_TREE
 from launcher.util.parallel import map_in_threads
 from launcher.util.piece_store import PieceStore
 from launcher.util.pieces import FOLDER, Piece, Span, concatenate, read_spans, spans_in_store
@@ -30,12 +33,15 @@ _FILES_PER_PIECE = 64  # on average
 Recipe = list[bytes | Span]
 
 
+@dataclass(frozen=True)
 class Snapshot(Listing):
     """The files of a working folder that are sent to a site, as a gzipped tar.
 
     gzip members can be concatenated, so the tar is compressed in pieces. Their ends depend on the
     files' names, and not on what comes before, so an edit changes only the piece that it is in.
     """
+
+    tree: bytes = b""  # which goes with them, for a cluster that takes updates
 
     def send(self, host: Host, root: Path) -> Path:
         """Sends the pieces that the site lacks, and returns the path of their list on the host."""
@@ -87,6 +93,11 @@ class Snapshot(Listing):
                     yield recipe
                     recipe = []
                     size = 0
+        if self.tree:
+            member = tarfile.TarInfo(SENT_TREE)
+            member.size = len(self.tree)
+            yield [*recipe, member.tobuf()]
+            recipe = [self.tree, padding(member.size)]
         yield [*recipe, bytes(2 * tarfile.BLOCKSIZE)]
 
     def _links_outside(self, path: Path) -> bool:
@@ -96,8 +107,8 @@ class Snapshot(Listing):
         """Makes folders writable, and makes absolute links within the folder relative."""
         if member.isdir():
             member.mode |= 0o700
-        if member.issym() and Path(member.linkname).is_relative_to(self.folder):
-            member.linkname = os.path.relpath(member.linkname, (self.folder / member.name).parent)
+        if member.issym():
+            member.linkname = portable_link(self.folder, member.name, member.linkname)
         return member
 
 

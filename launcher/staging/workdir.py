@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -31,6 +31,7 @@ class Workdir:
         script: For site:PATH, the command's script, which `in_place` checks for.
         projects: The user's own projects, of which the editable ones may run from this folder.
         is_frozen: Whether it is used in place, with its code as it is now.
+        code: The hash of its copy, once `with_tree` has found that.
     """
 
     given: str
@@ -39,6 +40,7 @@ class Workdir:
     script: str = ""
     projects: Projects = field(default_factory=Projects)
     is_frozen: bool = False
+    code: str = ""
 
     @classmethod
     def of(
@@ -70,7 +72,7 @@ class Workdir:
         limit = request.site.snapshot_bytes
         snapshot = Snapshot(folder, limit, source.own_files)
         names = snapshot.names()
-        _require_sent(command, folder, frozenset(names))
+        require_sent(command, folder, frozenset(names))
         return cls(text, request.host, snapshot, projects=Projects(folder, frozenset(names)))
 
     def in_place(self) -> Path | None:
@@ -98,12 +100,22 @@ class Workdir:
 
         return freeze(command, Path(self.given), self.projects.live_folders)
 
+    def with_tree(self, cache: Path, takes_updates: bool) -> Workdir:
+        """Returns the same folder with the hash of its copy, as it is now."""
+        if not self.snapshot:
+            return self
+        from launcher.build.file_tree import FileTree
+
+        tree = FileTree.of_listing(self.snapshot, cache)
+        snapshot = replace(self.snapshot, tree=tree.data if takes_updates else b"")
+        return replace(self, snapshot=snapshot, code=tree.name)
+
     def send(self, root: Path) -> Path | None:
         """Uploads the copy, if one is needed, and returns the path of its list of pieces."""
         return self.snapshot.send(self.host, root) if self.snapshot else None
 
 
-def _require_sent(command: Sequence[str], folder: Path, sent: Collection[Path]) -> None:
+def require_sent(command: Sequence[str], folder: Path, sent: Collection[Path]) -> None:
     """Raises ConfigError if the command names a file of the folder that its copy would lack."""
     for word in possible_paths(command):
         if os.path.isabs(word) or not os.path.isfile(folder / word):

@@ -141,10 +141,18 @@ class HeadShell(Shell):
 
 
 def execute(
-    link: Link, argv: Sequence[str], stdin: int | None, stdout: BinaryIO, stderr: BinaryIO
+    link: Link,
+    argv: Sequence[str],
+    stdin: int | None,
+    stdout: BinaryIO,
+    stderr: BinaryIO,
+    code: str = "",
 ) -> int | None:
-    """Runs a command on a node. Returns its exit code, or None if the connection was lost."""
-    with closing(_start(link, argv, _read_chunks(stdin))) as command:
+    """Runs a command on a node. Returns its exit code, or None if the connection was lost.
+
+    `code` is the ticket of the code that the command is to keep.
+    """
+    with closing(_start(link, argv, _read_chunks(stdin), code)) as command:
         return command.copy_output(stdout, stderr)
 
 
@@ -172,9 +180,11 @@ def ask(route: Route, goal: str, **request: str) -> tuple[Link, dict[str, Any]]:
     raise ClusterError(f"{route.name} does not lead to {goal}", detail=answer["failure"])
 
 
-def _start(link: Link, argv: Sequence[str], chunks: Iterable[bytes]) -> RemoteCommand:
+def _start(
+    link: Link, argv: Sequence[str], chunks: Iterable[bytes], code: str = ""
+) -> RemoteCommand:
     """Starts a command, and a thread that sends `chunks` to its standard input."""
-    command = RemoteCommand(link, do="exec", argv=list(argv))
+    command = RemoteCommand(link, do="exec", argv=list(argv), code=code)
     threading.Thread(target=command.send_input, args=(chunks,), daemon=True).start()
     return command
 

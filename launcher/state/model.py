@@ -221,6 +221,7 @@ class Members(msgspec.Struct, frozen=True, kw_only=True):
     # The ids that `scale` has sent away. It is None if the head is too old to be scaled.
     unwanted: tuple[str, ...] | None = None
     autoscaling: tuple[str, ...] = ()  # the autoscaler's latest events
+    is_restarting: bool = False  # whether an update is starting Ray again
 
     @property
     def workers(self) -> tuple[Node, ...]:

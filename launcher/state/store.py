@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from launcher.config.plan import Plan
+from launcher.config.plan import Plan, Revision
 from launcher.errors import ClusterError
 from launcher.hosts import Host, Shell
 from launcher.node.protocol.constants import RELEASED, unused_name
@@ -295,6 +295,20 @@ class ClusterStore(Files, ABC):
             periods.append(self._period(self.attempt.number, has_ended or state.finished))
         return periods
 
+    def revision(self) -> Revision:
+        """What the cluster has now. It is empty if an earlier release started the cluster."""
+        latest = parse_json(self.read_files(self.cluster.revision)[0], Revision)
+        return latest or self.plan.revision or Revision(projects=self.plan.projects)
+
+    def queued_updates(self) -> list[Path]:
+        """The revision file of each update that came while the job was queued, oldest first."""
+        root = self.site_root
+        pattern = f"[0-9]*/{self.cluster.revision.name}"
+        found = (
+            root.host.glob(self.cluster.updates, pattern, awaited_in=self.folder) if root else []
+        )
+        return sorted(found, key=lambda file: int(file.parent.name))
+
     def restart_causes(self) -> list[str]:
         """Why each of the earlier attempts was followed by another."""
         files = (self.cluster.attempt(number).again for number in range(1, self.attempt.number))
@@ -363,7 +377,8 @@ class ClusterStore(Files, ABC):
         return [found[file] for file in files]
 
     def _changing_files(self) -> Collection[Path]:
-        return (self.attempt.members,)
+        attempt = self.attempt
+        return (attempt.members, attempt.ready) if self.plan.takes_updates else (attempt.members,)
 
     def _period(self, number: int, is_over: bool) -> Period | None:
         """Cached, since a watcher asks for the status several times a second."""

@@ -20,7 +20,12 @@ _POLL_SECONDS = 0.1
 
 
 def run_on_terminal(
-    link: Link, argv: Sequence[str], is_shell: bool, stdin: int | None, stdout: BinaryIO
+    link: Link,
+    argv: Sequence[str],
+    is_shell: bool,
+    stdin: int | None,
+    stdout: BinaryIO,
+    code: str = "",
 ) -> int | None:
     """Returns the command's exit code, or None if the connection was lost."""
     size = _size_of(stdin)
@@ -30,7 +35,7 @@ def run_on_terminal(
         "term": os.environ.get("TERM") or "dumb",
         "size": size,
     }
-    command = RemoteCommand(link, do="terminal", **request)
+    command = RemoteCommand(link, do="terminal", code=code, **request)
     has_ended = threading.Event()
     with _raw_mode(stdin):
         keys = _read_keys(link, stdin, size, has_ended)

@@ -38,6 +38,25 @@ check_predecessor() {
   unwanted_code=125
 }
 
+# Takes what `launcher update` has sent while the job was queued. Updates are numbered folders, and
+# a file with the next number keeps any more from coming.
+take_last_update() {
+  local count=0 next=$updates_folder/1 file
+  [[ -n $queued && $number == 1 ]] && mkdir -p "$updates_folder" || return
+  while claim_file "$next" started; [ -d "$next" ]; do next=$updates_folder/$((++count + 1)); done
+  ((count)) || return
+  for file in "$updates_folder/$count"/{workdir*,code.marshal}; do
+    [ ! -e "$file" ] || { rm -rf "${cluster:?}/${file##*/}" && mv "$file" "$cluster"; } || break
+    file=''
+  done
+  if [ -n "$file" ] || ! cp "$updates_folder/$count/revision.json" "$cluster" ||
+    ! echo "use_update $count" >>"$runtime/node.env"; then
+    claim_outcome "$attempt" refused - - "did not start, because it could not take its update"
+    unwanted_code=125
+  fi
+  use_update "$count"
+}
+
 # A purge may have deleted files while the job was queued. In later attempts, the command may have.
 check_working_copy() {
   local missing
@@ -71,6 +90,7 @@ is_wanted() {
     ((is_followed == 0)) || return
   done
   check_predecessor
+  take_last_update
   check_working_copy
   ! exists "$attempt/outcome"
 }

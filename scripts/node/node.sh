@@ -21,6 +21,8 @@ source "$runtime/schedulers/hooks.sh"
 source "$runtime/stage/folders.sh"
 # shellcheck source=scripts/node/logind.sh
 source "$runtime/node/logind.sh"
+# shellcheck source=scripts/node/updates.sh
+source "$runtime/node/updates.sh"
 # shellcheck source=scripts/stage/stage.sh
 source "$runtime/stage/stage.sh"
 # shellcheck source=scripts/stage/container.sh
@@ -47,6 +49,7 @@ fail() {
 }
 
 on_signal() {
+  is_signalled=1
   claim signalled "$phase" "$rank" "the node was told to end"
   [ -n "$agent" ] || exit 0
   kill "$agent" 2>/dev/null
@@ -72,6 +75,7 @@ save_last_logs() {
 finish() {
   trap '' TERM INT HUP ALRM
   end_logout_watch
+  [ -z "$stager" ] || kill -KILL "$stager" 2>/dev/null
   # An agent that ended by itself has saved these.
   [ -n "$agent" ] && [ "$status" != 0 ] && save_last_logs "$short/ray/session_latest/logs"
   clear_own_folders
@@ -83,9 +87,39 @@ finish() {
   kill -ALRM "$watchdog" 2>/dev/null
 }
 
+# Runs the agent from the environment at `prefix`, and sets `status` to its exit code.
+run_agent() {
+  if [ "$format" = sif ]; then
+    begin starting "starting Apptainer, or running the image's activation scripts"
+    prepare_container
+  else
+    begin starting "running the environment's activation scripts"
+  fi
+  arguments=(
+    --job "$attempt" --rank "$rank" --name "$name" --shell $$ --began "$began"
+    --staged-at "$prefix" --staged-kb "$staged_kb" --environment "$environment" --restarted "$restarted"
+    --short "$short" --temp "$temp" --spill "$spill" --store "$store"
+    --polled-memory "$(polled_memory)" --libraries "$(IFS=: && echo "${library_folders[*]}")"
+  )
+  (
+    drop_locks
+    # shellcheck disable=SC2031 # for this subshell alone
+    export LAUNCHER_NODE_DIR=$staged
+    exec_python -I "$temp/agent.pyz" agent "${arguments[@]}"
+  ) &
+  agent=$!
+  while :; do
+    was_woken=''
+    serve_request
+    wait "$agent"
+    status=$?
+    [ -n "$was_woken" ] || kill -0 "$agent" 2>/dev/null || break
+  done
+}
+
 { mkdir -p "$here" && echo "$name" >"$here/name"; } || fail "$name cannot write to the cluster's folder"
 exec </dev/null >>"$here/log" 2>&1
-agent='' status='' watchdog=''
+agent='' status='' watchdog='' is_signalled=''
 trap finish EXIT
 trap on_watchdog ALRM
 trap on_signal TERM INT HUP
@@ -110,6 +144,7 @@ disown
 claim_short 40 && temp=$folder
 spill=$temp/spill
 is_ram "$temp" && spill=$here/spill
+updates=$temp/updates environment=${update_id:-first}
 
 copy=$temp/artifact
 if [[ -O $LAUNCHER_COPY && ! -L $LAUNCHER_COPY ]] && mv "$LAUNCHER_COPY" "$copy"; then
@@ -122,40 +157,24 @@ begin staging "copying and unpacking $artifact"
 stage
 rm -f "$copy"
 say "staged to $prefix"
-staged=$folder staged_kb=0 store=$temp
-is_ram "$staged" && staged_kb=$needs_kb
+{ mkdir "$updates" && note_staged; } || fail "cannot write to $temp"
+# shellcheck source=/dev/null
+source "$updates/$environment.staged"
+store=$temp
 for base in "${ram_bases[@]}"; do
   measure "$base" && ((fs_free >= store_needs_kb)) && claim_folder "$base" && store=$folder && break
 done
 is_ram "$store" || notice "the object store is on local disk (${store%/*}): no ramdisk has room for it"
 
 gather_libraries "$temp"
-if [ "$format" = sif ]; then
-  begin starting "starting Apptainer, or running the image's activation scripts"
-  prepare_container
-else
-  begin starting "running the environment's activation scripts"
-fi
 # Python opens this file again for each module, which shared storage would have to serve.
 cp "$runtime/agent.pyz" "$temp" || fail "cannot copy the agent to $temp"
-arguments=(
-  --job "$attempt" --rank "$rank" --name "$name" --shell $$ --began "$began"
-  --staged-at "$prefix" --staged-kb "$staged_kb"
-  --short "$short" --temp "$temp" --spill "$spill" --store "$store"
-  --polled-memory "$(polled_memory)" --libraries "$(IFS=: && echo "${library_folders[*]}")"
-)
-(
-  drop_locks
-  # shellcheck disable=SC2031 # for this subshell alone
-  export LAUNCHER_NODE_DIR=$staged
-  exec_python -I "$temp/agent.pyz" agent "${arguments[@]}"
-) &
-agent=$!
+trap was_woken=1 USR2 # the work is done outside the trap, where `return` means what it says
 start_logout_watch
-while :; do
-  wait "$agent"
-  status=$?
-  kill -0 "$agent" 2>/dev/null || break
+run_agent
+while choose_next_environment; do
+  switch_to "$wanted"
+  run_agent
 done
 exists "$attempt/ready.json" && phase=running
 kind=failed

@@ -40,7 +40,9 @@ done
 patience=$((lost_timeout * 9 / 10))
 ticks=0
 while next_pause $((patience / 10)) "$patience" && tick "$seconds"; do
-  if [[ ! -e $heartbeat || $heartbeat -nt $last_look ]]; then
+  if [ ! -e "$heartbeat" ]; then # an update is starting the next agent
+    ((ticks <= start_timeout)) || { ticks=0 && kill -ALRM "$watched"; }
+  elif [[ $heartbeat -nt $last_look ]]; then
     ticks=0
     : 2>/dev/null >"$last_look"
   elif ((ticks > 1 && ticks >= patience)); then

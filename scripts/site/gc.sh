@@ -30,19 +30,19 @@ wanted_artifacts() {
     runs/*) [ -e "$folder/code" ] && is_older "$seconds" "$folder/code" && continue ;;
     staging/*) is_older "$seconds" "$folder" && continue ;;
     esac
-    sed -n 's/^sha256=//p' "$folder/runtime/node.env" 2>/dev/null
+    sed -n 's/^sha256=//p' "$folder"/{,updates/*/}runtime/node.env 2>/dev/null
   done
 }
 
 for folder in clusters/*/[0-9]*; do
   has_ended "$folder" || continue
-  for path in "$folder"/{secrets.json,code.marshal,{,attempts/*/,added/*/}variables.sh} "$folder"/{allocations,added/*}/*.variables; do
+  for path in "$folder"/{secrets.json,{,updates/*/}code.marshal,{,attempts/*/,added/*/}variables.sh} "$folder"/{allocations,added/*}/*.variables; do
     clear variables "$path"
   done
   for path in "$folder"/{attempts,added}/*/nodes/*/spill; do clear spill "$path"; done
 done
 
-for path in clusters/*/.draft-* clusters/*/*/added/.draft-* {runs,staging,builder}/.draft-* \
+for path in clusters/*/.draft-* clusters/*/*/{added,updates}/.draft-* {runs,staging,builder}/.draft-* \
   {artifacts,pieces}/.*.partial pieces/.going incoming/* builder/order-*; do
   is_older $((seconds < DAY ? seconds + 600 : DAY)) "$path" && clear unfinished "$path"
 done

@@ -17,6 +17,7 @@ fill() {
   if [ -n "$snapshot" ]; then
     # With the laptop's dates, a site's purge would take these new files for old ones.
     mkdir "$draft/workdir" && cat_pieces <"$snapshot" | untar -zm -C "$draft/workdir" &&
+      { [ ! -e "$draft/workdir/.launcher-sent" ] || mv "$draft/workdir/.launcher-sent" "$draft/workdir.sent"; } &&
       (cd "$draft" && find workdir -print0 >workdir.names) &&
       : >"$draft/workdir.taken"
   fi
@@ -47,5 +48,5 @@ if is_ours "$target"; then
   [ -z "$artifact" ] || renew_old_artifact 2>/dev/null
   exit 0
 fi
-[ -d "$target" ] && exit 17
+[ -e "$target" ] && exit 17
 exit 1

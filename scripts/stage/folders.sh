@@ -3,7 +3,7 @@
 # A "base" is a folder such as /dev/shm in which they are created.
 # A job holds a lock on each of its folders, which the kernel releases even after SIGKILL.
 
-claimed_bases=() claimed_folders=() claimed_locks=() newest_folder=''
+claimed_bases=() claimed_names=() claimed_folders=() claimed_locks=() newest_folder=''
 
 # Prints a candidate with $NAME and ${NAME} filled in. It fails if one of them is not set.
 expanded() {
@@ -38,11 +38,11 @@ was_measured_ram() { [[ $fs_type == tmpfs || $fs_type == ramfs ]]; }
 is_ram() { measure "$1" && was_measured_ram; }
 
 # claim_folder BASE [NAME]. Sets `folder` to this job's folder under BASE, which is made on first
-# use. With NAME it makes a new one, which gets a random name only if NAME is taken.
+# use. With NAME it is another one, which gets a random name only if NAME is taken.
 claim_folder() {
   local index lock
   for index in "${!claimed_bases[@]}"; do
-    [[ ${claimed_bases[index]} == "$1" && -z $2 ]] && folder=${claimed_folders[index]} && return
+    [[ ${claimed_bases[index]} == "$1" && (-z $2 || ${claimed_names[index]} == "$2") ]] && folder=${claimed_folders[index]} && return
   done
   # Assign a global at once, so that a signal's trap can always find the folder and remove it.
   newest_folder=$(make_folder "$@") || return
@@ -54,7 +54,7 @@ claim_folder() {
     claim_folder "$1"
     return
   fi
-  claimed_bases+=("$1") claimed_folders+=("$folder") claimed_locks+=("$lock") newest_folder=''
+  claimed_bases+=("$1") claimed_names+=("$2") claimed_folders+=("$folder") claimed_locks+=("$lock") newest_folder=''
   # Other jobs clear a folder with an `owner` file, so create that only once the lock is held.
   ((locking)) || : >"$folder/owner"
   [ -w "$folder" ]
@@ -82,9 +82,9 @@ processes_of() {
   local maps
   {
     grep -lszxF "LAUNCHER_NODE_DIR=$1" /proc/[0-9]*/environ
-    grep -lsF " $1/env/" /proc/[0-9]*/maps
+    grep -lsF " $1/env" /proc/[0-9]*/maps
     grep -lsF " $1/" /proc/[0-9]*/maps | while read -r maps; do grep -ls '^ray::' "${maps%/*}/cmdline"; done
-    find /proc/[0-9]*/fd -maxdepth 1 -lname "$1/image.sif"
+    find /proc/[0-9]*/fd -maxdepth 1 -lname "$1/image*.sif"
   } 2>/dev/null | cut -d/ -f3 | sort -u | sharing_our_view "$1"
 }
 

@@ -70,6 +70,13 @@ $why
 try: more --memory, or name another folder under \`ramdisk\` or \`disk\` in the site profile"
 }
 
+# Some packages need the same path in each job, or on each node; see staging/node_bundle.py.
+claim_staging_folder() {
+  local usual_name=''
+  [ -z "$same_path" ] || printf -v usual_name 'launcher-%06x' $((UID & 0xffffff))
+  claim_folder "$1" "$usual_name"
+}
+
 # Stages under $1 if it has $2 KiB free. Otherwise sets `why` and returns 1.
 stage_under() {
   measure "$1"
@@ -77,10 +84,7 @@ stage_under() {
     why="$1 has $(megabytes "$fs_free") free, and $(megabytes "$2") are needed"
     return 1
   fi
-  local usual_name=''
-  # Some packages need the same path in each job, or on each node; see batch/creation.py.
-  [ -z "$same_path" ] || printf -v usual_name 'launcher-%06x' $((UID & 0xffffff))
-  if ! claim_folder "$1" "$usual_name" || { [ "$format" != sif ] && ! can_run_programs "$folder"; }; then
+  if ! claim_staging_folder "$1" || { [ "$format" != sif ] && ! can_run_programs "$folder"; }; then
     why="programs cannot be run from $1"
     return 1
   fi
@@ -88,8 +92,8 @@ stage_under() {
 try: keep \`scratch\` in the site profile, and any site: path, on storage that the nodes share"
   # conda-unpack writes this path into the files, so the folder is never renamed afterwards.
   local place=unpack
-  prefix=$folder/env
-  [ "$format" = sif ] && place=copy_image prefix=$folder/image.sif
+  prefix=$folder/env${update_id:+-$update_id}
+  [ "$format" = sif ] && place=copy_image prefix=$folder/image${update_id:+-$update_id}.sif
   if ! "$place"; then
     rm -rf "$prefix"
     why="writing to $1 failed; it may have filled up"
@@ -140,7 +144,7 @@ stage_pieces() {
   (
     drop_locks
     export LAUNCHER_NODE_DIR=$folder
-    exec bash "$runtime/stage/pieces.sh" "$runtime/node.env" "$folder" "$prefix" "$artifact" "$piece_store" "$workers"
+    exec bash "$runtime/stage/pieces.sh" "${update_settings:-$runtime/node.env}" "$folder" "$prefix" "$artifact" "$piece_store" "$workers"
   ) &
   wait $! && return
   [ ! -s "$folder/bad-piece" ] || fail_altered "$(<"$folder/bad-piece")"

@@ -50,7 +50,7 @@ class Laptop(Place):
         shutil.copytree(TESTS.parent / "examples", self.work / "examples")
         shutil.copytree(TESTS / "support/jobs", self.work / "jobs")
         built = self.home / "xdg/cache/launcher/builds" / rack.artifact.parent.name
-        others = shutil.ignore_patterns("*.sif*", "*.oci*")
+        others = shutil.ignore_patterns("*.sif*", "*.oci*", ".*")
         shutil.copytree(rack.artifact.parent, built, ignore=others)
         self.artifact = built / rack.artifact.name
         self.host_key = rack.folder / "state/host-key"

@@ -21,10 +21,7 @@ VARIABLES = {
 @contextmanager
 def mirror(place, recipes, downloads):
     """Serves the packages of each spec and lock from the login host, where VARIABLES point."""
-    folder, kept = place.folder / "mirror", downloads / "test-mirror"
-    _add_conda(folder, recipes, kept)
-    for _, lock in recipes:
-        _add_pip(folder, lock, kept)
+    folder = write_mirror(place.folder / "mirror", recipes, downloads)
     server = place.background("python", "-m", "http.server", "-d", folder, 8000, quiet=True)
     try:
         probe = ["bash", "-c", ": </dev/tcp/login/8000"]
@@ -34,6 +31,17 @@ def mirror(place, recipes, downloads):
         server.signal("TERM")
         server.finish()
         shutil.rmtree(folder)
+
+
+def write_mirror(folder, recipes, downloads):
+    kept = downloads / "test-mirror"
+    _add_conda(folder, recipes, kept)
+    for _, lock in recipes:
+        _add_pip(folder, lock, kept)
+    for page in folder.glob("simple/*"):  # for a client that reads the folder itself
+        links = (f'<a href="{file.name}">{file.name}</a>' for file in page.glob("*.whl"))
+        (page / "index.html").write_text("".join(links))
+    return folder
 
 
 def _add_conda(folder, recipes, kept):

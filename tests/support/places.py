@@ -42,6 +42,22 @@ PartitionName=compute Nodes=ALL Default=YES
 """
 
 
+def share_pieces(cache, artifacts, downloads):
+    known = {piece.sha256 for artifact in artifacts for piece in artifact.manifest.pieces}
+    for listing in (downloads / "piece-keys").glob("[!.]*"):
+        description, *pieces = listing.read_text().split()
+        facts = (downloads / "pieces" / description).read_bytes()
+        if known.issuperset(pieces) or facts.endswith(b'.pyc"]}'):
+            files = [downloads / "pieces" / name for name in (description, *pieces)]
+            for file in (*files, listing):
+                copy = cache / file.relative_to(downloads)
+                copy.parent.mkdir(exist_ok=True)
+                if not copy.exists():
+                    shutil.copy(file, copy)
+    for folder in cache.glob("piece*"):
+        give_to_user(folder)
+
+
 class Place:
     """A login host with launcher installed from its wheel, used as an unprivileged user."""
 
@@ -54,7 +70,7 @@ class Place:
         self.folder, self.installed = folder, installed
         self.home, self.work = folder / "home", folder / "work"
         cached = folder / "xdg/cache/launcher/builds" / artifact.path.parent.name
-        shutil.copytree(artifact.path.parent, cached, ignore=shutil.ignore_patterns("work"))
+        shutil.copytree(artifact.path.parent, cached, ignore=shutil.ignore_patterns("work", ".*"))
         self.artifact = cached / artifact.path.name
         shutil.copytree(TESTS.parent / "examples", self.work / "examples")
         shutil.copytree(TESTS / "support/jobs", self.work / "jobs")
@@ -83,20 +99,7 @@ class Place:
 
     def share_pieces(self, artifacts, downloads):
         """Spares this place from compiling and compressing the packages of `artifacts` again."""
-        known = {piece.sha256 for artifact in artifacts for piece in artifact.manifest.pieces}
-        cache = self.folder / "xdg/cache/launcher"
-        for listing in (downloads / "piece-keys").glob("[!.]*"):
-            description, *pieces = listing.read_text().split()
-            facts = (downloads / "pieces" / description).read_bytes()
-            if known.issuperset(pieces) or facts.endswith(b'.pyc"]}'):
-                files = [downloads / "pieces" / name for name in (description, *pieces)]
-                for file in (*files, listing):
-                    copy = cache / file.relative_to(downloads)
-                    copy.parent.mkdir(exist_ok=True)
-                    if not copy.exists():
-                        shutil.copy(file, copy)
-        for folder in cache.glob("piece*"):
-            give_to_user(folder)
+        share_pieces(self.folder / "xdg/cache/launcher", artifacts, downloads)
 
     def argv(self, words, host=None, env=None):
         variables = {

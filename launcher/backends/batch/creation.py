@@ -12,7 +12,6 @@ from launcher.backends.batch.runner import ClientRunner, JobBackend, node_size
 from launcher.backends.batch.scheduler import BatchJob
 from launcher.backends.batch.submission import identity_of
 from launcher.build.artifact import Artifact, spans_of
-from launcher.build.lock.lockfile import TORCH_PACKAGES
 from launcher.config.plan import now
 from launcher.config.platform import ACCELERATORS
 from launcher.errors import ClusterError, RequestError
@@ -20,6 +19,7 @@ from launcher.hosts import transfer
 from launcher.node.protocol.constants import HEAD_GROUP, RAY_NEEDS, SMALLEST_STORE
 from launcher.node.protocol.files import RESERVE
 from launcher.node.protocol.restarts import restart_table
+from launcher.node.protocol.trees import hash_of
 from launcher.staging import env_defaults, node_bundle
 from launcher.staging.artifacts import was_cleared
 from launcher.staging.draft import Draft
@@ -27,9 +27,6 @@ from launcher.staging.site_folder import SiteFolder
 from launcher.state.folder_store import FolderStore, next_cluster_folder, stores_in
 from launcher.state.store import SiteRoot
 from launcher.util.files import encode_json
-
-# Inductor's cache keys hold the environment's path, and RayDP sends the head's to every node.
-_PATH_SENSITIVE = (*TORCH_PACKAGES, "raydp")
 
 
 def create_folder(draft: Draft, require_free_name: NameCheck, backend: JobBackend) -> FolderStore:
@@ -50,7 +47,9 @@ def create_folder(draft: Draft, require_free_name: NameCheck, backend: JobBacken
     draft.storage.check()
     projects = draft.workdir.projects
     artifact = draft.source.at_site(root.path, projects)
-    snapshot = draft.workdir.send(root.path)
+    cache = site_folder.cache()
+    workdir = draft.workdir.with_tree(cache, draft.plan.takes_updates)
+    snapshot = workdir.send(root.path)
     folder = next_cluster_folder(root, name)
     require_free_name(stores_in(root, name))  # again, as a build takes a while
     scheduler = identity_of(backend.scheduler, host, site)
@@ -67,6 +66,10 @@ def create_folder(draft: Draft, require_free_name: NameCheck, backend: JobBacken
         snapshot=bool(snapshot),
         has_frozen_code=bool(frozen_code),
         projects=projects.planned,
+        origin=draft.origin(cache, artifact.manifest.format),
+        revision=replace(
+            projects.revision, code=hash_of(frozen_code) if frozen_code else workdir.code
+        ),
         variables=draft.plan.variables
         | env_defaults.defaults(site, host, root.path, draft.variables, on_node=True),
         workspace=site_folder.rules if site_folder.in_workspace else None,
@@ -146,7 +149,6 @@ def _runtime_files(draft: Draft, store: FolderStore, artifact: Artifact) -> dict
     for mount in plan.mounts:
         mounts += [mount.source, mount.target, "ro" if mount.read_only else ""]
     shared = [str(store.folder), plan.workdir, plan.variables["LAUNCHER_DATA_DIR"]]
-    needs_same_path = any(each.name in _PATH_SENSITIVE for each in artifact.manifest.packages)
     return node_bundle.runtime_files(
         draft.request,
         artifact,
@@ -154,7 +156,8 @@ def _runtime_files(draft: Draft, store: FolderStore, artifact: Artifact) -> dict
         gpu_flag=ACCELERATORS[plan.resources.gpu_part.gpu_vendor].apptainer_flag,
         shared=[*shared, *filter(None, [plan.after]), *draft.workdir.projects.live_folders],
         mounts=mounts,
-        same_path="1" if needs_same_path and artifact.manifest.format == "pack" else "",
+        same_path=node_bundle.same_path(artifact),
+        updates_folder=store.cluster.updates,
         ray_needs_kb=(RAY_NEEDS + plan.resources.object_store) // 1024,
         store_needs_kb=max(2 * SMALLEST_STORE, plan.resources.object_store) // 1024,
         after=plan.after,

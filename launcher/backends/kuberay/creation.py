@@ -34,7 +34,7 @@ from launcher.oci.image import RunSettings
 from launcher.staging import env_defaults, node_bundle
 from launcher.staging.draft import Draft
 from launcher.staging.s3 import S3Storage
-from launcher.staging.site_folder import IN_PLACE
+from launcher.staging.site_folder import IN_PLACE, cache_for
 from launcher.util import paths
 from launcher.util.progress import log
 from launcher.util.units import MIB, show_size
@@ -119,10 +119,14 @@ def create_store(draft: Draft, require_free_name: NameCheck) -> ConfigMapStore:
     inputs = dataclasses.replace(inputs, needs_group=not assigns_users)
     claim_size = _granted_size(api, draft.request, plan, inputs)
 
+    cache = cache_for(draft.request)
+    draft = dataclasses.replace(draft, workdir=draft.workdir.with_tree(cache, plan.takes_updates))
     workdir = _packed_workdir(draft)
     pod_image = image.pushed_image(draft.source, user.server, draft.workdir.projects)
     placement = replace(placement, image=pod_image.name, run=next_run_number(api, plan.name))
     plan = _complete_plan(draft, placement, queue, bool(claim_size))
+    revision = replace(draft.workdir.projects.revision, code=draft.workdir.code)
+    plan = replace(plan, origin=draft.origin(cache, "oci"), revision=revision)
     inputs = dataclasses.replace(
         _pod_inputs(draft, plan, workdir),
         uses_shared_account=uses_shared_account,

@@ -144,6 +144,8 @@ def _python_at(files: FileSystem, program: str) -> Python | None:
     others = [path for path in others if path.startswith("/") and any(_packages_in(files, path))]
     wanted = [f"{each}/{folder.format(minor)}" for each in prefixes for folder in _SITE_FOLDERS]
     sites = list(dict.fromkeys(files.real_path(path) for path in wanted if files.find(path)))
+    if others and not sites:  # only Debian's Python can lack its folder, and a .pth file needs one
+        sites = [files.real_path(f"{prefix}/lib/python{minor}") + "/dist-packages"]
     header = files.find(f"{prefix}/include/python{minor}/patchlevel.h")
     stated = re.match(r"3\.\d+\.\d+", venv_settings.get("version", ""))
     version = (header and header.text) or (stated and stated[0]) or minor

@@ -188,7 +188,9 @@ class _Installer:
         command = ["pip", "install", "-r", "locked.txt", "--no-deps", "--no-sources", *flags]
         if self.foreign:
             library = self.prefix / f"lib/python{target.python_minor}/site-packages"
-            command += ["--python", sys.executable, "--python-version", target.python]
+            own = self.prefix / "bin/python"  # it is there if something has to be built
+            python = str(own) if own.exists() else sys.executable
+            command += ["--python", python, "--python-version", target.python]
             command += ["--target", str(library)]
         else:
             command += ["--python", str(self.prefix / "bin/python")]

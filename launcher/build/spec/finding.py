@@ -56,6 +56,7 @@ class Search:
     # of these is an error, while a saved setting is ignored.
     explicit_options: Collection[str] = ()
     script: Path | None = None  # the script that the user's command runs
+    folder: Path | None = None  # to take for the current one
 
     def find(self, env: str | Path | None, default: str | None = None) -> Found:
         """Reads `env`, which is a shipped environment's name, a folder or a file.
@@ -63,8 +64,8 @@ class Search:
         If it is None, this searches the current folder, and falls back on the shipped `default`.
         """
         if env is None:
-            return self._in_folder(Path.cwd(), default)
-        path = paths.expand_user(env).absolute()
+            return self._in_folder(self.folder or Path.cwd(), default)
+        path = ((self.folder or Path()) / paths.expand_user(env)).absolute()
         name = str(env) if path.exists() else match_choice(str(env), paths.shipped_names())
         if name in paths.shipped_names():
             return Found(self._shipped(name))

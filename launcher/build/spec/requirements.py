@@ -172,6 +172,10 @@ class PipSection:
                 hint=f"remove it; these work: -r, -c, -e, {', '.join([*_WITH_VALUE, *_SWITCHES])}",
             )
 
+    @property
+    def included_files(self) -> set[Path]:
+        return {path for path, _ in self._seen}
+
     def include(self, path: Path, where: str, constraint: bool = False) -> None:
         if not os.path.isfile(path):
             raise ConfigError(f"{where}: there is no file {path}")

@@ -28,10 +28,13 @@ class NodeAccess:
         context: NodeContext,
         children: Children,
         ray: RayNode,
-        environment: Callable[[], dict[str, str]],
+        environment: Callable[[str], dict[str, str]],
         note_work: Callable[[], None],
     ) -> None:
-        """`note_work` is called again and again while the cluster must not count as idle."""
+        """`environment` gives the variables of a command, for the ticket of its code.
+
+        `note_work` is called again and again while the cluster must not count as idle.
+        """
         self._context = context
         self._children = children
         self._ray = ray
@@ -43,12 +46,12 @@ class NodeAccess:
         if action == "exec":
             from .commands import PipedCommand
 
-            env = self._environment()
+            env = self._environment(request.get("code", ""))
             self._relay(link, lambda: PipedCommand(request["argv"], env, self._children))
         elif action == "terminal":
             from .terminal import TerminalCommand
 
-            env = self._environment()
+            env = self._environment(request.get("code", ""))
             if request["is_shell"]:
                 env.update(self._shell_variables(env))
             self._relay(link, lambda: TerminalCommand(request, env, self._children))

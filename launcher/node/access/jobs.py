@@ -4,110 +4,134 @@ from __future__ import annotations
 
 import itertools
 import json
-import shutil
 import socket
-import tempfile
 import threading
 import time
-import zipfile
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import IO, Any, Callable, TypedDict
+from typing import Any, Callable, Collection, Mapping, TypedDict
 
 from ..host.context import NodeContext
-from ..protocol.constants import JOBS_SUBFOLDER
-from ..protocol.wire import Link
+from ..protocol.constants import JOB_LIST, JOBS_SUBFOLDER
+from ..protocol.files import load, publish
+from ..protocol.trees import Tree
+from ..protocol.wire import Link, start_thread
+from ..updates.blob_store import BlobStore, Fetch
+from ..updates.synced_folder import write_tree
+
+_SAVE_SECONDS = 3
 
 
 class Job(TypedDict):
+    id: str
     output: str
     workdir: str  # "" if it runs in a folder that the cluster has already
-    package: str  # the name of the zip file with its working folder, which is a hash
+    tree: str  # of its working folder
     variables: dict[str, str]
 
 
 class JobRegistry:
     """The head's list of jobs, by their tickets. The variables are only ever in memory."""
 
-    def __init__(self, context: NodeContext, ray_logs: Path) -> None:
+    def __init__(
+        self,
+        context: NodeContext,
+        ray_logs: Path,
+        blobs: BlobStore,
+        list_jobs: Callable[[], list[dict[str, Any]]],
+    ) -> None:
+        """`list_jobs` asks Ray."""
         self._context = context
         self._ray_logs = ray_logs
-        self._packages = context.cluster.submitted / ".packages"
+        self._blobs = blobs
+        self._list_jobs = list_jobs
         self._jobs: dict[str, Job] = {}
+        self._saving = threading.Lock()
+        self._saved: dict[str, Any] | None = None  # None until a job has been submitted
 
     def find(self, ticket: str) -> Job:
         if ticket not in self._jobs:
             raise FileNotFoundError("it was not submitted to this cluster")
         return self._jobs[ticket]
 
-    def register(self, link: Link, request: dict[str, Any]) -> None:
+    def register(self, link: Link, request: dict[str, Any], nearby: Mapping[str, str]) -> None:
         """Serves `submit`, which may be repeating a request whose answer was lost."""
-        package = self._packages / request["package"]
-        is_wanted = bool(request["package"]) and not package.exists()
-        link.send_message(is_wanted=is_wanted)
+
+        def fetch(names: Collection[str]) -> None:
+            self._blobs.fetch(link, names, nearby)
+
         try:
-            if is_wanted:
-                self._receive_package(link, package)
             if request["ticket"] not in self._jobs:
-                self._jobs[request["ticket"]] = self._create(request)
+                tree = self._blobs.fetch_for_good(request["tree"], fetch) if request["tree"] else {}
+                self._jobs[request["ticket"]] = self._create(request, tree)
+                self._begin_saving()
         except OSError as error:
             link.send_message(failure=str(error))
         else:
             link.send_message(output=self._jobs[request["ticket"]]["output"])
 
-    def serve_worker(self, link: Link, ticket: str) -> None:
-        job = self.find(ticket)
-        link.send_message(**job)
-        if link.receive_message()["is_wanted"]:
-            with (self._packages / job["package"]).open("rb") as package:
-                link.send_file(package)
+    def save_list(self) -> None:
+        """Keeps what Ray says of the jobs among the results, for when it can no longer be asked."""
+        with self._saving, suppress(OSError, ValueError):
+            if self._saved is None:
+                return
+            found = {job["submission_id"]: _facts_of(job) for job in self._list_jobs()}
+            found.pop(None, None)
+            if any(self._saved.get(name) != facts for name, facts in found.items()):
+                publish(self._list_file, {**self._saved, **found})
+                self._saved.update(found)
 
-    def delete_packages(self) -> None:
-        shutil.rmtree(self._packages, ignore_errors=True)
+    @property
+    def _list_file(self) -> Path:
+        return self._context.output / JOBS_SUBFOLDER / JOB_LIST
 
-    def _receive_package(self, link: Link, package: Path) -> None:
-        data = b"".join(link.receive_file())  # all is read first, so that a failure is heard
-        self._packages.mkdir(parents=True, exist_ok=True)
-        draft = package.with_suffix(f".{threading.get_ident()}")
-        draft.write_bytes(data)
-        draft.replace(package)
+    def _begin_saving(self) -> None:
+        def keep_saving() -> None:
+            while True:
+                time.sleep(_SAVE_SECONDS)
+                self.save_list()
 
-    def _create(self, request: dict[str, Any]) -> Job:
+        with self._saving:
+            if self._saved is None:
+                self._saved = load(self._list_file) or {}
+                start_thread(keep_saving)
+
+    def _create(self, request: dict[str, Any], tree: Tree) -> Job:
         output = _new_folder(self._context.output / JOBS_SUBFOLDER, request["id"])
         workdir = self._context.cluster.submitted / output.name / "workdir"
-        if request["package"]:
-            with (self._packages / request["package"]).open("rb") as package:
-                _unpack(package, workdir)
-        # Ray appends to this log through the link, so all of it is among the results at once.
-        with suppress(FileExistsError):
-            link = self._ray_logs / f"job-driver-{request['id']}.log"
-            link.symlink_to(output.with_name(f"{request['id']}.log"))
-        return {
+        if request["tree"]:
+            _unpack(self._blobs, tree, workdir)
+        job: Job = {
+            "id": request["id"],
             "output": str(output),
-            "workdir": str(workdir) if request["package"] else "",
-            "package": request["package"],
+            "workdir": str(workdir) if request["tree"] else "",
+            "tree": request["tree"],
             "variables": {**request["variables"], "LAUNCHER_OUTPUT_DIR": str(output)},
         }
+        link_log(job, self._ray_logs)
+        return job
 
 
-def fetch_job(head: Link, ticket: str, shares_files: bool) -> Job:
+def fetch_job(head: Link, ticket: str, context: NodeContext, blobs: BlobStore, fetch: Fetch) -> Job:
     """Returns a job on a worker. A pod makes its own copies of the job's folders."""
     with closing(head):
         head.send_message(do="find-job", ticket=ticket)
         job: Job = head.receive_message()
-        is_wanted = bool(job["workdir"]) and not shares_files
-        is_wanted = is_wanted and not Path(f"{job['workdir']}.taken").exists()
-        head.send_message(is_wanted=is_wanted)
-        if is_wanted:
-            with tempfile.TemporaryFile() as package:
-                package.writelines(head.receive_file())
-                _unpack(package, Path(job["workdir"]))
-    if not shares_files:
+    if not context.shares_files:
         Path(job["output"]).mkdir(parents=True, exist_ok=True)
+        if job["workdir"] and not Path(f"{job['workdir']}.taken").exists():
+            _unpack(blobs, blobs.fetch_for_good(job["tree"], fetch), Path(job["workdir"]))
     return job
 
 
-def answer_process(process: socket.socket, find_job: Callable[[str], Job]) -> None:
+def link_log(job: Job, ray_logs: Path) -> None:
+    """Ray appends to the job's log through this link, so all of it is among the results at once."""
+    with suppress(FileExistsError):
+        link = ray_logs / f"job-driver-{job['id']}.log"
+        link.symlink_to(Path(job["output"]).with_name(f"{job['id']}.log"))
+
+
+def answer_process(process: socket.socket, find_job: Callable[[str], object]) -> None:
     """Tells a process of this node about its job; see hooks/job.py."""
     with suppress(OSError), process, process.makefile() as lines:
         try:
@@ -129,12 +153,14 @@ def _new_folder(parent: Path, name: str) -> Path:
         folder = parent / f"{name}.{next(numbers)}"
 
 
-def _unpack(package: IO[bytes], folder: Path) -> None:
+def _facts_of(job: Mapping[str, Any]) -> dict[str, Any]:
+    names = ("submission_id", "status", "entrypoint", "start_time", "driver_exit_code", "message")
+    return {name: job.get(name) for name in names}
+
+
+def _unpack(blobs: BlobStore, tree: Tree, folder: Path) -> None:
     """Whatever changes after the file FOLDER.taken is a result."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with zipfile.ZipFile(package) as archive:
-        for entry in archive.infolist():
-            Path(archive.extract(entry, folder)).chmod(entry.external_attr >> 16)
+    write_tree(blobs, tree, folder)
     taken = Path(f"{folder}.taken")
     taken.touch()
     if taken.stat().st_mtime.is_integer():  # Lustre's times are whole seconds

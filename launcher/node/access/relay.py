@@ -112,6 +112,7 @@ class Relay:
         except LaunchError as error:
             self._to_client += encode_frame(STDERR, error.message)
             return error.code
+        command.child.is_users = True
         with closing(command):
             for descriptor in (command.stdin, *command.outputs):
                 os.set_blocking(descriptor, False)

@@ -73,7 +73,8 @@ class Jupyter(Service):
 
     @property
     def is_installed(self) -> bool:
-        return bool(importlib.util.find_spec("jupyterlab"))
+        is_added = (self._context.hooks.folder / "jupyterlab").exists()
+        return is_added or bool(importlib.util.find_spec("jupyterlab"))
 
     def _spawn(self, env: dict[str, str]) -> Child:
         file = jupyter_settings_file(self._context)
@@ -83,6 +84,11 @@ class Jupyter(Service):
             "JUPYTER_RUNTIME_DIR": str(self._context.socket_dir / "jupyter"),
             "JUPYTER_PREFER_ENV_PATH": "1",  # a kernel in the home would be another Python
         }
+        added = self._context.hooks.folder  # the packages that came after the environment
+        for name, part in (("JUPYTER_PATH", "share"), ("JUPYTER_CONFIG_PATH", "etc")):
+            env[name] = ":".join(filter(None, [env.get(name), f"{added}/{part}/jupyter"]))
+        if (added / "jupyterlab").exists():
+            env["JUPYTERLAB_DIR"] = f"{added}/share/jupyter/lab"
         # This file takes the place of the user's own, which may turn the token off.
         argv = [sys.executable, "-m", "jupyterlab", f"--config={file}"]
         with self._log.open("wb") as log:

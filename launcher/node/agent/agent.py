@@ -8,7 +8,7 @@ import socket
 import time
 import traceback
 from contextlib import suppress
-from typing import TYPE_CHECKING, Callable
+from typing import TYPE_CHECKING, Callable, Collection
 
 from ..access.access import NodeAccess
 from ..host import variables
@@ -17,7 +17,12 @@ from ..host.context import NodeContext
 from ..host.liveness import AwakeClock, start_heartbeat
 from ..host.memory import start_memory_guard
 from ..host.storage import StorageCheck
-from ..protocol.constants import FROZEN_CODE_VARIABLE, JOB_TICKET_VARIABLE
+from ..protocol.constants import (
+    CODE_TICKET,
+    FOLDER_TICKET,
+    FROZEN_CODE_VARIABLE,
+    JOB_TICKET_VARIABLE,
+)
 from ..protocol.errors import NodeError, NodeLostError, overdue
 from ..protocol.files import LocalFiles, has_appeared
 from ..protocol.log import log
@@ -25,6 +30,9 @@ from ..protocol.outcome import Outcome, OutcomeKind
 from ..protocol.schema import NodeFacts
 from ..protocol.wire import serve_forever, start_thread
 from ..ray.ray_node import RayNode
+from ..updates.blob_store import BlobStore
+from ..updates.command_code import CommandCode
+from ..updates.environments import Environments
 from ..usage.recorder import UsageRecorder
 
 if TYPE_CHECKING:
@@ -41,6 +49,8 @@ class AttemptEnded(Exception):
 class Agent:
     """Runs Ray on one node until the attempt ends, and leaves no process behind."""
 
+    environments_class = Environments
+
     def __init__(self, context: NodeContext) -> None:
         self.context = context
         self.attempt = context.attempt
@@ -51,6 +61,10 @@ class Agent:
         self.access = NodeAccess(
             context, self.children, self.ray, self.visitors_environment, self.note_work
         )
+        self.blobs = BlobStore(context.updates_dir / "blobs")
+        self.environments = self.environments_class(context)
+        self.next_environment = ""  # where the next agent is to run, if one follows this one
+        self._command_code = CommandCode(context, self.blobs, self.fetch_blobs)
         self.env: dict[str, str] = {}
         self.phase = "starting"
         self.signalled = False
@@ -74,10 +88,12 @@ class Agent:
         variables.record_additions(env, self.context.secrets["environment"])
         return env
 
-    def visitors_environment(self) -> dict[str, str]:
-        """Returns the variables of an `exec`, a shell or a notebook, which see today's code."""
+    def visitors_environment(self, code: str = "") -> dict[str, str]:
+        """Returns the variables of a client's command. Without a ticket, it sees today's code."""
         env = self.command_environment()
         env.pop(FROZEN_CODE_VARIABLE, None)
+        if code:
+            env[FROZEN_CODE_VARIABLE] = self._command_code.index_of(code)
         return env
 
     def add_command_variables(self, env: dict[str, str]) -> None:
@@ -92,6 +108,10 @@ class Agent:
         """Returns a submitted job, whose folders this node can then see. Raises OSError."""
         raise NotImplementedError
 
+    def fetch_blobs(self, names: Collection[str]) -> None:
+        """Makes sure that this node has these blobs. Raises OSError."""
+        self.blobs.fetch(None, names, {})
+
     def before_ray_stops(self) -> None:
         """Does the part of the shutdown that needs Ray to be running."""
 
@@ -104,6 +124,8 @@ class Agent:
             raise AttemptEnded(self.outcome("signalled", "the node was told to end"))
         if not is_alive(self.context.script_pid):
             raise NodeLostError("the node was lost: its script was killed")
+        if self.environments.has_failed():
+            raise AttemptEnded
         self.ray.check()
         self._check_for_frozen_daemon()
         self.storage_check.check()
@@ -122,7 +144,8 @@ class Agent:
             if outcome:
                 log(f"{outcome.kind}: {outcome.message or outcome.code}")
                 with suppress(OSError):
-                    self.report(outcome)
+                    if not self.environments.blame(outcome, self.context.name):
+                        self.report(outcome)
             self.usage.stop()
             self.before_ray_stops()
         finally:
@@ -131,6 +154,8 @@ class Agent:
             self.context.release()
             self.usage.save()
             self.ray.log_copy.copy_new()
+        if self.next_environment and not self.signalled:
+            self.environments.leave_for(self.next_environment)
 
     def _run_to_end(self) -> Outcome | None:
         try:
@@ -170,10 +195,19 @@ class Agent:
         def serve(process: socket.socket) -> None:
             from ..access.jobs import answer_process  # most clusters are never sent a job
 
-            answer_process(process, self.find_job)
+            answer_process(process, self._job_of)
 
         start_thread(serve_forever, server, serve)
-        self.context.hooks.add(self.env, "job", path, JOB_TICKET_VARIABLE, FROZEN_CODE_VARIABLE)
+        names = (JOB_TICKET_VARIABLE, FROZEN_CODE_VARIABLE, CODE_TICKET)
+        self.context.hooks.add(self.env, "job", path, *names)
+
+    def _job_of(self, ticket: str) -> object:
+        if ticket == FOLDER_TICKET:
+            return {"workdir": self.context.plan["workdir"], "variables": {}}
+        if not ticket.startswith(CODE_TICKET):
+            return self.find_job(ticket)
+        index = self._command_code.index_of(ticket)
+        return {"workdir": "", "variables": {FROZEN_CODE_VARIABLE: index}}
 
     def outcome(self, kind: OutcomeKind, message: str) -> Outcome:
         """Returns an outcome that blames this node."""
@@ -212,7 +246,8 @@ class Agent:
 
     def facts(self) -> NodeFacts:
         notices = self.context.folder / "notices"
-        return self.ray.facts(notices.read_text().splitlines() if notices.exists() else [])
+        lines = notices.read_text().splitlines() if notices.exists() else []
+        return self.ray.facts(list(dict.fromkeys(lines)))
 
     def _check_for_frozen_daemon(self) -> None:
         now = self.clock.read()

@@ -8,34 +8,44 @@ import subprocess
 import threading
 import time
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any, Collection
 
 from ..access.call_backs import CallBacks
 from ..access.commands import launch_error
 from ..access.jobs import Job, JobRegistry
-from ..access.services import ClientServer, Jupyter
+from ..access.services import ClientServer, Jupyter, jupyter_settings_file
 from ..host import network, variables
 from ..host.children import Child
 from ..host.context import NodeContext
 from ..host.output_pipe import CommandOutput
+from ..protocol.blobs import send_wanted
 from ..protocol.constants import LOOPBACK, RELEASED
 from ..protocol.errors import NodeError
 from ..protocol.files import publish
+from ..protocol.groups import first_node_count
 from ..protocol.log import log
 from ..protocol.outcome import AGAIN_CODE, STOPPED, Outcome
 from ..protocol.ray_internals import ray_version
-from ..protocol.schema import ListedNode, MemberList, Ready
+from ..protocol.schema import Handover, ListedNode, MemberList, Ready, Revision
 from ..protocol.wire import Link, dial, pipe, serve_forever
+from ..ray.dashboard_api import get_json
 from ..ray.ray_demand import DemandReader
 from ..ray.ray_node import agent_command
 from ..scaling.autoscaler import Autoscaler
 from ..scaling.members import Member, Members
 from ..scaling.supply import NodeSupply
+from ..updates import holders
+from ..updates.command_code import CodeFreezer
+from ..updates.coordinator import Coordinator
+from . import handover
 from .agent import Agent, AttemptEnded
 from .limits import IdleTimeout, Lease, Walltime
 from .supervisor import Supervisor
 
 _AFTER_JOB_SECONDS = 5  # a cluster whose lease has run out stays this long after a command or job
+# These requests wait while the head decides whether it may start Ray again.
+_NEW_WORK = ("exec", "node", "add-job", "dashboard", "client", "jupyter")
 
 
 class Head(Agent):
@@ -49,6 +59,11 @@ class Head(Agent):
         plan = context.plan
         self._members = Members(context.name)
         self._supply = supply
+        self._handover = handover.find(context)
+        if self._handover:
+            absent = handover.absent_ranks(self._handover, range(first_node_count(context.groups)))
+            self._members.take_over(self._handover["members"])
+            context.ports = context.ports._replace(agent=self._handover["port"])
         first_ranks = [rank for group in context.groups[1:] for rank in group.ranks_but(absent)]
         self._supervisor = Supervisor(first_ranks, self._members, supply, plan["start_timeout"])
         self._own_entry: ListedNode  # set once the cluster is ready
@@ -61,7 +76,12 @@ class Head(Agent):
         self._client_server = ClientServer(context, self.children)
         self._jupyter = Jupyter(context, self.children)
         self._call_backs = CallBacks()
-        self._jobs = JobRegistry(context, self.ray.log_copy.source)
+        self._jobs = JobRegistry(context, self.ray.log_copy.source, self.blobs, self._list_jobs)
+        self._updates = Coordinator(
+            context, self.children, self._members, self.blobs, self.environments, self._list_work
+        )
+        self._freezer = CodeFreezer(context, self.blobs, self._updates)
+        self._server: socket.socket | None = None
         self._is_stopping = threading.Event()
 
     def run(self) -> None:
@@ -69,6 +89,8 @@ class Head(Agent):
         if self.context.plan["command"] and self._walltime.end:
             self.context.hooks.add(self.env, "tune_guard", self._walltime.warning_time)
         self.ray.preload(self.env)
+        if not self.context.plan["command"]:
+            self._updates.begin(self._revision_on_trial)
         lease = self.start_lease()
         group_follower = threading.Thread(target=self._follow_groups, daemon=True)
         group_follower.start()
@@ -81,6 +103,8 @@ class Head(Agent):
         self.wait_for(lambda: self.storage_check.passed, "the storage has not answered")
         self._await_workers(for_ray=False)
         self._await_workers(for_ray=True)
+        if self._handover:
+            self._finish_restart(self._handover)
 
         self.env["RAY_ADDRESS"] = self.ray.gcs
         self.usage.start(self.env)
@@ -97,6 +121,8 @@ class Head(Agent):
         if self._supervisor.stop_requested:  # it comes before the signal of a firmer stop
             raise AttemptEnded(STOPPED)
         super().check_health()
+        if self._updates.restart_into:
+            self._hand_over_to(self._updates.restart_into)
         outcome = self._supervisor.check(self.phase, self.clock.read())
         if outcome:
             raise AttemptEnded(outcome)
@@ -119,6 +145,38 @@ class Head(Agent):
                     raise
                 log(f"cannot record the outcome yet: {error}")
             time.sleep(1)
+
+    @property
+    def _revision_on_trial(self) -> Revision | None:
+        wanted = self._handover["revision"] if self._handover else None
+        return wanted if wanted and wanted["environment"] == self.context.environment_id else None
+
+    def _hand_over_to(self, revision: Revision) -> None:
+        listing = self._members.listing(self._own_entry)
+        handover.leave(self.context, revision, self._members, listing)
+        self.next_environment = revision["environment"]
+        raise AttemptEnded
+
+    def _finish_restart(self, earlier: Handover) -> None:
+        """A new environment has to work on every node that the cluster had."""
+        on_trial = self._revision_on_trial
+        if on_trial:
+            awaited = partial(handover.awaited_ids, self.context, earlier, self._members)
+            self.wait_for(lambda: not awaited(), "the added nodes have not come back")
+            if not self.environments.keep():
+                raise AttemptEnded
+        finishing = threading.Thread(
+            target=self._updates.finish_restart, args=(on_trial,), daemon=True
+        )
+        finishing.start()
+        self.wait_for(lambda: not finishing.is_alive())
+
+    def _list_jobs(self) -> list[dict[str, Any]]:
+        return list(get_json(f"{self.ray.dashboard}/api/jobs/", self.env))
+
+    def _list_work(self) -> list[str]:
+        in_jupyter = holders.work_in_jupyter(jupyter_settings_file(self.context))
+        return holders.work_in_ray(self.ray.dashboard, self.env) + in_jupyter
 
     def _follow_groups(self) -> None:
         """Sees to it that the jobs of the groups either bring their first nodes or fail."""
@@ -160,15 +218,21 @@ class Head(Agent):
             self.children.end_group(self._command, grace=4)
         if was_running and self.context.plan["timeline"]:
             self._save_timeline()
+        if was_running:
+            self._jobs.save_list()
+        if self.environments.has_failed():
+            self.next_environment = self._updates.recorded_revision()["environment"]
+        if self.next_environment and self._server:  # the workers are to find the next head
+            with self._server, suppress(OSError):
+                self._server.shutdown(socket.SHUT_RDWR)
         # Workers go first: one that outlives its head spends a minute looking for it.
-        self._members.broadcast(stop=True)
+        self._members.broadcast(stop=True, next_environment=self.next_environment)
         members = self._members.all()
         self.children.wait(lambda: self.signalled or all(m.gone for m in members), 10)
 
     def after_children_end(self) -> None:
         if self._output:
             self._output.flush()
-        self._jobs.delete_packages()
 
     def find_job(self, ticket: str) -> Job:
         return self._jobs.find(ticket)
@@ -194,6 +258,7 @@ class Head(Agent):
         # Where the address is given, as in a pod, port forwarding arrives on the loopback address.
         listening = addresses[0] if len(addresses) == 1 and not context.address else ""
         server = socket.create_server((listening, context.ports.agent), backlog=1024)
+        self._server = server
         threading.Thread(
             target=serve_forever, args=(server, self._serve_connection), daemon=True
         ).start()
@@ -218,6 +283,8 @@ class Head(Agent):
         }
         self.phase = "running"
         publish(self.attempt.ready, ready)
+        if self._handover:
+            publish(self.attempt.members, self._published_list)
         log("the cluster is ready")
 
     def _publish_members(self) -> None:
@@ -288,19 +355,31 @@ class Head(Agent):
     def serve(self, link: Link, request: dict[str, Any]) -> None:
         """Serves one request of a worker or a client that has authenticated."""
         action = request["do"]
+        if action in _NEW_WORK:
+            self._updates.takes_work.wait()
         if action == "join":
-            self._serve_member(Member(link, request))
+            self._serve_member(Member(link, request), request["environment"])
         elif action == "stop":
             self._supervisor.stop_requested = True
+        elif action == "blobs":
+            send_wanted(link, self.blobs.open)
         elif self.phase != "running":
             return
         elif action == "exec":
             self.access.serve(link, request)
+        elif action == "update":
+            self.note_work()
+            self._updates.serve(link, request)
+            self.note_work()
+        elif action == "holders":
+            link.send_message(holders=self._updates.holders())
+        elif action == "freeze":
+            self._freezer.serve(link, request)
         elif action == "add-job":
             self.note_work()
-            self._jobs.register(link, request)
+            self._jobs.register(link, request, self._updates.paths_of_blobs())
         elif action == "find-job":
-            self._jobs.serve_worker(link, request["ticket"])
+            link.send_message(**self._jobs.find(request["ticket"]))
         elif action == "call-back":
             self._call_backs.accept(link, request["ticket"])
         elif action in ("node", "dashboard", "client", "jupyter"):
@@ -337,8 +416,13 @@ class Head(Agent):
         else:
             _relay(link, dial(LOOPBACK, int(self.ray.dashboard.rpartition(":")[2])))
 
-    def _serve_member(self, member: Member) -> None:
+    def _serve_member(self, member: Member, environment: str) -> None:
         """Receives a worker's messages until its connection ends."""
+        if environment != self.context.environment_id:
+            own = self.context.environment_id
+            member.send_message(stop=True, next_environment=own, revision=self._updates.revision)
+            while True:  # it closes first, or it might lose that message
+                member.link.receive()
         try:
             self._members.admit(member)
             member.link.answer_heartbeats(self.context.plan["lost_timeout"])

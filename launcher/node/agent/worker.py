@@ -6,7 +6,7 @@ import threading
 import time
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Collection
 
 from ..host import network, variables
 from ..host.children import TICK, Child
@@ -23,6 +23,7 @@ from .agent import Agent, AttemptEnded
 
 if TYPE_CHECKING:
     from ..access.jobs import Job
+    from ..updates.follower import Follower
 
 _PAUSE_IN_WORK_SECONDS = 2  # a running command notes its work more often than this
 _LONGEST_PAUSE = 1
@@ -48,6 +49,7 @@ class Worker(Agent):
         self._drain_until = float("inf")
         self._is_asked_if_idle = False
         self._idle_drain: Child | None = None  # while it asks Ray to let this node go
+        self._follower: Follower | None = None
 
     def run(self) -> None:
         interface = self.context.plan["interface"]
@@ -55,12 +57,18 @@ class Worker(Agent):
         self.ray.preload(self.env)
         self._await_head()
         link = self.join(self.connect_timeout())
+        if not self.context.plan["command"]:
+            from ..updates.follower import Follower
+
+            parts = (self.children, self.blobs, self.environments)
+            self._follower = Follower(self.context, *parts, self.fetch_blobs, link.send_message)
         threading.Thread(target=self._listen, args=(link,), daemon=True).start()
 
         self.wait_for(lambda: self._gcs)  # the head keeps this deadline, and knows who is late
         self.begin_step()
         self.env.update(self._heads_variables)
         if not self.draining:
+            self.wait_for(self._has_caught_up, "the cluster's latest update has not arrived")
             address = named[0] if named else self.context.address
             self.ray.start(address or network.address_towards(self._gcs.split(":")[0]), self._gcs)
             self.wait_for(self.ray.is_up, "Ray has not started")
@@ -87,19 +95,32 @@ class Worker(Agent):
                 self.link.send_message(working=True)
 
     def find_job(self, ticket: str) -> Job:
-        from ..access.jobs import fetch_job
+        from ..access.jobs import fetch_job, link_log
 
         with self._fetching_job:
             if ticket not in self._jobs:
                 head = self.another_link()
-                self._jobs[ticket] = fetch_job(head, ticket, self.context.shares_files)
+                job = fetch_job(head, ticket, self.context, self.blobs, self.fetch_blobs)
+                link_log(job, self.ray.log_copy.source)
+                self._jobs[ticket] = job
             return self._jobs[ticket]
+
+    def fetch_blobs(self, names: Collection[str]) -> None:
+        if self.blobs.lacking(names):
+            with closing(self.another_link()) as head:
+                head.send_message(do="blobs")
+                self.blobs.fetch(head, names, {})
+
+    def _has_caught_up(self) -> bool:
+        return not self._follower or self._follower.has_caught_up
 
     def check_health(self) -> None:
         if self.told_to_stop:
             raise AttemptEnded
         if not ((self.draining or self._idle_drain) and self.ray.has_ended()):
             super().check_health()
+        if self._follower:
+            self._follower.check()
         if self._connection_error:
             outcome = self.outcome("lost", f"the head was lost: {self._connection_error}")
             # A further job's ranks are its own, so none of them is the head's.
@@ -132,7 +153,12 @@ class Worker(Agent):
 
     def connect_timeout(self) -> float:
         """Returns for how many seconds to retry a head that has published its port."""
-        return float(self.context.plan["lost_timeout"] / 2)
+        plan = self.context.plan
+        is_restarting = self.context.is_restarted or self._is_head_restarting()
+        return plan["start_timeout"] if is_restarting else plan["lost_timeout"] / 2
+
+    def _is_head_restarting(self) -> bool:
+        return bool((load(self.attempt.members) or {}).get("is_restarting"))
 
     def join(self, seconds: float) -> Link:
         """Connects to the head, retrying for `seconds`, and registers as a worker."""
@@ -144,6 +170,7 @@ class Worker(Agent):
             name=context.name,
             group=context.group,
             rank=context.cluster_rank,
+            environment=context.environment_id,
             via=link.socket.getpeername()[0],
         )
         # Longer than the head waits, so that a worker that is cut off does not blame it first.
@@ -243,6 +270,8 @@ class Worker(Agent):
         """Notes a message of the head's, for the main thread to act on."""
         if "call_back" in message:
             start_thread(self._call_back, message["call_back"])
+        if "order" in message and self._follower:
+            self._follower.take(message["order"])
         if "drain" in message:
             if message["drain"] is not None:
                 self._drain_until = time.monotonic() + message["drain"]
@@ -252,6 +281,7 @@ class Worker(Agent):
         self._is_warning_due = self._is_warning_due or "warn" in message
         self._gcs = message.get("gcs", self._gcs)
         self._pinged = self._pinged or "roll_call" in message
+        self.next_environment = message.get("next_environment", "")
         self.told_to_stop = "stop" in message
 
     def _listen(self, link: Link) -> None:

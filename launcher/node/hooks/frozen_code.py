@@ -1,8 +1,8 @@
-"""Makes Python read the user's code as it was at `up`, under the paths that it has always had.
+"""Makes Python read the user's code as it was when its command was given, under its usual paths.
 
-The node has a copy of each such file, at its whole path under one folder. Imports, the main script
-and `open` read that copy, and so do tracebacks and `inspect`. A file that the job itself has
-written is read where it is.
+The node has a copy of each such file, and an index of them. Imports, the main script and `open`
+read the copy, and so do tracebacks and `inspect`. A file that the job itself has written is read
+where it is.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import _imp
 import _io
 import builtins
 import io
+import marshal
 import os
 import sys
 from importlib import machinery
@@ -26,52 +27,56 @@ _plain_get_code = machinery.SourceFileLoader.get_code
 _plain_find_spec = machinery.FileFinder.find_spec
 
 
-def mark_of(path: str) -> str:
-    """Returns the name of the file which says that the job has written the file at `path`."""
-    import hashlib
-
-    return hashlib.sha256(os.fsencode(path)).hexdigest()
-
-
 class FrozenFiles:
-    """`marks` are the shared folders for the marks of this job, and then of one that it follows."""
+    """Reads an index, which host/frozen_code.py has written."""
 
-    def __init__(self, top: str, marks: list[str], suffixes: tuple[str, ...]) -> None:
-        self.top = top
-        self._marks = marks
+    def __init__(self, index: str, suffixes: tuple[str, ...]) -> None:
+        with _plain_open(index, "rb") as file:
+            self._copies, self._marks, self._salt = marshal.loads(file.read())
         self._suffixes = suffixes
-        self._folders: dict[str, str] = {}
+        self._real_folders: dict[str, str] = {}
 
-    def folder_of(self, folder: str) -> str:
-        """Returns the copy of a folder, or "" if it has none."""
-        if not os.path.isabs(folder):
-            folder = os.path.join(os.getcwd(), folder)
-        if folder not in self._folders:
-            copy = self.top + os.path.realpath(folder)
-            self._folders[folder] = copy if os.path.isdir(copy) else ""
-        return self._folders[folder]
+    def copies_in(self, folder: str) -> dict[str, str] | None:
+        """Returns the copy of each file of a folder by its name, or None if it had no code."""
+        copies: dict[str, str] | None = self._copies.get(self._real(folder))
+        return copies
 
     def copy_of(self, path: Any) -> str:
         """Returns the copy to read in place of `path`, or "" if the file itself is to be read."""
         copy = self._any_copy_of(path)
-        return "" if not copy or self.is_rewritten(copy[len(self.top) :]) else copy
+        return "" if not copy or self.is_rewritten(path) else copy
 
-    def is_rewritten(self, path: str) -> bool:
+    def is_rewritten(self, path: Any) -> bool:
         # NFS remembers that a name was missing, but checks each listing with its server.
         marks = [mark for each in self._marks if os.path.isdir(each) for mark in os.listdir(each)]
-        return bool(marks) and mark_of(path) in marks
+        return bool(marks) and self._mark_of(path) in marks
 
     def note_writing(self, path: Any) -> None:
-        copy = self._any_copy_of(path)
-        if copy:
-            _plain_open(os.path.join(self._marks[0], mark_of(copy[len(self.top) :])), "wb").close()
+        if self._any_copy_of(path):
+            os.makedirs(self._marks[0], exist_ok=True)
+            _plain_open(os.path.join(self._marks[0], self._mark_of(path)), "wb").close()
+
+    def _mark_of(self, path: Any) -> str:
+        """Returns the name of the file which says that the job has written the file at `path`."""
+        import hashlib
+
+        folder, name = os.path.split(os.fsdecode(path))
+        real = os.path.join(self._real(folder), name)
+        return hashlib.sha256(os.fsencode(self._salt + real)).hexdigest()
 
     def _any_copy_of(self, path: Any) -> str:
         if not isinstance(path, (str, bytes, os.PathLike)):
             return ""
         folder, name = os.path.split(os.fsdecode(path))
-        copy = name.endswith(self._suffixes) and self.folder_of(folder)
-        return f"{copy}/{name}" if copy and os.path.isfile(f"{copy}/{name}") else ""
+        copies = self.copies_in(folder) if name.endswith(self._suffixes) else None
+        return copies.get(name, "") if copies else ""
+
+    def _real(self, folder: str) -> str:
+        if not os.path.isabs(folder):
+            folder = os.path.join(os.getcwd(), folder)
+        if folder not in self._real_folders:
+            self._real_folders[folder] = os.path.realpath(folder)
+        return self._real_folders[folder]
 
 
 def has_changed(path: str, copy: str) -> bool:
@@ -110,7 +115,8 @@ class _Open:
         """A program other than Python may have written the file for this job."""
         if not path.endswith(".py") and copy not in self._told and has_changed(path, copy):
             self._told.add(copy)
-            print(f"launcher: {path} has changed, and is read as it was at `up`", file=sys.stderr)
+            remark = "has changed, and is read as it was when the command was given"
+            print(f"launcher: {path} {remark}", file=sys.stderr)
 
 
 def _serve_open(files: FrozenFiles) -> None:
@@ -157,16 +163,15 @@ def _serve_imports(files: FrozenFiles) -> None:
     def find_spec(finder: Any, name: str, target: Any = None) -> machinery.ModuleSpec | None:
         """Also finds a module that has been deleted or renamed."""
         present = _plain_find_spec(finder, name, target)
-        folder = files.folder_of(finder.path)
-        if not folder or (present and isinstance(present.loader, machinery.ExtensionFileLoader)):
+        if present and isinstance(present.loader, machinery.ExtensionFileLoader):
             return present
-        frozen = _plain_find_spec(machinery.FileFinder(folder, _LOADERS), name)
-        if not frozen or (present and (not frozen.origin or _is_same(present, frozen, folder))):
+        frozen = _spec_among_copies(files, finder.path, name)
+        if not frozen or (present and frozen.origin in (None, present.origin)):
             return present
-        return _moved(frozen, folder, finder.path)
+        return frozen
 
     def find_in_deleted_folder(folder: str) -> machinery.FileFinder:
-        if not files.folder_of(folder):
+        if files.copies_in(folder) is None:
             raise ImportError
         return machinery.FileFinder(folder, _LOADERS)
 
@@ -175,18 +180,25 @@ def _serve_imports(files: FrozenFiles) -> None:
     sys.path_hooks.append(find_in_deleted_folder)
 
 
-def _is_same(present: machinery.ModuleSpec, frozen: machinery.ModuleSpec, folder: str) -> bool:
-    return str(present.origin).endswith(str(frozen.origin)[len(folder) :])
-
-
-def _moved(frozen: machinery.ModuleSpec, copy: str, folder: str) -> machinery.ModuleSpec:
-    """Returns the spec that a module of the copy had in the user's folder."""
-    origin = frozen.origin and folder + frozen.origin[len(copy) :]
-    loader = machinery.SourceFileLoader(frozen.name, origin) if origin else None
-    spec = machinery.ModuleSpec(frozen.name, loader, origin=origin)
+def _spec_among_copies(files: FrozenFiles, folder: str, name: str) -> machinery.ModuleSpec | None:
+    """Returns the spec that a module had in the user's folder."""
+    copies = files.copies_in(folder)
+    if copies is None:
+        return None
+    path = os.path.join(folder, name.rpartition(".")[2])
+    inside = files.copies_in(path)
+    is_module = f"{os.path.basename(path)}.py" in copies
+    if inside and "__init__.py" in inside:
+        origin = f"{path}/__init__.py"
+    elif is_module or inside is not None:
+        origin = f"{path}.py" if is_module else ""
+    else:
+        return None
+    loader = machinery.SourceFileLoader(name, origin) if origin else None
+    spec = machinery.ModuleSpec(name, loader, origin=origin or None)
     spec.has_location = bool(origin)
-    if frozen.submodule_search_locations is not None:
-        spec.submodule_search_locations = [os.path.join(folder, frozen.name.rpartition(".")[2])]
+    if origin != f"{path}.py":
+        spec.submodule_search_locations = [path]
     return spec
 
 
@@ -222,11 +234,11 @@ class _ChangedScript:
         exec(code, namespace)
 
 
-def activate(variable: str, marks: list[str], suffixes: tuple[str, ...]) -> None:
-    """Does nothing without the environment variable, which names the folder of the copies."""
+def activate(variable: str, suffixes: tuple[str, ...]) -> None:
+    """Does nothing without the environment variable, which names the index."""
     if variable not in os.environ or isinstance(io.open, _Open):
         return
-    files = FrozenFiles(os.environ[variable], marks, suffixes)
+    files = FrozenFiles(os.environ[variable], suffixes)
     _serve_open(files)
     _serve_imports(files)
     script = getattr(sys, "argv", [""])[0]

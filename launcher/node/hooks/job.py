@@ -1,27 +1,88 @@
-"""Gives the processes of a submitted job its working folder, its output folder and its variables.
+"""Gives the processes of a job what is their own: its code, its folders and its variables.
 
 Ray would put the variables on command lines, where other users can read them, and would run jobs
 in a shared, temporary folder. So Ray carries only a ticket, and the node's agent has the rest.
+An `exec` has a ticket too, which stands for its code alone.
 """
+
+from __future__ import annotations
 
 import os
 import sys
 
+TYPE_CHECKING = False  # importing `typing` would slow the start of every Python
+if TYPE_CHECKING:
+    from typing import Any
 
-def activate(agent_socket: str, ticket_variable: str, unwanted: str) -> None:
+_RAYS_HOOK = "RAY_RUNTIME_ENV_HOOK"
+_USERS_HOOK = "LAUNCHER_RUNTIME_ENV_HOOK"
+_CONTEXT = b"--serialized-runtime-env-context="
+_tickets: dict[str, str] = {}  # that of this process's `exec`, by its variable
+
+
+def activate(agent_socket: str, ticket_variable: str, code_variable: str, code_mark: str) -> None:
     """Starts this Python again as one of its job's, unless its parent was that already."""
+    words = _skip_setup(ticket_variable) if sys.argv[0].endswith("/setup_worker.py") else []
     ticket = os.environ.get(ticket_variable)
-    if not ticket or os.environ.get(f"{ticket_variable}_USED") == ticket:
+    code = os.path.basename(os.environ.get(code_variable, ""))
+    if not ticket and code.startswith(code_mark):
+        _offer_to_ray(ticket_variable, code)
+    if not ticket or (os.environ.get(f"{ticket_variable}_USED") == ticket and not words):
         return
     try:
+        os.environ.pop(code_variable, None)
         _enter_job(agent_socket, ticket)
         os.environ[f"{ticket_variable}_USED"] = ticket
-        os.environ.pop(unwanted, None)
         # Some variables, such as LD_LIBRARY_PATH, count only as a program starts.
-        os.execv(sys.executable, [*_words_in("/proc/self/cmdline")])
+        os.execv(sys.executable, [*(words or _words_in("/proc/self/cmdline"))])
     except (OSError, ValueError) as error:  # Python would print it, and run the job regardless
         print(f"launcher cannot set up this job: {error}", file=sys.stderr, flush=True)
         os._exit(1)
+
+
+def with_ticket(runtime_env: Any) -> Any:
+    """Is called by `ray.init`, and adds this `exec`'s ticket to the runtime environment."""
+    if os.environ.get(_USERS_HOOK):
+        from importlib import import_module
+
+        module, _, function = os.environ[_USERS_HOOK].rpartition(".")
+        runtime_env = getattr(import_module(module), function)(runtime_env)
+    # What this returns takes the place of the environment in the caller's JobConfig.
+    frame: Any = sys._getframe(1)
+    while frame and not runtime_env:
+        runtime_env = getattr(frame.f_locals.get("job_config"), "runtime_env", None)
+        frame = frame.f_back if frame.f_code.co_name != "init" else None
+    given = dict(runtime_env or {})
+    return {**given, "env_vars": {**(given.get("env_vars") or {}), **_tickets}}
+
+
+def _offer_to_ray(ticket_variable: str, ticket: str) -> None:
+    _tickets[ticket_variable] = ticket
+    ours = f"{__name__}.{with_ticket.__name__}"
+    if os.environ.get(_RAYS_HOOK, ours) != ours:
+        os.environ[_USERS_HOOK] = os.environ[_RAYS_HOOK]
+    os.environ[_RAYS_HOOK] = ours
+
+
+def _skip_setup(ticket_variable: str) -> list[bytes]:
+    """Returns the worker's own command, if all that Ray would do first is to set variables.
+
+    Ray's script for that imports Ray, which would nearly double the start of each worker.
+    """
+    import json
+
+    python, _, *words = _words_in("/proc/self/cmdline")
+    contexts = [word for word in words if word.startswith(_CONTEXT)]
+    if len(contexts) != 1 or b"--language=PYTHON" not in words:
+        return []
+    context = json.loads(contexts[0][len(_CONTEXT) :])
+    variables = context.pop("env_vars", None) or {}
+    is_this_python = context.pop("py_executable", None) == sys.executable
+    is_plain = is_this_python and not any(context.values())
+    if not is_plain or ticket_variable not in variables or "$" in "".join(variables.values()):
+        return []
+    os.environ.update(variables)
+    return [python, *(word for word in words if word not in (*contexts, b"--language=PYTHON"))]
 
 
 def _enter_job(agent_socket: str, ticket: str) -> None:
@@ -51,6 +112,6 @@ def _enter_job(agent_socket: str, ticket: str) -> None:
         os.environ["PYTHONPATH"] = ":".join(filter(None, folders))
 
 
-def _words_in(path: str) -> "list[bytes]":
+def _words_in(path: str) -> list[bytes]:
     with open(path, "rb") as file:
         return file.read().split(b"\0")[:-1]

@@ -28,6 +28,7 @@ class Child:
     def __init__(self, pid: int, popen: subprocess.Popen[bytes] | None = None) -> None:
         self.pid = pid
         self.popen = popen
+        self.is_users = False  # whether it is a client's command, and not a helper of the agent's
         self.code: int | None = None  # as a shell gives it: 128 + N after signal N
 
     def signal_group(self, number: int) -> bool:
@@ -103,6 +104,16 @@ class Children:
         They have nothing to save, and are slow to exit.
         """
         self.daemons = set(descendants(os.getpid()))
+
+    def of_user(self) -> dict[int, str]:
+        """Returns the clients' commands, and what has been left in the background, with names."""
+        with self._lock:
+            helpers = {pid for pid, child in self._watched.items() if not child.is_users}
+            return {
+                pid: process.name
+                for pid, process in read_processes(process_ids() - helpers - self.daemons).items()
+                if process.parent == os.getpid() and is_alive(pid)
+            }
 
     def end_all(self, grace: float) -> None:
         """Sends SIGTERM to every descendant, and SIGKILL after at most `grace` seconds."""

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 from ..protocol import projects
 from ..protocol.constants import (
+    FIRST_ENVIRONMENT,
     HEAD_GROUP,
     HEAD_OVERHEAD,
     MIB,
@@ -31,7 +32,7 @@ from ..protocol.groups import first_node_count, groups_of
 from ..protocol.ray_internals import ray_release
 from ..protocol.schema import Plan, Ports, RayShare, Secrets
 from . import gpus, host_libraries, kernel_caches, network, variables
-from .frozen_code import FrozenCode
+from .frozen_code import FrozenCode, add_hook
 from .python_hooks import PythonHooks
 
 if TYPE_CHECKING:
@@ -51,6 +52,9 @@ class NodeContext:
         parser.add_argument("--polled-memory", default="")
         parser.add_argument("--libraries", default="")
         parser.add_argument("--began", default="")
+        parser.add_argument("--environment", default=FIRST_ENVIRONMENT)
+        parser.add_argument("--restarted", default="")
+        parser.add_argument("--updates")
         given = parser.parse_args(argv)
         self.rank = int(given.rank)
         self.name: str = given.name
@@ -62,6 +66,9 @@ class NodeContext:
         self.socket_dir = Path(given.short)  # its path is short enough for Unix sockets
         self.temp_dir = Path(given.temp)
         self.hooks = PythonHooks(self.temp_dir / "projects", os.path.isdir(self.staged_at))
+        self.environment_id: str = given.environment
+        self.is_restarted = bool(given.restarted)  # whether an update has ended an earlier agent
+        self.updates_dir = Path(given.updates or self.temp_dir / "updates")  # it outlasts that
         self.spill_dir = Path(given.spill)
         self.store_dir = Path(given.store)
         self.python = ".".join(map(str, sys.version_info[:3]))
@@ -70,6 +77,7 @@ class NodeContext:
         self.folder = self.node.path
         self.output = self.cluster.output
         self.plan: Plan = load(self.cluster.plan)
+        self.workdir = Path(self.plan["workdir"])
         self.secrets: Secrets = load(self.cluster.secrets)
         self.frozen_code: FrozenCode | None = None
         if self.plan["has_frozen_code"]:
@@ -175,9 +183,7 @@ class NodeContext:
             env["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
             for problem in host_libraries.problems(self.library_path, env):
                 self.notice(problem)
-        env.update(projects.install(plan["projects"], plan["workdir"], self.hooks.folder, env))
-        if self.frozen_code:
-            self.frozen_code.install(self.hooks, env)
+        self._add_users_code(env)
         env.update(variables.proxy_exceptions(env, network.local_names()))
         variables.record_additions(env, setenv)
         return env
@@ -186,6 +192,22 @@ class NodeContext:
         """Gives back what `environment` has taken, once no process of this node is left."""
         if self._cache_lease:
             self._cache_lease.release()
+
+    def _add_users_code(self, env: dict[str, str]) -> None:
+        plan = self.plan
+        if plan["command"]:
+            revision = load(self.cluster.revision) or plan["revision"]
+            env.update(
+                projects.install(revision["projects"], plan["workdir"], self.hooks.folder, env)
+            )
+            if self.frozen_code:
+                self.frozen_code.install(self.hooks, env)
+            return
+        # The projects' files come with each revision; see updates/node_copy.py.
+        if not self.is_restarted and not self.cluster.revision.exists():
+            projects.require_present(plan["projects"], plan["workdir"])
+        env.update(projects.variables_for(self.hooks.folder, env))
+        add_hook(self.hooks, env)
 
     def _replace_inherited(self, env: dict[str, str]) -> None:
         """Sets the variables whose inherited values were meant for another place."""

@@ -72,6 +72,8 @@ def ray_defaults(cpus: int, timeline: bool) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
         # Under `uv run`, Ray would start its workers in a new environment, not in the artifact.
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        # A job that waits for its turn would fail after a quarter of an hour.
+        "RAY_JOB_START_TIMEOUT_SECONDS": str(365 * 86400),
         # Ray sizes these pools by the host's cores, of which the job may have few.
         "RAY_num_server_call_thread": threads,
         "RAY_gcs_server_rpc_server_thread_num": threads,

@@ -11,20 +11,31 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from ..host.context import NodeContext
 from ..protocol import pod_results
-from ..protocol.constants import KEEP_PYTHONPATH
+from ..protocol.constants import FIRST_ENVIRONMENT, KEEP_PYTHONPATH
 from ..protocol.errors import NodeError
 from ..protocol.files import load
 from ..protocol.folders import ClusterFolder
-from ..protocol.pod_layout import CLUSTER, INPUTS, PORTS, WORKDIR, WORKDIR_TAKEN, kube_settings
+from ..protocol.pod_layout import (
+    CLUSTER,
+    HOME,
+    INPUTS,
+    PORTS,
+    WORKDIR,
+    WORKDIR_TAKEN,
+    kube_settings,
+)
 from ..protocol.pod_state import latest_attempt
 from ..protocol.schema import Plan
+from ..protocol.trees import SENT_SUFFIX, SENT_TREE
 from ..ray.ray_node import agent_command
 from .api import call_or_exit
 from .common import FileTail, every
+from .environments import Image
 from .head import PodHead
 from .record import PodRecord
 from .result_files import CLOCK_TICK, places_of
@@ -32,13 +43,18 @@ from .worker import PodWorker
 
 
 def main(role: str) -> None:
-    """Runs the agent for the role "head" or "worker", and again for each further attempt."""
+    """Runs the agent for the role "head" or "worker", and again for each further attempt.
+
+    After an update, the program's argument is the ID of the environment that it runs in.
+    """
+    image = Image()
+    updated_to = sys.argv[1] if sys.argv[1:] else ""
     terminated = threading.Event()
     container_log = os.dup(1)
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     restarted = CLUSTER.exists()
     is_head = role == "head"
-    context = PodContext(rank=0 if is_head else 1, number=_next_attempt() if is_head else 1)
+    context = PodContext(0 if is_head else 1, _next_attempt() if is_head else 1, updated_to)
     mode = os.O_APPEND if is_head else os.O_APPEND | os.O_TRUNC
     node_log = os.open(context.folder / "log", os.O_WRONLY | os.O_CREAT | mode)
     os.dup2(node_log, 1)
@@ -57,13 +73,17 @@ def main(role: str) -> None:
         terminated.set()
     signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     # KubeRay would start a pod that exits again, so it stays until it is removed.
-    while not terminated.wait(0.2 if is_head else 2) and not agent.runs_again:
+    while not (
+        agent.next_environment or terminated.wait(0.2 if is_head else 2) or agent.runs_again
+    ):
         pass
     copy_to_container_log()
     if not terminated.is_set():
         os.dup2(container_log, 1)
         os.dup2(container_log, 2)
-        os.execv(sys.executable, agent_command(f"{role}-pod"))
+        environment = agent.next_environment or updated_to
+        arguments = agent_command(f"{role}-pod", environment)[1:]
+        image.exec_python(environment or FIRST_ENVIRONMENT, arguments)
 
 
 def _suit_any_user() -> None:
@@ -87,7 +107,7 @@ class PodContext(NodeContext):
 
     shares_files = False
 
-    def __init__(self, rank: int, number: int) -> None:
+    def __init__(self, rank: int, number: int, updated_to: str = "") -> None:
         attempt = CLUSTER / "attempts" / str(number)
         temp = Path("/tmp/launcher")
         shutil.rmtree(temp, ignore_errors=True)  # from an earlier Ray in this pod
@@ -106,6 +126,9 @@ class PodContext(NodeContext):
             "short": temp,
             "temp": temp,
             "spill": temp / "spill",
+            "environment": updated_to or FIRST_ENVIRONMENT,
+            "restarted": updated_to,
+            "updates": HOME / "updates",
         }
         super().__init__([f"--{option}={value}" for option, value in given.items()])
         self.has_job_memory_limit = False  # Ray's own monitor sees a container's limit
@@ -164,3 +187,5 @@ def _unpack_workdir() -> None:
     tar = ["tar", "-xz", "--no-same-owner", "--warning=no-timestamp", "-C", str(WORKDIR)]
     if subprocess.run(tar, input=archive).returncode:
         raise NodeError("the working folder could not be unpacked")
+    with suppress(FileNotFoundError):  # a cluster that has a command takes no updates
+        (WORKDIR / SENT_TREE).rename(f"{WORKDIR}{SENT_SUFFIX}")

@@ -24,12 +24,14 @@ from ..protocol.outcome import Outcome, OutcomeKind, read_outcome
 from ..protocol.pod_layout import CLUSTER
 from ..protocol.pod_results import REPORT, Report
 from ..protocol.pod_state import State, key_of
+from ..protocol.schema import MemberList
 from ..protocol.wire import STDOUT, Link
 from ..protocol.worker_logs import WORKER_OUTPUT
 from ..scaling.members import Member
 from .api import call_or_exit, retry_api
 from .archive import CAPACITY, packed_logs
 from .common import SIGNALLED, WorkerOutputRelay, every
+from .environments import PodEnvironments
 from .reader import serve_command
 from .record import PodRecord
 from .result_keeper import ResultKeeper
@@ -43,6 +45,8 @@ _QUEUE_SECONDS = 7 * 86400
 
 
 class PodHead(Head):
+    environments_class = PodEnvironments
+
     def __init__(self, context: NodeContext, restarted: bool) -> None:
         self._record = PodRecord(context.attempt, context.plan)
         absent = call_or_exit(self._record.ranks_sent_away)
@@ -53,6 +57,9 @@ class PodHead(Head):
         # The first pods of each group to join get its ranks, and any others a later number.
         self._free_ranks = {group.name: iter(group.ranks_but(absent)) for group in context.groups}
         self._later_numbers = itertools.count(first_node_count(context.groups))
+        self._returning: dict[str, str] = {}  # after an update, the ID of each pod by its name
+        if self._handover:
+            self._expect_back(self._handover["members"])
         self._read_offsets: dict[Link, dict[Path, int]] = {}  # for each client and file
         self._saved_log_bytes = 0
         self._room_for_output = _MOST_WORKER_OUTPUT
@@ -63,7 +70,28 @@ class PodHead(Head):
             self.ray.log_copy.source, context.name, lambda text: self._keep_output(0, text)
         )
 
+    def _expect_back(self, earlier: MemberList) -> None:
+        self._returning = {node["name"]: node["id"] for node in earlier["nodes"]}
+        ids = [*self._returning.values(), *(node["id"] for node in earlier["left"])]
+        numbers = [int(each.rpartition(".")[2]) for each in ids]
+        self._later_numbers = itertools.count(max(max(numbers) + 1, next(self._later_numbers)))
+        self._free_ranks = {name: iter(()) for name in self._free_ranks}
+
     def run(self) -> None:
+        if self._handover:
+            self._is_first = True
+        else:
+            self._begin_attempt()
+        retry_api(self._extend_timer)
+        every(_CLEANUP_SECONDS / 3, lambda: self._save_locked(self._extend_timer))
+        every(0.2, lambda: self._save_locked(lambda: self._record.save(self._state_files())))
+        every(1, self._worker_output.send_new)
+        every(30, lambda: self._save_locked(self._save_recent_logs))
+        self._results.sender.start()
+        await_certificate(self)
+        super().run()
+
+    def _begin_attempt(self) -> None:
         files = {**self._state_files(), key_of(REPORT): json.dumps(Report()._asdict())}
         self._is_first, outcome = call_or_exit(lambda: self._record.begin(files))
         if self._is_first:
@@ -73,14 +101,6 @@ class PodHead(Head):
         if not self._is_first:
             raise AttemptEnded(self._loss_of_first_head())
         publish_text(self.attempt.started, self._record.start_mark)
-        retry_api(self._extend_timer)
-        every(_CLEANUP_SECONDS / 3, lambda: self._save_locked(self._extend_timer))
-        every(0.2, lambda: self._save_locked(lambda: self._record.save(self._state_files())))
-        every(1, self._worker_output.send_new)
-        every(30, lambda: self._save_locked(self._save_recent_logs))
-        self._results.sender.start()
-        await_certificate(self)
-        super().run()
 
     def _loss_of_first_head(self) -> Outcome:
         how = "restarted, most likely for want of memory" if self._restarted else "replaced"
@@ -120,11 +140,15 @@ class PodHead(Head):
         finally:
             with suppress(OSError):
                 self._worker_output.send_new()
-            if self._is_first or self._restarted:
-                self._keep_results()
-            self._let_clients_catch_up()
-            self._saving.acquire()  # never released, so that nothing overwrites the final record
-            self._save_final_record()
+            if self.signalled or not self.next_environment:
+                self._end_attempt()
+
+    def _end_attempt(self) -> None:
+        if self._is_first or self._restarted:
+            self._keep_results()
+        self._let_clients_catch_up()
+        self._saving.acquire()  # never released, so that nothing overwrites the final record
+        self._save_final_record()
 
     def _keep_results(self) -> None:
         self._results.gather_at_end(has_all_members=self._is_first)
@@ -150,7 +174,7 @@ class PodHead(Head):
         """Returns the small files that clients read. The newest comes first, as for them."""
         attempt = self.attempt
         files = [attempt.outcome, attempt.warning, attempt.members, attempt.ready, attempt.head]
-        files += [REPORT, *attempt.path.glob("nodes/*/name")]
+        files += [REPORT, self.context.cluster.revision, *attempt.path.glob("nodes/*/name")]
         return {key_of(f): f.read_text("utf-8", "replace") for f in files if f.exists()}
 
     def _save_final_record(self) -> None:
@@ -228,13 +252,8 @@ class PodHead(Head):
         self.children.wait(lambda: self.signalled or caught_up(), 60)
 
     def serve(self, link: Link, request: dict[str, Any]) -> None:
-        if request["do"] == "join":
-            with self._joining:
-                request["rank"] = next(self._free_ranks[request["group"]], None)
-                rank = request["rank"] or next(self._later_numbers)
-            request["id"] = str(rank) if request["rank"] else f"0.{rank}"
-            self.attempt.node(rank).path.mkdir(exist_ok=True)
-            publish_text(self.attempt.node(rank).name, request["name"])
+        if request["do"] == "join" and request["environment"] == self.context.environment_id:
+            self._give_rank(request)
         if request["do"] == "read":
             self._serve_reads(link)
         elif request["do"] == "results":
@@ -248,6 +267,17 @@ class PodHead(Head):
         else:
             super().serve(link, request)
 
+    def _give_rank(self, request: dict[str, Any]) -> None:
+        with self._joining:
+            rank = next(self._free_ranks[request["group"]], None)
+            node_id = self._returning.get(request["name"])
+            node_id = node_id or (str(rank) if rank else f"0.{next(self._later_numbers)}")
+        request["id"] = node_id
+        request["rank"] = int(node_id) if node_id.isdecimal() else None
+        folder = self.attempt.node(int(node_id.rpartition(".")[2]))
+        folder.path.mkdir(exist_ok=True)
+        publish_text(folder.name, request["name"])
+
     def handle_message(self, member: Member, message: dict[str, Any]) -> None:
         super().handle_message(member, message)
         rank = int(member.id.rpartition(".")[2])
@@ -260,10 +290,11 @@ class PodHead(Head):
         if "usage" in message:
             with suppress(OSError):
                 publish_text(self.attempt.node(rank).path / USAGE_FILE, message["usage"])
-        if "failure" in message and member.is_required:
+        if "failure" in message:
             kind, phase, text = message["failure"]
             outcome = Outcome(kind, phase=phase, rank=rank, message=text)
-            LocalFiles().create_file(self.attempt.outcome, outcome.encode())
+            if not self.environments.blame(outcome, member.name) and member.is_required:
+                LocalFiles().create_file(self.attempt.outcome, outcome.encode())
 
     def _serve_reads(self, link: Link) -> None:
         """Answers a client's requests for parts of files, until it disconnects."""

@@ -9,8 +9,10 @@ from typing import Callable, Iterator, NamedTuple
 
 from ..host.context import NodeContext
 from ..protocol.constants import JOBS_SUBFOLDER
+from ..protocol.files import load
 from ..protocol.pod_layout import HOME, WORKDIR_TAKEN, kube_settings
 from ..protocol.pod_results import OUTPUT, RAY_RESULTS, WORKDIR
+from ..protocol.trees import SYNCED_SUFFIX
 
 CLOCK_TICK = 0.02  # two changes within this many seconds can leave the same stamp
 Found = Iterator["tuple[str, os.stat_result]"]
@@ -71,6 +73,10 @@ def unsafe_files(context: NodeContext) -> dict[str, Stamp]:
             # As at other sites, a link is passed over here, since it may lead to a whole data set.
             files = walk(folder, top_name, lambda path: False, is_foreign)
             found.update((name, facts) for name, facts in files if facts.st_ctime_ns > since)
+    for name, stamp in (load(Path(f"{folders[WORKDIR]}{SYNCED_SUFFIX}")) or {}).items():
+        facts = found.get(f"{WORKDIR}/{name}")
+        if facts and [facts.st_size, facts.st_mtime] == stamp:  # an update has written it
+            del found[f"{WORKDIR}/{name}"]
     return {name: Stamp.of(facts) for name, facts in found.items()}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -11,15 +12,22 @@ from ..agent.worker import Worker
 from ..host.context import NodeContext
 from ..protocol.errors import NodeError
 from ..protocol.files import publish
+from ..protocol.log import log
 from ..protocol.outcome import Outcome
 from ..protocol.pod_layout import PORTS
+from ..protocol.schema import Revision
 from ..protocol.wire import start_thread
 from .common import SIGNALLED, FileTail, WorkerOutputRelay, every
+from .environments import PodEnvironments, is_staged
 from .result_sender import LAST, ResultSender
 from .tls import await_certificate
 
+_RETRY_SECONDS = 10
+
 
 class PodWorker(Worker):
+    environments_class = PodEnvironments
+
     def __init__(self, context: NodeContext) -> None:
         super().__init__(context)
         publish(self.attempt.head, {"addresses": [os.environ["FQ_RAY_IP"]], "port": PORTS.agent})
@@ -28,6 +36,7 @@ class PodWorker(Worker):
         every(1, self._send_log)
         self._output = WorkerOutputRelay(self.ray.log_copy.source, context.name, self._send_output)
         every(1, self._output.send_new)
+        self._heads_revision: Revision | None = None  # if this pod has another environment
         self.usage.on_save = self._send_usage
         self._results = ResultSender(context, context.name, self.another_link)
 
@@ -42,6 +51,7 @@ class PodWorker(Worker):
         super().run()
 
     def handle_message(self, message: dict[str, Any]) -> None:
+        self._heads_revision = message.get("revision")
         super().handle_message(message)
         if "gcs" in message:
             self._results.start()
@@ -70,9 +80,23 @@ class PodWorker(Worker):
         with suppress(OSError):
             self._send_log()
             self._output.send_new()
+        if self._heads_revision:
+            self._stage(self._heads_revision)
         if self.link:
-            self._results.send(LAST)
+            if not self.next_environment:
+                self._results.send(LAST)
             self.link.close()
+
+    def _stage(self, revision: Revision) -> None:
+        """Gets the environment that an update has given the cluster before this pod came."""
+        try:
+            if not is_staged(revision["environment"]):
+                self.fetch_blobs(revision["pieces"])
+                self.environments.stage(revision)
+        except (NodeError, OSError) as error:
+            log(f"this pod cannot take the cluster's environment, and tries again: {error}")
+            self.next_environment = self.context.environment_id
+            time.sleep(_RETRY_SECONDS)
 
     def _send_usage(self, text: str) -> None:
         if self.link:

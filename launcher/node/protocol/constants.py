@@ -57,11 +57,15 @@ PROJECTS_LOADER = (
     f"import os, site; folder = os.environ.get({PROJECTS_VARIABLE!r}); "
     "folder and site.addsitedir(folder)\n"
 )
-# Names the node's copy of the code as it was at `up`; see hooks/frozen_code.py.
+# Names the index of the node's copies of a command's code; see hooks/frozen_code.py.
 FROZEN_CODE_VARIABLE = "LAUNCHER_FROZEN_CODE"
 # Ray gives the processes of a submitted job this one variable; see hooks/job.py.
 JOB_TICKET_VARIABLE = "LAUNCHER_JOB_TICKET"
+CODE_TICKET = "code-"  # begins the ticket of an `exec`, which stands for its code alone
+FOLDER_TICKET = "folder"  # that of `connect()`, whose tasks import from the working folder
+LARGEST_CODE_FILE = 2 * MIB  # a larger file holds data
 JOBS_SUBFOLDER = "jobs"  # of the output folder, with a folder and a log for each submitted job
+JOB_LIST = ".list.json"  # in that subfolder; no job's ID begins with a dot
 CONFIGURATION_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin")
 # An image sets this variable if PYTHONPATH is its own, and not the caller's.
 KEEP_PYTHONPATH = "LAUNCHER_KEEP_PYTHONPATH"
@@ -77,6 +81,9 @@ UNNAMED_GROUP = "workers"
 USAGE_FILE = "usage.jsonl"
 # What the lease file holds once the cluster no longer depends on its owner.
 RELEASED = "released"
+# The ID of the environment that `up` has staged. Any later one has that of its update.
+FIRST_ENVIRONMENT = "first"
+KEPT = "kept"  # the verdict on a new environment in which Ray has started everywhere
 
 
 def split_memory(memory: int, staged: int, overhead: int, store_room: int) -> tuple[int, int]:

@@ -109,7 +109,11 @@ def publish(path: Path, value: object) -> None:
 
 
 def publish_text(path: Path, text: str) -> None:
-    _write_draft(path, text.encode(errors="replace")).replace(path)
+    publish_bytes(path, text.encode(errors="replace"))
+
+
+def publish_bytes(path: Path, data: bytes) -> None:
+    _write_draft(path, data).replace(path)
 
 
 def load(path: Path) -> Any:

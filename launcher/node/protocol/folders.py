@@ -38,6 +38,8 @@ class ClusterFolder(_Folder):
     output = _File("output")
     submitted = _File("submitted")  # the working folders of Ray jobs
     lease = _File("lease")
+    revision = _File("revision.json")
+    updates = _File("updates")
 
     def attempt(self, number: int) -> AttemptFolder:
         return AttemptFolder(self, number)

@@ -59,13 +59,7 @@ def install(
 
     Raises NodeError if a project's code is not on this node.
     """
-    for project in projects:
-        source = _folder_of(project, workdir)
-        if project["live"] and not os.path.exists(os.path.join(source, project["live"]["marker"])):
-            raise NodeError(
-                f"the project {project['name']} is not in {source} on this node\n"
-                "try: keep it on storage that the nodes share, or give --snapshot"
-            )
+    require_present(projects, workdir)
     files = files_for(projects, workdir, sys.executable)
     if not files:
         return {}
@@ -74,6 +68,20 @@ def install(
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(data)
             (folder / name).chmod(0o755 if name.startswith("bin/") else 0o644)
+    return variables_for(folder, env)
+
+
+def require_present(projects: Sequence[Project], workdir: str) -> None:
+    for project in projects:
+        source = _folder_of(project, workdir)
+        if project["live"] and not os.path.exists(os.path.join(source, project["live"]["marker"])):
+            raise NodeError(
+                f"the project {project['name']} is not in {source} on this node\n"
+                "try: keep it on storage that the nodes share, or give --snapshot"
+            )
+
+
+def variables_for(folder: Path, env: Mapping[str, str]) -> dict[str, str]:
     return {PROJECTS_VARIABLE: str(folder), "PATH": f"{folder}/bin:{env.get('PATH', os.defpath)}"}
 
 

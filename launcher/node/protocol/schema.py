@@ -5,7 +5,7 @@ Clients of other releases read these files too, so a key may be added but never 
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypedDict
+from typing import Literal, NamedTuple, Sequence, TypedDict
 
 
 class Resources(TypedDict):
@@ -39,6 +39,47 @@ class Project(TypedDict):
     live: LiveLayout | None
 
 
+class Revision(TypedDict):
+    """The keys of a revision that the agent reads. launcher/config/plan.py defines them all."""
+
+    code: str
+    key: str
+    environment: str
+    added: list[str]
+    pieces: list[str]
+    projects: list[Project]
+
+
+OrderKind = Literal["prepare", "commit", "settle", "list"]
+
+
+class Order(TypedDict):
+    """What the head tells its workers to do for an update."""
+
+    number: int
+    do: OrderKind
+    revision: Revision
+    folders: Sequence[str]  # those of the working copy that have changed
+
+
+class Objections(TypedDict, total=False):
+    """Why a node cannot take a revision."""
+
+    conflicts: list[str]  # the files that have changed on both sides
+    clashes: list[str]  # the added modules that need the whole environment to be built again
+    holders: list[str]  # what a restart of Ray would end
+    failure: str
+
+
+class Handover(TypedDict):
+    """What a head leaves for the one that follows it in another environment."""
+
+    revision: Revision
+    port: int
+    ranks: dict[str, int | None]  # of the workers that are to come back, by their IDs
+    members: MemberList
+
+
 class Plan(TypedDict):
     """The keys of plan.json that the agent reads. launcher/config/plan.py defines them all."""
 
@@ -56,6 +97,7 @@ class Plan(TypedDict):
     snapshot: bool
     variables: dict[str, str]
     projects: list[Project]
+    revision: Revision
     storage: str
     idle_timeout: int
     scale_down_after: int
@@ -194,6 +236,7 @@ class MemberList(TypedDict):
     left: list[DepartedNode]
     unwanted: list[str]  # the IDs of the nodes that were told to drain
     autoscaling: list[str]  # the autoscaler's latest events
+    is_restarting: bool  # whether Ray is being started again, in another environment
 
 
 class Ready(MemberList):

@@ -17,18 +17,20 @@ from ..protocol.files import load
 
 def quiet_seconds(settings_file: Path) -> float:
     """Returns for how long no kernel or terminal has done anything. An open tab does not count."""
-    settings = load(settings_file)
-    if not settings:
-        return math.inf
-    try:
-        found = _listed("kernels", settings) + _listed("terminals", settings)
-    except ConnectionRefusedError:  # it was shut down from its own menu
-        return math.inf
+    found = kernels_and_terminals(settings_file)
     if any(each.get("execution_state") == "busy" for each in found):
         return 0
     moments = (each["last_activity"].replace("Z", "+00:00") for each in found)
     last = max((datetime.fromisoformat(each).timestamp() for each in moments), default=-math.inf)
     return max(0, time.time() - last)
+
+
+def kernels_and_terminals(settings_file: Path) -> list[dict[str, Any]]:
+    settings = load(settings_file)
+    try:
+        return _listed("kernels", settings) + _listed("terminals", settings) if settings else []
+    except ConnectionRefusedError:  # it was shut down from its own menu
+        return []
 
 
 def _listed(kind: str, settings: dict[str, Any]) -> list[dict[str, Any]]:

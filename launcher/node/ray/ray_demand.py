@@ -16,8 +16,9 @@ from ..protocol.errors import NodeError
 from ..protocol.files import load, publish
 from ..protocol.schema import Bundle, Demand, Gang, RayNodeState
 from ..scaling.packing import is_of_placement_group
+from .dashboard_api import TIMEOUT_SECONDS
 from .ray_node import agent_command
-from .ray_queries import NODE_STATUS, STATE_REPLY, TIMEOUT_SECONDS, connect_to_gcs, resource_state
+from .ray_queries import NODE_STATUS, STATE_REPLY, connect_to_gcs, resource_state
 
 _UNSUPPORTED_CODE = 3
 _FRESH_SECONDS = 10

@@ -1,11 +1,7 @@
-"""Queries and services that need a running Ray. Each public function is a child of the agent.
-
-The head's agent imports this module too. So HTTP is imported late, which spares it some megabytes.
-"""
+"""Queries and services that need a running Ray. Each public function is a child of the agent."""
 
 from __future__ import annotations
 
-import json
 import os
 import signal
 import sys
@@ -18,8 +14,8 @@ from ..protocol import ray_internals
 from ..protocol.constants import LOOPBACK
 from ..protocol.files import publish
 from ..protocol.log import log
+from .dashboard_api import TIMEOUT_SECONDS, get_json
 
-TIMEOUT_SECONDS = 30
 _MOST_TASKS = 10_000  # the longest list that Ray gives
 _NOT_WORK = ("memory", "object_store_memory")
 # Ray Data's own actors, which go on calling themselves after the user's work has ended.
@@ -166,7 +162,7 @@ def _held_by(gcs: Any, node_id: bytes) -> str:
 
 def _has_live_job(dashboard: str) -> bool:
     # A driver that is merely connected is a job to Ray too, and may be a forgotten notebook.
-    jobs = _get_json(f"{dashboard}/api/jobs/")
+    jobs = get_json(f"{dashboard}/api/jobs/", os.environ)
     return any(job["submission_id"] and job["status"] in ("PENDING", "RUNNING") for job in jobs)
 
 
@@ -183,7 +179,7 @@ def _quiet_seconds(gcs: Any, dashboard: str) -> float:
 
     # Objects, or actors that hold no resources, keep a node from being idle in Ray's sense.
     query = f"{dashboard}/api/v0/tasks?limit={_MOST_TASKS}&detail=1&timeout={TIMEOUT_SECONDS}"
-    answer = _get_json(query)["data"]["result"]
+    answer = get_json(query, os.environ)["data"]["result"]
     if not _is_whole(answer):
         log("Ray cannot list all of its tasks, so the cluster does not count as idle")
         return 0
@@ -229,15 +225,3 @@ def _live_actors(gcs: Any) -> Any:
         return await gcs.async_get_all_actor_info(actor_state_name="ALIVE", timeout=TIMEOUT_SECONDS)
 
     return asyncio.run(ask()).values()
-
-
-def _get_json(url: str) -> Any:
-    import urllib.request
-
-    path = os.environ.get("RAY_AUTH_TOKEN_PATH") if os.environ["RAY_AUTH_MODE"] == "token" else ""
-    headers = {"Authorization": f"Bearer {Path(path).read_text()}"} if path else {}
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(
-        urllib.request.Request(url, headers=headers), timeout=2 * TIMEOUT_SECONDS
-    ) as answer:
-        return json.load(answer)

@@ -12,7 +12,14 @@ from ..protocol.constants import unused_name
 from ..protocol.errors import NodeError
 from ..protocol.further_jobs import Roll
 from ..protocol.log import log
-from ..protocol.schema import DepartedNode, ListedNode, ListedWorker, MemberList, NodeFacts
+from ..protocol.schema import (
+    DepartedNode,
+    ListedNode,
+    ListedWorker,
+    MemberList,
+    NodeFacts,
+    Objections,
+)
 from ..protocol.wire import Link
 
 _MOST_EVENTS = 40
@@ -35,6 +42,8 @@ class Member:
         self.holds = ""  # what keeps it from leaving, while it drains
         self.worked_at = float("-inf")  # when a client's command last ran on it
         self.answered = False  # whether it has answered the last ping
+        self._answers: dict[int, Objections] = {}  # to orders, by their numbers
+        self._has_news = threading.Condition()
 
     @property
     def is_required(self) -> bool:
@@ -59,6 +68,17 @@ class Member:
         self.holds = message.get("holds", self.holds)
         self.leaving_reason = message.get("leaving", self.leaving_reason)
         self.answered = self.answered or "present" in message
+        if "obeyed" in message:
+            with self._has_news:
+                self._answers[message["obeyed"]] = message["objections"]
+                self._has_news.notify_all()
+
+    def await_answer(self, order: int, deadline: float) -> Objections | None:
+        """Returns None if the worker has gone, or the monotonic clock has passed `deadline`."""
+        with self._has_news:
+            while order not in self._answers and not self.gone and time.monotonic() < deadline:
+                self._has_news.wait(0.2)
+            return self._answers.pop(order, None)
 
 
 class Members:
@@ -71,8 +91,15 @@ class Members:
         self._autoscaling: deque[str] = deque(maxlen=_MOST_EVENTS)
         self._broadcasts: dict[str, object] = {}  # repeated to workers that join later
         self._unwanted: set[str] = set()
+        self._left_before: list[DepartedNode] = []
         self._lock = threading.Lock()
         self.changed = threading.Event()
+
+    def take_over(self, earlier: MemberList) -> None:
+        """Remembers what the head that ran in another environment knew."""
+        self._left_before = earlier["left"]
+        self._unwanted.update(earlier["unwanted"])
+        self._autoscaling.extend(earlier["autoscaling"])
 
     def get(self, rank: int) -> Member | None:
         return self._by_rank.get(rank)
@@ -136,12 +163,13 @@ class Members:
         members = self.all()
         present = {member.id: member.name for member in members if member.is_up}
         absent = {member.id for member in members if member.gone} | self._unwanted
+        absent.update(node["id"] for node in self._left_before)
         return Roll({"0": self._head_name, **present}, absent)
 
     def listing(self, head: ListedNode) -> MemberList:
         """Returns the contents of members.json, with the original nodes before the added ones."""
         nodes = [head]
-        left: list[DepartedNode] = []
+        left = list(self._left_before)
         for member in self.all():
             if member.gone:
                 why = member.leaving_reason or f"was lost: {member.gone}"
@@ -161,6 +189,7 @@ class Members:
             "left": left,
             "unwanted": sorted(self._unwanted),
             "autoscaling": list(self._autoscaling),
+            "is_restarting": False,
         }
 
 

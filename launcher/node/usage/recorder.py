@@ -6,6 +6,7 @@ import json
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Callable, Mapping
 
 from ..host.children import Children
@@ -62,6 +63,13 @@ def _merged(first: Mapping[str, float], second: Mapping[str, float]) -> dict[str
     return merged
 
 
+def _earlier_intervals(file: Path) -> list[dict[str, float]]:
+    try:
+        return [json.loads(line) for line in file.read_text().splitlines()[:-1]]
+    except (OSError, ValueError):
+        return []
+
+
 class UsageRecorder:
     """Writes the node's usage file, which docs/formats.md describes."""
 
@@ -71,6 +79,8 @@ class UsageRecorder:
         self._ray = ray
         self._meter = ProcessMeter()
         self._history = History()
+        if context.is_restarted:
+            self._history.intervals = _earlier_intervals(context.folder / USAGE_FILE)
         self._gpu_use: GpuUse | None = None
         self._staged = time.time()
         self._ready = 0.0

@@ -45,7 +45,7 @@ class Client(Place):
         shutil.copytree(TESTS.parent / "examples", self.work / "examples")
         shutil.copytree(TESTS / "support/jobs", self.work / "jobs")
         built = self.home / "xdg/cache/launcher/builds" / image.path.parent.name
-        others = shutil.ignore_patterns("*.sif*", "*.zst*", "work")
+        others = shutil.ignore_patterns("*.sif*", "*.zst*", "work", ".*")
         shutil.copytree(image.path.parent, built, ignore=others)
         self.archive, self.digest = built / image.path.name, image.manifest.image_digest
         give_to_user(self.home)

@@ -1,0 +1,93 @@
+"""The Jobs API of a cluster that launcher has started, during its run or after it."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from launcher.api.dashboard import tunnel_through_head
+from launcher.backends.registry import get_backend
+from launcher.errors import RequestError
+from launcher.jobs.client import JobCluster, Jobs
+from launcher.jobs.delivery import Delivery, ThroughHead
+from launcher.jobs.endpoint import Endpoint
+from launcher.jobs.history import JobHistory
+from launcher.jobs.projects import project_variables
+from launcher.lifecycle.head import route_to_head
+from launcher.node.protocol.constants import FIRST_ENVIRONMENT, JOBS_SUBFOLDER
+from launcher.state.store import ClusterStore
+from launcher.util.units import show_size
+
+
+def open_jobs(
+    store: ClusterStore,
+    has_ended: bool,
+    require_alive: Callable[[], None],
+    sync: Callable[[], None],
+) -> Jobs:
+    cluster = _OwnCluster(store, require_alive, sync)
+    if has_ended or store.attempt.number > 1 or store.revision().environment != FIRST_ENVIRONMENT:
+        cluster.history = JobHistory(cluster.read_result)
+    return Jobs(None if has_ended else cluster.connect(), cluster)
+
+
+class _OwnCluster(JobCluster):
+    def __init__(
+        self, store: ClusterStore, require_alive: Callable[[], None], sync: Callable[[], None]
+    ) -> None:
+        self._store = store
+        self._require_alive = require_alive
+        self._sync = sync
+        self._resources = ExitStack()
+        self.is_offline = store.plan.offline
+
+    def connect(self) -> Endpoint:
+        endpoint = get_backend(self._store.plan.backend).public_dashboard(self._store)
+        if not endpoint:
+            tunnel = self._resources.enter_context(tunnel_through_head(self._store, 0))
+            endpoint = Endpoint(tunnel.url, "", tunnel.token, peer=self._store.plan.name)
+            endpoint.connect()
+        return endpoint
+
+    def require_alive(self) -> None:
+        self._require_alive()
+
+    def sync(self) -> None:
+        self._sync()
+
+    def require_room(self, cpus: float, gpus: float, memory: int) -> None:
+        """Ray would let such a job wait for ever."""
+        plan = self._store.plan
+        nodes = self._store.read_state().members.nodes
+        sizes = {(node.cpus, node.gpus, node.heap) for node in nodes}
+        seen = {node.group for node in nodes}
+        for group in plan.resources.worker_groups:
+            if group.max_count and group.name not in seen:
+                sizes.add((group.shape.cpus, group.shape.gpus, group.shape.memory))
+        if not any(cpus <= size[0] and gpus <= size[1] and memory <= size[2] for size in sizes):
+            lines = (f"--cpus {c} --gpus {g} --memory {show_size(m)}" for c, g, m in sorted(sizes))
+            raise RequestError(
+                f"no node of {plan.name} has room for this job, so it would never start",
+                detail="\n".join(["the most that each kind of node has:", *lines]),
+            )
+
+    def variables_for(self, folder: Path | None) -> dict[str, str]:
+        return project_variables(self._store.plan, self._store.revision().projects, folder)
+
+    def delivery(self, endpoint: Endpoint) -> Delivery:
+        if not self._store.plan.has_job_folders:
+            return super().delivery(endpoint)
+        return ThroughHead(endpoint, route_to_head(self._store))
+
+    def read_result(self, name: str) -> bytes:
+        from launcher.lifecycle.result_sources import open_source
+
+        with tempfile.TemporaryDirectory() as work, open_source(self._store, Path(work)) as source:
+            files = source.files_at(f"{JOBS_SUBFOLDER}/{name}")[:1]
+            source.fetch(files)
+            return b"".join(file.target.read_bytes() for file in files)
+
+    def close(self) -> None:
+        self._resources.close()

@@ -1,0 +1,58 @@
+"""Pods take edits, packages and whole environments, and none is replaced."""
+
+import json
+import shutil
+
+import pytest
+from update_suite import (
+    Demo,
+    go_through_rounds,
+    survive_a_broken_environment,
+    tasks_see_each_change,
+)
+
+
+@pytest.mark.extended(10)
+@pytest.mark.parametrize("rounds", [1, 10])
+def test_the_pods_and_their_files_outlast_every_update(openshift, name, offline_builds, rounds):
+    demo = Demo(openshift, name, offline_builds)
+    demo.up()
+    worker = demo.status()["nodes"][1]["name"]
+    demo.exec("sh", "-c", "echo kept >on-worker; echo 1 >data/1", flags=["--node", worker])
+    demo.write({"data/1": "another"})
+    assert f"data/1 on {worker}" in demo.exec("true", code=125).stderr
+    (demo.folder / "data/1").unlink()
+    demo.exec("rm", "data/1", flags=["--node", worker])
+
+    go_through_rounds(demo, rounds)
+    demo.set_package("tinyplus", "1")
+    demo.launcher("update", name)
+    demo.launcher("scale", name, "--nodes", 3)
+    assert demo.seen("--no-sync") == [demo.expected()] * 3
+    before = demo.expected()
+    for node in (worker, demo.status()["nodes"][0]["name"]):
+        survive_a_broken_environment(demo, node, before)
+    demo.launcher("down", name)
+    pulled = demo.launcher("pull", name).stdout.split()
+    assert pulled == [f"results/{name}/workdir/on-worker"]
+    openshift.assert_clean()
+    shutil.rmtree(demo.folder)
+
+
+@pytest.mark.extended
+def test_tasks_in_every_pod_see_each_change_and_a_job_runs_on_a_worker(
+    openshift, name, offline_builds
+):
+    demo = Demo(openshift, name, offline_builds, real=True)
+    demo.up()
+    tasks_see_each_change(demo)
+    for job in ("a", "b"):
+        words = ["--cpus", 2, "--submission-id", job, "--detach", "--", "sh", "-c"]
+        demo.launcher("submit", name, *words, "echo $LAUNCHER_NODE_NAME; sleep 8")
+    live = {demo.launcher("job", "logs", job, "--name", name, "-f").stdout for job in "ab"}
+    assert len({text.split()[-1] for text in live}) == 2
+    demo.launcher("down", name)
+    jobs = json.loads(demo.launcher("job", "ls", name, "--json").stdout)
+    assert [job["state"] for job in jobs] == ["succeeded"] * 2
+    assert {demo.launcher("job", "logs", job, "--name", name).stdout for job in "ab"} == live
+    shutil.rmtree(demo.folder)
