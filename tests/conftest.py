@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,15 +24,13 @@ from helpers import (
     unpack,
 )
 from hypothesis import settings
-from mirror import write_mirror
-from places import Background, share_pieces
+from mirror import offline_variables, prepare_offline_builds
+from places import Background
 from registries import free_address, registry_command, running_registry
 
 import launcher
-from launcher.build import builder, toolbox
-from launcher.build.lock.locking import checked_lock
+from launcher.build import builder
 from launcher.build.spec import poetry_tool
-from launcher.build.spec.finding import Search
 
 RELEASED_COMMITS = ("03d07fc", "eb98db7")
 RUN_FOLDER = "TEST_RUN_FOLDER"  # the variable that tells the workers of the run's folder
@@ -338,21 +337,8 @@ def on_debian(debian_image, installed):
 @pytest.fixture(scope="session")
 def offline_builds(built, downloads):
     """The variables with which any place can lock and build a variant of ray-cpu, in one cache."""
-
-    def make(folder):
-        spec = Search().find("ray-cpu").spec
-        recipes = [(spec, checked_lock(spec)), *map(toolbox.recipe, ("zstd", "tools", "system"))]
-        write_mirror(folder / "mirror", recipes, downloads)
-        (folder / "cache/launcher").mkdir(parents=True)
-        share_pieces(folder / "cache/launcher", built.values(), downloads)
-        give_to_user(folder)
-
-    folder = made_once("offline-builds", make)
-    return {
-        "CONDA_CHANNEL_ALIAS": (folder / "mirror").as_uri(),
-        "PIP_INDEX_URL": (folder / "mirror/simple").as_uri(),
-        "XDG_CACHE_HOME": folder / "cache",
-    }
+    make = partial(prepare_offline_builds, env="ray-cpu", built=built, downloads=downloads)
+    return offline_variables(made_once("offline-builds", make))
 
 
 def made_once(name, make):

@@ -29,7 +29,7 @@ release_drained_nodes() {
   for node in "${marks[@]}"; do echo "$answer" >"$node.draft" && mv "$node.draft" "$node"; done
 }
 
-# Until a node has joined, only the scheduler knows that it was killed.
+# Until a node has joined, at first or after an update, only the scheduler knows that it was killed.
 notice_killed_node() {
   local rank
   rank=$(killed_rank "$attempt")
@@ -52,7 +52,7 @@ while ! exists "$attempt/outcome"; do
   [ -n "$is_listening" ] || notice_late_start
   # The head knows nothing of an added job whose fan-out hangs.
   [ -z "$joins" ] || exists "$attempt/nodes" || notice_late_start
-  [ -n "$is_ready" ] || notice_killed_node
+  { [ -n "$is_ready" ] && ! exists "$head/restarting"; } || notice_killed_node
   exists "$attempt/shrink" && release_drained_nodes
 done
 

@@ -7,9 +7,13 @@ from collections import defaultdict
 from contextlib import contextmanager
 
 import requests
-from helpers import eventually, output_of
+from helpers import eventually, give_to_user, output_of
+from places import share_pieces
 
+from launcher.build import toolbox
 from launcher.build.conda.solve import Channels
+from launcher.build.lock.locking import checked_lock
+from launcher.build.spec.finding import Search
 from launcher.util.files import write_file
 
 VARIABLES = {
@@ -31,6 +35,24 @@ def mirror(place, recipes, downloads):
         server.signal("TERM")
         server.finish()
         shutil.rmtree(folder)
+
+
+def prepare_offline_builds(folder, env, built, downloads):
+    """Makes a mirror of a shipped environment, and a cache that has what `built` was made of."""
+    spec = Search().find(env).spec
+    recipes = [(spec, checked_lock(spec)), *map(toolbox.recipe, ("zstd", "tools", "system"))]
+    write_mirror(folder / "mirror", recipes, downloads)
+    (folder / "cache/launcher").mkdir(parents=True)
+    share_pieces(folder / "cache/launcher", built.values(), downloads)
+    give_to_user(folder)
+
+
+def offline_variables(folder):
+    return {
+        "CONDA_CHANNEL_ALIAS": (folder / "mirror").as_uri(),
+        "PIP_INDEX_URL": (folder / "mirror/simple").as_uri(),
+        "XDG_CACHE_HOME": folder / "cache",
+    }
 
 
 def write_mirror(folder, recipes, downloads):

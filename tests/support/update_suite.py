@@ -8,7 +8,6 @@ from helpers import TESTS, eventually, give_to_user
 
 from launcher.build.lock.lockfile import DEFAULT_EXTRA
 
-RAY_CPU = TESTS.parent / "envs/ray-cpu"
 # What a Python of the cluster has: the project's code, and the packages that the tests change.
 LOOK = """
 import importlib.metadata, json, pathlib
@@ -27,18 +26,19 @@ if __name__ == "__main__":
 class Demo:
     """Its Ray is the stub, unless `real`."""
 
-    def __init__(self, place, name, variables, real=False):
+    def __init__(self, place, name, variables, real=False, env="ray-cpu"):
         self.place, self.name, self.variables = place, name, variables
         self.folder = place.work / name
         self.packages = {}
         (self.folder / "wheels").mkdir(parents=True)
-        text = (RAY_CPU / "environment.yaml").read_text().replace("name: ray-cpu", "name: demo")
+        shipped = TESTS.parent / "envs" / env
+        text = (shipped / "environment.yaml").read_text().replace(f"name: {env}", "name: demo")
         self._yaml = text + "      - --find-links wheels\n"
         if not real:
             self._yaml = text.partition("- pip:")[0] + "- pip:\n      - --find-links wheels\n"
             self._yaml += "      - --no-index\n      - ray[default]\n"
             self._add_stub()
-        shutil.copy(RAY_CPU / "environment.lock", self.folder)
+        shutil.copy(shipped / "environment.lock", self.folder)
         self.write({"look.py": LOOK, ".launcherignore": "wheels\n", "data/0": ""})
         self.edit("first")
         self.set_package("tiny", "0")
@@ -107,7 +107,7 @@ class Demo:
         with zipfile.ZipFile(file, "w") as wheel:
             for member, text in files.items():
                 entry = zipfile.ZipInfo(member)
-                entry.external_attr = (0o100755 if text.startswith("#!") else 0o100644) << 16
+                entry.external_attr = (0o100755 if isinstance(text, bytes) else 0o100644) << 16
                 wheel.writestr(entry, text)
 
     def _add_stub(self):
@@ -115,8 +115,9 @@ class Demo:
         files = {str(path.relative_to(stub)): path.read_text() for path in stub.rglob("*.py")}
         files |= {"ray/dashboard/optional_deps.py": "", "ray/dashboard/client/build/index.html": ""}
         files["ray-99.0.dist-info/entry_points.txt"] = "[console_scripts]\nray = builtins:print\n"
+        any_program = (self.place.installed / "python/bin/bzip2recover").read_bytes()
         for program in ("raylet/raylet", "gcs/gcs_server"):
-            files[f"ray/core/src/ray/{program}"] = "#!/bin/sh\n"
+            files[f"ray/core/src/ray/{program}"] = any_program
         needs = [f"Requires-Dist: {name}; extra == 'default'\n" for name in sorted(DEFAULT_EXTRA)]
         self._wheel("ray", "99.0", dict(sorted(files.items())), "".join(needs))
         for name in DEFAULT_EXTRA:

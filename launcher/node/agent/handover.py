@@ -23,6 +23,12 @@ def leave(context: NodeContext, revision: Revision, members: Members, listing: M
     context.updates_dir.mkdir(exist_ok=True)
     publish(context.updates_dir / "handover.json", handover)
     publish(context.attempt.members, {**listing, "is_restarting": True})
+    context.attempt.restarting.touch()
+
+
+def complete(context: NodeContext, listing: MemberList) -> None:
+    context.attempt.restarting.unlink(missing_ok=True)
+    publish(context.attempt.members, listing)
 
 
 def find(context: NodeContext) -> Handover | None:
@@ -39,6 +45,10 @@ def awaited_ids(context: NodeContext, handover: Handover, members: Members) -> l
 
     def has_left(node_id: str) -> bool:
         folder = node_folder(context.cluster, context.attempt.number, node_id)
-        return context.shares_files and has_appeared(folder.path / "left")
+        signs = (
+            folder.path / "left",
+            folder.path.parents[1] / "outcome",
+        )  # the second is its job's
+        return context.shares_files and any(map(has_appeared, signs))
 
     return [each for each in handover["ranks"] if each not in settled and not has_left(each)]

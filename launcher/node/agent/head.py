@@ -284,7 +284,7 @@ class Head(Agent):
         self.phase = "running"
         publish(self.attempt.ready, ready)
         if self._handover:
-            publish(self.attempt.members, self._published_list)
+            handover.complete(self.context, self._published_list)
         log("the cluster is ready")
 
     def _publish_members(self) -> None:

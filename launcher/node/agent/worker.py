@@ -154,11 +154,8 @@ class Worker(Agent):
     def connect_timeout(self) -> float:
         """Returns for how many seconds to retry a head that has published its port."""
         plan = self.context.plan
-        is_restarting = self.context.is_restarted or self._is_head_restarting()
+        is_restarting = self.context.is_restarted or has_appeared(self.attempt.restarting)
         return plan["start_timeout"] if is_restarting else plan["lost_timeout"] / 2
-
-    def _is_head_restarting(self) -> bool:
-        return bool((load(self.attempt.members) or {}).get("is_restarting"))
 
     def join(self, seconds: float) -> Link:
         """Connects to the head, retrying for `seconds`, and registers as a worker."""

@@ -5,14 +5,11 @@ So an update replaces no pod. It keeps the pods' files and their place in Kueue,
 
 from __future__ import annotations
 
-import io
 import json
 import os
 import shutil
 import subprocess
 import sys
-import tarfile
-from pathlib import Path
 from typing import Any, NoReturn
 
 from ..host.context import NodeContext
@@ -24,12 +21,13 @@ from ..updates.environments import Environments
 
 _FOLDER = HOME / "environments"
 _IMAGE_VARIABLE = "LAUNCHER_POD_IMAGE"  # has the image's Python and variables, for going back
-_UNPACK = """set -o pipefail
-cd "$1" && xargs cat | "$2/zstd" -dc | tar -x --no-same-owner -C "$3" &&
-  "$3/bin/python" -EsS "$3/bin/conda-unpack" && : >"$3.whole"
+# A tarball's first piece is eight bytes, and then a tar of its decompressor.
+_UNPACK = """set -o pipefail; blobs=$1 first=$2 tools=$3 prefix=$4
+cd "$blobs" && mkdir -p "$tools" "$prefix" && tail -c +9 "$first" | tar -x -C "$tools" &&
+  xargs cat | "$tools/bin/zstd" -dc | tar -x --no-same-owner -C "$prefix" &&
+  "$prefix/bin/python" -EsS "$prefix/bin/conda-unpack" && : >"$prefix.whole"
 """
 _ACTIVATE = 'source "$0/bin/activate"; exec "$0/bin/python" "$@"'
-_FRAME_HEADER = 8  # bytes, before the tar of the decompressor that begins each tarball
 
 
 class PodEnvironments(Environments):
@@ -44,9 +42,8 @@ class PodEnvironments(Environments):
         if is_staged(revision["environment"]):
             return
         shutil.rmtree(prefix, ignore_errors=True)
-        prefix.mkdir(parents=True)
-        _write_decompressor(blobs / revision["pieces"][0], _FOLDER / "zstd")
-        argv = ["bash", "-c", _UNPACK, "bash", str(blobs), str(_FOLDER), str(prefix)]
+        words = [blobs, revision["pieces"][0], _FOLDER / "tools", prefix]
+        argv = ["bash", "-c", _UNPACK, "bash", *map(str, words)]
         names = "\n".join(revision["pieces"]).encode()
         # The agent's main thread may collect the exit code first, so the mark tells of success.
         done = subprocess.run(argv, input=names, stderr=subprocess.PIPE)
@@ -92,11 +89,3 @@ class Image:
 
 def is_staged(environment: str) -> bool:
     return environment == FIRST_ENVIRONMENT or (_FOLDER / f"{environment}.whole").exists()
-
-
-def _write_decompressor(first_piece: Path, program: Path) -> None:
-    with tarfile.open(fileobj=io.BytesIO(first_piece.read_bytes()[_FRAME_HEADER:])) as tar:
-        file = tar.extractfile("bin/zstd")
-        assert file
-        program.write_bytes(file.read())
-    program.chmod(0o755)

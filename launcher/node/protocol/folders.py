@@ -93,6 +93,7 @@ class AttemptFolder(JobFolder):
     head = _File("head.json")
     ready = _File("ready.json")
     members = _File("members.json")
+    restarting = _File("restarting")  # while an update starts Ray again
     warning = _File("warning")
     call = _File("call")
     answer = _File("answer")
