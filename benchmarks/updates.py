@@ -13,9 +13,13 @@ from update_suite import Demo
 
 FILES = 2000
 TASK = """
-import ray, helper
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as On
 ray.init(logging_level="ERROR")
-print("result:", ray.get(ray.remote(lambda: __import__("helper").TEXT).remote()), flush=True)
+task = ray.remote(lambda: __import__("helper").TEXT)
+places = [On(node["NodeID"], soft=False) for node in ray.nodes()]
+results = ray.get([task.options(scheduling_strategy=place).remote() for place in places])
+print("result:", *set(results), flush=True)
 """
 # It gives the seconds until the result, as a shell on the head would see them.
 ON_HEAD = """
@@ -50,7 +54,7 @@ class Rounds:
         self.time("warm", "exec")
 
     def up(self):
-        self.demo.up("--format", self.format, "--memory", "8G")
+        self.demo.up("--format", self.format)
 
     def time(self, label, verb, began=None):
         began = began or time.perf_counter()

@@ -336,12 +336,16 @@ class Cluster:
         """
         if isinstance(command, str) or not command or any("\0" in word for word in command):
             raise ConfigError("the command must be a list of words")
-        self._prepare("run", sync)
-        code = self._syncer.ticket_for(command)
+        self._require_running()
         stdout = stdout or sys.stdout.buffer
-        if tty:
-            return self._inside.terminal(command, node, stdin, stdout, code)
-        return self._inside.execute(command, node, stdin, stdout, stderr or sys.stderr.buffer, code)
+        stderr = stderr or sys.stderr.buffer
+        with self._inside.route().on_one_link():
+            if sync:
+                self._syncer.before("run")
+            code = self._syncer.ticket_for(command)
+            if tty:
+                return self._inside.terminal(command, node, stdin, stdout, code)
+            return self._inside.execute(command, node, stdin, stdout, stderr, code)
 
     def shell(self, *, node: str | None = None, sync: bool = True) -> int:
         """Waits until the cluster is ready, and runs bash on a node, on this process's terminal.
@@ -458,7 +462,7 @@ class Cluster:
         has_ended = bool(self._final or record.is_last) and store.plan.has_job_folders
         if has_ended:
             next(status for status in self._watch() if status.state != "stopping")
-        else:
+        elif record.outcome or record.members.is_restarting or not record.ready:
             store, _ = self._require_running()
         return open_jobs(
             store, has_ended, self._require_alive, lambda: self._syncer.before("submit")

@@ -68,7 +68,7 @@ class Inside:
     def jupyter(self, local_port: int) -> Forward:
         check_port(local_port, lowest=0)
         log.info("Starting JupyterLab, unless it runs already")
-        link, answer = head_client.ask(route_to_head(self._store), "JupyterLab", do="jupyter")
+        link, answer = head_client.ask(self.route(), "JupyterLab", do="jupyter")
         link.close()
         plan = self._store.plan
         if not answer["installed"]:
@@ -93,9 +93,8 @@ class Inside:
         return Forward(self._ports[node], name, port, local_port)
 
     def _link_to(self, node: str | None) -> Link:
-        store, state = self._store.latest()
-        name = self._node_name(node, state)
-        return head_client.link_to_node(route_to_head(store), name)
+        name = self._node_name(node, self._store.latest()[1])
+        return head_client.link_to_node(self.route(), name)
 
     def _node_name(self, typed: str | None, state: AttemptState) -> str:
         names = [node.name for node in state.members.nodes]

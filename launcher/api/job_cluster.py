@@ -28,8 +28,6 @@ def open_jobs(
     sync: Callable[[], None],
 ) -> Jobs:
     cluster = _OwnCluster(store, require_alive, sync)
-    if has_ended or store.attempt.number > 1 or store.revision().environment != FIRST_ENVIRONMENT:
-        cluster.history = JobHistory(cluster.read_result)
     return Jobs(None if has_ended else cluster.connect(), cluster)
 
 
@@ -41,6 +39,8 @@ class _OwnCluster(JobCluster):
         self._require_alive = require_alive
         self._sync = sync
         self._resources = ExitStack()
+        self._history = JobHistory(self._read_result)
+        self._is_connected = False
         self.is_offline = store.plan.offline
 
     def connect(self) -> Endpoint:
@@ -49,7 +49,15 @@ class _OwnCluster(JobCluster):
             tunnel = self._resources.enter_context(tunnel_through_head(self._store, 0))
             endpoint = Endpoint(tunnel.url, "", tunnel.token, peer=self._store.plan.name)
             endpoint.connect()
+        self._is_connected = True
         return endpoint
+
+    def history(self) -> JobHistory | None:
+        store = self._store
+        is_first_ray = (
+            store.attempt.number == 1 and store.revision().environment == FIRST_ENVIRONMENT
+        )
+        return None if self._is_connected and is_first_ray else self._history
 
     def require_alive(self) -> None:
         self._require_alive()
@@ -81,7 +89,7 @@ class _OwnCluster(JobCluster):
             return super().delivery(endpoint)
         return ThroughHead(endpoint, route_to_head(self._store))
 
-    def read_result(self, name: str) -> bytes:
+    def _read_result(self, name: str) -> bytes:
         from launcher.lifecycle.result_sources import open_source
 
         with tempfile.TemporaryDirectory() as work, open_source(self._store, Path(work)) as source:

@@ -21,6 +21,9 @@ from launcher.util.retry import Retrying
 
 _SHELL_START_SECONDS = 90
 _READ_TIMEOUT_SECONDS = 180
+# Begins a script whose answer is sent in one write. ssh holds a second small packet back until
+# the first has been acknowledged, which takes 40 ms even on a fast network.
+_AT_ONCE = "# at once\n"
 # Takes the first argument, which is `awaited_in`.
 _IS_LISTED = """top=$1; shift
 is_listed() { [[ -z $top || $1 != "$top"/* ]] || { is_listed "${1%/*}" && exists "$1"; }; }
@@ -176,7 +179,7 @@ def call(script: str, arguments: Sequence[Word]) -> str:
 @cache
 def _listing(script: str) -> str:
     """Gives a script the function `is_listed`."""
-    return (shipped("scripts") / "lib/exists.sh").read_text() + _IS_LISTED + script
+    return _AT_ONCE + (shipped("scripts") / "lib/exists.sh").read_text() + _IS_LISTED + script
 
 
 def _framed_call(script: str, arguments: Sequence[Word], input_size: int, mark: str) -> str:
@@ -188,7 +191,8 @@ def _framed_call(script: str, arguments: Sequence[Word], input_size: int, mark: 
     else:
         work += " </dev/null"
     capture = f"_said=$({{ {work}; }} 2>&1 >&3)"
-    return f"{{ {capture}; printf '{mark}%s %s{mark}' $? \"$_said\"; }} 3>&1\n"
+    joined = " | dd bs=1M iflag=fullblock status=none" if script.startswith(_AT_ONCE) else ""
+    return f"{{ {capture}; printf '{mark}%s %s{mark}' $? \"$_said\"; }} 3>&1{joined}\n"
 
 
 def hand_over(shell: socket.socket, script: str, arguments: Sequence[Word]) -> socket.socket:

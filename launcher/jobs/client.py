@@ -62,7 +62,10 @@ class JobCluster:
     """Any Ray cluster. launcher's own ones can do more."""
 
     is_offline = False  # whether its nodes have no internet
-    history: JobHistory | None = None  # if it may have had jobs that Ray no longer knows
+
+    def history(self) -> JobHistory | None:
+        """Returns None unless it may have had jobs that Ray no longer knows."""
+        return None
 
     def require_alive(self) -> None:
         """Raises ClusterError if the cluster has ended."""
@@ -202,7 +205,7 @@ class Jobs:
         Raises:
             JobError: Ray answered with an error.
         """
-        history = self._cluster.history
+        history = self._cluster.history()
         found = dict(history.jobs) if history else {}
         for each in self._get("/api/jobs/") if self._live_endpoint else ():
             if each.get("submission_id"):
@@ -221,8 +224,7 @@ class Jobs:
         Raises:
             JobError: There is no such job.
         """
-        history = self._history_with(job)
-        return _parse_job(history.jobs[job] if history else self._get(_job_path(job), job))
+        return _parse_job(self._find(job)[0])
 
     def logs(self, job: str, stdout: BinaryIO | None = None, *, follow: bool = False) -> None:
         """Writes a job's output, in which Ray has merged its stdout and stderr.
@@ -236,13 +238,13 @@ class Jobs:
             JobError: There is no such job.
         """
         sink = stdout or sys.stdout.buffer
-        if history := self._history_with(job):
+        if history := self._find(job)[1]:
             sink.write(history.log_of(job))
             sink.flush()
             return
         output = _LogWriter(sink)
         if not follow:
-            output.add(0, self._get(_job_path(job, "/logs"), job)["logs"])
+            output.add(0, self._get(_job_path(job, "/logs"))["logs"])
             return
         with self._endpoint.retrying.without_deadline():
             pauses = backoff(0.25, 1.3, 10)
@@ -255,7 +257,7 @@ class Jobs:
                 if ended or is_early or not self._stream_logs(job, output):
                     # Some proxies block WebSockets. Then the whole log is fetched at each poll.
                     try:
-                        output.add(0, self._get(_job_path(job, "/logs"), job)["logs"])
+                        output.add(0, self._get(_job_path(job, "/logs"))["logs"])
                     except JobError as error:  # Ray fails on a log that is not UTF-8
                         if not warned:
                             log.warning("the rest of the output is missing: %s", error)
@@ -340,15 +342,15 @@ class Jobs:
         }
         return {name: amount for name, amount in asked.items() if amount}
 
-    def _history_with(self, job: str) -> JobHistory | None:
-        """Returns the history if that alone has the job."""
-        history = self._cluster.history
+    def _find(self, job: str) -> tuple[dict[str, Any], JobHistory | None]:
+        """Returns Ray's description of a job, and the history if only that has the job."""
         path = _job_path(job)
-        if not history or (self._live_endpoint and self._endpoint.call("GET", path).ok):
-            return None
-        if job not in history.jobs:
+        found = self._get(path, may_lack=True) if self._live_endpoint else None
+        history = None if found else self._cluster.history()
+        found = found or (history.jobs.get(job) if history else None)
+        if not found:
             raise JobError(f"there is no job {job}", hint="launcher job ls")
-        return history
+        return found, history
 
     def _exists(self, job: str, entrypoint: str) -> bool:
         """Returns whether the job exists. Raises JobError if it has another command."""
@@ -361,10 +363,10 @@ class Jobs:
             raise JobError(f"job {job} exists, with another command", detail=other, hint=hint)
         return True
 
-    def _get(self, path: str, job: str = "") -> Any:
+    def _get(self, path: str, may_lack: bool = False) -> Any:
         response = self._endpoint.call("GET", path)
-        if response.status_code == 404 and job:
-            raise JobError(f"there is no job {job}", hint="launcher job ls")
+        if response.status_code == 404 and may_lack:
+            return None
         if not response.ok:
             detail = last_lines(response.text, 3)
             raise JobError(f"Ray answers {response.status_code} for {path}", detail=detail)

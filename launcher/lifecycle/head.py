@@ -9,4 +9,5 @@ from launcher.state.store import ClusterStore
 
 def route_to_head(store: ClusterStore) -> Route:
     """Raises ClusterError if the head has not started."""
-    return store.latest()[0].head_route(get_backend(store.plan.backend).caps.ssh_job_variable)
+    latest = store.latest()[0] if store.plan.max_restarts else store
+    return latest.head_route(get_backend(store.plan.backend).caps.ssh_job_variable)

@@ -163,9 +163,10 @@ class FolderStore(ClusterStore):
 
     def head_route(self, job_variable: str = "") -> Route:
         plan = self.plan
-        state = self.read_state()
+        files = (self.attempt.head, self.cluster.secrets)  # one round trip brings both
+        head = parse_json(self.read_cached(*files)[0], dict[str, Any])
         name = f"the head of {plan.name}"
-        if not state.head:
+        if not head:
             raise ClusterError(f"cannot reach {name}", detail="it has not started")
         dials = self.host.dials()
         hint = ""
@@ -174,11 +175,11 @@ class FolderStore(ClusterStore):
                 "run this where connections to the compute nodes are allowed; or, if ssh to them "
                 "is, set `node_ssh = true` in the site profile"
             )
-        elif state.allocation:
+        elif allocation := self.allocation():
             node = self.node_names()[0] + plan.node_domain
-            variables = {job_variable: state.allocation.job} if job_variable else {}
+            variables = {job_variable: allocation.job} if job_variable else {}
             dials.append(node_behind(self.host, node, variables).dials()[-1])
-        return Route(name, state.head, self.secrets().key, dials, hint)
+        return Route(name, head, self.secrets().key, dials, hint)
 
     def shell(self) -> Host:
         return self.host

@@ -8,7 +8,7 @@ import os
 import socket
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, BinaryIO
 
 from launcher.errors import ClusterError, SshError
@@ -29,8 +29,35 @@ class Route:
         self._key = key
         self._dials = dials
         self._hint = hint
+        self._this_thread = threading.local()
+
+    @contextmanager
+    def on_one_link(self) -> Iterator[None]:
+        """Inside this block, a link that `borrowed` has given is used again by the next request."""
+        spare: list[Link] = []
+        self._this_thread.spare = spare
+        try:
+            yield
+        finally:
+            self._this_thread.spare = None
+            for link in spare:
+                link.close()
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Link]:
+        """Yields a link for a request after which the head takes another."""
+        with ExitStack() as stack:
+            link = stack.enter_context(closing(self.open()))
+            yield link
+            spare = getattr(self._this_thread, "spare", None)
+            if spare is not None:
+                spare.append(link)
+                stack.pop_all()
 
     def open(self) -> Link:
+        spare: list[Link] | None = getattr(self._this_thread, "spare", None)
+        if spare:
+            return spare.pop()
         problems = []
         for dial in self._dials:
             try:

@@ -8,7 +8,6 @@ import secrets
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
 from typing import IO, Any, Protocol
 
@@ -128,7 +127,7 @@ class Update:
         give_up = next_check = math.inf
         while True:
             try:
-                with closing(self._route.open()) as link, said_if_slow(f"Updating {self._name}"):
+                with self._route.borrowed() as link, said_if_slow(f"Updating {self._name}"):
                     self._has_connected = True
                     link.send_message(**request)
                     return send_wanted(link, self._open_blob)

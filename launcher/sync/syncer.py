@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -133,7 +133,7 @@ class Syncer:
                 return ""
             code = self._code_in_place(command, Path(plan.origin.cache))
         try:
-            with closing(self._route().open()) as link:
+            with self._route().borrowed() as link:
                 link.send_message(do="freeze", tree="" if plan.snapshot else code.name)
                 answer = send_wanted(link, code.open_blob)
         except OSError as error:

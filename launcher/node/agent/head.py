@@ -44,6 +44,8 @@ from .limits import IdleTimeout, Lease, Walltime
 from .supervisor import Supervisor
 
 _AFTER_JOB_SECONDS = 5  # a cluster whose lease has run out stays this long after a command or job
+# A client may follow one of these requests with another, which spares it a new connection.
+_PREPARATIONS = ("update", "holders", "freeze")
 # These requests wait while the head decides whether it may start Ray again.
 _NEW_WORK = ("exec", "node", "add-job", "dashboard", "client", "jupyter")
 
@@ -350,7 +352,12 @@ class Head(Agent):
     def _serve_connection(self, connection: socket.socket) -> None:
         with suppress(OSError), closing(Link(connection)) as link:
             link.authenticate(self.context.secrets["key"], b"head", b"caller")
-            self.serve(link, link.receive_message())
+            request = link.receive_message()
+            while request["do"] in _PREPARATIONS and self.phase == "running":
+                self.serve(link, request)
+                link.wait_without_limit()
+                request = link.receive_message()
+            self.serve(link, request)
 
     def serve(self, link: Link, request: dict[str, Any]) -> None:
         """Serves one request of a worker or a client that has authenticated."""

@@ -173,6 +173,11 @@ class Link:
         self._set_timeout(timeout)
         threading.Thread(target=beat, daemon=True).start()
 
+    def wait_without_limit(self) -> None:
+        """Undoes `answer_heartbeats`."""
+        self._set_timeout(None)
+        self._answers_heartbeats = False
+
     def close(self) -> None:
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)

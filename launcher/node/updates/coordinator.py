@@ -95,7 +95,7 @@ class Coordinator:
         link.answer_heartbeats(self._context.plan["lost_timeout"])
         with self._updating:
             if self.restart_into:
-                return
+                raise ConnectionError("the next head has to answer")
             try:
                 answer = self._update(link, request)
             except (NodeError, OSError) as error:
