@@ -38,8 +38,8 @@ help:
 	@echo "make lint           Run ruff, mypy, import-linter and shellcheck."
 	@echo "make reference      Regenerate docs/reference from the commands and the API."
 	@echo "make bench          Time starts on a three-node Slurm against the alternatives. Needs root."
-	@echo "                    BENCH= chooses another: loop, rebuild, build, staging, sif_choices, scale,"
-	@echo "                    listing, freezing, autoscaling, sampling or lock."
+	@echo "                    BENCH= chooses another: updates, loop, rebuild, build, staging, sif_choices,"
+	@echo "                    scale, listing, freezing, autoscaling, sampling or lock."
 	@echo "make clean          Delete $(VENV) and dist."
 
 setup: $(VENV)/.installed
@@ -78,6 +78,7 @@ simulate: $(VENV)/.installed-dev
 chaos: $(VENV)/.installed-dev
 	$(PYTEST) -n 6 --maxprocesses=$(RUNS) --dist load --maxschedchunk=1 --chaos-runs=$(RUNS) --chaos-seed=$(SEED) \
 	  tests/integration/clusters/test_chaos.py $(ARGS)
+	$(PYTEST) -n 0 --chaos-runs=$(RUNS) --chaos-seed=$(SEED) tests/integration/clusters/test_updates.py -k chaos $(ARGS)
 	$(PYTEST) -n 0 --kube-chaos-runs=$(KUBE_RUNS) --chaos-seed=$(SEED) tests/integration/kube/test_chaos.py $(ARGS)
 
 # Tests that need one of these programs are skipped without it. Run this as root, on Debian or Ubuntu.

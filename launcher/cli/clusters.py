@@ -40,7 +40,9 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
     found = cluster.status()
     workspace = None
     deployed = launcher.Deployed("", "", found.environment, "", None)
-    with suppress(launcher.AccessError):  # an ended cluster's status is known without the site
+    with suppress(
+        launcher.AccessError, OSError
+    ):  # an ended cluster's status is known without the site
         workspace = cluster.workspace()
         deployed = cluster.deployed()
     if as_json:

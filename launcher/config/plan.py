@@ -240,6 +240,7 @@ class Origin(msgspec.Struct, frozen=True, kw_only=True):
 
     folder: str  # the current one
     workdir: str  # empty if it is at the site
+    is_live: bool = False  # whether every edit reaches a running command, as with --no-snapshot
     cache: str = ""
     copy_limit: int = 0  # the bytes that a copy of the working folder may take
     left_out: tuple[str, ...] = ()  # of that copy

@@ -31,6 +31,7 @@ class Draft:
         return Origin(
             folder=str(Path.cwd()),
             workdir=str(workdir or ""),
+            is_live=not (self.workdir.snapshot or self.workdir.is_frozen),
             cache=str(cache),
             copy_limit=self.request.site.snapshot_bytes,
             left_out=tuple(map(str, self.source.own_files)),

@@ -21,6 +21,8 @@ from launcher.sync.whose_folder import is_origins_machine
 class Deployed(msgspec.Struct, frozen=True):
     """Which code and which lock a cluster has.
 
+    For a remote cluster that has ended, only `environment` is known.
+
     Attributes:
         folder: The working folder that it was started with, on the machine of its `up`. It is
             empty for `site:PATH`, and if an earlier release started the cluster.
@@ -41,8 +43,10 @@ class Deployed(msgspec.Struct, frozen=True):
 
 def deployed_on(store: ClusterStore, has_ended: bool) -> Deployed:
     plan = store.plan
+    if has_ended and not store.is_on_this_machine:  # its status must need no login
+        return Deployed("", "", plan.environment, "", None)
     revision = store.revision()
-    if not store.latest()[1].started:
+    if plan.queued and not store.latest()[1].started:
         updates = store.read_files(*store.queued_updates()[-1:])
         revision = (parse_json(updates[0], Revision) if updates else None) or revision
     differs = None
@@ -82,9 +86,11 @@ def _code(project: Project, revision: Revision) -> str:
 
 
 def _lock(project: Project, revision: Revision) -> str:
+    if not project.origin.choice or project.remembered_key() == revision.key:
+        return revision.lock
     from launcher.build.lock.locking import checked_lock
 
     try:
-        return checked_lock(project.find().spec).digest if project.origin.choice else revision.lock
+        return checked_lock(project.find().spec).digest
     except (BuildError, ConfigError):  # it has yet to be locked
         return ""

@@ -56,14 +56,18 @@ class Project:
 
     @cached_property
     def key(self) -> str:
-        """The key of its environment. It is remembered until a file changes that may decide it."""
-        if not self.origin.choice:
-            return ""
+        """The key of its environment, which is empty for an artifact or an image."""
+        return (
+            (self.remembered_key() or self.environment.revision.key) if self.origin.choice else ""
+        )
+
+    def remembered_key(self) -> str:
+        """Returns "" if a file has changed since that may decide the environment."""
         with suppress(OSError, ValueError, KeyError):
             known = json.loads(self._known_key.read_bytes())
             if known["stamps"] == _stamps(known["places"], time.time()):
                 return str(known["key"])
-        return self.environment.revision.key
+        return ""
 
     @cached_property
     def environment(self) -> Environment:

@@ -125,7 +125,7 @@ class Syncer:
     def ticket_for(self, command: Sequence[str]) -> str:
         """Has the head keep the code as it is now. Returns "" if the command is to read it live."""
         plan = self._plan
-        if not (plan.takes_updates and plan.origin and plan.origin.workdir):
+        if not (plan.takes_updates and plan.origin) or plan.origin.is_live:
             return ""
         code = FileTree({})
         if not plan.snapshot:

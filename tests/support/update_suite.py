@@ -72,8 +72,8 @@ class Demo:
         words = ["env", "--chdir", self.folder, "launcher", *words]
         return self.place.background(*words, env=self.variables)
 
-    def up(self, *words, nodes=2, **options):
-        up = self.place.up_words(self.name, *words, nodes=nodes)
+    def up(self, *words, nodes=2, site=None, **options):
+        up = self.place.up_words(self.name, *words, nodes=nodes, site=site)
         if "--image" in up:
             at = up.index("--image")
             up[at : at + 2] = ["--registry", self.place.registry]

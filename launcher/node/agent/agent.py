@@ -144,7 +144,7 @@ class Agent:
             if outcome:
                 log(f"{outcome.kind}: {outcome.message or outcome.code}")
                 with suppress(OSError):
-                    if not self.environments.blame(outcome, self.context.name):
+                    if self.signalled or not self.environments.blame(outcome, self.context.name):
                         self.report(outcome)
             self.usage.stop()
             self.before_ray_stops()

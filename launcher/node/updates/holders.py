@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Mapping
 
 from ..host.children import Children
-from ..ray import jupyter_activity
 from ..ray.dashboard_api import get_json, live_entries
 
 # Ray's libraries leave these behind, and make them again when they need them.
@@ -45,6 +44,8 @@ def work_in_ray(dashboard: str, env: Mapping[str, str]) -> list[str]:
 
 
 def work_in_jupyter(settings_file: Path) -> list[str]:
+    from ..ray import jupyter_activity  # it loads HTTP, which most heads can do without
+
     try:
         found = jupyter_activity.kernels_and_terminals(settings_file)
     except (OSError, ValueError) as error:

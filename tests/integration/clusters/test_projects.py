@@ -158,7 +158,7 @@ def test_a_uv_project_runs_live_from_a_tarball_a_sif_and_a_laptop(
     submit = ["launcher", "submit", name, "--", "python", "run.py", "demo", "cd / && demo-says"]
     seen = json.loads(re.search("^{.*", in_project(laptop, on_laptop, *submit).stdout, re.M)[0])
     assert [node["said"] for node in seen.values()] == [["submitted"]] * 2
-    assert laptop.launcher("exec", name, "--", "demo-says").stdout == "first\n"
+    assert laptop.launcher("exec", name, "--", "demo-says").stdout == "submitted\n"
     laptop.launcher("down", name)
     assert (folder / "uv.lock").read_bytes() == theirs
     slurm.assert_clean()

@@ -1,7 +1,10 @@
 """One cluster takes edits and packages, on the stub of Ray. test_updates_live.py has a real one."""
 
 import json
+import random
 import shutil
+import time
+from contextlib import suppress
 
 import pytest
 from helpers import eventually
@@ -178,3 +181,56 @@ def test_a_queued_job_takes_an_update_by_name_and_keeps_its_place(demo_at, slurm
     demo.exec("sh", "-c", "touch $LAUNCHER_OUTPUT_DIR/go", code=None)
     assert json.loads(demo.launcher("wait", demo.name).stdout) == expected
     assert status["job"] == job
+
+
+@pytest.mark.extended
+def test_chaos_during_updates_leaves_one_state_on_all_nodes_or_a_failure(demo_at, slurm, request):
+    demo = demo_at("laptop")
+    site = demo.place.profile('lost_timeout = "12s"\nstart_timeout = "45s"')
+    first = request.config.getoption("--chaos-seed")
+    has_ended = True
+    for seed in range(first, first + request.config.getoption("--chaos-runs")):
+        dice = random.Random(seed)
+        if has_ended:
+            demo.up(site=site)
+        old = demo.expected()
+        demo.edit(f"seed {seed}")
+        demo.set_package("tiny", str(1 - int(demo.packages["tiny"])))
+        victim = dice.choice(demo.status()["nodes"])
+        fault = dice.choice(["client", "cut", "agent.pyz agent", "raylet"])
+        log = slurm.outside(demo.status()["folder"]) / "attempts/1/nodes/0/log"
+        stagings = log.read_text().count("staging")
+        update = demo.start("update", demo.name, "--restart")
+        eventually(lambda: log.read_text().count("staging") > stagings)  # noqa: B023
+        time.sleep(3 * dice.random())
+        with suppress(AssertionError):  # the target may not be there just now
+            if fault == "client":
+                update.signal("KILL")
+            elif fault == "cut":
+                demo.place.cut()
+            else:
+                slurm.kill(victim, fault)
+        has_succeeded = update.finish().returncode == 0
+        seen = eventually(lambda: alike_or_ended(demo))
+        has_ended = seen == "failed"
+        if has_ended:
+            assert fault not in ("client", "cut"), seed
+        else:
+            assert seen in ([demo.expected()] if has_succeeded else [old, demo.expected()]), seed
+            demo.launcher("update", demo.name, "--restart")
+    demo.launcher("down", demo.name, code=None)
+
+
+def alike_or_ended(demo):
+    """Gives what both nodes have, or the state in which the cluster has ended."""
+    before = demo.status()
+    if before["ending"]:
+        return before["state"]
+    try:
+        head, worker = demo.seen("--no-sync")
+    except (AssertionError, ValueError):  # it is ending, or starting again
+        return None
+    if demo.status()["nodes"] != before["nodes"]:
+        return None
+    assert head == worker
+    return head

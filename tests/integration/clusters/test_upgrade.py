@@ -88,3 +88,24 @@ def test_its_tarball_still_runs(slurm, name, released, warm_cache, monkeypatch):
     words = ["--artifact", dist / "ray-cpu.tar.zst", "--", "python", "examples/pi.py"]
     assert "pi is about 3.1" in slurm.up(name, *words).stdout
     shutil.rmtree(dist)
+
+
+@pytest.mark.parametrize("released", ["eb98db7"], indirect=True)
+def test_it_takes_no_update_says_so_and_runs_a_submitted_folder(slurm, released, name):
+    folder = slurm.work / name
+    folder.mkdir()
+    give_to_user(folder)
+    inside = ["env", "--chdir", folder]
+    up = slurm.up_words(name, "--snapshot", "--artifact", slurm.artifact)
+    slurm.run(*inside, released, *up)
+    assert slurm.run(*inside, "launcher", "exec", name, "--", "true").stderr == ""
+    slurm.write(f"{name}/new.py", "print('new')")
+    assert (
+        "new.py has changed since"
+        in slurm.run(*inside, "launcher", "exec", name, "--", "true").stderr
+    )
+    assert "cannot be updated" in slurm.run(*inside, "launcher", "update", name, code=125).stderr
+    assert (
+        "new\n" in slurm.run(*inside, "launcher", "submit", name, "--", "python", "new.py").stdout
+    )
+    slurm.launcher("down", name)

@@ -76,7 +76,7 @@ def _patch_this_machine(patch, world):
     patch.setattr(ConfigMaps, "keep_copy", lambda _: None)
     patch.setattr("launcher.backends.kuberay.configmaps.load", lambda _: None)
     patch.setattr("launcher.backends.kuberay.store.ConfigMapStore.poll_factor", 30.0)
-    folder = SimpleNamespace(make=lambda _: Path("/scratch"), in_workspace=False)
+    folder = SimpleNamespace(make=lambda _: Path("/scratch"), in_workspace=False, cache=Path)
     patch.setattr(creation, "SiteFolder", SimpleNamespace(of=lambda _: folder))
     patch.setattr(creation, "env_defaults", SimpleNamespace(defaults=lambda *_, **__: {}))
     patch.setattr(creation, "now", lambda: created_now(world))

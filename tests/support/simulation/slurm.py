@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
+from launcher.config.plan import Revision
 from launcher.hosts import CommandResult
 from launcher.lifecycle import discover, submit
 from launcher.state.folder_store import stores_in
@@ -57,8 +58,8 @@ class Slurm:
 
     def create(self, run, site, after):
         """Runs the real `create`, with a draft that has nothing to build or send."""
-        manifest = SimpleNamespace(ray="", python="")
-        projects = SimpleNamespace(planned=())
+        manifest = SimpleNamespace(ray="", python="", format="pack")
+        projects = SimpleNamespace(planned=(), revision=Revision())
         options = SimpleNamespace(after=after)
         draft = SimpleNamespace(
             plan=run.plan,
@@ -66,12 +67,13 @@ class Slurm:
             request=SimpleNamespace(site=site, host=self.host, options=options),
             workdir=SimpleNamespace(
                 in_place=lambda: "/",
-                send=lambda _: None,
+                with_tree=lambda *_: SimpleNamespace(send=lambda _: None, code=""),
                 frozen_code=lambda _: None,
                 projects=projects,
             ),
             storage=SimpleNamespace(check=lambda: None),
             source=SimpleNamespace(at_site=lambda *_: SimpleNamespace(manifest=manifest)),
+            origin=lambda *_: None,
             new_secrets=dict,
         )
         store = submit.create(draft)

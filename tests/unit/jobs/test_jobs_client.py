@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import launcher
-from launcher.jobs.client import Jobs, _LogWriter
+from launcher.jobs.client import JobCluster, Jobs, _LogWriter
 from launcher.jobs.endpoint import Endpoint
 
 
@@ -68,7 +68,12 @@ def test_a_lost_answer_makes_no_second_job_and_logs_need_no_websocket(dashboard)
 
 
 def test_what_cannot_work_is_refused_before_any_call():
-    with Jobs(Endpoint("http://127.0.0.1:1", "", ""), offline=True) as jobs:
+    cluster = JobCluster()
+    cluster.is_offline = True
+    with Jobs(Endpoint("http://127.0.0.1:1", "", ""), cluster) as jobs:
+        for amount in (-1, 1.5, float("nan"), float("inf"), "2"):
+            with pytest.raises(launcher.ConfigError, match="gpus must be a whole number or a"):
+                jobs.submit(["true"], gpus=amount)
         with pytest.raises(launcher.RequestError, match="nodes have no internet"):
             jobs.submit(["true"], pip="requirements.txt")
         with pytest.raises(launcher.ConfigError, match=r"take the \$ in A"):

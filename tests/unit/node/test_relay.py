@@ -29,7 +29,7 @@ from launcher.node.protocol.wire import Link
 context = types.SimpleNamespace(plan={"lost_timeout": float(sys.argv[1])}, temp_dir=".")
 children = Children()
 notes = open("notes-of-work", "ab", buffering=0)
-access = NodeAccess(context, children, None, os.environ.copy, lambda: notes.write(b"."))
+access = NodeAccess(context, children, None, lambda _: {**os.environ}, lambda: notes.write(b"."))
 link = Link(socket.socket(fileno=0))
 server = threading.Thread(target=access.serve, args=(link, link.receive_message()))
 server.start()
