@@ -92,7 +92,8 @@ def pytest_collection_modifyitems(config, items):
     if not wants_extended(config):
         items[:] = [item for item in items if not is_extended(item)]
     for item in items:
-        group = "kube" if item.path.parent.name == "kube" else item.path.stem
+        folder = item.path.parent.name
+        group = "kube" if folder == "kube" else f"{folder}.{item.path.stem}"
         item.add_marker(pytest.mark.xdist_group(group))
     slowest_first = {"kube": 0, "clusters": 1, "images": 2, "build": 3, "pbs": 4}
     items.sort(key=lambda item: slowest_first.get(item.path.parent.name, len(slowest_first)))

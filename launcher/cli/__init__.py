@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import signal
 import sys
+from contextlib import suppress
 from typing import NoReturn
 
 import click
@@ -16,6 +18,8 @@ from launcher.errors import FAILURE_CODE, LauncherError
 
 def main() -> NoReturn:
     _reopen_closed_streams()
+    exit_codes: list[int] = []
+    atexit.register(_skip_finalizing, exit_codes)  # it is the first, and so is called last
     words = sys.argv[1:]
     command = []
     if "--" in words:
@@ -41,7 +45,17 @@ def main() -> NoReturn:
         code = _complain(str(error))
     except OSError as error:
         code = _complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    exit_codes.append(code or 0)
     sys.exit(code or 0)
+
+
+def _skip_finalizing(exit_codes: list[int]) -> None:
+    """A thread of rattler's that wakes while Python tears itself down crashes the process."""
+    if exit_codes and "rattler" in sys.modules:
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(exit_codes[0])
 
 
 def _reopen_closed_streams() -> None:

@@ -147,6 +147,7 @@ while kill -0 "$fan_out" 2>/dev/null; do
 done
 rm -f "$attempt/variables.sh"
 
+[ -n "$joins" ] && exists "$joins/outcome" && claim_outcome "$attempt" stopped - - '' 0
 kind=failed
 exists "$attempt/ready.json" && kind=lost
 for node in "$attempt"/nodes/*; do

@@ -70,7 +70,9 @@ class Place:
         self.folder, self.installed = folder, installed
         self.home, self.work = folder / "home", folder / "work"
         cached = folder / "xdg/cache/launcher/builds" / artifact.path.parent.name
-        shutil.copytree(artifact.path.parent, cached, ignore=shutil.ignore_patterns("work", ".*"))
+        shutil.copytree(
+            artifact.path.parent, cached, ignore=shutil.ignore_patterns("work", ".*", "*.oci*")
+        )
         self.artifact = cached / artifact.path.name
         shutil.copytree(TESTS.parent / "examples", self.work / "examples")
         shutil.copytree(TESTS / "support/jobs", self.work / "jobs")

@@ -159,6 +159,8 @@ class Agent:
 
     def _run_to_end(self) -> Outcome | None:
         try:
+            if not self.context.secrets and has_appeared(self.attempt.outcome):
+                return None  # the cluster has ended, and deleted them, while this node was staging
             self.context.prepare()
             workdir = self.context.plan["workdir"]
             try:

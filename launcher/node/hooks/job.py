@@ -22,7 +22,8 @@ _tickets: dict[str, str] = {}  # that of this process's `exec`, by its variable
 
 def activate(agent_socket: str, ticket_variable: str, code_variable: str, code_mark: str) -> None:
     """Starts this Python again as one of its job's, unless its parent was that already."""
-    words = _skip_setup(ticket_variable) if sys.argv[0].endswith("/setup_worker.py") else []
+    is_setup = getattr(sys, "argv", [""])[0].endswith("/setup_worker.py")
+    words = _skip_setup(ticket_variable) if is_setup else []
     ticket = os.environ.get(ticket_variable)
     code = os.path.basename(os.environ.get(code_variable, ""))
     if not ticket and code.startswith(code_mark):
@@ -71,9 +72,13 @@ def _skip_setup(ticket_variable: str) -> list[bytes]:
     """
     import json
 
-    python, _, *words = _words_in("/proc/self/cmdline")
+    python, script, *words = _words_in("/proc/self/cmdline")
     contexts = [word for word in words if word.startswith(_CONTEXT)]
-    if len(contexts) != 1 or b"--language=PYTHON" not in words:
+    if (
+        os.fsdecode(script) != sys.argv[0]
+        or len(contexts) != 1
+        or b"--language=PYTHON" not in words
+    ):
         return []
     context = json.loads(contexts[0][len(_CONTEXT) :])
     variables = context.pop("env_vars", None) or {}

@@ -46,6 +46,8 @@ def inherited(
     """
     is_dropped = re.compile(f"{_OF_THE_CALLER}|{unwanted}").fullmatch
     env = {name: value for name, value in os.environ.items() if not is_dropped(name)}
+    if env.get("RAY_RUNTIME_ENV_HOOK", "").startswith("_launcher"):  # an enclosing `exec` set it
+        del env["RAY_RUNTIME_ENV_HOOK"]
     hide_launchers_venv(env, links)
     _replace_missing_locales(env)
     foreign = "" if env.pop(KEEP_PYTHONPATH, "") else _drop_foreign_packages(env)

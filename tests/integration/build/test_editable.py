@@ -253,10 +253,12 @@ def test_a_submitted_job_runs_its_own_copy_or_is_warned(folder, tmp_path, plan, 
     )
     os.utime(folder / "mine.py", (0, 0))
     os.utime(folder / "sub/job.py", (0, 0))
-    assert (project_variables(cluster, folder / "sub"), caplog.text) == ({}, "")
+    assert (project_variables(cluster, planned, folder / "sub"), caplog.text) == ({}, "")
 
     unpacked = write(tmp_path / "as $Ray has it", {"mine/mine.py": "print('submitted')"})
-    env = python_with(planned, folder, tmp_path / "node", **project_variables(cluster, tmp_path))
+    env = python_with(
+        planned, folder, tmp_path / "node", **project_variables(cluster, planned, tmp_path)
+    )
     child = f"import subprocess; subprocess.run([{sys.executable!r}, '-c', 'import mine'], cwd='/')"
     assert (
         subprocess.check_output([sys.executable, "-c", child], env=env, cwd=unpacked)
@@ -264,7 +266,7 @@ def test_a_submitted_job_runs_its_own_copy_or_is_warned(folder, tmp_path, plan, 
     )
 
     os.utime(folder / "mine.py", (0, cluster.created_at + 1))
-    assert project_variables(cluster, folder / "sub") == {}
+    assert project_variables(cluster, planned, folder / "sub") == {}
     assert (
         "mine.py has changed since sample started, and the job runs the older mine" in caplog.text
     )

@@ -1,3 +1,4 @@
+import shutil
 import uuid
 
 import pytest
@@ -26,29 +27,30 @@ def _opened(kind, workspace, installed, built):
     place.open()
     yield place
     place.close()
+    shutil.rmtree(place.folder)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def local_host(workspace, installed, built):
     yield from _opened(Local, workspace, installed, built)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def slurm_host(workspace, installed, built):
     yield from _opened(Slurm, workspace, installed, built)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def pbs_host(workspace, installed, built):
     yield from _opened(Pbs, workspace, installed, built)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def laptop(slurm_host):
     return Laptop(slurm_host)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def hawk_laptop(pbs_host):
     return Laptop(pbs_host)
 

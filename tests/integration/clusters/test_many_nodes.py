@@ -1,6 +1,7 @@
 """A quick part of benchmarks/scale.py. Slurm is real and Ray is a stub."""
 
 import re
+import shutil
 
 import pytest
 from places import Slurm
@@ -13,6 +14,7 @@ def rack(workspace, installed, ray_cpu):
     place.open(nodes=8)
     yield place
     place.close()
+    shutil.rmtree(place.folder)
 
 
 def test_more_nodes_mean_no_more_calls_and_no_node_touches_anothers_files(rack):

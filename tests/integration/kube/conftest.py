@@ -1,7 +1,9 @@
+import shutil
 import uuid
 
 import pytest
 from helpers import from_conda_forge
+
 from kube.bed import CONDA_PACKAGES, KubeBed
 from kube.chaos.run import Stage
 from kube.client import Client
@@ -13,6 +15,8 @@ def bed(workspace):
     bed.open()
     yield bed
     bed.close()
+    for name in ("kube-bed", "kube"):
+        shutil.rmtree(workspace / name)
 
 
 @pytest.fixture(scope="package")

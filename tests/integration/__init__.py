@@ -1,0 +1,1 @@
+"""It keeps the name of the package `kube` here apart from that in support/."""

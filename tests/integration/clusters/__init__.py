@@ -1,0 +1,1 @@
+"""A package, so that its beds are removed once a worker has run its last test here."""
