@@ -148,7 +148,9 @@ def _runtime_files(draft: Draft, store: FolderStore, artifact: Artifact) -> dict
     mounts = []
     for mount in plan.mounts:
         mounts += [mount.source, mount.target, "ro" if mount.read_only else ""]
-    shared = [str(store.folder), plan.workdir, plan.variables["LAUNCHER_DATA_DIR"]]
+    # A copy is in the cluster's folder. As a mount of its own, it could not have files renamed in.
+    workdir = [] if plan.snapshot else [plan.workdir]
+    shared = [str(store.folder), *workdir, plan.variables["LAUNCHER_DATA_DIR"]]
     return node_bundle.runtime_files(
         draft.request,
         artifact,

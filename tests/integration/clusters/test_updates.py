@@ -67,7 +67,7 @@ def test_groups_and_added_nodes_restart_and_go_back_together(demo_at, slurm):
 def test_a_sif_is_replaced_too(demo_at, slurm, apptainer):
     demo = demo_at("slurm")
     demo.variables = demo.variables | apptainer
-    demo.up("--format", "sif")
+    demo.up("--format", "sif", "--snapshot")
     go_through_rounds(demo, 1)
     demo.launcher("down", demo.name)
     slurm.assert_clean()
