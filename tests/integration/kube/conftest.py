@@ -3,7 +3,6 @@ import uuid
 
 import pytest
 from helpers import from_conda_forge
-
 from kube.bed import CONDA_PACKAGES, KubeBed
 from kube.chaos.run import Stage
 from kube.client import Client
