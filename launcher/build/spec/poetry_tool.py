@@ -21,7 +21,10 @@ _COMMAND_LINE = "from poetry.console.application import main; sys.exit(main())"
 _DESCRIBE = """
 import json
 from poetry.factory import Factory
-poetry = Factory().create_poetry(disable_plugins=True)
+try:
+    poetry = Factory().create_poetry(disable_plugins=True)
+except Exception as error:  # a fault in the project's files, which needs no traceback
+    sys.exit(str(error))
 package = poetry.package
 print(json.dumps({
     "name": package.name if poetry.is_package_mode else "",

@@ -107,3 +107,13 @@ def test_a_lock_that_was_solved_without_poetrys_is_made_again(poetry, folder, in
     locked("requirements.txt")[0].lock_path.rename(found().spec.lock_path)
     assert versions(locked()[1])["base"] == "1.0"
     assert "is made again: poetry.lock does not have base-2.0-py3-none-any.whl" in caplog.text
+
+
+def test_a_project_that_poetry_refuses_gets_the_cause_without_a_traceback(poetry, folder):
+    poetry()
+    project = folder / "pyproject.toml"
+    project.write_text(project.read_text().replace("package-mode = false", ""))
+
+    with pytest.raises(ConfigError, match=r"project\.name.* is required") as refusal:
+        locked()
+    assert "Traceback" not in str(refusal.value)
