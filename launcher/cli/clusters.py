@@ -40,9 +40,8 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
     found = cluster.status()
     workspace = None
     deployed = launcher.Deployed("", "", found.environment, "", None)
-    with suppress(
-        launcher.AccessError, OSError
-    ):  # an ended cluster's status is known without the site
+    # An ended cluster's status is known without the site.
+    with suppress(launcher.AccessError, OSError):
         workspace = cluster.workspace()
         deployed = cluster.deployed()
     if as_json:

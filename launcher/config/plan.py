@@ -306,9 +306,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     scheduler: str = ""  # which Slurm or PBS took its jobs; see Scheduler.identify
     jupyter_hint: str = ""  # how to add JupyterLab to the project that it was started from
     has_job_folders: bool = False  # whether its head gives each submitted job its own folders
-    origin: Origin | None = (
-        None  # an earlier release saved neither, and its clusters take no update
-    )
+    # An earlier release saved neither of these two, and its clusters take no update.
+    origin: Origin | None = None
     revision: Revision | None = None  # the first
     has_script_folders: bool = False  # otherwise its runtime/ holds every script side by side
     # For the agent, which knows no backend and no GPU vendor.

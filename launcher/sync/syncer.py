@@ -11,7 +11,7 @@ from typing import Literal
 from launcher.build.file_tree import FileTree
 from launcher.errors import ClusterError, LauncherError
 from launcher.node.protocol.blobs import send_wanted
-from launcher.node.protocol.constants import CONFIGURATION_SUFFIXES, LARGEST_CODE_FILE
+from launcher.node.protocol.constants import LARGEST_CODE_FILE, SERVED_SUFFIXES
 from launcher.state.head_client import Route
 from launcher.state.store import ClusterStore
 from launcher.sync.project import Project
@@ -150,7 +150,7 @@ class Syncer:
         workdir = Path(self._plan.workdir)
         folders = [each.folder for each in self._store.revision().projects if each.live]
         paths = code_paths(command, workdir, folders)
-        served = (path for path in paths if path.endswith((".py", *CONFIGURATION_SUFFIXES)))
+        served = (path for path in paths if path.endswith(SERVED_SUFFIXES))
         return FileTree.of_code(served, workdir, LARGEST_CODE_FILE, cache)
 
     def _not_its_folder(self, hint: str) -> ClusterError:

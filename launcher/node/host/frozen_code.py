@@ -7,13 +7,11 @@ import os
 from pathlib import Path
 from typing import Mapping, Sequence
 
-from ..protocol.constants import CONFIGURATION_SUFFIXES, FROZEN_CODE_VARIABLE
+from ..protocol.constants import CONFIGURATION_SUFFIXES, FROZEN_CODE_VARIABLE, SERVED_SUFFIXES
 from ..protocol.errors import NodeError
 from ..protocol.files import publish_bytes
 from ..protocol.folders import ClusterFolder
 from .python_hooks import PythonHooks
-
-SERVED_SUFFIXES = (".py", *CONFIGURATION_SUFFIXES)
 
 
 def write_index(

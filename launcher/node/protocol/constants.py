@@ -67,6 +67,7 @@ LARGEST_CODE_FILE = 2 * MIB  # a larger file holds data
 JOBS_SUBFOLDER = "jobs"  # of the output folder, with a folder and a log for each submitted job
 JOB_LIST = ".list.json"  # in that subfolder; no job's ID begins with a dot
 CONFIGURATION_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin")
+SERVED_SUFFIXES = (".py", *CONFIGURATION_SUFFIXES)  # of the files that are read from their copies
 # An image sets this variable if PYTHONPATH is its own, and not the caller's.
 KEEP_PYTHONPATH = "LAUNCHER_KEEP_PYTHONPATH"
 # The reason that a node gives for leaving when `scale` or the autoscaler has removed it.

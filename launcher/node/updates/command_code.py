@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ..host.context import NodeContext
-from ..host.frozen_code import SERVED_SUFFIXES, write_index
-from ..protocol.constants import CODE_TICKET, LARGEST_CODE_FILE
+from ..host.frozen_code import write_index
+from ..protocol.constants import CODE_TICKET, LARGEST_CODE_FILE, SERVED_SUFFIXES
 from ..protocol.trees import Scanner, blob_of, encode, file_entry, hash_of
 from ..protocol.wire import Link
 from .blob_store import BlobStore, Fetch
