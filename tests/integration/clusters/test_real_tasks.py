@@ -57,7 +57,7 @@ def test_a_driver_below_uv_run_gets_its_workers_from_the_artifact(cluster):
 
 def test_a_task_that_runs_out_of_memory_fails_and_the_sweep_goes_on(cluster, slurm_host):
     done = cluster("python", "jobs/too_large.py")
-    assert re.findall(r"^(?:\d|crashed)$", done.stdout, re.M) == ["1", "crashed", "2"]
+    assert "results: [1, 'crashed', 2]" in done.stdout
     told = r"launcher ended ray::trial, which held \d+M, because n2 was about to run out"
     assert re.search(told, done.stderr + done.stdout)
     assert re.search(told, slurm_host.launcher("logs", "real", "--node", "n2").stdout)

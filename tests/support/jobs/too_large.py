@@ -18,8 +18,11 @@ def trial(blocks):
 ray.init()
 worker = next(node for node in ray.nodes() if node["NodeName"] == "n2")
 there = trial.options(scheduling_strategy=NodeAffinitySchedulingStrategy(worker["NodeID"], False))
+results = []
 for blocks in (1, 200, 2):
     try:
-        print(ray.get(there.remote(blocks)))
+        results.append(ray.get(there.remote(blocks)))
     except ray.exceptions.WorkerCrashedError:
-        print("crashed")
+        results.append("crashed")
+# In one write, since a thread of Ray's reports the worker's death on this stream at any moment.
+print(f"results: {results}")
