@@ -94,7 +94,7 @@ class _OwnCluster(JobCluster):
 
         with tempfile.TemporaryDirectory() as work, open_source(self._store, Path(work)) as source:
             files = source.files_at(f"{JOBS_SUBFOLDER}/{name}")[:1]
-            source.fetch(files)
+            source.fetch(files, lambda _: None)
             return b"".join(file.target.read_bytes() for file in files)
 
     def close(self) -> None:

@@ -10,10 +10,9 @@ from typing import Literal
 
 import msgspec
 
-from launcher.build.lock.lockfile import Sha256, Word
 from launcher.errors import ArtifactError
 from launcher.node.protocol.constants import release_of
-from launcher.util.files import atomic_path, clear_partials, write_json
+from launcher.util.files import Sha256, Word, atomic_path, clear_partials, write_json
 from launcher.util.hashing import remember, sha256_of
 from launcher.util.parallel import map_in_threads
 from launcher.util.piece_store import PieceStore

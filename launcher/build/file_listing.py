@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -29,10 +30,10 @@ class Listing:
     left_out: Sequence[Path] = ()
 
     def names(self) -> list[Path]:
-        return list(map(Path, self.texts()))
+        return list(map(Path, self.facts()))
 
-    def texts(self) -> list[str]:
-        """Returns the paths of the files and subfolders, relative to the folder.
+    def facts(self) -> dict[str, os.stat_result]:
+        """Returns the `lstat` of each file and subfolder, by its path relative to the folder.
 
         Raises ConfigError as soon as they exceed the limit on size or on the number of files.
         """
@@ -41,31 +42,24 @@ class Listing:
                 f"{self.folder} would be copied to the site, and your whole home is in it",
                 hint="run this in the project's folder, or give --workdir",
             )
-        names = []
+        found: dict[str, os.stat_result] = {}
         start = len(os.path.join(self.folder, ""))
         total = 0
-        sizes: Counter[str] = Counter()
-        counts: Counter[str] = Counter()
-        for path, size in self._entries():
-            name = path[start:]
-            top = name.partition("/")[0]
-            names.append(name)
-            total += size
-            sizes[top] += size
-            counts[top] += 1
-            if total > self.limit:
-                largest = [f"{show_size(n)}  {top}" for top, n in sizes.most_common(3)]
-                raise self._too_large(show_size(self.limit), largest)
-            if len(names) > MOST_FILES:
-                fullest = [f"{counted(n, 'file')}  {top}" for top, n in counts.most_common(3)]
-                raise self._too_large(f"{MOST_FILES:,} files", fullest)
-        return names
-
-    def _entries(self) -> Iterator[tuple[str, int]]:
         with ExitStack() as stack:
-            yield from self._walk(self.folder, IgnoreRules.of_top(self.folder, stack))
+            for entry in self._walk(self.folder, IgnoreRules.of_top(self.folder, stack)):
+                facts = found[entry.path[start:]] = entry.stat(follow_symlinks=False)
+                total += _size(facts)
+                if total > self.limit:
+                    sizes = _largest_tops({name: _size(each) for name, each in found.items()})
+                    largest = [f"{show_size(size)}  {top}" for top, size in sizes]
+                    raise self._too_large(show_size(self.limit), largest)
+                if len(found) > MOST_FILES:
+                    counts = _largest_tops(dict.fromkeys(found, 1))
+                    fullest = [f"{counted(count, 'file')}  {top}" for top, count in counts]
+                    raise self._too_large(f"{MOST_FILES:,} files", fullest)
+        return found
 
-    def _walk(self, folder: Path, rules: IgnoreRules) -> Iterator[tuple[str, int]]:
+    def _walk(self, folder: Path, rules: IgnoreRules) -> Iterator[os.DirEntry[str]]:
         # Every command on a running cluster comes here, and a Path for each file would slow it.
         left_out = {each.name for each in self.left_out if each.parent == folder} | _ALWAYS_IGNORED
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
@@ -74,14 +68,14 @@ class Listing:
             if not entry.is_dir(follow_symlinks=False):
                 is_wanted = not (rules.ignore(entry.path, is_folder=False) or _is_artifact(entry))
                 if is_wanted and (entry.is_symlink() or entry.is_file()):
-                    yield entry.path, entry.stat(follow_symlinks=False).st_size
+                    yield entry
                 continue
             path = Path(entry.path)
             is_ignored = rules.ignore(path, is_folder=True)
             if is_ignored and not any(file.brings_back_from(path) for file in rules.own):
                 continue
             if not is_installed(path):
-                yield entry.path, 0
+                yield entry
                 with ExitStack() as stack:
                     yield from self._walk(path, rules.inside(path, is_ignored, stack))
 
@@ -92,6 +86,18 @@ class Listing:
             hint=f"list what the job does not need in .gitignore or {OWN_IGNORE_FILE}; "
             "or keep the folder at the site, with --workdir site:PATH",
         )
+
+
+def _size(facts: os.stat_result) -> int:
+    return 0 if stat.S_ISDIR(facts.st_mode) else facts.st_size
+
+
+def _largest_tops(amounts: dict[str, int]) -> list[tuple[str, int]]:
+    """Adds the amounts up by the first part of their paths, and returns the largest three."""
+    totals: Counter[str] = Counter()
+    for name, amount in amounts.items():
+        totals[name.partition("/")[0]] += amount
+    return totals.most_common(3)
 
 
 def _is_artifact(entry: os.DirEntry[str]) -> bool:

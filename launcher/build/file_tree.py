@@ -35,9 +35,12 @@ class FileTree:
         folder = listing.folder
         tree = {}
         with _scanner(folder, cache) as scanner:
-            for name in listing.texts():
+            for name, facts in listing.facts().items():
                 path = f"{folder}/{name}"
-                entry = scanner.entry(path)
+                try:
+                    entry = scanner.entry_of(path, facts)
+                except FileNotFoundError:  # such as an editor's temporary file
+                    continue
                 if entry.startswith("link "):
                     target = Path(os.path.realpath(path))
                     entry = f"link {portable_link(folder, name, entry[5:])}"

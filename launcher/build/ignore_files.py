@@ -45,8 +45,11 @@ def ignore_files_in(folder: Path, name: str | Path) -> list[IgnoreFile]:
 
 def verdict_of(files: Sequence[IgnoreFile], path: str | Path, is_folder: bool) -> bool | None:
     """Returns the verdict of the last file that has one, which is the deepest."""
-    verdicts = (file.verdict(path, is_folder) for file in reversed(files))
-    return next((verdict for verdict in verdicts if verdict is not None), None)
+    for file in reversed(files):
+        verdict = file.verdict(path, is_folder)
+        if verdict is not None:
+            return verdict
+    return None
 
 
 class _Pattern:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import gc
 import os
 import signal
 import sys
@@ -17,6 +18,7 @@ from launcher.errors import FAILURE_CODE, LauncherError
 
 
 def main() -> NoReturn:
+    gc.set_threshold(50_000)  # imports make many objects and no garbage
     _reopen_closed_streams()
     exit_codes: list[int] = []
     atexit.register(_skip_finalizing, exit_codes)  # it is the first, and so is called last

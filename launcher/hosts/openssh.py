@@ -17,8 +17,6 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from filelock import FileLock
-
 from launcher.errors import ConfigError, SshError, TransientError, last_lines
 from launcher.hosts.local import has_terminal, on_socket
 from launcher.util.progress import log, paused_bars
@@ -122,18 +120,25 @@ class Connection:
         if self._failure and time.monotonic() < self._failure[0]:
             raise self._failure[1]
         ours = self._control_path()
-        with FileLock(f"{ours}.lock"):
-            theirs = "" if self._send_env or self._index else self._settings.get("controlpath", "")
-            self._control_socket = theirs if theirs and _is_listening(theirs) else ours
-            self.is_borrowed = self._control_socket != ours
-            try:
+        theirs = "" if self._send_env or self._index else self._settings.get("controlpath", "")
+        self.is_borrowed = bool(theirs) and _is_listening(theirs)
+        self._control_socket = theirs if self.is_borrowed else ours
+        if not (self.is_borrowed or _is_listening(ours)):
+            self._log_in_once()
+        self.has_worked = True
+
+    def _log_in_once(self) -> None:
+        """Of several processes that find no master connection, only the first logs in."""
+        from filelock import FileLock  # it imports asyncio, which would slow every command
+
+        try:
+            with FileLock(f"{self._control_socket}.lock"):
                 if not _is_listening(self._control_socket):
                     self._log_in()
-            except SshError as error:
-                if not self.has_worked:
-                    self._failure = (time.monotonic() + 5, error)
-                raise
-        self.has_worked = True
+        except SshError as error:
+            if not self.has_worked:
+                self._failure = (time.monotonic() + 5, error)
+            raise
 
     def _control_path(self) -> str:
         """Returns the path of launcher's own control socket, which is the same in every process."""

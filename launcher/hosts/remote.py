@@ -21,7 +21,7 @@ from launcher.util.retry import Retrying
 
 _SHELL_START_SECONDS = 90
 _READ_TIMEOUT_SECONDS = 180
-# Begins a script whose answer is sent in one write. ssh holds a second small packet back until
+# Marks a script whose answer is sent in one write. ssh holds a second small packet back until
 # the first has been acknowledged, which takes 40 ms even on a fast network.
 _AT_ONCE = "# at once\n"
 # Takes the first argument, which is `awaited_in`.
@@ -143,7 +143,12 @@ class SshHost(Host):
             shell = self.connection.start(command=command, errors=errors.fileno())
             shell.settimeout(_SHELL_START_SECONDS)
             try:
-                for _ in _read_until(shell, mark.encode()):
+                # Each space acknowledges a packet, for the reason given at _AT_ONCE.
+                shell.sendall(b" ")
+                greeting = _read_until(shell, mark.encode())
+                if any(greeting):
+                    shell.sendall(b" ")
+                for _ in greeting:
                     pass
                 shell.sendall(b"set +eu\n")
             except BaseException as error:
@@ -191,7 +196,7 @@ def _framed_call(script: str, arguments: Sequence[Word], input_size: int, mark: 
     else:
         work += " </dev/null"
     capture = f"_said=$({{ {work}; }} 2>&1 >&3)"
-    joined = " | dd bs=1M iflag=fullblock status=none" if script.startswith(_AT_ONCE) else ""
+    joined = " | dd bs=1M iflag=fullblock status=none" if _AT_ONCE in script else ""
     return f"{{ {capture}; printf '{mark}%s %s{mark}' $? \"$_said\"; }} 3>&1{joined}\n"
 
 

@@ -7,23 +7,21 @@ import re
 import secrets
 import shlex
 import sys
-import time
 from collections.abc import Mapping, Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import nullcontext
 from datetime import datetime, timezone
 from itertools import repeat
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
-import websocket
 
 from launcher.config.command import check_command
 from launcher.errors import ConfigError, JobError, RequestError, last_lines
-from launcher.jobs import runtime_env
 from launcher.jobs.delivery import Delivery, ThroughRay
 from launcher.jobs.endpoint import Endpoint
 from launcher.jobs.history import JobHistory
+from launcher.jobs.output import JobOutput
 from launcher.util import paths
 from launcher.util.progress import log
 from launcher.util.retry import backoff, polling
@@ -31,11 +29,6 @@ from launcher.util.units import parse_size
 
 _FINAL_STATES = ("succeeded", "failed", "stopped")
 _STOP_SECONDS = 120
-# Ray's stream of a log lags by a second or two, which is much for a short job. So it comes later.
-_POLLING_SECONDS = 15
-_EARLY_PAUSE = 0.15
-_MOST_POLLED = 100_000  # letters
-_STREAM_ERRORS = (OSError, websocket.WebSocketException)
 
 
 class RayJob(msgspec.Struct, frozen=True):
@@ -169,7 +162,11 @@ class Jobs:
                 "--pip needs a package index, and this site's nodes have no internet",
                 hint="add the packages to your project's dependencies, which sends them",
             )
-        packages = runtime_env.requirements(paths.expand_user(pip)) if pip else []
+        packages = []
+        if pip:
+            from launcher.jobs.pip_file import requirements
+
+            packages = requirements(paths.expand_user(pip))
         location = str(workdir or ".")
         local_folder = None
         if location.startswith("site:"):
@@ -207,7 +204,7 @@ class Jobs:
         """
         history = self._cluster.history()
         found = dict(history.jobs) if history else {}
-        for each in self._get("/api/jobs/") if self._live_endpoint else ():
+        for each in self._endpoint.get("/api/jobs/") if self._live_endpoint else ():
             if each.get("submission_id"):
                 found[each["submission_id"]] = each
         return sorted(map(_parse_job, found.values()), key=lambda job: job.started)
@@ -242,30 +239,12 @@ class Jobs:
             sink.write(history.log_of(job))
             sink.flush()
             return
-        output = _LogWriter(sink)
+        output = JobOutput(self._endpoint, _job_path(job), sink)
         if not follow:
-            output.add(0, self._get(_job_path(job, "/logs"))["logs"])
+            output.copy()
             return
         with self._endpoint.retrying.without_deadline():
-            pauses = backoff(0.25, 1.3, 10)
-            pause = next(pauses)
-            warned = False
-            polls_until = time.monotonic() + _POLLING_SECONDS
-            while True:
-                ended = self.status(job).state in _FINAL_STATES
-                is_early = time.monotonic() < polls_until and output.shown < _MOST_POLLED
-                if ended or is_early or not self._stream_logs(job, output):
-                    # Some proxies block WebSockets. Then the whole log is fetched at each poll.
-                    try:
-                        output.add(0, self._get(_job_path(job, "/logs"))["logs"])
-                    except JobError as error:  # Ray fails on a log that is not UTF-8
-                        if not warned:
-                            log.warning("the rest of the output is missing: %s", error)
-                        warned = True
-                    pause = _EARLY_PAUSE if is_early else next(pauses)
-                if ended:
-                    return
-                time.sleep(pause)
+            output.follow(lambda: self.status(job).state in _FINAL_STATES)
 
     def wait(self, job: str, stdout: BinaryIO | None = None) -> int:
         """Waits until a job ends.
@@ -345,7 +324,7 @@ class Jobs:
     def _find(self, job: str) -> tuple[dict[str, Any], JobHistory | None]:
         """Returns Ray's description of a job, and the history if only that has the job."""
         path = _job_path(job)
-        found = self._get(path, may_lack=True) if self._live_endpoint else None
+        found = self._endpoint.get(path, may_lack=True) if self._live_endpoint else None
         history = None if found else self._cluster.history()
         found = found or (history.jobs.get(job) if history else None)
         if not found:
@@ -362,55 +341,6 @@ class Jobs:
             hint = "another --submission-id"
             raise JobError(f"job {job} exists, with another command", detail=other, hint=hint)
         return True
-
-    def _get(self, path: str, may_lack: bool = False) -> Any:
-        response = self._endpoint.call("GET", path)
-        if response.status_code == 404 and may_lack:
-            return None
-        if not response.ok:
-            detail = last_lines(response.text, 3)
-            raise JobError(f"Ray answers {response.status_code} for {path}", detail=detail)
-        return response.json()
-
-    def _stream_logs(self, job: str, output: _LogWriter) -> bool:
-        """Streams the log from its start over a WebSocket. Returns whether anything arrived."""
-        endpoint = self._endpoint
-        url = re.sub("^http", "ws", endpoint.url) + _job_path(job, "/logs/tail")
-        options: dict[str, Any] = {"sslopt": {"context": endpoint.trust}, "redirect_limit": 0}
-        if endpoint.is_local:
-            options["http_no_proxy"] = ["*"]
-        try:
-            stream = websocket.create_connection(
-                url, 10, header=endpoint.headers, suppress_origin=True, **options
-            )
-        except _STREAM_ERRORS:
-            return False
-        stream.settimeout(120)  # a dead connection may never report an error
-        position = 0
-        with closing(stream):
-            while True:
-                text = ""
-                with suppress(*_STREAM_ERRORS):
-                    text = str(stream.recv())
-                if not text:
-                    return position > 0
-                output.add(position, text)
-                position += len(text)
-
-
-class _LogWriter:
-    """Writes each part of a log once, however often the log is read from its start."""
-
-    def __init__(self, sink: BinaryIO) -> None:
-        self._sink = sink
-        self.shown = 0
-
-    def add(self, position: int, text: str) -> None:
-        new = text[max(0, self.shown - position) :]
-        if new:
-            self._sink.write(new.encode(errors="replace"))
-            self._sink.flush()
-            self.shown += len(new)
 
 
 def _job_path(job: str, part: str = "") -> str:

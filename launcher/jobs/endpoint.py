@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 import requests
 
-from launcher.errors import AccessError, TransientError
+from launcher.errors import AccessError, JobError, TransientError, last_lines
 from launcher.util.http import cause_of, is_untrusted, open_session, tls_context
 from launcher.util.retry import Retrying, backoff, polling
 
@@ -53,8 +53,11 @@ class Endpoint:
         self._bearer = bearer
         self._ray_token = ray_token
         self._origin = origin
-        self.trust: ssl.SSLContext = tls_context(text=authority)
         self.is_local = urlsplit(url).hostname in ("127.0.0.1", "::1", "localhost")
+        if self.is_local and urlsplit(url).scheme == "http":  # loading the CAs takes a while
+            self.trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        else:
+            self.trust = tls_context(text=authority)
         self._session = open_session(context=self.trust)
         self._session.trust_env = not self.is_local  # a proxy would not reach our tunnel
         self._has_worked = False
@@ -90,6 +93,16 @@ class Endpoint:
     def call(self, method: str, path: str, **options: Any) -> requests.Response:
         """Sends a request, and sends it again if the connection breaks. It must be idempotent."""
         return self.retrying.retry(lambda: self._check(self._send(method, path, **options)))
+
+    def get(self, path: str, may_lack: bool = False) -> Any:
+        """Returns the JSON at a path, or None if it may be lacking. Raises JobError otherwise."""
+        response = self.call("GET", path)
+        if response.status_code == 404 and may_lack:
+            return None
+        if not response.ok:
+            detail = last_lines(response.text, 3)
+            raise JobError(f"Ray answers {response.status_code} for {path}", detail=detail)
+        return response.json()
 
     def dial(self) -> socket.socket:
         """Opens a plain TLS connection to the dashboard's host."""

@@ -1,4 +1,4 @@
-"""The parts of a Ray job's runtime environment: its working folder and its pip requirements."""
+"""A job's working folder, as the zip file that Ray's runtime environment takes."""
 
 from __future__ import annotations
 
@@ -13,9 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from launcher.build.file_listing import Listing
-from launcher.build.spec.requirements import PipSection
 from launcher.errors import ConfigError
-from launcher.util.files import read_text
 from launcher.util.progress import log
 from launcher.util.units import MIB
 
@@ -52,30 +50,6 @@ def write_package(folder: Path, archive: Path) -> str:
             data = b"" if path.is_dir() else path.read_bytes()
             package.writestr(entry, data, package.compression)
     return f"_ray_pkg_{hashlib.sha256(archive.read_bytes()).hexdigest()[:40]}.zip"
-
-
-def requirements(path: Path) -> list[str]:
-    """Returns the lines of a requirements file, with each `-r` replaced by that file's lines."""
-    reader = _VerbatimRequirements(path.parent)
-    if path.is_file():
-        reader.include(path, "--pip")
-        return reader.requirements
-    # The reader takes only regular files, and `--pip <(pip freeze)` gives a pipe.
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as copy:
-        copy.write(read_text(path))
-        copy.flush()
-        return requirements(Path(copy.name))
-
-
-class _VerbatimRequirements(PipSection):
-    """Keeps lines as they are written, since the cluster's pip accepts more than a build does."""
-
-    def add(self, text: str, where: str, base: Path, constraint: bool = False) -> None:
-        line = re.sub(r"(^|\s)#.*", "", text).strip()
-        if line.startswith(("-r", "--requirement")):
-            super().add(line, where, base)
-        elif line:
-            self.requirements.append(line)
 
 
 def _is_portable_name(name: str) -> bool:

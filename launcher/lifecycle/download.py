@@ -6,7 +6,7 @@ import io
 import os
 import tarfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,8 +16,8 @@ from typing import NamedTuple
 from launcher.hosts import Shell
 from launcher.util.files import partial_path
 from launcher.util.hashing import CHUNK, sha256_of
-from launcher.util.progress import step
-from launcher.util.units import MIB, counted, show_size
+from launcher.util.progress import Advance
+from launcher.util.units import MIB
 
 _FILES_PER_BATCH = 500
 _BYTES_PER_BATCH = 64 * MIB
@@ -45,21 +45,19 @@ class _Stamp(NamedTuple):
     is_recent: bool
 
 
-def download(shell: Shell, files: Sequence[Download]) -> dict[Download, str]:
+def download(shell: Shell, files: Sequence[Download], advance: Advance) -> dict[Download, str]:
     """Downloads the files, and returns what kept each of the others from arriving."""
     failures: dict[Download, str] = {}
-    total = sum(file.size for file in files)
-    with step(f"Pulling {counted(len(files), 'file')} ({show_size(total)})", total) as advance:
-        for pause in _PAUSES:
-            if not files:
-                break
-            time.sleep(pause)
-            changed = []
-            for batch in _batches(files):
-                unreadable, torn = _download_once(shell, batch, advance)
-                failures |= dict.fromkeys(unreadable, "was gone or unreadable")
-                changed += torn
-            files = changed
+    for pause in _PAUSES:
+        if not files:
+            break
+        time.sleep(pause)
+        changed = []
+        for batch in _batches(files):
+            unreadable, torn = _download_once(shell, batch, advance)
+            failures |= dict.fromkeys(unreadable, "was gone or unreadable")
+            changed += torn
+        files = changed
     return failures | dict.fromkeys(files, "kept changing while it was read")
 
 
@@ -77,7 +75,7 @@ def differing(shell: Shell, files: Sequence[Download]) -> list[Download]:
 
 
 def _download_once(
-    shell: Shell, files: Sequence[Download], advance: Callable[[int], None]
+    shell: Shell, files: Sequence[Download], advance: Advance
 ) -> tuple[list[Download], list[Download]]:
     """Returns the files that could not be read, and those that changed meanwhile."""
     before = _stamps(shell, files)
@@ -115,7 +113,7 @@ def _stamps(shell: Shell, files: Sequence[Download]) -> dict[Path, _Stamp]:
     }
 
 
-def _unpack(shell: Shell, pending: list[Download], advance: Callable[[int], None]) -> None:
+def _unpack(shell: Shell, pending: list[Download], advance: Advance) -> None:
     """Downloads `pending` and removes each finished file from it, so that a retry skips those."""
     if not pending:
         return

@@ -15,8 +15,8 @@ from launcher.lifecycle.ray_results import mention_ray_results
 from launcher.lifecycle.result_sources import ResultsAtSite, ResultSource, SavedResults
 from launcher.state.head_client import ask
 from launcher.state.store import ClusterStore, ResultsGoneError
-from launcher.util.progress import log
-from launcher.util.units import counted
+from launcher.util.progress import log, step
+from launcher.util.units import counted, show_size
 
 OnConflict = Literal["refuse", "overwrite", "keep both"]
 _SECOND_COPY = ".final"
@@ -91,7 +91,12 @@ class Pull:
             to_fetch = new + [replace(f, target=Path(f"{f.target}{_SECOND_COPY}")) for f in others]
         if files:
             self._destination.mark(is_whole_run=not self._wanted)
-        failed = source.fetch(to_fetch)
+        failed: dict[Download, str] = {}
+        if to_fetch:
+            size = sum(file.size for file in to_fetch)
+            what = f"Pulling {counted(len(to_fetch), 'file')} ({show_size(size)})"
+            with step(what, size) as advance:
+                failed = source.fetch(to_fetch, advance)
         problems = source.problems + [f"{file.source} {why}" for file, why in failed.items()]
         if not files and not problems:
             log.warning("%s has left no files in %s", self._name, self._store.output)

@@ -17,6 +17,7 @@ from launcher.node.protocol.pod_results import GATHERED, OUTPUT, WORKDIR, pulled
 from launcher.node.protocol.trees import SYNCED_SUFFIX
 from launcher.state.store import ClusterStore, parse_json
 from launcher.util.files import write_file
+from launcher.util.progress import Advance
 
 # Follow symlinks, since their targets exist only at the site. Broken ones are skipped.
 _LIST = """[ -d "$1" ] || exit 0
@@ -48,7 +49,7 @@ class ResultSource(ABC):
         """Returns the files whose targets have other contents."""
 
     @abstractmethod
-    def fetch(self, files: Sequence[Download]) -> dict[Download, str]:
+    def fetch(self, files: Sequence[Download], advance: Advance) -> dict[Download, str]:
         """Copies the files, and returns what kept each of the others from arriving."""
 
     def files_at(self, path: str) -> list[Download]:
@@ -76,7 +77,7 @@ class SavedResults(ResultSource):
 
         return [file for file in files if not is_same(file)]
 
-    def fetch(self, files: Sequence[Download]) -> dict[Download, str]:
+    def fetch(self, files: Sequence[Download], advance: Advance) -> dict[Download, str]:
         for file in files:
             write_file(file.target, self._contents[file.source])
         return {}
@@ -116,8 +117,8 @@ class ResultsAtSite(ResultSource):
     def differing(self, files: Sequence[Download]) -> list[Download]:
         return differing(self._shell, files)
 
-    def fetch(self, files: Sequence[Download]) -> dict[Download, str]:
-        return download(self._shell, files) if files else {}
+    def fetch(self, files: Sequence[Download], advance: Advance) -> dict[Download, str]:
+        return download(self._shell, files, advance)
 
     def _without_synced(self, files: list[Download]) -> list[Download]:
         """Leaves out the files of the working copy that are as an update has written them."""

@@ -11,13 +11,16 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 
 from launcher.errors import ConfigError
 
 T = TypeVar("T")
+# Fields of launcher's own files, which become parts of paths.
+Sha256 = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}$")]
+Word = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+!-]*\Z")]
 TEXT_LIMIT = 1 << 20
 _ABANDONED_AFTER_SECONDS = 3600
 # So much of a name fits in that of its temporary file, even at four bytes a character.

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rich.progress import Progress
 
+Advance = Callable[[int], None]  # moves a progress bar on by a number of bytes
 log = logging.getLogger("launcher")
 _SLOW_SECONDS = 3
 _bars_enabled = False
@@ -24,7 +25,7 @@ def use_bars(enabled: bool) -> None:
 
 
 @contextmanager
-def step(description: str, total_bytes: int | None = None) -> Iterator[Callable[[int], None]]:
+def step(description: str, total_bytes: int | None = None) -> Iterator[Advance]:
     """Reports a slow step, and yields a function that advances its bar by a number of bytes."""
     if not _bars_enabled:
         log.info(description)

@@ -41,7 +41,8 @@ def eventually(condition, seconds=180):
 
 def give_to_user(folder):
     if os.geteuid() == 0:
-        subprocess.run(["chown", "-hR", f"{USER_ID}:{USER_ID}", folder], check=True)
+        # Touching the user's own files too would make them all look edited.
+        subprocess.run(["chown", "-hR", "--from=0", f"{USER_ID}:{USER_ID}", folder], check=True)
 
 
 def needs(*programs, root=False):
@@ -118,6 +119,10 @@ def install_commit(folder, commit):
 def install_launcher(folder, source=TESTS.parent):
     """From its wheel, on the oldest Python that it supports, away from the checkout."""
     python = from_conda_forge(folder / "python", "python=3.10")
+    # The package's bytecode is stale, and the beds' users cannot replace it.
+    library = python / "lib/python3.10"
+    unused = "/(tests?|site-packages|idlelib|lib2to3|tkinter|turtledemo|pydoc_data)/"
+    output_of(python / "bin/python", "-m", "compileall", "-qf", "-x", unused, library)
     for words in (
         ["build", "--wheel", "--out-dir", folder, source],
         ["venv", "--python", python / "bin/python", folder / "venv"],

@@ -11,7 +11,7 @@ import msgspec
 
 from launcher.build.target import Target, glibc_minor
 from launcher.oci.image import Digest
-from launcher.util.files import read_versioned, write_file
+from launcher.util.files import Sha256, Word, read_versioned, write_file
 
 VERSION = 5
 # The index alias of a file that is downloaded from its URL in the project's own lock.
@@ -21,8 +21,6 @@ CUDA_PACKAGES = ("cuda-version", "cudatoolkit", "nvidia-cuda-runtime-cu12", "nvi
 TORCH_PACKAGES = ("torch", "pytorch")
 # What Ray's dashboard and Jobs API import; `ray[default]` brings them all.
 DEFAULT_EXTRA = {"aiohttp", "aiohttp-cors", "grpcio", "opencensus", "prometheus-client"}
-Sha256 = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}$")]
-Word = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+!-]*\Z")]
 
 
 class CondaPackage(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -72,11 +72,18 @@ class FrozenFiles:
         return copies.get(name, "") if copies else ""
 
     def _real(self, folder: str) -> str:
+        """Every import comes here, so each part of a path is looked at only once."""
+        if folder in self._real_folders:
+            return self._real_folders[folder]
         if not os.path.isabs(folder):
-            folder = os.path.join(os.getcwd(), folder)
-        if folder not in self._real_folders:
-            self._real_folders[folder] = os.path.realpath(folder)
-        return self._real_folders[folder]
+            return self._real(os.path.join(os.getcwd(), folder))
+        parent, name = os.path.split(folder)
+        if name in ("", ".", "..") or os.path.islink(folder):
+            real = os.path.realpath(folder)
+        else:
+            real = os.path.join(self._real(parent), name)
+        self._real_folders[folder] = real
+        return real
 
 
 def has_changed(path: str, copy: str) -> bool:

@@ -62,6 +62,10 @@ class Scanner:
             facts = os.lstat(path)
         except (FileNotFoundError, NotADirectoryError):
             return ""
+        return self.entry_of(path, facts, largest)
+
+    def entry_of(self, path: str, facts: os.stat_result, largest: float = math.inf) -> str:
+        """`facts` is the path's `lstat`."""
         if stat.S_ISLNK(facts.st_mode):
             return f"link {os.readlink(path)}"
         if not stat.S_ISREG(facts.st_mode) or facts.st_size > largest:

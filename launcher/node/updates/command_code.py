@@ -48,6 +48,8 @@ class CodeFreezer:
         self._blobs = blobs
         self._updates = updates
         self._scanner = Scanner()
+        self._last_blobs: dict[str, str] = {}
+        self._tree_name = ""
 
     def serve(self, link: Link, request: dict[str, Any]) -> None:
         """A client names the tree if the cluster runs in its folder, since NFS may lag behind."""
@@ -67,22 +69,25 @@ class CodeFreezer:
     def _read_working_copy(self) -> str:
         """A file may have been edited here, in a shell or in JupyterLab."""
         top = os.path.realpath(self._context.workdir)
-        tree = {}
+        blobs = {}
         for name in self._updates.sent_names():
             if name.endswith(SERVED_SUFFIXES):
                 path = f"{top}/{name}"
                 with suppress(FileNotFoundError, PermissionError):
-                    tree[path] = self._kept_entry(path)
-        data = encode({path: entry for path, entry in tree.items() if entry})
-        self._blobs.pin([hash_of(data)])
-        return self._blobs.add([data])
+                    blobs[path] = blob_of(self._scanner.entry(path, LARGEST_CODE_FILE))
+        if not self._tree_name or blobs != self._last_blobs:
+            self._tree_name = self._keep({path: blob for path, blob in blobs.items() if blob})
+            self._last_blobs = blobs
+        return self._tree_name
 
-    def _kept_entry(self, path: str) -> str:
-        blob = blob_of(self._scanner.entry(path, LARGEST_CODE_FILE))
-        if not blob:
-            return ""
-        self._blobs.pin([blob])
-        if self._blobs.lacking([blob]):
-            blob = self._blobs.add_file(path)
-            self._blobs.pin([blob])
-        return file_entry(blob)
+    def _keep(self, blobs: dict[str, str]) -> str:
+        """Keeps the blob of each path for good, and returns the name of their tree."""
+        self._blobs.pin(blobs.values())
+        lacking = set(self._blobs.lacking(blobs.values()))
+        for path in [path for path, blob in blobs.items() if blob in lacking]:
+            del blobs[path]
+            with suppress(FileNotFoundError, PermissionError):
+                blobs[path] = self._blobs.add_file(path)
+        data = encode({path: file_entry(blob) for path, blob in blobs.items()})
+        self._blobs.pin([*blobs.values(), hash_of(data)])
+        return self._blobs.add([data])

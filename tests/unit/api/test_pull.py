@@ -36,7 +36,7 @@ def test_200_pulls_of_a_file_that_is_rewritten_deliver_only_what_it_held(tmp_pat
     writer.start()
     try:
         for _ in range(200):
-            failed = download.download(HERE, [Download(source, SIZE, target)])
+            failed = download.download(HERE, [Download(source, SIZE, target)], lambda _: None)
             assert target.exists() != bool(failed)
             data = b"" if failed else target.read_bytes()
             assert not data or (data[0] and data.count(data[0]) == len(data))

@@ -47,6 +47,15 @@ def test_the_main_help_loads_no_command_and_no_library_but_click_and_the_lazy_lo
     }
 
 
+def test_an_exec_over_ssh_needs_no_library_that_is_slow_to_import():
+    modules = (
+        "launcher.cli.inside, launcher.api.lookup, launcher.hosts.remote, launcher.sync.syncer"
+    )
+    program = f"import sys, {modules}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {"asyncio", "packaging", "requests", "rich", "yaml"} & set(loaded)
+
+
 def test_the_help_of_a_command_does_not_load_the_api():
     assert not [name for name in modules_loaded_by("up", "-h") if name.startswith("launcher.api")]
 

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import launcher
-from launcher.jobs.client import JobCluster, Jobs, _LogWriter
+from launcher.jobs.client import JobCluster, Jobs
 from launcher.jobs.endpoint import Endpoint
+from launcher.jobs.output import JobOutput
 
 
 @pytest.fixture
@@ -96,8 +97,8 @@ def test_an_address_that_is_none(address):
     st.lists(st.tuples(st.integers(1, 9), st.integers(0, 40))),
 )
 def test_a_log_that_is_read_again_and_again_is_shown_once(text, readings):
-    output = _LogWriter(sink := io.BytesIO())
+    output = JobOutput(None, "", sink := io.BytesIO())
     for size, cut_at in [*readings, (5, len(text))]:
         for start in range(0, cut_at, size):
-            output.add(start, text[start : start + size])
+            output._add(start, text[start : start + size])
     assert sink.getvalue().decode() == text

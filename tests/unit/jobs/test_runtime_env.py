@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from launcher.errors import ConfigError
-from launcher.jobs.runtime_env import requirements
+from launcher.jobs.pip_file import requirements
 
 
 def test_lines_are_kept_as_written_even_where_a_build_would_refuse_them(tmp_path):
