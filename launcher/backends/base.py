@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Literal, Protocol
 
 from launcher.config.capabilities import Capabilities
-from launcher.config.plan import Mount, Plan, Resources
+from launcher.config.plan import Mount, Plan, Resources, Revision
 from launcher.config.request import Request
 from launcher.errors import ConfigError, SchedulerError
 from launcher.node.protocol.constants import UNNAMED_GROUP
@@ -20,11 +20,13 @@ from launcher.state.store import ClusterStore, SiteRoot, StoreT, Wanted
 if TYPE_CHECKING:  # these load the builder and requests, which `launcher status` can do without
     import socket
 
+    from launcher.build.artifact import Artifact
     from launcher.diagnostics.checklist import NamedCheck
     from launcher.diagnostics.context import CheckContext
     from launcher.jobs.endpoint import Endpoint
     from launcher.sites import Site
     from launcher.staging.draft import Draft
+    from launcher.staging.snapshot import Snapshot
 
 # Starts bash code with its arguments on a node, and returns a socket that is its stdin and stdout.
 NodeShell = Callable[..., "socket.socket"]
@@ -192,6 +194,16 @@ class Backend(Protocol[StoreT]):
     def other_jobs(self, store: StoreT) -> list[Job[StoreT]]:
         """The further jobs and the restarts that have not finished, in the order to cancel them."""
         return []
+
+    def can_update_in_queue(self, store: StoreT) -> bool:
+        """Whether a cluster that has not started waits where its inputs can still be replaced."""
+        return store.plan.queued
+
+    def replace_inputs(
+        self, store: StoreT, revision: Revision, snapshot: Snapshot | None, image: Artifact | None
+    ) -> bool:
+        """Updates such a cluster, if its nodes share no files. Returns False if it is too late."""
+        return False
 
     def release(self, store: StoreT) -> None:
         """Removes what a cluster that has ended no longer needs, besides its jobs."""

@@ -247,6 +247,7 @@ class Origin(msgspec.Struct, frozen=True, kw_only=True):
     choice: EnvironmentChoice | None = None  # None for an artifact or an image
     format: str = ""
     build_on: str = ""
+    registry: str = ""
 
 
 class Revision(msgspec.Struct, frozen=True, kw_only=True):

@@ -38,6 +38,7 @@ class Draft:
             choice=self.source.choice,
             format=format,
             build_on=self.request.options.build_on or "",
+            registry=self.request.options.registry or "",
         )
 
     def new_secrets(self) -> Secrets:

@@ -9,9 +9,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from launcher.config.command import possible_paths, require_script, script_of
+from launcher.config.plan import Revision
 from launcher.errors import ConfigError
 from launcher.hosts import Host
+from launcher.node.protocol.trees import hash_of
 from launcher.staging.environment import Source, site_path
 from launcher.staging.projects import Projects
 from launcher.staging.site_folder import IN_PLACE
@@ -109,6 +113,11 @@ class Workdir:
         tree = FileTree.of_listing(self.snapshot, cache)
         snapshot = replace(self.snapshot, tree=tree.data if takes_updates else b"")
         return replace(self, snapshot=snapshot, code=tree.name)
+
+    def revision(self, frozen_code: bytes | None = None) -> Revision:
+        """Returns its code and its projects' environment, once `with_tree` has been called."""
+        code = hash_of(frozen_code) if frozen_code else self.code
+        return msgspec.structs.replace(self.projects.revision, code=code)
 
     def send(self, root: Path) -> Path | None:
         """Uploads the copy, if one is needed, and returns the path of its list of pieces."""

@@ -47,6 +47,13 @@ class Tarball:
         return io.BytesIO(b"".join(read_spans([self._spans[name]])))
 
 
+def build_image(store: ClusterStore, project: Project) -> Artifact:
+    """Returns an environment for pods that have yet to be made."""
+    found, built, _ = project.environment
+    _needs(store).check_versions(found.spec.name, built.ray, built.cuda)
+    return builder.build(found.spec, built, project.cache, "oci")
+
+
 class SiteUpdate:
     """An update's folder on a site's shared storage, with the artifact that it names."""
 

@@ -1,4 +1,4 @@
-"""Replaces the code and the environment of a job that is still queued; see scripts/job/job.sh."""
+"""Replaces the code and the environment of a job that is still queued."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from launcher.backends.registry import get_backend
 from launcher.config.command import require_script
+from launcher.hosts import HERE
 from launcher.node.protocol.constants import KEPT
-from launcher.node.protocol.trees import hash_of
 from launcher.staging.snapshot import Snapshot
 from launcher.staging.workdir import Workdir, require_sent
 from launcher.state.store import ClusterStore
-from launcher.sync.new_environment import SiteUpdate
+from launcher.sync.new_environment import SiteUpdate, build_image
 from launcher.sync.project import Project
 from launcher.util.files import encode_json
 
@@ -22,7 +23,6 @@ def replace_in_queue(store: ClusterStore, project: Project) -> bool:
     plan = store.plan
     origin = project.origin
     root = store.site_root
-    assert root
     folder = Path(origin.workdir)
     command = () if plan.mounts or not origin.workdir else plan.command
     require_script(command, folder, dry_run=False)
@@ -32,20 +32,35 @@ def replace_in_queue(store: ClusterStore, project: Project) -> bool:
         require_sent(command, folder, frozenset(snapshot.names()))
     projects = project.new_projects()
     projects.revision = store.revision()  # an artifact or an image stays
-    update = SiteUpdate(store, project, projects)
-    workdir = Workdir(origin.workdir, root.host, snapshot, "", projects, plan.has_frozen_code)
+    host = root.host if root else HERE
+    workdir = Workdir(origin.workdir, host, snapshot, "", projects, plan.has_frozen_code)
+    if root:
+        return _replace_at_site(store, root.path, project, workdir)
+    image = None
+    if origin.choice:
+        image = build_image(store, project)
+        projects.revision = project.environment.revision
+    workdir = workdir.with_tree(project.cache, plan.takes_updates)
+    backend = get_backend(plan.backend)
+    return backend.replace_inputs(store, workdir.revision(), workdir.snapshot, image)
+
+
+def _replace_at_site(store: ClusterStore, root: Path, project: Project, workdir: Workdir) -> bool:
+    """scripts/job/job.sh takes the last of the numbered updates as the job starts."""
+    plan = store.plan
+    update = SiteUpdate(store, project, workdir.projects)
     workdir = workdir.with_tree(project.cache, plan.takes_updates)
     frozen = workdir.frozen_code(plan.command)
-    revision = replace(projects.revision, code=hash_of(frozen) if frozen else workdir.code)
-    files = {"verdict": KEPT.encode()} | (
-        {store.cluster.frozen_code.name: frozen} if frozen else {}
-    )
+    revision = workdir.revision(frozen)
+    files = {"verdict": KEPT.encode()}
+    if frozen:
+        files[store.cluster.frozen_code.name] = frozen
     tried = -1
     # The number is taken either by another update or, for good, by the job's start.
     while tried != (count := len(store.queued_updates())):
         tried = count
         name = str(count + 1)
         files[store.cluster.revision.name] = encode_json(replace(revision, environment=name))
-        if update.install(name, files, workdir.send(root.path)):
+        if update.install(name, files, workdir.send(root)):
             return True
     return False

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from launcher.backends.registry import get_backend
 from launcher.build.file_tree import FileTree
 from launcher.errors import ClusterError, LauncherError
 from launcher.node.protocol.blobs import send_wanted
@@ -71,7 +72,8 @@ class Syncer:
         """Returns False for a cluster that can be updated once it runs, and is left to that."""
         plan = self._plan
         store, state = self._store.latest()
-        is_queued = plan.queued and store.attempt.number == 1 and not state.started
+        has_started = store.attempt.number > 1 or state.started
+        is_queued = not has_started and get_backend(plan.backend).can_update_in_queue(store)
         if is_queued and is_allowed:
             from launcher.sync.queued import replace_in_queue
 
@@ -84,8 +86,8 @@ class Syncer:
             message = f"{plan.name} is a queued job, which is updated only by name and only once"
             raise ClusterError(message, hint=f"launcher update {plan.name}")
         message = f"{plan.name} has started, and its command keeps the code that it has"
-        if not state.started and not plan.queued:
-            message = f"the command of {plan.name} cannot be given other code on {plan.site}"
+        if not has_started:
+            message = f"no queue holds {plan.name} back now, so its command keeps its code"
         raise ClusterError(message, hint=f"launcher down {plan.name}, and `up` again")
 
     def update(self, restart: bool = False, project: Project | None = None) -> bool:

@@ -19,7 +19,6 @@ from launcher.hosts import transfer
 from launcher.node.protocol.constants import HEAD_GROUP, RAY_NEEDS, SMALLEST_STORE
 from launcher.node.protocol.files import RESERVE
 from launcher.node.protocol.restarts import restart_table
-from launcher.node.protocol.trees import hash_of
 from launcher.staging import env_defaults, node_bundle
 from launcher.staging.artifacts import was_cleared
 from launcher.staging.draft import Draft
@@ -67,9 +66,7 @@ def create_folder(draft: Draft, require_free_name: NameCheck, backend: JobBacken
         has_frozen_code=bool(frozen_code),
         projects=projects.planned,
         origin=draft.origin(cache, artifact.manifest.format),
-        revision=replace(
-            projects.revision, code=hash_of(frozen_code) if frozen_code else workdir.code
-        ),
+        revision=workdir.revision(frozen_code),
         variables=draft.plan.variables
         | env_defaults.defaults(site, host, root.path, draft.variables, on_node=True),
         workspace=site_folder.rules if site_folder.in_workspace else None,

@@ -23,7 +23,7 @@ from launcher.backends.kuberay.store import ConfigMapStore, stores_in
 from launcher.backends.kuberay.timestamps import stranded
 from launcher.config.capabilities import Capabilities
 from launcher.config.options import PER_SITE_OPTIONS, POD_OPTIONS
-from launcher.config.plan import Mount, Plan, Resources
+from launcher.config.plan import Mount, Plan, Resources, Revision
 from launcher.config.request import Request
 from launcher.errors import AccessError, ConfigError, RequestError, TransientError
 from launcher.jobs.endpoint import Endpoint
@@ -34,9 +34,11 @@ from launcher.state.store import SiteRoot, Wanted
 from launcher.util.retry import polling
 
 if TYPE_CHECKING:
+    from launcher.build.artifact import Artifact
     from launcher.diagnostics.checklist import NamedCheck
     from launcher.diagnostics.context import CheckContext
     from launcher.staging.draft import Draft
+    from launcher.staging.snapshot import Snapshot
 
 _TOKEN_SECONDS = 60
 _LAST_LOGS_SECONDS = 40
@@ -137,6 +139,21 @@ class KubeRayBackend(Backend[ConfigMapStore]):
                 if store.read_state().finished or not store.pods():
                     break
             store.delete_timer()
+
+    def can_update_in_queue(self, store: ConfigMapStore) -> bool:
+        cluster = store.ray_cluster()
+        return bool(cluster and store.is_held_back(cluster))
+
+    def replace_inputs(
+        self,
+        store: ConfigMapStore,
+        revision: Revision,
+        snapshot: Snapshot | None,
+        image: Artifact | None,
+    ) -> bool:
+        from launcher.backends.kuberay import queued
+
+        return queued.replace_inputs(store, revision, snapshot, image)
 
     def release(self, store: ConfigMapStore) -> None:
         store.delete_timer()

@@ -35,6 +35,7 @@ from launcher.staging import env_defaults, node_bundle
 from launcher.staging.draft import Draft
 from launcher.staging.s3 import S3Storage
 from launcher.staging.site_folder import IN_PLACE, cache_for
+from launcher.staging.snapshot import Snapshot
 from launcher.util import paths
 from launcher.util.progress import log
 from launcher.util.units import MIB, show_size
@@ -121,12 +122,11 @@ def create_store(draft: Draft, require_free_name: NameCheck) -> ConfigMapStore:
 
     cache = cache_for(draft.request)
     draft = dataclasses.replace(draft, workdir=draft.workdir.with_tree(cache, plan.takes_updates))
-    workdir = _packed_workdir(draft)
+    workdir = packed_workdir(draft.workdir.snapshot)
     pod_image = image.pushed_image(draft.source, user.server, draft.workdir.projects)
     placement = replace(placement, image=pod_image.name, run=next_run_number(api, plan.name))
     plan = _complete_plan(draft, placement, queue, bool(claim_size))
-    revision = replace(draft.workdir.projects.revision, code=draft.workdir.code)
-    plan = replace(plan, origin=draft.origin(cache, "oci"), revision=revision)
+    plan = replace(plan, origin=draft.origin(cache, "oci"), revision=draft.workdir.revision())
     inputs = dataclasses.replace(
         _pod_inputs(draft, plan, workdir),
         uses_shared_account=uses_shared_account,
@@ -244,9 +244,8 @@ def _pod_inputs(draft: Draft, plan: Plan, workdir: Sequence[bytes]) -> PodInputs
     )
 
 
-def _packed_workdir(draft: Draft) -> list[bytes]:
+def packed_workdir(snapshot: Snapshot | None) -> list[bytes]:
     """The working folder as a .tar.gz, in pieces that each fit a Secret."""
-    snapshot = draft.workdir.snapshot
     if not snapshot:
         return []
     with tempfile.TemporaryDirectory(prefix="launcher-snapshot-") as work:

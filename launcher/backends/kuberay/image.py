@@ -47,7 +47,7 @@ def planned_image(source: Source) -> str:
             f"the pods need {source.name} as an image in a registry",
             hint="--registry HOST/PROJECT to build and push it, or --image with one that is there",
         )
-    return f"{_target(source, source.name, 'planned').name}@sha256:..."
+    return f"{_target(options.registry, source.name, 'planned').name}@sha256:..."
 
 
 def pushed_image(source: Source, server: str, projects: Projects) -> PodImage:
@@ -57,16 +57,26 @@ def pushed_image(source: Source, server: str, projects: Projects) -> PodImage:
     """
     if source.request.options.image:
         return _given(source, server)
-    artifact = _artifact(source, projects)
-    target = _target(source, artifact.manifest.name, _tag(artifact.manifest.image_digest or ""))
+    pushed, settings = _push(_artifact(source, projects), source.request.options.registry or "")
+    return _for_pods(pushed, _pull_registry(source, pushed, server), settings)
+
+
+def successor(previous: str, artifact: Artifact, place: str) -> PodImage:
+    """Pushes an image to `place`, for pods that reach it as they did the `previous` one."""
+    pushed, settings = _push(artifact, place)
+    return _for_pods(pushed, Reference.parse_source(previous).registry, settings)
+
+
+def _push(artifact: Artifact, place: str) -> tuple[Reference, RunSettings]:
+    target = _target(place, artifact.manifest.name, _tag(artifact.manifest.image_digest or ""))
     pushed = Reference.parse_source(registry.push(artifact.path, target))
     settings = msgspec.convert(OciArchive(artifact.path).config.get("config") or {}, RunSettings)
-    return _for_pods(pushed, _pull_registry(source, target, server), settings)
+    return pushed, settings
 
 
 def pushed_before(source: Source, name: str, digest: str) -> str:
     """Returns the name of the environment's image if the registry has it, and otherwise ""."""
-    target = _target(source, name, _tag(digest))
+    target = _target(source.request.options.registry or "", name, _tag(digest))
     with suppress(ArtifactError):
         if pull.digest_of(target) == digest:
             return str(replace(target, registry=_pull_registry(source, target, ""), digest=digest))
@@ -124,8 +134,8 @@ def _artifact(source: Source, projects: Projects) -> Artifact:
     return artifact
 
 
-def _target(source: Source, name: str, tag: str) -> Reference:
-    place = (source.request.options.registry or "").rstrip("/")
+def _target(place: str, name: str, tag: str) -> Reference:
+    place = place.rstrip("/")
     repository = re.sub("[^a-z0-9]+", "-", name.lower()).strip("-")
     try:
         return Reference.parse(f"{place}/{repository}:{tag}")

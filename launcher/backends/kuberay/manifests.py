@@ -34,6 +34,7 @@ PART_LABEL = "launcher/part"
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 ROLE_LABEL = "ray.io/node-type"
 RECORD_SUFFIXES = ("", "-logs", "-results")
+INPUTS_VOLUME = "launcher-inputs"
 CLAIM_SUFFIX = "-results"
 SHARED_ACCOUNT = "launcher-head"  # made by an admin, for users who may not create Roles
 SECRET_CAPACITY = 900_000  # a Secret holds 1 MiB
@@ -119,7 +120,7 @@ def reader(
     container = {
         "name": "ray",
         "image": placement_of(plan).image,
-        "command": _command(RunSettings(), "reader"),
+        "command": command(RunSettings(), "reader"),
         "resources": {"requests": _READERS_AMOUNTS, "limits": _READERS_AMOUNTS},
         "securityContext": _RESTRICTED,
         "volumeMounts": [
@@ -148,7 +149,7 @@ def _readers_patch(plan: Plan, inputs: PodInputs) -> Object:
     head = _pod_template(plan, inputs, "head", plan.resources.head_group)["spec"]
     (ray,) = (each for each in head["containers"] if each["name"] == "ray")
     container = {key: ray[key] for key in ("name", "image", "securityContext") if key in ray}
-    container["command"] = _command(inputs.image_settings, "reader")
+    container["command"] = command(inputs.image_settings, "reader")
     spec = {key: head[key] for key in _READERS_PARTS if key in head}
     return {"spec": {**spec, "containers": [container]}}
 
@@ -181,9 +182,7 @@ def supports(plan: Plan, inputs: PodInputs) -> list[Object]:
         "secrets.json": encode_json(inputs.secrets),
         "token": inputs.secrets.token.encode(),
     }
-    secrets = [_secret(plan, "", files)]
-    for number, piece in enumerate(inputs.workdir):
-        secrets.append(_secret(plan, f"-{number}", {f"workdir.{number:03}": piece}))
+    secrets = input_secrets(plan, files, inputs.workdir)
     if inputs.uses_shared_account:
         return [token, *secrets]
     records = [prefix + suffix for suffix in RECORD_SUFFIXES]
@@ -191,6 +190,16 @@ def supports(plan: Plan, inputs: PodInputs) -> list[Object]:
     if plan.resources.is_autoscaled:
         rules += _autoscaling_rules([plan.name])
     return [*_head_account(_metadata(plan), rules), token, *secrets]
+
+
+def input_secrets(
+    plan: Plan, files: Mapping[str, bytes], workdir: Sequence[bytes], suffix: str = ""
+) -> list[Object]:
+    """Returns the Secrets that every pod mounts: one with `files`, and one for each piece."""
+    secrets = [_secret(plan, suffix, files)]
+    for number, piece in enumerate(workdir):
+        secrets.append(_secret(plan, f"{suffix}-{number}", {f"workdir.{number:03}": piece}))
+    return secrets
 
 
 def shared_account(namespace: str) -> list[Object]:
@@ -280,7 +289,7 @@ def _pod_template(plan: Plan, inputs: PodInputs, role: str, group: NodeGroup) ->
     container: Object = {
         "name": "ray",
         "image": placement_of(plan).image,
-        "command": _command(inputs.image_settings, role),
+        "command": command(inputs.image_settings, role),
         "env": _variables(plan, group),
         "envFrom": [{"secretRef": {"name": name}} for name in inputs.user_secrets],
         "resources": {"requests": amounts, "limits": amounts},
@@ -313,7 +322,7 @@ def _pod_template(plan: Plan, inputs: PodInputs, role: str, group: NodeGroup) ->
     return template
 
 
-def _command(settings: RunSettings, role: str) -> list[str]:
+def command(settings: RunSettings, role: str) -> list[str]:
     """Starts the agent in the image's own environment. bash reads the image's BASH_ENV."""
     entry_point = activation(settings) if settings.entrypoint else ""
     # Kubernetes expands $(NAME) in a command, and reads $$ as $.
@@ -346,12 +355,12 @@ def _volumes(plan: Plan, inputs: PodInputs, role: str) -> tuple[list[Object], li
     volumes: list[Object] = [
         {"name": "launcher", "emptyDir": {}},
         {"name": "tmp", "emptyDir": {}},
-        {"name": "launcher-inputs", "projected": {"sources": sources}},
+        {"name": INPUTS_VOLUME, "projected": {"sources": sources}},
     ]
     mounts: list[Object] = [
         {"name": "launcher", "mountPath": str(HOME)},
         {"name": "tmp", "mountPath": "/tmp"},
-        {"name": "launcher-inputs", "mountPath": str(INPUTS / "inputs"), "readOnly": True},
+        {"name": INPUTS_VOLUME, "mountPath": str(INPUTS / "inputs"), "readOnly": True},
     ]
     if role == "head":
         volumes.append({"name": "launcher-api", "secret": {"secretName": f"{prefix}-api"}})

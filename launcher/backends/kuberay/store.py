@@ -310,6 +310,11 @@ class ConfigMapStore(ClusterStore):
         found = self.api.get("rayclusters", self.plan.name)
         return found if found and self.owns(found) else None
 
+    def is_held_back(self, cluster: Object) -> bool:
+        """Kueue also suspends a cluster that it has preempted, whose command may have started."""
+        is_suspended = bool(cluster["spec"].get("suspend"))
+        return is_suspended and not self.pods() and not self.read_state().started
+
     def owns(self, body: Object) -> bool:
         return bool(body["metadata"].get("labels", {}).get(ID_LABEL) == self.prefix)
 

@@ -175,7 +175,10 @@ class PodHead(Head):
         attempt = self.attempt
         files = [attempt.outcome, attempt.warning, attempt.members, attempt.ready, attempt.head]
         files += [REPORT, self.context.cluster.revision, *attempt.path.glob("nodes/*/name")]
-        return {key_of(f): f.read_text("utf-8", "replace") for f in files if f.exists()}
+        # The record may have that of a lost head, or miss an update that came in the queue.
+        first = {key_of(self.context.cluster.revision): json.dumps(self.context.plan["revision"])}
+        texts = {key_of(f): f.read_text("utf-8", "replace") for f in files if f.exists()}
+        return {**first, **texts}
 
     def _save_final_record(self) -> None:
         """Saves the logs and the outcome, then removes the cluster unless it restarts.

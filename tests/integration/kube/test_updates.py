@@ -56,3 +56,28 @@ def test_tasks_in_every_pod_see_each_change_and_a_job_runs_on_a_worker(
     assert [job["state"] for job in jobs] == ["succeeded"] * 2
     assert {demo.launcher("job", "logs", job, "--name", name).stdout for job in "ab"} == live
     shutil.rmtree(demo.folder)
+
+
+def test_a_job_that_kueue_holds_back_takes_an_update_by_name(openshift, name, offline_builds):
+    bed = openshift.bed
+    demo = Demo(openshift, name, offline_builds)
+    with bed.default_queue(admits=False):
+        demo.up("--detach", "--", "sh", "-c", "python look.py; sleep 5")
+    before = bed.get(f"raycluster/{name}")["metadata"]["uid"]
+    assert "only by name" in demo.launcher("update", code=125).stderr
+    demo.set_package("tiny", "1")
+    for text in ("second", "third"):
+        demo.edit(text)
+        assert "keeps its place" in demo.launcher("update", name).stderr
+    assert demo.status()["deployed"]["differs"] == []
+    assert bed.get(f"raycluster/{name}")["metadata"]["uid"] == before
+    secrets = bed.kubectl("get", "secrets", f"--selector=launcher/cluster={name}", "-oname")
+    assert len(secrets.stdout.split()) == 4  # the head's token, the keys, the plan and the folder
+    expected = demo.expected()
+    demo.edit("too late")
+    bed.kubectl("patch", f"raycluster/{name}", "--type=merge", '--patch={"spec":{"suspend":false}}')
+    assert "keeps" in demo.launcher("update", name, code=125).stderr
+    assert json.loads(demo.launcher("wait", name).stdout) == expected
+    demo.launcher("down", name)
+    openshift.assert_clean()
+    shutil.rmtree(demo.folder)

@@ -11,7 +11,7 @@ import shutil
 import socket
 import subprocess
 import sys
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import pytest
@@ -141,7 +141,7 @@ class KubeBed:
         return self.marked("openshift-ai", version)
 
     @contextmanager
-    def default_queue(self):
+    def default_queue(self, admits=True):
         """Kueue puts each new RayCluster in a queue that the user cannot list."""
 
         def is_in_force():
@@ -150,7 +150,7 @@ class KubeBed:
         self.apply(*kueue_stand_in.DEFAULT_QUEUE)
         try:
             eventually(is_in_force)
-            with self.marked("kueue"):
+            with self.marked("kueue") if admits else nullcontext():
                 yield
         finally:
             self.kubectl("delete", "mutatingadmissionpolicybinding", "kueue")
