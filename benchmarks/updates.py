@@ -30,6 +30,7 @@ with subprocess.Popen(["python", "task.py"], stdout=subprocess.PIPE, env=plain) 
     task.stdout.readline()
     print(time.perf_counter() - began)
 """
+CHANGES = (("a package added", "tiny{}"), ("a version changed", "tiny"))
 RATIOS = (
     ("`exec`, nothing changed", "typed on the head"),
     ("`exec` after an edit", "`exec`, nothing changed"),
@@ -81,11 +82,11 @@ class Rounds:
             self.change("edit")
             self.time(f"`{verb}` after an edit", verb)
 
-    def packages(self):
-        for what, package in (("a package added", "tiny{}"), ("a version changed", "tiny")):
+    def packages(self, changes):
+        for what, package in changes:
             self.change(package)
             self.time(f"`exec` with {what}", "exec")
-        for what, package in (("a package added", "tiny{}"), ("a version changed", "tiny")):
+        for what, package in changes:
             self.change(package)
             began = time.perf_counter()
             self.demo.launcher("down", self.demo.name)
@@ -110,6 +111,7 @@ def main():
     parser.add_argument("--format", action="append", choices=["pack", "sif"])
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--package-rounds", type=int, default=7)
+    parser.add_argument("--only-added", action="store_true", help="change no version")
     given = parser.parse_args()
     with slurm_bed() as bed:
         built = helpers.build_ray_cpu(["pack", "sif"])
@@ -123,7 +125,7 @@ def main():
             for _ in range(given.rounds):
                 rounds.edits()
             for _ in range(given.package_rounds):
-                rounds.packages()
+                rounds.packages(CHANGES[:1] if given.only_added else CHANGES)
             rounds.report()
 
 

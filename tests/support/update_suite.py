@@ -62,6 +62,11 @@ class Demo:
         lines = (f"      - {each}=={pin}\n" for each, pin in self.packages.items())
         self.write({"environment.yaml": self._yaml + "".join(lines)})
 
+    def require(self, package):
+        """Adds a package whose wheels are in the folder already."""
+        self._yaml += f"      - {package}\n"
+        self.set_package("tiny", self.packages["tiny"])
+
     def run(self, *words, **options):
         return self.place.run("env", "--chdir", self.folder, *words, env=self.variables, **options)
 

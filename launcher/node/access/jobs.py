@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any, Callable, Collection, Mapping, TypedDict
 
 from ..host.context import NodeContext
+from ..host.periodic import every
 from ..protocol.constants import JOB_LIST, JOBS_SUBFOLDER
 from ..protocol.files import load, publish
 from ..protocol.trees import Tree
-from ..protocol.wire import Link, start_thread
+from ..protocol.wire import Link
 from ..updates.blob_store import BlobStore, Fetch
 from ..updates.synced_folder import write_tree
 
@@ -86,15 +87,10 @@ class JobRegistry:
         return self._context.output / JOBS_SUBFOLDER / JOB_LIST
 
     def _begin_saving(self) -> None:
-        def keep_saving() -> None:
-            while True:
-                time.sleep(_SAVE_SECONDS)
-                self.save_list()
-
         with self._saving:
             if self._saved is None:
                 self._saved = load(self._list_file) or {}
-                start_thread(keep_saving)
+                every(_SAVE_SECONDS, self.save_list)
 
     def _create(self, request: dict[str, Any], tree: Tree) -> Job:
         output = _new_folder(self._context.output / JOBS_SUBFOLDER, request["id"])

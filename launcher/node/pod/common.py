@@ -49,18 +49,3 @@ class WorkerOutputRelay:
                 if self._room <= 0:
                     self._send(b"\n[launcher left out the rest of this node's worker logs]\n")
                     return
-
-
-def every(seconds: float, step: Callable[[], object]) -> None:
-    """Calls `step` periodically in a thread. After an OSError, it retries in three seconds."""
-
-    def repeat() -> None:
-        pause = seconds
-        while not threading.Event().wait(pause):
-            try:
-                step()
-                pause = seconds
-            except OSError:
-                pause = 3
-
-    threading.Thread(target=repeat, daemon=True).start()

@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..host.context import NodeContext
+from ..host.periodic import every
 from ..protocol import pod_results
 from ..protocol.constants import FIRST_ENVIRONMENT, KEEP_PYTHONPATH
 from ..protocol.errors import NodeError
@@ -34,7 +35,7 @@ from ..protocol.schema import Plan
 from ..protocol.trees import SENT_SUFFIX, SENT_TREE
 from ..ray.ray_node import agent_command
 from .api import call_or_exit
-from .common import FileTail, every
+from .common import FileTail
 from .environments import Image
 from .head import PodHead
 from .record import PodRecord

@@ -15,6 +15,7 @@ from ..agent.agent import AttemptEnded
 from ..agent.head import Head
 from ..agent.limits import Lease
 from ..host.context import NodeContext
+from ..host.periodic import every
 from ..protocol.constants import MIB, USAGE_FILE
 from ..protocol.errors import NodeError
 from ..protocol.files import LocalFiles, publish_text
@@ -30,7 +31,7 @@ from ..protocol.worker_logs import WORKER_OUTPUT
 from ..scaling.members import Member
 from .api import call_or_exit, retry_api
 from .archive import CAPACITY, packed_logs
-from .common import SIGNALLED, WorkerOutputRelay, every
+from .common import SIGNALLED, WorkerOutputRelay
 from .environments import PodEnvironments
 from .reader import serve_command
 from .record import PodRecord

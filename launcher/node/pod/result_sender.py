@@ -13,10 +13,10 @@ from contextlib import closing, suppress
 from typing import BinaryIO, Callable
 
 from ..host.context import NodeContext
+from ..host.periodic import every
 from ..protocol.constants import MIB
 from ..protocol.pod_layout import kube_settings
 from ..protocol.wire import STDIN, Link
-from .common import every
 from .result_files import CLOCK_TICK, Stamp, places_of, unsafe_files
 
 # A pass has a ticket: the number of the head's request, or one of these.

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..agent.worker import Worker
 from ..host.context import NodeContext
+from ..host.periodic import every
 from ..protocol.errors import NodeError
 from ..protocol.files import publish
 from ..protocol.log import log
@@ -17,7 +18,7 @@ from ..protocol.outcome import Outcome
 from ..protocol.pod_layout import PORTS
 from ..protocol.schema import Revision
 from ..protocol.wire import start_thread
-from .common import SIGNALLED, FileTail, WorkerOutputRelay, every
+from .common import SIGNALLED, FileTail, WorkerOutputRelay
 from .environments import PodEnvironments, is_staged
 from .result_sender import LAST, ResultSender
 from .tls import await_certificate

@@ -123,22 +123,6 @@ def test_a_task_stops_at_a_breakpoint_as_the_manual_says(lab):
         assert "doubled to 42" in driver.finish().stdout
 
 
-RUN_IN_KERNEL = """
-import json, sys, urllib.request, websocket
-address, token = sys.argv[1].split("/lab?token=")
-request = urllib.request.Request(f"{address}/api/kernels?token={token}", b"{}")
-kernel = json.load(urllib.request.urlopen(request))["id"]
-url = f"ws{address[4:]}/api/kernels/{kernel}/channels?token={token}"
-channel = websocket.create_connection(url)
-header = {"msg_id": "a", "msg_type": "execute_request", "session": "s", "version": "5.3"}
-content = {"code": sys.argv[2], "silent": False}
-message = {"header": header, "parent_header": {}, "metadata": {}, "content": content}
-channel.send(json.dumps({**message, "channel": "shell"}))
-while json.loads(channel.recv())["msg_type"] != "execute_input":
-    pass
-"""
-
-
 @pytest.mark.extended
 def test_a_busy_kernel_keeps_a_cluster_and_an_idle_one_does_not(slurm_host, artifact, name):
     slurm = slurm_host
@@ -146,7 +130,7 @@ def test_a_busy_kernel_keeps_a_cluster_and_an_idle_one_does_not(slurm_host, arti
     client = slurm.start("jupyter", name)
     link = client.process.stdout.readline().strip()
     code = f"import time; time.sleep(50); open('{name}.done', 'w').close()"
-    slurm.run("python", "-c", RUN_IN_KERNEL, link, code)
+    slurm.run("python", "jobs/run_cell.py", link, code, "detached")
     assert re.search(f"{name} has ended", client.finish().stderr)
     assert slurm.status(name)["ending"]["cause"] == "idle"
     assert (slurm.work / f"{name}.done").exists()

@@ -177,3 +177,24 @@ def test_each_other_kind_of_project_runs_a_task(slurm, name, pixi, downloads, fi
     assert "Added the `default` extra" in said
     assert all(node["module"].startswith("/dev/shm/") for node in seen.values())
     slurm.assert_clean()
+
+
+@pytest.mark.extended
+def test_the_tutorials_kept_cluster_prints_what_the_page_shows(slurm, downloads):
+    page = (TESTS.parent / "docs/tutorial.md").read_text()
+    files = {"primes.py": re.search(r"```python\n(.*?)```", page, re.S)[1]}
+    folder = write(
+        slurm.work / "primes", {**files, "requirements.txt": "ray[default]\nsympy\ntqdm"}
+    )
+    last_step = page.partition("## 6.")[2]
+    session = "".join(re.findall(r"```console\n(.*?)```", last_step, re.S))
+    with mirror_for(slurm, folder / "requirements.txt", downloads, "zstd", "tools", "system"):
+        write(folder, {"requirements.txt": "ray[default]\nsympy\n"})
+        slurm.run("env", "--chdir", folder, "launcher", "lock", env=VARIABLES)
+        for step in re.split(r"(?m)^\$ ", session)[1:]:
+            command, *shown = step.replace("/home/alice/primes", str(folder)).splitlines()
+            words = ["env", "--chdir", folder, "bash", "-c", f"{command} 2>&1"]
+            printed = slurm.run(*words, env=VARIABLES | {"LAUNCHER_PARTITION": "unfiltered"}).stdout
+            lines = (re.escape(re.sub(r"job \d+$|\.\.\.$", "", line)) for line in shown)
+            assert re.search(".*".join(lines), printed.replace(" on unfiltered", ""), re.S), printed
+    shutil.rmtree(folder)

@@ -6,7 +6,7 @@ import shutil
 import sys
 
 import pytest
-from helpers import TESTS, eventually, give_to_user, output_of
+from helpers import TESTS, eventually, output_of
 from update_suite import Demo, tasks_see_each_change
 
 OWN_ENVIRONMENT = """
@@ -37,6 +37,12 @@ def command_with(word):
     return line.partition("#")[0].split()[1:]
 
 
+def add_from_pypi(demo, package, *options):
+    words = ["download", "-q", "--only-binary=:all:", *options, "-d", demo.folder / "wheels"]
+    output_of(sys.executable, "-m", "pip", *words, package)
+    demo.require(package)
+
+
 def test_tasks_on_every_node_see_each_change_and_a_running_exec_does_not(demo):
     tasks_see_each_change(demo)
 
@@ -59,11 +65,7 @@ def test_pdb_and_an_added_debugpy_stop_in_the_script(demo):
     typed = f"break {line}\ncontinue\np 1000 + seed\nquit\n"
     assert "1001" in demo.launcher(verb, name, *rest, stdin=typed).stdout
 
-    words = ["download", "-q", "--no-deps", "--only-binary=:all:", "--platform=any"]
-    output_of(sys.executable, "-m", "pip", *words, "-d", demo.folder / "wheels", "debugpy")
-    with (demo.folder / "environment.yaml").open("a") as file:
-        file.write("      - debugpy\n")
-    give_to_user(demo.folder)
+    add_from_pypi(demo, "debugpy", "--no-deps", "--platform=any")
     verb, *rest = command_with("debugpy")
     debugged = demo.start(verb, name, *rest)
     eventually(lambda: not demo.status()["deployed"]["differs"], 60)
@@ -86,6 +88,29 @@ def test_pdb_and_an_added_debugpy_stop_in_the_script(demo):
     assert "'seed': 1" in done.stdout
     forward.signal("INT")
     forward.finish()
+
+
+@pytest.mark.extended
+def test_an_added_jupyterlab_has_a_kernel_that_sees_edits_and_packages(demo):
+    platforms = ["--platform=manylinux_2_28_x86_64", "--platform=manylinux2014_x86_64"]
+    add_from_pypi(demo, "jupyterlab", "--python-version=3.12", *platforms)
+    client = demo.start(*command_with("jupyter"), demo.name)
+    link = client.process.stdout.readline().strip()
+    assert link, client.finish().stderr
+    watch = demo.start(*command_with("--watch"), demo.name)
+
+    def cell(code):
+        return demo.place.run("python", "jobs/run_cell.py", link, code).stdout
+
+    first = cell("%load_ext autoreload\n%autoreload 2\nimport helper, os\nprint(os.getpid())")
+    demo.edit("in the notebook")
+    demo.set_package("tinycell", "7")
+    eventually(lambda: not demo.status()["deployed"]["differs"], 60)
+    seen = cell("import tinycell\nprint(helper.TEXT, tinycell.VERSION, os.getpid())")
+    assert seen == f"in the notebook 7 {first}"
+    for each in (watch, client):
+        each.signal("INT")
+        assert "start again" not in each.finish().stderr
 
 
 def test_a_scripts_own_runtime_environment_works_under_submit(demo):
