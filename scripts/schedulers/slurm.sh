@@ -21,6 +21,8 @@ list_jobs() (
 
 find_job() { list_jobs "--user=$UID" "--name=$1" '--format=%i %r'; }
 
+running_jobs() { list_jobs "--user=$UID" --states=RUNNING,CONFIGURING,COMPLETING,SUSPENDED --format=%j; }
+
 job_summary() { list_jobs --states=all "--jobs=$1" "--name=$2" --format=JobState=%T; }
 
 try_submission() (
@@ -74,9 +76,10 @@ try: --gpus ${#given[@]}, an allocation made with --gres-flags=enforce-binding, 
 # This reads Slurm's files, as a question from every node would load its controller.
 polled_memory() {
   local settings file=${SLURM_CONF:-/etc/slurm/slurm.conf}
-  settings=$(grep -his '^[[:space:]]*JobAcctGatherParams' "$file" "${file%/*}"/*.conf | cut -d'#' -f1)
+  settings=$(grep -his '^[[:space:]]*JobAcctGather\(Params\|Type\)' "$file" "${file%/*}"/*.conf | cut -d'#' -f1)
   case ${settings,,} in
   *noovermemorykill*) ;;
+  *overmemorykill*gather/cgroup* | *gather/cgroup*overmemorykill*) echo cgroup ;;
   *overmemorykill*) [[ ${settings,,} =~ noshare|usepss ]] && echo private || echo resident ;;
   esac
 }

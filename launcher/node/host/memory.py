@@ -5,6 +5,7 @@ Ray's own monitor cannot do this: it reads only the root cgroup, which is the wh
 
 from __future__ import annotations
 
+import math
 import mmap
 import os
 import signal
@@ -12,82 +13,61 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Mapping, NamedTuple
+from typing import Mapping
 
 from ..protocol.constants import MIB
 from ..protocol.errors import NodeError
 from ..protocol.log import log
+from .cgroups import Cgroup, own_cgroups
 from .children import descendants
 from .context import NodeContext
 
 # The guard looks again before a task that allocates at this rate could reach the limit.
 _BYTES_PER_SECOND = 4096 * MIB
 _RAY_DEFAULT_THRESHOLD = 0.95
-# For cgroup v2 and v1: the limit's file, the usage's file, and the prefix of memory.stat's totals.
-_CGROUP_FILES = (
-    ("memory.max", "memory.current", ""),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-)
-
-
-class Cgroup(NamedTuple):
-    """A cgroup that has a memory limit."""
-
-    limit: int
-    usage_file: Path
-    prefix: str
-
-    def used(self) -> int:
-        """Returns the bytes in use, without the file cache that the kernel can drop."""
-        words = self.usage_file.with_name("memory.stat").read_text().split()
-        counts = dict(zip(words[::2], map(int, words[1::2])))
-        cache = counts[f"{self.prefix}active_file"] + counts[f"{self.prefix}inactive_file"]
-        return int(self.usage_file.read_text()) - cache
-
-
-def limiting_cgroup(membership: str, root: Path, host_memory: int) -> Cgroup | None:
-    """Returns the cgroup with the lowest limit above a process, from its /proc/PID/cgroup."""
-    found = []
-    for line in membership.splitlines():
-        _, controllers, path = line.split(":", 2)
-        for level in reversed([Path(path), *Path(path).parents]):
-            folder = root / controllers / level.relative_to("/")
-            for limit_file, usage_file, prefix in _CGROUP_FILES:
-                with suppress(OSError, ValueError):  # no such file, or the limit is "max"
-                    limit = int((folder / limit_file).read_text())
-                    found.append(Cgroup(limit, folder / usage_file, prefix))
-    limiting = [cgroup for cgroup in found if cgroup.limit < host_memory]
-    return min(limiting, key=lambda cgroup: cgroup.limit, default=None)
+# Ending a task helps if it holds this share of the limit, or if all the tasks hold the second.
+_LARGE_TASK = 0.05
+_LARGE_TOGETHER = 0.5
+_RAMDISK = "/dev/shm"
+_MOST_NAMED = 5
 
 
 def start_memory_guard(context: NodeContext, env: Mapping[str, str]) -> None:
     """Starts the guard if something enforces a limit. It obeys the settings of Ray's monitor."""
     if not context.has_job_memory_limit or env.get("RAY_memory_monitor_refresh_ms") == "0":
         return
-    cgroup = None
-    if not context.polled_memory:
-        with suppress(OSError):
-            membership = Path("/proc/self/cgroup").read_text()
-            host_memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-            cgroup = limiting_cgroup(membership, Path("/sys/fs/cgroup"), host_memory)
-        if not cgroup:
-            return
     try:
         threshold = float(env.get("RAY_memory_usage_threshold") or _RAY_DEFAULT_THRESHOLD)
     except ValueError:
         raise NodeError("RAY_memory_usage_threshold must be a fraction, such as 0.9") from None
-    guard = MemoryGuard(context, cgroup, threshold)
+    cgroups = []
+    if context.polled_memory in ("", "cgroup"):
+        with suppress(OSError):
+            cgroups = own_cgroups(context.script_pid)
+        if not cgroups:
+            log("no cgroup can be read here, so no task is ended for its memory")
+            return
+    tightest = min(cgroups, key=lambda each: each.limit, default=None)
+    if tightest and tightest.limit < math.inf:
+        guard = MemoryGuard(context, int(tightest.limit), threshold, tightest)
+    elif context.polled_memory:
+        own = cgroups[-1] if cgroups else None
+        guard = MemoryGuard(context, context.resources["memory"], threshold, own)
+    else:
+        return
     threading.Thread(target=guard.watch, daemon=True).start()
 
 
 class MemoryGuard:
     """Counts memory as the scheduler does: by `cgroup`, or else by adding up the processes."""
 
-    def __init__(self, context: NodeContext, cgroup: Cgroup | None, threshold: float) -> None:
+    def __init__(
+        self, context: NodeContext, limit: int, threshold: float, cgroup: Cgroup | None
+    ) -> None:
         self._context = context
         self._cgroup = cgroup
-        self._limit = cgroup.limit if cgroup else context.resources["memory"]
-        self._threshold = threshold * self._limit
+        self._limit = limit
+        self._threshold = threshold * limit
         self._mark = context.node.memory_full
         self._is_full = False
         self._pids: list[int] = []
@@ -105,7 +85,8 @@ class MemoryGuard:
 
     def _used(self) -> int:
         if self._cgroup:
-            return self._cgroup.used()
+            is_enforced = self._cgroup.limit < math.inf
+            return self._cgroup.used() if is_enforced else self._cgroup.polled_by_slurm()
         counts_shared = self._context.polled_memory == "resident"
         return sum(memory_of(pid, counts_shared) for pid in self._processes())
 
@@ -127,17 +108,22 @@ class MemoryGuard:
                 return
             self._mark.touch()
         log(f"this node is about to run out of its {self._limit // MIB}M of memory; it holds")
-        for pid in sorted(self._processes(), key=memory_of, reverse=True)[:5]:
+        for pid in sorted(self._processes(), key=memory_of, reverse=True)[:_MOST_NAMED]:
             log(f"  {memory_of(pid) // MIB}M in {_title_of(pid)} (pid {pid})")
+        if self._cgroup:
+            names = ", ".join(_own_entries_of(_RAMDISK)[:_MOST_NAMED])
+            size = self._cgroup.in_ramdisks() // MIB
+            log(f"  {size}M in the object store and in files in RAM, such as {names}")
 
     def _end_largest_task(self) -> None:
         # Ray raises this score for its workers, and their children inherit it.
         own_score = _oom_score_of(os.getpid())
         tasks = [pid for pid in self._processes() if _oom_score_of(pid) > own_score]
-        pid = max(tasks, key=memory_of, default=None)
-        # Ending a small, idle worker would not help against a command that is itself too large.
-        if not pid or (_title_of(pid) == "ray::IDLE" and memory_of(pid) < self._limit / 20):
-            return
+        held = {pid: memory_of(pid) for pid in tasks}
+        pid = max(held, key=held.__getitem__, default=0)
+        is_large = pid and held[pid] >= _LARGE_TASK * self._limit
+        if not is_large and sum(held.values()) < _LARGE_TOGETHER * self._limit:
+            return  # the command itself is too large, or files in RAM are
         message = (
             f"launcher ended {_title_of(pid)}, which held {memory_of(pid) // MIB}M, because"
             f" {self._context.name} was about to run out of its {self._limit // MIB}M of memory"
@@ -156,6 +142,13 @@ class MemoryGuard:
             if time.monotonic() > deadline:
                 return
             time.sleep(0.02)
+
+
+def _own_entries_of(folder: str) -> list[str]:
+    """Returns the paths of this user's files and folders, with the last changed first."""
+    facts = {entry.path: entry.stat(follow_symlinks=False) for entry in os.scandir(folder)}
+    own = [path for path in facts if facts[path].st_uid == os.getuid()]
+    return sorted(own, key=lambda path: facts[path].st_mtime, reverse=True)
 
 
 def _open_at_once(path: str, flags: int) -> int:
