@@ -13,9 +13,10 @@ SEED ?= 0
 # Tests start launcher hundreds of times, and each would compile it anew.
 PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
 TEST_PACKAGES = apache2-utils bindfs chromium debootstrap docker-registry environment-modules gcc git \
-  iproute2 libc6-dev munge nginx-light openssh-client openssh-server openssl podman python3 skopeo \
-  slurm-client slurmctld slurmd strace umoci util-linux
-SHELL_SCRIPTS = scripts/*.sh scripts/*/*.sh tests/support/bed/rack.sh tests/support/bed/*-bed tests/support/toy_scheduler/*/*.sh benchmarks/jobs/*.sh .ci/run
+  iproute2 libc6-dev mariadb-client-core mariadb-server-core mmdebstrap munge nginx-light openssh-client \
+  openssh-server openssl podman python3 qemu-system-x86 skopeo slurm-client slurm-wlm-mysql-plugin slurmctld \
+  slurmd slurmdbd strace umoci util-linux
+SHELL_SCRIPTS = scripts/*.sh scripts/*/*.sh tests/support/bed/*.sh tests/support/bed/in-guest tests/support/bed/*-bed tests/support/toy_scheduler/*/*.sh benchmarks/jobs/*.sh .ci/run
 
 .PHONY: help setup demo image sif pack release push test test-all test-gpu simulate chaos test-packages
 .PHONY: lint lint-python lint-shell reference bench clean

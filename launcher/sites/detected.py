@@ -27,6 +27,7 @@ class DetectedNode:
     memory: int  # in bytes
     gpus: int = 0
     gpu_types: tuple[str, ...] = ()
+    slices: int = 0  # of GPUs that are divided with MIG, and are not among `gpus`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +108,7 @@ def _size(partition: DetectedPartition, **amounts: int) -> dict[str, Any]:
 
 
 def _takes_jobs_without_gpus(partition: DetectedPartition) -> bool:
-    return partition.is_default or not all(node.gpus for node in partition.nodes)
+    return partition.is_default or not all(node.gpus + node.slices for node in partition.nodes)
 
 
 def _partition_section(partition: DetectedPartition) -> str:
@@ -115,7 +116,7 @@ def _partition_section(partition: DetectedPartition) -> str:
     nodes = partition.nodes
     usual = partition.usual_node
     per_cpu = usual.memory // max(usual.cpus, 1)
-    gpus = max(node.gpus for node in nodes)
+    gpus = max(node.gpus + node.slices for node in nodes)
     types = sorted({name for node in nodes for name in node.gpu_types})
     keys = {
         "cpus": max(node.cpus for node in nodes),
@@ -142,8 +143,8 @@ def _partition_section(partition: DetectedPartition) -> str:
 
 def _described(node: DetectedNode, count: int) -> str:
     amounts = [counted(node.cpus, "CPU"), _exact_size(node.memory)]
-    if node.gpus:
-        amounts.append(counted(node.gpus, " ".join([*node.gpu_types, "GPU"])))
+    if node.gpus + node.slices:
+        amounts.append(counted(node.gpus + node.slices, " ".join([*node.gpu_types, "GPU"])))
     return f"{counted(count, 'node')} with {', '.join(filter(None, amounts))}"
 
 

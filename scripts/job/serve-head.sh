@@ -23,6 +23,8 @@ call_cancel() { withdraw "$job"; }
 
 call_find() { find_job "$(<"$job/job-name")"; }
 
+call_running() { running_jobs; }
+
 while tick 1 && ! exists "$attempt/outcome"; do
   [ -e "$attempt/call" ] || continue
   mv "$attempt/call" "$attempt/.call"

@@ -17,6 +17,9 @@ cancel_job() { return 1; }
 # and after a space why it waits. Fails if the scheduler does not answer.
 find_job() { return 1; }
 
+# Prints the name of each of the user's jobs that holds nodes. Fails if the scheduler does not answer.
+running_jobs() { return 1; }
+
 # job_summary JOB_ID JOB_NAME. Prints what the scheduler knows of a job's end, like `JobState.summary`.
 job_summary() { :; }
 
@@ -41,8 +44,8 @@ clear_old_broadcasts() { :; }
 # Called on each node at its start. Prints what the node lacks of what was asked for, if anything.
 node_shortfall() { :; }
 
-# Called on each node. If the scheduler limits memory by adding up the job's processes, and not by a
-# cgroup, prints what it counts of each: `resident` or `private` pages.
+# Called on each node. If the scheduler polls the job's memory, prints what it counts: its `cgroup`,
+# or the `resident` or `private` pages of each process.
 polled_memory() { :; }
 
 # is_own_variable NAME. Succeeds for a variable that belongs to one job, and must not reach another.

@@ -306,13 +306,9 @@ class Local(Place):
 class Rack(Place):
     hosts = ("login", "n1", "n2", "n3")
 
-    def open_bed(self, script, nodes=3):
-        self._bed = [
-            "env",
-            f"BED={self.folder}",
-            f"BED_NODES={nodes}",
-            str(self.folder / "bed" / script),
-        ]
+    def open_bed(self, script, nodes=3, prefix=(), variables=()):
+        settings = [f"BED={self.folder}", f"BED_NODES={nodes}", *variables]
+        self._bed = [*prefix, "env", *settings, str(self.folder / "bed" / script)]
         self.bed("up")
 
     def bed(self, *words):
@@ -422,6 +418,14 @@ class Slurm(Rack):
             return next((line for line in lines if line.startswith(f"JobId={job} ")), None)
 
         return dict(field.split("=", 1) for field in eventually(line).split() if "=" in field)
+
+
+class SlurmWithAccounts(Slurm):
+    """bed/accounting.sh has its accounts and their limits."""
+
+    def open(self):
+        needs("slurmctld", "slurmd", "slurmdbd", "mariadbd", "munged", "ip", root=True)
+        self.open_bed("slurm-bed", variables=["BED_ACCOUNTING=1"])
 
 
 class Pbs(Rack):

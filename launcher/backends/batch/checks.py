@@ -6,19 +6,15 @@ import dataclasses
 from collections.abc import Iterator
 from functools import partial
 
-from msgspec.structs import replace
-
 from launcher.backends.batch.probe_job import ProbeJob
-from launcher.backends.batch.scheduler import Scheduler
+from launcher.backends.batch.scheduler import Scheduler, jobs_of
 from launcher.backends.batch.submission import require_submit_program
-from launcher.config.plan import Resources
 from launcher.diagnostics import node_checks
 from launcher.diagnostics.all_reduce import check_all_reduce
 from launcher.diagnostics.checklist import Finding, NamedCheck, worst_of
 from launcher.diagnostics.context import CheckContext
 from launcher.diagnostics.storage import StorageChecks
 from launcher.errors import LauncherError
-from launcher.node.protocol.constants import HEAD_GROUP, UNNAMED_GROUP
 
 
 def site_checks(context: CheckContext, scheduler: Scheduler | None) -> Iterator[NamedCheck]:
@@ -47,7 +43,7 @@ def site_checks(context: CheckContext, scheduler: Scheduler | None) -> Iterator[
 def _request_checks(context: CheckContext, scheduler: Scheduler) -> Iterator[NamedCheck]:
     """Yields the scheduler's checks of a job. Each runs on every job that the cluster has."""
     try:
-        jobs = _jobs_of(context.plan.resources)
+        jobs = jobs_of(context.plan.resources, with_later=True)
     except (LauncherError, OSError):  # the request's own check reports it
         yield from scheduler.request_checks(context)
         return
@@ -55,21 +51,14 @@ def _request_checks(context: CheckContext, scheduler: Scheduler) -> Iterator[Nam
     for same_check in zip(*checks_by_job, strict=True):
         run = partial(_run_for_each_job, dict(zip(jobs, same_check, strict=True)))
         yield dataclasses.replace(same_check[0], run=run)
+    if len(jobs_of(context.plan.resources)) > 1:
+        yield NamedCheck("jobs", partial(_check_together, context, scheduler), after=["header"])
 
 
-def _jobs_of(asked: Resources) -> dict[str, Resources]:
-    """Returns what each of a cluster's jobs asks for, by the words that name it in a finding.
-
-    A group that has no job at the start is checked with one node, if autoscaling may add any.
-    """
-    jobs = {"the head's job": asked.of_group(HEAD_GROUP)}
-    for group in asked.worker_groups:
-        is_in_heads_job = group.name == UNNAMED_GROUP and not asked.head_job
-        first_nodes = 0 if is_in_heads_job else group.count
-        if first_nodes or group.max_count:
-            job = replace(asked.of_group(group.name), nodes=first_nodes or 1)
-            jobs[f"the group {group.name}"] = job
-    return jobs
+def _check_together(context: CheckContext, scheduler: Scheduler) -> Finding:
+    jobs = list(jobs_of(context.plan.resources).values())
+    scheduler.require_together(context.host, context.site, jobs)
+    return Finding("ok", f"no limit is known that keeps its {len(jobs)} jobs from running at once")
 
 
 def _run_for_each_job(checks: dict[str, NamedCheck]) -> Finding:

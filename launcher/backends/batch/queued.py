@@ -6,11 +6,12 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from launcher.backends.base import Job, JobState, NodeShell
+from launcher.backends.base import Job, JobState, NameCheck, NodeShell
 from launcher.backends.batch.answers import look_up, with_end_reason
 from launcher.backends.batch.backend import FolderBackend
-from launcher.backends.batch.scheduler import BatchJob, Scheduler, capabilities_of
+from launcher.backends.batch.scheduler import BatchJob, Scheduler, capabilities_of, jobs_of
 from launcher.backends.batch.submission import (
     Submission,
     await_answer,
@@ -29,6 +30,9 @@ from launcher.state.model import Allocation
 from launcher.util.progress import log
 from launcher.util.retry import backoff, polling
 from launcher.util.units import counted
+
+if TYPE_CHECKING:
+    from launcher.staging.draft import Draft
 
 _TAKE_BACK_SECONDS = 60
 
@@ -51,6 +55,12 @@ class QueuedBackend(FolderBackend):
 
     def require_scheduler(self, request: Request) -> None:
         require_submit_program(self.scheduler, request)
+
+    def create(self, draft: Draft, require_free_name: NameCheck) -> FolderStore:
+        jobs = list(jobs_of(draft.plan.resources).values())
+        if len(jobs) > 1:  # the head would be billed for its whole walltime, and nothing would run
+            self.scheduler.require_together(draft.request.host, draft.request.site, jobs)
+        return super().create(draft, require_free_name)
 
     def header(self, job: BatchJob, site: Site) -> list[str]:
         return self.scheduler.header(job, site)

@@ -93,6 +93,8 @@ class ClientRunner(JobRunner):
             "groups": groups,
             "job_id_pattern": scheduler.job_id_pattern if scheduler else "(?!)",
             "never_starts": dict(scheduler.never_starts) if scheduler else {},
+            "size_limits": scheduler.size_limits if scheduler else "",
+            "user_limits": scheduler.user_limits if scheduler else "",
         }
         return encode_json(templates)
 

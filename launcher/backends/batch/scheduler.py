@@ -17,7 +17,7 @@ from launcher.config.plan import Plan, Resources
 from launcher.config.request import Request
 from launcher.errors import ConfigError, RequestError
 from launcher.hosts import Host
-from launcher.node.protocol.constants import HEAD_GROUP
+from launcher.node.protocol.constants import HEAD_GROUP, UNNAMED_GROUP
 from launcher.node.protocol.further_jobs import FurtherJob, JobRequest
 from launcher.node.protocol.restarts import EndReason
 from launcher.sites import Site
@@ -115,6 +115,10 @@ class Scheduler(Protocol):
     late_log: str = ""
     # The patterns of the reasons for which a queued job can never start, each with its meaning.
     never_starts: Mapping[str, str] = {}
+    # Patterns of the reasons for which a job waits: a limit that a smaller job might pass, and a
+    # limit on all of the user's own jobs together.
+    size_limits: str = ""
+    user_limits: str = ""
     # A pattern for the errors of `submit_program` after which the job may exist all the same.
     unclear_answer: str = "timed out"
     # A pattern for the environment variables that its commands need to reach it.
@@ -167,6 +171,10 @@ class Scheduler(Protocol):
             raise RequestError(f"{self.title} cannot be asked for a model of GPU", hint=hint)
         return asked
 
+    def require_together(self, host: Host, site: Site, jobs: Sequence[Resources]) -> None:
+        """Raises RequestError if the user may not run all of a cluster's first jobs at once."""
+        return
+
     def detect(self, host: Host) -> DetectedSite:
         """For `sites --detect`: the partitions and nodes of the cluster that `host` belongs to."""
         raise ConfigError(f"a profile cannot be detected for {self.title}", hint="write one")
@@ -210,6 +218,21 @@ class Scheduler(Protocol):
     def fix_for_refusal(self, error_text: str) -> str:
         """For `doctor`: what to change when the scheduler refuses a job with these words."""
         return "`launcher up --dry-run` shows the header"
+
+
+def jobs_of(asked: Resources, with_later: bool = False) -> dict[str, Resources]:
+    """Returns what each of a cluster's first jobs asks for, by the words that name it.
+
+    `with_later` adds a job of one node for a group that has none until autoscaling adds it.
+    """
+    jobs = {"the head's job": asked.of_group(HEAD_GROUP)}
+    for group in asked.worker_groups:
+        is_in_heads_job = group.name == UNNAMED_GROUP and not asked.head_job
+        first_nodes = 0 if is_in_heads_job else group.count
+        if first_nodes or (with_later and group.max_count):
+            job = replace(asked.of_group(group.name), nodes=first_nodes or 1)
+            jobs[f"the group {group.name}"] = job
+    return jobs
 
 
 def capabilities_of(scheduler: Scheduler, queued: bool) -> Capabilities:

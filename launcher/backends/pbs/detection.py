@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import re
+import sys
+from dataclasses import replace
 from typing import Any
 
 from launcher.errors import SchedulerError
@@ -27,7 +29,7 @@ def detect(host: Host) -> DetectedSite:
     for name, queue in _listing(host, "Queue", "qstat", "-Q", "-f").items():
         # A queue that has nodes of its own runs on no others.
         own = [node for node in nodes if node.get("queue") == name]
-        shared = [node for node in nodes if not node.get("queue")]
+        shared = [node for node in nodes if not node.get("queue") and _suits(node, queue)]
         if not _is_true(queue, "from_route_only"):
             is_default = bool(default and default[1] == name)
             partitions.append(_partition(name, queue, own or shared, is_default))
@@ -55,6 +57,16 @@ def _is_true(attributes: Attributes, key: str) -> bool:
     return str(attributes.get(key)) == "True"
 
 
+def _suits(node: Attributes, queue: Attributes) -> bool:
+    """A queue can tie itself to nodes with a text in each chunk, as `default_chunk.Qlist` does."""
+    available = node.get("resources_available", {})
+    return all(
+        wanted in str(available.get(resource, "")).split(",")
+        for resource, wanted in queue.get("default_chunk", {}).items()
+        if re.fullmatch(r"(?!True|False)[A-Za-z_].*", str(wanted))
+    )
+
+
 def _node(attributes: Attributes) -> DetectedNode:
     available = attributes.get("resources_available", {})
     memory = str(available.get("mem", ""))
@@ -70,16 +82,19 @@ def _partition(
 ) -> DetectedPartition:
     limits = queue.get("resources_max", {})
     walltime = str(limits.get("walltime", ""))
+    least = {key: value for key, value in queue.get("resources_min", {}).items() if value}
+    most_gpus = int(limits.get("ngpus", sys.maxsize))
+    found = [node for node in map(_node, nodes) if node.gpus >= int(least.get("ngpus", 0))]
     restriction = ""
     if not (_is_true(queue, "enabled") and _is_true(queue, "started")):
         restriction = "was closed when this was written"
     elif _is_true(queue, "acl_user_enable") or _is_true(queue, "acl_group_enable"):
         restriction = "is open only to some users"
-    elif queue.get("resources_min"):
+    elif any(str(value) != "1" for value in least.values()):
         restriction = "takes no job below a certain size"
     return DetectedPartition(
         name=name,
-        nodes=[node for node in map(_node, nodes) if node.cpus],
+        nodes=[replace(node, gpus=min(node.gpus, most_gpus)) for node in found if node.cpus],
         is_default=is_default,
         restriction=restriction,
         max_seconds=parse_time(walltime) if re.match("[0:]*[1-9]", walltime) else 0,

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
-from launcher.backends.slurm.accounts import account_of, enforced_limits, partition_of
+from launcher.backends.slurm.accounts import Asking, enforced_limits
 from launcher.backends.slurm.commands import Client
 from launcher.backends.slurm.outage import outage
 from launcher.backends.slurm.policy import check_policy
@@ -36,7 +36,7 @@ def service_checks(context: CheckContext) -> Iterator[NamedCheck]:
 def request_checks(context: CheckContext) -> Iterator[NamedCheck]:
     yield NamedCheck("account", partial(check_account, context), after=["scheduler", "request"])
     yield NamedCheck("header", partial(check_header, context), after=["account"])
-    yield NamedCheck("policy", partial(check_policy, context), after=["header"])
+    yield NamedCheck("policy", lambda: check_policy(_asking(context)), after=["header"])
 
 
 def check_scheduler(context: CheckContext) -> Finding:
@@ -51,7 +51,7 @@ def check_scheduler(context: CheckContext) -> Finding:
 
 def check_account(context: CheckContext) -> Finding:
     host = context.host
-    account = account_of(context)
+    account = _asking(context).account
     if enforced_limits(host) == "none":
         return Finding("ok", "this Slurm enforces no accounts")
     show = ("sacctmgr", "--noheader", "--parsable2", "show", "user", host.user_name(), "withassoc")
@@ -82,7 +82,7 @@ def check_header(context: CheckContext) -> Finding:
     result = context.host.run(argv, without=hidden)
     if result.code:
         if "node configuration is not available" in result.error_text:
-            reason = outage(context.host, partition_of(context), context.plan.resources)
+            reason = outage(context.host, _asking(context).partition, context.plan.resources)
             if reason:
                 fix = "fewer --nodes, another --partition, or wait; `sinfo -R` has the reasons"
                 return Finding("warning", f"Slurm would keep it waiting: {reason}", fix)
@@ -100,3 +100,7 @@ def check_header(context: CheckContext) -> Finding:
 def fix_for_refusal(error_text: str) -> str:
     """Returns what to try when sbatch rejects a job with this message."""
     return fix_for(error_text, _FIXES, "slurm")
+
+
+def _asking(context: CheckContext) -> Asking:
+    return Asking(context.host, context.site, context.plan.resources)

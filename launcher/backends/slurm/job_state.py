@@ -75,6 +75,11 @@ NEVER_STARTS = {
     r"^QOSMin\w+$": "it asks for less than its QOS requires",
     r"^DependencyNeverSatisfied$": "a job that it waits for has ended in another way",
 }
+SIZE_LIMITS = (
+    r"(QOS|Assoc)Grp(Cpu|Node|Mem|GRES|Billing)(Limit)?"
+    r"|(QOS)?Max(?!Jobs|Submit)\w+Per(User|Account)(Limit)?"
+)
+USER_LIMITS = r"QOSMax\w+PerUser(Limit)?|AssocMaxJobsLimit"
 # Slurm can also give these while nodes or its database are down, so such a job stays queued.
 _BLOCKED = r"Partition(NodeLimit|Config)|Invalid(Account|QOS)"
 _LISTED = re.compile(r"^(\d\S*)\|(\w+)\|(.*?)\|(.*?)\|(.*?)\|(.*)", re.MULTILINE)

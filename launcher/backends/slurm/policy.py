@@ -1,41 +1,67 @@
-"""Checks the per-job limits that `sbatch --test-only` ignores. A job over them never starts."""
+"""Checks the limits that `sbatch --test-only` ignores. A job over them never starts."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
-from launcher.backends.slurm.accounts import (
-    account_of,
-    enforced_limits,
-    partition_of,
-    profile_directive,
-)
+from launcher.backends.slurm.accounts import Asking, association, enforced_limits, sacctmgr_rows
 from launcher.backends.slurm.commands import Client
+from launcher.config.plan import Resources
 from launcher.diagnostics.checklist import Finding
-from launcher.diagnostics.context import CheckContext
-from launcher.errors import ConfigError
+from launcher.errors import ConfigError, RequestError
 from launcher.hosts import Host
 from launcher.util.units import counted, parse_time, show_time
 
-# Maximums for one job, by resource: `time` in seconds, `node`, `cpu` and `gres/gpu`.
+# Maximums by resource: `time` in seconds, `job`, `node`, `cpu` and `gres/gpu`.
 Limits = dict[str, int]
-_NOUNS = {"node": "nodes", "cpu": "CPUs", "gres/gpu": "GPUs"}
+_NOUNS = {"job": "jobs", "node": "nodes", "cpu": "CPUs", "gres/gpu": "GPUs"}
 # The QOS flag that exempts a job from each of a partition's own limits.
 _LIFTED_BY = {"time": "PartitionTimeLimit", "node": "PartitionMaxNodes"}
 
 
-def check_policy(context: CheckContext) -> Finding:
-    """Compares the request with the limits of its partition, its QOS and its account."""
-    asked = context.plan.resources
-    amounts = {
-        "time": asked.time or 0,
-        "node": asked.nodes,
-        "cpu": asked.nodes * asked.cpus,
-        "gres/gpu": asked.nodes * asked.gpus,
-    }
-    partition = _partition(context.host, partition_of(context))
+class _Source(NamedTuple):
+    """A QOS or an account. The first one that sets a limit overrides the others."""
+
+    label: str
+    per_job: Limits
+    per_user: Limits
+    flags: str = ""
+
+
+def require_together(jobs: Sequence[Asking]) -> None:
+    """Raises RequestError if a limit on all of a user's jobs keeps these from running at once."""
+    if not _enforces_limits(jobs[0].host):
+        return
+    totals: Counter[tuple[str, str, int]] = Counter()
+    for job in jobs:
+        sources = list(_accounting_limits(job, _partition(job.host, job.partition)))
+        # Two jobs can share a node, which Slurm then counts once.
+        for resource in ("job", "cpu", "gres/gpu"):
+            source = next((each for each in sources if resource in each.per_user), None)
+            if source:
+                limit = (source.label, resource, source.per_user[resource])
+                totals[limit] += _amounts(job.resources)[resource]
+    for (label, resource, most), total in totals.items():
+        if total > most:
+            less = f"fewer {_NOUNS[resource]}"
+            if resource == "job":
+                less = "nodes of one size, with no --workers or --head-* options"
+            raise RequestError(
+                f"{label} lets you run {_shown(resource, most)} at once, "
+                f"and this cluster needs {total}",
+                detail="its head and each of its groups are jobs of their own",
+                hint=f"{less}; or another --qos or --partition",
+            )
+
+
+def check_policy(job: Asking) -> Finding:
+    """Compares one job with the limits of its partition, its QOS and its account."""
+    amounts = _amounts(job.resources)
+    partition = _partition(job.host, job.partition)
     if not partition:
         return Finding("skipped", "Slurm does not show a single partition for this job")
     partition_label = f"the partition {partition['PartitionName']}"
@@ -43,8 +69,8 @@ def check_policy(context: CheckContext) -> Finding:
     if state != "UP":
         return Finding("warning", f"{partition_label} is {state}", "another --partition, or wait")
 
-    sources = list(_accounting_limits(context, partition))
-    qos_flags = "".join(flags for _, _, flags in sources)
+    sources = list(_accounting_limits(job, partition)) if _enforces_limits(job.host) else []
+    qos_flags = "".join(source.flags for source in sources)
     partition_limits = _limits(partition.get("MaxTime", ""), f"node={partition.get('MaxNodes')}")
     in_force = [
         (partition_label, resource, limit)
@@ -52,10 +78,9 @@ def check_policy(context: CheckContext) -> Finding:
         if _LIFTED_BY[resource] not in qos_flags
     ]
     for resource in amounts:
-        for label, limits, _ in sources:
-            if resource in limits:
-                in_force.append((label, resource, limits[resource]))
-                break  # the first source that sets a limit overrides the others
+        per_job = [(each.label, each.per_job) for each in sources if resource in each.per_job]
+        per_user = [(each.label, each.per_user) for each in sources if resource in each.per_user]
+        in_force += [(name, resource, most[resource]) for name, most in per_job[:1] + per_user[:1]]
 
     allowed = []
     for label, resource, limit in in_force:
@@ -76,47 +101,41 @@ def _partition(host: Host, name: str) -> dict[str, str]:
     return next((each for each in known if each.get(key) == value), {})
 
 
-def _accounting_limits(
-    context: CheckContext, partition: dict[str, str]
-) -> Iterator[tuple[str, Limits, str]]:
-    """Yields the label, limits and flags of each QOS and the account, highest precedence first."""
-    host = context.host
-    if not re.search("limits|safe", enforced_limits(host)):
+def _enforces_limits(host: Host) -> bool:
+    return bool(re.search("limits|safe", enforced_limits(host)))
+
+
+def _amounts(asked: Resources) -> Limits:
+    return {
+        "time": asked.time or 0,
+        "job": 1,
+        "node": asked.nodes,
+        "cpu": asked.nodes * asked.cpus,
+        "gres/gpu": asked.nodes * asked.gpus,
+    }
+
+
+def _accounting_limits(job: Asking, partition: dict[str, str]) -> Iterator[_Source]:
+    """Yields each QOS and the account, highest precedence first."""
+    own = association(job.host, job.account, partition.get("PartitionName", ""))
+    if not own:
         return
-    user = host.user_name()
-    default = _sacctmgr_rows(host, "user", user, "format=DefaultAccount")
-    account = account_of(context) or "".join(row[0] for row in default)
-    filters = (f"user={user}", f"account={account}")
-    rows = _sacctmgr_rows(host, "assoc", *filters, "format=Partition,DefaultQOS,MaxWall,MaxTRES")
-    rows = [row for name in (partition["PartitionName"], "") for row in rows if row[0] == name]
-    if not rows:
-        return
-    _, default_qos, wall, tres = rows[0]
-    job_qos = (
-        context.plan.resources.qos
-        or profile_directive(context, "qos")
-        or host.environ.get("SBATCH_QOS")
-        or default_qos
-        or "normal"
-    )
-    qos_rows = _sacctmgr_rows(host, "qos", "format=Name,Flags,MaxWall,MaxTRES")
-    known = {row[0]: row[1:] for row in qos_rows}
+    job_qos = job.qos or own.default_qos
+    fields = "format=Name,Flags,MaxWall,MaxTRES,MaxTRESPU,MaxJobsPU"
+    known = {row[0]: row[1:] for row in sacctmgr_rows(job.host, "qos", fields)}
     names = [name for name in (partition.get("QoS"), job_qos) if name in known]
     if "OverPartQOS" in known.get(job_qos, [""])[0]:
         names.reverse()
     for name in names:
-        flags, *limits = known[name]
-        yield f"the QOS {name}", _limits(*limits), flags
-    yield f"the account {account}", _limits(wall, tres), ""
-
-
-def _sacctmgr_rows(host: Host, *words: str) -> list[list[str]]:
-    result = host.run(["sacctmgr", "--noheader", "--parsable2", "show", *words], timeout=30)
-    return [] if result.code else [line.split("|") for line in result.text.splitlines() if line]
+        flags, wall, tres, user_tres, user_jobs = known[name]
+        per_user = _limits("", f"{user_tres},job={user_jobs}")
+        yield _Source(f"the QOS {name}", _limits(wall, tres), per_user, flags)
+    per_job = _limits(own.max_wall, own.max_tres)
+    yield _Source(f"the account {own.account}", per_job, _limits("", f"job={own.max_jobs}"))
 
 
 def _limits(wall: str, tres: str) -> Limits:
-    counts = re.findall(r"(?:^|,)(node|cpu|gres/gpu)=(\d+)(?=,|$)", tres)
+    counts = re.findall(r"(?:^|,)(job|node|cpu|gres/gpu)=(\d+)(?=,|$)", tres)
     limits = {resource: int(count) for resource, count in counts}
     with suppress(ConfigError):  # empty, or UNLIMITED
         limits["time"] = parse_time(wall)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ from launcher.backends.base import JobState, NodeShell
 from launcher.backends.batch.scheduler import BatchJob, Scheduler
 from launcher.backends.fitting import fit
 from launcher.backends.slurm import commands, job_state, own_directives, variables
+from launcher.backends.slurm.accounts import Asking
 from launcher.backends.slurm.commands import Client
 from launcher.backends.slurm.in_allocation import SlurmStep
 from launcher.backends.slurm.rules import SlurmRules
@@ -38,6 +39,8 @@ class Slurm(Scheduler):
     hooks = paths.shipped("scripts") / "schedulers/slurm.sh"
     end_reasons = job_state.END_REASONS
     never_starts = job_state.NEVER_STARTS
+    size_limits = job_state.SIZE_LIMITS
+    user_limits = job_state.USER_LIMITS
     unclear_answer = (
         r"timed out|Zero Bytes|(Unexpected|Insane) message|Connection reset|not connected"
         r"|(send|receive|shutdown) failure"
@@ -57,6 +60,11 @@ class Slurm(Scheduler):
         rules = request.site.rules(SlurmRules)
         asked = fit(request, cpus_follow_gpus=rules.gpus == "one-per-task")
         return replace(asked, directives=own_directives.checked(asked, rules))
+
+    def require_together(self, host: Host, site: Site, jobs: Sequence[Resources]) -> None:
+        from launcher.backends.slurm.policy import require_together
+
+        require_together([Asking(host, site, job) for job in jobs])
 
     def detect(self, host: Host) -> DetectedSite:
         from launcher.backends.slurm.detection import detect

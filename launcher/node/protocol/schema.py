@@ -132,7 +132,9 @@ class JobTemplates(TypedDict):
     placeholders: dict[str, str]
     groups: dict[str, GroupTemplates]
     job_id_pattern: str
-    never_starts: dict[str, str]  # see Scheduler.never_starts
+    never_starts: dict[str, str]  # see Scheduler for these three
+    size_limits: str
+    user_limits: str
 
 
 class Bundle(TypedDict):

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ..protocol.errors import NodeError
-from ..protocol.files import Files
+from ..protocol.files import Files, as_word
 from ..protocol.folders import ClusterFolder
 from ..protocol.further_jobs import FurtherJob, JobRunner
 from ..protocol.groups import Group
@@ -28,6 +28,7 @@ class Answer(NamedTuple):
     has_ended: bool = False
     can_never_start: bool = False
     reason: str = ""
+    is_too_large: bool = False  # whether a limit holds it back that a smaller job might pass
 
 
 class HeadRunner(JobRunner):
@@ -41,6 +42,7 @@ class HeadRunner(JobRunner):
         self._calls = calls
         self._is_queued = is_queued
         self._answered_at: dict[int, float] = {}  # by job, when its submission was seen to be over
+        self._held_by_own: set[int] = set()  # the jobs that were so at their last poll
 
     @cached_property
     def _templates(self) -> JobTemplates:
@@ -96,8 +98,22 @@ class HeadRunner(JobRunner):
             has_ended = bool(job_id) or started is not None or is_lost
             return Answer(has_ended, reason="the scheduler no longer has it")
         meaning = first_match(self._templates["never_starts"], reason)
+        if job.request.required and self._stays_held_by_own_jobs(job, reason):
+            meaning = "only this cluster's other jobs count against that limit"
         explained = f"{reason} ({meaning})" if meaning else reason
-        return Answer(can_never_start=meaning is not None, reason=explained)
+        is_too_large = bool(reason and re.fullmatch(self._templates["size_limits"], reason))
+        return Answer(False, meaning is not None, explained, is_too_large)
+
+    def _stays_held_by_own_jobs(self, job: FurtherJob, reason: str) -> bool:
+        """One look is not enough, as the reason may be that of a job which has just ended."""
+        was_held = job.number in self._held_by_own
+        self._held_by_own.discard(job.number)
+        if reason and re.fullmatch(self._templates["user_limits"], reason):
+            own_name = as_word(self._files.read_files(self._cluster.attempt(1).job_name)[0])
+            running = self._calls.call("running", job.number).splitlines()
+            if all(name.startswith(own_name) for name in running):
+                self._held_by_own.add(job.number)
+        return was_held and job.number in self._held_by_own
 
     def _filled(self, template: str, job: FurtherJob, avoid: list[str]) -> bytes:
         # A host's name enters the script unquoted, so only a plain one may.

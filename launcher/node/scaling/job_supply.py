@@ -7,6 +7,7 @@ from collections import Counter
 from contextlib import suppress
 
 from ..host.context import NodeContext
+from ..protocol.constants import AUTOSCALER_ACTS
 from ..protocol.errors import NodeError, overdue
 from ..protocol.files import Files, LocalFiles, as_word
 from ..protocol.folders import AttemptFolder
@@ -59,6 +60,7 @@ class JobSupply(NodeSupply):
         self._next_read = 0.0
         self._next_check = 0.0
         self._own: set[int] = set()  # the jobs that `add` has made
+        self._most_nodes: dict[str, int] = {}  # by group, once a job has been too large
         self._failed: set[str] = set()  # the nodes whose failure the autoscaler has been told of
         # By job: when it was first seen in its present stage, and when to ask the scheduler.
         self._since: dict[tuple[int, bool, bool], float] = {}
@@ -75,7 +77,7 @@ class JobSupply(NodeSupply):
         if now >= self._next_read:
             self._next_read = now + _READ_SECONDS
             self._survey = self._jobs.survey(self._attempt.number, members.roll())
-            self._follow(members.roll(), now)
+            self._follow(members, now)
         roll = members.roll()
         coming: Counter[str] = Counter()
         for progress, ids in self._survey.coming(roll):
@@ -98,7 +100,7 @@ class JobSupply(NodeSupply):
         if (self._deadline and seconds < SHORTEST_JOB_SECONDS) or not self._runner.may_call():
             return 0
         roll = members.roll()
-        nodes = min(count, self._runner.most_nodes(group))
+        nodes = min(count, self._most_nodes.get(group.name) or self._runner.most_nodes(group))
         first = self._survey.free_slot(roll, group.name, nodes)
         seconds = seconds if self._plan["queued"] else 0
         request = JobRequest(self._attempt.number, nodes, first, seconds, group.name)
@@ -110,6 +112,7 @@ class JobSupply(NodeSupply):
         try:
             self._jobs.submit(self._runner, job, roll)
         except NodeError as error:
+            self._ask_for_less_than(job)
             raise NodeError(
                 f"{roll.present['0']} could not submit their job: {error}\n"
                 "  try: `launcher doctor --deep`, which tells if this site's nodes may submit jobs"
@@ -151,8 +154,9 @@ class JobSupply(NodeSupply):
                 folder = job.folder.node(group.ranks.index(rank))
         return as_word(self._files.read_files(folder.name)[0])
 
-    def _follow(self, roll: Roll, now: float) -> None:
+    def _follow(self, members: Members, now: float) -> None:
         """Does for each job that has nodes to come what its present stage calls for."""
+        roll = members.roll()
         waiting = self._survey.coming(roll)
         self.are_first_nodes_queued = any(
             progress.job.request.required and not progress.started for progress, _ in waiting
@@ -165,7 +169,8 @@ class JobSupply(NodeSupply):
                 self._submit_in_clients_place(job, roll, waited)
             elif progress.started and not job.request.required:
                 self._give_up_late_nodes(ids, waited)
-        self._check_one([progress for progress, _ in waiting if progress.is_submitted], now)
+        submitted = [progress for progress, _ in waiting if progress.is_submitted]
+        self._check_one(submitted, members, now)
 
     def _submit_in_clients_place(self, job: FurtherJob, roll: Roll, waited: float) -> None:
         """The client may have been interrupted. Without a queue, `up` submits no group at all."""
@@ -189,7 +194,7 @@ class JobSupply(NodeSupply):
                 if not self._files.create_folder(folder.path, {"outcome": late.encode()}):
                     self._files.create_file(folder.outcome, late.encode())
 
-    def _check_one(self, submitted: list[Progress], now: float) -> None:
+    def _check_one(self, submitted: list[Progress], members: Members, now: float) -> None:
         """Asks the scheduler about the job whose turn it is, if any is due."""
         for progress in submitted:
             self._check_at.setdefault(progress.job.number, now + _FIRST_CHECK_SECONDS)
@@ -203,8 +208,22 @@ class JobSupply(NodeSupply):
         with suppress(NodeError):  # silence never means that a job has ended
             answer = self._runner.poll(job, now)
             # The files are read after the answer, so that a job's own last word comes first.
-            outcome = self._jobs.read(job).verdict(*answer)
-            if outcome and answer.has_ended:
+            progress = self._jobs.read(job)
+            outcome = progress.verdict(answer.has_ended, answer.can_never_start, answer.reason)
+            may_shrink = job.number in self._own and job.request.nodes > 1 and not progress.started
+            if may_shrink and (answer.is_too_large or answer.can_never_start):
+                self._ask_for_less_than(job)
+                self._next_read = 0
+                self._jobs.withdraw(self._runner, job)
+                nodes = job.request.nodes
+                members.note(f"{AUTOSCALER_ACTS}split a job of {nodes} nodes: {answer.reason}")
+            elif outcome and answer.has_ended:
                 self._jobs.end(job, outcome)
             elif outcome:
                 self._jobs.withdraw(self._runner, job, outcome)
+
+    def _ask_for_less_than(self, job: FurtherJob) -> None:
+        """The limits of a QOS or an account cannot all be read from a node, so they are probed."""
+        group = job.request.group
+        half = max(job.request.nodes // 2, 1)
+        self._most_nodes[group] = min(half, self._most_nodes.get(group, half))

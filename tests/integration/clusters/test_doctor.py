@@ -6,20 +6,11 @@ from contextlib import contextmanager
 
 from helpers import eventually
 
-# Stand-ins, for there is no GPU here, and the bed's Slurm keeps no accounts.
+# A stand-in, for there is no GPU here.
 NVIDIA_SMI = """case $SLURMD_NODENAME in n1) cuda=12.2 ;; *) cuda=11.8 ;; esac
 [ $# = 0 ] && echo "| NVIDIA-SMI 535.1   Driver Version: 535.1   CUDA Version: $cuda |" ||
   echo "Stand-in A100, 8.0"
 """
-SCONTROL = """[ "$*" = "show config" ] || exec /usr/bin/scontrol "$@"
-echo "AccountingStorageEnforce = associations,limits"
-"""
-SACCTMGR = """case $* in
-*withassoc*) printf '%s\\n' 'innovation|innovation' 'research-x|innovation' ;;
-*=DefaultAccount) echo innovation ;;
-*assoc*) echo '||00:30:00|cpu=1' ;;
-*qos*) echo 'normal||1-00:00:00|' ;;
-esac"""
 
 
 def doctor(place, *words, site=None, code=0, **options):
@@ -123,16 +114,6 @@ def test_the_header_of_each_groups_job_is_checked(place):
     assert "the head" not in found["header"]
 
 
-def test_the_policy_is_held_against_the_heads_job_and_each_groups(slurm):
-    words = ["--nodes", 2, "--cpus", 1, "--head-cpus", 2, "--workers", "many:nodes=3,cpus=1"]
-    with commands(slurm, scontrol=SCONTROL, sacctmgr=SACCTMGR):
-        found = doctor(slurm, *words, code=125)
-    assert found["header"].startswith("ok: the head's job")
-    limit = "the account innovation allows a job 1 CPU"
-    seen = f"the head's job: {limit}, not 2 CPUs; the group many: {limit}, not 3 CPUs"
-    assert found["policy"].startswith(f"failed: {seen} -> ")
-
-
 def test_each_fault_of_a_node_is_named(slurm, conda_tools):
     site = slurm.profile('ramdisk = ["/run/small"]\ninterface = "ib0"')
     hook = slurm.write("few-files.sh", at_first('[ "$SLURMD_NODENAME" = n1 ] || ulimit -n 200'))
@@ -201,15 +182,6 @@ def test_in_an_allocation_the_probe_is_a_step(slurm):
     said = slurm.run(*held, "launcher", "doctor", "--site", slurm.site, "--deep").stdout
     assert re.search(r"^ok +job +the probe ran on n1, n2$", said, re.M)
     assert "header" not in said
-
-
-def test_an_account_is_held_against_the_users_own(slurm):
-    with commands(slurm, scontrol=SCONTROL, sacctmgr=SACCTMGR):
-        usual, wrong = doctor(slurm, code=125), doctor(slurm, "--account", "physics", code=125)
-    assert usual["account"] == "ok: innovation, your default; you also have research-x"
-    assert usual["policy"].startswith("failed: the account innovation allows a job 1 CPU, not 2")
-    assert wrong["account"].endswith("account physics -> --account innovation or research-x")
-    assert wrong["header"] == "skipped: the account check failed"
 
 
 def test_a_workspace_is_not_allocated_and_its_end_is_announced(pbs, name):

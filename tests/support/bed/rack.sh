@@ -114,10 +114,19 @@ separate_var_tmp() {
   mount --move /run/kept "$run"
 }
 
+mount_cgroups() { mount -t tmpfs -o ro none /sys/fs/cgroup; }
+
+mount_scratch() {
+  mount --rbind "$BED/scratch" /scratch
+  if ((NODES <= 3)) && command -v bindfs >/dev/null; then
+    bindfs -o negative_timeout=3600,attr_timeout=0 "$BED/scratch/nfs" /scratch/nfs
+  fi
+}
+
 prepare_host() {
   local host=$1 settings=$2
   hostname "$host"; await test -s "$STATE/$host.pid"; ip link set lo up
-  mount -t sysfs -o ro sysfs /sys; mount -t tmpfs -o ro none /sys/fs/cgroup
+  mount -t sysfs -o ro sysfs /sys; mount_cgroups
   mount -t tmpfs -o mode=755 none /run
   mount -t tmpfs -o "mode=1777,size=${BED_RAMDISK:-4g}" none /dev/shm
   mount --bind "$STATE/tmp-$host" /tmp
@@ -147,10 +156,7 @@ start_site_host() {
     if [ "${HOSTS[i]}" = "$host" ]; then connect eth0 "$NET.$((10 + i))"; fi
   done
   remove_commands "${FOREIGN_COMMANDS[@]}"
-  mount --rbind "$BED/scratch" /scratch
-  if ((NODES <= 3)) && command -v bindfs >/dev/null; then
-    bindfs -o negative_timeout=3600,attr_timeout=0 "$BED/scratch/nfs" /scratch/nfs
-  fi
+  mount_scratch "$host"
   for folder in "$BED/laptop" "$STATE/tmp-laptop"; do mount -t tmpfs -o ro,mode=0 none "$folder"; done
   if [ "$host" = login ]; then
     connect eth1 $OUTER_NET.1

@@ -20,7 +20,7 @@ PARTITIONS = [
     "PartitionName=debug AllowQos=dbg,short MaxNodes=2 MaxTime=00:30:00 MaxMemPerNode=8192",
     "PartitionName=rome Default=YES MaxNodes=UNLIMITED MaxTime=5-00:00:00 PreemptMode=OFF",
     "PartitionName=small-g.x OverSubscribe=EXCLUSIVE MaxTime=3-00:00:00 MaxMemPerCPU=9000",
-    "PartitionName=gpu PreemptMode=GANG,SUSPEND",
+    "PartitionName=gpu ReqResv=YES",
     "PartitionName=empty Nodes=(null)",
 ]
 
@@ -36,6 +36,7 @@ def programs(tmp_path, monkeypatch):
         (tmp_path / name).chmod(0o755)
 
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    install("sacctmgr", {})  # it fails, as where there are no accounts
     return install
 
 
@@ -72,6 +73,69 @@ def test_a_slurm_site_with_several_kinds_of_node(slurm, tmp_path, monkeypatch):
         "gpu-large": (56, 8),
     }
     assert "#SBATCH --gres=gpu:v100:1\n" in launcher.dry_run(site="big", gpus="v100:1")
+
+
+def detected(programs, nodes, partitions, config=""):
+    programs("sbatch", {})
+    answers = {"config": config, "node": "\n".join(nodes), "partition": "\n".join(partitions)}
+    programs("scontrol", answers)
+    launcher.detect_site(save="found")
+    site = launcher.describe_site("found")
+    return site, [name for name, each in site.profile["partitions"].items() if each["automatic"]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "automatic"),
+    [("partition_prio", ["cpu", "gpu"]), ("qos", ["cpu", "preempted", "gpu"])],
+)
+def test_only_a_partition_that_another_outranks_is_preemptible(programs, kind, automatic):
+    nodes = [NODE.format("c", 128, "(null)", 231424, "cpu,preempted")]
+    nodes.append(NODE.format("g", 64, "gpu:4", 231424, "gpu,preempted"))
+    rows = [
+        "cpu Default=YES PriorityTier=1000",
+        "gpu PriorityTier=1000",
+        "preempted PriorityTier=1",
+    ]
+    partitions = [f"PartitionName={row} PreemptMode=REQUEUE" for row in rows]
+    _, found = detected(programs, nodes, partitions, f"PreemptType = preempt/{kind}")
+    assert found == automatic
+    if kind == "partition_prio":
+        for asked in ({"gpus": 1}, {"size": "gpu"}):
+            assert "--partition=gpu\n" in launcher.dry_run(site="found", **asked)
+
+
+def test_slices_of_gpus_count_in_no_size_and_no_default(programs):
+    sliced = "gpu:a100_1g.5gb:16,gpu:a100_3g.20gb:2"
+    nodes = [NODE.format(f"m{n}", 64, sliced, 231424, "gpu,mig") for n in range(3)]
+    nodes.append(NODE.format("g", 64, "gpu:a100:4", 231424, "gpu"))
+    nodes.append(NODE.format("c", 64, "(null)", 231424, "cpu"))
+    partitions = [f"PartitionName={row}" for row in ("cpu Default=YES", "mig", "gpu")]
+    site, automatic = detected(programs, nodes, partitions)
+    assert automatic == ["cpu", "gpu"]
+    assert (site.sizes["gpu"].cpus, site.sizes["gpu-large"].gpus) == (16, 4)
+    assert "gpu:a100_1g.5gb:8\n" in launcher.dry_run(site="found", gpus="a100_1g.5gb:8", cpus=8)
+
+
+@pytest.mark.parametrize("tie", ["Qlist", "limits"])
+def test_pbs_sends_gpu_jobs_to_the_gpu_queue(programs, monkeypatch, tie):
+    cpu_node = {"ncpus": 4, "mem": "8gb", "Qlist": "cpu,debug"}
+    gpu_node = {"ncpus": 8, "mem": "64gb", "ngpus": 2, "Qlist": "gpu"}
+    nodes = {"a": {"resources_available": cpu_node}, "b": {"resources_available": gpu_node}}
+    queues = {name: {"enabled": "True", "started": "True"} for name in ("cpu", "gpu")}
+    queues["gpu"]["resources_min"] = {"ngpus": 1}
+    if tie == "Qlist":
+        for name, queue in queues.items():
+            queue["default_chunk"] = {"Qlist": name, "ncpus": 1, "mem": "1gb"}
+    else:
+        queues["cpu"]["resources_max"] = {"ngpus": 0}
+    programs("qsub", {})
+    programs("pbsnodes", {"json": json.dumps({"nodes": nodes})})
+    programs("qstat", {"-Bf": "default_queue = cpu", "json": json.dumps({"Queue": queues})})
+    has = HERE.has_program
+    monkeypatch.setattr(HERE, "has_program", lambda n: n != "sbatch" and has(n))
+    launcher.detect_site(save="own")
+    assert "-q gpu\n" in launcher.dry_run(site="own", gpus=1)
+    assert "-q cpu\n" in launcher.dry_run(site="own")
 
 
 def test_a_saved_profile_is_never_replaced(slurm):
