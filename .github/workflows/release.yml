@@ -42,7 +42,10 @@ jobs:
           image="ghcr.io/${GITHUB_REPOSITORY,,}/$ENVIRONMENT:${GITHUB_REF_NAME//+/-}"
           pinned=$(make --silent push ENV="$ENVIRONMENT" IMAGE="$image")
           printf 'name=%s\ndigest=%s\n' "${pinned%@*}" "${pinned#*@}" >>"$GITHUB_OUTPUT"
+      # A private repository may be unable to attest, and the image is pushed by now.
       - name: Attest the image
+        id: attest-image
+        continue-on-error: true
         uses: actions/attest-build-provenance@v3
         with:
           subject-name: ${{ steps.push.outputs.name }}
@@ -55,6 +58,8 @@ jobs:
             echo "$(jq -r .sha256 "$manifest")  ${manifest%.json}"
           done | sort -u - SHA256SUMS >../subjects
       - name: Attest the files
+        id: attest-files
+        continue-on-error: true
         uses: actions/attest-build-provenance@v3
         with:
           subject-checksums: dist/subjects
@@ -63,8 +68,11 @@ jobs:
       - name: Attach the files, and only then publish
         env:
           PINNED: ${{ steps.push.outputs.name }}@${{ steps.push.outputs.digest }}
+          ATTESTED: ${{ steps.attest-image.outcome }} ${{ steps.attest-files.outcome }}
         run: |
+          notes="Image: \`$PINNED\`"
+          [ "$ATTESTED" = "success success" ] || notes+=$'\n\nThe provenance of this release could not be attested.'
           gh release view "$GITHUB_REF_NAME" >/dev/null 2>&1 ||
-            gh release create "$GITHUB_REF_NAME" --draft --verify-tag --notes "Image: \`$PINNED\`"
+            gh release create "$GITHUB_REF_NAME" --draft --verify-tag --notes "$notes"
           gh release upload "$GITHUB_REF_NAME" --clobber dist/release/*
           gh release edit "$GITHUB_REF_NAME" --draft=false

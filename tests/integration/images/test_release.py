@@ -8,6 +8,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler
 
 import pytest
+import yaml
 from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 from helpers import TESTS, output_of, serving
@@ -138,3 +139,12 @@ def test_the_workflows_pass_actionlint_and_name_real_make_targets(conda_tools):
     targets = set(re.findall(r"\bmake (?:--silent )?([a-z-]+)", text))
     assert targets >= {"lint", "test-all", "release", "push"}
     output_of("make", "--dry-run", *targets, cwd=TESTS.parent)
+
+
+def test_a_failed_attestation_does_not_keep_a_pushed_image_from_its_release():
+    workflow = yaml.safe_load((TESTS.parent / ".github/workflows/release.yml").read_text())
+    steps = workflow["jobs"]["release"]["steps"]
+    assert [each["continue-on-error"] for each in steps if "attest" in each.get("uses", "")] == [
+        True
+    ] * 2
+    assert "could not be attested" in steps[-1]["run"]
