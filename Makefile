@@ -13,12 +13,13 @@ SEED ?= 0
 # Tests start launcher hundreds of times, and each would compile it anew.
 PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
 TEST_PACKAGES = apache2-utils bindfs chromium debootstrap docker-registry environment-modules gcc git \
-  iproute2 libc6-dev mariadb-client-core mariadb-server-core mmdebstrap munge nginx-light openssh-client \
-  openssh-server openssl podman python3 qemu-system-x86 skopeo slurm-client slurm-wlm-mysql-plugin slurmctld \
+  iproute2 libc6-dev mariadb-client-core mariadb-server-core munge nginx-light openssh-client \
+  openssh-server openssl podman python3 skopeo slurm-client slurm-wlm-mysql-plugin slurmctld \
   slurmd slurmdbd strace umoci util-linux
+VM_PACKAGES = mmdebstrap qemu-system-x86
 SHELL_SCRIPTS = scripts/*.sh scripts/*/*.sh tests/support/bed/*.sh tests/support/bed/in-guest tests/support/bed/*-bed tests/support/toy_scheduler/*/*.sh benchmarks/jobs/*.sh .ci/run
 
-.PHONY: help setup demo image sif pack release push test test-all test-gpu simulate chaos test-packages
+.PHONY: help setup demo image sif pack release push test test-all test-vm test-gpu simulate chaos test-packages
 .PHONY: lint lint-python lint-shell reference bench clean
 
 help:
@@ -31,6 +32,7 @@ help:
 	@echo "make push           Build the image, and push it to IMAGE=REGISTRY/PROJECT/NAME:TAG."
 	@echo "make test           Run the core tests. ARGS='-k word' goes to pytest."
 	@echo "make test-all       Run the extended tests too."
+	@echo "make test-vm        Run the tests that need a kernel of their own, in QEMU. Needs root."
 	@echo "make test-gpu       Run CuPy and PyTorch on this machine's NVIDIA GPU, from a tarball and a SIF."
 	@echo "make simulate       Look for races in SEEDS=$(SEEDS) simulated clusters, from SEED=$(SEED) on."
 	@echo "make chaos          Inject a random fault into each of RUNS=$(RUNS) starts on Slurm and PBS,"
@@ -69,6 +71,10 @@ test: $(VENV)/.installed-dev
 
 test-all: $(VENV)/.installed-dev
 	$(PYTEST) --extended $(ARGS)
+
+test-vm: TEST_PACKAGES += $(VM_PACKAGES)
+test-vm: $(VENV)/.installed-dev test-packages
+	$(PYTEST) -n 0 tests/integration/vm $(ARGS)
 
 test-gpu: $(VENV)/.installed-dev
 	$(PYTEST) -n 0 tests/gpu $(ARGS)

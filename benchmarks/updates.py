@@ -58,10 +58,10 @@ class Rounds:
         self.demo.up("--format", self.format)
 
     def time(self, label, verb, began=None):
-        began = began or time.perf_counter()
         running = self.demo.start(verb, self.demo.name, "--", "python", "task.py")
         line = next((line for line in running.process.stdout if line.startswith("result:")), "")
-        self.seconds[label].append(time.perf_counter() - began)
+        # The note is written just before the call, once the bed has entered the laptop.
+        self.seconds[label].append(time.time() - (began or running.note.stat().st_mtime))
         done = running.finish()
         assert line == f"result: {self.demo.text}\n", done.stderr
         time.sleep(1)  # Ray's workers are still ending
@@ -88,7 +88,7 @@ class Rounds:
             self.time(f"`exec` with {what}", "exec")
         for what, package in changes:
             self.change(package)
-            began = time.perf_counter()
+            began = time.time()
             self.demo.launcher("down", self.demo.name)
             self.up()
             self.time(f"`down` and `up` with {what}", "exec", began)

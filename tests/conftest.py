@@ -46,6 +46,7 @@ def pytest_addoption(parser):
     parser.addoption("--chaos-runs", type=int, default=12, help="how many runs test_chaos makes")
     parser.addoption("--kube-chaos-runs", type=int, default=1, help="and how many on Kubernetes")
     parser.addoption("--chaos-seed", type=int, default=0, help="the seed of its first run")
+    parser.addoption("--cgroups", default="v2", choices=["v1", "v2"], help="in the virtual machine")
     parser.addoption("--generated", type=int, default=6, help="how many projects for each tool")
     parser.addoption("--seeds", type=int, default=2000, help="how many seeds the simulation runs")
     parser.addoption("--first-seed", type=int, default=0, help="the simulation's first seed")
