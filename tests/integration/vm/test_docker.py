@@ -27,7 +27,8 @@ def engine(workspace, built):
         shutil.copytree(TESTS.parent / name, context / name)
     for name in ("Makefile", "pyproject.toml"):
         shutil.copy(TESTS.parent / name, folder)
-    with Guest(guest_image("docker.io"), folder).running({"context": context}) as guest:
+    guest = Guest(guest_image("docker.io"), folder)
+    with guest.running({"context": context}, "apparmor=0"):  # the image lacks its parser
         guest.shell("modprobe -a 9p 9pnet_virtio; mount -t 9p -o trans=virtio,ro context /mnt")
         answers = [*guest.prefix, "docker", "info"]
         eventually(lambda: not subprocess.run(answers, capture_output=True).returncode)
