@@ -2,6 +2,7 @@
 # What slurm-bed does otherwise in its own virtual machine, where it may use the kernel freely.
 # Slurm confines jobs with cgroups, /scratch is NFS, and each node's two GPUs are terminals that a
 # cgroup can hide. n3 has the guest's own /dev/shm, which systemd-logind watches.
+# shellcheck disable=SC2034 # for rack.sh
 SLOW_POLL=0.5
 
 configure_cgroups() {
