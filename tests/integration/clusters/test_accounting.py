@@ -1,7 +1,6 @@
 """Accounts, QOS limits and sacct, with a real slurmdbd."""
 
 import json
-import re
 import shutil
 
 import pytest
@@ -42,12 +41,11 @@ def test_a_job_is_charged_as_asked_and_sacct_tells_of_one_that_slurm_has_forgott
     site.kill(
         {"name": "n1"}, "job.sh", "node.sh", "watch-", "agent.pyz", "slurm_script", signal="STOP"
     )
-    site.end_walltime(job)
     site.kill_all_processes()
     eventually(lambda: site.run("squeue", "-j", job, code=None).returncode)
-    record = site.run("sacct", "-nXPj", job, "--format=Account,QOS,State").stdout
-    assert re.match(r"innovation\|pair\|", record)
-    assert record.split("|")[2].strip() in json.dumps(site.status(name))
+    record = ["sacct", "-nXPj", job, "--format=Account,QOS,State"]
+    eventually(lambda: site.run(*record).stdout == "innovation|pair|FAILED\n")
+    assert "FAILED" in json.dumps(site.status(name)["ending"])
 
 
 def test_doctor_holds_a_job_against_its_account_and_its_qos(site):

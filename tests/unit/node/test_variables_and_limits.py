@@ -1,4 +1,5 @@
 import math
+import random
 import re
 import urllib.request
 
@@ -7,6 +8,7 @@ from helpers import TESTS
 
 from launcher.node.host import gpus, variables
 from launcher.node.host.cgroups import cgroups_of
+from launcher.node.ray import log_copy, ray_queries
 
 CUDA, HIP, ROCR = (f"{name}_VISIBLE_DEVICES" for name in ("CUDA", "HIP", "ROCR"))
 
@@ -93,3 +95,49 @@ def test_the_jobs_cgroup_is_found(tmp_path, membership, top, limit_file, usage_f
     assert (job.limit, job.used(), task.limit) == (900, 350, math.inf)
     assert job.polled_by_slurm() == (300 if top else 350)
     assert cgroups_of(membership, tmp_path, host_memory=900)[0].limit == math.inf
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_copy_of_a_log_is_whole_or_has_both_ends(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(log_copy, "FILE_LIMIT", 1000)
+    monkeypatch.setattr(log_copy, "WORKERS_LIMIT", 2500)
+    dice = random.Random(seed)
+    source, target = tmp_path / "from", tmp_path / "to"
+    source.mkdir()
+    copier = log_copy.LogCopy(source, target)
+    for _ in range(40):
+        name = dice.choice(["raylet.out", *(f"worker-{number}.out" for number in range(5))])
+        with (source / name).open("ab") as log:
+            log.write(dice.randbytes(dice.choice([1, 200, 700])))
+        copier.copy_new()
+        assert sum(copy.stat().st_size for copy in target.glob("worker-*")) <= 2500
+        for copy in target.glob("*.out"):
+            whole = (source / copy.name).read_bytes()
+            start, gap, end = copy.read_bytes().partition(log_copy._GAP)
+            assert whole.startswith(start)
+            if copy.name == "raylet.out":
+                assert whole.endswith(end) and bool(gap) == (len(whole) > 1000)
+                assert copy.stat().st_size == min(len(whole), 1000)
+            else:
+                assert end in whole
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_whole"),
+    [
+        ({"total": 2, "result": [{}] * 2}, True),
+        ({"total": 10_000, "result": [{}] * 10_000}, False),
+        ({"total": 3, "result": [{}] * 2}, False),
+        ({"total": 0, "result": [], "warnings": ["the GCS did not answer"]}, False),
+    ],
+)
+def test_a_cut_off_or_failed_list_of_tasks_is_noticed(answer, is_whole):
+    assert ray_queries._is_whole(answer) == is_whole
+
+
+def test_a_locale_that_is_not_installed_is_replaced(tmp_path, monkeypatch):
+    given = {"LC_TIME": "xx_XX.UTF-8", "LC_NUMERIC": "C", "LC_TERMINAL": "iTerm2"}
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    env = variables.inherited(tmp_path, {}, print)
+    assert {name: env[name] for name in given} == given | {"LC_TIME": "C.UTF-8"}
