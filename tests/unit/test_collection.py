@@ -5,7 +5,9 @@ from fnmatch import fnmatch
 from helpers import TESTS
 
 
-def test_a_plain_run_collects_every_test_file_but_those_that_need_a_gpu(pytestconfig):
+def test_a_plain_run_collects_every_test_file_but_those_for_a_gpu_or_a_virtual_machine(
+    pytestconfig,
+):
     roots = [pytestconfig.rootpath / path for path in pytestconfig.getini("testpaths")]
     patterns = pytestconfig.getini("norecursedirs")
 
@@ -15,4 +17,4 @@ def test_a_plain_run_collects_every_test_file_but_those_that_need_a_gpu(pytestco
         return any(file.is_relative_to(root) for root in roots) and not is_passed_over
 
     left_out = {file for file in TESTS.rglob("test_*.py") if not is_collected(file)}
-    assert left_out == set(TESTS.glob("gpu/test_*.py"))
+    assert left_out == {*TESTS.glob("gpu/test_*.py"), *TESTS.glob("integration/vm/test_*.py")}

@@ -59,7 +59,8 @@ class Slurm:
     def create(self, run, site, after):
         """Runs the real `create`, with a draft that has nothing to build or send."""
         manifest = SimpleNamespace(ray="", python="", format="pack")
-        projects = SimpleNamespace(planned=(), revision=Revision())
+        projects = SimpleNamespace(planned=())
+        with_tree = SimpleNamespace(send=lambda _: None, revision=lambda _: Revision())
         options = SimpleNamespace(after=after)
         draft = SimpleNamespace(
             plan=run.plan,
@@ -67,7 +68,7 @@ class Slurm:
             request=SimpleNamespace(site=site, host=self.host, options=options),
             workdir=SimpleNamespace(
                 in_place=lambda: "/",
-                with_tree=lambda *_: SimpleNamespace(send=lambda _: None, code=""),
+                with_tree=lambda *_: with_tree,
                 frozen_code=lambda _: None,
                 projects=projects,
             ),
