@@ -58,6 +58,15 @@ def share_pieces(cache, artifacts, downloads):
         give_to_user(folder)
 
 
+def doctor(place, *words, site=None, code=0, **options):
+    words = ["doctor", "--site", site or place.site, "--json", *words]
+    checks = json.loads(place.launcher(*words, code=code, **options).stdout)
+    assert all(check["fix"] for check in checks if check["state"] in ("failed", "warning"))
+    return {
+        c["name"]: f"{c['state']}: {c['seen']}" + f" -> {c['fix']}" * bool(c["fix"]) for c in checks
+    }
+
+
 class Place:
     """A login host with launcher installed from its wheel, used as an unprivileged user."""
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from helpers import eventually
-from places import SlurmWithAccounts
+from places import SlurmWithAccounts, doctor
 from stubbed import StubDemand
 
 pytestmark = pytest.mark.stub_ray
@@ -26,12 +26,6 @@ def _with_an_empty_queue(site):
     yield
     site.stop_everything()
     eventually(lambda: not site.run("squeue", "-h").stdout)
-
-
-def doctor(site, *words, code=0):
-    words = ["doctor", "--site", site.site, "--json", *words]
-    checks = json.loads(site.launcher(*words, code=code).stdout)
-    return {each["name"]: f"{each['state']}: {each['seen']} -> {each['fix']}" for each in checks}
 
 
 def test_a_job_is_charged_as_asked_and_sacct_tells_of_one_that_slurm_has_forgotten(site, name):

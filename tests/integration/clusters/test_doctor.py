@@ -1,25 +1,16 @@
 """`doctor` on the beds. No Ray starts here."""
 
-import json
 import re
 from contextlib import contextmanager
 
 from helpers import eventually
+from places import doctor
 
 # A stand-in, for there is no GPU here.
 NVIDIA_SMI = """case $SLURMD_NODENAME in n1) cuda=12.2 ;; *) cuda=11.8 ;; esac
 [ $# = 0 ] && echo "| NVIDIA-SMI 535.1   Driver Version: 535.1   CUDA Version: $cuda |" ||
   echo "Stand-in A100, 8.0"
 """
-
-
-def doctor(place, *words, site=None, code=0, **options):
-    words = ["doctor", "--site", site or place.site, "--json", *words]
-    checks = json.loads(place.launcher(*words, code=code, **options).stdout)
-    assert all(check["fix"] for check in checks if check["state"] in ("failed", "warning"))
-    return {
-        c["name"]: f"{c['state']}: {c['seen']}" + f" -> {c['fix']}" * bool(c["fix"]) for c in checks
-    }
 
 
 @contextmanager
