@@ -1,6 +1,7 @@
 import importlib
 import os
 import pkgutil
+import resource
 import shutil
 import subprocess
 import sys
@@ -57,6 +58,8 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         folder = os.environ[RUN_FOLDER] = tempfile.mkdtemp(prefix="lt-", dir="/var/tmp")
         os.chmod(folder, 0o755)
+        # Some machines allow core dumps, which would stay in the folders that tests share.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 

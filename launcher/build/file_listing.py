@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from launcher.util.units import counted, show_size
 
 MOST_FILES = 50_000
 _ALWAYS_IGNORED = {".git", "__pycache__", ".DS_Store", SENT_TREE}
+_CORE_HEADER = re.compile(rb"\x7fELF.{12}\x04\x00", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,8 @@ class Listing:
             if entry.name in left_out:
                 continue
             if not entry.is_dir(follow_symlinks=False):
-                is_wanted = not (rules.ignore(entry.path, is_folder=False) or _is_artifact(entry))
+                is_by_product = _is_artifact(entry) or _is_core_dump(entry)
+                is_wanted = not (is_by_product or rules.ignore(entry.path, is_folder=False))
                 if is_wanted and (entry.is_symlink() or entry.is_file()):
                     yield entry
                 continue
@@ -103,3 +106,12 @@ def _largest_tops(amounts: dict[str, int]) -> list[tuple[str, int]]:
 def _is_artifact(entry: os.DirEntry[str]) -> bool:
     """Returns whether `launcher build` made this file. Artifacts are staged separately."""
     return entry.name.endswith(tuple(SUFFIXES.values())) and manifest_path(Path(entry)).exists()
+
+
+def _is_core_dump(entry: os.DirEntry[str]) -> bool:
+    """A core dump is large, and holds every secret that the crashed process had."""
+    if not entry.name.startswith("core") or not entry.is_file():
+        return False
+    with suppress(OSError), open(entry, "rb") as file:
+        return bool(_CORE_HEADER.fullmatch(file.read(18)))
+    return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import resource
 import signal
 import subprocess
 import threading
@@ -117,6 +118,7 @@ class Children:
 
     def end_all(self, grace: float) -> None:
         """Sends SIGTERM to every descendant, and SIGKILL after at most `grace` seconds."""
+        _forbid_core_dumps()
         if _signal_descendants(signal.SIGTERM):
             time.sleep(TICK)  # lets the raylet tell the GCS that it is leaving
         self.wait(lambda: self.daemons.issuperset(descendants(os.getpid())), grace)
@@ -186,6 +188,13 @@ def _signal_descendants(number: int) -> int:
         with suppress(OSError):
             os.kill(pid, number)
     return len(found)
+
+
+def _forbid_core_dumps() -> None:
+    """Ray's processes may crash as they are ended, and would dump core in the user's folder."""
+    for pid in descendants(os.getpid()):
+        with suppress(OSError):
+            resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
 
 
 def process_ids() -> set[int]:

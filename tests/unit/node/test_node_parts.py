@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from helpers import output_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -177,3 +178,13 @@ mapfile() { builtin mapfile "$@"; SECONDS=$((SECONDS + 60)); }
 end_processes_of "$1"; wait $stray; echo $?
 """
     assert bash(script, tmp_path) == b"137\n"
+
+
+def test_a_process_that_is_being_ended_may_not_dump_core():
+    child = "ulimit -Sc hard; trap 'ulimit -Hc; exit' TERM; echo >&2; while :; do sleep .05; done"
+    agent = """import subprocess, sys
+from launcher.node.host.children import Children
+children = Children()
+children.spawn(["bash", "-c", sys.argv[1]], stderr=subprocess.PIPE).popen.stderr.readline()
+children.end_all(grace=60)"""
+    assert output_of(sys.executable, "-c", agent, child) == "0\n"

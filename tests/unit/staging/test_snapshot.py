@@ -155,3 +155,12 @@ def test_doctor_says_so_too(tmp_path, monkeypatch):
     *_, check = launcher.doctor(["python", "a.py", "best.ckpt"], site="openshift")
     assert (check.name, check.state) == ("command", "failed")
     assert "!/best.ckpt" in check.fix
+
+
+def test_a_core_dump_is_left_out_and_other_files_of_that_name_are_not(tmp_path):
+    header = b"\x7fELF\x02\x01\x01" + bytes(9)
+    for name in ("core", "core.4711", "core-python.1"):
+        (tmp_path / name).write_bytes(header + b"\x04\x00" + bytes(10_000))
+    (tmp_path / "core.so").write_bytes(header + b"\x03\x00")
+    (tmp_path / "core.py").write_text("")
+    assert list(map(str, Snapshot(tmp_path, 1000).names())) == ["core.py", "core.so"]
