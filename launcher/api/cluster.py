@@ -20,10 +20,6 @@ from launcher.config.options import Options
 from launcher.errors import AccessError, ClusterError, ConfigError, suggest
 from launcher.lifecycle import cluster_index
 from launcher.lifecycle.reporter import ProgressReporter
-from launcher.lifecycle.scale import present_size, scale
-from launcher.lifecycle.status import status_of, statuses_of
-from launcher.lifecycle.stop import stop
-from launcher.lifecycle.watch import watch
 from launcher.node.protocol.constants import UNNAMED_GROUP
 from launcher.node.protocol.folders import NodeFolder
 from launcher.sites.model import in_seconds
@@ -114,6 +110,8 @@ class Cluster:
         Raises:
             AccessError: The site cannot be reached, and `or_unknown` is not set.
         """
+        from launcher.lifecycle.status import status_of
+
         if or_unknown:
             return status_all([self])[0]
         return self._labelled(self._final or self._note_if_ended(status_of(self._store)))
@@ -195,6 +193,8 @@ class Cluster:
         Raises:
             ClusterError: Nodes failed to join. The cluster goes on without them.
         """
+        from launcher.lifecycle.scale import scale
+
         if not isinstance(nodes, int):
             raise ConfigError(f"nodes must be a whole number, not {nodes!r}")
         groups = self._store.plan.resources.groups
@@ -510,6 +510,8 @@ class Cluster:
         Returns:
             The final status.
         """
+        from launcher.lifecycle.stop import stop
+
         self._disconnect()
         doubt = self._doubt
         try:
@@ -573,6 +575,8 @@ class Cluster:
             raise ClusterError(f"{name} has ended", hint=f"launcher status {name}")
 
     def _watch(self) -> Iterator[Status]:
+        from launcher.lifecycle.watch import watch
+
         return (self._labelled(self._note_if_ended(each)) for each in watch(self._store))
 
     def _labelled(self, status: Status) -> Status:
@@ -687,6 +691,8 @@ def status_all(clusters: Sequence[Cluster]) -> list[Status]:
     Args:
         clusters: What `get_all` or `ls` returned.
     """
+    from launcher.lifecycle.status import statuses_of
+
     live = [each for each in clusters if not each._final]
     found = dict(zip(live, statuses_of([each._store for each in live]), strict=True))
     return [each._labelled(each._final or each._note_if_ended(found[each])) for each in clusters]
@@ -694,6 +700,8 @@ def status_all(clusters: Sequence[Cluster]) -> list[Status]:
 
 def unnamed_node_count(cluster: Cluster) -> int:
     """Counts the head and the unnamed workers as `Cluster.scale` does, with those still to come."""
+    from launcher.lifecycle.scale import present_size
+
     cluster.wait_until_ready()
     return present_size(cluster._store, UNNAMED_GROUP)
 

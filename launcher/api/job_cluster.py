@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from launcher.api.dashboard import tunnel_through_head
 from launcher.backends.registry import get_backend
-from launcher.errors import RequestError
+from launcher.build.file_tree import FileTree
+from launcher.errors import ClusterError, RequestError
 from launcher.jobs.client import JobCluster, Jobs
 from launcher.jobs.delivery import Delivery, ThroughHead
-from launcher.jobs.endpoint import Endpoint
 from launcher.jobs.history import JobHistory
 from launcher.jobs.projects import project_variables
 from launcher.lifecycle.head import route_to_head
@@ -20,36 +20,45 @@ from launcher.node.protocol.constants import FIRST_ENVIRONMENT, JOBS_SUBFOLDER
 from launcher.state.store import ClusterStore
 from launcher.util.units import show_size
 
+if TYPE_CHECKING:
+    from launcher.jobs.endpoint import Endpoint
+
 
 def open_jobs(
     store: ClusterStore,
     has_ended: bool,
     require_alive: Callable[[], None],
-    sync: Callable[[], None],
+    sync: Callable[[], FileTree | None],
 ) -> Jobs:
-    cluster = _OwnCluster(store, require_alive, sync)
-    return Jobs(None if has_ended else cluster.connect(), cluster)
+    cluster = _OwnCluster(store, has_ended, require_alive, sync)
+    return Jobs(None if has_ended else cluster.connect, cluster)
 
 
 class _OwnCluster(JobCluster):
     def __init__(
-        self, store: ClusterStore, require_alive: Callable[[], None], sync: Callable[[], None]
+        self,
+        store: ClusterStore,
+        has_ended: bool,
+        require_alive: Callable[[], None],
+        sync: Callable[[], FileTree | None],
     ) -> None:
         self._store = store
         self._require_alive = require_alive
         self._sync = sync
         self._resources = ExitStack()
         self._history = JobHistory(self._read_result)
-        self._is_connected = False
+        self._has_ended = has_ended
         self.is_offline = store.plan.offline
 
     def connect(self) -> Endpoint:
+        from launcher.api.dashboard import tunnel_through_head
+        from launcher.jobs.endpoint import Endpoint
+
         endpoint = get_backend(self._store.plan.backend).public_dashboard(self._store)
         if not endpoint:
             tunnel = self._resources.enter_context(tunnel_through_head(self._store, 0))
             endpoint = Endpoint(tunnel.url, "", tunnel.token, peer=self._store.plan.name)
             endpoint.connect()
-        self._is_connected = True
         return endpoint
 
     def history(self) -> JobHistory | None:
@@ -57,13 +66,13 @@ class _OwnCluster(JobCluster):
         is_first_ray = (
             store.attempt.number == 1 and store.revision().environment == FIRST_ENVIRONMENT
         )
-        return None if self._is_connected and is_first_ray else self._history
+        return self._history if self._has_ended or not is_first_ray else None
 
     def require_alive(self) -> None:
         self._require_alive()
 
-    def sync(self) -> None:
-        self._sync()
+    def sync(self) -> FileTree | None:
+        return self._sync()
 
     def require_room(self, cpus: float, gpus: float, memory: int) -> None:
         """Ray would let such a job wait for ever."""
@@ -84,10 +93,29 @@ class _OwnCluster(JobCluster):
     def variables_for(self, folder: Path | None) -> dict[str, str]:
         return project_variables(self._store.plan, self._store.revision().projects, folder)
 
-    def delivery(self, endpoint: Endpoint) -> Delivery:
+    def delivery(self) -> Delivery | None:
         if not self._store.plan.has_job_folders:
-            return super().delivery(endpoint)
-        return ThroughHead(endpoint, route_to_head(self._store))
+            return None
+        return ThroughHead(route_to_head(self._store), self._require_alive)
+
+    @contextmanager
+    def watching(self, job: str) -> Iterator[Callable[[], bool]]:
+        route = route_to_head(self._store)
+        sizes = [0, 0]
+
+        def wait() -> bool:
+            # Ray is asked next, and that deals with a broken connection.
+            with suppress(ClusterError, OSError), route.borrowed() as link:
+                link.answer_heartbeats(self._store.plan.lost_timeout)
+                link.send_message(do="await-output", id=job, sizes=sizes)
+                now = link.receive_message()["sizes"]
+                if now == sizes:
+                    return False
+                sizes[:] = now
+            return True
+
+        with route.on_one_link():
+            yield wait if self._store.plan.has_job_folders else lambda: True
 
     def _read_result(self, name: str) -> bytes:
         from launcher.lifecycle.result_sources import open_source

@@ -38,4 +38,5 @@ def jobs_at(
     login_token = kubernetes_login_token if oc_token else None
     endpoint = endpoint_at(address, login_token, token_file, ray_token_file, ca_file)
     endpoint.connect()
-    return Jobs(endpoint)
+    endpoint.close()  # it connects again if it is used
+    return Jobs(lambda: endpoint)

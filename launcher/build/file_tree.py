@@ -27,7 +27,7 @@ class FileTree:
         self.tree = tree
         self.data = trees.encode(tree)
         self.name = trees.hash_of(self.data)
-        self._folder = folder
+        self.folder = folder
 
     @classmethod
     def of_listing(cls, listing: Listing, cache: Path, follows_links: bool = False) -> FileTree:
@@ -66,6 +66,12 @@ class FileTree:
                         tree[path] = entry
         return cls(tree)
 
+    def size(self) -> int:
+        return sum(os.lstat(os.path.join(self.folder, name)).st_size for name in self.tree)
+
+    def has_links(self) -> bool:
+        return any(entry.startswith("link ") for entry in self.tree.values())
+
     def has_blob(self, name: str) -> bool:
         return name == self.name or name in self._names_by_blob
 
@@ -74,7 +80,7 @@ class FileTree:
         if name == self.name:
             return io.BytesIO(self.data)
         try:
-            return open(os.path.join(self._folder, self._names_by_blob[name]), "rb")
+            return open(os.path.join(self.folder, self._names_by_blob[name]), "rb")
         except (KeyError, OSError):
             return io.BytesIO()
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
@@ -54,17 +55,24 @@ def verdict_of(files: Sequence[IgnoreFile], path: str | Path, is_folder: bool) -
 
 class _Pattern:
     def __init__(self, line: str) -> None:
-        # git mostly does all the matching, and the builder on a login node has no wcmatch.
-        from wcmatch import glob
-
         line = re.sub(r"(?<!\\) +$", "", line)
         self.is_negated = line.startswith("!")
         self._is_for_folders = line.endswith("/")
         line = line.removeprefix("!").removesuffix("/")
         self.glob = line.removeprefix("/") if "/" in line else f"**/{line}"
-        # git compares bytes, and its `folder/**` does not match the folder itself.
-        exact = os.fsencode(re.sub(r"/\*\*$", "/**/*", self.glob))
-        self._matcher = glob.compile(exact, flags=glob.GLOBSTAR | glob.DOTGLOB | glob.FORCEUNIX)
+        self._matches = _matcher_of(line, self.glob)
 
     def matches(self, path: bytes, is_folder: bool) -> bool:
-        return (is_folder or not self._is_for_folders) and self._matcher.match(path)
+        return (is_folder or not self._is_for_folders) and bool(self._matches(path))
+
+
+def _matcher_of(line: str, whole_glob: str) -> Callable[[bytes], object]:
+    """git compares bytes. Most lines match a name alone, and need no library's slow import."""
+    if not re.search(r"[/\[\\]", line):
+        pattern = os.fsencode(line)
+        return lambda path: fnmatchcase(path.rpartition(b"/")[2], pattern)
+    from wcmatch import glob
+
+    # git's `folder/**` does not match the folder itself.
+    exact = os.fsencode(re.sub(r"/\*\*$", "/**/*", whole_glob))
+    return glob.compile(exact, flags=glob.GLOBSTAR | glob.DOTGLOB | glob.FORCEUNIX).match

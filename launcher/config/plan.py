@@ -263,6 +263,7 @@ class Revision(msgspec.Struct, frozen=True, kw_only=True):
     environment: str = FIRST_ENVIRONMENT  # the ID of the update that brought the artifact
     pieces: tuple[str, ...] = ()  # of that artifact, if the nodes get it from their head
     added: tuple[str, ...] = ()  # the trees of the packages that have come since
+    added_bytes: int = 0  # the size of their files
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):

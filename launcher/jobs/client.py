@@ -7,25 +7,29 @@ import re
 import secrets
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime, timezone
+from functools import cached_property
 from itertools import repeat
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import msgspec
 
+from launcher.build.file_tree import FileTree
 from launcher.config.command import check_command
 from launcher.errors import ConfigError, JobError, RequestError, last_lines
 from launcher.jobs.delivery import Delivery, ThroughRay
-from launcher.jobs.endpoint import Endpoint
 from launcher.jobs.history import JobHistory
 from launcher.jobs.output import JobOutput
 from launcher.util import paths
 from launcher.util.progress import log
 from launcher.util.retry import backoff, polling
 from launcher.util.units import parse_size
+
+if TYPE_CHECKING:
+    from launcher.jobs.endpoint import Endpoint
 
 _FINAL_STATES = ("succeeded", "failed", "stopped")
 _STOP_SECONDS = 120
@@ -66,15 +70,21 @@ class JobCluster:
     def require_room(self, cpus: float, gpus: float, memory: int) -> None:
         """Raises RequestError if no node could ever have this much."""
 
-    def sync(self) -> None:
-        """Brings the cluster up to date with the current folder, if that has started it."""
+    def sync(self) -> FileTree | None:
+        """Updates the cluster if the current folder has started it, and returns what was sent."""
+        return None
 
     def variables_for(self, folder: Path | None) -> dict[str, str]:
         """Returns the variables that a job needs to run the projects in its own folder."""
         return {}
 
-    def delivery(self, endpoint: Endpoint) -> Delivery:
-        return ThroughRay(endpoint)
+    def delivery(self) -> Delivery | None:
+        """Returns None if a job's folder and variables can go only through Ray."""
+        return None
+
+    def watching(self, job: str) -> AbstractContextManager[Callable[[], bool]]:
+        """Gives `await_output` for `JobOutput.follow`. Only launcher's own heads can wait."""
+        return nullcontext(lambda: True)
 
     def close(self) -> None:
         """Closes the way to the dashboard."""
@@ -90,24 +100,26 @@ class Jobs:
     malformed job id.
     """
 
-    def __init__(self, endpoint: Endpoint | None, cluster: JobCluster | None = None) -> None:
+    def __init__(
+        self, connect: Callable[[], Endpoint] | None, cluster: JobCluster | None = None
+    ) -> None:
         """Wraps a dashboard's endpoint.
 
         Args:
-            endpoint: The dashboard's address and tokens, or None for a cluster that has ended.
+            connect: Gives the dashboard's address and tokens. It is None if the cluster has ended.
             cluster: What launcher knows of the cluster, if it is one of its own.
         """
-        self._live_endpoint = endpoint
+        self._connect = connect
         self._cluster = cluster or JobCluster()
-        if endpoint:
-            endpoint.retrying.on_break = self._cluster.require_alive
 
-    @property
+    @cached_property
     def _endpoint(self) -> Endpoint:
-        if not self._live_endpoint:
+        if not self._connect:
             self._cluster.require_alive()
-        assert self._live_endpoint
-        return self._live_endpoint
+        assert self._connect
+        endpoint = self._connect()
+        endpoint.retrying.on_break = self._cluster.require_alive
+        return endpoint
 
     def submit(
         self,
@@ -154,7 +166,9 @@ class Jobs:
             raise ConfigError("there is no command to run")
         job = f"launcher-{secrets.token_hex(5)}" if submission_id is None else submission_id
         entrypoint = shlex.join(command)
-        delivery = self._cluster.delivery(self._endpoint)
+        if not self._connect:
+            self._cluster.require_alive()
+        delivery = self._cluster.delivery() or ThroughRay(self._endpoint)
         delivery.check(setenv or {})
         reservation = self._reservation(cpus, gpus, memory)
         if pip and self._cluster.is_offline:
@@ -178,18 +192,15 @@ class Jobs:
         if submission_id is not None and self._exists(job, entrypoint):
             log.info("Job %s exists already, so this attaches to it", job)
             return job
-        if sync:
-            self._cluster.sync()
-        needed = self._cluster.variables_for(local_folder)
-        environment = delivery.deliver(job, local_folder, setenv or {})
-        environment["env_vars"] = needed | environment["env_vars"]
+        synced = self._cluster.sync() if sync else None
+        environment: dict[str, Any] = {"env_vars": self._cluster.variables_for(local_folder)}
         if packages:
             environment["pip"] = {"packages": packages, "pip_check": False}
         body = {"entrypoint": entrypoint, "submission_id": job, "runtime_env": environment}
-        response = self._endpoint.call("POST", "/api/jobs/", json=body | reservation)
+        refusal = delivery.submit(body | reservation, local_folder, setenv or {}, synced)
         # If the first response was lost, Ray refuses the retry because the job exists.
-        if not response.ok and not self._exists(job, entrypoint):
-            raise JobError("Ray refused the job", detail=last_lines(response.text, 3))
+        if refusal and not self._exists(job, entrypoint):
+            raise JobError("Ray refused the job", detail=last_lines(refusal, 3))
         log.info("Submitted job %s", job)
         return job
 
@@ -204,7 +215,7 @@ class Jobs:
         """
         history = self._cluster.history()
         found = dict(history.jobs) if history else {}
-        for each in self._endpoint.get("/api/jobs/") if self._live_endpoint else ():
+        for each in self._endpoint.get("/api/jobs/") if self._connect else ():
             if each.get("submission_id"):
                 found[each["submission_id"]] = each
         return sorted(map(_parse_job, found.values()), key=lambda job: job.started)
@@ -243,8 +254,8 @@ class Jobs:
         if not follow:
             output.copy()
             return
-        with self._endpoint.retrying.without_deadline():
-            output.follow(lambda: self.status(job).state in _FINAL_STATES)
+        with self._endpoint.retrying.without_deadline(), self._cluster.watching(job) as wait:
+            output.follow(lambda: self.status(job).state in _FINAL_STATES, wait)
 
     def wait(self, job: str, stdout: BinaryIO | None = None) -> int:
         """Waits until a job ends.
@@ -262,8 +273,7 @@ class Jobs:
         """
         if stdout:
             self.logs(job, stdout, follow=True)
-        endpoint = self._live_endpoint
-        with endpoint.retrying.without_deadline() if endpoint else nullcontext():
+        with self._endpoint.retrying.without_deadline() if self._connect else nullcontext():
             for _ in polling(backoff(0.1, 1.2, 1)):
                 found = self.status(job)
                 if found.state in _FINAL_STATES:
@@ -295,8 +305,8 @@ class Jobs:
 
     def close(self) -> None:
         """Closes the connection to the cluster. The jobs keep running."""
-        if self._live_endpoint:
-            self._live_endpoint.close()
+        if "_endpoint" in vars(self):
+            self._endpoint.close()
         self._cluster.close()
 
     def __enter__(self) -> Jobs:
@@ -324,7 +334,7 @@ class Jobs:
     def _find(self, job: str) -> tuple[dict[str, Any], JobHistory | None]:
         """Returns Ray's description of a job, and the history if only that has the job."""
         path = _job_path(job)
-        found = self._endpoint.get(path, may_lack=True) if self._live_endpoint else None
+        found = self._endpoint.get(path, may_lack=True) if self._connect else None
         history = None if found else self._cluster.history()
         found = found or (history.jobs.get(job) if history else None)
         if not found:

@@ -1,35 +1,36 @@
-"""The two ways in which a job's working folder and variables reach a cluster."""
+"""The two ways in which a job reaches a cluster, with its working folder and its variables."""
 
 from __future__ import annotations
 
 import re
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from launcher.build.file_listing import Listing
 from launcher.build.file_tree import FileTree
 from launcher.errors import ClusterError, ConfigError, JobError, TransientError, last_lines
-from launcher.jobs.endpoint import Endpoint
 from launcher.jobs.runtime_env import LIMIT, Package, packaged
 from launcher.node.protocol.blobs import send_wanted
 from launcher.node.protocol.constants import JOB_TICKET_VARIABLE
 from launcher.state.head_client import Route
 from launcher.util import paths
 from launcher.util.progress import said_if_slow, step
+from launcher.util.retry import Retrying
 
+if TYPE_CHECKING:
+    from launcher.jobs.endpoint import Endpoint
+
+Body = dict[str, Any]  # of a request to Ray's Jobs API
 # Ray expands $NAME in the value of an environment variable, and has no way to escape it.
 _VARIABLE_REFERENCE = r"\$(\w|\{)"
 _MERGED_BY_RAY = ("PATH", "PYTHONPATH")  # with the folders of a runtime environment
 
 
 class Delivery(ABC):
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
-
     def check(self, setenv: Mapping[str, str]) -> None:
         """Raises ConfigError for a variable that would not arrive as it is."""
         for name, value in self._shown_to_ray(setenv).items():
@@ -39,8 +40,13 @@ class Delivery(ABC):
                 raise ConfigError(f"{message}, and change the value", hint=hint)
 
     @abstractmethod
-    def deliver(self, job: str, folder: Path | None, setenv: Mapping[str, str]) -> dict[str, Any]:
-        """Sends what the job needs, and returns its runtime environment."""
+    def submit(
+        self, body: Body, folder: Path | None, setenv: Mapping[str, str], synced: FileTree | None
+    ) -> str:
+        """Sends what the job needs, and then the job. Returns Ray's refusal, or "".
+
+        `synced` are the files that an update has just sent, which need not be listed again.
+        """
 
     def _shown_to_ray(self, setenv: Mapping[str, str]) -> dict[str, str]:
         return dict(setenv)
@@ -49,12 +55,19 @@ class Delivery(ABC):
 class ThroughRay(Delivery):
     """For any dashboard. Ray logs the variables, and deletes what the job writes in its folder."""
 
-    def deliver(self, job: str, folder: Path | None, setenv: Mapping[str, str]) -> dict[str, Any]:
-        environment: dict[str, Any] = {"env_vars": dict(setenv)}
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+
+    def submit(
+        self, body: Body, folder: Path | None, setenv: Mapping[str, str], synced: FileTree | None
+    ) -> str:
+        environment = body["runtime_env"]
+        environment["env_vars"].update(setenv)
         if folder:
             with packaged(folder) as package:
                 environment["working_dir"] = self._upload(package)
-        return environment
+        response = self._endpoint.call("POST", "/api/jobs/", json=body)
+        return "" if response.ok else response.text or response.reason
 
     def _upload(self, package: Package) -> str:
         path = f"/api/packages/gcs/{package.name}"
@@ -70,25 +83,32 @@ class ThroughRay(Delivery):
 class ThroughHead(Delivery):
     """For launcher's own clusters; node/hooks/job.py says how the job's processes get them."""
 
-    def __init__(self, endpoint: Endpoint, route: Route) -> None:
-        super().__init__(endpoint)
+    def __init__(self, route: Route, require_alive: Callable[[], None]) -> None:
         self._route = route
+        self._retrying = Retrying(route.name, has_worked=lambda: True)
+        self._retrying.on_break = require_alive
 
-    def deliver(self, job: str, folder: Path | None, setenv: Mapping[str, str]) -> dict[str, Any]:
+    def submit(
+        self, body: Body, folder: Path | None, setenv: Mapping[str, str], synced: FileTree | None
+    ) -> str:
         shown = self._shown_to_ray(setenv)
         files = FileTree({})
-        if folder:
+        if synced and synced.folder == str(folder) and not synced.has_links():
+            files = synced
+        elif folder:
             files = FileTree.of_listing(Listing(folder, LIMIT), paths.cache_dir(), True)
+        ticket = secrets.token_hex(8)
+        body["runtime_env"]["env_vars"].update({**shown, JOB_TICKET_VARIABLE: ticket})
         request = {
-            "id": job,
-            "ticket": secrets.token_hex(8),
+            "body": body,
+            "ticket": ticket,
             "tree": files.name if folder else "",
             "variables": {name: value for name, value in setenv.items() if name not in shown},
         }
-        answer = self._endpoint.retrying.retry(lambda: self._send(request, files))
+        answer = self._retrying.retry(lambda: self._send(request, files))
         if "failure" in answer:
             raise JobError("the job's folders could not be made", detail=answer["failure"])
-        return {"env_vars": {**shown, JOB_TICKET_VARIABLE: request["ticket"]}}
+        return answer["refusal"]
 
     def _send(self, request: Mapping[str, object], files: FileTree) -> dict[str, str]:
         try:

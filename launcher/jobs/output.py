@@ -6,19 +6,19 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from launcher.errors import JobError
-from launcher.jobs.endpoint import Endpoint
 from launcher.util.progress import log
 from launcher.util.retry import backoff
+
+if TYPE_CHECKING:
+    from launcher.jobs.endpoint import Endpoint
 
 # Ray's stream of a log lags by a second or two, which is much for a short job. So it comes later.
 _POLLING_SECONDS = 15
 _MOST_POLLED = 100_000  # letters
 _EARLY_PAUSE = 0.15
-# Each request takes CPU time from a job that is starting on the head.
-_EARLY_POLLS_PER_STATUS = 3
 
 
 class JobOutput:
@@ -35,8 +35,9 @@ class JobOutput:
         """Writes what is new. Raises JobError if Ray cannot give the log."""
         self._add(0, self._endpoint.get(self._path)["logs"])
 
-    def follow(self, has_ended: Callable[[], bool]) -> None:
-        if not self._poll_at_first(has_ended):
+    def follow(self, has_ended: Callable[[], bool], await_output: Callable[[], bool]) -> None:
+        """`await_output` returns once it is worth asking Ray again, and False after a quiet wait."""
+        if not self._poll_at_first(has_ended, await_output):
             pauses = backoff(0.25, 1.3, 10)
             pause = next(pauses)
             while not has_ended():
@@ -46,15 +47,18 @@ class JobOutput:
                 time.sleep(pause)
         self._poll()
 
-    def _poll_at_first(self, has_ended: Callable[[], bool]) -> bool:
+    def _poll_at_first(
+        self, has_ended: Callable[[], bool], await_output: Callable[[], bool]
+    ) -> bool:
         """Returns whether the job has ended meanwhile."""
         deadline = time.monotonic() + _POLLING_SECONDS
         while not has_ended():
             if time.monotonic() > deadline or self._shown > _MOST_POLLED:
                 return False
-            for _ in range(_EARLY_POLLS_PER_STATUS):
+            needs_pause = await_output()
+            self._poll()
+            if needs_pause:
                 time.sleep(_EARLY_PAUSE)
-                self._poll()
         return True
 
     def _poll(self) -> None:

@@ -92,12 +92,20 @@ class Update:
             names = wanted.packages.keys() - current.packages.keys()
             files = install_added(found.spec, built, names, work, project.cache) if names else None
             if files or not names:
-                self._packages += [files] if files else []
-                added = (*current.added, files.name) if files else current.added
-                kept = {"environment": current.environment, "pieces": current.pieces}
-                return self._request_for(replace(wanted, added=added, **kept), current)
+                return self._request_for(self._with_added(wanted, current, files), current)
         log.info("%s, so Ray has to start again", _difference(current, wanted))
         return self._request_for(self._whole(project), current)
+
+    def _with_added(self, wanted: Revision, current: Revision, files: FileTree | None) -> Revision:
+        """Returns `wanted` as the current environment, with these files beside it."""
+        added = current.added
+        size = current.added_bytes
+        if files:
+            self._packages.append(files)
+            added += (files.name,)
+            size += files.size()
+        kept = {"environment": current.environment, "pieces": current.pieces}
+        return replace(wanted, added=added, added_bytes=size, **kept)
 
     def _whole(self, project: Project) -> Revision:
         from launcher.sync.new_environment import SiteUpdate, Tarball

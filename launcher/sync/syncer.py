@@ -38,18 +38,23 @@ class Syncer:
         self._route = route
         self._require_alive = require_alive
 
-    def before(self, purpose: Purpose) -> None:
-        """Updates the cluster if this is its folder, or else says what it holds or refuses."""
+    def before(self, purpose: Purpose) -> FileTree | None:
+        """Updates the cluster if this is its folder, or else says what it holds or refuses.
+
+        Returns the files of the working folder, if it has sent them.
+        """
         plan = self._plan
         whose = whose_folder(self._store)
         if whose == "inside":
-            return
+            return None
         if not plan.origin:
             self._warn_if_edited(purpose)
         elif whose == "own":
             if plan.takes_updates:
-                self.update()
-            elif plan.snapshot and purpose != "submit":
+                project = Project(plan)
+                self.update(project=project)
+                return project.files
+            if plan.snapshot and purpose != "submit":
                 self._warn_if_command_is_older()
         elif whose == "another project" and purpose == "run" and plan.takes_updates:
             raise self._not_its_folder("--no-sync, or sync=False in Python, to run what it has")
@@ -59,6 +64,7 @@ class Syncer:
             )
         else:
             log.info("%s has the code and the packages of %s", plan.name, plan.origin.folder)
+        return None
 
     def require_own_folder(self) -> None:
         name = self._plan.name

@@ -17,6 +17,7 @@ from helpers import eventually
 
 from launcher.build.file_listing import Listing
 from launcher.build.file_tree import FileTree
+from launcher.node.host import memory
 from launcher.node.protocol.blobs import send_wanted
 from launcher.node.protocol.folders import ClusterFolder
 from launcher.node.protocol.wire import Link, start_thread
@@ -58,13 +59,15 @@ class World:
         plan = {"snapshot": True, "command": [], "workdir": "", "start_timeout": 60}
         plan |= {
             "lost_timeout": 60,
-            "revision": first | {"added": [], "pieces": [], "projects": []},
+            "revision": first | {"added": [], "added_bytes": 0, "pieces": [], "projects": []},
         }
         return SimpleNamespace(
             name=name,
             plan=plan,
             is_head=name == "head",
             shares_files=False,
+            is_temp_in_ram=True,
+            script_pid=1,
             environment_id="first",
             cluster=ClusterFolder(top),
             workdir=top / "workdir",
@@ -100,14 +103,14 @@ class World:
         self.workers[name] = SimpleNamespace(link=link, follower=follower, workdir=context.workdir)
         start_thread(listen)
 
-    def update(self, files, blobs_until_cut=None):
+    def update(self, files, blobs_until_cut=None, **request):
         """Gives the head's answer, or None once the head has noticed the cut."""
         is_served = threading.Event()
         allowance = iter(range(1000 if blobs_until_cut is None else blobs_until_cut))
 
         def serve(link):
             try:
-                self.updates.serve(link, {"code": files.name, "key": ""})
+                self.updates.serve(link, {"code": files.name, "key": "", **request})
             finally:
                 is_served.set()
 
@@ -171,3 +174,20 @@ def test_all_nodes_have_the_old_code_or_the_new(tmp_path, seed):
     for worker in world.workers.values():
         worker.link.close()
     eventually(lambda: all(member.gone for member in world.members.all()))
+
+
+@pytest.mark.parametrize(("mebibytes", "fits"), [(100, True), (200, False)])
+def test_packages_that_would_fill_the_memory_of_a_node_with_no_disk_are_refused(
+    tmp_path, monkeypatch, mebibytes, fits
+):
+    cgroup = SimpleNamespace(limit=1000 << 20, used=lambda: 600 << 20)
+    monkeypatch.setattr(memory, "own_cgroups", lambda _: [cgroup])
+    cluster = World(tmp_path)
+    (tmp_path / "new").mkdir()
+    (tmp_path / "new/large.py").write_text("")
+    files = files_in(tmp_path / "new")
+    more = {"key": "k", "added": [files.name], "added_bytes": mebibytes << 20}
+    wanted = cluster.updates.revision | more
+    answer = cluster.update(files, key="k", revision=wanted, based_on=["", "first"])
+    assert ("need 400M of memory, and 350M is free" in answer.get("failure", "")) != fits
+    assert (tmp_path / "head/packages/large.py").exists() == fits

@@ -21,6 +21,8 @@ from ..updates.blob_store import BlobStore, Fetch
 from ..updates.synced_folder import write_tree
 
 _SAVE_SECONDS = 3
+_OUTPUT_POLL_SECONDS = 0.02
+_QUIET_SECONDS = 0.8  # the logs of a job on another node may not be seen here
 
 
 class Job(TypedDict):
@@ -39,13 +41,13 @@ class JobRegistry:
         context: NodeContext,
         ray_logs: Path,
         blobs: BlobStore,
-        list_jobs: Callable[[], list[dict[str, Any]]],
+        jobs_api: Callable[[object], Any],
     ) -> None:
-        """`list_jobs` asks Ray."""
+        """`jobs_api` gives Ray a job, or for None returns Ray's list of them."""
         self._context = context
         self._ray_logs = ray_logs
         self._blobs = blobs
-        self._list_jobs = list_jobs
+        self._jobs_api = jobs_api
         self._jobs: dict[str, Job] = {}
         self._saving = threading.Lock()
         self._saved: dict[str, Any] | None = None  # None until a job has been submitted
@@ -69,18 +71,45 @@ class JobRegistry:
         except OSError as error:
             link.send_message(failure=str(error))
         else:
-            link.send_message(output=self._jobs[request["ticket"]]["output"])
+            link.send_message(refusal=self._submit(request["body"]))
+
+    def await_output(self, link: Link, request: dict[str, Any]) -> None:
+        """Answers once the job has written something or has ended, or else after a while.
+
+        `sizes` are those of the last answer. Asking Ray again and again would slow the job's start.
+        """
+        logs = [f"job-driver-{request['id']}.log", f"jobs/supervisor-{request['id']}.log"]
+        deadline = time.monotonic() + _QUIET_SECONDS
+        while True:
+            sizes = [_size_of(self._ray_logs / name) for name in logs]
+            if sizes != request["sizes"] or time.monotonic() > deadline:
+                break
+            time.sleep(_OUTPUT_POLL_SECONDS)
+        link.send_message(sizes=sizes)
 
     def save_list(self) -> None:
         """Keeps what Ray says of the jobs among the results, for when it can no longer be asked."""
         with self._saving, suppress(OSError, ValueError):
             if self._saved is None:
                 return
-            found = {job["submission_id"]: _facts_of(job) for job in self._list_jobs()}
+            found = {job["submission_id"]: _facts_of(job) for job in self._jobs_api(None)}
             found.pop(None, None)
             if any(self._saved.get(name) != facts for name, facts in found.items()):
                 publish(self._list_file, {**self._saved, **found})
                 self._saved.update(found)
+
+    def _submit(self, body: dict[str, Any]) -> str:
+        """Returns Ray's refusal, or "" if it has taken the job."""
+        from urllib.error import HTTPError
+
+        try:
+            self._jobs_api(body)
+        except HTTPError as error:
+            with error:
+                return error.read().decode(errors="replace") or str(error)
+        except (OSError, ValueError) as error:
+            return f"its dashboard does not answer: {error}"
+        return ""
 
     @property
     def _list_file(self) -> Path:
@@ -93,12 +122,13 @@ class JobRegistry:
                 every(_SAVE_SECONDS, self.save_list)
 
     def _create(self, request: dict[str, Any], tree: Tree) -> Job:
-        output = _new_folder(self._context.output / JOBS_SUBFOLDER, request["id"])
+        name = request["body"]["submission_id"]
+        output = _new_folder(self._context.output / JOBS_SUBFOLDER, name)
         workdir = self._context.cluster.submitted / output.name / "workdir"
         if request["tree"]:
             _unpack(self._blobs, tree, workdir)
         job: Job = {
-            "id": request["id"],
+            "id": name,
             "output": str(output),
             "workdir": str(workdir) if request["tree"] else "",
             "tree": request["tree"],
@@ -147,6 +177,12 @@ def _new_folder(parent: Path, name: str) -> Path:
             folder.mkdir()
             return folder
         folder = parent / f"{name}.{next(numbers)}"
+
+
+def _size_of(file: Path) -> int:
+    with suppress(OSError):
+        return file.stat().st_size
+    return 0
 
 
 def _facts_of(job: Mapping[str, Any]) -> dict[str, Any]:

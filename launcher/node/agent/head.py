@@ -45,7 +45,7 @@ from .supervisor import Supervisor
 
 _AFTER_JOB_SECONDS = 5  # a cluster whose lease has run out stays this long after a command or job
 # A client may follow one of these requests with another, which spares it a new connection.
-_PREPARATIONS = ("update", "holders", "freeze")
+_KEEP_LINK = ("update", "holders", "freeze", "await-output")
 # These requests wait while the head decides whether it may start Ray again.
 _NEW_WORK = ("exec", "node", "add-job", "dashboard", "client", "jupyter")
 
@@ -78,7 +78,7 @@ class Head(Agent):
         self._client_server = ClientServer(context, self.children)
         self._jupyter = Jupyter(context, self.children)
         self._call_backs = CallBacks()
-        self._jobs = JobRegistry(context, self.ray.log_copy.source, self.blobs, self._list_jobs)
+        self._jobs = JobRegistry(context, self.ray.log_copy.source, self.blobs, self._jobs_api)
         self._updates = Coordinator(
             context, self.children, self._members, self.blobs, self.environments, self._list_work
         )
@@ -173,8 +173,8 @@ class Head(Agent):
         finishing.start()
         self.wait_for(lambda: not finishing.is_alive())
 
-    def _list_jobs(self) -> list[dict[str, Any]]:
-        return list(get_json(f"{self.ray.dashboard}/api/jobs/", self.env))
+    def _jobs_api(self, body: object) -> Any:
+        return get_json(f"{self.ray.dashboard}/api/jobs/", self.env, body)
 
     def _list_work(self) -> list[str]:
         in_jupyter = holders.work_in_jupyter(jupyter_settings_file(self.context))
@@ -353,7 +353,7 @@ class Head(Agent):
         with suppress(OSError), closing(Link(connection)) as link:
             link.authenticate(self.context.secrets["key"], b"head", b"caller")
             request = link.receive_message()
-            while request["do"] in _PREPARATIONS and self.phase == "running":
+            while request["do"] in _KEEP_LINK and self.phase == "running":
                 self.serve(link, request)
                 link.wait_without_limit()
                 request = link.receive_message()
@@ -385,6 +385,8 @@ class Head(Agent):
         elif action == "add-job":
             self.note_work()
             self._jobs.register(link, request, self._updates.paths_of_blobs())
+        elif action == "await-output":
+            self._jobs.await_output(link, request)
         elif action == "find-job":
             link.send_message(**self._jobs.find(request["ticket"]))
         elif action == "call-back":

@@ -21,7 +21,8 @@ _tickets: dict[str, str] = {}  # that of this process's `exec`, by its variable
 
 
 def activate(agent_socket: str, ticket_variable: str, code_variable: str, code_mark: str) -> None:
-    """Starts this Python again as one of its job's, unless its parent was that already."""
+    """Makes this Python one of its job's, unless its parent was that already."""
+    before = dict(os.environ)
     is_setup = getattr(sys, "argv", [""])[0].endswith("/setup_worker.py")
     words = _skip_setup(ticket_variable) if is_setup else []
     ticket = os.environ.get(ticket_variable)
@@ -32,10 +33,15 @@ def activate(agent_socket: str, ticket_variable: str, code_variable: str, code_m
         return
     try:
         os.environ.pop(code_variable, None)
-        _enter_job(agent_socket, ticket)
+        workdir = _take_variables(agent_socket, ticket)
         os.environ[f"{ticket_variable}_USED"] = ticket
-        # Some variables, such as LD_LIBRARY_PATH, count only as a program starts.
-        os.execv(sys.executable, [*(words or _words_in("/proc/self/cmdline"))])
+        # Others, such as LD_LIBRARY_PATH, may count only as a program starts.
+        changed = (name for name, _ in os.environ.items() - before.items())
+        has_only_ours = all(name.startswith(("LAUNCHER_", "RAY_")) for name in changed)
+        if workdir:
+            _enter_folder(workdir)
+        if not (words and has_only_ours and _run_in_this_process(words)):
+            os.execv(sys.executable, [*(words or _words_in("/proc/self/cmdline"))])
     except (OSError, ValueError) as error:  # Python would print it, and run the job regardless
         print(f"launcher cannot set up this job: {error}", file=sys.stderr, flush=True)
         os._exit(1)
@@ -90,7 +96,41 @@ def _skip_setup(ticket_variable: str) -> list[bytes]:
     return [python, *(word for word in words if word not in (*contexts, b"--language=PYTHON"))]
 
 
-def _enter_job(agent_socket: str, ticket: str) -> None:
+class _OtherScript:
+    """Python asks the path hooks whether its script is an archive, and runs their `__main__`."""
+
+    def __init__(self, given: str) -> None:
+        self._given = given
+
+    def claim(self, path: str) -> _OtherScript:
+        if path != self._given:
+            raise ImportError
+        sys.path_hooks.remove(self.claim)
+        return self
+
+    def find_spec(self, name: str, _: object = None) -> Any:
+        if name != "__main__":
+            return None
+        from importlib.util import spec_from_file_location
+
+        sys.path[0] = os.path.dirname(sys.argv[0])
+        return spec_from_file_location(name, sys.argv[0])
+
+
+def _run_in_this_process(words: list[bytes]) -> bool:
+    """Spares a worker a second start of Python. Returns False if it needs other options."""
+    arguments = [os.fsdecode(word) for word in words[1:]]
+    if arguments[0] == "-s" and sys.flags.no_user_site:
+        del arguments[0]
+    if arguments[0].startswith("-"):
+        return False
+    sys.path_hooks.insert(0, _OtherScript(sys.argv[0]).claim)
+    sys.argv[:] = arguments
+    return True
+
+
+def _take_variables(agent_socket: str, ticket: str) -> str:
+    """Sets the job's variables, and returns the folder that this process should work in, if any."""
     import json
     import socket
 
@@ -104,17 +144,20 @@ def _enter_job(agent_socket: str, ticket: str) -> None:
         os.environ.update(job["variables"])
         if job["workdir"]:
             os.environ["RAY_RUNTIME_ENV_CREATE_WORKING_DIR"] = job["workdir"]
-        return
+        return ""
     # What a task's own runtime environment has changed stays as it is.
     raylets = {os.fsdecode(word) for word in _words_in(f"/proc/{os.getppid()}/environ")}
     for name, value in job["variables"].items():
         if name not in os.environ or f"{name}={os.environ[name]}" in raylets:
             os.environ[name] = value
-    if job["workdir"] and "/runtime_resources/" not in os.getcwd():
-        os.chdir(job["workdir"])
-        os.environ["PWD"] = job["workdir"]
-        folders = [job["workdir"], os.environ.get("PYTHONPATH")]
-        os.environ["PYTHONPATH"] = ":".join(filter(None, folders))
+    return "" if "/runtime_resources/" in os.getcwd() else str(job["workdir"])
+
+
+def _enter_folder(workdir: str) -> None:
+    os.chdir(workdir)
+    sys.path.insert(0, workdir)
+    os.environ["PWD"] = workdir
+    os.environ["PYTHONPATH"] = ":".join(filter(None, [workdir, os.environ.get("PYTHONPATH")]))
 
 
 def _words_in(path: str) -> list[bytes]:

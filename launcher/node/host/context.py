@@ -70,6 +70,7 @@ class NodeContext:
         self.is_restarted = bool(given.restarted)  # whether an update has ended an earlier agent
         self.updates_dir = Path(given.updates or self.temp_dir / "updates")  # it outlasts that
         self.spill_dir = Path(given.spill)
+        self.is_temp_in_ram = self.spill_dir.parent != self.temp_dir  # Ray never spills to RAM
         self.store_dir = Path(given.store)
         self.python = ".".join(map(str, sys.version_info[:3]))
         self._find_job(Path(given.job))

@@ -35,7 +35,8 @@ class PythonHooks:
         self.folder.mkdir(exist_ok=True)
         (self.folder / f"{name}.py").write_bytes(code or b"")
         call = f"import {name}; {name}.activate(*{arguments!a})\n"
-        (self.folder / f"launcher-{module}.pth").write_text(call)
+        order = "00-" if module == "job" else ""  # it sets the variables that the others read
+        (self.folder / f"{order}launcher-{module}.pth").write_text(call)
         env[PROJECTS_VARIABLE] = str(self.folder)
         if not self._add_loader_to_environment():
             self._add_loader_to_path(env)

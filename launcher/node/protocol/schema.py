@@ -46,6 +46,7 @@ class Revision(TypedDict):
     key: str
     environment: str
     added: list[str]
+    added_bytes: int
     pieces: list[str]
     projects: list[Project]
 

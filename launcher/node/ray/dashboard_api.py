@@ -1,4 +1,4 @@
-"""Reads Ray's dashboard. HTTP is imported late, which spares the agent some megabytes."""
+"""Calls Ray's dashboard. HTTP is imported late, which spares the agent some megabytes."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import Any, Mapping
 TIMEOUT_SECONDS = 30
 
 
-def get_json(url: str, env: Mapping[str, str]) -> Any:
-    """`env` has the cluster's variables. Raises OSError or ValueError."""
+def get_json(url: str, env: Mapping[str, str], body: object = None) -> Any:
+    """`env` has the cluster's variables, and a `body` is posted. Raises OSError or ValueError."""
     import urllib.request
 
     path = env.get("RAY_AUTH_TOKEN_PATH") if env["RAY_AUTH_MODE"] == "token" else ""
     headers = {"Authorization": f"Bearer {Path(path).read_text()}"} if path else {}
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    request = urllib.request.Request(url, headers=headers)
+    request = urllib.request.Request(url, json.dumps(body).encode() if body else None, headers)
     with direct.open(request, timeout=2 * TIMEOUT_SECONDS) as answer:
         return json.load(answer)
 

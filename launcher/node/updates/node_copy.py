@@ -11,6 +11,7 @@ from pathlib import Path, PurePath
 from typing import Iterable
 
 from ..host.context import NodeContext
+from ..host.memory import require_room_in_temp
 from ..protocol import projects
 from ..protocol.files import load, publish
 from ..protocol.schema import Objections, Revision
@@ -42,6 +43,7 @@ class NodeCopy:
         self._sent = Path(f"{context.workdir}{SENT_SUFFIX}")
         self._stamps: dict[str, list[int]] = {}
         self._prepared: Revision | None = None
+        self._added_bytes = 0
 
     @cached_property
     def workdir(self) -> SyncedFolder | None:
@@ -68,7 +70,10 @@ class NodeCopy:
         added = self._added_files(revision)
         if clashes := _clashes(added.keys() - self._packages.tree.keys()):
             return {"clashes": clashes}
-        fetch(needed | self._packages.needed_blobs(added))
+        of_packages = self._packages.needed_blobs(added)
+        if self._blobs.lacking(of_packages):  # each file is there twice until the update ends
+            require_room_in_temp(self._context, 2 * (revision["added_bytes"] - self._added_bytes))
+        fetch(needed | of_packages)
         return {}
 
     def prepare(self, revision: Revision, fetch: Fetch) -> Objections:
@@ -90,6 +95,8 @@ class NodeCopy:
 
     def commit(self) -> list[str]:
         """Returns the folders of the working copy in which something has changed."""
+        if self._prepared:
+            self._added_bytes = self._prepared["added_bytes"]
         self._prepared = None
         self._packages.commit()
         if not self.workdir:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import io
 import os
 import shutil
 import time
@@ -123,9 +124,13 @@ class SyncedFolder:
 def write_file(blobs: BlobStore, entry: str, path: str) -> None:
     """Writes a new file, with the mode that the umask leaves."""
     mode = 0o777 if entry.startswith("program") else 0o666
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
-    with open(descriptor, "wb") as file, blobs.open(blob_of(entry)) as blob:
-        shutil.copyfileobj(blob, file)
+    blob = os.open(f"{blobs.folder}/{blob_of(entry)}", os.O_RDONLY)
+    try:
+        with io.FileIO(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "w") as file:
+            while os.sendfile(file.fileno(), blob, None, 1 << 30):
+                pass
+    finally:
+        os.close(blob)
 
 
 def write_tree(blobs: BlobStore, tree: Tree, folder: Path) -> None:

@@ -71,7 +71,7 @@ def test_a_lost_answer_makes_no_second_job_and_logs_need_no_websocket(dashboard)
 def test_what_cannot_work_is_refused_before_any_call():
     cluster = JobCluster()
     cluster.is_offline = True
-    with Jobs(Endpoint("http://127.0.0.1:1", "", ""), cluster) as jobs:
+    with Jobs(lambda: Endpoint("http://127.0.0.1:1", "", ""), cluster) as jobs:
         for amount in (-1, 1.5, float("nan"), float("inf"), "2"):
             with pytest.raises(launcher.ConfigError, match="gpus must be a whole number or a"):
                 jobs.submit(["true"], gpus=amount)
