@@ -36,7 +36,7 @@ class JobOutput:
         self._add(0, self._endpoint.get(self._path)["logs"])
 
     def follow(self, has_ended: Callable[[], bool], await_output: Callable[[], bool]) -> None:
-        """`await_output` returns once it is worth asking Ray again, and False after a quiet wait."""
+        """`await_output` returns once Ray is worth asking again, and False after a quiet wait."""
         if not self._poll_at_first(has_ended, await_output):
             pauses = backoff(0.25, 1.3, 10)
             pause = next(pauses)
