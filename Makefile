@@ -13,7 +13,7 @@ SEED ?= 0
 # Tests start launcher hundreds of times, and each would compile it anew.
 PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
 TEST_PACKAGES = apache2-utils bindfs chromium debootstrap docker-registry environment-modules gcc git \
-  iproute2 libc6-dev mariadb-client-core mariadb-server-core munge nginx-light openssh-client \
+  iproute2 jq libc6-dev mariadb-client-core mariadb-server-core munge nginx-light openssh-client \
   openssh-server openssl podman python3 skopeo slurm-client slurm-wlm-mysql-plugin slurmctld \
   slurmd slurmdbd strace umoci util-linux
 VM_PACKAGES = mmdebstrap qemu-system-x86
@@ -57,7 +57,7 @@ sif pack: setup
 	$(BIN)/launcher build "$$ENV_TO_BUILD" --format $@
 
 release: setup
-	$(BIN)/launcher release "$$ENV_TO_BUILD"
+	$(BIN)/launcher release "$$ENV_TO_BUILD" $(ARGS)
 
 push: setup
 	@archive=$$($(BIN)/launcher build "$$ENV_TO_BUILD" --format oci) && \
@@ -74,7 +74,7 @@ test-all: $(VENV)/.installed-dev
 
 test-vm: TEST_PACKAGES += $(VM_PACKAGES)
 test-vm: $(VENV)/.installed-dev test-packages
-	$(PYTEST) -n 0 tests/integration/vm $(ARGS)
+	TEST_PATIENCE=4 $(PYTEST) -n 0 tests/integration/vm $(ARGS)
 
 test-gpu: $(VENV)/.installed-dev
 	$(PYTEST) -n 0 tests/gpu $(ARGS)

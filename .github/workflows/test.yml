@@ -11,6 +11,17 @@ permissions:
 
 jobs:
   test:
+    # The suite is split, since a runner has 14 GB of disk.
+    strategy:
+      matrix:
+        part:
+          - tests/unit tests/simulation tests/integration/build tests/integration/pbs
+          - tests/integration/images
+          - tests/integration/kube
+          - >-
+            tests/integration/clusters
+            --deselect tests/integration/clusters/test_frameworks.py::test_vllm
+            --deselect tests/integration/clusters/test_frameworks.py::test_rapids
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     steps:
@@ -27,4 +38,6 @@ jobs:
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make lint
       - name: Test, as root for the Slurm bed
-        run: sudo env "PATH=$PATH" make test-all
+        run: sudo env "PATH=$PATH" make test-all ARGS="$PART"
+        env:
+          PART: ${{ matrix.part }}

@@ -137,6 +137,7 @@ def build_artifacts(
 def release_artifacts(
     envs: Sequence[str | Path] = (),
     *,
+    formats: Sequence[str] = (),
     output: str | Path = "dist/release",
     part_size: str = "2000M",
     site: str | Path | None = None,
@@ -147,6 +148,7 @@ def release_artifacts(
     Args:
         envs: The environments, each as for `build_artifacts`. Their locks must be up to date.
             Default: the project in the current folder, or else ray-cpu.
+        formats: Only these of `pack`, `sif` and `oci`, for a disk that cannot hold them all.
         output: The folder to write. It must be new or empty, or hold only an earlier release,
             which is replaced.
         part_size: Larger files are split into parts of this size. The default suits GitHub.
@@ -170,7 +172,13 @@ def release_artifacts(
     names = [str(envs)] if isinstance(envs, str | Path) else [str(env) for env in envs]
     specs = [find_environment(request, _DEFAULT_ENVIRONMENT, name).spec for name in names or [""]]
     folder = paths.expand_user(output)
-    write_release(specs, folder.resolve(), part_bytes, cache_for(request))
+    write_release(
+        specs,
+        folder.resolve(),
+        part_bytes,
+        cache_for(request),
+        _chosen_formats(formats, load=False),
+    )
     return folder
 
 

@@ -43,7 +43,13 @@ def build(spec: Spec, lock: Lock, cache: Path, format: str = "pack") -> Artifact
 
 def build_in_pieces(spec: Spec, lock: Lock, cache: Path, format: str) -> Artifact:
     """Returns an artifact that may exist only as pieces, which is all that a site needs."""
-    return _cached(spec, with_project_files(spec, lock), [format], cache, None)[0]
+    return build_all_in_pieces(spec, lock, [format], cache)[0]
+
+
+def build_all_in_pieces(
+    spec: Spec, lock: Lock, formats: Sequence[str], cache: Path
+) -> list[Artifact]:
+    return _cached(spec, with_project_files(spec, lock), formats, cache, None)
 
 
 def with_project_files(spec: Spec, lock: Lock) -> Lock:

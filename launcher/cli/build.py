@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -9,7 +10,7 @@ import click
 import launcher
 from launcher.cli.command import Command
 from launcher.cli.common import fields_of, json_option, print_json
-from launcher.cli.options import options_of
+from launcher.cli.options import Callback, options_of
 from launcher.config.keywords import BuildOptions, SelectionOptions
 from launcher.config.options import OPTIONS
 from launcher.util.progress import log
@@ -17,6 +18,17 @@ from launcher.util.progress import log
 _SITE_HELP = (
     f"The site whose settings, cache and glibc version to use. Default: {OPTIONS['site'].default}."
 )
+
+
+def _format_option(help_text: str) -> Callable[[Callback], Callback]:
+    return click.option(
+        "--format",
+        "formats",
+        type=click.Choice(("pack", "sif", "oci"), case_sensitive=False),
+        multiple=True,
+        metavar="pack|sif|oci",
+        help=help_text,
+    )
 
 
 @click.command(cls=Command, examples=["launcher lock", "launcher lock --upgrade --extra gpu"])
@@ -45,14 +57,9 @@ def lock(**options: Any) -> None:
     cls=Command, examples=["launcher build", "launcher build ray-cuda --format sif --format oci"]
 )
 @click.argument("env", required=False)
-@click.option(
-    "--format",
-    "formats",
-    type=click.Choice(("pack", "sif", "oci"), case_sensitive=False),
-    multiple=True,
-    metavar="pack|sif|oci",
-    help="Build a tarball (pack), an Apptainer image (sif) or a Docker image (oci). May be "
-    "repeated. Default: pack, or oci with --base.",
+@_format_option(
+    "Build a tarball (pack), an Apptainer image (sif) or a Docker image (oci). May be "
+    "repeated. Default: pack, or oci with --base."
 )
 @click.option(
     "--prefix",
@@ -84,6 +91,7 @@ def build(as_json: bool, **options: Any) -> None:
 
 @click.command(cls=Command, examples=["launcher release ray-cpu ray-cuda"])
 @click.argument("envs", nargs=-1, metavar="[ENV]...")
+@_format_option("Release only this format. May be repeated. Default: all.")
 @click.option(
     "--output",
     default="dist/release",

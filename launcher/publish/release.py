@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,20 +9,23 @@ from pathlib import Path
 import msgspec
 
 from launcher.build import builder
-from launcher.build.artifact import Artifact, Part, manifest_path
+from launcher.build.artifact import Artifact, Part, manifest_path, spans_of
 from launcher.build.lock.locking import checked_lock
 from launcher.build.spec.environment import Spec
 from launcher.errors import ConfigError
 from launcher.publish.sbom import TOOL, bill_of_materials
 from launcher.util.files import write_file, write_json
-from launcher.util.hashing import CHUNK, sha256_of
+from launcher.util.hashing import sha256_of
+from launcher.util.pieces import concatenate, within
 from launcher.util.progress import step
 
 SUMS = "SHA256SUMS"
 
 
-def write_release(specs: Sequence[Spec], folder: Path, part_size: int, cache: Path) -> None:
-    """Builds each environment in every format, and writes the release to `folder`.
+def write_release(
+    specs: Sequence[Spec], folder: Path, part_size: int, cache: Path, formats: Sequence[str] = ()
+) -> None:
+    """Builds each environment in `formats`, or else in every one, and writes the release.
 
     Artifacts over `part_size` bytes are split. The folder appears only once it is complete. Raises
     ConfigError if it already holds anything but an earlier release.
@@ -31,6 +33,8 @@ def write_release(specs: Sequence[Spec], folder: Path, part_size: int, cache: Pa
     if len({spec.name for spec in specs}) < len(specs):
         raise ConfigError("two of these environments have the same name")
     _require_replaceable(folder)
+    for spec in specs:
+        builder.require_formats(spec, formats)
     locks = [builder.with_project_files(spec, checked_lock(spec)) for spec in specs]
     draft = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(draft, ignore_errors=True)
@@ -38,7 +42,8 @@ def write_release(specs: Sequence[Spec], folder: Path, part_size: int, cache: Pa
     try:
         sums: dict[str, str] = {}
         for spec, lock in zip(specs, locks, strict=True):
-            artifacts = builder.build_all(spec, lock, builder.formats_of(spec), cache)
+            wanted = formats or builder.formats_of(spec)
+            artifacts = builder.build_all_in_pieces(spec, lock, wanted, cache)
             for artifact in artifacts:
                 for part in _write_parts(artifact, draft, part_size):
                     sums[part.name] = part.sha256
@@ -83,17 +88,13 @@ def _write_parts(artifact: Artifact, folder: Path, part_size: int) -> list[Part]
     starts = range(0, size, part_size)
     width = len(str(len(starts)))  # equal widths keep `cat NAME.part*` in order
     parts = []
-    with artifact.path.open("rb") as source, step(f"Adding {name}", size) as advance:
+    spans = spans_of(artifact)
+    with step(f"Adding {name}", size) as advance:
         for number, start in enumerate(starts, 1):
             part_name = f"{name}.part{number:0{width}}" if len(starts) > 1 else name
-            length = min(part_size, size - start)
-            digest = hashlib.sha256()
-            with (folder / part_name).open("wb") as file:
-                for done in range(0, length, CHUNK):
-                    chunk = source.read(min(CHUNK, length - done))
-                    digest.update(chunk)
-                    advance(file.write(chunk))
-            parts.append(Part(part_name, length, digest.hexdigest()))
+            own = list(within(spans, start, part_size))
+            sha256 = concatenate(own, folder / part_name, advance)
+            parts.append(Part(part_name, min(part_size, size - start), sha256))
     listed = tuple(parts) if len(parts) > 1 else ()
     write_json(
         manifest_path(folder / name), msgspec.structs.replace(artifact.manifest, parts=listed)

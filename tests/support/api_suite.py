@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 
 import pytest
-from helpers import eventually
+from helpers import eventually, patiently
 
 NAME = "api"
 TASKS = """
@@ -51,7 +51,7 @@ class Session:
 
     def _answer(self, code):
         print(json.dumps(code), file=self._process.stdin, flush=True)
-        assert select.select([self._process.stdout], [], [], 300)[0], self.said()
+        assert select.select([self._process.stdout], [], [], patiently(300))[0], self.said()
         return json.loads(self._process.stdout.readline() or json.dumps({"trace": "it died"}))
 
     def __call__(self, code):
@@ -72,7 +72,7 @@ class Session:
 
     def __exit__(self, *_):
         with self._said:
-            self._process.communicate(timeout=300)
+            self._process.communicate(timeout=patiently(300))
 
 
 @pytest.fixture(scope="module")

@@ -30,9 +30,14 @@ AS_USER = ["setpriv", f"--reuid={USER_ID}", f"--regid={USER_ID}", "--clear-group
 AS_USER = [] if os.geteuid() else AS_USER
 
 
+def patiently(seconds):
+    """A deadline, which tests in the emulated guest lengthen."""
+    return seconds * int(os.environ.get("TEST_PATIENCE", "1"))
+
+
 def eventually(condition, seconds=180):
     """The deadline only keeps a broken test from hanging; it measures nothing."""
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + patiently(seconds)
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.2)

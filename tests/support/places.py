@@ -19,6 +19,7 @@ from helpers import (
     needs,
     needs_user_namespaces,
     output_of,
+    patiently,
 )
 from stubbed import stub_artifact
 
@@ -136,7 +137,7 @@ class Place:
             capture_output=True,
             text=True,
             errors="surrogateescape",
-            timeout=400,
+            timeout=patiently(400),
         )
         assert code is None or done.returncode == code, done.stderr + done.stdout
         return done
@@ -260,7 +261,7 @@ class Background:
         self.place.run("bash", "-c", f"kill -{name} {int(self.note.read_text())}")
 
     def finish(self):
-        out, err = self.process.communicate(timeout=400)
+        out, err = self.process.communicate(timeout=patiently(400))
         return subprocess.CompletedProcess([], self.process.returncode, out, err)
 
     def abandon(self):

@@ -2,7 +2,10 @@
 
 from fnmatch import fnmatch
 
+import yaml
 from helpers import TESTS
+
+RUN_APART = {*TESTS.glob("gpu/test_*.py"), *TESTS.glob("integration/vm/test_*.py")}
 
 
 def test_a_plain_run_collects_every_test_file_but_those_for_a_gpu_or_a_virtual_machine(
@@ -17,4 +20,11 @@ def test_a_plain_run_collects_every_test_file_but_those_for_a_gpu_or_a_virtual_m
         return any(file.is_relative_to(root) for root in roots) and not is_passed_over
 
     left_out = {file for file in TESTS.rglob("test_*.py") if not is_collected(file)}
-    assert left_out == {*TESTS.glob("gpu/test_*.py"), *TESTS.glob("integration/vm/test_*.py")}
+    assert left_out == RUN_APART
+
+
+def test_the_parts_of_the_github_workflow_cover_the_same_files():
+    workflow = yaml.safe_load((TESTS.parent / ".github/workflows/test.yml").read_text())
+    words = " ".join(workflow["jobs"]["test"]["strategy"]["matrix"]["part"]).split()
+    covered = {file for word in words for file in (TESTS.parent / word).rglob("test_*.py")}
+    assert set(TESTS.rglob("test_*.py")) - covered == RUN_APART

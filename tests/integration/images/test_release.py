@@ -11,7 +11,7 @@ import pytest
 import yaml
 from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
-from helpers import TESTS, output_of, serving
+from helpers import TESTS, needs, output_of, serving
 
 from launcher import ArtifactError
 from launcher.build.lock.lockfile import read_lock
@@ -141,10 +141,28 @@ def test_the_workflows_pass_actionlint_and_name_real_make_targets(conda_tools):
     output_of("make", "--dry-run", *targets, cwd=TESTS.parent)
 
 
-def test_a_failed_attestation_does_not_keep_a_pushed_image_from_its_release():
+def steps_of_release():
     workflow = yaml.safe_load((TESTS.parent / ".github/workflows/release.yml").read_text())
-    steps = workflow["jobs"]["release"]["steps"]
-    assert [each["continue-on-error"] for each in steps if "attest" in each.get("uses", "")] == [
-        True
-    ] * 2
-    assert "could not be attested" in steps[-1]["run"]
+    return [step for job in workflow["jobs"].values() for step in job.get("steps", ())]
+
+
+def test_a_failed_attestation_does_not_keep_a_pushed_image_from_its_release():
+    attesting = [each for each in steps_of_release() if "attest" in each.get("uses", "")]
+    assert [each["continue-on-error"] for each in attesting] == [True] * 2
+
+
+def test_the_workflow_joins_a_release_of_each_format_into_the_whole(release, cli, tmp_path):
+    needs("jq")
+    for format in ("pack", "sif", "oci"):
+        cli("release", "ray-cpu", "--format", format, "--part-size", "200M", "--output", format)
+    (script,) = (each["run"] for each in steps_of_release() if "Join" in each.get("name", ""))
+    output_of("bash", "-ec", script, env={**os.environ, "ENVIRONMENT": "ray-cpu"})
+
+    def contents(folder):
+        sums = (folder / "SHA256SUMS").read_text().splitlines()
+        sbom = json.loads((folder / "ray-cpu.cdx.json").read_text())
+        return {line for line in sums if "cdx" not in line}, sbom["metadata"], sbom["components"]
+
+    assert contents(tmp_path / "joined") == contents(release)
+    output_of("sha256sum", "--check", "--ignore-missing", "SHA256SUMS", cwd=tmp_path / "joined")
+    assert len(re.findall(r"ray-cpu\.sif$", (tmp_path / "subjects").read_text(), re.M)) == 1
