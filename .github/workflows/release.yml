@@ -92,7 +92,7 @@ jobs:
         run: |
           mkdir joined
           sbom=$ENVIRONMENT.cdx.json
-          cp {pack,sif,oci}/*.json oci/*.lock joined
+          cp pack/*.zst.json sif/*.sif.json oci/*.tar.json oci/*.lock joined
           files=.metadata.component.components
           jq --slurp ".[0]$files = map(${files}[]) | .[0]" {pack,sif,oci}/"$sbom" >"joined/$sbom"
           cd joined

@@ -15,7 +15,7 @@ jobs:
     strategy:
       matrix:
         part:
-          - tests/unit tests/simulation tests/integration/build tests/integration/pbs
+          - tests/unit tests/formats tests/simulation tests/integration/build tests/integration/pbs
           - tests/integration/images
           - tests/integration/kube
           - >-

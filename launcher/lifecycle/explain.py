@@ -76,7 +76,7 @@ def _ending_by_outcome(seen: Snapshot, outcome: Outcome) -> Ending:
     if outcome.kind == "signalled":
         message = f"was ended by a signal on {node}" if node else "was ended by a signal"
         return Ending("failed", "signal", FAILURE_CODE, message, phase, node)
-    evidence = "" if node and phase else seen.evidence.log_tail
+    evidence = seen.evidence.eviction if node and phase else seen.evidence.log_tail
     message = f"{outcome.message}\n{evidence}".strip()
     return Ending("failed", "failure", FAILURE_CODE, message, phase, node)
 

@@ -112,8 +112,11 @@ def _evidence(store: ClusterStore, record: AttemptState, head: Culprit) -> Evide
     marks = []
     if culprit.job.end_reason == "memory":
         marks = store.read_files(*(node.memory_full for node in store.first_node_folders()))
+    outcome = record.outcome
+    lost_rank = outcome.rank if outcome and outcome.kind == "lost" else None
     return Evidence(
         culprit,
+        eviction="" if lost_rank is None else store.why_evicted(lost_rank),
         exists=store.exists(),
         is_next_stopped=any(each.read_state().outcome for each in store.later_attempts()[:1]),
         log_tail=store.job_log_tail(_LOG_LINES),

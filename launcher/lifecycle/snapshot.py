@@ -39,6 +39,7 @@ class Evidence:
     exists: bool = True  # whether the cluster's record is still there
     is_next_stopped: bool = False  # whether the next attempt has an outcome already
     log_tail: str = ""
+    eviction: str = ""  # why the site has taken the node that was lost
     out_of_memory: tuple[int, ...] = ()  # the ranks of the nodes that saw their memory fill up
 
 

@@ -172,6 +172,10 @@ class ClusterStore(Files, ABC):
     def discard(self) -> None:
         """Removes the state of a cluster whose job was refused, logs and all."""
 
+    def why_evicted(self, rank: int) -> str:
+        """The site's own words for why it has taken a node away, if it gives any."""
+        return ""
+
     def read_node_files(self, *files: Path) -> list[bytes]:
         """Reads small files that nodes keep rewriting. A missing one is empty."""
         return [data or b"" for data in self.read_files(*files)]

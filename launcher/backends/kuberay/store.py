@@ -53,6 +53,7 @@ from launcher.util.units import MIB
 
 _OWNED_KINDS = ("rayclusters", "pods", "secrets", "serviceaccounts", "roles", "rolebindings")
 _REMOVAL_SECONDS = 180
+_EVICTIONS = ("Evicted", "Preempted", "TaintManagerEviction")  # the reasons of their events
 
 
 class ConfigMapStore(ClusterStore):
@@ -191,6 +192,13 @@ class ConfigMapStore(ClusterStore):
 
     def job_log_tail(self, lines: int) -> str:
         return ""
+
+    def why_evicted(self, rank: int) -> str:
+        pod = dict(enumerate(self.node_names())).get(rank)
+        selector = f"involvedObject.kind=Pod,involvedObject.name={pod}"
+        events = self.api.find_if_allowed("events", fieldSelector=selector) if pod else []
+        causes = [each for each in events if each.get("reason") in _EVICTIONS]
+        return f"Kubernetes says: {causes[-1].get('message', '').strip()}" if causes else ""
 
     def renew_lease(self) -> None:
         self.write_file(self.cluster.lease, secrets.token_hex(8).encode())

@@ -8,6 +8,7 @@ import pytest
 from helpers import eventually
 from inside_suite import check_forward, check_terminal
 from kube.kueue_stand_in import workload
+from kube.layout import NAMESPACE
 
 SECRET = "hunter2-not-in-any-log"
 IDLE = ["--", "sh", "-c", "echo begun; sleep 600"]
@@ -81,9 +82,13 @@ def test_the_command_waits_for_a_group_and_fails_with_its_pod(openshift, name):
     check_forward(openshift, name, nodes[1]["name"])
     usage = json.loads(openshift.launcher("usage", name, "--json").stdout)
     assert [bool(node["intervals"]) for node in usage["nodes"]] == [True] * 3
+    about = {"kind": "Pod", "name": nodes[2]["name"], "namespace": NAMESPACE}
+    event = {"apiVersion": "v1", "kind": "Event", "metadata": {"name": name}}
+    openshift.bed.apply(event | {"involvedObject": about, "reason": "Evicted", "message": "full "})
     openshift.bed.kubectl("delete", "pod", nodes[2]["name"], "--wait=false")
     said = openshift.launcher("wait", name, code=125).stderr
     assert f"failed while running on {nodes[2]['name']}" in said
+    assert "Kubernetes says: full\n" in said
     openshift.launcher("down", name)
     openshift.assert_clean()
 

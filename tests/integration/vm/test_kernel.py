@@ -22,6 +22,7 @@ def small(guest_host):
     guest_host.launcher("down", "small")
 
 
+@pytest.mark.short
 def test_the_memory_guard_ends_a_hungry_task_before_the_kernel_does(small):
     done = small("python", "jobs/fill_memory.py", "task", small.mark)
     assert done.stdout == "hungry: -9\nalive: 4\n"
@@ -59,6 +60,7 @@ print(len(os.sched_getaffinity(0)), os.environ["OMP_NUM_THREADS"], *usable_rende
     assert small("python", "-c", script).stdout == "1 1 renderD128\n"
 
 
+@pytest.mark.short
 def test_a_job_on_two_nodes_keeps_its_results_on_nfs_where_root_is_nobody(guest_host, name):
     slurm = guest_host
     script = 'stat -fc %T "$LAUNCHER_OUTPUT_DIR"; echo kept >"$LAUNCHER_OUTPUT_DIR/result"'

@@ -51,6 +51,8 @@ ip link set lo up; ip addr add {CLIENT}/24 dev eth0; ip link set eth0 up
 class KubeBed:
     """`folder` is outside /tmp and open to the test user. `python` has aiohttp."""
 
+    api_server = (*control_plane.API_SERVER, control_plane.NO_SPDY)
+
     def __init__(self, folder, tools_prefix, python=sys.executable):
         self.folder, self.tools, self.python = Path(folder), Path(tools_prefix) / "bin", python
         self.state, self.home = self.folder / "state", self.folder / "home"
@@ -114,6 +116,8 @@ class KubeBed:
 
     def install_kuberay(self, old=False):
         """The CRDs and the operator stand-in's behaviour: version 1.7, or with `old` 1.3."""
+        if old:
+            self._need_operator_stand_in()
         marker = self.state / "old-operator"
         marker.touch() if old else marker.unlink(missing_ok=True)
         self.apply(*(control_plane.crd(file, old) for file in control_plane.CRD_FILES))
@@ -138,7 +142,12 @@ class KubeBed:
             (self.state / name).unlink()
 
     def openshift_ai(self, version):
+        self._need_operator_stand_in()
         return self.marked("openshift-ai", version)
+
+    def _need_operator_stand_in(self):
+        if control_plane.REAL_OPERATOR:
+            pytest.skip("needs the operator's stand-in, which can play other versions")
 
     @contextmanager
     def default_queue(self, admits=True):
@@ -206,15 +215,18 @@ class KubeBed:
         return folder
 
     def start_registry(self):
-        """Gives HOST:PORT. It serves TLS under `authority`, and asks for no login."""
+        """Gives HOST:PORT. It serves TLS under `authority`."""
         needs("docker-registry")
         http = {"addr": REGISTRY, "tls": {"certificate": "public.crt", "key": "private.key"}}
         storage = {"filesystem": {"rootdirectory": str(self.state / "registry")}}
-        settings = {"version": "0.1", "http": http, "storage": storage}
+        settings = {"version": "0.1", "http": http, "storage": storage, **self.registry_settings()}
         (self.state / "registry.yml").write_text(json.dumps(settings))
         self.start_server("registry", "docker-registry", "serve", "registry.yml")
         self._await(lambda: "listening on" in self.log("registry"))
         return REGISTRY
+
+    def registry_settings(self):
+        return {}
 
     def start_minio(self, *buckets, tls=False):
         """Gives the URL; the keys are `minio_keys`. With `tls` it is a second server."""
@@ -347,9 +359,21 @@ class KubeBed:
     def _await_success(self, *words, **options):
         self._await(lambda: not self.kubectl(*words, code=None, **options).returncode)
 
+    def start_node(self):
+        self._start_module("node", "node_stand_in")
+        self._await_success("get", f"node/{NODE}")
+
+    def _start_operator(self):
+        self._start_module("operator", "operator_stand_in")
+        if real := control_plane.REAL_OPERATOR:
+            (self.state / "real-operator").touch()  # the stand-in then plays only Kueue
+            self.kubectl("apply", "--server-side", f"--filename={real}/config/crd/bases")
+            options = [f"--kubeconfig={self.kubeconfig('admin')}", "--enable-leader-election=false"]
+            self.start_server("kuberay", real / "bin/manager", *options)
+
     def _start_cluster(self):
         self.start_server("etcd", *control_plane.ETCD)
-        self.start_server("api-server", *control_plane.API_SERVER)
+        self.start_server("api-server", *self.api_server)
         self._await_success("get", "--raw=/readyz")
         self.kubectl("apply", "--filename=-", stdin=control_plane.OBJECTS)
         for name, role in (("admin", "--clusterrole"), ("ray", "--role")):
@@ -359,12 +383,11 @@ class KubeBed:
         self._mark_storage_class(is_default=True)
         self.start_server("controllers", *control_plane.CONTROLLER_MANAGER)
         self.start_server("scheduler", *control_plane.SCHEDULER)
-        for name in ("node", "operator"):
-            self._start_module(name, f"{name}_stand_in")
+        self._start_operator()
         as_admin = f"--kubeconfig={self.kubeconfig('admin')}"
         self.start_server("proxy", "kubectl", as_admin, "proxy", "--unix-socket=api.socket")
         self._await((self.state / "api.socket").exists)
-        self._await_success("get", f"node/{NODE}")
+        self.start_node()
         made = ("serviceaccount/default", "configmap/kube-root-ca.crt")
         self._await_success("get", *made, user="alice")
         self._await_success("auth", "can-i", "create", "rolebindings", user="alice")

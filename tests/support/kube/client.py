@@ -50,7 +50,7 @@ class Client(Place):
         self.archive, self.digest = built / image.path.name, image.manifest.image_digest
         give_to_user(self.home)
         self.registry = f"{bed.start_registry()}/team"
-        self._at_first = self.objects()
+        self.note_objects()
 
     def enter(self, host):
         return [*self.bed.enter(), f"SSL_CERT_FILE={self.bed.authority}"]
@@ -91,6 +91,10 @@ class Client(Place):
 
     def objects(self):
         return set(self.bed.kubectl("get", KINDS, "--output=name").stdout.split())
+
+    def note_objects(self):
+        """What the namespace has now is no leftover."""
+        self._at_first = self.objects()
 
     def leftovers(self):
         return self.objects() - self._at_first

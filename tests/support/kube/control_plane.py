@@ -7,14 +7,16 @@ from pathlib import Path
 import yaml
 from helpers import TESTS, output_of
 
-from kube.layout import API_HOST, API_PORT, NAMESPACE, SERVER_NAMES, SERVERS
+from kube.layout import API_HOST, API_PORT, API_SERVICE, NAMESPACE, SERVER_NAMES, SERVERS
 
 CRDS = Path(os.environ.get("KUBERAY_CRDS", TESTS.parent.parent / "shared/kuberay"))
+# KubeRay's folder `ray-operator` after its `make build`, to run in place of the stand-in.
+REAL_OPERATOR = os.environ.get("BED_KUBERAY") and Path(os.environ["BED_KUBERAY"]).resolve()
 CRD_FILES = ("ray.io_rayclusters.yaml", "ray.io_rayjobs.yaml", "routes.crd.yaml")
 GROUPS = {"admin": "system:masters", "alice": "users", "eve": "users"}
 CONTROLLERS = """garbage-collector job ttl-after-finished serviceaccount serviceaccount-token
     root-ca-certificate-publisher resourcequota namespace persistentvolume-binder
-    clusterrole-aggregation""".split()  # noqa: SIM905
+    clusterrole-aggregation endpointslice""".split()  # noqa: SIM905
 OBJECTS = f"""
 apiVersion: v1
 kind: Namespace
@@ -38,7 +40,8 @@ def make_certificates(state):
     request += ["-pkeyopt", "ec_paramgen_curve:P-256"]
     authority = ["-subj", "/CN=bed", "-keyout", "ca.key", "-out", "ca.crt"]
     output_of(*request, *authority, "-addext", "keyUsage=keyCertSign", cwd=state)
-    names = ",".join([f"IP:{SERVERS}", "IP:127.0.0.1", *(f"DNS:{name}" for name in SERVER_NAMES)])
+    addresses = [f"IP:{address}" for address in (SERVERS, API_SERVICE, "127.0.0.1")]
+    names = ",".join([*addresses, *(f"DNS:{name}" for name in SERVER_NAMES)])
     server = ["-subj", "/CN=servers", "-keyout", "private.key", "-out", "public.crt"]
     server += ["-addext", f"subjectAltName={names}", "-addext", "basicConstraints=CA:FALSE"]
     output_of(*request, *server, "-CA", "ca.crt", "-CAkey", "ca.key", cwd=state)
@@ -76,7 +79,7 @@ API_SERVER = [
     f"--advertise-address={SERVERS}",
     f"--secure-port={API_PORT}",
     "--endpoint-reconciler-type=none",
-    "--service-cluster-ip-range=10.90.0.0/24",
+    f"--service-cluster-ip-range={API_SERVICE}/24",
     "--tls-cert-file=public.crt",
     "--tls-private-key-file=private.key",
     "--token-auth-file=tokens.csv",
@@ -88,12 +91,13 @@ API_SERVER = [
     "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
     # No controller here would remove the taints and finalizers that these add.
     "--disable-admission-plugins=TaintNodesByCondition,StorageObjectInUseProtection",
-    # The node stand-in speaks WebSocket, and these would turn it into SPDY.
-    "--feature-gates=TranslateStreamCloseWebsocketRequests=false,PortForwardWebsockets=false",
+    "--kubelet-preferred-address-types=InternalIP",
     # A policy stands in for Kueue's webhook.
     "--feature-gates=MutatingAdmissionPolicy=true",
     "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
 ]
+# The node stand-in speaks WebSocket, and these would turn it into SPDY.
+NO_SPDY = "--feature-gates=TranslateStreamCloseWebsocketRequests=false,PortForwardWebsockets=false"
 AS_ADMIN = ["--kubeconfig=../admin.kubeconfig", "--leader-elect=false", "--secure-port=0"]
 SCHEDULER = ["kube-scheduler", *AS_ADMIN]
 CONTROLLER_MANAGER = [

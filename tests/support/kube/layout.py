@@ -5,6 +5,7 @@ POD_NETWORK = "10.88"
 GATEWAY = f"{POD_NETWORK}.0.1"
 API_HOST, REGISTRY_HOST, MINIO_HOST = "api.bed.test", "registry.bed.test", "minio.bed.test"
 ROUTER_HOST = "apps.bed.test"
+API_SERVICE = "10.90.0.1"  # the address of the Service `kubernetes`
 API_PORT, NODE_PORT = 6443, 10250
 SLOW_API_PORT = 6444
 REGISTRY = f"{REGISTRY_HOST}:5000"

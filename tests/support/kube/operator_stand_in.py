@@ -210,6 +210,8 @@ async def main(state):
             again |= (state / "hold-certificates").exists()
             if (state / "kueue").exists():
                 await kueue_stand_in.reconcile(api, cluster)
+            if (state / "real-operator").exists():
+                continue
             if fault := work.fault():  # KubeRay writes no status for these, only an event
                 if (metadata["uid"], fault) not in warned:
                     warned.add((metadata["uid"], fault))

@@ -24,6 +24,6 @@ def write_stub_image(path):
     files |= package(site, "ray", "99.0")
     files |= {"bin": ("link", "usr/bin"), "usr/bin/sh": ("link", "dash")}
     files |= {"usr/bin/python": ("link", python), "usr/bin/ray": HEALTH_CHECK}
-    files |= {"etc/nsswitch.conf": "hosts: files\n"}
+    files |= {"etc/nsswitch.conf": "hosts: files dns\n"}
     settings = {"Env": ["PATH=/usr/bin"], "User": "1000"}
     write_image(path, [system_layer(), layer(files, mode=0o755)], settings)

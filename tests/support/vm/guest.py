@@ -29,13 +29,19 @@ class Guest:
         )
 
     @contextmanager
-    def running(self, shared, kernel_options=""):
-        """`shared` has the folders of this machine that it can mount, by their tags for 9p."""
+    def running(self, shared, kernel_options="", network=None):
+        """`shared` has the folders of this machine that it can mount, by their tags for 9p.
+
+        `network` is the namespace of a bed that has a tap named `guest`, which becomes its eth1.
+        """
         needs("qemu-system-x86_64", "ssh", "ip", root=True)
         self.folder.mkdir(exist_ok=True)
         with ExitStack() as stack:
-            argv = ["unshare", "-n", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh"]
+            argv = ["nsenter", f"--net={network}"] if network else ["unshare", "-n"]
+            argv += ["sh", "-ec", 'ip link set lo up; exec "$@"', "sh"]
             argv += self._qemu_words(shared, kernel_options)
+            if network:
+                argv += ["-nic", "tap,model=virtio-net-pci,ifname=guest,script=no,downscript=no"]
             env = {**os.environ, "TMPDIR": str(self.folder)}  # for the disk's changes
             qemu = stack.enter_context(subprocess.Popen(argv, stdin=subprocess.DEVNULL, env=env))
             stack.callback(qemu.kill)
