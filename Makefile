@@ -16,7 +16,7 @@ TEST_PACKAGES = apache2-utils bindfs chromium debootstrap docker-registry enviro
   iproute2 jq libc6-dev mariadb-client-core mariadb-server-core munge nginx-light openssh-client \
   openssh-server openssl podman python3 skopeo slurm-client slurm-wlm-mysql-plugin slurmctld \
   slurmd slurmdbd strace umoci util-linux
-VM_PACKAGES = mmdebstrap qemu-system-x86
+VM_PACKAGES = e2fsprogs mmdebstrap qemu-system-x86
 SHELL_SCRIPTS = scripts/*.sh scripts/*/*.sh tests/support/bed/*.sh tests/support/bed/in-guest tests/support/bed/*-bed tests/support/toy_scheduler/*/*.sh benchmarks/jobs/*.sh .ci/run
 
 .PHONY: help setup demo image sif pack release push test test-all test-vm test-gpu simulate chaos test-packages
