@@ -18,7 +18,7 @@ from launcher.hosts.remote import RELAY
 from launcher.jobs.dashboard_proxy import Tunnel
 from launcher.lifecycle.head import route_to_head
 from launcher.lifecycle.request import resolve_request
-from launcher.state.head_client import relay
+from launcher.state.head_client import Route, relay
 from launcher.state.store import ClusterStore
 from launcher.util import paths
 
@@ -32,7 +32,7 @@ def open_tunnel(store: ClusterStore, port: int) -> Tunnel:
         with suppress(OSError):  # the route may be reachable only through HTTPS_PROXY
             endpoint.dial().close()
             return Tunnel(endpoint.dial, store.secrets().token, port, headers, url.path)
-    return tunnel_through_head(store, port)
+    return tunnel_through_head(store, route_to_head(store), port)
 
 
 def job_dashboard(
@@ -79,9 +79,10 @@ def job_dashboard(
     )
 
 
-def tunnel_through_head(store: ClusterStore, port: int) -> Tunnel:
-    dial = partial(relay, route_to_head(store), "dashboard")
-    dial().close()  # report a failure now, rather than in the browser
+def tunnel_through_head(store: ClusterStore, route: Route, port: int) -> Tunnel:
+    dial = partial(relay, route, "dashboard")
+    if not route.has_worked:
+        dial().close()  # report a failure now, rather than in the browser
     return Tunnel(dial, store.secrets().token if store.plan.auth else "", port)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from launcher.jobs.history import JobHistory
 from launcher.jobs.projects import project_variables
 from launcher.lifecycle.head import route_to_head
 from launcher.node.protocol.constants import FIRST_ENVIRONMENT, JOBS_SUBFOLDER
+from launcher.state.head_client import Route
 from launcher.state.store import ClusterStore
 from launcher.util.units import show_size
 
@@ -50,15 +52,22 @@ class _OwnCluster(JobCluster):
         self._has_ended = has_ended
         self.is_offline = store.plan.offline
 
+    @cached_property
+    def _route(self) -> Route:
+        return route_to_head(self._store)
+
     def connect(self) -> Endpoint:
         from launcher.api.dashboard import tunnel_through_head
         from launcher.jobs.endpoint import Endpoint
 
         endpoint = get_backend(self._store.plan.backend).public_dashboard(self._store)
         if not endpoint:
-            tunnel = self._resources.enter_context(tunnel_through_head(self._store, 0))
+            has_worked = self._route.has_worked
+            tunnel = self._resources.enter_context(tunnel_through_head(self._store, self._route, 0))
             endpoint = Endpoint(tunnel.url, "", tunnel.token, peer=self._store.plan.name)
-            endpoint.connect()
+            endpoint.has_worked = has_worked  # so a break just after a submission is waited out
+            if not has_worked:
+                endpoint.connect()
         return endpoint
 
     def history(self) -> JobHistory | None:
@@ -96,11 +105,11 @@ class _OwnCluster(JobCluster):
     def delivery(self) -> Delivery | None:
         if not self._store.plan.has_job_folders:
             return None
-        return ThroughHead(route_to_head(self._store), self._require_alive)
+        return ThroughHead(self._route, self._require_alive)
 
     @contextmanager
     def watching(self, job: str) -> Iterator[Callable[[], bool]]:
-        route = route_to_head(self._store)
+        route = self._route
         sizes = [0, 0]
 
         def wait() -> bool:

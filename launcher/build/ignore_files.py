@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import fnmatch
 import os
 import re
 from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
@@ -69,8 +69,8 @@ class _Pattern:
 def _matcher_of(line: str, whole_glob: str) -> Callable[[bytes], object]:
     """git compares bytes. Most lines match a name alone, and need no library's slow import."""
     if not re.search(r"[/\[\\]", line):
-        pattern = os.fsencode(line)
-        return lambda path: fnmatchcase(path.rpartition(b"/")[2], pattern)
+        name = re.compile(fnmatch.translate(os.fsencode(line).decode("latin-1")))
+        return lambda path: name.match(path.rpartition(b"/")[2].decode("latin-1"))
     from wcmatch import glob
 
     # git's `folder/**` does not match the folder itself.

@@ -85,7 +85,7 @@ class ThroughHead(Delivery):
 
     def __init__(self, route: Route, require_alive: Callable[[], None]) -> None:
         self._route = route
-        self._retrying = Retrying(route.name, has_worked=lambda: True)
+        self._retrying = Retrying(route.name, lambda: route.has_worked)
         self._retrying.on_break = require_alive
 
     def submit(

@@ -60,8 +60,8 @@ class Endpoint:
             self.trust = tls_context(text=authority)
         self._session = open_session(context=self.trust)
         self._session.trust_env = not self.is_local  # a proxy would not reach our tunnel
-        self._has_worked = False
-        self.retrying = Retrying(peer or urlsplit(url).netloc, lambda: self._has_worked)
+        self.has_worked = False
+        self.retrying = Retrying(peer or urlsplit(url).netloc, lambda: self.has_worked)
 
     @property
     def headers(self) -> dict[str, str]:
@@ -88,7 +88,7 @@ class Endpoint:
                 detail=f"/api/version answers {response.status_code} {response.reason}",
                 hint="its whole address, with any path that a gateway puts in front",
             )
-        self._has_worked = True
+        self.has_worked = True
 
     def call(self, method: str, path: str, **options: Any) -> requests.Response:
         """Sends a request, and sends it again if the connection breaks. It must be idempotent."""

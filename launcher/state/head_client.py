@@ -25,6 +25,7 @@ class Route:
     ) -> None:
         """`name` and `hint` are for the error that says that no way works."""
         self.name = name
+        self.has_worked = False
         self._port = port
         self._key = key
         self._dials = dials
@@ -66,6 +67,7 @@ class Route:
                 problems.append(str(error))
             else:
                 self._dials = [dial, *(other for other in self._dials if other is not dial)]
+                self.has_worked = True
                 return link
         detail = "\n".join(dict.fromkeys(problems))
         raise ClusterError(f"cannot reach {self.name}", detail=detail, hint=self._hint)
