@@ -83,7 +83,7 @@ def owner(site, driver_python):
     extra = {"max": 2, "cpus": 1, "memory": "3G", "resource": {"rare": 1}}
     options |= {"workers": {"extra": extra}, "scale_down_after": "4s"}
     with Session(place, driver_python) as session:
-        session(f"cluster = launcher.up(size='small', lease='20s', **{options!r})\n0")
+        session(f"cluster = launcher.up(size='small', lease='{patiently(20)}s', **{options!r})\n0")
         yield session
     place.stop_everything()
 
