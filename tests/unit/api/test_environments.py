@@ -24,6 +24,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(builder, "build_all", build_all)
+    monkeypatch.setattr(builder, "build_all_in_pieces", build_all)
     for name in ("environment.yaml", "environment.lock"):
         shutil.copy(SAMPLES / name, tmp_path)
     return tmp_path
