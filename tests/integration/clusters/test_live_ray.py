@@ -31,10 +31,12 @@ for token in (None, "0" * 64, open(os.environ["RAY_AUTH_TOKEN_PATH"]).read()):
     except grpc.RpcError as error:
         print(error.code().name)
 """
-# It is given a secret in two halves, or it would find its own command line.
-SNOOP = """
-cat /proc/[0-9]*/{cmdline,environ} 2>/dev/null | grep -acF -f <(echo "$1$2")
-grep -rlsF -D skip -f <(echo "$1$2") /tmp /dev/shm /var/tmp /scratch/alice/launcher/clusters
+# It is given each secret in two halves, or it would find its own command line. Of the run's folder
+# in /var/tmp, which has gigabytes, it reads only the user's folders in this bed.
+SNOOP = """bed=$1; shift
+cat /proc/[0-9]*/{cmdline,environ} 2>/dev/null | grep -acF -f <(printf '%s%s\\n' "$@")
+grep -rlsF -D skip --exclude-dir='lt-*' -f <(printf '%s%s\\n' "$@") /tmp /dev/shm /var/tmp \\
+  /scratch/alice/launcher/clusters "$bed"/{home,work,xdg/state}
 """
 FETCH = 'exec 3<>"/dev/tcp/$1/$2" && printf "GET $3 HTTP/1.0\\r\\n\\r\\n" >&3 && cat <&3'
 
@@ -104,8 +106,10 @@ def test_a_second_user_reads_no_secret_and_reaches_nothing(live):
     secrets = [SECRET, JOB_SECRET, secrets_of(live)["token"], secrets_of(live)["key"]]
     status = live.status(NAME)
     dashboard = status["dashboard"].rpartition(":")[2]
+    halves = [half for each in secrets for half in (each[:5], each[5:])]
+    assert not as_other(login, SNOOP, live.folder, *halves, "held_", "actor").startswith("0\n")
     for host in live.hosts:
-        assert [as_other(host, SNOOP, each[:5], each[5:]) for each in secrets] == ["0\n"] * 4
+        assert as_other(host, SNOOP, live.folder, *halves) == "0\n"
         for address in ("127.0.0.1", status["nodes"][0]["address"]):
             assert "200 OK" not in as_other(host, FETCH, address, dashboard, "/api/jobs/")
     assert " 401 " in as_other(

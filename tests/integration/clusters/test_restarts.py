@@ -1,7 +1,11 @@
 """Work that is longer than its walltime, or that loses its nodes."""
 
+from datetime import datetime, timedelta
+
 import pytest
 from helpers import eventually
+
+from launcher.config.plan import SUBMIT_SECONDS
 
 # Each attempt says its number. Only the last ends by itself.
 UNTIL = 'echo "attempt $LAUNCHER_ATTEMPT"; [ "$LAUNCHER_ATTEMPT" = {} ] && exit {}; sleep 600'
@@ -119,5 +123,9 @@ def test_a_client_that_is_hung_up_during_sbatch_promises_no_restart(slurm, name)
         client.finish()
     status = slurm.await_output(name, "attempt 1")
     assert status["max_restarts"] == 0
+    # For the first minutes, an ending waits in case `up` is still queueing the restarts.
+    plan = slurm.outside(status["folder"]) / "plan.json"
+    earlier = datetime.fromisoformat(status["created"]) - timedelta(seconds=SUBMIT_SECONDS)
+    plan.write_text(plan.read_text().replace(status["created"], earlier.isoformat()))
     slurm.kill(status["nodes"][0], "/ray/core/src/ray/raylet")
     assert "raylet ended with signal 9" in slurm.launcher("wait", name, code=125).stderr
