@@ -20,6 +20,7 @@ from launcher.lifecycle.head import route_to_head
 from launcher.node.protocol.constants import FIRST_ENVIRONMENT, JOBS_SUBFOLDER
 from launcher.state.head_client import Route
 from launcher.state.store import ClusterStore
+from launcher.sync.project import left_out_for
 from launcher.util.units import show_size
 
 if TYPE_CHECKING:
@@ -98,6 +99,9 @@ class _OwnCluster(JobCluster):
                 f"no node of {plan.name} has room for this job, so it would never start",
                 detail="\n".join(["the most that each kind of node has:", *lines]),
             )
+
+    def left_out(self) -> list[Path]:
+        return left_out_for(self._store.plan.origin)
 
     def variables_for(self, folder: Path | None) -> dict[str, str]:
         return project_variables(self._store.plan, self._store.revision().projects, folder)

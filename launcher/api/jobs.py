@@ -6,7 +6,8 @@ from pathlib import Path
 
 from launcher.backends.registry import kubernetes_login_token
 from launcher.jobs.address import endpoint_at
-from launcher.jobs.client import Jobs
+from launcher.jobs.client import JobCluster, Jobs
+from launcher.lifecycle.request import secret_files_in_settings
 
 
 def jobs_at(
@@ -39,4 +40,9 @@ def jobs_at(
     endpoint = endpoint_at(address, login_token, token_file, ray_token_file, ca_file)
     endpoint.connect()
     endpoint.close()  # it connects again if it is used
-    return Jobs(lambda: endpoint)
+    return Jobs(lambda: endpoint, _AnyCluster())
+
+
+class _AnyCluster(JobCluster):
+    def left_out(self) -> list[Path]:
+        return secret_files_in_settings()

@@ -15,6 +15,7 @@ import msgspec
 from launcher.api.signatures import takes_options
 from launcher.build.artifact import spans_of
 from launcher.config.command import check_command
+from launcher.config.env_files import merged_variables
 from launcher.config.keywords import RunOptions, StageOptions
 from launcher.errors import FAILURE_CODE, ConfigError, SshError
 from launcher.hosts import Host, transfer
@@ -75,11 +76,11 @@ def run(
         BuildError: The environment cannot be locked or built.
         SshError: The login node cannot be reached, or the connection was lost.
     """
-    setenv = setenv or {}
+    request = resolve_request(site, **options)
+    setenv = merged_variables(request.options.env_files, setenv)
     check_command(command, setenv)
     if not command:
         raise ConfigError("there is no command to run")
-    request = resolve_request(site, **options)
     host = request.require_login_node()
     source = Source.of(request, Needs(), command, workdir)
     source.announce()

@@ -7,6 +7,7 @@ import inspect
 import re
 import textwrap
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from launcher.config.options import OPTIONS
@@ -37,7 +38,8 @@ def takes_options(keywords: type) -> Callable[[Callable[P, R]], Callable[P, R]]:
                         f"try: {suggest(name, signature.parameters)}"
                     )
                 if name in names and value and OPTIONS[name].is_path:
-                    given[name] = str(value)
+                    is_several = OPTIONS[name].is_list and not isinstance(value, str | Path)
+                    given[name] = [*map(str, value)] if is_several else str(value)
                 if name in names and not value and OPTIONS[name].is_list:
                     given[name] = None
             return function(*arguments, **given)

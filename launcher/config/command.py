@@ -15,6 +15,7 @@ from pathlib import Path
 from launcher.errors import ConfigError
 from launcher.util.progress import log
 
+VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _INTERPRETER = re.compile(r"python[0-9.]*|bash|sh")
 # Interpreter options that take no value, so the next word can be the script.
 _SWITCH = re.compile(r"-[bBdeEIOPquvx]+")
@@ -27,7 +28,7 @@ def check_command(command: Sequence[str], setenv: Mapping[str, str]) -> None:
     if any("\0" in word for word in (*command, *setenv.values())):
         raise ConfigError("a command or a variable cannot hold a NUL character")
     for variable in setenv:
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
+        if not VARIABLE_NAME.fullmatch(variable):
             raise ConfigError(f"{variable!r} cannot name a variable")
 
 

@@ -55,6 +55,10 @@ class _FormatOptions(TypedDict, total=False):
     image: str | None
 
 
+class _VariableOptions(TypedDict, total=False):
+    env_files: Sequence[str | Path] | None
+
+
 class BuildOptions(SshOptions, SelectionOptions, _BuilderOptions, total=False):
     pass
 
@@ -63,7 +67,7 @@ class StageOptions(FolderOptions, _SourceOptions, _BuilderOptions, total=False):
     pass
 
 
-class RunOptions(StageOptions, _FormatOptions, total=False):
+class RunOptions(StageOptions, _FormatOptions, _VariableOptions, total=False):
     pass
 
 
@@ -89,7 +93,7 @@ class DoctorOptions(LookupOptions, _SourceOptions, _FormatOptions, total=False):
     context: str | None
 
 
-class UpOptions(DoctorOptions, _BuilderOptions, total=False):
+class UpOptions(DoctorOptions, _BuilderOptions, _VariableOptions, total=False):
     object_store_memory: str | None
     resources: Sequence[str] | dict[str, float] | None
     after: str | None

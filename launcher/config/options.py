@@ -422,6 +422,18 @@ class Options(msgspec.Struct, frozen=True):
             negation="Run in the working folder itself, and let later edits reach the job.",
         ),
     ] = None
+    env_files: Annotated[
+        tuple[str, ...] | None,
+        Option(
+            DATA,
+            "FILE",
+            "Set the environment variables in this .env file, and keep their values secret. The "
+            "file itself is never sent.",
+            flags=("--env-file",),
+            separator=r"\s*,\s*",
+            is_path=True,
+        ),
+    ] = None
     storage: Annotated[
         str | None,
         Option(

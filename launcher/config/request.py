@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from launcher.config.capabilities import Capabilities
 from launcher.config.options import BACKEND_OPTIONS, OPTIONS, Options
@@ -25,6 +26,8 @@ class Request:
     enclosing_job_id: str = ""
     # The most nodes that the whole cluster can have, if `options` describe only some of them.
     cluster_nodes: int = 0
+    # The files of --env-file, and those of any setting that it overrides. None of them is sent.
+    secret_files: tuple[Path, ...] = ()
 
     @property
     def size(self) -> Size:

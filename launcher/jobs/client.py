@@ -17,12 +17,14 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import msgspec
 
+from launcher.build.file_listing import Listing
 from launcher.build.file_tree import FileTree
 from launcher.config.command import check_command
 from launcher.errors import ConfigError, JobError, RequestError, last_lines
 from launcher.jobs.delivery import Delivery, ThroughRay
 from launcher.jobs.history import JobHistory
 from launcher.jobs.output import JobOutput
+from launcher.jobs.runtime_env import LIMIT
 from launcher.util import paths
 from launcher.util.progress import log
 from launcher.util.retry import backoff, polling
@@ -73,6 +75,10 @@ class JobCluster:
     def sync(self) -> FileTree | None:
         """Updates the cluster if the current folder has started it, and returns what was sent."""
         return None
+
+    def left_out(self) -> list[Path]:
+        """Returns the files that no job's folder may have, since they hold secrets."""
+        return []
 
     def variables_for(self, folder: Path | None) -> dict[str, str]:
         """Returns the variables that a job needs to run the projects in its own folder."""
@@ -197,7 +203,8 @@ class Jobs:
         if packages:
             environment["pip"] = {"packages": packages, "pip_check": False}
         body = {"entrypoint": entrypoint, "submission_id": job, "runtime_env": environment}
-        refusal = delivery.submit(body | reservation, local_folder, setenv or {}, synced)
+        listing = Listing(local_folder, LIMIT, self._cluster.left_out()) if local_folder else None
+        refusal = delivery.submit(body | reservation, listing, setenv or {}, synced)
         # If the first response was lost, Ray refuses the retry because the job exists.
         if refusal and not self._exists(job, entrypoint):
             raise JobError("Ray refused the job", detail=last_lines(refusal, 3))

@@ -7,13 +7,12 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.build.file_listing import Listing
 from launcher.build.file_tree import FileTree
 from launcher.errors import ClusterError, ConfigError, JobError, TransientError, last_lines
-from launcher.jobs.runtime_env import LIMIT, Package, packaged
+from launcher.jobs.runtime_env import Package, packaged
 from launcher.node.protocol.blobs import send_wanted
 from launcher.node.protocol.constants import JOB_TICKET_VARIABLE
 from launcher.state.head_client import Route
@@ -41,7 +40,11 @@ class Delivery(ABC):
 
     @abstractmethod
     def submit(
-        self, body: Body, folder: Path | None, setenv: Mapping[str, str], synced: FileTree | None
+        self,
+        body: Body,
+        listing: Listing | None,
+        setenv: Mapping[str, str],
+        synced: FileTree | None,
     ) -> str:
         """Sends what the job needs, and then the job. Returns Ray's refusal, or "".
 
@@ -59,12 +62,16 @@ class ThroughRay(Delivery):
         self._endpoint = endpoint
 
     def submit(
-        self, body: Body, folder: Path | None, setenv: Mapping[str, str], synced: FileTree | None
+        self,
+        body: Body,
+        listing: Listing | None,
+        setenv: Mapping[str, str],
+        synced: FileTree | None,
     ) -> str:
         environment = body["runtime_env"]
         environment["env_vars"].update(setenv)
-        if folder:
-            with packaged(folder) as package:
+        if listing:
+            with packaged(listing) as package:
                 environment["working_dir"] = self._upload(package)
         response = self._endpoint.call("POST", "/api/jobs/", json=body)
         return "" if response.ok else response.text or response.reason
@@ -89,20 +96,24 @@ class ThroughHead(Delivery):
         self._retrying.on_break = require_alive
 
     def submit(
-        self, body: Body, folder: Path | None, setenv: Mapping[str, str], synced: FileTree | None
+        self,
+        body: Body,
+        listing: Listing | None,
+        setenv: Mapping[str, str],
+        synced: FileTree | None,
     ) -> str:
         shown = self._shown_to_ray(setenv)
         files = FileTree({})
-        if synced and synced.folder == str(folder) and not synced.has_links():
+        if listing and synced and synced.folder == str(listing.folder) and not synced.has_links():
             files = synced
-        elif folder:
-            files = FileTree.of_listing(Listing(folder, LIMIT), paths.cache_dir(), True)
+        elif listing:
+            files = FileTree.of_listing(listing, paths.cache_dir(), follows_links=True)
         ticket = secrets.token_hex(8)
         body["runtime_env"]["env_vars"].update({**shown, JOB_TICKET_VARIABLE: ticket})
         request = {
             "body": body,
             "ticket": ticket,
-            "tree": files.name if folder else "",
+            "tree": files.name if listing else "",
             "variables": {name: value for name, value in setenv.items() if name not in shown},
         }
         answer = self._retrying.retry(lambda: self._send(request, files))

@@ -29,17 +29,17 @@ class Package(NamedTuple):
 
 
 @contextmanager
-def packaged(folder: Path) -> Iterator[Package]:
+def packaged(listing: Listing) -> Iterator[Package]:
     with tempfile.TemporaryDirectory(prefix="launcher-package-") as work:
         file = Path(work, "package.zip")
-        yield Package(folder, file, write_package(folder, file))
+        yield Package(listing.folder, file, write_package(listing, file))
 
 
-def write_package(folder: Path, archive: Path) -> str:
-    """Zips `folder` into `archive`, and returns the package name, a hash of the contents."""
+def write_package(listing: Listing, archive: Path) -> str:
+    """Zips the files into `archive`, and returns the package name, a hash of the contents."""
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as package:
-        for name in Listing(folder, LIMIT).names():
-            path = folder / name
+        for name in listing.names():
+            path = listing.folder / name
             if (path.is_symlink() and not path.is_file()) or not _is_portable_name(str(name)):
                 log.warning("%s is left out: Ray's packages cannot hold it", ascii(str(name)))
                 continue

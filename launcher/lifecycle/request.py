@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from launcher.backends.registry import default_site, get_backend, load_site, site_names
+from launcher.config.env_files import paths_to_leave_out
 from launcher.config.options import (
     BACKEND_OPTIONS,
     CHOICES,
@@ -36,6 +37,7 @@ from launcher.util.paths import shipped_names
 from launcher.util.progress import log
 from launcher.util.toml import read_toml
 
+_SettingsFiles = list[tuple[Path, dict[str, Any]]]  # each with its contents
 _SET_BY_SIZE = ("cpus", "gpus", "memory")
 _BOOLEANS = {"0": False, "no": False, "false": False, "1": True, "yes": True, "true": True}
 
@@ -78,7 +80,23 @@ def resolve_request(site: str | Path | None, **arguments: object) -> Request:
         options = msgspec.convert(merged, Options)
     except msgspec.ValidationError as error:
         raise ConfigError(validation_message(error)) from None
-    return Request(profile, options, backend.caps, frozenset(given), backend.enclosing_job_id())
+    return Request(
+        profile,
+        options,
+        backend.caps,
+        explicit_options=frozenset(given),
+        enclosing_job_id=backend.enclosing_job_id(),
+        secret_files=(*paths_to_leave_out(options.env_files), *secret_files_in_settings(files)),
+    )
+
+
+def secret_files_in_settings(files: _SettingsFiles | None = None) -> list[Path]:
+    """Returns the paths of every `env_files` in the settings, whichever site it is for."""
+    layers = [_from_environment()]
+    for path, document in _settings_files() if files is None else files:
+        tables = [document, *document.get("sites", {}).values()]
+        layers += [_options_in(table, path.parent) for table in tables]
+    return paths_to_leave_out([file for layer in layers for file in layer.get("env_files", ())])
 
 
 def of_size(site: Site, name: str) -> Request:
@@ -104,12 +122,12 @@ def implied_by_size(site: Site, name: object) -> dict[str, Any]:
     return {key: value for key, value in implied.items() if value}
 
 
-def _settings_files() -> list[tuple[Path, dict[str, Any]]]:
+def _settings_files() -> _SettingsFiles:
     candidates = [paths.config_dir() / "config.toml", Path.cwd() / "launcher.toml"]
     return [(path, read_toml(path, SettingsFile)) for path in candidates if path.exists()]
 
 
-def chosen_site(files: list[tuple[Path, dict[str, Any]]] | None = None) -> str | Path:
+def chosen_site(files: _SettingsFiles | None = None) -> str | Path:
     """Returns the name or path of the site in LAUNCHER_SITE or the settings, or the default."""
     if chosen := os.environ.get("LAUNCHER_SITE"):
         return chosen
@@ -123,13 +141,21 @@ def chosen_site(files: list[tuple[Path, dict[str, Any]]] | None = None) -> str |
 def _options_in(document: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Returns the options in a settings table, with relative paths resolved against `folder`."""
     layer = {key: value for key, value in document.items() if key in Options.__struct_fields__}
-    for key in PATHS:
-        if key not in layer or re.match(r"\w+:", layer[key]):
-            continue
-        path = folder / paths.expand_user(layer[key])
-        name = layer[key] if os.path.exists(path) else match_choice(layer[key], shipped_names())
-        layer[key] = name if name in shipped_names() else str(path)
+    for key in layer.keys() & PATHS:
+        if key in LISTS:
+            layer[key] = [_path_in(folder, text) for text in layer[key]]
+        else:
+            layer[key] = _path_in(folder, layer[key])
     return layer
+
+
+def _path_in(folder: Path, text: str) -> str:
+    """A URL, `site:PATH` and the name of a shipped environment stay as they are."""
+    if re.match(r"\w+:", text):
+        return text
+    path = folder / paths.expand_user(text)
+    name = text if os.path.exists(path) else match_choice(text, shipped_names())
+    return name if name in shipped_names() else str(path)
 
 
 def _from_environment() -> dict[str, Any]:

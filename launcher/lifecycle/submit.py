@@ -10,6 +10,7 @@ from pathlib import Path
 
 from launcher.backends.registry import backend_for, get_backend
 from launcher.config.command import check_command
+from launcher.config.env_files import merged_variables
 from launcher.config.plan import Plan, Resources, Revision, check_name, now
 from launcher.config.platform import ACCELERATORS
 from launcher.config.request import Request
@@ -48,7 +49,7 @@ def plan_cluster(
 ) -> Draft:
     """Checks the request and settles the plan. Nothing is built, sent or queued."""
     site = request.site
-    variables = dict(setenv or {})
+    variables = merged_variables(request.options.env_files, setenv)
     request.require_host()
     check_command(command, variables)
     name = _default_name(request, command) if name is None else name

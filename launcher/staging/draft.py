@@ -23,7 +23,7 @@ class Draft:
     plan: Plan  # lacks the values that come from the site, such as its folder
     source: Source
     workdir: Workdir
-    variables: Mapping[str, str]  # from --setenv
+    variables: Mapping[str, str]  # from --setenv and --env-file
     storage: S3Storage
 
     def origin(self, cache: Path, format: str) -> Origin:
@@ -34,7 +34,7 @@ class Draft:
             is_live=not (self.workdir.snapshot or self.workdir.is_frozen),
             cache=str(cache),
             copy_limit=self.request.site.snapshot_bytes,
-            left_out=tuple(map(str, self.source.own_files)),
+            left_out=tuple(map(str, self.source.left_out)),
             choice=self.source.choice,
             format=format,
             build_on=self.request.options.build_on or "",

@@ -181,10 +181,11 @@ class Source:
         return self.spec.name if self.spec else Path(re.split("[?#]", self._given)[0]).name
 
     @property
-    def own_files(self) -> list[Path]:
-        """The local artifact, if any. The workdir's copy omits it, as it is uploaded separately."""
+    def left_out(self) -> list[Path]:
+        """What a copy of the working folder omits: a local artifact, and the files of secrets."""
         is_here = self._given and not re.match(f"{IN_PLACE}|https?://", self._given)
-        return [site_path(self._given)] if is_here else []
+        artifact = [site_path(self._given)] if is_here else []
+        return artifact + list(self.request.secret_files)
 
     @property
     def _given(self) -> str:

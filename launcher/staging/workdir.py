@@ -74,9 +74,9 @@ class Workdir:
         from launcher.staging.snapshot import Snapshot
 
         limit = request.site.snapshot_bytes
-        snapshot = Snapshot(folder, limit, source.own_files)
+        snapshot = Snapshot(folder, limit, source.left_out)
         names = snapshot.names()
-        require_sent(command, folder, frozenset(names))
+        require_sent(command, folder, frozenset(names), source.left_out)
         return cls(text, request.host, snapshot, projects=Projects(folder, frozenset(names)))
 
     def in_place(self) -> Path | None:
@@ -124,7 +124,9 @@ class Workdir:
         return self.snapshot.send(self.host, root) if self.snapshot else None
 
 
-def require_sent(command: Sequence[str], folder: Path, sent: Collection[Path]) -> None:
+def require_sent(
+    command: Sequence[str], folder: Path, sent: Collection[Path], never_sent: Collection[Path] = ()
+) -> None:
     """Raises ConfigError if the command names a file of the folder that its copy would lack."""
     for word in possible_paths(command):
         if os.path.isabs(word) or not os.path.isfile(folder / word):
@@ -135,8 +137,11 @@ def require_sent(command: Sequence[str], folder: Path, sent: Collection[Path]) -
         for path in (*links[-1:], named.resolve()):
             if folder in path.parents and path.relative_to(folder) not in sent:
                 pattern = re.sub(r"[][*?\\]", r"\\\g<0>", str(path.relative_to(folder)))
-                raise ConfigError(
-                    f"{word} is left out of the copy of {folder} that the nodes get",
-                    hint=f"add the line !/{pattern} to .launcherignore; "
-                    "or if the command only writes that file, move yours away",
+                hint = (
+                    f"add the line !/{pattern} to .launcherignore; "
+                    "or if the command only writes that file, move yours away"
                 )
+                if path in never_sent:
+                    hint = "leave it out of the command: --env-file and --artifact send no copy"
+                message = f"{word} is left out of the copy of {folder} that the nodes get"
+                raise ConfigError(message, hint=hint)

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from launcher.build.file_listing import Listing
 from launcher.build.file_tree import FileTree
-from launcher.config.plan import Plan, Revision
+from launcher.config.plan import Origin, Plan, Revision
+from launcher.lifecycle.request import secret_files_in_settings
 from launcher.node.protocol.trees import is_settled, stamp_of
 from launcher.util.files import write_json
 from launcher.util.hashing import hash_entry
@@ -51,7 +52,7 @@ class Project:
         if not self.plan.snapshot:
             return None
         origin = self.origin
-        listing = Listing(Path(origin.workdir), origin.copy_limit, [*map(Path, origin.left_out)])
+        listing = Listing(Path(origin.workdir), origin.copy_limit, left_out_for(origin))
         return FileTree.of_listing(listing, self.cache)
 
     @cached_property
@@ -113,6 +114,11 @@ class Project:
                 write_json(
                     self._known_key, {"key": revision.key, "places": places, "stamps": stamps}
                 )
+
+
+def left_out_for(origin: Origin | None) -> list[Path]:
+    """Returns what `up` has left out of its copy, and any file of secrets that was named since."""
+    return [*map(Path, origin.left_out if origin else ()), *secret_files_in_settings()]
 
 
 def _stamps(places: list[str], moment: float) -> dict[str, str]:

@@ -14,7 +14,7 @@ from launcher.staging.snapshot import Snapshot
 from launcher.staging.workdir import Workdir, require_sent
 from launcher.state.store import ClusterStore
 from launcher.sync.new_environment import SiteUpdate, build_image
-from launcher.sync.project import Project
+from launcher.sync.project import Project, left_out_for
 from launcher.util.files import encode_json
 
 
@@ -28,8 +28,8 @@ def replace_in_queue(store: ClusterStore, project: Project) -> bool:
     require_script(command, folder, dry_run=False)
     snapshot = None
     if plan.snapshot:
-        snapshot = Snapshot(folder, origin.copy_limit, [*map(Path, origin.left_out)])
-        require_sent(command, folder, frozenset(snapshot.names()))
+        snapshot = Snapshot(folder, origin.copy_limit, left_out_for(origin))
+        require_sent(command, folder, frozenset(snapshot.names()), snapshot.left_out)
     projects = project.new_projects()
     projects.revision = store.revision()  # an artifact or an image stays
     host = root.host if root else HERE

@@ -26,6 +26,7 @@ T = TypeVar("T")
 VERSION = 1
 # These keys take a list, or a single string that stands for a list of one.
 _ONE_OR_MORE = (
+    "env_files",
     "extras",
     "groups",
     "libraries",

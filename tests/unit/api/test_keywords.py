@@ -11,7 +11,7 @@ import pytest
 
 import launcher
 from launcher.config.keywords import UpOptions
-from launcher.config.options import LISTS, OPTIONS, Options
+from launcher.config.options import LISTS, OPTIONS, PATHS, Options
 from launcher.lifecycle.request import resolve_request
 
 WITH_OPTIONS = [
@@ -37,7 +37,7 @@ def test_the_typed_dictionaries_match_the_struct():
             tables = {each for each in expected if typing.get_origin(each) is dict}
             expected = members(Sequence[str] | None) | tables
         if option.is_path:
-            expected |= {Path}
+            expected = members(Sequence[str | Path] | None) if option.is_list else {*expected, Path}
         assert members(keywords[name]) == expected, name
 
 
@@ -99,7 +99,7 @@ def test_quantities_have_typed_accessors():
     assert Options(idle_timeout="Never").idle_timeout_seconds == 0
 
 
-@pytest.mark.parametrize("name", sorted(set(LISTS) - {"resources", "directives", "workers"}))
+@pytest.mark.parametrize("name", sorted({*LISTS} - {*PATHS, "resources", "directives", "workers"}))
 def test_a_list_may_be_one_word_in_a_file_and_several_in_a_variable(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "launcher.toml").write_text(f'{name} = "a"')
