@@ -25,6 +25,7 @@ from .api.lookup import ls as ls
 from .api.names import cluster_names as cluster_names
 from .api.names import site_names as site_names
 from .api.names import size_names as size_names
+from .api.removal import rm as rm
 from .api.several import down_all as down_all
 from .api.several import wait_all as wait_all
 from .api.sites import SiteDescription as SiteDescription
@@ -59,6 +60,7 @@ from .errors import VersionError as VersionError
 from .jobs.client import Jobs as Jobs
 from .jobs.client import RayJob as RayJob
 from .jobs.dashboard_proxy import Tunnel as Tunnel
+from .lifecycle.removal import EndedRun as EndedRun
 from .staging.workspaces import Workspace as Workspace
 from .state.model import Ending as Ending
 from .state.model import Node as Node

@@ -25,6 +25,7 @@ TOPICS = {
         "up": Entry("up:up", "Start a Ray cluster, and optionally run a command on it."),
         "scale": Entry("clusters:scale", "Add nodes to a cluster, or remove some."),
         "down": Entry("runs:down", "Stop clusters and release their nodes."),
+        "rm": Entry("runs:rm", "Delete ended runs, with their results and logs."),
     },
     "Follow clusters": {
         "ls": Entry("runs:ls", "List the clusters."),

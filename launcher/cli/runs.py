@@ -1,4 +1,4 @@
-"""The commands that act on several clusters at once: `ls`, `wait` and `down`."""
+"""The commands that act on several clusters at once: `ls`, `wait`, `down` and `rm`."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from launcher.cli.common import (
 )
 from launcher.cli.options import lookup_options, name_argument
 from launcher.errors import FAILURE_CODE, ClusterError
-from launcher.util.text import printable
-from launcher.util.units import counted, show_rounded_time
+from launcher.util.text import printable, shortened
+from launcher.util.units import counted, show_rounded_time, show_size
 
 _ENDED_SHOWN = 5
 _COMMAND_WIDTH = 40
@@ -134,6 +134,50 @@ def down(
             raise status.error() or ClusterError(status.remark)
 
 
+@click.command(cls=Command, examples=["launcher rm train/2", "launcher rm --older-than 30d"])
+@click.argument("names", nargs=-1, metavar="[NAME[/N]]...", shell_complete=completion.clusters)
+@click.option(
+    "--older-than",
+    metavar="TIME",
+    help="Delete every run that ended longer ago than this, or only those of the given names.",
+)
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@json_option
+@lookup_options
+def rm(names: tuple[str, ...], yes: bool, as_json: bool, **options: Any) -> None:
+    """Delete ended runs, with their results and logs. It lists the results, and asks first.
+
+    A name that has several runs needs its number, as NAME/N. If one of several names cannot be
+    deleted, none is. Your own folder, S3 and a PVC that you have mounted are never touched.
+    """
+
+    def confirm(runs: list[launcher.EndedRun]) -> bool:
+        rows = [(run.reference, run.site, run.state, _results_of(run)) for run in runs]
+        print_table(rows, ("RUN", "SITE", "STATE", "RESULTS"), err=True)
+        if not yes:
+            _require_yes("rm", "delete", "deleted", counted(len(runs), "run"))
+        return True
+
+    deleted = launcher.rm(names, confirm=confirm, **options)
+    if as_json:
+        print_json(deleted)
+    click.echo(f"Deleted {counted(len(deleted), 'run')}", err=True)
+
+
+def _results_of(run: launcher.EndedRun) -> str:
+    if run.claim:
+        return f"all that is on pvc:{run.claim}"
+    return f"{show_size(run.size)}: {shortened(list(run.results))}" if run.results else "none"
+
+
+def _require_yes(asker: str, verb: str, participle: str, amount: str) -> None:
+    if not sys.stdin.isatty():
+        message = f"{asker} would {verb} {amount}, and there is no terminal to ask on"
+        raise ClusterError(message, hint="--yes")
+    if not click.confirm(f"{verb.capitalize()} {amount}?", err=True):
+        raise ClusterError(f"nothing was {participle}")
+
+
 def _mention_unasked_sites(statuses: list[launcher.Status]) -> None:
     """A plain `ls` logs in only where this machine knows of a live cluster."""
     asked = {each.site for each in statuses if not each.ending}
@@ -155,12 +199,7 @@ def _all_live_clusters(place: dict[str, Any], is_confirmed: bool) -> list[launch
         click.echo("No cluster is live", err=True)
     elif not is_confirmed:
         _print_clusters(list(live.values()), err=True)
-        amount = counted(len(live), "cluster")
-        if not sys.stdin.isatty():
-            message = f"--all would stop {amount}, and there is no terminal to ask on"
-            raise ClusterError(message, hint="--yes")
-        if not click.confirm(f"Stop {amount}?", err=True):
-            raise ClusterError("nothing was stopped")
+        _require_yes("--all", "stop", "stopped", counted(len(live), "cluster"))
     return list(live)
 
 

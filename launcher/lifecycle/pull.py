@@ -45,7 +45,7 @@ class Pull:
         if not store.exists():
             raise ClusterError(
                 f"the folder of {self._name} is gone: {store.location}",
-                detail="its workspace may have expired, or the site has cleaned its scratch space",
+                detail="`launcher rm`, an expired workspace or the site's purge may have taken it",
             )
         state = store.read_state()
         if state.ending and state.results and state.results.lost:

@@ -19,16 +19,16 @@ from launcher.state.store import ClusterStore, parse_json
 from launcher.util.files import write_file
 from launcher.util.progress import Advance
 
-# Follow symlinks, since their targets exist only at the site. Broken ones are skipped.
+# `pull` follows symlinks, since their targets exist only at the site. Broken ones are skipped.
 _LIST = """[ -d "$1" ] || exit 0
-cd "$1" && LC_ALL=C find -L "${@:2}" -type f -printf '%s %T@ %p\\0'"""
+cd "$1" && LC_ALL=C find "$links" "${@:2}" -type f -printf '%s %T@ %p\\0'"""
 # What has changed in each copy of a working folder, whose names match the pattern $2. A symlink
 # that was uploaded with a copy may point to a whole data set.
 _LIST_CHANGED = """[ -d "$1" ] && cd "$1" || exit 0
 IFS=
 for copy in $2; do
   [ -d "$copy" ] || continue
-  LC_ALL=C find -L "$copy" -xtype l -prune -o -name __pycache__ -prune -o \\
+  LC_ALL=C find "$links" "$copy" -xtype l -prune -o -name __pycache__ -prune -o \\
     -cnewer "$1${copy#.}.taken" -type f -printf '%s %T@ %p\\0'
 done"""
 _HARMLESS_FIND_ERRORS = r"No such file or directory|File system loop|Too many levels"
@@ -84,8 +84,11 @@ class SavedResults(ResultSource):
 
 
 class ResultsAtSite(ResultSource):
-    def __init__(self, folder: Path, store: ClusterStore, shell: Shell) -> None:
+    def __init__(
+        self, folder: Path, store: ClusterStore, shell: Shell, follows_links: bool = True
+    ) -> None:
         super().__init__(folder)
+        self._links = "-L" if follows_links else "-P"
         self._store = store
         self._shell = shell
 
@@ -139,7 +142,7 @@ class ResultsAtSite(ResultSource):
 
     def _list(self, base: Path, folder: Path, *search: str, by: str = _LIST) -> list[Download]:
         """Lists what `search` finds in `base`, with targets in `folder`."""
-        result = self._shell.shell(by, base, *search)
+        result = self._shell.shell(f"links={self._links}\n{by}", base, *search)
         complaints = result.stderr.splitlines()
         self.problems += [each for each in complaints if not re.search(_HARMLESS_FIND_ERRORS, each)]
         if result.code and not complaints:
@@ -153,10 +156,12 @@ class ResultsAtSite(ResultSource):
 
 
 @contextmanager
-def open_source(store: ClusterStore, folder: Path) -> Iterator[ResultSource]:
+def open_source(
+    store: ClusterStore, folder: Path, follows_links: bool = True
+) -> Iterator[ResultSource]:
     with store.open_results() as way:
         yield (
             SavedResults(folder, way)
             if isinstance(way, dict)
-            else ResultsAtSite(folder, store, way)
+            else ResultsAtSite(folder, store, way, follows_links)
         )

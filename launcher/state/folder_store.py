@@ -26,6 +26,7 @@ from launcher.state.head_client import Route
 from launcher.state.model import Allocation, Secrets
 from launcher.state.salvage import salvaged_plan
 from launcher.state.store import ClusterStore, Period, SiteRoot, Wanted, parse_json
+from launcher.util import paths
 from launcher.util.files import parse_versioned
 from launcher.util.progress import log
 
@@ -186,6 +187,13 @@ class FolderStore(ClusterStore):
 
     def without_deadline(self) -> AbstractContextManager[None]:
         return self.host.without_deadline()
+
+    def remove(self) -> None:
+        if self.exists():  # after a purge, the folder may be another run's
+            script = (paths.shipped("scripts") / "site/remove.sh").read_text()
+            result = self.host.shell(script, self.folder)
+            if result.code:
+                raise self.host.failure(result.code, result.stderr)
 
     def discard(self) -> None:
         # The folder above stays if it holds earlier uses of the name.

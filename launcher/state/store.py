@@ -172,6 +172,15 @@ class ClusterStore(Files, ABC):
     def discard(self) -> None:
         """Removes the state of a cluster whose job was refused, logs and all."""
 
+    @abstractmethod
+    def remove(self) -> None:
+        """Removes an ended cluster with its results and logs. Its number stays taken."""
+
+    @property
+    def holds_results(self) -> bool:
+        """Whether `remove` takes its results along. They may be on a volume of the user's."""
+        return True
+
     def why_evicted(self, rank: int) -> str:
         """The site's own words for why it has taken a node away, if it gives any."""
         return ""

@@ -42,6 +42,11 @@ for folder in clusters/*/[0-9]*; do
   for path in "$folder"/{attempts,added}/*/nodes/*/spill; do clear spill "$path"; done
 done
 
+for mark in clusters/*/[0-9]*/removed; do
+  [[ ! -L ${mark%/*} && ! -L ${mark%/*/*} ]] || continue
+  for path in "${mark%/*}"/{*,.token}; do [ "$path" = "$mark" ] || clear unfinished "$path"; done
+done
+
 for path in clusters/*/.draft-* clusters/*/*/{added,updates}/.draft-* {runs,staging,builder}/.draft-* \
   {artifacts,pieces}/.*.partial pieces/.going incoming/* builder/order-*; do
   is_older $((seconds < DAY ? seconds + 600 : DAY)) "$path" && clear unfinished "$path"

@@ -124,6 +124,14 @@ class ConfigMaps:
             paths.make_state_dir()
             write_json(self._copy, {"version": 1, "maps": contents}, 0o600)
 
+    def reduce_copy_to_plan(self) -> None:
+        """Drops all from this machine's copy but the plan, which has the run's number."""
+        if self.has_copy:
+            plan = self._get("")["data"]["plan.json"]
+            maps: Object = {suffix: {} for suffix in RECORD_SUFFIXES}
+            maps[""] = {"data": {"plan.json": plan}}
+            write_json(self._copy, {"version": 1, "maps": maps}, 0o600)
+
     def _get(self, suffix: str) -> Object:
         copy = load(self._copy)
         if copy:

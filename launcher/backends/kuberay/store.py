@@ -294,6 +294,16 @@ class ConfigMapStore(ClusterStore):
         self.delete_claim()
         self._remove(RECORD_SUFFIXES)
 
+    def remove(self) -> None:
+        self.delete_claim()
+        self._maps.keep_copy()
+        self._remove(RECORD_SUFFIXES)
+        self._maps.reduce_copy_to_plan()
+
+    @property
+    def holds_results(self) -> bool:
+        return bool(self.placement.claim or not self.placement.persistent_dir)
+
     def _remove(self, suffixes: Sequence[str]) -> None:
         """Deletes these ConfigMaps and all that the timer owns, and waits until that is gone."""
         self.delete_timer()

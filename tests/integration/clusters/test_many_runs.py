@@ -39,7 +39,33 @@ def test_a_laptop_reaches_an_earlier_run_by_number_and_job_id(slurm, laptop, nam
     pulled = laptop.work / f"results/{name}-run1"
     assert [str(file.relative_to(pulled)) for file in pulled.rglob("*.pkl")] == ["run3/tuner.pkl"]
     shutil.rmtree(laptop.work / "results")
+
+    laptop.launcher("rm", f"{name}/2", first["job"], "--yes")
+    for place in (laptop, slurm):
+        assert name not in place.launcher("ls", "--all", "--site", place.site).stdout
     assert slurm.empty_home() == ["ray_results"]
+
+
+@pytest.mark.stub_ray
+def test_an_env_file_reaches_the_nodes_and_no_file_at_the_site_keeps_it(slurm, laptop, name):
+    secret = f"secret-of-{name}"
+    files = [laptop.write(f"{name}.env", f"KEY={secret}"), laptop.write("later.env", "")]
+    try:
+        later = {"LAUNCHER_ENV_FILES": "later.env"}
+        laptop.up(name, "--env-file", files[0].name)
+        files[1].write_text(f"LATER={secret}")
+        look = ["sh", "-c", 'echo "$KEY" | rev; ls *.env; touch made']
+        said = laptop.launcher("exec", name, "--", *look, env=later).stdout
+        assert said == f"{secret[::-1]}\n"
+    finally:
+        for file in files:
+            file.unlink()
+    assert "it is running" in laptop.launcher("rm", name, "--yes", code=125).stderr
+    folder = laptop.status(name)["folder"]
+    laptop.launcher("down", name)
+    slurm.run("grep", "-rq", secret, folder, code=1)
+    assert "workdir/made" in laptop.launcher("rm", name, "--yes").stderr
+    assert slurm.run("ls", "-A", folder).stdout == "removed\n"
 
 
 @pytest.mark.stub_ray

@@ -105,6 +105,20 @@ def test_a_detached_jobs_files_stay_on_a_claim_until_all_are_pulled(run, stubbed
     eventually(lambda: not stubbed.leftovers())
 
 
+def test_rm_deletes_a_runs_own_claim_and_record_and_its_number_stays_taken(run, stubbed, name):
+    stubbed.up(name, "--", "sh", "-c", "head -c 2M /dev/urandom >large")
+    (claim,) = stubbed.claims()
+    assert f"all that is on pvc:{claim}" in run.launcher("rm", "--yes").stderr
+    assert name not in stubbed.launcher("ls", "--all", "--site", "openshift").stdout
+    eventually(lambda: not stubbed.leftovers())
+
+    stubbed.up(name, "--", "sh", "-c", "echo >small")
+    run.launcher("down")
+    (removed,) = json.loads(run.launcher("rm", "--yes", "--json").stdout)
+    assert (removed["reference"], removed["results"]) == (f"{name}/2", ["workdir/small"])
+    stubbed.assert_clean()
+
+
 def test_a_running_clusters_files_are_pulled_from_every_node_and_outlive_down(run, stubbed):
     run.start()
     run.write_everywhere(10)
