@@ -8,12 +8,13 @@ PATIENT_RAY = {
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
     "RAY_health_check_timeout_ms": "120000",
     "RAY_agent_register_timeout_ms": "600000",
+    "RAY_CLIENT_SERVER_CHECK_CHANNEL_TIMEOUT_S": "600",
     "RAY_worker_register_timeout_seconds": "600",
 }
 
 
 @pytest.fixture(scope="module")
 def site(guest_host):
-    # Slurm would otherwise bind every node's job to the guest's first CPU.
-    yield guest_host, {"directives": ["--exclusive"], "setenv": PATIENT_RAY}
+    with guest_host.without_cpu_binding():
+        yield guest_host, {"setenv": PATIENT_RAY}
     guest_host.assert_clean()

@@ -1,6 +1,6 @@
 """The Slurm bed inside the virtual machine; see bed/guest.sh."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 from places import Slurm
 
@@ -39,3 +39,13 @@ class SlurmInGuest(Slurm):
 
     def close(self):
         self._stack.close()
+
+    @contextmanager
+    def without_cpu_binding(self):
+        """Slurm otherwise binds the jobs of all the nodes to the same CPU, the guest's first."""
+        script = 'sed -i "/^ConstrainCores/s/=.*/=$0/" /etc/slurm/cgroup.conf; scontrol reconfigure'
+        self.as_root("login", "sh", "-ec", script, "no")
+        try:
+            yield
+        finally:
+            self.as_root("login", "sh", "-ec", script, "yes")
