@@ -34,6 +34,7 @@ from .api.sites import detect_site as detect_site
 from .api.sites import list_sites as list_sites
 from .api.sites import site_setup as site_setup
 from .api.start import dry_run as dry_run
+from .api.start import rerun as rerun
 from .api.start import up as up
 from .build.artifact import Artifact as Artifact
 from .build.artifact import Manifest as Manifest
@@ -60,6 +61,7 @@ from .errors import VersionError as VersionError
 from .jobs.client import Jobs as Jobs
 from .jobs.client import RayJob as RayJob
 from .jobs.dashboard_proxy import Tunnel as Tunnel
+from .lifecycle.record import Record as Record
 from .lifecycle.removal import EndedRun as EndedRun
 from .staging.workspaces import Workspace as Workspace
 from .state.model import Ending as Ending

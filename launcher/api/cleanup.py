@@ -41,7 +41,7 @@ class Cleared(msgspec.Struct, frozen=True):
     """One thing that `gc` removed, or would remove.
 
     Attributes:
-        kind: What it was, such as `artifact`, `pieces`, `build` or `node-folder`.
+        kind: What it was, such as `artifact`, `pieces`, `copy`, `build` or `node-folder`.
         name: Its path, with the host in front if that is not this machine.
         size: The bytes that it took.
     """
@@ -102,7 +102,7 @@ def gc(
         if store.site_root:
             roots.append(store.site_root)
 
-    script = (paths.shipped("scripts") / "site/gc.sh").read_text()
+    script = paths.shell_code("site/snapshot.sh", "site/thinning.sh", "site/gc.sh")
     for root in dict.fromkeys(roots):
         cleared += _run_script(root.host, script, root.path, seconds, dry_run=dry_run)
     cleared += _clear_node_folders(request.site, dry_run)

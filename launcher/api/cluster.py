@@ -19,6 +19,7 @@ from launcher.api.lease import Lease
 from launcher.config.options import Options
 from launcher.errors import AccessError, ClusterError, ConfigError, suggest
 from launcher.lifecycle import cluster_index
+from launcher.lifecycle.record import Record, record_of
 from launcher.lifecycle.reporter import ProgressReporter
 from launcher.node.protocol.constants import UNNAMED_GROUP
 from launcher.node.protocol.folders import NodeFolder
@@ -428,7 +429,14 @@ class Cluster:
         """Which code and which lock the cluster has, and whether its folder has changed since."""
         from launcher.sync.comparison import deployed_on
 
-        return deployed_on(self._store, bool(self._final or self._store.latest()[1].outcome))
+        return deployed_on(self._store, self._has_outcome())
+
+    def record(self) -> Record | None:
+        """What the run was started with, or None if an earlier release started it."""
+        return record_of(self._store, self._has_outcome())
+
+    def _has_outcome(self) -> bool:
+        return bool(self._final or self._store.latest()[1].outcome)
 
     def usage(self) -> Usage:
         """How long the cluster has waited and what it has used, during the run or after it."""

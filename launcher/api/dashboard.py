@@ -59,7 +59,7 @@ def job_dashboard(
     hooks = request.caps.hooks
     if not hooks:
         raise ConfigError(f"the site {request.site.name} has no jobs", hint="add --site")
-    script = hooks.read_text() + (paths.shipped("scripts") / "site/find-dashboard.sh").read_text()
+    script = hooks.read_text() + paths.shell_code("site/find-dashboard.sh")
     problems = []
     for shell in get_backend(request.site.backend).shells_in_job(request, job):
         try:

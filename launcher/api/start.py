@@ -1,19 +1,23 @@
-"""`up` starts a cluster, and `dry_run` shows what it would submit."""
+"""`up` starts a cluster, `rerun` repeats one, and `dry_run` shows what it would submit."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from launcher.api import notebook
 from launcher.api.cluster import Cluster, left_running
 from launcher.api.lease import Lease
+from launcher.api.lookup import get
 from launcher.api.signatures import takes_options
-from launcher.config.keywords import UpOptions
-from launcher.errors import AccessError
-from launcher.lifecycle.request import resolve_request
-from launcher.lifecycle.submit import create, plan_cluster, render, submit
+from launcher.backends.registry import get_backend
+from launcher.config.keywords import LookupOptions, UpOptions
+from launcher.errors import AccessError, ClusterError
+from launcher.lifecycle.request import repeated_request, resolve_request
+from launcher.lifecycle.submit import create, plan_cluster, render, submit, taken_back_on
+from launcher.staging.earlier_run import EarlierRun
+from launcher.state.store import ClusterStore
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -81,7 +85,87 @@ def up(
         dry_run=False,
         lease="never" if detach else str(lease),
     )
+    return _start(create(draft), detach)
+
+
+@takes_options(UpOptions)
+def rerun(
+    run: str | None = None,
+    command: Sequence[str] = (),
+    *,
+    resume: bool = False,
+    name: str | None = None,
+    workdir: str | Path | None = None,
+    setenv: Mapping[str, str] | None = None,
+    mounts: Sequence[str] = (),
+    timeline: bool | None = None,
+    auth: bool | None = None,
+    detach: bool = False,
+    lease: str = "5m",
+    site: str | Path | None = None,
+    **options: Unpack[UpOptions],
+) -> Cluster:
+    """Runs an earlier run again, with the same code, environment and options.
+
+    An argument that is left out is as it was in that run, whatever its usual default. The run's
+    variables are needed again, from this process, `env_files` or `setenv`.
+
+    Args:
+        run: What `get` takes. Default: the only live cluster, or else the newest.
+        command: Another program to run, and its arguments.
+        resume: Whether the new run begins with a copy of the earlier one's results.
+        name: Another name for the new run.
+        workdir: A folder whose present code is to run, in place of the earlier run's.
+        setenv: Environment variables for every node, as for `up`.
+        mounts: Other folders to mount, as for `up`.
+        timeline: Whether to save Ray's timeline among the results.
+        auth: Whether to protect the cluster with a Ray token.
+        detach: Whether to return as soon as the job is queued, as for `up`.
+        lease: How long the cluster outlives this process if that is killed, as for `up`.
+        site: The site to look at. The new run is at the earlier one's, with the same profile.
+        **options: The options of `launcher up`, with underscores for dashes.
+
+    Returns:
+        The cluster, once every node has joined. With `detach`, once its job is queued.
+
+    Raises:
+        ConfigError: An option is not valid, or a variable is missing.
+        RequestError: The site cannot give what was asked for.
+        AccessError: The site cannot be reached.
+        ClusterError: The run's code or environment cannot be had again, its name is taken, or
+            the cluster failed to start.
+    """
+    notebook.show_progress()
+    place = {key: options.get(key) for key in LookupOptions.__annotations__}
+    found = get(run, site, **cast(LookupOptions, place))
+    earlier = EarlierRun(found._store, resume)
+    plan = earlier.plan
+    profile = get_backend(plan.backend).saved_profile(found._store)
+    if not profile:
+        raise ClusterError(f"the site has lost the profile of {earlier.reference}")
+    arguments = {**options, "ssh": earlier.host.ssh or False}
+    draft = plan_cluster(
+        repeated_request(profile, earlier.given.options, arguments),
+        name=plan.name if name is None else name,
+        command=command or plan.command,
+        workdir=workdir,
+        setenv=setenv,
+        mounts=mounts or [str(mount) for mount in plan.mounts],
+        timeline=plan.timeline if timeline is None else timeline,
+        auth=plan.auth if auth is None else auth,
+        lease="never" if detach else str(lease),
+        earlier=earlier,
+    )
+    if resume:
+        earlier.require_resumable(bool(found.status().ending), draft.workdir.is_copied)
     store = create(draft)
+    if resume:
+        with taken_back_on(BaseException, store):
+            earlier.copy_results_to(store)
+    return _start(store, detach)
+
+
+def _start(store: ClusterStore, detach: bool) -> Cluster:
     cluster = Cluster(store)
     try:
         try:

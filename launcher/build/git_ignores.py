@@ -1,8 +1,9 @@
-"""Asks git which paths of a repository it ignores."""
+"""Asks git which paths of a repository it ignores, and which commit that is at."""
 
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -74,6 +75,15 @@ def global_ignore_file(folder: Path) -> Path:
     if configured:
         return folder / os.fsdecode(configured.rstrip(b"\0"))
     return Path(os.environ.get("XDG_CONFIG_HOME") or paths.home() / ".config", "git/ignore")
+
+
+def checked_out(folder: Path) -> tuple[str, bool]:
+    """Returns the commit of the repository around a folder, if any, and whether it has changes."""
+    status = _git(folder, "--no-optional-locks", "status", "--porcelain=v2", "--branch") or b""
+    commit = re.match(rb"# branch.oid ([0-9a-f]+)\n", status)
+    if not commit:
+        return "", False
+    return commit[1].decode(), any(not line.startswith(b"#") for line in status.splitlines())
 
 
 def _git(folder: Path, *words: str) -> bytes | None:

@@ -20,6 +20,7 @@ from launcher.cli.common import (
     print_table,
 )
 from launcher.cli.options import (
+    flags_for,
     live_name_argument,
     lookup_options,
     name_argument,
@@ -39,13 +40,16 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
     cluster = launcher.get(name, **place)
     found = cluster.status()
     workspace = None
+    record = None
     deployed = launcher.Deployed("", "", found.environment, "", None)
     # An ended cluster's status is known without the site.
     with suppress(launcher.AccessError, OSError):
+        record = cluster.record()
         workspace = cluster.workspace()
         deployed = cluster.deployed()
     if as_json:
-        print_json({**fields_of(found), "workspace": workspace, "deployed": deployed})
+        more = {"workspace": workspace, "deployed": deployed, "record": record}
+        print_json({**fields_of(found), **more})
         return
     live = found.state == "running"
     has_namesakes = found.run > 1 or found.reference != found.name
@@ -66,6 +70,7 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
         "code": deployed.folder and f"{deployed.folder}, {deployed.code[:12] or 'as it is'}",
         "your folder": _comparison(deployed.differs),
         "command": shlex.join(found.command),
+        **(_recorded_facts(record) if record else {}),
         "address": live and found.address,
         "dashboard": live and f"{found.dashboard} on {found.nodes[0].name}",
         "results": at + found.output + (found.claim and f", on pvc:{found.claim}"),
@@ -216,6 +221,16 @@ def pull(
     """
     for path in launcher.get(name, **place).pull(paths, output, overwrite=overwrite):
         click.echo(os.fsencode(path))
+
+
+def _recorded_facts(record: launcher.Record) -> dict[str, str]:
+    return {
+        "options": shlex.join(flags_for(record.options)),
+        "variables": " ".join(record.variables),
+        "commit at start": record.commit + (", with changes" if record.is_dirty else ""),
+        "artifact at start": record.artifact[:12],
+        "resumes" if record.resumes else "repeats": record.repeats,
+    }
 
 
 def _comparison(differs: tuple[str, ...] | None) -> str:

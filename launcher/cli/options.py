@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import click
@@ -38,6 +39,22 @@ def options_of(keywords: type, site_help: str = "") -> Decorator:
         return callback
 
     return decorate
+
+
+def flags_for(options: Mapping[str, Any]) -> list[str]:
+    """Returns the words that give these options on the command line. A table is shown as JSON."""
+    words = []
+    for name in filter(options.__contains__, OPTIONS):
+        value = options[name]
+        flags = OPTIONS[name].flags
+        if value is False:
+            words.append(_negated_flag(name))
+        elif value is True:
+            words += flags[:1]
+        else:
+            for each in value if isinstance(value, list | tuple) else [value]:
+                words += [flags[0], json.dumps(each) if isinstance(each, dict) else str(each)]
+    return words
 
 
 def topic_option(topic: str, *flags: str, **attributes: Any) -> Decorator:
@@ -75,9 +92,13 @@ def _flag(name: str, option: Option, text: str) -> Decorator:
     )
 
 
+def _negated_flag(name: str) -> str:
+    return "--no-" + name.replace("_", "-")
+
+
 def _with_negation(name: str, option: Option, callback: Callback) -> Callback:
     """Adds --no-NAME, which reaches the callback as NAME=False."""
-    flag = "--no-" + name.replace("_", "-")
+    flag = _negated_flag(name)
 
     @topic_option(option.topic, flag, is_flag=True, help=option.negation)
     @functools.wraps(callback)

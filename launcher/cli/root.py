@@ -23,6 +23,7 @@ class Entry(NamedTuple):
 TOPICS = {
     "Start and stop clusters": {
         "up": Entry("up:up", "Start a Ray cluster, and optionally run a command on it."),
+        "rerun": Entry("up:rerun", "Run an earlier run again, or continue from its results."),
         "scale": Entry("clusters:scale", "Add nodes to a cluster, or remove some."),
         "down": Entry("runs:down", "Stop clusters and release their nodes."),
         "rm": Entry("runs:rm", "Delete ended runs, with their results and logs."),

@@ -201,6 +201,10 @@ class Mount(msgspec.Struct, frozen=True):
     target: str
     read_only: bool
 
+    def __str__(self) -> str:
+        """The value of its --mount."""
+        return f"{self.source}:{self.target}" + (":ro" if self.read_only else "")
+
 
 class LiveLayout(msgspec.Struct, frozen=True):
     """What it takes to run a project from its folder."""
@@ -264,6 +268,19 @@ class Revision(msgspec.Struct, frozen=True, kw_only=True):
     pieces: tuple[str, ...] = ()  # of that artifact, if the nodes get it from their head
     added: tuple[str, ...] = ()  # the trees of the packages that have come since
     added_bytes: int = 0  # the size of their files
+    # An update of a running cluster does not keep these three true.
+    artifact: str = ""  # its SHA-256, where the site has a folder for it
+    commit: str = ""  # of the repository around the working folder
+    is_dirty: bool = False
+
+
+class Given(msgspec.Struct, frozen=True, kw_only=True):
+    """What `up` was told, beside what the plan says, so that `rerun` can repeat it."""
+
+    options: dict[str, Any]  # its settings too, with whole paths
+    variables: tuple[str, ...]  # the names of those from --setenv and --env-file
+    repeats: str = ""  # the run that this one is a rerun of, as NAME/N
+    resumes: bool = False  # whether it begins with a copy of that one's results
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
@@ -311,6 +328,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     # An earlier release saved neither of these two, and its clusters take no update.
     origin: Origin | None = None
     revision: Revision | None = None  # the first
+    given: Given | None = None  # an earlier release saved none
     has_script_folders: bool = False  # otherwise its runtime/ holds every script side by side
     # For the agent, which knows no backend and no GPU vendor.
     one_host: bool = False

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from launcher.errors import last_lines
-from launcher.util.paths import shipped
+from launcher.util.paths import shell_code
 
 T = TypeVar("T")
 Word = str | int | Path
@@ -141,9 +141,14 @@ class Host(Shell):
     def attach(self, script: Path) -> int:
         """Runs a file of bash code on this process's streams, and returns its exit code."""
 
+    @property
+    def needs_login(self) -> bool:
+        """Whether the next call would be this process's first over ssh."""
+        return False
+
     def create(self, path: Path, data: bytes) -> bool:
         """Writes a small file unless it exists. Returns False if it holds another writer's data."""
-        functions = (shipped("scripts") / "lib/outcome.sh").read_text()
+        functions = shell_code("lib/outcome.sh")
         script = f'{functions}\nclaim_file "$1" "$2"; cat "$1"'
         result = self.shell(script, path, os.fsdecode(data))
         if result.code:

@@ -16,7 +16,7 @@ from pathlib import Path
 from launcher.errors import SshError
 from launcher.hosts.base import Dial, FileFacts, Host, Output, T, Word
 from launcher.hosts.openssh import Connection, ConnectionLost
-from launcher.util.paths import shipped
+from launcher.util.paths import shell_code
 from launcher.util.retry import Retrying
 
 _SHELL_START_SECONDS = 90
@@ -62,6 +62,10 @@ class SshHost(Host):
     def environ(self) -> Mapping[str, str]:
         entries = [os.fsdecode(entry) for entry in self.check_output("env -0").split(b"\0")]
         return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+
+    @property
+    def needs_login(self) -> bool:
+        return not self.connection.has_worked
 
     def output(self, script: str, *arguments: Word, data: bytes = b"") -> Output:
         mark = secrets.token_hex(16)
@@ -184,7 +188,7 @@ def call(script: str, arguments: Sequence[Word]) -> str:
 @cache
 def _listing(script: str) -> str:
     """Gives a script the function `is_listed`."""
-    return _AT_ONCE + (shipped("scripts") / "lib/exists.sh").read_text() + _IS_LISTED + script
+    return _AT_ONCE + shell_code("lib/exists.sh") + _IS_LISTED + script
 
 
 def _framed_call(script: str, arguments: Sequence[Word], input_size: int, mark: str) -> str:

@@ -116,7 +116,7 @@ def install(
     `workdir`. Returns False if another caller created the folder first.
     """
     token = secrets.token_hex(16)
-    script = (paths.shipped("scripts") / "site/install.sh").read_text()
+    script = paths.shell_code("site/snapshot.sh", "site/install.sh")
     tar = _tar({**files, ".token": token.encode()})
     # On this machine, compressing a project's saved code would take longer than all the rest.
     data = gzip.compress(tar, compresslevel=1) if host.ssh else tar

@@ -122,7 +122,7 @@ class Pull:
         if files := source.files_at(path):
             return files
         bases = () if os.path.isabs(path) else (self._store.output, self._store.plan.workdir)
-        detail = "\n".join(f"not under {base}" for base in bases)
+        detail = "\n".join([*(f"not under {base}" for base in bases), *source.problems])
         raise ClusterError(f"{self._name} has no files at {path!r}", detail=detail)
 
     def _delete_claim(self, source: ResultSource, files: list[Download]) -> None:

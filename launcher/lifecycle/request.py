@@ -35,6 +35,7 @@ from launcher.sites import Site
 from launcher.util import paths
 from launcher.util.paths import shipped_names
 from launcher.util.progress import log
+from launcher.util.subprocess import without_credentials
 from launcher.util.toml import read_toml
 
 _SettingsFiles = list[tuple[Path, dict[str, Any]]]  # each with its contents
@@ -50,9 +51,41 @@ def resolve_request(site: str | Path | None, **arguments: object) -> Request:
     """
     files = _settings_files()
     profile = load_site(site or chosen_site(files))
+    return _merged(profile, _settings_for(profile, files), arguments, files)
+
+
+def repeated_request(
+    profile: Site, recorded: dict[str, Any], arguments: dict[str, object]
+) -> Request:
+    """Merges `arguments` over a run's recorded options.
+
+    No setting counts but `env_files`, and that only if the run's own files are not here.
+    """
+    files = _settings_files()
+    earlier = _without(["after", "env_files"], recorded)
+    of_settings = [layer.get("env_files") for layer in _settings_for(profile, files)]
+    still_here = [file for file in recorded.get("env_files", ()) if os.path.exists(file)]
+    env_files = [{"env_files": each} for each in (*of_settings, still_here) if each]
+    return _merged(profile, [earlier, *env_files], arguments, files)
+
+
+def options_to_record(request: Request) -> dict[str, Any]:
+    """Returns the options that are set, with whole paths and without the secrets of a URL."""
+    options = request.options
+    implied = implied_by_size(request.site, options.size)
+    chosen = {
+        name: value
+        for name, value in msgspec.to_builtins(options).items()
+        if value not in (None, (), []) and value != implied.get(name) and name != "ssh"
+    }
+    if re.match("https?://", options.artifact or ""):
+        chosen["artifact"] = without_credentials(chosen["artifact"]).partition("?")[0]
+    return _options_in(chosen, Path.cwd())
+
+
+def _settings_for(profile: Site, files: _SettingsFiles) -> list[dict[str, Any]]:
+    """Returns the settings that apply at a site, the weakest first."""
     backend = get_backend(profile.backend)
-    given = {key: value for key, value in arguments.items() if value not in (None, (), [])}
-    given |= {key: [given[key]] for key in LISTS if isinstance(given.get(key), str)}
     unsupported = set(BACKEND_OPTIONS) - backend.caps.options
     only_per_site = set(PER_SITE_OPTIONS) - backend.caps.options
     layers = []
@@ -65,7 +98,15 @@ def resolve_request(site: str | Path | None, **arguments: object) -> Request:
             elif match_choice(name, known) not in known:
                 log.warning("%s: [sites.%s] does not name a known site", path, name)
     layers.append(_without(only_per_site, _from_environment()))
-    layers = [_without(unsupported, layer) for layer in layers]
+    return [_without(unsupported, layer) for layer in layers]
+
+
+def _merged(
+    profile: Site, layers: list[dict[str, Any]], arguments: dict[str, object], files: _SettingsFiles
+) -> Request:
+    backend = get_backend(profile.backend)
+    given = {key: value for key, value in arguments.items() if value not in (None, (), [])}
+    given |= {key: [given[key]] for key in LISTS if isinstance(given.get(key), str)}
     merged: dict[str, Any] = {}
     for layer in [*layers, given]:
         if any(key in layer for key in SOURCES):

@@ -17,6 +17,7 @@ from launcher.node.protocol.pod_results import GATHERED, OUTPUT, WORKDIR, pulled
 from launcher.node.protocol.trees import SYNCED_SUFFIX
 from launcher.state.store import ClusterStore, parse_json
 from launcher.util.files import write_file
+from launcher.util.paths import shell_code
 from launcher.util.progress import Advance
 
 # `pull` follows symlinks, since their targets exist only at the site. Broken ones are skipped.
@@ -31,6 +32,7 @@ for copy in $2; do
   LC_ALL=C find "$links" "$copy" -xtype l -prune -o -name __pycache__ -prune -o \\
     -cnewer "$1${copy#.}.taken" -type f -printf '%s %T@ %p\\0'
 done"""
+_THINNING = ("site/snapshot.sh", "site/thinning.sh")
 _HARMLESS_FIND_ERRORS = r"No such file or directory|File system loop|Too many levels"
 
 
@@ -113,7 +115,9 @@ class ResultsAtSite(ResultSource):
         for base in (self._store.output, Path(self._store.plan.workdir)):
             whole = Path(os.path.normpath(base / path))
             top = base if whole.is_relative_to(base) and not os.path.isabs(path) else whole.parent
-            if files := self._list(top, self._folder, f"./{whole.relative_to(top)}"):
+            wanted = f"./{whole.relative_to(top)}"
+            files = self._list(top, self._folder, wanted)
+            if files := self._thinned_files(top, wanted) + files:
                 return files + gathered
         return gathered
 
@@ -122,6 +126,20 @@ class ResultsAtSite(ResultSource):
 
     def fetch(self, files: Sequence[Download], advance: Advance) -> dict[Download, str]:
         return download(self._shell, files, advance)
+
+    def _thinned_files(self, top: Path, wanted: str) -> list[Download]:
+        """Lists the wanted files that `gc` has taken out of the working copy, and restores them."""
+        store = self._store
+        copy = store.working_copy
+        whole = top / wanted
+        if not (store.site_root and store.plan.snapshot and whole.is_relative_to(copy)):
+            return []
+        result = self._shell.shell(shell_code(*_THINNING) + 'cd "$1" && restore_copy', store.folder)
+        if result.code:
+            self.problems.append(f"{copy} is not whole: {result.error_text}")
+        inside = f"./{whole.relative_to(copy)}"
+        restored = self._list(Path(f"{copy}.restored"), copy, inside)
+        return [replace(f, target=self._folder / f.target.relative_to(top)) for f in restored]
 
     def _without_synced(self, files: list[Download]) -> list[Download]:
         """Leaves out the files of the working copy that are as an update has written them."""

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import os
 import re
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from launcher.backends.registry import backend_for, get_backend
 from launcher.config.command import check_command
 from launcher.config.env_files import merged_variables
-from launcher.config.plan import Plan, Resources, Revision, check_name, now
+from launcher.config.plan import Given, Plan, Resources, Revision, check_name, now
 from launcher.config.platform import ACCELERATORS
 from launcher.config.request import Request
 from launcher.config.values import parse_timeout
-from launcher.errors import ClusterError, RequestError
+from launcher.errors import ClusterError, ConfigError, RequestError
 from launcher.lifecycle import cluster_index
+from launcher.lifecycle.request import options_to_record
 from launcher.lifecycle.shape import resolve_cluster
 from launcher.lifecycle.status import status_of
 from launcher.node.protocol.constants import CLUSTER_VARIABLES
 from launcher.staging.draft import Draft
+from launcher.staging.earlier_run import EarlierRun
+from launcher.staging.earlier_source import EarlierSource
+from launcher.staging.earlier_workdir import EarlierWorkdir
 from launcher.staging.environment import Needs, Source
 from launcher.staging.s3 import S3Storage
 from launcher.staging.site_folder import SiteFolder
@@ -46,10 +51,16 @@ def plan_cluster(
     auth: bool = True,
     dry_run: bool = False,
     lease: str = "never",
+    earlier: EarlierRun | None = None,
 ) -> Draft:
-    """Checks the request and settles the plan. Nothing is built, sent or queued."""
+    """Checks the request and settles the plan. Nothing is built, sent or queued.
+
+    With `earlier`, the code and the environment are that run's, unless others are asked for.
+    """
     site = request.site
     variables = merged_variables(request.options.env_files, setenv)
+    if earlier:
+        variables = _variables_again(earlier, request, variables, setenv or {})
     request.require_host()
     check_command(command, variables)
     name = _default_name(request, command) if name is None else name
@@ -61,9 +72,20 @@ def plan_cluster(
     backend = backend_for(request)
     resources = resolve_cluster(backend, request, dry_run)
     needs = Needs(tokens=auth, mounts=bool(mounts), resources=resources)
-    source = Source.of(request, needs, command, workdir)
-    # With a mount, the script is not looked for, since the mount may bring it.
-    folder = Workdir.of(workdir, source, () if mounts else command, dry_run)
+    kept_source = EarlierSource.of_run(earlier, request, needs, bool(workdir)) if earlier else None
+    source = kept_source or Source.of(request, needs, command, workdir)
+    folder: Workdir
+    if earlier and not workdir:
+        folder = EarlierWorkdir.of_run(earlier, request, command)
+    else:
+        # With a mount, the script is not looked for, since the mount may bring it.
+        folder = Workdir.of(workdir, source, () if mounts else command, dry_run)
+    given = Given(
+        options=options_to_record(request),
+        variables=tuple(sorted(variables)),
+        repeats=earlier.reference if earlier else "",
+        resumes=bool(earlier and earlier.resumes),
+    )
     plan = Plan(
         name=name,
         job_name=f"{name}.{secrets.token_hex(4)}",
@@ -93,6 +115,7 @@ def plan_cluster(
         jupyter_hint=source.how_to_add("jupyterlab"),
         has_job_folders=True,
         revision=Revision(),
+        given=given,
         has_script_folders=True,
         one_host=backend.caps.one_host,
         end_time_variable=backend.caps.end_time_variable,
@@ -120,9 +143,16 @@ def create(draft: Draft) -> ClusterStore:
 
 def submit(store: ClusterStore) -> None:
     """Starts or queues a cluster that `create` has made. If that is refused, nothing is left."""
-    try:
+    with taken_back_on(RequestError, store):
         get_backend(store.plan.backend).submit(store)
-    except RequestError:
+
+
+@contextmanager
+def taken_back_on(error: type[BaseException], store: ClusterStore) -> Iterator[None]:
+    """Removes a cluster that has no job, if the block raises this error."""
+    try:
+        yield
+    except error:
         store.discard()
         with suppress(OSError):
             cluster_index.forget(store)
@@ -141,6 +171,23 @@ def _require_all_ended(namesakes: Iterable[ClusterStore]) -> None:
                 hint=f"another --name, or launcher down {status.name}",
             )
         cluster_index.note_end(store, status)
+
+
+def _variables_again(
+    earlier: EarlierRun, request: Request, merged: dict[str, str], setenv: Mapping[str, str]
+) -> dict[str, str]:
+    """Returns the run's variables with today's values, and those that the arguments add."""
+    names = earlier.given.variables
+    available = {**os.environ, **merged}
+    if missing := [name for name in names if name not in available]:
+        raise ConfigError(
+            f"{earlier.reference} had variables whose values were not kept: {', '.join(missing)}",
+            hint="export them, or give them with --env-file or --setenv",
+        )
+    if from_shell := [name for name in names if name not in merged]:
+        log.info("Taking %s from your shell", ", ".join(from_shell))
+    added = merged if "env_files" in request.explicit_options else setenv
+    return {**{name: available[name] for name in names}, **added}
 
 
 def _announce(draft: Draft) -> None:

@@ -146,8 +146,7 @@ def _inspect(host: Host, path: Path, size: int) -> Contents:
                 return inspect.embedded(path, host.read_from(path, item.offset, item.size))
         return Contents(name=path.stem, format="sif")
     compression = inspect_pack.compression_of(path, start)
-    stage = (paths.shipped("scripts") / "stage/stage.sh").read_text()
-    result = host.shell(stage + _LIST_TARBALL, path, compression)
+    result = host.shell(paths.shell_code("stage/stage.sh") + _LIST_TARBALL, path, compression)
     if result.code:
         detail = result.stderr[-500:]
         raise ArtifactError(f"{host.ssh} cannot read {path} to its end", detail=detail)

@@ -28,13 +28,14 @@ class Draft:
 
     def origin(self, cache: Path, format: str) -> Origin:
         workdir = self.workdir.projects.workdir
+        left_out = dict.fromkeys([*self.source.left_out, *self.workdir.left_out])
         return Origin(
-            folder=str(Path.cwd()),
+            folder=str(self.source.folder),
             workdir=str(workdir or ""),
-            is_live=not (self.workdir.snapshot or self.workdir.is_frozen),
+            is_live=not (self.workdir.is_copied or self.workdir.is_frozen),
             cache=str(cache),
             copy_limit=self.request.site.snapshot_bytes,
-            left_out=tuple(map(str, self.source.left_out)),
+            left_out=tuple(map(str, left_out)),
             choice=self.source.choice,
             format=format,
             build_on=self.request.options.build_on or "",

@@ -10,11 +10,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from msgspec import structs
 from packaging.utils import canonicalize_name
 
 from launcher.build import builder
 from launcher.build.artifact import FIRST_RAY_WITH_TOKENS, Artifact, has_tokens
 from launcher.build.formats.inspect import open_artifact
+from launcher.build.lock.lockfile import Lock
 from launcher.build.lock.locking import checked_lock, ensure_lock
 from launcher.build.lock.ray_needs import warn_if_unsupported
 from launcher.build.spec import advice
@@ -143,6 +145,11 @@ class Source:
         return self.found.spec if self.found else None
 
     @property
+    def folder(self) -> Path:
+        """The folder that `choice` was made in."""
+        return Path.cwd()
+
+    @property
     def needs_container(self) -> bool:
         """Whether it is an image or has a base, so that no tarball can hold it."""
         return bool(self.request.options.image or (self.spec and self.spec.selection.base))
@@ -194,9 +201,11 @@ class Source:
     def at_site(self, root: Path, projects: Projects) -> Artifact:
         """Returns the artifact at the site, after any locking, building and copying it needs."""
         if self.spec:
-            return self._build_for_site(self.spec, root, cache_for(self.request), projects)
-        artifact = self._ready_made_at_site(root)
-        projects.compare_with(artifact.manifest, self.name)
+            artifact = self._build_for_site(self.spec, root, projects)
+        else:
+            artifact = self._ready_made_at_site(root)
+            projects.compare_with(artifact.manifest, self.name)
+        projects.revision = structs.replace(projects.revision, artifact=artifact.manifest.sha256)
         return artifact
 
     def _ready_made_at_site(self, root: Path) -> Artifact:
@@ -244,16 +253,20 @@ class Source:
                 f"`launcher lock --upgrade --site {site.name}`",
             )
 
-    def _build_for_site(self, spec: Spec, root: Path, cache: Path, projects: Projects) -> Artifact:
-        on_site = builds_on_site(self.request)
+    def _build_for_site(self, spec: Spec, root: Path, projects: Projects) -> Artifact:
+        cache = cache_for(self.request)
+        builds_on_site(self.request)  # it refuses a machine that cannot build, before any locking
         format = self._format()
         self.needs.check_format(format)
         lock = ensure_lock(spec, cache)
         self.needs.check_versions(spec.name, lock.ray, lock.cuda)
         self.check_glibc(format, lock.glibc)
         self.warn_of_gaps(Installed.in_lock(spec.name, format, lock))
-        lock = projects.without_live(spec, lock, cache)
-        if on_site:
+        return self._build(spec, projects.without_live(spec, lock, cache), format, root)
+
+    def _build(self, spec: Spec, lock: Lock, format: str, root: Path) -> Artifact:
+        cache = cache_for(self.request)
+        if builds_on_site(self.request):
             from launcher.staging.remote_build import build_on_site
 
             return build_on_site(self.request, root, spec, lock, format, cache)

@@ -31,6 +31,7 @@ class Projects:
         copied: The paths in its snapshot, or None if the nodes see this machine's files.
         is_quiet: Whether to keep from saying where each project runs from.
         revision: What the nodes get of the environment. It is filled in with `planned`.
+        lock: The environment's lock, unless it is built already. It is filled in too.
     """
 
     workdir: Path | None = None
@@ -38,6 +39,7 @@ class Projects:
     is_quiet: bool = False
     planned: tuple[PlannedProject, ...] = field(default=(), init=False)
     revision: Revision = field(default_factory=Revision, init=False)
+    lock: Lock | None = field(default=None, init=False)
 
     @property
     def live_folders(self) -> list[str]:
@@ -49,14 +51,18 @@ class Projects:
         """Returns what is left to build of `lock` once the live projects are taken out."""
         local = _local_packages(spec, lock)
         self.planned = tuple(self._plan(spec, lock, package, cache) for package in local)
-        live = {each.name for each in self.planned if each.live}
-        rest = replace(lock, pip=tuple(package for package in lock.pip if package.name not in live))
+        self.lock = lock
+        rest = self.left_to_build(lock)
         # A SIF sees a folder only if that was bound as it started.
         outside = [
             each for each in self.live_folders if self._relative(Path(each)).startswith("..")
         ]
         self.revision = revision_of(spec, lock.digest, rest, self.planned, outside)
         return rest
+
+    def left_to_build(self, lock: Lock) -> Lock:
+        live = {each.name for each in self.planned if each.live}
+        return replace(lock, pip=tuple(package for package in lock.pip if package.name not in live))
 
     def compare_with(self, manifest: Manifest, shown: str) -> None:
         """Warns of each project here that a ready-made artifact has another copy of."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from launcher.build.git_ignores import checked_out
 from launcher.config.command import possible_paths, require_script, script_of
 from launcher.config.plan import Revision
 from launcher.errors import ConfigError
@@ -79,12 +80,20 @@ class Workdir:
         require_sent(command, folder, frozenset(names), source.left_out)
         return cls(text, request.host, snapshot, projects=Projects(folder, frozenset(names)))
 
+    @property
+    def is_copied(self) -> bool:
+        return bool(self.snapshot)
+
+    @property
+    def left_out(self) -> Sequence[Path]:
+        return self.snapshot.left_out if self.snapshot else ()
+
     def in_place(self) -> Path | None:
         """Returns the folder's path at the site, or None if a copy is sent instead.
 
         Raises ConfigError if the folder or the script is missing on the ssh host.
         """
-        if self.snapshot:
+        if self.is_copied:
             return None
         folder = site_path(self.given, self.host)
         if self.host.ssh and self.host.shell('[ -d "$1" ]', folder).code:
@@ -117,7 +126,10 @@ class Workdir:
     def revision(self, frozen_code: bytes | None = None) -> Revision:
         """Returns its code and its projects' environment, once `with_tree` has been called."""
         code = hash_of(frozen_code) if frozen_code else self.code
-        return msgspec.structs.replace(self.projects.revision, code=code)
+        folder = self.projects.workdir
+        commit, is_dirty = checked_out(folder) if folder else ("", False)
+        revision = self.projects.revision
+        return msgspec.structs.replace(revision, code=code, commit=commit, is_dirty=is_dirty)
 
     def send(self, root: Path) -> Path | None:
         """Uploads the copy, if one is needed, and returns the path of its list of pieces."""

@@ -79,6 +79,10 @@ class FolderStore(ClusterStore):
     def site_root(self) -> SiteRoot:
         return SiteRoot(self.host, self.folder.parents[2])
 
+    @property
+    def needs_login(self) -> bool:
+        return self.host.needs_login
+
     def neighbours(self, wanted: Wanted) -> list[FolderStore]:
         return stores_in(self.site_root, *wanted)
 
@@ -190,8 +194,7 @@ class FolderStore(ClusterStore):
 
     def remove(self) -> None:
         if self.exists():  # after a purge, the folder may be another run's
-            script = (paths.shipped("scripts") / "site/remove.sh").read_text()
-            result = self.host.shell(script, self.folder)
+            result = self.host.shell(paths.shell_code("site/remove.sh"), self.folder)
             if result.code:
                 raise self.host.failure(result.code, result.stderr)
 

@@ -243,6 +243,11 @@ class ClusterStore(Files, ABC):
     def is_on_this_machine(self) -> bool:
         return self.site_root is not None and not self.ssh
 
+    @property
+    def needs_login(self) -> bool:
+        """Whether reading its files would first need a login."""
+        return True
+
     def at_attempt(self: StoreT, number: int) -> StoreT:
         """The store for an earlier or a later attempt of the same cluster."""
         other = copy.copy(self)
@@ -312,6 +317,14 @@ class ClusterStore(Files, ABC):
         """What the cluster has now. It is empty if an earlier release started the cluster."""
         latest = parse_json(self.read_files(self.cluster.revision)[0], Revision)
         return latest or self.plan.revision or Revision(projects=self.plan.projects)
+
+    def first_revision(self) -> Revision:
+        """What the cluster starts with: that of `up`, or of the last update in the queue."""
+        if self.plan.command and not self.site_root:  # there it replaces the revision at once
+            return self.revision()
+        updates = self.read_files(*self.queued_updates()[-1:])
+        updated = parse_json(updates[0], Revision) if updates else None
+        return updated or self.plan.revision or Revision(projects=self.plan.projects)
 
     def queued_updates(self) -> list[Path]:
         """The revision file of each update that came while the job was queued, oldest first."""

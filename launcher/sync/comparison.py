@@ -13,7 +13,7 @@ from launcher.build.file_listing import Listing
 from launcher.config.plan import Plan, Revision
 from launcher.errors import BuildError, ConfigError
 from launcher.node.protocol.trees import hash_of
-from launcher.state.store import ClusterStore, parse_json
+from launcher.state.store import ClusterStore
 from launcher.sync.project import Project
 from launcher.sync.whose_folder import is_origins_machine
 
@@ -21,7 +21,7 @@ from launcher.sync.whose_folder import is_origins_machine
 class Deployed(msgspec.Struct, frozen=True):
     """Which code and which lock a cluster has.
 
-    For a remote cluster that has ended, only `environment` is known.
+    For an ended cluster, only `environment` is known if the rest would need a login.
 
     Attributes:
         folder: The working folder that it was started with, on the machine of its `up`. It is
@@ -43,12 +43,10 @@ class Deployed(msgspec.Struct, frozen=True):
 
 def deployed_on(store: ClusterStore, has_ended: bool) -> Deployed:
     plan = store.plan
-    if has_ended and not store.is_on_this_machine:  # its status must need no login
+    if has_ended and store.needs_login:  # its status must need no login
         return Deployed("", "", plan.environment, "", None)
-    revision = store.revision()
-    if plan.queued and not store.latest()[1].started:
-        updates = store.read_files(*store.queued_updates()[-1:])
-        revision = (parse_json(updates[0], Revision) if updates else None) or revision
+    is_queued = plan.queued and store.site_root and not store.latest()[1].started
+    revision = store.first_revision() if is_queued else store.revision()
     differs = None
     if plan.origin and not has_ended and is_origins_machine(store):
         with suppress(ConfigError, OSError):

@@ -7,7 +7,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from launcher.backends.registry import get_backend
+from launcher.build.lock.lockfile import encode_lock
 from launcher.config.command import require_script
+from launcher.errors import ClusterError
 from launcher.hosts import HERE
 from launcher.node.protocol.constants import KEPT
 from launcher.staging.snapshot import Snapshot
@@ -21,6 +23,12 @@ from launcher.util.files import encode_json
 def replace_in_queue(store: ClusterStore, project: Project) -> bool:
     """Returns False if the job has started first, and so has not got the update."""
     plan = store.plan
+    if plan.snapshot and plan.given and plan.given.resumes:
+        raise ClusterError(
+            f"an update would replace the results that {plan.name} is to resume from",
+            hint=f"launcher down {plan.name}, and "
+            f"`launcher rerun {plan.given.repeats} --resume --workdir .`",
+        )
     origin = project.origin
     root = store.site_root
     folder = Path(origin.workdir)
@@ -53,6 +61,8 @@ def _replace_at_site(store: ClusterStore, root: Path, project: Project, workdir:
     frozen = workdir.frozen_code(plan.command)
     revision = workdir.revision(frozen)
     files = {"verdict": KEPT.encode()}
+    if workdir.projects.lock:
+        files[store.cluster.lock.name] = encode_lock(workdir.projects.lock)
     if frozen:
         files[store.cluster.frozen_code.name] = frozen
     tried = -1

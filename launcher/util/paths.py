@@ -15,6 +15,11 @@ def shipped(folder: str) -> Path:
     return installed if installed.is_dir() else PACKAGE.parent / folder
 
 
+def shell_code(*names: str) -> str:
+    """Returns the text of these files of `scripts`, for a host that has no copy of them."""
+    return "".join((shipped("scripts") / name).read_text() for name in names)
+
+
 def shipped_names() -> list[str]:
     """Returns the names of the environments that come with launcher."""
     return sorted(folder.name for folder in shipped("envs").iterdir() if folder.is_dir())

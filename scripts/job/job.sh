@@ -63,7 +63,7 @@ check_working_copy() {
   [[ -n $queued && $number == 1 && -e $cluster/workdir.names ]] || return
   missing=$(cd "$cluster" && xargs -0 stat -c '' <workdir.names 2>&1 >/dev/null | head -n 5)
   [ -n "$missing" ] || return
-  claim_outcome "$attempt" refused - - "did not start, because its copy of the working folder has lost files
+  claim_outcome "$attempt" refused - - "did not start, because its folder has lost files
 $missing
 try: \`launcher up\` again; the site may have purged them"
   unwanted_code=125

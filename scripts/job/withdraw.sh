@@ -49,5 +49,5 @@ withdraw_restarts() {
     withdraw_further_jobs "${1%/*}/$number"
     withdraw "${1%/*}/$number"
   done
-  rm -f "${1%/*/*}"/{variables.sh,secrets.json,code.marshal} # no job will need them again
+  rm -f "${1%/*/*}"/{variables.sh,secrets.json} # no job will need them again
 }

@@ -2,6 +2,7 @@
 # gc.sh ROOT SECONDS DRY_RUN
 # Clears a site's folder of what crashes left, and of artifacts unused for SECONDS.
 # Prints KIND KIB PATH for each, ended by NUL. Results and logs are never touched.
+# It needs snapshot.sh and thinning.sh.
 
 root=$1 seconds=$2 dry_run=$3
 DAY=86400 would_go=()
@@ -36,18 +37,33 @@ wanted_artifacts() {
 
 for folder in clusters/*/[0-9]*; do
   has_ended "$folder" || continue
-  for path in "$folder"/{secrets.json,{,updates/*/}code.marshal,{,attempts/*/,added/*/}variables.sh} "$folder"/{allocations,added/*}/*.variables; do
+  for path in "$folder"/{secrets.json,{,attempts/*/,added/*/}variables.sh} "$folder"/{allocations,added/*}/*.variables; do
     clear variables "$path"
   done
   for path in "$folder"/{attempts,added}/*/nodes/*/spill; do clear spill "$path"; done
 done
+
+# A live run may come --after an ended one, work in its folder or mount that.
+live_plans=()
+for plan in clusters/*/[0-9]*/plan.json; do has_ended "${plan%/*}" || live_plans+=("$plan"); done
+is_in_use() { grep -qsF -e "/$1\"" -e "/$1/" /dev/null "${live_plans[@]}"; }
+
+for list in clusters/*/[0-9]*/workdir.pieces; do
+  folder=${list%/*}
+  [[ ! -e $folder/workdir.thinned && ! -L $folder && ! -L ${folder%/*} ]] || continue
+  if has_ended "$folder" && ! is_in_use "$folder"; then
+    size=$(cd "$folder" && thin_copy "$dry_run")
+    [ -z "$size" ] || printf 'copy %s %s\0' "$size" "$root/$folder/workdir"
+  fi
+done
+for path in clusters/*/[0-9]*/workdir.restored; do is_older 3600 "$path" && clear copy "$path"; done
 
 for mark in clusters/*/[0-9]*/removed; do
   [[ ! -L ${mark%/*} && ! -L ${mark%/*/*} ]] || continue
   for path in "${mark%/*}"/{*,.token}; do [ "$path" = "$mark" ] || clear unfinished "$path"; done
 done
 
-for path in clusters/*/.draft-* clusters/*/*/{added,updates}/.draft-* {runs,staging,builder}/.draft-* \
+for path in clusters/*/.draft-* clusters/*/*/{,added/,updates/}.draft-* {runs,staging,builder}/.draft-* \
   {artifacts,pieces}/.*.partial pieces/.going incoming/* builder/order-*; do
   is_older $((seconds < DAY ? seconds + 600 : DAY)) "$path" && clear unfinished "$path"
 done
@@ -100,7 +116,13 @@ named_pieces() {
   for file in artifacts/*.json artifacts/.*.json.going incoming/*.pieces; do
     [[ " ${would_go[*]} " == *" $file "* ]] || lists+=("$file")
   done
-  cat /dev/null "${lists[@]}" 2>/dev/null | grep -oE '[0-9a-f]{64}' | sort -u
+  # A list moves on from incoming/ to an update, and from there to its cluster. So it is read in that
+  # order, and each place is looked at only after the one before it.
+  {
+    cat /dev/null "${lists[@]}"
+    printf '%s\0' /dev/null clusters/*/[0-9]*/updates/*/workdir.pieces | xargs -0 cat
+    printf '%s\0' /dev/null clusters/*/[0-9]*/workdir.pieces | xargs -0 cat
+  } 2>/dev/null | grep -oE '[0-9a-f]{64}' | sort -u
 }
 
 # Prints the names of the pieces that lie set aside in the site's folder itself.

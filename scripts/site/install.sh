@@ -1,22 +1,20 @@
 # shellcheck shell=bash
 # install.sh TARGET TOKEN ARTIFACT SNAPSHOT [--gzip], with a tar file as its input
 # Creates the folder TARGET atomically, and is safe to retry with the same TOKEN.
-# Exits 17 if TARGET exists with another token.
+# Exits 17 if TARGET exists with another token. It needs snapshot.sh.
 
-untar() { tar -x --no-same-owner --no-same-permissions "$@"; }
-cat_pieces() { (cd "${snapshot%/*/*}/pieces" && xargs -r cat); }
 is_ours() { [ "$(cat "$1/.token" 2>/dev/null)" = "$token" ]; }
 
 # The token comes last in the input, so an input that was cut short has none.
 fill() {
-  untar ${compression:+"$compression"} -m -C "$draft" && is_ours "$draft" || return
+  tar -xm --no-same-owner --no-same-permissions ${compression:+"$compression"} -C "$draft" && is_ours "$draft" || return
   if [ -n "$artifact" ]; then
     # shellcheck source=scripts/stage/stage.sh
     source "$draft/runtime/stage/stage.sh" && cut_unpacker "$artifact" "$draft/runtime/unpacker.tar" || return
   fi
   if [ -n "$snapshot" ]; then
-    # With the laptop's dates, a site's purge would take these new files for old ones.
-    mkdir "$draft/workdir" && cat_pieces <"$snapshot" | untar -zm -C "$draft/workdir" &&
+    mkdir "$draft/workdir" && unpack_snapshot "${snapshot%/*/*}" "$snapshot" "$draft/workdir" &&
+      cp "$snapshot" "$draft/workdir.pieces" &&
       { [ ! -e "$draft/workdir/.launcher-sent" ] || mv "$draft/workdir/.launcher-sent" "$draft/workdir.sent"; } &&
       (cd "$draft" && find workdir -print0 >workdir.names) &&
       : >"$draft/workdir.taken"

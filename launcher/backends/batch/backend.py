@@ -118,8 +118,7 @@ class FolderBackend(Backend[FolderStore]):
         return [job for job in jobs if not job.record.finished]
 
     def release(self, store: FolderStore) -> None:
-        cluster = store.cluster
-        store.host.remove(cluster.variables, cluster.secrets, cluster.frozen_code)
+        store.host.remove(store.cluster.variables, store.cluster.secrets)
 
     def find(
         self, request: Request, wanted: Wanted, used_before: Sequence[SiteRoot]

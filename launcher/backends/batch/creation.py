@@ -12,6 +12,7 @@ from launcher.backends.batch.runner import ClientRunner, JobBackend, node_size
 from launcher.backends.batch.scheduler import BatchJob
 from launcher.backends.batch.submission import identity_of
 from launcher.build.artifact import Artifact, spans_of
+from launcher.build.lock.lockfile import encode_lock
 from launcher.config.plan import now
 from launcher.config.platform import ACCELERATORS
 from launcher.errors import ClusterError, RequestError
@@ -77,6 +78,8 @@ def create_folder(draft: Draft, require_free_name: NameCheck, backend: JobBacken
         **life_cycle_files(ClientRunner(backend, store, site)),
         "secrets.json": encode_json(draft.new_secrets()),
     }
+    if projects.lock:
+        files[store.cluster.lock.name] = encode_lock(projects.lock)
     if frozen_code:
         files[store.cluster.frozen_code.name] = frozen_code
         files[f"{store.cluster.rewritten.name}/"] = b""

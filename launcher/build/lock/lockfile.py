@@ -150,11 +150,15 @@ def read_lock(path: Path) -> Lock:
 
 
 def write_lock(path: Path, lock: Lock) -> None:
-    """Writes JSON with one line for each package, so that a diff shows what changed."""
+    write_file(path, encode_lock(lock))
+
+
+def encode_lock(lock: Lock) -> bytes:
+    """Returns JSON with one line for each package, so that a diff shows what changed."""
     fields = []
     for key, value in msgspec.to_builtins(lock).items():
         text = json.dumps(value)
         if key in ("conda", "pip") and value:
             text = "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
         fields.append(f'  "{key}": {text}')
-    write_file(path, ("{\n" + ",\n".join(fields) + "\n}\n").encode())
+    return ("{\n" + ",\n".join(fields) + "\n}\n").encode()

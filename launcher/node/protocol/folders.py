@@ -34,6 +34,8 @@ class ClusterFolder(_Folder):
     variables = _File("variables.sh")
     frozen_code = _File("code.marshal")
     rewritten = _File("rewritten")
+    snapshot_pieces = _File("workdir.pieces")
+    lock = _File("environment.lock")
     runtime = _File("runtime")
     output = _File("output")
     submitted = _File("submitted")  # the working folders of Ray jobs

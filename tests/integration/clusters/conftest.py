@@ -5,6 +5,7 @@ import pytest
 from helpers import SYSTEM_PATH
 from laptop import Laptop
 from places import Local, Pbs, Place, Slurm
+from update_suite import Demo
 
 
 def pytest_configure(config):
@@ -92,3 +93,19 @@ def apptainer(installed, conda_tools):
 @pytest.fixture
 def name():
     return f"t-{uuid.uuid4().hex[:6]}"
+
+
+@pytest.fixture
+def demo_at(request, name, offline_builds):
+    made = []
+
+    def make(where):
+        place = request.getfixturevalue(where)
+        if where == "laptop":
+            request.getfixturevalue("slurm")  # which stops what is left
+        made.append(Demo(place, name, offline_builds))
+        return made[-1]
+
+    yield make
+    for demo in made:
+        shutil.rmtree(demo.folder)

@@ -8,23 +8,7 @@ from contextlib import suppress
 
 import pytest
 from helpers import eventually
-from update_suite import Demo, go_through_rounds, survive_a_broken_environment
-
-
-@pytest.fixture
-def demo_at(request, name, offline_builds):
-    made = []
-
-    def make(where):
-        place = request.getfixturevalue(where)
-        if where == "laptop":
-            request.getfixturevalue("slurm")  # which stops what is left
-        made.append(Demo(place, name, offline_builds))
-        return made[-1]
-
-    yield make
-    for demo in made:
-        shutil.rmtree(demo.folder)
+from update_suite import go_through_rounds, survive_a_broken_environment
 
 
 @pytest.mark.extended(10)

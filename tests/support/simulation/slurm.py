@@ -59,7 +59,7 @@ class Slurm:
     def create(self, run, site, after):
         """Runs the real `create`, with a draft that has nothing to build or send."""
         manifest = SimpleNamespace(ray="", python="", format="pack")
-        projects = SimpleNamespace(planned=())
+        projects = SimpleNamespace(planned=(), lock=None)
         with_tree = SimpleNamespace(send=lambda _: None, revision=lambda _: Revision())
         options = SimpleNamespace(after=after)
         draft = SimpleNamespace(

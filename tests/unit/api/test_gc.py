@@ -111,8 +111,8 @@ def test_pieces_are_freed_where_no_inode_is_left(tmp_path):
 mkdir pieces artifacts; echo {LIVE} >artifacts/a.json; echo >pieces/{LIVE}
 for name in $(seq -f %064g 30); do echo >pieces/$name; done 2>/dev/null
 touch -d '2 days ago' pieces/*
-bash "$0" {tmp_path} 86400 ''; echo; find . -type f"""
-    gc = paths.shipped("scripts") / "site/gc.sh"
+bash -c "$0" gc {tmp_path} 86400 ''; echo; find . -type f"""
+    gc = paths.shell_code("site/snapshot.sh", "site/thinning.sh", "site/gc.sh")
     said, *left = output_of("unshare", "-m", "bash", "-c", script, gc).splitlines()
     assert said.startswith("pieces ")
     assert sorted(left) == ["./artifacts/a.json", f"./pieces/{LIVE}"]

@@ -50,7 +50,7 @@ class Trial:
         cluster = probe_cluster(
             context,
             Path(__file__).with_name("pod_probe.py"),
-            (paths.shipped("scripts") / "doctor/probe-notes.sh").read_text(),
+            paths.shell_code("doctor/probe-notes.sh"),
             *CUDA_PACKAGES,
             image=image,
             nodes=context.plan.resources.nodes if nodes_given else 2,
