@@ -11,18 +11,17 @@ permissions:
 
 jobs:
   test:
-    # The suite is split, since a runner has 14 GB of disk.
+    # The suite is split, since a runner has 14 GB of disk. Each process of pytest has its own beds.
     strategy:
       matrix:
         part:
           - tests/unit tests/formats tests/simulation tests/integration/build tests/integration/pbs
           - tests/integration/images
           - tests/integration/kube
-          - >-
-            tests/integration/clusters
-            --deselect tests/integration/clusters/test_frameworks.py::test_vllm
-            --deselect tests/integration/clusters/test_frameworks.py::test_rapids
-    runs-on: ubuntu-24.04
+          - -n 2 tests/integration/clusters/test_[a-o]*.py
+          - -n 2 tests/integration/clusters/test_[p-z]*.py
+    # The extended tests need a larger one, as vLLM and RAPIDS take 20 GB each.
+    runs-on: ${{ vars.LARGE_RUNNER || 'ubuntu-24.04' }}
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
@@ -38,6 +37,7 @@ jobs:
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make lint
       - name: Test, as root for the Slurm bed
-        run: sudo env "PATH=$PATH" make test-all ARGS="$PART"
+        run: sudo env "PATH=$PATH" make test ARGS="$PART $EXTENDED"
         env:
           PART: ${{ matrix.part }}
+          EXTENDED: ${{ vars.LARGE_RUNNER && '--extended' || '' }}

@@ -26,5 +26,6 @@ def test_a_plain_run_collects_every_test_file_but_those_for_a_gpu_or_a_virtual_m
 def test_the_parts_of_the_github_workflow_cover_the_same_files():
     workflow = yaml.safe_load((TESTS.parent / ".github/workflows/test.yml").read_text())
     words = " ".join(workflow["jobs"]["test"]["strategy"]["matrix"]["part"]).split()
-    covered = {file for word in words for file in (TESTS.parent / word).rglob("test_*.py")}
+    named = [path for word in words for path in TESTS.parent.glob(word)]
+    covered = {*named, *(file for path in named for file in path.rglob("test_*.py"))}
     assert set(TESTS.rglob("test_*.py")) - covered == RUN_APART
