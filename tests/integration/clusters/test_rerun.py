@@ -60,13 +60,19 @@ def test_another_machine_repeats_and_resumes_a_run_whose_folder_is_gone(
 def test_a_run_in_the_users_own_folder_is_repeated_with_the_code_that_it_had(local, name):
     script = local.write(f"{name}.py", "import os; print('first', os.environ['KEY'])")
     secrets = local.write(f"{name}.env", "KEY=old")
-    local.up(name, "--env-file", secrets.name, "--", "python", script.name)
+    artifact = local.work / f"{name}.tar"
+    shutil.copy(local.stub_file, artifact)
+    words = ["--artifact", f"site:{artifact}", "--env-file", secrets.name]
+    local.up(name, *words, "--", "python", script.name)
     script.write_text("print('edited')")
     secrets.write_text("KEY=new")
     assert local.launcher("rerun", name).stdout == "first new\n"
     today = ["--workdir", ".", "--no-snapshot"]
     assert local.launcher("rerun", name, *today).stdout == "edited\n"
     assert "kept no code" in local.launcher("rerun", name, code=125).stderr
+    with artifact.open("ab") as file:
+        file.write(bytes(512))
+    assert "gives other bytes now" in local.launcher("rerun", f"{name}/1", code=125).stderr
     (local.outside(local.status(f"{name}/1")["folder"]) / "code.marshal").unlink()
     assert "has lost the code" in local.launcher("rerun", f"{name}/1", code=125).stderr
 
@@ -95,9 +101,11 @@ def test_a_rerun_has_the_update_of_the_queue_and_sends_again_what_is_lost(demo_a
     assert json.loads(demo.launcher("rerun", demo.name).stdout) == expected
 
     demo.set_package("tiny", "2")
-    (folder.parents[2] / f"artifacts/{demo.status()['record']['artifact']}.json").unlink()
-    said = demo.launcher("rerun", demo.name, code=125).stderr
-    assert "cannot be made again" in said
-    assert "does not ask for the same packages now" in said
+    manifest = folder.parents[2] / f"artifacts/{demo.status()['record']['artifact']}.json"
+    manifest.unlink()
+    assert json.loads(demo.launcher("rerun", demo.name).stdout) == expected
+    manifest.unlink()
+    (slurm.outside(demo.status()["folder"]) / "environment.lock").unlink()
+    assert "has lost the lock too" in demo.launcher("rerun", demo.name, code=125).stderr
     changed = demo.launcher("rerun", demo.name, "--env", ".")
     assert json.loads(changed.stdout) == expected | {"packages": ["tiny 2"]}
