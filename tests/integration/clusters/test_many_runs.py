@@ -41,8 +41,8 @@ def test_a_laptop_reaches_an_earlier_run_by_number_and_job_id(slurm, laptop, nam
     shutil.rmtree(laptop.work / "results")
 
     laptop.launcher("rm", f"{name}/2", first["job"], "--yes")
-    for place in (laptop, slurm):
-        assert name not in place.launcher("ls", "--all", "--site", place.site).stdout
+    assert name not in laptop.launcher("ls", "--all", *place).stdout
+    assert name not in slurm.launcher("ls", "--all", "--site", slurm.site).stdout
     assert slurm.empty_home() == ["ray_results"]
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from stubbed import stub_artifact, stub_claiming
 
 # Each run goes on from the steps that it finds, in both places that hold results.
 COUNT = """
@@ -60,9 +61,7 @@ def test_another_machine_repeats_and_resumes_a_run_whose_folder_is_gone(
 def test_a_run_in_the_users_own_folder_is_repeated_with_the_code_that_it_had(local, name):
     script = local.write(f"{name}.py", "import os; print('first', os.environ['KEY'])")
     secrets = local.write(f"{name}.env", "KEY=old")
-    artifact = local.work / f"{name}.tar"
-    shutil.copy(local.stub_file, artifact)
-    words = ["--artifact", f"site:{artifact}", "--env-file", secrets.name]
+    words = ["--artifact", stub_claiming(local, name), "--env-file", secrets.name]
     local.up(name, *words, "--", "python", script.name)
     script.write_text("print('edited')")
     secrets.write_text("KEY=new")
@@ -70,8 +69,9 @@ def test_a_run_in_the_users_own_folder_is_repeated_with_the_code_that_it_had(loc
     today = ["--workdir", ".", "--no-snapshot"]
     assert local.launcher("rerun", name, *today).stdout == "edited\n"
     assert "kept no code" in local.launcher("rerun", name, code=125).stderr
-    with artifact.open("ab") as file:
-        file.write(bytes(512))
+    padded = stub_artifact(local, padding=512).removeprefix("site:")
+    for ending in ("", ".json"):
+        shutil.copy(padded + ending, local.work / f"{name}.tar{ending}")
     assert "gives other bytes now" in local.launcher("rerun", f"{name}/1", code=125).stderr
     (local.outside(local.status(f"{name}/1")["folder"]) / "code.marshal").unlink()
     assert "has lost the code" in local.launcher("rerun", f"{name}/1", code=125).stderr
