@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from helpers import eventually, from_conda_forge, give_to_user
+from helpers import from_conda_forge, give_to_user
 from kube.bed import CONDA_PACKAGES
 from kube.client import Client
 from kube.layout import NAMESPACE, POD_USER_ID, REGISTRY
@@ -83,7 +83,9 @@ def test_a_pod_with_no_pull_secret_says_so(stubbed, name):
     link_pull_secrets(stubbed)
     try:
         assert "needs a login" in stubbed.up(name, *SMALL, *IDLE).stderr
-        eventually(lambda: "oc secrets link" in stubbed.status(name)["reason"])
+        said = stubbed.launcher("wait", name, code=125).stderr
+        assert "401 Unauthorized" in said
+        assert "oc secrets link" in said
     finally:
         link_pull_secrets(stubbed, "pull")
 
