@@ -14,6 +14,7 @@ from pathlib import Path
 
 from launcher.util.piece_store import PieceStore
 from launcher.util.pieces import Piece
+from launcher.util.progress import Advance
 from launcher.util.units import MIB
 
 # This thread has to wait for Python's lock after each window, so windows are large.
@@ -44,9 +45,7 @@ class Joiner:
         self._is_guessing.clear()
         self._pool.shutdown()
 
-    def join(
-        self, pieces: Sequence[Piece], file: Path | None, advance: Callable[[int], None]
-    ) -> str:
+    def join(self, pieces: Sequence[Piece], file: Path | None, advance: Advance) -> str:
         """Returns the SHA-256 of `pieces`, and writes them to `file`. A guess changes neither."""
         self.stop_guessing()
         pairs = zip(self._hashed, pieces, strict=False)

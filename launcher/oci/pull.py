@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import io
 import re
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache as memoized
@@ -28,7 +27,7 @@ from launcher.oci.reference import DIGEST, Reference
 from launcher.util.files import atomic_path, clear_partials, write_file
 from launcher.util.hashing import remember, sha256_of
 from launcher.util.http import download, with_retries
-from launcher.util.progress import step
+from launcher.util.progress import Advance, step
 from launcher.util.units import MIB, counted, show_size
 
 _MANIFEST_TYPES = (
@@ -130,7 +129,7 @@ def _fetch_blob(
     client: RegistryClient,
     blob: Descriptor,
     cache: Path,
-    advance: Callable[[int], None] = lambda _: None,
+    advance: Advance = lambda _: None,
 ) -> None:
     def get(headers: dict[str, str]) -> requests.Response:
         return client.call("GET", f"blobs/{blob.digest}", headers=headers, stream=True)

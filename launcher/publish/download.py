@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import math
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote, unquote, urlsplit, urlunsplit
@@ -19,7 +18,7 @@ from launcher.errors import ArtifactError
 from launcher.util.files import TEXT_LIMIT, atomic_path, clear_partials, parse_versioned, write_json
 from launcher.util.hashing import CHUNK, remember, sha256_of
 from launcher.util.http import TIMEOUT, cause_of, download, open_session, with_retries
-from launcher.util.progress import step
+from launcher.util.progress import Advance, step
 from launcher.util.subprocess import without_credentials
 
 
@@ -93,7 +92,7 @@ def _download_parts(
     parts: dict[str, Part],
     path: Path,
     sha256: str,
-    advance: Callable[[int], None],
+    advance: Advance,
 ) -> None:
     """Writes `parts`, given by URL, to `path` in order, and verifies each and the whole."""
     whole_hash = hashlib.sha256()
@@ -111,7 +110,7 @@ def _download_parts(
 
 
 def _download_part(
-    session: requests.Session, url: str, part: Part, file: BinaryIO, advance: Callable[[int], None]
+    session: requests.Session, url: str, part: Part, file: BinaryIO, advance: Advance
 ) -> None:
     def get(headers: dict[str, str]) -> requests.Response:
         response = session.get(url, headers=headers, stream=True, timeout=TIMEOUT)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import requests
 from launcher.build.formats.oci_archive import OciArchive
 from launcher.errors import PublishError
 from launcher.util.hashing import CHUNK
-from launcher.util.progress import step
+from launcher.util.progress import Advance, step
 
 _ENGINE_ERRORS = (docker.errors.DockerException, requests.RequestException)
 
@@ -59,7 +59,7 @@ def _connect() -> Any:
     return None
 
 
-def _chunks(path: Path, advance: Callable[[int], None]) -> Iterator[bytes]:
+def _chunks(path: Path, advance: Advance) -> Iterator[bytes]:
     with path.open("rb") as file:
         while chunk := file.read(CHUNK):
             yield chunk

@@ -18,7 +18,7 @@ from launcher.oci.client import RegistryClient
 from launcher.util import paths
 from launcher.util.files import write_file
 from launcher.util.http import with_retries
-from launcher.util.progress import log
+from launcher.util.progress import Advance, log
 from launcher.util.units import MIB, show_size
 
 # Each is tried if the registry refuses the one before. GitHub's takes at most 4 MiB, and Google's
@@ -43,9 +43,7 @@ class _Upload:
 class Uploader:
     """Uploads the blobs of one archive to one repository."""
 
-    def __init__(
-        self, client: RegistryClient, archive: OciArchive, advance: Callable[[int], None]
-    ) -> None:
+    def __init__(self, client: RegistryClient, archive: OciArchive, advance: Advance) -> None:
         self._client = client
         self._archive = archive
         self._advance = advance

@@ -15,7 +15,7 @@ import urllib3
 from requests.adapters import HTTPAdapter
 
 from launcher.util.hashing import CHUNK
-from launcher.util.progress import log
+from launcher.util.progress import Advance, log
 from launcher.util.retry import backoff
 from launcher.util.subprocess import without_credentials
 from launcher.util.units import show_time
@@ -86,7 +86,7 @@ def download(
     get: Callable[[dict[str, str]], requests.Response],
     file: BinaryIO,
     most_bytes: float,
-    advance: Callable[[int], None] = lambda _: None,
+    advance: Advance = lambda _: None,
 ) -> None:
     """Appends a response to `file`, with retries that resume if the server supports ranges.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
@@ -11,6 +11,7 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 
 from launcher.util.hashing import CHUNK
+from launcher.util.progress import Advance
 
 FOLDER = "pieces"  # of a store, both in the cache and in a site's folder
 
@@ -86,7 +87,7 @@ def read_spans(spans: Sequence[Span] | Iterator[Span]) -> Iterator[bytes]:
 
 
 def concatenate(
-    spans: Sequence[Span], target: Path | None, advance: Callable[[int], None] = lambda _: None
+    spans: Sequence[Span], target: Path | None, advance: Advance = lambda _: None
 ) -> str:
     """Returns the SHA-256 of the spans as one file, and writes that to `target` if there is one."""
     digest = hashlib.sha256()

@@ -18,7 +18,7 @@ from launcher.build.foreign.layer import read_layer
 from launcher.build.formats.tarball import EPOCH, Entries, Folder, Link, Tarball, Text
 from launcher.errors import ArtifactError
 from launcher.oci.image import PulledImage
-from launcher.util.progress import step
+from launcher.util.progress import Advance, step
 
 _WHITEOUT = ".wh."
 _OPAQUE = ".wh..wh..opq"
@@ -121,7 +121,7 @@ class FileSystem:
     def size(self) -> int:
         return sum(node.size for _, node in self.walk() if node.kind == "file")
 
-    def write_to(self, tar: Tarball, advance: Callable[[int], None]) -> None:
+    def write_to(self, tar: Tarball, advance: Advance) -> None:
         """Writes the tree so that any user can read it, and without its devices.
 
         Files keep their times, because Python's bytecode is only valid with its source's.
@@ -147,7 +147,7 @@ class FileSystem:
         number: int,
         wanted: dict[int, tuple[Node, list[str]]],
         tar: Tarball,
-        advance: Callable[[int], None],
+        advance: Advance,
     ) -> None:
         def copy(position: int, member: tarfile.TarInfo, layer: tarfile.TarFile) -> None:
             if position not in wanted:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -35,7 +35,7 @@ from launcher.build.tree.install import PREFIX, Tree
 from launcher.build.tree.packages import PackageFiles
 from launcher.util.parallel import map_in_threads
 from launcher.util.pieces import Piece, Span, read_spans
-from launcher.util.progress import step
+from launcher.util.progress import Advance, step
 from launcher.util.units import MIB
 
 _UNPACKER_FILES = ("bin/zstd", "lib/libzstd.so.1", "lib/libz.so.1")
@@ -72,7 +72,7 @@ class _Writer:
     zstd: Path
     cache: PieceCache
 
-    def package(self, package: PackageFiles, advance: Callable[[int], None]) -> Entry[_Facts]:
+    def package(self, package: PackageFiles, advance: Advance) -> Entry[_Facts]:
         relocatable = filter(None, map(self.tree.relocatable.get, package.files))
         placeholders = [(f.target, f.prefix_placeholder, f.file_mode) for f in relocatable]
         inputs = ["pack", self.zstd.name, conda_pack.__version__, package.identity, placeholders]

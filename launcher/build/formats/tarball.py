@@ -10,7 +10,7 @@ import subprocess
 import tarfile
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ from typing import IO, Protocol
 
 from launcher.errors import BuildError, last_lines
 from launcher.util.hashing import CHUNK
+from launcher.util.progress import Advance
 
 EPOCH = 315532800  # 1980: zip files, and so Ray's runtime environments, refuse earlier times
 _PAGE = 4096
@@ -87,7 +88,7 @@ class Tarball:
             with open(source, "rb") as file:
                 self.add_stream(target, file, status.st_size, normalized_mode(status.st_mode))
 
-    def add_all(self, entries: Entries, advance: Callable[[int], None] = lambda _: None) -> None:
+    def add_all(self, entries: Entries, advance: Advance = lambda _: None) -> None:
         """Adds the entries in order of their names, with every folder above them."""
         with_parents: Entries = dict.fromkeys(folders_above(entries), Folder())
         with_parents.update(entries)
