@@ -262,7 +262,8 @@ class Source:
         self.needs.check_versions(spec.name, lock.ray, lock.cuda)
         self.check_glibc(format, lock.glibc)
         self.warn_of_gaps(Installed.in_lock(spec.name, format, lock))
-        return self._build(spec, projects.without_live(spec, lock, cache), format, root)
+        to_build = projects.without_live(spec, lock, cache, self.request.secret_files)
+        return self._build(spec, to_build, format, root)
 
     def _build(self, spec: Spec, lock: Lock, format: str, root: Path) -> Artifact:
         cache = cache_for(self.request)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,12 +12,13 @@ from msgspec.structs import replace
 from packaging.utils import canonicalize_name
 
 from launcher.build.artifact import Manifest
+from launcher.build.ignore_rules import OWN_IGNORE_FILE
 from launcher.build.lock.lockfile import Lock, PipPackage, read_lock
 from launcher.build.pip import metadata
 from launcher.build.spec.environment import Spec
 from launcher.build.spec.finding import Search
 from launcher.config.plan import PlannedProject, Revision
-from launcher.errors import LauncherError
+from launcher.errors import ConfigError, LauncherError
 from launcher.staging.revision import revision_of
 from launcher.util.progress import log
 
@@ -47,12 +48,19 @@ class Projects:
         is_in_place = self.copied is None
         return [each.folder for each in self.planned if each.live and is_in_place]
 
-    def without_live(self, spec: Spec, lock: Lock, cache: Path) -> Lock:
-        """Returns what is left to build of `lock` once the live projects are taken out."""
+    def without_live(
+        self, spec: Spec, lock: Lock, cache: Path, secret_files: Collection[Path]
+    ) -> Lock:
+        """Returns what is left to build of `lock` once the live projects are taken out.
+
+        Raises ConfigError if a project would be built from one of `secret_files`.
+        """
         local = _local_packages(spec, lock)
         self.planned = tuple(self._plan(spec, lock, package, cache) for package in local)
         self.lock = lock
         rest = self.left_to_build(lock)
+        if secret_files:
+            _refuse_secrets_in_builds(spec, rest, secret_files)
         # A SIF sees a folder only if that was bound as it started.
         outside = [
             each for each in self.live_folders if self._relative(Path(each)).startswith("..")
@@ -109,6 +117,20 @@ class Projects:
 def _local_packages(spec: Spec, lock: Lock) -> list[PipPackage]:
     folders = [alias for alias, lines in spec.pip.sources().items() if lines[0].kind == "folder"]
     return [package for package in lock.pip if package.source in folders]
+
+
+def _refuse_secrets_in_builds(spec: Spec, lock: Lock, secret_files: Collection[Path]) -> None:
+    """They cannot just be left out, since `lock` and `build` hash a project with all its files."""
+    from launcher.build.pip import sources
+
+    for package in _local_packages(spec, lock):
+        for name, file in sources.files_of(spec, package).items():
+            if file in secret_files:
+                folder = sources.folder_of(spec, package)
+                raise ConfigError(
+                    f"{package.name} would be built from {file} too, which holds secrets",
+                    hint=f"add the line /{name} to {folder / OWN_IGNORE_FILE}",
+                )
 
 
 def _copies_in(manifest: Manifest, workdir: Path | None) -> Iterator[tuple[str, Path, bool]]:

@@ -21,7 +21,7 @@ from launcher.staging.artifacts import was_cleared
 from launcher.staging.environment import Needs, Source
 from launcher.staging.projects import Projects
 from launcher.state.store import ClusterStore
-from launcher.sync.project import Project
+from launcher.sync.project import Project, left_out_for
 from launcher.util.pieces import read_spans
 
 
@@ -67,7 +67,8 @@ class SiteUpdate:
         origin = project.origin
         choices = {"format": origin.format, "build_on": origin.build_on or None}
         options = msgspec.convert({**choices, "ssh": root.host.ssh or False}, Options)
-        request = Request(site, options, backend.caps, frozenset({"ssh"}))
+        left_out = tuple(left_out_for(origin))
+        request = Request(site, options, backend.caps, frozenset({"ssh"}), secret_files=left_out)
         self._store = store
         self._root = root
         self._projects = projects

@@ -79,7 +79,7 @@ class Project:
         found = self.find()
         lock = ensure_lock(found.spec, self.cache)
         projects = self.new_projects()
-        built = projects.without_live(found.spec, lock, self.cache)
+        built = projects.without_live(found.spec, lock, self.cache, left_out_for(self.origin))
         # What is built from a folder or a file of this machine depends on all of that.
         if not any(package.source and not package.commit for package in built.pip):
             self._remember(found.spec, projects.revision, began)

@@ -121,9 +121,8 @@ def _artifact(source: Source, projects: Projects) -> Artifact:
         lock = ensure_lock(source.spec, cache)
         source.needs.check_versions(source.name, lock.ray, lock.cuda)
         source.warn_of_gaps(Installed.in_lock(source.name, "oci", lock))
-        return builder.build(
-            source.spec, projects.without_live(source.spec, lock, cache), cache, "oci"
-        )
+        to_build = projects.without_live(source.spec, lock, cache, source.request.secret_files)
+        return builder.build(source.spec, to_build, cache, "oci")
     artifact = open_given(source.request.options.artifact or "", source.request)
     if artifact.manifest.format != "oci":
         hint = "the .oci.tar of the same build, or --image"

@@ -12,7 +12,7 @@ from helpers import output_of
 from tiny import commit, found, locked, run_uv, solve_pip
 from tiny import write_project as write_signed_project
 
-from launcher import BuildError
+from launcher import BuildError, ConfigError
 from launcher.build import builder
 from launcher.build.artifact import Manifest, Package, Project
 from launcher.build.lock.lockfile import Lock, write_lock
@@ -66,9 +66,9 @@ def plan(tmp_path, monkeypatch):
     """Gives what is planned for the projects, and the names of the packages left to build."""
     monkeypatch.setattr("launcher.build.conda.interpreter.interpreter", lambda *_: sys.executable)
 
-    def plan(spec, lock, workdir, copied=None):
+    def plan(spec, lock, workdir, copied=None, secret_files=()):
         projects = Projects(workdir, copied)
-        rest = projects.without_live(spec, lock, tmp_path / "plan-cache")
+        rest = projects.without_live(spec, lock, tmp_path / "plan-cache", secret_files)
         return projects.planned, {package.name for package in rest.pip}
 
     return plan
@@ -158,6 +158,18 @@ def test_workspace_members_are_live_where_the_nodes_get_them(folder, plan, caplo
     assert live(folder / "libs", frozenset({Path("part")})) == {"part": "part"}
     assert live(None) == {}
     assert "mine is built into the artifact, as the nodes get no copy of its folder" in caplog.text
+
+
+def test_no_project_is_built_into_an_artifact_from_a_file_of_secrets(folder, plan):
+    write(write_project(folder), {"keys.env": "KEY=secret"})
+    secret_files = [folder / "keys.env"]
+    spec, lock = locked()
+    assert "mine" not in plan(spec, lock, folder, None, secret_files)[1]
+    with pytest.raises(ConfigError, match="too, which holds secrets") as refusal:
+        plan(spec, lock, None, None, secret_files)
+    assert refusal.value.hint == f"add the line /keys.env to {folder}/.launcherignore"
+    write(folder, {".launcherignore": "/keys.env"})
+    assert "mine" in plan(spec, lock, None, None, secret_files)[1]
 
 
 @pytest.mark.parametrize("tool", ["hatch", "setuptools"])
