@@ -19,7 +19,7 @@ jobs:
           - tests/integration/images
           - tests/integration/kube
           - -n 2 tests/integration/clusters/test_[a-o]*.py
-          - -n 2 tests/integration/clusters/test_[p-z]*.py
+          - -n 1 tests/integration/clusters/test_[p-z]*.py
     # The extended tests need a larger one, as vLLM and RAPIDS take 20 GB each.
     runs-on: ${{ vars.LARGE_RUNNER || 'ubuntu-24.04' }}
     timeout-minutes: 90
