@@ -137,7 +137,7 @@ def test_the_workflows_pass_actionlint_and_name_real_make_targets(conda_tools):
     assert output_of(conda_tools / "actionlint", *workflows) == ""
     text = "".join(re.sub("(#|name:).*", "", path.read_text()) for path in workflows)
     targets = set(re.findall(r"\bmake (?:--silent )?([a-z-]+)", text))
-    assert targets >= {"lint", "test-all", "release", "push"}
+    assert targets >= {"lint", "test", "release", "push"}
     output_of("make", "--dry-run", *targets, cwd=TESTS.parent)
 
 
