@@ -19,7 +19,8 @@ jobs:
           - tests/integration/images
           - tests/integration/kube
           - -n 2 tests/integration/clusters/test_[a-o]*.py
-          - -n 1 tests/integration/clusters/test_[p-z]*.py
+          - -n 1 tests/integration/clusters/test_[p-s]*.py
+          - -n 1 tests/integration/clusters/test_[t-z]*.py
     # The extended tests need a larger one, as vLLM and RAPIDS take 20 GB each.
     runs-on: ${{ vars.LARGE_RUNNER || 'ubuntu-24.04' }}
     timeout-minutes: 90
