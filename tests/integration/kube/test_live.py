@@ -166,14 +166,19 @@ def test_a_gateway_is_found_and_used(live):
 def test_submit_behind_a_proxy_survives_a_break_and_reattaches(live, through_proxy):
     way, env = through_proxy
     live.write("sent", "from the folder\n")
-    script = 'cat sent; echo "$A" "$0"; until [ -e /data/go ]; do sleep .1; done; seq 3; exit 7'
+    # After so long a line the client stops polling, so what follows must come as a stream.
+    script = """printf '%0100001d\\n' 0; until [ -e /data/more ]; do sleep .1; done
+    cat sent; echo "$A" "$0"; until [ -e /data/go ]; do sleep .1; done; seq 3; exit 7"""
     words = [*way, "--submission-id", "one", "--setenv", "A=b 'c'", "--", "sh", "-c", script, "$x;"]
     client = live.start("submit", *words, env=env)
     seen = ""
     while "b 'c' $x;\n" not in seen:
         seen += (line := client.process.stdout.readline())
         assert line, client.finish().stderr
-    assert "/one/logs HTTP" not in (live.bed.state / "nginx-access.log").read_text()  # no polling
+        if line.endswith("0" * 100 + "\n"):
+            (live.claim / "more").touch()
+    calls = (live.bed.state / "nginx-access.log").read_text()
+    assert len(re.findall(r'/one/logs HTTP/1.1" 200 \d{6}', calls)) == 1
     live.break_proxys_connections()
     (live.claim / "go").touch()
     seen += client.process.stdout.read()
