@@ -1,16 +1,6 @@
 import pytest
 from api_suite import *  # noqa: F403
-
-# Three Rays share two emulated CPUs, so they report less often and wait longer for each other.
-PATIENT_RAY = {
-    "RAY_raylet_report_resources_period_milliseconds": "1000",
-    "RAY_metrics_report_interval_ms": "600000",
-    "REPORTER_UPDATE_INTERVAL_MS": "600000",
-    "RAY_health_check_timeout_ms": "120000",
-    "RAY_agent_register_timeout_ms": "600000",
-    "RAY_CLIENT_SERVER_CHECK_CHANNEL_TIMEOUT_S": "600",
-    "RAY_worker_register_timeout_seconds": "600",
-}
+from vm.guest import PATIENT_RAY
 
 
 @pytest.fixture(scope="module")

@@ -7,13 +7,24 @@ import sys
 
 import pytest
 from helpers import TESTS, eventually
-from vm.guest import Guest
+from vm.guest import PATIENT_RAY, Guest
 from vm.image import guest_image
 
 TAG = "localhost/ray-cpu:latest"
 AS_POD = ["docker", "run", "--rm", "--user=1000690000:0", "--cap-drop=ALL", "--read-only"]
 AS_POD += ["--tmpfs=/tmp:exec", "--shm-size=1g", "--network=none", "--hostname=localhost"]
-TASK = """import os, ray
+AS_POD += [f"--env={name}={value}" for name, value in PATIENT_RAY.items()]
+# Ray gives its raylet 30 seconds to register, which no setting changes and the guest can miss.
+TASK = """import contextlib, os, time, ray
+get_node = ray._private.services.get_node
+def get_node_patiently(*arguments):
+    deadline = time.monotonic() + 600
+    while time.monotonic() < deadline:
+        with contextlib.suppress(RuntimeError):
+            return get_node(*arguments)
+        time.sleep(1)
+    raise TimeoutError("the raylet has not registered")
+ray._private.services.get_node = get_node_patiently
 ray.init(num_cpus=1, include_dashboard=False, object_store_memory=10**8)
 print(ray.get(ray.remote(lambda: os.getuid()).remote()))"""
 
