@@ -386,6 +386,16 @@ class Slurm(Rack):
         return sum(int(line.split()[1]) for line in lines if line.startswith(f"{name}."))
 
     @contextmanager
+    def holding_jobs(self):
+        """Keeps new jobs of the default partition in the queue. Those that run go on."""
+        update = ["login", "scontrol", "update", "PartitionName=compute"]
+        self.as_root(*update, "State=DOWN")
+        try:
+            yield
+        finally:
+            self.as_root(*update, "State=UP")
+
+    @contextmanager
     def second_cluster(self, first_job, name="other"):
         """Another Slurm with the same home and no nodes. Gives the variables of its login shell."""
         folder = self.folder / "state" / f"second-{uuid.uuid4().hex[:6]}"

@@ -80,15 +80,12 @@ def test_a_run_in_the_users_own_folder_is_repeated_with_the_code_that_it_had(loc
 @pytest.mark.extended
 def test_a_rerun_has_the_update_of_the_queue_and_sends_again_what_is_lost(demo_at, slurm, laptop):
     demo = demo_at("laptop")
-    slurm.as_root("login", "scontrol", "update", "PartitionName=compute", "State=DOWN")
-    try:
+    with slurm.holding_jobs():
         demo.up("--detach", "--", "python", "look.py", nodes=1)
         demo.edit("queued")
         demo.set_package("tiny", "1")
         demo.launcher("update", demo.name)
         demo.launcher("down", demo.name)
-    finally:
-        slurm.as_root("login", "scontrol", "update", "PartitionName=compute", "State=UP")
     expected = demo.expected()
     demo.edit("later")
     assert json.loads(demo.launcher("rerun", demo.name).stdout) == expected

@@ -49,8 +49,7 @@ def test_idle_timeout_spares_busy_clusters_and_ends_queued_additions(slurm, driv
     keeper = slurm.start(
         "exec", name, "--", "sh", "-c", f"until [ -e {name}.go ]; do sleep .2; done"
     )
-    slurm.as_root("login", "scontrol", "update", "PartitionName=compute", "State=DOWN")
-    try:
+    with slurm.holding_jobs():
         slurm.launcher("scale", name, "--nodes", 3, "--detach")
         slurm.launcher("scale", name, "--nodes", 2, "--detach")
         assert (slurm.status(name)["pending"], slurm.nodes_held(name)) == (1, 2)
@@ -68,8 +67,6 @@ def test_idle_timeout_spares_busy_clusters_and_ends_queued_additions(slurm, driv
             user("class Sleeper: nap = nap\nactor = ray.remote(Sleeper).remote()\n0")
             assert user("ray.get(actor.nap.remote())") == "done"
             eventually(lambda: not slurm.nodes_held(name))  # with no client to withdraw the job
-    finally:
-        slurm.as_root("login", "scontrol", "update", "PartitionName=compute", "State=UP")
     assert keeper.finish().returncode == 0
     assert slurm.status(name)["ending"]["message"] == "was idle for 8s"
     assert slurm.launcher("wait", name).returncode == 0

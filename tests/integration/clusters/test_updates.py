@@ -145,8 +145,7 @@ def test_a_node_that_is_lost_in_an_update_ends_the_cluster_as_a_failure(demo_at,
 def test_a_queued_job_takes_an_update_by_name_and_keeps_its_place(demo_at, slurm, where):
     demo = demo_at(where)
     command = "python look.py; until [ -e $LAUNCHER_OUTPUT_DIR/go ]; do sleep .2; done"
-    slurm.as_root("login", "scontrol", "update", "PartitionName=compute", "State=DOWN")
-    try:
+    with slurm.holding_jobs():
         demo.up("--detach", "--", "sh", "-c", command)
         job = demo.status()["job"]
         for words in ([], [demo.name, "--watch"]):
@@ -158,8 +157,6 @@ def test_a_queued_job_takes_an_update_by_name_and_keeps_its_place(demo_at, slurm
         assert demo.status()["deployed"]["differs"] == []
         expected = demo.expected()
         demo.edit("too late")
-    finally:
-        slurm.as_root("login", "scontrol", "update", "PartitionName=compute", "State=UP")
     status = demo.place.await_output(demo.name, "code")
     assert "has started" in demo.launcher("update", demo.name, code=125).stderr
     demo.exec("sh", "-c", "touch $LAUNCHER_OUTPUT_DIR/go", code=None)

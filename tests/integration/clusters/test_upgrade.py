@@ -48,14 +48,11 @@ def test_its_queued_restarts_and_added_nodes_end_with_it(slurm, released, name):
     command = ["sh", "-c", f"echo waiting; until [ -e {name}.go ]; do sleep .2; done; exit 7"]
     slurm.run(released, *slurm.up_words(name, "--detach", "--max-restarts", 1, "--", *command))
     slurm.await_output(name, "waiting")
-    slurm.as_root("login", "scontrol", "update", "PartitionName=compute", "State=DOWN")
-    try:
+    with slurm.holding_jobs():
         slurm.launcher("scale", name, "--nodes", 2, "--detach")
         assert slurm.nodes_held(name) == 3
         slurm.write(f"{name}.go", "")
         eventually(lambda: not slurm.nodes_held(name))
-    finally:
-        slurm.as_root("login", "scontrol", "update", "PartitionName=compute", "State=UP")
     slurm.launcher("wait", name, code=7)
 
 
