@@ -14,7 +14,7 @@ SEED ?= 0
 PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
 TEST_PACKAGES = apache2-utils bindfs chromium debootstrap docker-registry environment-modules gcc git \
   iproute2 jq libc6-dev mariadb-client-core mariadb-server-core munge nginx-light openssh-client \
-  openssh-server openssl podman python3 skopeo slurm-client slurm-wlm-mysql-plugin slurmctld \
+  openssh-server openssl podman python3 rsync skopeo slurm-client slurm-wlm-mysql-plugin slurmctld \
   slurmd slurmdbd strace umoci util-linux
 VM_PACKAGES = e2fsprogs mmdebstrap qemu-system-x86
 SHELL_SCRIPTS = scripts/*.sh scripts/*/*.sh tests/support/bed/*.sh tests/support/bed/in-guest tests/support/bed/*-bed tests/support/toy_scheduler/*/*.sh benchmarks/jobs/*.sh .ci/run
@@ -42,7 +42,7 @@ help:
 	@echo "make reference      Regenerate docs/reference from the commands and the API."
 	@echo "make bench          Time starts on a three-node Slurm against the alternatives. Needs root."
 	@echo "                    BENCH= chooses another: updates, loop, rebuild, build, staging, sif_choices,"
-	@echo "                    scale, listing, freezing, autoscaling, sampling or lock."
+	@echo "                    scale, listing, freezing, inputs, autoscaling, sampling or lock."
 	@echo "make clean          Delete $(VENV) and dist."
 
 setup: $(VENV)/.installed

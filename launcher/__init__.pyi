@@ -41,6 +41,7 @@ from .build.artifact import Manifest as Manifest
 from .build.artifact import Package as Package
 from .build.artifact import Part as Part
 from .build.artifact import Project as Project
+from .config.plan import Input as Input
 from .config.plan import NodeGroup as NodeGroup
 from .config.plan import NodeShape as NodeShape
 from .config.plan import Resources as Resources

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import uv
@@ -223,6 +224,20 @@ def conda_tools():
             program.unlink()
 
     return made_once("tools", install) / "bin"
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    """A small model from the Hugging Face Hub, in a cache of this run's own."""
+    name = "Xenova/all-MiniLM-L6-v2"
+    fetch = "import huggingface_hub, sys; huggingface_hub.snapshot_download(*sys.argv[1:])"
+
+    def download(cache):
+        variables = {**os.environ, "HF_HUB_CACHE": str(cache), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        subprocess.run([sys.executable, "-c", fetch, name], env=variables, check=True)
+
+    cache = made_once("hub", download)
+    return SimpleNamespace(id=name, cache=cache, commit=next(cache.glob("*/snapshots/*")).name)
 
 
 @pytest.fixture(scope="session")

@@ -12,11 +12,12 @@ from launcher.api.signatures import takes_options
 from launcher.build.artifact import Artifact
 from launcher.build.formats.oci_archive import OciArchive
 from launcher.config.keywords import FolderOptions, SshOptions
+from launcher.config.options import IN_PLACE
 from launcher.errors import ArtifactError, ConfigError
 from launcher.lifecycle.request import resolve_request
 from launcher.staging.artifacts import as_whole_file, copy_to_site
 from launcher.staging.environment import open_given
-from launcher.staging.site_folder import IN_PLACE, SiteFolder
+from launcher.staging.site_folder import SiteFolder
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

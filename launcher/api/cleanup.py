@@ -41,7 +41,7 @@ class Cleared(msgspec.Struct, frozen=True):
     """One thing that `gc` removed, or would remove.
 
     Attributes:
-        kind: What it was, such as `artifact`, `pieces`, `copy`, `build` or `node-folder`.
+        kind: What it was, such as `artifact`, `input`, `pieces`, `copy`, `build` or `node-folder`.
         name: Its path, with the host in front if that is not this machine.
         size: The bytes that it took.
     """
@@ -60,11 +60,11 @@ def gc(
     namespace: str | None = None,
     workspace: str | None = None,
 ) -> list[Cleared]:
-    """Removes what crashes have left, and old artifacts and builds. Results and logs stay.
+    """Removes what crashes have left, and old artifacts, inputs and builds. Results and logs stay.
 
     Args:
         site: The site to clear, besides this machine. Default: every site used from here.
-        older_than: How long an artifact must have gone unused. One that a cluster needs stays.
+        older_than: How long a thing must have gone unused. What a cluster needs stays.
         dry_run: Whether to list what would be removed, and remove nothing.
         ssh: The login host to go through, or False if this machine is one of the site's.
         namespace: The Kubernetes namespace. Default: that of your login.
@@ -102,7 +102,9 @@ def gc(
         if store.site_root:
             roots.append(store.site_root)
 
-    script = paths.shell_code("site/snapshot.sh", "site/thinning.sh", "site/gc.sh")
+    script = paths.shell_code(
+        "site/inputs.sh", "site/snapshot.sh", "site/thinning.sh", "site/gc.sh"
+    )
     for root in dict.fromkeys(roots):
         cleared += _run_script(root.host, script, root.path, seconds, dry_run=dry_run)
     cleared += _clear_node_folders(request.site, dry_run)

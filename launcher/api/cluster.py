@@ -396,7 +396,15 @@ class Cluster:
         self._prepare("look", sync)
         return self._inside.jupyter(port)
 
-    def update(self, *, restart: bool = False, watch: bool = False, queued: bool = True) -> bool:
+    def update(
+        self,
+        *,
+        restart: bool = False,
+        watch: bool = False,
+        queued: bool = True,
+        inputs: Sequence[str | Path] = (),
+        local_inputs: Sequence[str | Path] = (),
+    ) -> bool:
         """Sends the cluster what has changed in the current folder, which must have started it.
 
         A job that is still queued gets the folder's code and environment, and keeps its place.
@@ -406,6 +414,9 @@ class Cluster:
                 built into a whole new environment, even if they are only added.
             watch: Whether to go on after each change, until the cluster ends.
             queued: Whether a queued job may be changed. With `watch`, it never is.
+            inputs: More data or models for the cluster, as for `up`. Those that it has from this
+                machine are always brought up to date.
+            local_inputs: The same, with a copy on each node's own disk.
 
         Returns:
             Whether anything has changed. It is True for a queued job.
@@ -418,12 +429,13 @@ class Cluster:
         """
         self._syncer.require_own_folder()
         self._require_alive()
-        if self._syncer.replace_in_queue(is_allowed=queued and not watch):
-            return True
-        self._require_running()
-        if watch:
-            self._syncer.watch(restart)
-        return self._syncer.update(restart)
+        with self._syncer.adding_inputs(_as_texts(inputs), _as_texts(local_inputs)):
+            if self._syncer.replace_in_queue(is_allowed=queued and not watch):
+                return True
+            self._require_running()
+            if watch:
+                self._syncer.watch(restart)
+            return self._syncer.update(restart)
 
     def deployed(self) -> Deployed:
         """Which code and which lock the cluster has, and whether its folder has changed since."""
@@ -502,11 +514,9 @@ class Cluster:
         """
         from launcher.lifecycle.pull import Pull
 
-        if isinstance(paths, str | Path):
-            paths = [paths]
         if self._store.result_roots and self.status().state == "stopping":  # it is saving them
             next(status for status in self._watch() if status.state != "stopping")
-        pull = Pull(self._store.latest()[0], self.reference, [str(path) for path in paths], output)
+        pull = Pull(self._store.latest()[0], self.reference, _as_texts(paths), output)
         return pull.run("overwrite" if overwrite else "refuse")
 
     def down(self, *, force: bool = False) -> Status:
@@ -689,6 +699,10 @@ class Cluster:
 
     def _repr_html_(self) -> str:
         return notebook.table(self.status(or_unknown=True))
+
+
+def _as_texts(paths: Sequence[str | Path] | str | Path) -> list[str]:
+    return [str(paths)] if isinstance(paths, str | Path) else [str(path) for path in paths]
 
 
 def status_all(clusters: Sequence[Cluster]) -> list[Status]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from launcher.backends.registry import get_backend
 from launcher.build.file_tree import FileTree
+from launcher.config.plan import Revision
 from launcher.errors import ClusterError, RequestError
 from launcher.jobs.client import JobCluster, Jobs
 from launcher.jobs.delivery import Delivery, ThroughHead
@@ -101,15 +102,26 @@ class _OwnCluster(JobCluster):
             )
 
     def left_out(self) -> list[Path]:
-        return left_out_for(self._store.plan.origin)
+        return left_out_for(self._store.plan.origin, self._revision.inputs)
+
+    def _input_links(self) -> dict[Path, Path]:
+        origin = self._store.plan.origin
+        placed = [each for each in self._revision.inputs if each.relative]
+        folder = Path(origin.workdir if origin else "")
+        return {folder / each.relative: self._store.cluster.inputs / each.name for each in placed}
+
+    @cached_property
+    def _revision(self) -> Revision:
+        return self._store.revision()
 
     def variables_for(self, folder: Path | None) -> dict[str, str]:
-        return project_variables(self._store.plan, self._store.revision().projects, folder)
+        vars(self).pop("_revision", None)  # each submission begins with this call
+        return project_variables(self._store.plan, self._revision.projects, folder)
 
     def delivery(self) -> Delivery | None:
         if not self._store.plan.has_job_folders:
             return None
-        return ThroughHead(self._route, self._require_alive)
+        return ThroughHead(self._route, self._require_alive, self._input_links)
 
     @contextmanager
     def watching(self, job: str) -> Iterator[Callable[[], bool]]:

@@ -140,10 +140,12 @@ def rerun(
     found = get(run, site, **cast(LookupOptions, place))
     earlier = EarlierRun(found._store, resume)
     plan = earlier.plan
-    profile = get_backend(plan.backend).saved_profile(found._store)
+    backend = get_backend(plan.backend)
+    profile = backend.saved_profile(found._store)
     if not profile:
         raise ClusterError(f"the site has lost the profile of {earlier.reference}")
-    arguments = {**options, "ssh": earlier.host.ssh or False}
+    place = {"ssh": earlier.host.ssh or False, "namespace": backend.namespace_of(plan) or None}
+    arguments = {**options, **place}
     draft = plan_cluster(
         repeated_request(profile, earlier.given.options, arguments),
         name=plan.name if name is None else name,

@@ -14,8 +14,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from launcher.build.artifact import (
     MANIFEST_VERSION,
     SUFFIXES,
@@ -34,6 +32,7 @@ from launcher.util.files import (
     partial_beside,
     partial_path,
     read_versioned,
+    waiting_for_lock,
     write_json,
 )
 from launcher.util.hashing import remember, sha256_of
@@ -123,7 +122,7 @@ def cached(
     folder = cache / "builds" / key
     folder.mkdir(parents=True, exist_ok=True)
     paths = {format: path_of(key, name, format, cache) for format in formats}
-    with _locked(folder, name):
+    with waiting_for_lock(folder / "lock", f"another build of {name}"):
         found = {format: _open_cached(path, cache) for format, path in paths.items()}
         missing = {format: path for format, path in paths.items() if not found[format]}
         if missing:
@@ -137,20 +136,6 @@ def cached(
         if not output:
             return built
         return [artifact.copy_to(output / artifact.path.name, cache) for artifact in built]
-
-
-@contextmanager
-def _locked(folder: Path, name: str) -> Iterator[None]:
-    build_lock = FileLock(folder / "lock")
-    try:
-        build_lock.acquire(blocking=False)
-    except Timeout:
-        with step(f"Waiting for another build of {name}"):
-            build_lock.acquire()
-    try:
-        yield
-    finally:
-        build_lock.release()
 
 
 def _open_cached(path: Path, cache: Path) -> Artifact | None:

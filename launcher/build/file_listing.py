@@ -86,8 +86,8 @@ class Listing:
         return ConfigError(
             f"{self.folder} is over the limit of {limit} for a copy of the working folder",
             detail="\n".join(["the largest so far:", *largest]),
-            hint=f"list what the job does not need in .gitignore or {OWN_IGNORE_FILE}; "
-            "or keep the folder at the site, with --workdir site:PATH",
+            hint=f"--input for data, and .gitignore or {OWN_IGNORE_FILE} for what the job does not "
+            "need; or keep the folder at the site, with --workdir site:PATH",
         )
 
 

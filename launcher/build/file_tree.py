@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -65,6 +65,16 @@ class FileTree:
                     if trees.blob_of(entry):
                         tree[path] = entry
         return cls(tree)
+
+    def with_links(self, links: Mapping[Path, Path]) -> FileTree:
+        """Returns the tree with those of these links whose whole paths are in its folder."""
+        added: Tree = {}
+        for path, target in links.items():
+            if Path(self.folder) in path.parents:
+                name = path.relative_to(self.folder)
+                added |= {str(parent): trees.FOLDER for parent in name.parents[:-1]}
+                added[str(name)] = f"link {target}"
+        return FileTree(self.tree | added, self.folder) if added else self
 
     def size(self) -> int:
         return sum(os.lstat(os.path.join(self.folder, name)).st_size for name in self.tree)

@@ -70,7 +70,7 @@ def status(name: str | None, as_json: bool, **place: Any) -> None:
         "code": deployed.folder and f"{deployed.folder}, {deployed.code[:12] or 'as it is'}",
         "your folder": _comparison(deployed.differs),
         "command": shlex.join(found.command),
-        **(_recorded_facts(record) if record else {}),
+        **(_recorded_facts(record, deployed) if record else {}),
         "address": live and found.address,
         "dashboard": live and f"{found.dashboard} on {found.nodes[0].name}",
         "results": at + found.output + (found.claim and f", on pvc:{found.claim}"),
@@ -223,14 +223,26 @@ def pull(
         click.echo(os.fsencode(path))
 
 
-def _recorded_facts(record: launcher.Record) -> dict[str, str]:
+def _recorded_facts(record: launcher.Record, deployed: launcher.Deployed) -> dict[str, str]:
     return {
         "options": shlex.join(flags_for(record.options)),
         "variables": " ".join(record.variables),
+        **{f"input {each.name}": _input_facts(each) for each in record.inputs},
         "commit at start": record.commit + (", with changes" if record.is_dirty else ""),
+        "code at start": record.code[:12] if record.code != deployed.code else "",
+        "lock at start": record.lock[:12] if record.lock != deployed.lock else "",
         "artifact at start": record.artifact[:12],
         "resumes" if record.resumes else "repeats": record.repeats,
     }
+
+
+def _input_facts(item: launcher.Input) -> str:
+    facts = [item.source]
+    if not item.path:
+        facts += [counted(item.files, "file"), show_size(item.size), item.sha256[:12]]
+    if item.commit:
+        facts.append(f"commit {item.commit}")
+    return ", ".join(facts)
 
 
 def _comparison(differs: tuple[str, ...] | None) -> str:

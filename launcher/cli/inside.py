@@ -16,6 +16,7 @@ from launcher.cli import completion
 from launcher.cli.browser import no_browser_option, offer_link, port_option, stay_until_end
 from launcher.cli.command import Command
 from launcher.cli.options import (
+    flag_for,
     live_name_argument,
     lookup_options,
     name_and_command_argument,
@@ -133,7 +134,12 @@ def jupyter(name: str | None, port: int, no_browser: bool, sync: bool, **place: 
 
 @click.command(
     cls=Command,
-    examples=["launcher update", "launcher update dev --watch", "launcher update train"],
+    examples=[
+        "launcher update",
+        "launcher update dev --watch",
+        "launcher update dev --input data",
+        "launcher update train",
+    ],
 )
 @live_name_argument
 @click.option("--watch", is_flag=True, help="Go on sending each change, until Ctrl-C.")
@@ -143,15 +149,27 @@ def jupyter(name: str | None, port: int, no_browser: bool, sync: bool, **place: 
     help="If the packages have changed, start Ray again even though that ends jobs, actors, "
     "kernels and terminals.",
 )
+@flag_for("inputs")
+@flag_for("local_inputs")
 @lookup_options
-def update(name: str | None, watch: bool, restart: bool, **place: Any) -> None:
-    """Send a cluster the code and the packages that have changed in the folder that started it.
+def update(
+    name: str | None,
+    watch: bool,
+    restart: bool,
+    inputs: tuple[str, ...],
+    local_inputs: tuple[str, ...],
+    **place: Any,
+) -> None:
+    """Send a cluster the code, packages and inputs that have changed in the folder that started it.
 
     NAME defaults to the only live cluster. If it names a queued job, that job's code and
     environment are replaced, and it keeps its place.
     """
     cluster = launcher.get(name, **place)
-    if not cluster.update(restart=restart, watch=watch, queued=name is not None):
+    is_named = name is not None
+    if not cluster.update(
+        restart=restart, watch=watch, queued=is_named, inputs=inputs, local_inputs=local_inputs
+    ):
         log.info("%s is up to date", cluster.name)
 
 

@@ -35,10 +35,14 @@ def options_of(keywords: type, site_help: str = "") -> Decorator:
                 if option.negation:
                     callback = _with_negation(name, option, callback)
                 if option.flags:
-                    callback = _flag(name, option, option.description)(callback)
+                    callback = flag_for(name)(callback)
         return callback
 
     return decorate
+
+
+def flag_for(name: str) -> Decorator:
+    return _flag(name, OPTIONS[name], OPTIONS[name].description)
 
 
 def flags_for(options: Mapping[str, Any]) -> list[str]:

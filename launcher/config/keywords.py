@@ -98,6 +98,8 @@ class UpOptions(DoctorOptions, _BuilderOptions, _VariableOptions, total=False):
     resources: Sequence[str] | dict[str, float] | None
     after: str | None
     snapshot: bool | None
+    inputs: Sequence[str | Path] | None
+    local_inputs: Sequence[str | Path] | None
     idle_timeout: str | None
     max_restarts: int | None
     warn_before: str | None

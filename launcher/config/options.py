@@ -29,6 +29,8 @@ DATA = "Files and variables"
 PODS = "Kubernetes only"
 # The headings of `--help`, in the order that it shows them.
 TOPICS = (SITE, ENVIRONMENT, RESOURCES, SHAPE, SCHEDULER, LIFETIME, DATA, PODS)
+# The prefix of a path that is at the site already, as in --artifact site:PATH.
+IN_PLACE = "site:"
 _NODES = (1, MOST_NODES)
 _CPUS = (1, 10_000)
 _GPUS = (0, 64)
@@ -420,6 +422,29 @@ class Options(msgspec.Struct, frozen=True):
             "code is kept as it is now",
             flags=("--snapshot",),
             negation="Run in the working folder itself, and let later edits reach the job.",
+        ),
+    ] = None
+    inputs: Annotated[
+        tuple[str, ...] | None,
+        Option(
+            DATA,
+            "SOURCE",
+            "Data or a model for every node, in $LAUNCHER_INPUT_DIR: a file or a folder, which is "
+            "sent once, site:PATH, or hf://ORG/NAME[@REVISION].",
+            flags=("--input",),
+            separator=r"\s*,\s*",
+            is_path=True,
+        ),
+    ] = None
+    local_inputs: Annotated[
+        tuple[str, ...] | None,
+        Option(
+            DATA,
+            "SOURCE",
+            "An input that each node also copies to its own disk, and reads from there.",
+            flags=("--local-input",),
+            separator=r"\s*,\s*",
+            is_path=True,
         ),
     ] = None
     env_files: Annotated[

@@ -254,8 +254,38 @@ class Origin(msgspec.Struct, frozen=True, kw_only=True):
     registry: str = ""
 
 
+class Input(msgspec.Struct, frozen=True, kw_only=True):
+    """Data or a model that the nodes have at `$LAUNCHER_INPUT_DIR/NAME`.
+
+    Attributes:
+        name: The last part of its path.
+        source: A whole path on the machine of `up`, `site:PATH` or `hf://ORG/NAME[@REVISION]`.
+        is_local: Whether each node has a copy on its own disk.
+        relative: Its path in the working folder, if it is there.
+        sha256: A hash of its names and contents. For `site:PATH` it is random.
+        size: The bytes of its files. For `site:PATH` it is known only with `is_local`.
+        files: The number of its files, likewise.
+        path: For `site:PATH`, the whole path.
+        commit: For `hf://`, the commit that was fetched.
+        hub_folder: For `hf://`, the name of its folder in Hugging Face's cache.
+        hub_revision: For `hf://`, the branch, tag or commit that was asked for.
+    """
+
+    name: str
+    source: str
+    is_local: bool
+    relative: str = ""
+    sha256: str = ""
+    size: int = 0
+    files: int = 0
+    path: str = ""
+    commit: str = ""
+    hub_folder: str = ""
+    hub_revision: str = ""
+
+
 class Revision(msgspec.Struct, frozen=True, kw_only=True):
-    """The code and the packages that a cluster has. Each update makes a new one."""
+    """The code, the packages and the inputs that a cluster has. Each update makes a new one."""
 
     code: str = ""  # a hash of the copy or the frozen code; empty if the folder is used as it is
     key: str = ""  # a hash of `foundation`, `packages` and `projects`
@@ -268,7 +298,10 @@ class Revision(msgspec.Struct, frozen=True, kw_only=True):
     pieces: tuple[str, ...] = ()  # of that artifact, if the nodes get it from their head
     added: tuple[str, ...] = ()  # the trees of the packages that have come since
     added_bytes: int = 0  # the size of their files
-    # An update of a running cluster does not keep these three true.
+    inputs: tuple[Input, ...] = ()
+    # An update of a running cluster does not keep the rest true.
+    image: str = ""  # as pods pull it
+    image_settings: dict[str, Any] | None = None  # its user, entry point and variables
     artifact: str = ""  # its SHA-256, where the site has a folder for it
     commit: str = ""  # of the repository around the working folder
     is_dirty: bool = False
@@ -329,6 +362,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     origin: Origin | None = None
     revision: Revision | None = None  # the first
     given: Given | None = None  # an earlier release saved none
+    input_root: str = ""  # the folder whose `inputs` and `pieces` the nodes read
+    local_inputs: str = ""  # the folder through which every node reaches its own copies
     has_script_folders: bool = False  # otherwise its runtime/ holds every script side by side
     # For the agent, which knows no backend and no GPU vendor.
     one_host: bool = False

@@ -13,7 +13,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from launcher.config.command import check_command
-from launcher.config.options import SOURCES
+from launcher.config.options import IN_PLACE, SOURCES
 from launcher.config.plan import Plan, Resources
 from launcher.config.platform import ACCELERATORS
 from launcher.config.request import Request
@@ -23,7 +23,6 @@ from launcher.errors import LauncherError
 from launcher.staging.draft import Draft
 from launcher.staging.environment import SELECTING, Needs, Source
 from launcher.staging.gpu_support import gaps, gpu_nodes
-from launcher.staging.site_folder import IN_PLACE
 from launcher.staging.workdir import Workdir
 from launcher.state.model import Status
 from launcher.state.store import ClusterStore
@@ -96,7 +95,7 @@ class CheckContext:
             workdir = None  # as for `up`, so that both use the same artifact
         if workdir:
             changes["snapshot"] = False  # or the whole of / would be searched or copied
-        options = replace(self.request.options, **changes)
+        options = replace(self.request.options, **changes, inputs=None, local_inputs=None)
         request = dataclasses.replace(self.request, options=options, explicit_options=explicit)
         log.addFilter(_is_warning)  # hides the progress message about requesting nodes
         try:

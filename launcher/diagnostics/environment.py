@@ -21,13 +21,14 @@ from launcher.build.build_cache import path_of
 from launcher.build.formats import sif_format
 from launcher.build.lock.locking import checked_lock
 from launcher.build.spec.environment import Spec
+from launcher.config.options import IN_PLACE
 from launcher.config.request import Request
 from launcher.errors import ArtifactError, BuildError, ConfigError
 from launcher.hosts import HERE, Host
 from launcher.staging.artifacts import has_apptainer
 from launcher.staging.environment import Source, builds_on_site, site_path
 from launcher.staging.gpu_support import Installed
-from launcher.staging.site_folder import IN_PLACE, cache_for
+from launcher.staging.site_folder import cache_for
 from launcher.util.files import parse_versioned
 from launcher.util.units import MIB
 

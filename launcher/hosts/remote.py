@@ -196,7 +196,8 @@ def _framed_call(script: str, arguments: Sequence[Word], input_size: int, mark: 
     work = f"({call(script, arguments)}) 3>&-"
     if input_size:
         # Input that the script leaves unread must not be taken for the next command.
-        work = f"head -c {input_size} | {{ {work}; _code=$?; cat >/dev/null; exit $_code; }}"
+        read = f"dd bs=1M iflag=count_bytes,fullblock count={input_size} status=none"
+        work = f"{read} | {{ {work}; _code=$?; cat >/dev/null; exit $_code; }}"
     else:
         work += " </dev/null"
     capture = f"_said=$({{ {work}; }} 2>&1 >&3)"

@@ -7,6 +7,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.build.file_listing import Listing
@@ -90,7 +91,14 @@ class ThroughRay(Delivery):
 class ThroughHead(Delivery):
     """For launcher's own clusters; node/hooks/job.py says how the job's processes get them."""
 
-    def __init__(self, route: Route, require_alive: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        route: Route,
+        require_alive: Callable[[], None],
+        input_links: Callable[[], Mapping[Path, Path]],
+    ) -> None:
+        """`input_links` says where the nodes have each input, by its path on this machine."""
+        self._input_links = input_links
         self._route = route
         self._retrying = Retrying(route.name, lambda: route.has_worked)
         self._retrying.on_break = require_alive
@@ -108,6 +116,8 @@ class ThroughHead(Delivery):
             files = synced
         elif listing:
             files = FileTree.of_listing(listing, paths.cache_dir(), follows_links=True)
+        if listing:
+            files = files.with_links(self._input_links())
         ticket = secrets.token_hex(8)
         body["runtime_env"]["env_vars"].update({**shown, JOB_TICKET_VARIABLE: ticket})
         request = {

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from launcher.backends.registry import get_backend, load_site, site_names
-from launcher.config.plan import Plan
+from launcher.config.plan import Plan, Revision
 from launcher.errors import AccessError, ConfigError
 from launcher.state.model import Status
 from launcher.state.store import ClusterStore
@@ -34,6 +34,7 @@ class IndexEntry(msgspec.Struct, frozen=True):
     version: int = VERSION
     run: int = 0  # see ClusterStore.run_number
     jobs: tuple[str, ...] = ()  # the ids of all its jobs, once it has ended
+    revision: Revision | None = None  # its first, likewise
 
     def open(self) -> ClusterStore:
         store: ClusterStore = get_backend(self.plan.backend).open(self.plan, self.ssh, self.folder)
@@ -68,9 +69,19 @@ def note_end(store: ClusterStore, final: Status) -> None:
             if read_versioned(file, IndexEntry, VERSION).final:
                 return
         jobs: list[str] = []
+        revision = None
         with suppress(AccessError, OSError):
             jobs = store.job_ids()
-        write_json(file, replace(_entry_of(store), final=final, jobs=tuple(jobs)))
+            revision = store.first_revision()
+        write_json(
+            file, replace(_entry_of(store), final=final, jobs=tuple(jobs), revision=revision)
+        )
+
+
+def noted_revision(store: ClusterStore) -> Revision | None:
+    with suppress(ConfigError, OSError):
+        return read_versioned(file_of(store), IndexEntry, VERSION).revision
+    return None
 
 
 def _entry_of(store: ClusterStore) -> IndexEntry:

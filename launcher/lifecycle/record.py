@@ -6,14 +6,13 @@ from typing import Any
 
 import msgspec
 
-from launcher.config.plan import Revision
+from launcher.config.plan import Input, Revision
+from launcher.lifecycle import cluster_index
 from launcher.state.store import ClusterStore
 
 
 class Record(msgspec.Struct, frozen=True):
     """What a run was started with. An update of its queued job counts, and a later one does not.
-
-    For an ended run, `lock` and the fields after it are empty if reading them would need a login.
 
     Attributes:
         options: Its options and settings, as the keywords of `up`.
@@ -25,6 +24,7 @@ class Record(msgspec.Struct, frozen=True):
         code: A hash of its copy of the working folder, or of its command's code.
         commit: The git commit of its working folder. It is empty outside a repository.
         is_dirty: Whether that repository had changed or untracked files.
+        inputs: Its data and models.
     """
 
     options: dict[str, Any]
@@ -36,13 +36,17 @@ class Record(msgspec.Struct, frozen=True):
     code: str
     commit: str
     is_dirty: bool
+    inputs: tuple[Input, ...]
 
 
 def record_of(store: ClusterStore, has_ended: bool) -> Record | None:
     given = store.plan.given
     if not given:
         return None
-    revision = Revision() if has_ended and store.needs_login else store.first_revision()
+    if has_ended and store.needs_login:
+        revision = cluster_index.noted_revision(store) or Revision()
+    else:
+        revision = store.first_revision()
     return Record(
         given.options,
         given.variables,
@@ -53,4 +57,5 @@ def record_of(store: ClusterStore, has_ended: bool) -> Record | None:
         revision.code,
         revision.commit,
         revision.is_dirty,
+        revision.inputs,
     )

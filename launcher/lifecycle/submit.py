@@ -12,6 +12,7 @@ from pathlib import Path
 from launcher.backends.registry import backend_for, get_backend
 from launcher.config.command import check_command
 from launcher.config.env_files import merged_variables
+from launcher.config.options import IN_PLACE
 from launcher.config.plan import Given, Plan, Resources, Revision, check_name, now
 from launcher.config.platform import ACCELERATORS
 from launcher.config.request import Request
@@ -26,7 +27,8 @@ from launcher.staging.draft import Draft
 from launcher.staging.earlier_run import EarlierRun
 from launcher.staging.earlier_source import EarlierSource
 from launcher.staging.earlier_workdir import EarlierWorkdir
-from launcher.staging.environment import Needs, Source
+from launcher.staging.environment import Needs, Source, site_path
+from launcher.staging.inputs import plan_inputs, require_disks
 from launcher.staging.s3 import S3Storage
 from launcher.staging.site_folder import SiteFolder
 from launcher.staging.workdir import Workdir
@@ -74,12 +76,14 @@ def plan_cluster(
     needs = Needs(tokens=auth, mounts=bool(mounts), resources=resources)
     kept_source = EarlierSource.of_run(earlier, request, needs, bool(workdir)) if earlier else None
     source = kept_source or Source.of(request, needs, command, workdir)
+    earlier_inputs = earlier.revision.inputs if earlier else None
+    inputs = plan_inputs(request, _folder_here(workdir, earlier), earlier_inputs)
     folder: Workdir
     if earlier and not workdir:
         folder = EarlierWorkdir.of_run(earlier, request, command)
     else:
         # With a mount, the script is not looked for, since the mount may bring it.
-        folder = Workdir.of(workdir, source, () if mounts else command, dry_run)
+        folder = Workdir.of(workdir, source, () if mounts else command, dry_run, inputs.planned)
     given = Given(
         options=options_to_record(request),
         variables=tuple(sorted(variables)),
@@ -123,7 +127,7 @@ def plan_cluster(
         step_variables=backend.caps.step_variables,
         devices_variable=ACCELERATORS[resources.gpu_part.gpu_vendor].devices_variable,
     )
-    draft = Draft(request, plan, source, folder, variables, storage)
+    draft = Draft(request, plan, source, folder, variables, storage, inputs)
     backend.validate(draft)
     _announce(draft)
     return draft
@@ -136,6 +140,8 @@ def render(draft: Draft) -> str:
 
 def create(draft: Draft) -> ClusterStore:
     """Builds and sends what is missing, and saves the plan at the site. Nothing runs yet."""
+    inputs = draft.inputs.measured()  # before a build, since it finds what cannot be sent
+    require_disks(inputs, draft.request.site, draft.plan.resources)
     store: ClusterStore = get_backend(draft.plan.backend).create(draft, _require_all_ended)
     cluster_index.remember(store)
     return store
@@ -171,6 +177,14 @@ def _require_all_ended(namesakes: Iterable[ClusterStore]) -> None:
                 hint=f"another --name, or launcher down {status.name}",
             )
         cluster_index.note_end(store, status)
+
+
+def _folder_here(workdir: str | Path | None, earlier: EarlierRun | None) -> Path | None:
+    """Returns the path that the working folder has, or had, on this machine."""
+    if earlier and not workdir:
+        return Path(earlier.origin.workdir) if earlier.origin.workdir else None
+    text = str(workdir or ".")
+    return None if text.startswith(IN_PLACE) else site_path(text)
 
 
 def _variables_again(

@@ -71,6 +71,7 @@ class Partition(msgspec.Struct, frozen=True):
     cpus: Count | None = None
     memory: Quantity | None = None
     max_memory_per_cpu: Quantity | None = None
+    disk_size: Quantity | None = None
     memory_per_cpu: Quantity | None = None
     gpus: Annotated[int, msgspec.Meta(ge=0)] = 0
     gpu_model: str = ""
@@ -90,7 +91,7 @@ class Partition(msgspec.Struct, frozen=True):
 
     def __post_init__(self) -> None:
         check_slurm_words(self.qos, self.constraint, self.reservation)
-        for size in (self.memory, self.max_memory_per_cpu, self.memory_per_cpu):
+        for size in (self.memory, self.max_memory_per_cpu, self.memory_per_cpu, self.disk_size):
             in_bytes(size)
         in_seconds(self.max_time)
 
@@ -222,6 +223,7 @@ class Site(msgspec.Struct, frozen=True):
     scratch: tuple[str, ...] = ()
     ramdisk: tuple[str, ...] = ("/dev/shm",)
     disk: tuple[str, ...] = ("$TMPDIR", "/tmp", "/var/tmp")
+    disk_size: Quantity | None = None
     format: Literal["pack", "sif"] = "pack"
     glibc: str = ""
     binds: tuple[str, ...] = ("$SCRATCH",)
@@ -241,6 +243,7 @@ class Site(msgspec.Struct, frozen=True):
         in_seconds(self.start_timeout)
         in_seconds(self.lost_timeout)
         in_bytes(self.snapshot_limit)
+        in_bytes(self.disk_size)
         if not re.fullmatch(r"(2\.\d\d)?", self.glibc):
             hint = "what `getconf GNU_LIBC_VERSION` prints on a node, such as 2.34"
             raise ConfigError(f"{self.glibc!r} is not a version of glibc", hint=hint)
@@ -256,6 +259,10 @@ class Site(msgspec.Struct, frozen=True):
     @property
     def snapshot_bytes(self) -> int:
         return in_bytes(self.snapshot_limit)
+
+    def disk_bytes(self, partition: str) -> int:
+        """Returns the size of the local disk of a partition's nodes, or 0 if that is not known."""
+        return in_bytes(self.partitions.get(partition, Partition()).disk_size or self.disk_size)
 
     def queue_of(self, partition: str) -> str:
         """Returns the scheduler's name for a partition. It is empty for the scheduler's default."""

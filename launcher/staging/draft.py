@@ -9,6 +9,7 @@ from pathlib import Path
 
 from launcher.config.plan import Origin, Plan
 from launcher.config.request import Request
+from launcher.inputs.delivery import Inputs
 from launcher.staging.environment import Source
 from launcher.staging.s3 import S3Storage
 from launcher.staging.workdir import Workdir
@@ -25,6 +26,7 @@ class Draft:
     workdir: Workdir
     variables: Mapping[str, str]  # from --setenv and --env-file
     storage: S3Storage
+    inputs: Inputs
 
     def origin(self, cache: Path, format: str) -> Origin:
         workdir = self.workdir.projects.workdir

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from launcher.build.lock.lockfile import VERSION, Lock
 from launcher.errors import ClusterError, ConfigError
+from launcher.hosts import HERE, Host
 from launcher.node.protocol.folders import ClusterFolder
 from launcher.state.store import ClusterStore
 from launcher.util import paths
@@ -23,18 +24,21 @@ class EarlierRun:
         self.plan = plan
         self.reference = f"{plan.name}/{store.run_number}"
         self.resumes = resumes
-        if not store.site_root:
-            message = f"{plan.site} keeps no copy of a run's code, so it cannot repeat one"
-            raise ClusterError(message, hint=f"`launcher status {self.reference}`, and `up`")
+        if resumes and not store.site_root:
+            message = f"on {plan.site}, a run cannot begin with a copy of another's results"
+            raise ConfigError(message, hint="checkpoints on a PVC or in --storage, and no --resume")
         if not (plan.given and plan.origin):
             message = f"an earlier release started {self.reference}, and kept too little of it"
             raise ClusterError(message, hint="launcher up")
-        if not store.exists():
+        if store.site_root and not store.exists():
             raise ClusterError(f"the folder of {self.reference} is gone: {store.location}")
         self.given = plan.given
         self.origin = plan.origin
-        self.host, self.root = store.site_root
+        root = store.site_root
+        self.host: Host = root.host if root else HERE
+        self.root = root.path if root else None
         self.revision = store.first_revision()
+        self.kept_workdir = store.kept_workdir(self.revision.code)
         self._cluster = store.cluster
         # An update keeps its files until its job starts, and its lock for good.
         self._last_update = [ClusterFolder(each.parent) for each in store.queued_updates()[-1:]]
@@ -51,6 +55,8 @@ class EarlierRun:
 
     def snapshot_pieces(self) -> Path | None:
         """Returns the list of its snapshot's pieces, if the site has them all undamaged."""
+        if not self.root:
+            return None
         file = self._find(self._cluster.snapshot_pieces)
         script = paths.shell_code("site/snapshot.sh") + 'has_sound_pieces "$@"'
         return file if file and not self.host.shell(script, self.root, file).code else None
@@ -58,7 +64,7 @@ class EarlierRun:
     def download_snapshot(self, folder: Path) -> bool:
         """Unpacks its snapshot into a new folder here. Returns False if the site has lost that."""
         pieces = self.snapshot_pieces()
-        if not pieces:
+        if not (pieces and self.root):
             return False
         script = paths.shell_code("site/snapshot.sh") + 'cat_pieces "$@"'
         folder.mkdir()

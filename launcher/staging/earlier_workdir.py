@@ -11,13 +11,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from launcher.build.file_tree import FileTree
+from launcher.config.options import IN_PLACE
 from launcher.config.plan import Revision
 from launcher.config.request import Request
 from launcher.errors import ClusterError, ConfigError
+from launcher.inputs.sources import places_in
 from launcher.node.protocol.trees import hash_of
 from launcher.staging.earlier_run import EarlierRun
 from launcher.staging.projects import Projects
-from launcher.staging.site_folder import IN_PLACE, cache_for
+from launcher.staging.site_folder import cache_for
 from launcher.staging.snapshot import Snapshot
 from launcher.staging.workdir import Workdir
 
@@ -26,7 +28,7 @@ _TODAYS_CODE = "--workdir with a folder, to run the code that it has now"
 
 @dataclass(frozen=True, kw_only=True)
 class EarlierWorkdir(Workdir):
-    """It has `pieces` or a `snapshot` to send again if the run had a copy, and else `frozen`."""
+    """If the run had a copy, that is in `pieces`, a `snapshot` or the run's `kept_workdir`."""
 
     run: EarlierRun
     pieces: Path | None = None
@@ -42,7 +44,8 @@ class EarlierWorkdir(Workdir):
         projects = Projects(folder, live if plan.snapshot else None)
         if plan.snapshot:
             pieces = run.snapshot_pieces()
-            snapshot = None if pieces else _same_folder_here(run, request)
+            is_kept = pieces or (run.kept_workdir and run.kept_workdir.exists())
+            snapshot = None if is_kept else _same_folder_here(run, request)
             return cls(run.origin.workdir, run.host, snapshot, "", projects, run=run, pieces=pieces)
         given = IN_PLACE + plan.workdir
         frozen = run.frozen_code() if plan.has_frozen_code else None
@@ -78,6 +81,12 @@ class EarlierWorkdir(Workdir):
         code = {"code": earlier.code, "commit": earlier.commit, "is_dirty": earlier.is_dirty}
         return replace(self.projects.revision, **code)
 
+    def packed(self) -> bytes:
+        kept = self.run.kept_workdir
+        return (
+            kept.read_bytes() if kept and self.is_copied and not self.snapshot else super().packed()
+        )
+
     def send(self, root: Path) -> Path | None:
         if not self.pieces:
             return super().send(root)
@@ -91,13 +100,17 @@ class EarlierWorkdir(Workdir):
 
 def _same_folder_here(run: EarlierRun, request: Request) -> Snapshot:
     origin = run.origin
-    snapshot = Snapshot(Path(origin.workdir), origin.copy_limit, [*map(Path, origin.left_out)])
+    folder = Path(origin.workdir)
+    left_out = [*map(Path, origin.left_out), *places_in(folder, run.revision.inputs)]
+    snapshot = Snapshot(folder, origin.copy_limit, left_out)
     with suppress(ConfigError, OSError):
         if FileTree.of_listing(snapshot, cache_for(request)).name == run.revision.code:
             return snapshot
     commit = "" if run.revision.is_dirty else run.revision.commit
     raise ClusterError(
-        f"the site has lost some of the code of {run.reference}",
+        f"the site has lost some of the code of {run.reference}"
+        if run.root
+        else f"only the machine that started {run.reference} has kept its code",
         detail=f"it cannot be sent again, as {origin.workdir} does not have the same files here",
         hint=(commit and f"`git checkout {commit}` there; or ") + _TODAYS_CODE,
     )

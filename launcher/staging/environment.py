@@ -24,6 +24,7 @@ from launcher.build.spec.environment import Selection, Spec
 from launcher.build.spec.finding import Found, Search
 from launcher.build.target import glibc_minor
 from launcher.config.command import script_of
+from launcher.config.options import IN_PLACE
 from launcher.config.plan import EnvironmentChoice, Resources
 from launcher.config.platform import ACCELERATORS
 from launcher.config.request import Request
@@ -37,7 +38,7 @@ from launcher.staging.artifacts import (
 )
 from launcher.staging.gpu_support import Installed, gaps
 from launcher.staging.projects import Projects
-from launcher.staging.site_folder import IN_PLACE, cache_for
+from launcher.staging.site_folder import cache_for
 from launcher.util import paths
 from launcher.util.progress import log
 

@@ -15,9 +15,10 @@ from pathlib import Path
 from launcher.build.artifact import Artifact
 from launcher.build.lock.lockfile import TORCH_PACKAGES
 from launcher.config.capabilities import ShellValue
-from launcher.config.plan import Plan
+from launcher.config.plan import Input, Plan
 from launcher.config.request import Request
 from launcher.staging.batches import batch_settings
+from launcher.staging.inputs import room_for
 from launcher.staging.shell_code import shell_settings
 from launcher.util import paths
 
@@ -45,10 +46,14 @@ def runtime_files(request: Request, artifact: Artifact, **settings: ShellValue) 
 
 
 def update_files(
-    artifact: Artifact | None, folder: Path, plan: Plan, shared: Sequence[str]
+    artifact: Artifact | None,
+    folder: Path,
+    plan: Plan,
+    shared: Sequence[str],
+    inputs: Sequence[Input],
 ) -> dict[str, bytes]:
     """Returns the files of an update's `folder`. Its settings override those of the cluster."""
-    text = shell_settings(update_id=folder.name)
+    text = shell_settings(update_id=folder.name, **input_settings(plan, inputs))
     if artifact:
         text += shell_settings(
             **_artifact_settings(artifact),
@@ -60,6 +65,18 @@ def update_files(
     text += f"shared+=({shlex.join(shared)})\n"
     stage = paths.shipped("scripts") / "stage/stage.sh"  # for install.sh
     return {"runtime/node.env": os.fsencode(text), "runtime/stage/stage.sh": stage.read_bytes()}
+
+
+def input_settings(plan: Plan, inputs: Sequence[Input]) -> dict[str, ShellValue]:
+    """Returns what node.sh must know of the inputs. A running cluster may be given more."""
+    local = [each for each in inputs if each.is_local]
+    stores = [f"{plan.input_root}/{name}" for name in ("inputs", "pieces")]
+    at_site = [each.path for each in inputs if each.path]
+    return {
+        "local_inputs": plan.local_inputs if local or plan.takes_updates else "",
+        "local_inputs_kb": room_for(local) // 1024,
+        "input_paths": stores + at_site if inputs or plan.takes_updates else [],
+    }
 
 
 def same_path(artifact: Artifact) -> str:

@@ -17,11 +17,9 @@ from launcher.staging import workspaces
 from launcher.state.store import SiteRoot
 from launcher.util import paths
 
-# The prefix of a path that is at the site already, as in --artifact site:PATH.
-IN_PLACE = "site:"
 _INSIDE_WORKSPACE = "launcher"
 # The folders above it may be new too, and whoever can write to those can replace it.
-_MAKE_ROOT = '(umask 077 && mkdir -p "$1"); mkdir -p "$1/data"'
+_MAKE_ROOT = '(umask 077 && mkdir -p "$1"/{inputs,pieces}); mkdir -p "$1/data"'
 
 
 @dataclass(frozen=True)

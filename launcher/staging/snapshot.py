@@ -57,11 +57,13 @@ class Snapshot(Listing):
             copy.upload(spans, f"a copy of {self.folder}")
         return listing
 
-    def write(self, archive: Path) -> None:
-        """Writes the files to `archive`, as one gzipped tar."""
+    def packed(self) -> bytes:
+        """Returns the files as one gzipped tar."""
+        archive = io.BytesIO()
         with gzip.open(archive, "wb", compresslevel=3) as file:
             for recipe in self._recipes():
                 file.write(_bytes_of(recipe))
+        return archive.getvalue()
 
     def _compress(self, store: PieceStore) -> list[Piece]:
         def compress(recipe: Recipe) -> Piece:

@@ -13,13 +13,14 @@ import msgspec
 
 from launcher.build.git_ignores import checked_out
 from launcher.config.command import possible_paths, require_script, script_of
-from launcher.config.plan import Revision
+from launcher.config.options import IN_PLACE
+from launcher.config.plan import Input, Revision
 from launcher.errors import ConfigError
 from launcher.hosts import Host
+from launcher.inputs.sources import places_in
 from launcher.node.protocol.trees import hash_of
 from launcher.staging.environment import Source, site_path
 from launcher.staging.projects import Projects
-from launcher.staging.site_folder import IN_PLACE
 
 if TYPE_CHECKING:
     from launcher.staging.snapshot import Snapshot
@@ -49,7 +50,12 @@ class Workdir:
 
     @classmethod
     def of(
-        cls, given: str | Path | None, source: Source, command: Sequence[str], dry_run: bool = False
+        cls,
+        given: str | Path | None,
+        source: Source,
+        command: Sequence[str],
+        dry_run: bool = False,
+        inputs: Sequence[Input] = (),
     ) -> Workdir:
         """Validates the folder without contacting the site, or raises ConfigError."""
         text = str(given or ".")
@@ -75,9 +81,9 @@ class Workdir:
         from launcher.staging.snapshot import Snapshot
 
         limit = request.site.snapshot_bytes
-        snapshot = Snapshot(folder, limit, source.left_out)
+        snapshot = Snapshot(folder, limit, [*source.left_out, *places_in(folder, inputs)])
         names = snapshot.names()
-        require_sent(command, folder, frozenset(names), source.left_out)
+        require_sent(command, folder, frozenset(names), source.left_out, inputs)
         return cls(text, request.host, snapshot, projects=Projects(folder, frozenset(names)))
 
     @property
@@ -86,7 +92,8 @@ class Workdir:
 
     @property
     def left_out(self) -> Sequence[Path]:
-        return self.snapshot.left_out if self.snapshot else ()
+        """What its copy lacks besides the inputs and what the environment's source leaves out."""
+        return ()
 
     def in_place(self) -> Path | None:
         """Returns the folder's path at the site, or None if a copy is sent instead.
@@ -131,26 +138,36 @@ class Workdir:
         revision = self.projects.revision
         return msgspec.structs.replace(revision, code=code, commit=commit, is_dirty=is_dirty)
 
+    def packed(self) -> bytes:
+        """Returns the copy as a gzipped tar, or nothing if there is no copy."""
+        return self.snapshot.packed() if self.snapshot else b""
+
     def send(self, root: Path) -> Path | None:
         """Uploads the copy, if one is needed, and returns the path of its list of pieces."""
         return self.snapshot.send(self.host, root) if self.snapshot else None
 
 
 def require_sent(
-    command: Sequence[str], folder: Path, sent: Collection[Path], never_sent: Collection[Path] = ()
+    command: Sequence[str],
+    folder: Path,
+    sent: Collection[Path],
+    never_sent: Collection[Path] = (),
+    inputs: Sequence[Input] = (),
 ) -> None:
     """Raises ConfigError if the command names a file of the folder that its copy would lack."""
     for word in possible_paths(command):
         if os.path.isabs(word) or not os.path.isfile(folder / word):
             continue
         named = Path(os.path.normpath(folder / word))
+        if any(each.relative and named.is_relative_to(folder / each.relative) for each in inputs):
+            continue
         # A link in the path has to be sent, and so has its target.
         links = [each for each in (named, *named.parents) if each.is_symlink()]
         for path in (*links[-1:], named.resolve()):
             if folder in path.parents and path.relative_to(folder) not in sent:
                 pattern = re.sub(r"[][*?\\]", r"\\\g<0>", str(path.relative_to(folder)))
                 hint = (
-                    f"add the line !/{pattern} to .launcherignore; "
+                    f"--input, if it is data; or add the line !/{pattern} to .launcherignore; "
                     "or if the command only writes that file, move yours away"
                 )
                 if path in never_sent:

@@ -164,6 +164,14 @@ class ClusterStore(Files, ABC):
     def shell(self) -> Shell:
         """A shell that can see the results and the working folder."""
 
+    def kept_workdir(self, code: str) -> Path | None:
+        """Where the machine of `up` keeps the packed working folder, if the site does not."""
+        return None
+
+    def open_input_root(self) -> AbstractContextManager[Shell]:
+        """Gives a shell that can write to the plan's `input_root`."""
+        return nullcontext(self.shell())
+
     @abstractmethod
     def without_deadline(self) -> AbstractContextManager[None]:
         """Inside this block, a lost connection is retried without a time limit."""

@@ -50,7 +50,7 @@ def deployed_on(store: ClusterStore, has_ended: bool) -> Deployed:
     differs = None
     if plan.origin and not has_ended and is_origins_machine(store):
         with suppress(ConfigError, OSError):
-            differs = _differences(Project(plan), revision)
+            differs = _differences(Project(plan, revision.inputs), revision)
     folder = plan.origin.workdir if plan.origin else ""
     return Deployed(
         folder, revision.code, revision.name or plan.environment, revision.lock, differs

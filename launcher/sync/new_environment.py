@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -13,6 +13,7 @@ from launcher.backends.registry import get_backend
 from launcher.build import builder
 from launcher.build.artifact import Artifact, spans_of
 from launcher.config.options import Options
+from launcher.config.plan import Input
 from launcher.config.request import Request
 from launcher.errors import ClusterError
 from launcher.hosts import transfer
@@ -57,7 +58,9 @@ def build_image(store: ClusterStore, project: Project) -> Artifact:
 class SiteUpdate:
     """An update's folder on a site's shared storage, with the artifact that it names."""
 
-    def __init__(self, store: ClusterStore, project: Project, projects: Projects) -> None:
+    def __init__(
+        self, store: ClusterStore, project: Project, projects: Projects, inputs: Sequence[Input]
+    ) -> None:
         """Builds and sends the artifact, and fills in `projects`."""
         root = store.site_root
         backend = get_backend(store.plan.backend)
@@ -72,6 +75,7 @@ class SiteUpdate:
         self._store = store
         self._root = root
         self._projects = projects
+        self._inputs = inputs
         self._source = Source(request, _needs(store), project.find()) if origin.choice else None
         self._artifact = self._at_site()
 
@@ -81,7 +85,9 @@ class SiteUpdate:
         """Makes the folder in one step. Returns False if that name is taken."""
         folder = self._store.cluster.updates / name
         shared = self._projects.live_folders
-        own = node_bundle.update_files(self._artifact, folder, self._store.plan, shared)
+        own = node_bundle.update_files(
+            self._artifact, folder, self._store.plan, shared, self._inputs
+        )
         first_piece = spans_of(self._artifact)[0].path if self._artifact else None
         if not transfer.install(self._root.host, folder, {**own, **files}, first_piece, snapshot):
             return False

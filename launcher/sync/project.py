@@ -6,6 +6,7 @@ import json
 import os
 import re
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from launcher.build.file_listing import Listing
 from launcher.build.file_tree import FileTree
-from launcher.config.plan import Origin, Plan, Revision
+from launcher.config.plan import Input, Origin, Plan, Revision
 from launcher.lifecycle.request import secret_files_in_settings
 from launcher.node.protocol.trees import is_settled, stamp_of
 from launcher.util.files import write_json
@@ -23,6 +24,7 @@ if TYPE_CHECKING:  # these take longer to import than a whole update of the code
     from launcher.build.lock.lockfile import Lock
     from launcher.build.spec.environment import Spec
     from launcher.build.spec.finding import Found
+    from launcher.inputs.delivery import Inputs
     from launcher.staging.projects import Projects
 
 _MAY_DECIDE_ENVIRONMENT = re.compile(
@@ -39,8 +41,9 @@ class Environment(NamedTuple):
 class Project:
     """Each property is worked out once, so make a new one to look again."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, inputs: Sequence[Input]) -> None:
         assert plan.origin
+        self._planned_inputs = inputs
         self.plan = plan
         self.origin = plan.origin
         self.cache = Path(self.origin.cache)
@@ -51,9 +54,21 @@ class Project:
         """Its working folder, if the cluster has a copy of that."""
         if not self.plan.snapshot:
             return None
-        origin = self.origin
-        listing = Listing(Path(origin.workdir), origin.copy_limit, left_out_for(origin))
+        listing = Listing(Path(self.origin.workdir), self.origin.copy_limit, self.left_out)
         return FileTree.of_listing(listing, self.cache)
+
+    @property
+    def left_out(self) -> list[Path]:
+        """What a copy of its working folder lacks."""
+        return left_out_for(self.origin, self._planned_inputs)
+
+    @cached_property
+    def inputs(self) -> Inputs | None:
+        if not self._planned_inputs:
+            return None
+        from launcher.inputs.delivery import Inputs
+
+        return Inputs(self._planned_inputs, self.cache, left_out_for(self.origin), "cluster")
 
     @cached_property
     def key(self) -> str:
@@ -116,9 +131,14 @@ class Project:
                 )
 
 
-def left_out_for(origin: Origin | None) -> list[Path]:
+def left_out_for(origin: Origin | None, inputs: Sequence[Input] = ()) -> list[Path]:
     """Returns what `up` has left out of its copy, and any file of secrets that was named since."""
-    return [*map(Path, origin.left_out if origin else ()), *secret_files_in_settings()]
+    left_out = [*map(Path, origin.left_out if origin else ()), *secret_files_in_settings()]
+    if origin and inputs:
+        from launcher.inputs.sources import places_in
+
+        left_out += places_in(Path(origin.workdir), inputs)
+    return left_out
 
 
 def _stamps(places: list[str], moment: float) -> dict[str, str]:

@@ -15,8 +15,9 @@ from launcher.node.protocol.constants import KEPT
 from launcher.staging.snapshot import Snapshot
 from launcher.staging.workdir import Workdir, require_sent
 from launcher.state.store import ClusterStore
+from launcher.sync.inputs import deliver
 from launcher.sync.new_environment import SiteUpdate, build_image
-from launcher.sync.project import Project, left_out_for
+from launcher.sync.project import Project
 from launcher.util.files import encode_json
 
 
@@ -34,10 +35,11 @@ def replace_in_queue(store: ClusterStore, project: Project) -> bool:
     folder = Path(origin.workdir)
     command = () if plan.mounts or not origin.workdir else plan.command
     require_script(command, folder, dry_run=False)
+    planned = project.inputs.planned if project.inputs else ()
     snapshot = None
     if plan.snapshot:
-        snapshot = Snapshot(folder, origin.copy_limit, left_out_for(origin))
-        require_sent(command, folder, frozenset(snapshot.names()), snapshot.left_out)
+        snapshot = Snapshot(folder, origin.copy_limit, project.left_out)
+        require_sent(command, folder, frozenset(snapshot.names()), snapshot.left_out, planned)
     projects = project.new_projects()
     projects.revision = store.revision()  # an artifact or an image stays
     host = root.host if root else HERE
@@ -50,16 +52,18 @@ def replace_in_queue(store: ClusterStore, project: Project) -> bool:
         projects.revision = project.environment.revision
     workdir = workdir.with_tree(project.cache, plan.takes_updates)
     backend = get_backend(plan.backend)
-    return backend.replace_inputs(store, workdir.revision(), workdir.snapshot, image)
+    revision = replace(workdir.revision(), inputs=deliver(store, project))
+    return backend.replace_inputs(store, revision, workdir.snapshot, image)
 
 
 def _replace_at_site(store: ClusterStore, root: Path, project: Project, workdir: Workdir) -> bool:
     """scripts/job/job.sh takes the last of the numbered updates as the job starts."""
     plan = store.plan
-    update = SiteUpdate(store, project, workdir.projects)
+    inputs = deliver(store, project)
+    update = SiteUpdate(store, project, workdir.projects, inputs)
     workdir = workdir.with_tree(project.cache, plan.takes_updates)
     frozen = workdir.frozen_code(plan.command)
-    revision = workdir.revision(frozen)
+    revision = replace(workdir.revision(frozen), inputs=inputs)
     files = {"verdict": KEPT.encode()}
     if workdir.projects.lock:
         files[store.cluster.lock.name] = encode_lock(workdir.projects.lock)

@@ -15,11 +15,12 @@ import msgspec
 from msgspec.structs import replace
 
 from launcher.build.file_tree import FileTree
-from launcher.config.plan import Revision
+from launcher.config.plan import Input, Revision
 from launcher.errors import ClusterError
 from launcher.node.protocol.blobs import CHANGED_MEANWHILE, send_wanted
 from launcher.state.head_client import Route
 from launcher.state.store import ClusterStore
+from launcher.sync.inputs import deliver
 from launcher.sync.project import Project
 from launcher.util.progress import log, said_if_slow
 from launcher.util.retry import backoff
@@ -53,17 +54,20 @@ class Update:
         self._is_restarting = False
         self._files: FileTree | None = None
         self._packages: list[Blobs] = []
+        self._inputs: tuple[Input, ...] = ()
 
     def run(self, project: Project) -> bool:
         """Returns whether the cluster has changed. Raises ClusterError, and then it has not."""
         # With no key, the head says what it has.
         request: dict[str, Any] = {"key": None if self._force and project.key else project.key}
+        self._inputs = deliver(self._store, project)
+        inputs = msgspec.to_builtins(self._inputs)
         rescans = 0
         with tempfile.TemporaryDirectory(prefix="launcher-update-") as work:
             while True:
                 self._files = project.files
                 code = self._files.name if self._files else ""
-                answer = self._ask({"do": "update", "code": code, **request})
+                answer = self._ask({"do": "update", "code": code, "inputs": inputs, **request})
                 if "outdated" in answer:
                     current = msgspec.convert(answer["outdated"], Revision)
                     request = self._change(project, current, Path(tempfile.mkdtemp(dir=work)))
@@ -115,7 +119,7 @@ class Update:
         name = f"u{secrets.token_hex(3)}"
         if self._store.site_root:
             projects = project.new_projects()
-            SiteUpdate(self._store, project, projects).install(name)
+            SiteUpdate(self._store, project, projects, self._inputs).install(name)
             return replace(projects.revision, environment=name)
         tarball = Tarball(self._store, project)
         self._packages.append(tarball)

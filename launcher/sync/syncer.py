@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
 from launcher.backends.registry import get_backend
 from launcher.build.file_tree import FileTree
+from launcher.config.plan import Revision
 from launcher.errors import ClusterError, LauncherError
 from launcher.node.protocol.blobs import send_wanted
 from launcher.node.protocol.constants import LARGEST_CODE_FILE, SERVED_SUFFIXES
 from launcher.state.head_client import Route
 from launcher.state.store import ClusterStore
+from launcher.sync.inputs import with_added
 from launcher.sync.project import Project
 from launcher.sync.running import Update
 from launcher.sync.whose_folder import whose_folder
@@ -37,6 +39,7 @@ class Syncer:
         self._plan = store.plan
         self._route = route
         self._require_alive = require_alive
+        self._added_inputs: tuple[Sequence[str], Sequence[str]] = ((), ())
 
     def before(self, purpose: Purpose) -> FileTree | None:
         """Updates the cluster if this is its folder, or else says what it holds or refuses.
@@ -51,7 +54,7 @@ class Syncer:
             self._warn_if_edited(purpose)
         elif whose == "own":
             if plan.takes_updates:
-                project = Project(plan)
+                project = self._project()
                 self.update(project=project)
                 return project.files
             if plan.snapshot and purpose != "submit":
@@ -74,6 +77,15 @@ class Syncer:
         if whose_folder(self._store) != "own":
             raise self._not_its_folder("run this in that folder")
 
+    @contextmanager
+    def adding_inputs(self, shared: Sequence[str], local: Sequence[str]) -> Iterator[None]:
+        """The first update inside the block brings these inputs too."""
+        self._added_inputs = (shared, local)
+        try:
+            yield
+        finally:
+            self._added_inputs = ((), ())
+
     def replace_in_queue(self, is_allowed: bool) -> bool:
         """Returns False for a cluster that can be updated once it runs, and is left to that."""
         plan = self._plan
@@ -83,7 +95,7 @@ class Syncer:
         if is_queued and is_allowed:
             from launcher.sync.queued import replace_in_queue
 
-            if replace_in_queue(store, Project(plan)):
+            if replace_in_queue(store, self._project(store.first_revision())):
                 log.info("Updated %s, which keeps its place in the queue", plan.name)
                 return True
         if plan.takes_updates:
@@ -99,24 +111,29 @@ class Syncer:
     def update(self, restart: bool = False, project: Project | None = None) -> bool:
         """Returns whether anything has changed."""
         update = Update(self._store, self._route(), self._require_alive, restart)
-        has_changed = update.run(project or Project(self._plan))
+        has_changed = update.run(project or self._project())
+        self._added_inputs = ((), ())
         if has_changed:
             log.info("Updated %s", self._plan.name)
         return has_changed
 
     def watch(self, restart: bool) -> None:
         """Updates the cluster after each change. Raises ClusterError once that has ended."""
-        sent: tuple[str, str] | None = None  # the key and the code
+        sent: tuple[str, ...] | None = None  # the key, the code and the inputs
+        held = self._store.revision()
         said = ""
         next_check = 0.0
         log.info("Sending each change to %s, until Ctrl-C", self._plan.name)
         while True:
             pause = _WATCH_SECONDS
             try:
-                project = Project(self._plan)
-                state = (project.key, project.files.name if project.files else "")
+                project = self._project(held)
+                scans = project.inputs.scans.values() if project.inputs else ()
+                code = project.files.name if project.files else ""
+                state = (project.key, code, *(scan.fingerprint for scan in scans))
                 if state != sent:
                     self.update(restart and (not sent or sent[0] != project.key), project)
+                    held = self._store.revision()
                 sent = state
                 said = ""
             except (LauncherError, OSError) as error:  # a file may be half written
@@ -152,6 +169,10 @@ class Syncer:
             raise ClusterError(message, detail=answer["failure"])
         return str(answer["ticket"])
 
+    def _project(self, held: Revision | None = None) -> Project:
+        held = held or self._store.revision()
+        return Project(self._plan, with_added(self._store, held.inputs, *self._added_inputs))
+
     def _code_in_place(self, command: Sequence[str], cache: Path) -> FileTree:
         from launcher.staging.frozen_code import code_paths
 
@@ -169,8 +190,9 @@ class Syncer:
 
     def _warn_if_command_is_older(self) -> None:
         with suppress(LauncherError, OSError):
-            files = Project(self._plan).files
-            if files and files.name != self._store.revision().code:
+            held = self._store.revision()
+            files = self._project(held).files
+            if files and files.name != held.code:
                 log.info(
                     "%s keeps the code of its command, which is older than yours", self._plan.name
                 )

@@ -16,6 +16,7 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from launcher.errors import ConfigError
+from launcher.util.progress import step
 
 T = TypeVar("T")
 # Fields of launcher's own files, which become parts of paths.
@@ -109,6 +110,24 @@ def clear_partials(path: Path) -> None:
         with suppress(OSError):
             if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
                 partial.unlink()
+
+
+@contextmanager
+def waiting_for_lock(file: Path, holder: str) -> Iterator[None]:
+    """Holds the lock of `file` inside the block. `holder` says for what it may have to wait."""
+    from filelock import FileLock, Timeout  # it imports asyncio, which would slow every command
+
+    file.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(file)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        with step(f"Waiting for {holder}"):
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def write_file(path: Path, data: bytes, mode: int = 0o666) -> None:

@@ -19,6 +19,8 @@ source "$runtime/lib/exists.sh"
 source "$runtime/schedulers/hooks.sh"
 # shellcheck source=scripts/stage/folders.sh
 source "$runtime/stage/folders.sh"
+# shellcheck source=scripts/node/inputs.sh
+source "$runtime/node/inputs.sh"
 # shellcheck source=scripts/node/logind.sh
 source "$runtime/node/logind.sh"
 # shellcheck source=scripts/node/updates.sh
@@ -79,6 +81,7 @@ finish() {
   # An agent that ended by itself has saved these.
   [ -n "$agent" ] && [ "$status" != 0 ] && save_last_logs "$short/ray/session_latest/logs"
   clear_own_folders
+  leave_input_folders
   rm -rf "$here/spill"
   say "cleared"
   [[ -e $here/draining || -e $here/outcome ]] && : >"$here/drained"
@@ -166,6 +169,7 @@ for base in "${ram_bases[@]}"; do
 done
 is_ram "$store" || notice "the object store is on local disk (${store%/*}): no ramdisk has room for it"
 
+share_input_folders
 gather_libraries "$temp"
 # Python opens this file again for each module, which shared storage would have to serve.
 cp "$runtime/agent.pyz" "$temp" || fail "cannot copy the agent to $temp"

@@ -1,8 +1,8 @@
 # shellcheck shell=bash
 # gc.sh ROOT SECONDS DRY_RUN
-# Clears a site's folder of what crashes left, and of artifacts unused for SECONDS.
+# Clears a site's folder of what crashes left, and of artifacts and inputs unused for SECONDS.
 # Prints KIND KIB PATH for each, ended by NUL. Results and logs are never touched.
-# It needs snapshot.sh and thinning.sh.
+# It needs inputs.sh, snapshot.sh and thinning.sh.
 
 root=$1 seconds=$2 dry_run=$3
 DAY=86400 would_go=()
@@ -18,7 +18,7 @@ clear() {
   local size
   [ -e "$2" ] || return 0
   read -r size _ < <(du -sk "$2")
-  [ -n "$dry_run" ] || rm -rf "$2" || return
+  [ -n "$dry_run" ] || rm -rf "$2" 2>/dev/null || remove "$2" || return
   printf '%s %s %s\0' "$1" "${size:-0}" "$root/${3:-$2}"
 }
 
@@ -63,7 +63,7 @@ for mark in clusters/*/[0-9]*/removed; do
   for path in "${mark%/*}"/{*,.token}; do [ "$path" = "$mark" ] || clear unfinished "$path"; done
 done
 
-for path in clusters/*/.draft-* clusters/*/*/{,added/,updates/}.draft-* {runs,staging,builder}/.draft-* \
+for path in clusters/*/.draft-* clusters/*/*/{,added/,updates/}.draft-* {runs,staging,builder,inputs}/.draft-* \
   {artifacts,pieces}/.*.partial pieces/.going incoming/* builder/order-*; do
   is_older $((seconds < DAY ? seconds + 600 : DAY)) "$path" && clear unfinished "$path"
 done
@@ -110,10 +110,33 @@ for path in artifacts/*; do
   fi
 done
 
-# Prints the hashes that the manifests of artifacts and the lists of snapshots name, in order.
+# Prints the hashes that the revisions of live and of recent runs name, with those of their inputs.
+wanted_inputs() {
+  local folder
+  for folder in clusters/*/[0-9]* clusters/*/.draft-*; do
+    has_ended "$folder" && is_older "$seconds" "$folder/plan.json" && continue
+    grep -sh '"sha256"' /dev/null "$folder"/{plan.json,revision.json,updates/*/revision.json}
+  done
+}
+
+# The same two steps as for an artifact. What a killed `gc` has renamed counts as a draft.
+wanted=$(wanted_inputs)
+for path in inputs/*; do
+  name=${path##*/} aside=inputs/.draft-going-$$
+  [[ ! -L $path && $name =~ ^[0-9a-f]{64}$ && $wanted != *"$name"* ]] || continue
+  is_older "$seconds" "$path"/{parts.json,seal} || continue
+  if [ -n "$dry_run" ]; then
+    clear input "$path"
+    would_go+=("$path/pieces")
+  elif mv -T "$path" "$aside"; then
+    if [[ $(wanted_inputs) == *"$name"* ]]; then mv -T "$aside" "$path"; else clear input "$aside" "$path"; fi
+  fi
+done
+
+# Prints the hashes that the lists of artifacts, inputs and snapshots name, in order.
 named_pieces() {
   local file lists=()
-  for file in artifacts/*.json artifacts/.*.json.going incoming/*.pieces; do
+  for file in artifacts/*.json artifacts/.*.json.going incoming/*.pieces inputs/{.draft-*,*}/pieces; do
     [[ " ${would_go[*]} " == *" $file "* ]] || lists+=("$file")
   done
   # A list moves on from incoming/ to an update, and from there to its cluster. So it is read in that

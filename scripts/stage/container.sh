@@ -50,7 +50,7 @@ try: --format pack, or load it through \`modules\` in the site profile"
   for candidate in "$HOME" "${binds[@]}"; do
     path=$(expanded "$candidate") && [[ -e $path && $path == /?* ]] && bind "$path" "$path"
   done
-  for path in "${shared[@]}" "${claimed_folders[@]}" "${library_folders[@]}"; do
+  for path in "${shared[@]}" "${input_paths[@]}" "${claimed_folders[@]}" "${input_folders[@]}" "${library_folders[@]}"; do
     [[ -e $path && $path != / ]] && bind "$path" "$path"
   done
   for ((index = 0; index < ${#mounts[@]}; index += 3)); do

@@ -4,6 +4,7 @@
 # A job holds a lock on each of its folders, which the kernel releases even after SIGKILL.
 
 claimed_bases=() claimed_names=() claimed_folders=() claimed_locks=() newest_folder=''
+input_locks=() # see node/inputs.sh
 
 # Prints a candidate with $NAME and ${NAME} filled in. It fails if one of them is not set.
 expanded() {
@@ -72,7 +73,7 @@ has_changed_hands() { [[ -n $2 && -e $1 && -e /proc/self/fd/$2 && ! $1 -ef /proc
 # Closes the locks in a subshell, so that its stray processes do not keep the folders locked.
 drop_locks() {
   local lock
-  for lock in "${claimed_locks[@]}"; do exec {lock}<&-; done
+  for lock in "${claimed_locks[@]}" "${input_locks[@]}"; do exec {lock}<&-; done
 }
 
 # Prints the ids of the processes that were started from folder $1. Ray's workers overwrite their

@@ -18,6 +18,7 @@ from helpers import eventually
 from launcher.build.file_listing import Listing
 from launcher.build.file_tree import FileTree
 from launcher.node.host import memory
+from launcher.node.inputs.node_inputs import NodeInputs
 from launcher.node.protocol.blobs import send_wanted
 from launcher.node.protocol.folders import ClusterFolder
 from launcher.node.protocol.wire import Link, start_thread
@@ -49,16 +50,21 @@ class World:
         self.full = set()
         self.head = self._context("head")
         self.blobs = BlobStore(folder / "head/blobs")
-        self.updates = Coordinator(self.head, None, self.members, self.blobs, ENVIRONMENTS, list)
+        inputs = NodeInputs(self.head)
+        self.updates = Coordinator(
+            self.head, None, self.members, self.blobs, ENVIRONMENTS, inputs, list
+        )
         self.updates.begin(None)
 
     def _context(self, name):
         top = self.folder / name
         (top / "workdir").mkdir(parents=True)
-        first = {"code": FileTree({}).name, "key": "", "environment": "first"}
+        first = {"code": FileTree({}).name, "key": "", "environment": "first", "inputs": []}
         plan = {"snapshot": True, "command": [], "workdir": "", "start_timeout": 60}
         plan |= {
             "lost_timeout": 60,
+            "input_root": str(top),
+            "local_inputs": str(top),
             "revision": first | {"added": [], "added_bytes": 0, "pieces": [], "projects": []},
         }
         return SimpleNamespace(
@@ -66,6 +72,7 @@ class World:
             plan=plan,
             is_head=name == "head",
             shares_files=False,
+            sees_input_root=True,
             is_temp_in_ram=True,
             script_pid=1,
             environment_id="first",
@@ -99,7 +106,8 @@ class World:
                     follower.take(link.receive_message()["order"])
 
         link = connect(serve)
-        follower = Follower(context, None, blobs, ENVIRONMENTS, fetch, link.send_message)
+        inputs = NodeInputs(context)
+        follower = Follower(context, None, blobs, ENVIRONMENTS, inputs, fetch, link.send_message)
         self.workers[name] = SimpleNamespace(link=link, follower=follower, workdir=context.workdir)
         start_thread(listen)
 

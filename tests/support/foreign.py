@@ -20,6 +20,7 @@ from launcher.build.lock.lockfile import DEFAULT_EXTRA
 OCI = "application/vnd.oci.image"
 COMPRESSORS = {"gzip": lambda data: gzip.compress(data, 1, mtime=0), "zstd": zstandard.compress}
 PROGRAMS = "bash dash env grep head mktemp rm cat tar gzip sleep python3 find xargs stat sha256sum"
+PROGRAMS += " chmod cp dd ln ls mkdir mv split tee touch truncate"  # for inputs
 ENTRY_POINT = '#!/bin/bash\necho banner\nexport PATH=/opt/vendor/bin:$PATH ENTERED=yes\nexec "$@"\n'
 VENDOR_SETTINGS = {
     "Env": [

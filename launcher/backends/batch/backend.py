@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from launcher.backends.base import Backend, Job, JobState, NameCheck, Scaler
 from launcher.backends.batch.scaler import BatchScaler
 from launcher.backends.batch.scheduler import BatchJob, Scheduler
+from launcher.config.options import IN_PLACE
 from launcher.config.plan import Mount, Plan
 from launcher.config.request import Request
 from launcher.errors import ConfigError, SchedulerError
@@ -22,7 +23,7 @@ from launcher.hosts import Host, host_at
 from launcher.node.protocol.constants import UNNAMED_GROUP
 from launcher.sites import Site
 from launcher.sites.model import with_rules
-from launcher.staging.site_folder import IN_PLACE, SiteFolder, remote_roots
+from launcher.staging.site_folder import SiteFolder, remote_roots
 from launcher.state.folder_store import FolderStore, cluster_folder, next_cluster_folder, stores_in
 from launcher.state.model import Allocation
 from launcher.state.store import SiteRoot, Wanted, parse_json

@@ -17,12 +17,14 @@ from launcher.config.plan import now
 from launcher.config.platform import ACCELERATORS
 from launcher.errors import ClusterError, RequestError
 from launcher.hosts import transfer
+from launcher.inputs.site_store import SiteStore
 from launcher.node.protocol.constants import HEAD_GROUP, RAY_NEEDS, SMALLEST_STORE
 from launcher.node.protocol.files import RESERVE
 from launcher.node.protocol.restarts import restart_table
 from launcher.staging import env_defaults, node_bundle
 from launcher.staging.artifacts import was_cleared
 from launcher.staging.draft import Draft
+from launcher.staging.inputs import copying_seconds, new_local_folder, require_disks
 from launcher.staging.site_folder import SiteFolder
 from launcher.state.folder_store import FolderStore, next_cluster_folder, stores_in
 from launcher.state.store import SiteRoot
@@ -50,6 +52,9 @@ def create_folder(draft: Draft, require_free_name: NameCheck, backend: JobBacken
     cache = site_folder.cache()
     workdir = draft.workdir.with_tree(cache, draft.plan.takes_updates)
     snapshot = workdir.send(root.path)
+    input_store = SiteStore(host, root.path)
+    inputs = draft.inputs.deliver(input_store)
+    require_disks(inputs, site, draft.plan.resources)  # now those at the site are measured too
     folder = next_cluster_folder(root, name)
     require_free_name(stores_in(root, name))  # again, as a build takes a while
     scheduler = identity_of(backend.scheduler, host, site)
@@ -67,7 +72,10 @@ def create_folder(draft: Draft, require_free_name: NameCheck, backend: JobBacken
         has_frozen_code=bool(frozen_code),
         projects=projects.planned,
         origin=draft.origin(cache, artifact.manifest.format),
-        revision=workdir.revision(frozen_code),
+        revision=replace(workdir.revision(frozen_code), inputs=inputs),
+        input_root=str(root.path),
+        local_inputs=new_local_folder(site),
+        start_timeout=draft.plan.start_timeout + copying_seconds(inputs),
         variables=draft.plan.variables
         | env_defaults.defaults(site, host, root.path, draft.variables, on_node=True),
         workspace=site_folder.rules if site_folder.in_workspace else None,
@@ -89,6 +97,7 @@ def create_folder(draft: Draft, require_free_name: NameCheck, backend: JobBacken
     if was_cleared(artifact, host):
         # `gc` removed it just before the folder could protect it.
         draft.source.at_site(root.path, projects)
+    draft.inputs.replace_cleared(inputs, input_store)
     return store
 
 
@@ -151,6 +160,7 @@ def _runtime_files(draft: Draft, store: FolderStore, artifact: Artifact) -> dict
     # A copy is in the cluster's folder. As a mount of its own, it could not have files renamed in.
     workdir = [] if plan.snapshot else [plan.workdir]
     shared = [str(store.folder), *workdir, plan.variables["LAUNCHER_DATA_DIR"]]
+    assert plan.revision
     return node_bundle.runtime_files(
         draft.request,
         artifact,
@@ -158,6 +168,7 @@ def _runtime_files(draft: Draft, store: FolderStore, artifact: Artifact) -> dict
         gpu_flag=ACCELERATORS[plan.resources.gpu_part.gpu_vendor].apptainer_flag,
         shared=[*shared, *filter(None, [plan.after]), *draft.workdir.projects.live_folders],
         mounts=mounts,
+        **node_bundle.input_settings(plan, plan.revision.inputs),
         same_path=node_bundle.same_path(artifact),
         updates_folder=store.cluster.updates,
         ray_needs_kb=(RAY_NEEDS + plan.resources.object_store) // 1024,

@@ -29,8 +29,9 @@ from launcher.errors import AccessError, ConfigError, RequestError, TransientErr
 from launcher.jobs.endpoint import Endpoint
 from launcher.node.protocol.constants import UNNAMED_GROUP
 from launcher.node.protocol.outcome import STOPPED
+from launcher.sites.model import Site, with_rules
 from launcher.state.model import Allocation
-from launcher.state.store import SiteRoot, Wanted
+from launcher.state.store import SiteRoot, Wanted, parse_json
 from launcher.util.retry import polling
 
 if TYPE_CHECKING:
@@ -179,6 +180,10 @@ class KubeRayBackend(Backend[ConfigMapStore]):
 
     def open(self, plan: Plan, ssh: str, folder: str) -> ConfigMapStore:
         return ConfigMapStore(plan)
+
+    def saved_profile(self, store: ConfigMapStore) -> Site | None:
+        model = with_rules({"kubernetes": KubernetesRules})
+        return parse_json(store.read_files(store.cluster.profile)[0], model)
 
     def namespace_of(self, plan: Plan) -> str:
         return placement_of(plan).namespace

@@ -31,6 +31,11 @@ def _copies() -> Path:
     return paths.state_dir() / "kubernetes"
 
 
+def kept_workdir(prefix: str, code: str) -> Path:
+    """A cluster's Secrets go with its pods, so only this machine has its code for `rerun`."""
+    return _copies() / f"{prefix}.{code[:16]}.tar.gz"
+
+
 def copied_plans(name: str) -> list[str]:
     """The text of plan.json, from each of this machine's copies of a cluster of this name."""
     plans = []
@@ -131,6 +136,10 @@ class ConfigMaps:
             maps: Object = {suffix: {} for suffix in RECORD_SUFFIXES}
             maps[""] = {"data": {"plan.json": plan}}
             write_json(self._copy, {"version": 1, "maps": maps}, 0o600)
+
+    def forget_workdirs(self) -> None:
+        for file in _copies().glob(f"{self._placement.resource_prefix}.*.tar.gz"):
+            file.unlink(missing_ok=True)
 
     def _get(self, suffix: str) -> Object:
         copy = load(self._copy)

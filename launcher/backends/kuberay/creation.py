@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -21,22 +19,26 @@ from launcher.backends.kuberay import (
     pull_access,
     rights,
 )
+from launcher.backends.kuberay import inputs as data
 from launcher.backends.kuberay.api import Api, Object
 from launcher.backends.kuberay.manifests import SECRET_CAPACITY, PodInputs
 from launcher.backends.kuberay.placement import Placement, placed
 from launcher.backends.kuberay.rules import KubernetesRules
 from launcher.backends.kuberay.store import ConfigMapStore, next_run_number
-from launcher.config.plan import Plan, now
+from launcher.config.options import IN_PLACE
+from launcher.config.plan import Input, Plan, Revision, now
 from launcher.config.request import Request
 from launcher.errors import ConfigError, RequestError
-from launcher.node.protocol.pod_layout import CLAIM_MOUNT, WORKDIR
+from launcher.node.protocol.pod_layout import CLAIM_MOUNT, INPUT_ROOT, LOCAL_INPUTS, WORKDIR
 from launcher.oci.image import RunSettings
 from launcher.staging import env_defaults, node_bundle
 from launcher.staging.draft import Draft
+from launcher.staging.environment import site_path
+from launcher.staging.inputs import copying_seconds, room_for
 from launcher.staging.s3 import S3Storage
-from launcher.staging.site_folder import IN_PLACE, cache_for
-from launcher.staging.snapshot import Snapshot
+from launcher.staging.site_folder import cache_for
 from launcher.util import paths
+from launcher.util.files import write_file
 from launcher.util.progress import log
 from launcher.util.units import MIB, show_size
 
@@ -118,15 +120,22 @@ def create_store(draft: Draft, require_free_name: NameCheck) -> ConfigMapStore:
     draft.storage.check()
     assigns_users = preflight.assigns_users(api)
     inputs = dataclasses.replace(inputs, needs_group=not assigns_users)
-    claim_size = _granted_size(api, draft.request, plan, inputs)
+    measured = draft.inputs.measured()
+    claim_size = _granted_size(api, draft.request, plan, inputs, measured)
+    data.require_volume(draft.inputs, plan, claim_size)
 
     cache = cache_for(draft.request)
     draft = dataclasses.replace(draft, workdir=draft.workdir.with_tree(cache, plan.takes_updates))
-    workdir = packed_workdir(draft.workdir.snapshot)
+    packed = draft.workdir.packed()
+    workdir = in_secrets(packed, draft.workdir.given)
     pod_image = image.pushed_image(draft.source, user.server, draft.workdir.projects)
     placement = replace(placement, image=pod_image.name, run=next_run_number(api, plan.name))
     plan = _complete_plan(draft, placement, queue, bool(claim_size))
-    plan = replace(plan, origin=draft.origin(cache, "oci"), revision=draft.workdir.revision())
+    plan = replace(
+        plan,
+        origin=draft.origin(cache, "oci"),
+        start_timeout=plan.start_timeout + copying_seconds(measured),
+    )
     inputs = dataclasses.replace(
         _pod_inputs(draft, plan, workdir),
         uses_shared_account=uses_shared_account,
@@ -135,30 +144,40 @@ def create_store(draft: Draft, require_free_name: NameCheck) -> ConfigMapStore:
         needs_user=_may_be_root(pod_image.settings) and not assigns_users,
         needs_group=not assigns_users,
     )
-    preflight.take_name(api, plan.name, require_free_name)
-    store = ConfigMapStore(plan, api)
-    store.unsent = _running_objects(plan, inputs)
-    if pod_image.pulled_as:
-        pull_access.warn_if_private(api, pod_image.pulled_as, store.unsent[-1])
-    first, *others = manifests.config_maps(plan, inputs)
-    owner = api.create(first) or api.get("configmaps", store.prefix)
-    assert owner
+    delivered = data.deliver(api, plan, inputs, draft.inputs, claim_size)
+    revision = replace(pod_image.noted_in(draft.workdir.revision()), inputs=delivered)
+    store = ConfigMapStore(replace(plan, revision=revision), api)
     try:
-        for body in others:
-            api.create(manifests.owned_by(owner, body))
-        if claim_size:
+        preflight.take_name(api, plan.name, require_free_name)
+        store.unsent = _running_objects(store.plan, inputs)
+        if pod_image.pulled_as:
+            pull_access.warn_if_private(api, pod_image.pulled_as, store.unsent[-1])
+        _create_record(store, manifests.config_maps(store.plan, inputs, draft.request.site))
+        if claim_size and not data.are_sent(draft.inputs):
             api.create(manifests.claim(plan, claim_size))
+        keep_workdir(store, revision, packed)
     except BaseException:
         store.discard()
         raise
     return store
 
 
-def _granted_size(api: Api, request: Request, plan: Plan, inputs: PodInputs) -> int:
+def _create_record(store: ConfigMapStore, config_maps: Sequence[Object]) -> None:
+    first, *others = config_maps
+    owner = store.api.create(first) or store.api.get("configmaps", store.prefix)
+    assert owner
+    for body in others:
+        store.api.create(manifests.owned_by(owner, body))
+
+
+def _granted_size(
+    api: Api, request: Request, plan: Plan, inputs: PodInputs, measured: Sequence[Input]
+) -> int:
     """Returns the size of the cluster's own claim, or 0 if it gets none."""
     size = claims.wanted_size(request.options, plan)
     if not size:
         return 0
+    size += 2 * room_for(measured)  # small files are there as pieces too
     head = manifests.pod_templates(manifests.ray_cluster(plan, inputs))[0][0]["spec"]
     obstacle = claims.obstacle(api, manifests.claim(plan, size))
     obstacle = obstacle or (claims.obstacle_in(head) if inputs.needs_group else "")
@@ -195,11 +214,14 @@ def _complete_plan(draft: Draft, placement: Placement, queue: str, has_claim: bo
     variables = env_defaults.offline(draft.variables) if site.offline else {}
     variables |= site.fabric.environment
     persistent_dir = str(CLAIM_MOUNT) if has_claim else ""
+    input_root = persistent_dir or str(INPUT_ROOT)
     pvcs = manifests.writable_pvcs(plan)
     if pvcs:
-        variables["LAUNCHER_DATA_DIR"] = f"{pvcs[0].target}/launcher/data"
-        persistent_dir = f"{pvcs[0].target}/launcher/{prefix}"
-    workdir = str(WORKDIR) if draft.workdir.snapshot else draft.workdir.given.removeprefix(IN_PLACE)
+        input_root = f"{pvcs[0].target}/launcher"
+        variables["LAUNCHER_DATA_DIR"] = f"{input_root}/data"
+        persistent_dir = f"{input_root}/{prefix}"
+    is_copied = draft.workdir.is_copied
+    workdir = str(WORKDIR) if is_copied else draft.workdir.given.removeprefix(IN_PLACE)
     if not workdir.startswith("/"):
         raise ConfigError("on Kubernetes, --workdir site:PATH needs a whole path in the pod")
     placement = replace(
@@ -217,7 +239,9 @@ def _complete_plan(draft: Draft, placement: Placement, queue: str, has_claim: bo
         created=now(),
         resources=replace(plan.resources, partition=queue),
         workdir=workdir,
-        snapshot=bool(draft.workdir.snapshot),
+        snapshot=is_copied,
+        input_root=input_root,
+        local_inputs=str(LOCAL_INPUTS),
         variables=variables,
         projects=draft.workdir.projects.planned,
     )
@@ -244,23 +268,22 @@ def _pod_inputs(draft: Draft, plan: Plan, workdir: Sequence[bytes]) -> PodInputs
     )
 
 
-def packed_workdir(snapshot: Snapshot | None) -> list[bytes]:
-    """The working folder as a .tar.gz, in pieces that each fit a Secret."""
-    if not snapshot:
-        return []
-    with tempfile.TemporaryDirectory(prefix="launcher-snapshot-") as work:
-        archive = Path(work, "workdir.tar.gz")
-        snapshot.write(archive)
-        size = archive.stat().st_size
-        if size > _WORKDIR_LIMIT:
-            raise RequestError(
-                f"{snapshot.folder} packs to {show_size(size)}, and on Kubernetes the limit "
-                f"is {show_size(_WORKDIR_LIMIT)}",
-                hint="list what the job does not need in .launcherignore, and keep data on "
-                "a PVC or in --storage",
-            )
-        packed = archive.read_bytes()
+def in_secrets(packed: bytes, folder: str) -> list[bytes]:
+    """Cuts a packed working folder into pieces that each fit a Secret."""
+    size = len(packed)
+    if size > _WORKDIR_LIMIT:
+        raise RequestError(
+            f"{site_path(folder)} packs to {show_size(size)}, and on Kubernetes the limit "
+            f"is {show_size(_WORKDIR_LIMIT)}",
+            hint="--input for data, and .launcherignore for what the job does not need",
+        )
     return [packed[start : start + SECRET_CAPACITY] for start in range(0, size, SECRET_CAPACITY)]
+
+
+def keep_workdir(store: ConfigMapStore, revision: Revision, packed: bytes) -> None:
+    if packed:
+        paths.make_state_dir()
+        write_file(store.kept_workdir(revision.code), packed, 0o600)
 
 
 def _running_objects(plan: Plan, inputs: PodInputs) -> list[Object]:

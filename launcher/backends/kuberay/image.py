@@ -14,11 +14,13 @@ from launcher.build import builder
 from launcher.build.artifact import Artifact
 from launcher.build.formats.oci_archive import OciArchive
 from launcher.build.lock.locking import ensure_lock
+from launcher.config.plan import Revision
 from launcher.errors import ArtifactError, ConfigError, RequestError
 from launcher.oci import pull
 from launcher.oci.image import RunSettings
 from launcher.oci.reference import Reference
 from launcher.publish import registry
+from launcher.staging.earlier_source import EarlierSource
 from launcher.staging.environment import Source, open_given
 from launcher.staging.gpu_support import Installed
 from launcher.staging.projects import Projects
@@ -31,6 +33,10 @@ class PodImage:
     name: str  # as the pods pull it
     settings: RunSettings | None = None  # None if this machine cannot read them
     pulled_as: Reference | None = None  # if this machine has reached it under the pods' name
+
+    def noted_in(self, revision: Revision) -> Revision:
+        settings = msgspec.to_builtins(self.settings)
+        return msgspec.structs.replace(revision, image=self.name, image_settings=settings)
 
 
 def planned_image(source: Source) -> str:
@@ -55,6 +61,11 @@ def pushed_image(source: Source, server: str, projects: Projects) -> PodImage:
 
     It is pinned by digest where possible, so that every pod runs the same image.
     """
+    if isinstance(source, EarlierSource):
+        revision = projects.revision = source.run.revision
+        projects.planned = revision.projects
+        known = revision.image_settings
+        return PodImage(revision.image, msgspec.convert(known, RunSettings) if known else None)
     if source.request.options.image:
         return _given(source, server)
     pushed, settings = _push(_artifact(source, projects), source.request.options.registry or "")

@@ -22,6 +22,7 @@ from launcher.config.platform import ACCELERATORS
 from launcher.node.protocol.pod_layout import CLAIM_MOUNT, HOME, INPUTS, PORTS, READER
 from launcher.oci.activation import activation
 from launcher.oci.image import RunSettings
+from launcher.sites import Site
 from launcher.state.model import Secrets
 from launcher.util.files import encode_json
 from launcher.util.units import MIB, ceil_div
@@ -90,19 +91,20 @@ class PodInputs:
     needs_group: bool = False  # whether nothing else lets the head write to a new volume
 
 
-def record(plan: Plan) -> Object:
+def record(plan: Plan, profile: Site | None = None) -> Object:
     """Returns the ConfigMap for the cluster's state."""
     state = _object(plan, "v1", "ConfigMap")
     state["metadata"]["labels"][PART_LABEL] = "record"
-    return state | {"data": {"plan.json": encode_json(plan).decode()}}
+    files = {"plan.json": plan, **({"site.json": profile} if profile else {})}
+    return state | {"data": {name: encode_json(each).decode() for name, each in files.items()}}
 
 
-def config_maps(plan: Plan, inputs: PodInputs) -> list[Object]:
+def config_maps(plan: Plan, inputs: PodInputs, profile: Site | None = None) -> list[Object]:
     """Returns the ConfigMaps for the cluster's state, its logs and its results."""
     logs, results = (_object(plan, "v1", "ConfigMap", suffix) for suffix in RECORD_SUFFIXES[1:])
     if placement_of(plan).persistent_dir:
-        results["data"] = {READER: json.dumps(_readers_patch(plan, inputs))}
-    return [record(plan), logs, results]
+        results["data"] = {READER: json.dumps(readers_patch(plan, inputs))}
+    return [record(plan, profile), logs, results]
 
 
 def claim(plan: Plan, size: int) -> Object:
@@ -115,7 +117,7 @@ def claim(plan: Plan, size: int) -> Object:
 def reader(
     plan: Plan, name: str, volume: Mount, files: Mapping[str, bytes], patch: Object
 ) -> tuple[Object, Object]:
-    """Returns a Job whose pod reads an ended cluster's results, and the Secret with its `files`."""
+    """Returns a Job whose pod has mounted a cluster's volume, and the Secret with its `files`."""
     metadata = {"name": name, "namespace": placement_of(plan).namespace}
     container = {
         "name": "ray",
@@ -125,7 +127,7 @@ def reader(
         "securityContext": _RESTRICTED,
         "volumeMounts": [
             {"name": "inputs", "mountPath": str(INPUTS / "inputs"), "readOnly": True},
-            {"name": "results", "mountPath": volume.target, "readOnly": True},
+            {"name": "results", "mountPath": volume.target, "readOnly": volume.read_only},
         ],
     }
     spec = {
@@ -145,7 +147,7 @@ def reader(
     return job | {"spec": {**limits, "backoffLimit": 0, "template": template}}, secret
 
 
-def _readers_patch(plan: Plan, inputs: PodInputs) -> Object:
+def readers_patch(plan: Plan, inputs: PodInputs) -> Object:
     head = _pod_template(plan, inputs, "head", plan.resources.head_group)["spec"]
     (ray,) = (each for each in head["containers"] if each["name"] == "ray")
     container = {key: ray[key] for key in ("name", "image", "securityContext") if key in ray}

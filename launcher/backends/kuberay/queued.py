@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from launcher.backends.kuberay import image, manifests
 from launcher.backends.kuberay.api import Object
-from launcher.backends.kuberay.creation import packed_workdir
+from launcher.backends.kuberay.creation import in_secrets, keep_workdir
 from launcher.backends.kuberay.store import ConfigMapStore
 from launcher.build.artifact import Artifact
 from launcher.config.plan import Revision
@@ -27,11 +27,13 @@ def replace_inputs(
     store: ConfigMapStore, revision: Revision, snapshot: Snapshot | None, artifact: Artifact | None
 ) -> bool:
     """Returns False if Kueue has admitted the cluster first."""
-    workdir = packed_workdir(snapshot)
+    packed = snapshot.packed() if snapshot else b""
+    workdir = in_secrets(packed, str(snapshot and snapshot.folder))
     pod_image = None
     if artifact:
         assert store.plan.origin
         pod_image = image.successor(store.placement.image, artifact, store.plan.origin.registry)
+        revision = pod_image.noted_in(revision)
     inputs = _new_secrets(store, revision, workdir)
     replaced = _swap(store, inputs, pod_image)
     unused = _names_of(inputs) if replaced is None else replaced
@@ -41,6 +43,7 @@ def replace_inputs(
                 store.api.delete("secrets", name)
     if replaced is not None:
         store.write_file(store.cluster.revision, encode_json(revision))
+        keep_workdir(store, revision, packed)
     return replaced is not None
 
 

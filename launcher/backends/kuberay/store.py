@@ -16,7 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from launcher.backends.kuberay.api import Api, Object
-from launcher.backends.kuberay.configmaps import ConfigMaps, copied_plans
+from launcher.backends.kuberay.configmaps import ConfigMaps, copied_plans, kept_workdir
 from launcher.backends.kuberay.live_logs import LiveLogs
 from launcher.backends.kuberay.manifests import (
     CLUSTER_LABEL,
@@ -27,8 +27,9 @@ from launcher.backends.kuberay.manifests import (
     results_volume,
 )
 from launcher.backends.kuberay.placement import placed, placement_of
-from launcher.backends.kuberay.results import reader_shell, unpack_results
+from launcher.backends.kuberay.results import unpack_results
 from launcher.backends.kuberay.timestamps import stranded
+from launcher.backends.kuberay.volume_pod import volume_shell
 from launcher.config.plan import VERSION, Plan
 from launcher.errors import AccessError, ClusterError, ConfigError
 from launcher.hosts import Shell
@@ -213,6 +214,18 @@ class ConfigMapStore(ClusterStore):
     def shell(self) -> HeadShell:
         return HeadShell(self._route_to_latest_head())
 
+    def open_input_root(self) -> AbstractContextManager[Shell]:
+        if self.latest()[1].ready:
+            return nullcontext(self.shell())
+        if not self.placement.persistent_dir:
+            raise ClusterError(
+                f"{self.plan.name} has no volume, so it takes inputs only once it runs"
+            )
+        return volume_shell(self.api, self.plan, self._maps.readers_patch(), writes=True)
+
+    def kept_workdir(self, code: str) -> Path:
+        return kept_workdir(self.prefix, code)
+
     def without_deadline(self) -> AbstractContextManager[None]:
         return nullcontext() if self._maps.has_copy else self.api.retrying.without_deadline()
 
@@ -239,7 +252,7 @@ class ConfigMapStore(ClusterStore):
                 f"the results of {self.plan.name} were on {source}, which has been deleted",
                 detail="a complete `launcher pull` does that" if self.claim else "",
             )
-        return reader_shell(self.api, self.plan, self._maps.readers_patch())
+        return volume_shell(self.api, self.plan, self._maps.readers_patch())
 
     @property
     def claim(self) -> str:
@@ -293,12 +306,14 @@ class ConfigMapStore(ClusterStore):
     def discard(self) -> None:
         self.delete_claim()
         self._remove(RECORD_SUFFIXES)
+        self._maps.forget_workdirs()
 
     def remove(self) -> None:
         self.delete_claim()
         self._maps.keep_copy()
         self._remove(RECORD_SUFFIXES)
         self._maps.reduce_copy_to_plan()
+        self._maps.forget_workdirs()
 
     @property
     def holds_results(self) -> bool:

@@ -17,6 +17,7 @@ from ..host.context import NodeContext
 from ..host.liveness import AwakeClock, start_heartbeat
 from ..host.memory import start_memory_guard
 from ..host.storage import StorageCheck
+from ..inputs.node_inputs import NodeInputs
 from ..protocol.constants import (
     CODE_TICKET,
     FOLDER_TICKET,
@@ -62,6 +63,7 @@ class Agent:
             context, self.children, self.ray, self.visitors_environment, self.note_work
         )
         self.blobs = BlobStore(context.updates_dir / "blobs")
+        self.inputs = NodeInputs(context)
         self.environments = self.environments_class(context)
         self.next_environment = ""  # where the next agent is to run, if one follows this one
         self._command_code = CommandCode(context, self.blobs, self.fetch_blobs)
@@ -172,6 +174,7 @@ class Agent:
                 ) from None
             self.context.raise_limits()
             self.env = self.context.environment()
+            self.inputs.add_variables(self.env)
             self._serve_jobs()
             start_memory_guard(self.context, self.env)
             self.storage_check.start(self.env)
@@ -233,6 +236,9 @@ class Agent:
             if late and self.clock.read() > self.start_deadline:
                 raise NodeError(overdue(self.context.plan["start_timeout"], late))
             self.pause(waited=time.monotonic() - began)
+
+    def await_inputs(self) -> None:
+        self.wait_for(self.inputs.has_begun, "this node is still copying or checking the inputs")
 
     def pause(self, waited: float) -> None:
         """Sleeps between two polls of a wait that has lasted `waited` seconds so far."""

@@ -80,7 +80,13 @@ class Head(Agent):
         self._call_backs = CallBacks()
         self._jobs = JobRegistry(context, self.ray.log_copy.source, self.blobs, self._jobs_api)
         self._updates = Coordinator(
-            context, self.children, self._members, self.blobs, self.environments, self._list_work
+            context,
+            self.children,
+            self._members,
+            self.blobs,
+            self.environments,
+            self.inputs,
+            self._list_work,
         )
         self._freezer = CodeFreezer(context, self.blobs, self._updates)
         self._server: socket.socket | None = None
@@ -90,6 +96,7 @@ class Head(Agent):
         self.env.update(self._walltime.variables())
         if self.context.plan["command"] and self._walltime.end:
             self.context.hooks.add(self.env, "tune_guard", self._walltime.warning_time)
+        self.inputs.begin()
         self.ray.preload(self.env)
         if not self.context.plan["command"]:
             self._updates.begin(self._revision_on_trial)
@@ -103,6 +110,7 @@ class Head(Agent):
         self._members.broadcast(gcs=self.ray.gcs, variables=self._walltime.variables())
         self.wait_for(self.ray.is_up, "Ray has not started")
         self.wait_for(lambda: self.storage_check.passed, "the storage has not answered")
+        self.await_inputs()
         self._await_workers(for_ray=False)
         self._await_workers(for_ray=True)
         if self._handover:
@@ -370,6 +378,8 @@ class Head(Agent):
             self._supervisor.stop_requested = True
         elif action == "blobs":
             send_wanted(link, self.blobs.open)
+        elif action == "input-files":
+            send_wanted(link, lambda path: open(path, "rb"))  # noqa: SIM115
         elif self.phase != "running":
             return
         elif action == "exec":

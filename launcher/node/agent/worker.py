@@ -12,6 +12,7 @@ from ..host import network, variables
 from ..host.children import TICK, Child
 from ..host.context import NodeContext
 from ..host.wakeups import Wakeups
+from ..inputs.copying import PiecesOfHead
 from ..protocol.constants import DRAINED
 from ..protocol.errors import NodeError
 from ..protocol.files import LocalFiles, has_appeared, load
@@ -55,12 +56,17 @@ class Worker(Agent):
         interface = self.context.plan["interface"]
         named = network.candidates(interface) if interface else None
         self.ray.preload(self.env)
+        if self.context.sees_input_root:
+            self.inputs.begin()
         self._await_head()
         link = self.join(self.connect_timeout())
+        if not self.context.sees_input_root:
+            root = Path(self.context.plan["input_root"])
+            self.inputs.begin(PiecesOfHead(root, self.another_link))
         if not self.context.plan["command"]:
             from ..updates.follower import Follower
 
-            parts = (self.children, self.blobs, self.environments)
+            parts = (self.children, self.blobs, self.environments, self.inputs)
             self._follower = Follower(self.context, *parts, self.fetch_blobs, link.send_message)
         threading.Thread(target=self._listen, args=(link,), daemon=True).start()
 
@@ -68,6 +74,7 @@ class Worker(Agent):
         self.begin_step()
         self.env.update(self._heads_variables)
         if not self.draining:
+            self.await_inputs()
             self.wait_for(self._has_caught_up, "the cluster's latest update has not arrived")
             address = named[0] if named else self.context.address
             self.ray.start(address or network.address_towards(self._gcs.split(":")[0]), self._gcs)

@@ -30,7 +30,7 @@ from ..protocol.files import load
 from ..protocol.folders import ClusterFolder, JobFolder
 from ..protocol.groups import first_node_count, groups_of
 from ..protocol.ray_internals import ray_release
-from ..protocol.schema import Plan, Ports, RayShare, Secrets
+from ..protocol.schema import Plan, Ports, RayShare, Revision, Secrets
 from . import gpus, host_libraries, kernel_caches, network, variables
 from .frozen_code import FrozenCode, add_hook
 from .python_hooks import PythonHooks
@@ -43,6 +43,7 @@ class NodeContext:
     """One node's settings, from the arguments that node.sh passes and from the plan."""
 
     shares_files = True  # whether the cluster's folder is the same one on every node
+    sees_input_root = True  # otherwise it gets the inputs from its head
 
     def __init__(self, argv: list[str]) -> None:
         parser = argparse.ArgumentParser()
@@ -137,6 +138,12 @@ class NodeContext:
                 end -= min(10, limit / 10)
         return end
 
+    @cached_property
+    def first_revision(self) -> Revision:
+        """What the cluster had as this agent started."""
+        recorded: Revision | None = load(self.cluster.revision)
+        return recorded or self.plan["revision"]
+
     def prepare(self) -> None:
         """Does any setup that no node script has done. By default there is none."""
 
@@ -197,10 +204,8 @@ class NodeContext:
     def _add_users_code(self, env: dict[str, str]) -> None:
         plan = self.plan
         if plan["command"]:
-            revision = load(self.cluster.revision) or plan["revision"]
-            env.update(
-                projects.install(revision["projects"], plan["workdir"], self.hooks.folder, env)
-            )
+            planned = self.first_revision["projects"]
+            env.update(projects.install(planned, plan["workdir"], self.hooks.folder, env))
             if self.frozen_code:
                 self.frozen_code.install(self.hooks, env)
             return
@@ -218,6 +223,8 @@ class NodeContext:
             env["JDK_JAVA_OPTIONS"] += f" -Djava.io.tmpdir={env['TMPDIR']}"
         if not self.one_host:
             gpus.keep_one_variable(env, self.plan["devices_variable"])
+            if not self.resources["gpus"]:
+                gpus.hide_unless_listed(env, self.plan["devices_variable"])
             return
         # Despite the name, this is what keeps Ray on the loopback address on Linux too.
         env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -250,6 +257,7 @@ class NodeContext:
         return {
             "LAUNCHER_CLUSTER": self.plan["name"],
             "LAUNCHER_GROUP": self.group,
+            "LAUNCHER_INPUT_DIR": str(self.cluster.inputs),
             "LAUNCHER_NODE_DIR": os.environ.get("LAUNCHER_NODE_DIR", str(self.temp_dir)),
             "LAUNCHER_NODE_NAME": self.name,
             "LAUNCHER_OUTPUT_DIR": str(self.output),

@@ -30,6 +30,12 @@ def keep_one_variable(env: dict[str, str], vendors_own: str) -> None:
         env[HIP] = _as_hip_counts(next(iter(lists.values())))
 
 
+def hide_unless_listed(env: dict[str, str], vendors_own: str) -> None:
+    """A job without GPUs gets no list, and could use other users' where no cgroup hides them."""
+    if CUDA not in env and HIP not in env:
+        env[vendors_own] = ""
+
+
 def is_amd(vendors_own: str, env: Mapping[str, str]) -> bool:
     """Either the profile or the scheduler may say so. A pod gets no list of its GPUs."""
     return vendors_own == HIP or HIP in env

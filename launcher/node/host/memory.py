@@ -58,14 +58,14 @@ def start_memory_guard(context: NodeContext, env: Mapping[str, str]) -> None:
     threading.Thread(target=guard.watch, daemon=True).start()
 
 
-def require_room_in_temp(context: NodeContext, size: int) -> None:
+def require_room_in_temp(context: NodeContext, size: int, what: str, other_way: str) -> None:
     """Raises NodeError if files of this size would cost a task its life, on a node with no disk."""
     for cgroup in own_cgroups(context.script_pid) if context.is_temp_in_ram else ():
         room = cgroup.limit * _RAY_DEFAULT_THRESHOLD - cgroup.used()
-        if size > room:
+        if size > max(room, 0):
             raise NodeError(
-                f"the added packages need {size // MIB}M of memory, and {int(room) // MIB}M is free"
-                "\ntry: free some; or `launcher update --restart`, which builds them in"
+                f"{what} need {size // MIB}M of memory, and {int(room) // MIB}M is free\n"
+                f"try: free some; or {other_way}"
             )
 
 

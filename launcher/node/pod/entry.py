@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ..host.context import NodeContext
 from ..host.periodic import every
-from ..protocol import pod_results
+from ..protocol import inputs, pod_results
 from ..protocol.constants import FIRST_ENVIRONMENT, KEEP_PYTHONPATH
 from ..protocol.errors import NodeError
 from ..protocol.files import load
@@ -139,6 +139,7 @@ class PodContext(NodeContext):
         settings = kube_settings(self.plan)
         if settings["open_dashboard"]:
             self.dashboard_host = "0.0.0.0"
+        self.sees_input_root = self.is_head or bool(settings["shared"])
         persistent_dir = settings["lasting"]
         if persistent_dir:
             self.output = Path(persistent_dir, "output")
@@ -156,6 +157,7 @@ class PodContext(NodeContext):
         _suit_any_user()
         os.environ[KEEP_PYTHONPATH] = "1"  # a pod inherits nothing from the caller
         self._create_output_folder()
+        Path(self.plan["local_inputs"], inputs.FOLDER).mkdir(parents=True, exist_ok=True)
         if "LAUNCHER_DATA_DIR" in self.plan["variables"]:
             Path(self.plan["variables"]["LAUNCHER_DATA_DIR"]).mkdir(parents=True, exist_ok=True)
         if WORKDIR_TAKEN.exists():

@@ -1,4 +1,4 @@
-"""Runs the commands with which `pull` reads results where no cluster is running any more."""
+"""Runs the commands that read results or write inputs, where no cluster is running."""
 
 from __future__ import annotations
 

@@ -116,6 +116,14 @@ def publish_bytes(path: Path, data: bytes) -> None:
     _write_draft(path, data).replace(path)
 
 
+def publish_link(path: Path, target: Path) -> None:
+    """Makes or replaces a symbolic link, atomically, with the folders above it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".link.{os.urandom(4).hex()}")
+    draft.symlink_to(target)
+    draft.replace(path)
+
+
 def load(path: Path) -> Any:
     """Reads a JSON file. Returns None if it is missing or damaged."""
     try:

@@ -38,6 +38,8 @@ class ClusterFolder(_Folder):
     lock = _File("environment.lock")
     runtime = _File("runtime")
     output = _File("output")
+    inputs = _File("inputs")  # a link for each input
+    hub_cache = _File("hub")
     submitted = _File("submitted")  # the working folders of Ray jobs
     lease = _File("lease")
     revision = _File("revision.json")

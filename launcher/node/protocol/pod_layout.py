@@ -11,6 +11,8 @@ CLUSTER = HOME / "cluster"
 WORKDIR = HOME / "workdir"
 WORKDIR_TAKEN = HOME / "workdir.taken"  # whatever changes after this file is a result
 CLAIM_MOUNT = HOME / "results"  # only the head mounts the claim, as most are ReadWriteOnce
+LOCAL_INPUTS = HOME / "local"
+INPUT_ROOT = HOME / "site"  # for the inputs of a cluster that has no volume
 # A pod has a network of its own, and KubeRay's Service and probes expect Ray's usual ports.
 PORTS = Ports(agent=6378, gcs=6379, dashboard=8265, health=52365, metrics=8080)
 OFFSETS = "offsets.json"

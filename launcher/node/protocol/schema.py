@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple, Sequence, TypedDict
 
+from .inputs import Input
+
 
 class Resources(TypedDict):
     """The size of each node, and of the cluster or of one of its groups."""
@@ -49,6 +51,7 @@ class Revision(TypedDict):
     added_bytes: int
     pieces: list[str]
     projects: list[Project]
+    inputs: list[Input]
 
 
 OrderKind = Literal["prepare", "commit", "settle", "list"]
@@ -99,6 +102,8 @@ class Plan(TypedDict):
     variables: dict[str, str]
     projects: list[Project]
     revision: Revision
+    input_root: str
+    local_inputs: str
     storage: str
     idle_timeout: int
     scale_down_after: int

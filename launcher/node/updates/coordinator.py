@@ -15,9 +15,11 @@ from typing import Any, Callable, Collection, Sequence, cast
 
 from ..host.children import Children
 from ..host.context import NodeContext
+from ..inputs.node_inputs import NodeInputs
 from ..protocol.constants import KEPT
 from ..protocol.errors import NodeError, overdue
 from ..protocol.files import load, publish
+from ..protocol.inputs import copying_seconds
 from ..protocol.log import log
 from ..protocol.schema import Objections, Order, OrderKind, Revision
 from ..protocol.trees import blob_of, encode
@@ -40,6 +42,7 @@ class Coordinator:
         members: Members,
         blobs: BlobStore,
         environments: Environments,
+        inputs: NodeInputs,
         work_on_head: Callable[[], list[str]],
     ) -> None:
         """`work_on_head` lists what Ray and JupyterLab hold."""
@@ -49,7 +52,7 @@ class Coordinator:
         self._blobs = blobs
         self._environments = environments
         self._work_on_head = work_on_head
-        self._copy = NodeCopy(context, blobs, environments)
+        self._copy = NodeCopy(context, blobs, environments, inputs)
         self._numbers = itertools.count(1)
         self._updating = threading.Lock()
         self.committing = threading.Lock()
@@ -64,9 +67,13 @@ class Coordinator:
         return recorded or self._context.plan["revision"]
 
     def begin(self, on_trial: Revision | None) -> None:
-        """Says what the first nodes must have to start Ray. New code waits for `finish_restart`."""
+        """Says what the first nodes need to start Ray. The rest waits for `finish_restart`."""
         if on_trial:
-            self.revision = {**on_trial, "code": self.revision["code"]}
+            self.revision = {
+                **on_trial,
+                "code": self.revision["code"],
+                "inputs": self.revision["inputs"],
+            }
         if self._copy.workdir:
             self._blobs.add([encode(self._copy.workdir.tree)])
         self._copy.prepare(self.revision, partial(self._fetch, None))
@@ -129,7 +136,7 @@ class Coordinator:
             wanted = current
         elif request.get("based_on") != present:
             return {"outdated": current}
-        wanted = {**wanted, "code": request["code"]}
+        wanted = {**wanted, "code": request["code"], "inputs": request["inputs"]}
         if wanted == current:
             return {}
         objections = self._change_to(wanted, link, request.get("force", False))
@@ -210,6 +217,7 @@ class Coordinator:
     def _await(self, order: Order, members: list[Member]) -> dict[str, Objections]:
         """Returns the answer of each worker that is still there."""
         limit = self._context.plan["start_timeout"] + _MARGIN_SECONDS
+        limit += copying_seconds(order["revision"]["inputs"])
         deadline = time.monotonic() + limit
         answers = {}
         for member in members:

@@ -9,6 +9,7 @@ from typing import Callable
 
 from ..host.children import Children
 from ..host.context import NodeContext
+from ..inputs.node_inputs import NodeInputs
 from ..protocol.errors import NodeError
 from ..protocol.schema import Objections, Order
 from ..protocol.wire import start_thread
@@ -25,11 +26,12 @@ class Follower:
         children: Children,
         blobs: BlobStore,
         environments: Environments,
+        inputs: NodeInputs,
         fetch: Fetch,
         answer: Callable[..., None],
     ) -> None:
         """`answer` sends the head a message."""
-        self._copy = NodeCopy(context, blobs, environments)
+        self._copy = NodeCopy(context, blobs, environments, inputs)
         self._children = children
         self._fetch = fetch
         self._answer = answer

@@ -1,4 +1,4 @@
-"""What a revision means on one node: its working folder, added packages and environment."""
+"""What a revision means on one node: its working folder, inputs, packages and environment."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Iterable
 
 from ..host.context import NodeContext
 from ..host.memory import require_room_in_temp
+from ..inputs.node_inputs import NodeInputs
 from ..protocol import projects
 from ..protocol.files import load, publish
 from ..protocol.schema import Objections, Revision
@@ -35,7 +36,10 @@ _DATA_FOLDERS = ("bin", "etc", "include", "share")
 class NodeCopy:
     """It is used by one thread at a time. Each method may raise OSError or NodeError."""
 
-    def __init__(self, context: NodeContext, blobs: BlobStore, environments: Environments) -> None:
+    def __init__(
+        self, context: NodeContext, blobs: BlobStore, environments: Environments, inputs: NodeInputs
+    ) -> None:
+        self._inputs = inputs
         self._context = context
         self._blobs = blobs
         self._environments = environments
@@ -72,7 +76,9 @@ class NodeCopy:
             return {"clashes": clashes}
         of_packages = self._packages.needed_blobs(added)
         if self._blobs.lacking(of_packages):  # each file is there twice until the update ends
-            require_room_in_temp(self._context, 2 * (revision["added_bytes"] - self._added_bytes))
+            size = 2 * (revision["added_bytes"] - self._added_bytes)
+            other_way = "`launcher update --restart`, which builds them in"
+            require_room_in_temp(self._context, size, "the added packages", other_way)
         fetch(needed | of_packages)
         return {}
 
@@ -84,6 +90,7 @@ class NodeCopy:
         if revision["environment"] != self._context.environment_id:
             self._environments.stage(revision)
             return {}
+        self._inputs.prepare(revision["inputs"])
         self._packages.prepare({**self._added_files(revision), **self._project_files(revision)})
         if self.workdir:
             self._stamps = self.workdir.prepare(self._blobs.tree(revision["code"]))
@@ -95,10 +102,16 @@ class NodeCopy:
 
     def commit(self) -> list[str]:
         """Returns the folders of the working copy in which something has changed."""
-        if self._prepared:
-            self._added_bytes = self._prepared["added_bytes"]
+        revision = self._prepared
         self._prepared = None
         self._packages.commit()
+        folders = self._commit_workdir()
+        if revision:
+            self._added_bytes = revision["added_bytes"]
+            self._inputs.commit(revision["inputs"])  # a link may take the place of sent files
+        return folders
+
+    def _commit_workdir(self) -> list[str]:
         if not self.workdir:
             return []
         synced = Path(f"{self.workdir.folder}{SYNCED_SUFFIX}")
@@ -128,6 +141,7 @@ class NodeCopy:
             kept |= {*revision["pieces"], *blobs_in(self._packages.tree.values())}
             kept |= blobs_in(self.workdir.tree.values() if self.workdir else ())
         self._blobs.prune(kept)
+        self._inputs.settle()
         self._environments.drop_others()
 
     def _added_files(self, revision: Revision) -> Tree:

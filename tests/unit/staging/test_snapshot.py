@@ -132,7 +132,7 @@ def test_links_modes_and_odd_names_survive(tmp_path):
     (folder / "whole").symlink_to(folder / "run.sh")
     (folder / "data").symlink_to("/scratch/data")
     os.mkfifo(folder / "pipe")
-    Snapshot(folder, 1000).write(tmp_path / "copy")
+    (tmp_path / "copy").write_bytes(Snapshot(folder, 1000).packed())
     with tarfile.open(tmp_path / "copy") as tar:
         found = {member.name: member.linkname or member.mode & 0o100 for member in tar}
     odd = os.fsdecode(b"caf\xe9 \n")
