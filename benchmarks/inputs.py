@@ -9,6 +9,7 @@ import os
 import random
 import re
 import shutil
+import tempfile
 import time
 from collections import defaultdict
 from statistics import median
@@ -17,6 +18,7 @@ from bed import helpers, print_table, slurm_bed, spread
 from laptop import Laptop
 
 ROOT = "/scratch/alice/launcher"
+COPY = "/scratch/alice/copy"  # where the other programs send the files
 # The `up` of the command line, which then says how large its process has been.
 UP = """
 import sys
@@ -82,8 +84,12 @@ class Trial:
         return self.up("--input", self.data) - self.up()
 
     def forget(self):
-        at_site = [f"{ROOT}/inputs", f"{ROOT}/pieces", "/scratch/alice/copy"]
-        helpers.output_of("rm", "-rf", *map(self.bed.outside, at_site))
+        """Small files are only moved away, since ext4 is slow to create files after a deletion."""
+        aside = tempfile.mkdtemp(dir=self.bed.folder)
+        for path in map(self.bed.outside, [f"{ROOT}/inputs", f"{ROOT}/pieces", COPY]):
+            if path.exists():
+                helpers.output_of("find", path, "-size", "+1M", "-type", "f", "-delete")
+                shutil.move(path, aside)
         shutil.rmtree(self.laptop.home / "xdg/cache/launcher/digests", ignore_errors=True)
 
     def bytes_sent(self):
@@ -92,8 +98,8 @@ class Trial:
 
     def compare(self, rounds):
         seconds = defaultdict(list)
-        untar = "mkdir /scratch/alice/copy && tar -xC /scratch/alice/copy"
-        rsync = f"rsync -a -e '{self.ssh}' {self.data}/ jump:/scratch/alice/copy"
+        untar = f"mkdir {COPY} && tar -xC {COPY}"
+        rsync = f"rsync -a -e '{self.ssh}' {self.data}/ jump:{COPY}"
         for _ in range(rounds):
             self.forget()
             seconds["tar"].append(self.shell(f"tar -cC {self.data} . | {self.ssh} jump '{untar}'"))
@@ -116,19 +122,16 @@ class Trial:
     def staging(self, rounds):
         """Gives the seconds of a node's copy, and of `cp -r`, both from the stand-in for NFS."""
         site = self.laptop.profile('scratch = ["/scratch/nfs/bench"]')
-        words = ["--artifact", self.bed.stub, "--local-input", self.data, "--", "sh", "-c"]
-        words.append('readlink "$LAUNCHER_INPUT_DIR/data"')
-        ours, plain = [], []
+        words = ["--artifact", self.bed.stub, "--local-input", self.data, "--", "true"]
+        ours = []
         for _ in range(rounds):
             os.sync()
             self.laptop.up("stage", *words, site=site)
             status = json.loads(self.laptop.launcher("status", "stage", "--json").stdout)
             log = self.laptop.launcher("logs", "stage", "--node", status["nodes"][0]["name"]).stdout
             ours.append(float(re.search(r"copied the input data in (\S+) s", log)[1]))
-            shared = f"/scratch/nfs/bench/inputs/{status['record']['inputs'][0]['sha256']}/files"
-            plain.append(self.timed("cp", "-r", shared, "/tmp/copy", host="n1")[0])
-            self.bed.as_root("n1", "rm", "-rf", "/tmp/copy")
-        return ours, plain
+        shared = f"/scratch/nfs/bench/inputs/{status['record']['inputs'][0]['sha256']}/files"
+        return ours, [self.timed("cp", "-r", shared, "/tmp/copy", host="n1")[0]]  # it takes minutes
 
 
 def row(what, ours, peer, theirs):
@@ -141,6 +144,7 @@ def main():
     parser.add_argument("--gigabytes", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", choices=["small", "large", "memory"], action="append")
+    parser.add_argument("--no-staging", action="store_true")
     given = parser.parse_args()
     cases = {
         "small": (f"{given.files:,} files", write_small_files, given.files, 4096),
@@ -163,7 +167,7 @@ def main():
                 times.append(row(f"{title}, again", seen["unchanged"], "`rsync -a`", seen["rsync"]))
             share = trial.share_sent_after_edits()
             amounts.append((title, f"{share:.1%}", trial.peak))
-            if case == "small":
+            if case == "small" and not given.no_staging:
                 ours, plain = trial.staging(given.rounds)
                 times.append(row(f"{title}, to a node", ours, "`cp -r`", plain))
     print_table(("input", "launcher, s", "against", "s", "ratio"), times)

@@ -47,7 +47,7 @@ class Inputs:
     def scans(self) -> dict[str, Scan]:
         """Fetches and looks at each input that is to be sent as it is now."""
         wanted = filter(self._is_read, self.planned)
-        return {item.name: Scan.of(self._files_of(item)) for item in wanted}
+        return {item.name: Scan(self._files_of(item)) for item in wanted}
 
     def measured(self) -> list[Input]:
         """Returns the inputs with their sizes, but for that of a new path at the site."""
@@ -77,7 +77,7 @@ class Inputs:
         scan = self.scans.get(item.name)
         if not scan:
             return item
-        commit = scan.files.top.name if item.hub_folder else ""
+        commit = Path(scan.files.top).name if item.hub_folder else ""
         return replace(item, size=scan.size, files=scan.count, commit=commit)
 
     def _deliver(self, item: Input, store: SiteStore) -> Input:
@@ -105,7 +105,7 @@ class Inputs:
     def _send_again(self, item: Input, store: SiteStore) -> None:
         reason = "it has other files now"
         try:
-            scan = Scan.of(self._files_of(item))
+            scan = Scan(self._files_of(item))
             is_alike = (scan.size, scan.count) == (item.size, item.files)
             if is_alike and self._send(scan, store) == item.sha256:
                 return
@@ -128,11 +128,11 @@ class Inputs:
         if not item.hub_folder:
             return self._files_here(item)
         folder = hub.Repository.parse(item.source).fetch(item.commit)
-        return InputFiles(folder, item.name, follows_links=True)
+        return InputFiles(str(folder), item.name, follows_links=True)
 
     def _files_here(self, item: Input) -> InputFiles:
         path = real_path(item, [self.cache], self.secret_files)
-        return InputFiles(path, item.name, self.secret_files)
+        return InputFiles(str(path), item.name, self.secret_files)
 
 
 def in_pod(item: Input) -> Input:

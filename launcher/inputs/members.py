@@ -19,43 +19,47 @@ _HEADER_END = tarfile.TarInfo().tobuf(tarfile.GNU_FORMAT)[156:]
 _SUM_OF_HEADER_END = sum(b" " * 8 + _HEADER_END)
 
 
-def member_for(files: InputFiles, entry: Entry) -> tuple[str, bytes]:
+def member_for(files: InputFiles, entry: Entry) -> tuple[str, list[bytes]]:
     """Returns what the entry is, as in a `Tree`, and its bytes in a tar. Nobody may write to it."""
-    name, path, facts = entry
-    if stat.S_ISDIR(facts.st_mode):
-        return FOLDER, _header(name, tarfile.DIRTYPE, 0o755)
-    if stat.S_ISLNK(facts.st_mode):
-        target = files.link_target(path)
-        return f"link {target}", _header(name, tarfile.SYMTYPE, 0o777, target=target)
-    data = b"".join(slices_of(entry))
-    size = len(data)
-    header = _file_header(name, 0o555 if is_executable(facts) else 0o444, size)
-    contents = file_entry(hashlib.sha256(data).hexdigest(), is_executable(facts))
-    return contents, b"".join([header, data, bytes(-size % tarfile.BLOCKSIZE)])
+    name, mode, size = entry[:3]
+    if stat.S_ISREG(mode):
+        data = read(files, entry, 0, size)
+        is_program = is_executable(entry)
+        header = _file_header(name, 0o555 if is_program else 0o444, size)
+        contents = file_entry(hashlib.sha256(data).hexdigest(), is_program)
+        return contents, [header, data, bytes(-size % tarfile.BLOCKSIZE)]
+    if stat.S_ISDIR(mode):
+        return FOLDER, [_header(name, tarfile.DIRTYPE, 0o755)]
+    target = files.link_target(name)
+    return f"link {target}", [_header(name, tarfile.SYMTYPE, 0o777, target=target)]
 
 
-def slices_of(entry: Entry) -> Iterator[bytes]:
-    """Yields a file's contents. Raises ConfigError unless the file is still as the entry says."""
-    _, path, facts = entry
+def slices_of(files: InputFiles, entry: Entry) -> Iterator[bytes]:
+    for start in range(0, entry.size, SLICE):
+        yield read(files, entry, start, min(SLICE, entry.size - start))
+
+
+def read(files: InputFiles, entry: Entry, start: int, size: int) -> bytes:
+    """Raises ConfigError unless the file is still as the entry says."""
+    path = files.path_of(entry.name)
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # it may have become a pipe
         try:
-            for start in range(0, facts.st_size, SLICE):
-                size = min(SLICE, facts.st_size - start)
-                data = os.read(descriptor, size)
-                while len(data) < size and (more := os.read(descriptor, size - len(data))):
-                    data += more
-                if len(data) < size or stamp_of(os.fstat(descriptor)) != stamp_of(facts):
-                    raise changed_meanwhile(path)
-                yield data
+            data = os.pread(descriptor, size, start)
+            stamp = stamp_of(os.fstat(descriptor))
         finally:
             os.close(descriptor)
     except OSError as error:
         raise unreadable(path, error) from None
+    if stamp != entry.stamp or (size and not data):
+        raise changed_meanwhile(path)
+    if len(data) < size:  # a network file system may give less at a time
+        return data + read(files, entry, start + len(data), size - len(data))
+    return data
 
 
-def is_executable(facts: os.stat_result) -> bool:
-    return bool(facts.st_mode & stat.S_IXUSR)
+def is_executable(entry: Entry) -> bool:
+    return bool(entry.mode & stat.S_IXUSR)
 
 
 def _file_header(name: str, mode: int, size: int) -> bytes:

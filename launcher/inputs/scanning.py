@@ -1,58 +1,64 @@
-"""Walks the files of an input on this machine. There may be millions, so none is kept."""
+"""Lists the files of an input on this machine, without reading any."""
 
 from __future__ import annotations
 
 import hashlib
+import marshal
 import os
 import stat
 import time
+import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from launcher.errors import ConfigError
 from launcher.node.protocol.trees import is_settled, stamp_of
 
-# A file, a link or an empty folder: its name in the copy, its path here, and its `lstat`.
-Entry = tuple[str, str, os.stat_result]
+_ENTRIES_PER_CHUNK = 4096
+
+
+class Entry(NamedTuple):
+    """A file, a link or a folder."""
+
+    name: str  # its path in the copy
+    mode: int
+    size: int  # 0 for all but a file
+    stamp: str
+    is_settled: bool  # otherwise it is so new that it could change and keep its stamp
+    is_leaf: bool  # False for a folder that is not empty
 
 
 @dataclass(frozen=True)
 class InputFiles:
     """The file or the folder at the real path `top`, whose copy is called `name`."""
 
-    top: Path
+    top: str
     name: str
     secret_files: Collection[Path] = ()
     follows_links: bool = False
 
-    def walk(self) -> Iterator[Entry]:
-        """Yields the entries in the order of `walk_order`."""
-        secrets = {each.stat().st_ino: each for each in self.secret_files if each.exists()}
-        look = os.stat if self.follows_links else os.lstat
-        # Each level has its folder's name and path, and the names in it that are yet to come.
-        levels = [("", "", [""])]
-        while levels:
-            folder_name, folder, waiting = levels[-1]
-            if not waiting:
-                levels.pop()
-                continue
-            last_part = waiting.pop()
-            name = f"{folder_name}/{last_part}" if last_part else self.name
-            path = f"{folder}/{last_part}" if last_part else str(self.top)
-            try:
-                facts = look(path)
-                inside = os.listdir(path) if stat.S_ISDIR(facts.st_mode) else None
-            except OSError as error:
-                raise unreadable(path, error) from None
-            if inside:
-                inside.sort(reverse=True)
-                levels.append((name, path, inside))
-            elif facts.st_ino not in secrets or not secrets[facts.st_ino].samefile(path):
-                yield name, path, facts
+    def path_of(self, name: str) -> str:
+        return self.top + name[len(self.name) :]
 
-    def link_target(self, path: str) -> str:
+    def look_at(self, name: str) -> os.stat_result:
+        path = self.path_of(name)
+        try:
+            return os.stat(path, follow_symlinks=self.follows_links)
+        except OSError as error:
+            raise unreadable(path, error) from None
+
+    def names_in(self, folder: str) -> list[str]:
+        try:
+            return [f"{folder}/{each}" for each in os.listdir(self.path_of(folder))]
+        except OSError as error:
+            raise unreadable(self.path_of(folder), error) from None
+
+    def link_target(self, name: str) -> str:
         """Returns a link's target as a relative path. Raises ConfigError if it is outside."""
+        path = self.path_of(name)
         target = Path(os.path.realpath(path))
         if not target.is_relative_to(self.top):
             raise ConfigError(
@@ -62,50 +68,55 @@ class InputFiles:
         return os.path.relpath(target, os.path.dirname(path))
 
 
-@dataclass(frozen=True)
 class Scan:
-    """An input as it was at one moment."""
+    """An input as it was at one moment. Raises ConfigError for whatever cannot be sent."""
 
-    files: InputFiles
-    fingerprint: str  # it changes with any file, and is known without reading one
-    moment: float
-    is_settled: bool  # otherwise a file is so new that it could change and keep its stamp
-    size: int
-    count: int
+    def __init__(self, files: InputFiles) -> None:
+        self.files = files
+        self.size = 0
+        self.count = 0
+        self.is_settled = True
+        self._chunks: list[bytes] = []  # compressed, since there may be millions of entries
+        digest = hashlib.sha256()
+        entries = self._walk()
+        while chunk := list(islice(entries, _ENTRIES_PER_CHUNK)):
+            packed = marshal.dumps(chunk, 2)  # in a later version, equal lists can differ
+            digest.update(packed)
+            self._chunks.append(zlib.compress(packed, 1))
+        self.fingerprint = digest.hexdigest()  # it changes with any file
 
-    @classmethod
-    def of(cls, files: InputFiles) -> Scan:
-        """Raises ConfigError for whatever cannot be sent."""
-        moment = time.time()
-        fingerprint = Fingerprint()
-        are_settled = True
-        size = count = 0
-        for name, path, facts in files.walk():
-            fingerprint.add(name, facts)
-            are_settled = are_settled and is_settled(facts, moment)
-            count += 1
+    def entries(self) -> Iterator[Entry]:
+        """Yields them in the order of `walk_order`."""
+        for chunk in self._chunks:
+            yield from map(Entry._make, marshal.loads(zlib.decompress(chunk)))
+
+    def _walk(self) -> Iterator[tuple[str, int, int, str, bool, bool]]:
+        files = self.files
+        now = time.time()
+        secrets = {each.stat().st_ino: each for each in files.secret_files if each.exists()}
+        waiting = [files.name]
+        while waiting:
+            name = waiting.pop()
+            facts = files.look_at(name)
+            size = 0
+            inside: list[str] = []
             if stat.S_ISREG(facts.st_mode):
-                size += facts.st_size
+                if facts.st_ino in secrets and secrets[facts.st_ino].samefile(files.path_of(name)):
+                    continue
+                size = facts.st_size
+            elif stat.S_ISDIR(facts.st_mode):
+                inside = files.names_in(name)
+                waiting += sorted(inside, reverse=True)
             elif stat.S_ISLNK(facts.st_mode):
-                files.link_target(path)
-            elif not stat.S_ISDIR(facts.st_mode):
-                message = f"{path} is a pipe, a socket or a device, which cannot be sent"
+                files.link_target(name)
+            else:
+                message = f"{files.path_of(name)} is a pipe, a socket or a device"
                 raise ConfigError(message, hint=f"move it out of the input {files.name}")
-        return cls(files, fingerprint.hexdigest(), moment, are_settled, size, count)
-
-
-class Fingerprint:
-    def __init__(self) -> None:
-        self._digest = hashlib.sha256()
-
-    def add(self, name: str, facts: os.stat_result) -> str:
-        """Returns the entry's stamp."""
-        stamp = stamp_of(facts)
-        self._digest.update(f"{name}\0{stamp}\0".encode(errors="surrogateescape"))
-        return stamp
-
-    def hexdigest(self) -> str:
-        return self._digest.hexdigest()
+            has_settled = is_settled(facts, now)
+            self.is_settled &= has_settled
+            self.size += size
+            self.count += not inside
+            yield name, facts.st_mode, size, stamp_of(facts), has_settled, not inside
 
 
 def walk_order(name: str) -> str:
@@ -113,7 +124,7 @@ def walk_order(name: str) -> str:
     return name.replace("/", "\0")
 
 
-def changed_meanwhile(path: str | Path) -> ConfigError:
+def changed_meanwhile(path: str) -> ConfigError:
     hint = "try again once nothing writes to it; what has arrived is not sent twice"
     return ConfigError(f"{path} changed while it was being read", hint=hint)
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import hashlib
 import os
 import secrets
-import stat
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -18,10 +17,10 @@ from contextlib import suppress
 from launcher.errors import ArtifactError, LauncherError
 from launcher.inputs.members import END_OF_TAR, is_executable, member_for, slices_of
 from launcher.inputs.memory import LastUpload, Memory, Row, RowWriter
-from launcher.inputs.scanning import Entry, Fingerprint, Scan, changed_meanwhile, walk_order
+from launcher.inputs.scanning import Entry, Scan, changed_meanwhile, walk_order
 from launcher.inputs.site_store import InputDraft, SiteStore
 from launcher.node.protocol.inputs import Part, large_file_hash
-from launcher.node.protocol.trees import hash_of, is_settled
+from launcher.node.protocol.trees import hash_of, stamp_of
 from launcher.util.files import waiting_for_lock
 from launcher.util.parallel import Pipeline
 from launcher.util.progress import Advance, log, step
@@ -29,7 +28,7 @@ from launcher.util.units import MIB, counted, show_size
 
 _CALLS_AT_ONCE = 3
 _LARGEST_MEMBER = 4 * MIB
-_PIECE_WEIGHT = 16 * MIB
+_PIECE_WEIGHT = 12 * MIB
 # A member weighs more than its bytes, so that a piece's names always fit one command line.
 _WEIGHT_OF_NAME_CHARACTER = 64
 # Names decide where most pieces end, so that another machine packs mostly the same ones.
@@ -55,8 +54,8 @@ def send(scan: Scan, store: SiteStore, memory: Memory) -> str:
                     draft.abandon()
                 raise
             if sha256:
-                if upload.sent_bytes < scan.size:
-                    sent = f"Only {show_size(upload.sent_bytes)}" if upload.sent_bytes else "None"
+                if sum(upload.sent) < scan.size:
+                    sent = f"Only {show_size(sum(upload.sent))}" if upload.sent else "None"
                     log.info("%s of %s had to be sent", sent, name)
                 return sha256
             count = counted(len(upload.damaged), "damaged piece")
@@ -90,6 +89,7 @@ def restore(sha256: str, store: SiteStore) -> bool:
 class _Upload:
     def __init__(self, scan: Scan, draft: InputDraft, memory: Memory) -> None:
         self._scan = scan
+        self._files = scan.files
         self._draft = draft
         self._memory = memory
         self._last = memory.last()
@@ -103,7 +103,8 @@ class _Upload:
         self._open_number = 0  # of the part that is being filled, if `_members` has any
         self._members: list[bytes] = []
         self._weight = 0
-        self.sent_bytes = 0
+        self._folder_stamps: dict[str, str] = {}
+        self.sent: list[int] = []  # the size of each piece or slice
         self.damaged: list[str] = []
 
     def run(self, advance: Advance) -> str:
@@ -118,17 +119,14 @@ class _Upload:
 
     def _fill_draft(self, rows: RowWriter, advance: Advance) -> str:
         digest = hashlib.sha256()
-        fingerprint = Fingerprint()
         for entry, earlier in self._paired_with_rows():
-            name, _, facts = entry
-            stamp = fingerprint.add(name, facts)
-            contents, number = self._place(entry, stamp, earlier, advance)
-            digest.update(f"{name}\0{contents}\0".encode(errors="surrogateescape"))
-            lasting_stamp = stamp if is_settled(facts, self._scan.moment) else ""
-            rows.add(name, lasting_stamp, contents, number)
-        if fingerprint.hexdigest() != self._scan.fingerprint:
-            raise changed_meanwhile(self._scan.files.top)
+            contents, number = self._place(entry, earlier, advance)
+            digest.update(f"{entry.name}\0{contents}\0".encode(errors="surrogateescape"))
+            rows.add(entry.name, entry.stamp if entry.is_settled else "", contents, number)
         self._close_piece()
+        for name, stamp in self._folder_stamps.items():  # which show a file that has been added
+            if stamp_of(self._files.look_at(name)) != stamp:
+                raise changed_meanwhile(self._files.path_of(name))
         # Only now is it known which of their members to leave out.
         for number in self._kept.values():
             if not self._parts[number]["file"]:
@@ -147,8 +145,11 @@ class _Upload:
         """Yields each entry with its row of the last upload, and leaves out deleted files."""
         rows = self._memory.rows(self._last)
         row = next(rows, None)
-        for entry in self._scan.files.walk():
-            name, _, _ = entry
+        for entry in self._scan.entries():
+            name = entry.name
+            if not entry.is_leaf:
+                self._folder_stamps[name] = entry.stamp
+                continue
             while row and row.name != name and walk_order(row.name) < walk_order(name):
                 self._leave_out(row)
                 row = next(rows, None)
@@ -161,25 +162,21 @@ class _Upload:
             self._leave_out(row)
             row = next(rows, None)
 
-    def _place(
-        self, entry: Entry, stamp: str, earlier: Row | None, advance: Advance
-    ) -> tuple[str, int]:
+    def _place(self, entry: Entry, earlier: Row | None, advance: Advance) -> tuple[str, int]:
         """Sees to it that the draft gets the entry. Returns its contents, and its part's number."""
-        name, _, facts = entry
-        size = facts.st_size if stat.S_ISREG(facts.st_mode) else 0
         kept = earlier if earlier and earlier.part in self._reusable else None
-        if kept and kept.stamp == stamp:
-            advance(size)
+        if kept and kept.stamp == entry.stamp:
+            advance(entry.size)
             return self._keep(kept)
-        if size > _LARGEST_MEMBER:
+        if entry.size > _LARGEST_MEMBER:
             self._leave_out(kept)
             return self._place_large(entry, earlier, advance)
-        contents, member = member_for(self._scan.files, entry)
-        advance(size)
+        contents, member = member_for(self._files, entry)
+        advance(entry.size)
         if kept and kept.contents == contents:
             return self._keep(kept)
         self._leave_out(kept)
-        return contents, self._add_member(name, member)
+        return contents, self._add_member(entry, member)
 
     def _keep(self, row: Row) -> tuple[str, int]:
         number = row.part
@@ -199,46 +196,47 @@ class _Upload:
         self._member_counts.append(member_count)
         return len(self._parts) - 1
 
-    def _add_member(self, name: str, member: bytes) -> int:
+    def _add_member(self, entry: Entry, member: list[bytes]) -> int:
         if not self._members:
             self._open_number = self._add_part(Part(piece="", file="", left_out=[]), 0)
-        self._members.append(member)
-        self._weight += len(member) + _WEIGHT_OF_NAME_CHARACTER * len(name)
-        ends_piece = zlib.crc32(name.encode(errors="surrogateescape")) % _MEMBERS_PER_PIECE == 0
-        if ends_piece or self._weight > _PIECE_WEIGHT:
+        self._members += member
+        self._member_counts[self._open_number] += 1
+        self._weight += entry.size + _WEIGHT_OF_NAME_CHARACTER * len(entry.name)
+        name = entry.name.encode(errors="surrogateescape")
+        if self._weight > _PIECE_WEIGHT or zlib.crc32(name) % _MEMBERS_PER_PIECE == 0:
             self._close_piece()
         return self._open_number
 
     def _close_piece(self) -> None:
-        if not self._members:
-            return
-        self._member_counts[self._open_number] = len(self._members)
-        data = b"".join([*self._members, END_OF_TAR])
+        if self._members:
+            self._calls.submit(self._put_tar, self._parts[self._open_number], self._members)
         self._members = []
         self._weight = 0
-        part = self._parts[self._open_number]
+
+    def _put_tar(self, part: Part, members: list[bytes]) -> None:
+        data = b"".join([*members, END_OF_TAR])
+        members.clear()
         part["piece"] = hash_of(data)
         if part["piece"] in self._present:
-            self._calls.submit(self._reuse_tar, part)
+            self._reuse_tar(part)
         else:
-            self.sent_bytes += len(data)
-            self._calls.submit(self._draft.put_tar, part["piece"], data)
+            self.sent.append(len(data))
+            self._draft.put_tar(part["piece"], data)
 
     def _reuse_tar(self, part: Part) -> None:
         if not self._draft.reuse_tar(part):
             self.damaged.append(part["piece"])
 
     def _place_large(self, entry: Entry, earlier: Row | None, advance: Advance) -> tuple[str, int]:
-        name, _, facts = entry
-        part = Part(piece="", file=name, left_out=[])
+        part = Part(piece="", file=entry.name, left_out=[])
         hashes = []
-        if str(facts.st_size) in self._present_sizes:  # it may only have been touched or moved
-            hashes = list(map(hash_of, slices_of(entry)))
-            part["piece"] = large_file_hash(hashes, is_executable(facts))
+        if str(entry.size) in self._present_sizes:  # it may only have been touched or moved
+            hashes = list(map(hash_of, slices_of(self._files, entry)))
+            part["piece"] = large_file_hash(hashes, is_executable(entry))
         piece = part["piece"]
         if piece in self._present and self._is_sound(piece, hashes):
             self._calls.submit(self._draft.link_large, part)
-            advance(facts.st_size)
+            advance(entry.size)
         else:
             bases = [piece, self._last.parts[earlier.part]["piece"] if earlier else ""]
             base = next(filter(self._present.__contains__, bases), "")
@@ -251,27 +249,26 @@ class _Upload:
 
     def _send_large(self, entry: Entry, part: Part, base: str, advance: Advance) -> None:
         """Sends the slices in which the file differs from the piece `base`, and names its piece."""
-        name, _, facts = entry
-        partial = f".{hash_of(os.fsencode(self._memory.sender + name))}.upload"
+        partial = f".{hash_of(os.fsencode(self._memory.sender + entry.name))}.upload"
         upload = f"pieces/{partial}"
         there = self._draft.begin_large(upload, base) if base or partial in self._present else []
         hashes: list[str] = []
         writes = []
-        for number, data in enumerate(slices_of(entry)):
+        for number, data in enumerate(slices_of(self._files, entry)):
             hashes.append(hash_of(data))
             if hashes[-1:] != there[number : number + 1]:
-                self.sent_bytes += len(data)
+                self.sent.append(len(data))
                 writes.append(self._calls.submit(self._draft.put_slice, upload, number, data))
             advance(len(data))
-        part["piece"] = large_file_hash(hashes, is_executable(facts))
-        self._calls.submit(self._finish_large, writes, part, upload, facts)
+        part["piece"] = large_file_hash(hashes, is_executable(entry))
+        self._calls.submit(self._finish_large, writes, part, upload, entry)
 
     def _finish_large(
-        self, writes: list[Future[object]], part: Part, upload: str, facts: os.stat_result
+        self, writes: list[Future[object]], part: Part, upload: str, entry: Entry
     ) -> None:
         for write in writes:
             write.result()
-        self._draft.finish_large(part, upload, facts.st_size, is_executable(facts))
+        self._draft.finish_large(part, upload, entry.size, is_executable(entry))
 
     def _remember(self, sha256: str, rows: RowWriter) -> None:
         large = {part["piece"] for part in self._parts if part["file"]}

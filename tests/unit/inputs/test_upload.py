@@ -276,14 +276,15 @@ def test_a_site_without_hard_links_gets_a_copy_of_a_large_file(filled, monkeypat
 @pytest.mark.parametrize("name", ["0/0", "large", "new"])
 def test_an_input_that_changes_while_it_is_read_is_refused(filled, name):
     filled.before_call = lambda call: filled.write_files({name: bytes(3 * SLICE)})
-    with pytest.raises(ConfigError, match="data changed while it was being read|data/.* changed"):
+    with pytest.raises(ConfigError, match=f"data(/{name})? changed while it was being read"):
         filled.send()
     assert not list(filled.root.glob("inputs/*"))
 
 
 def test_a_file_that_changes_between_two_slices_is_named(filled):
-    *_, entry = scanning.InputFiles(filled.data, "data").walk()
-    slices = members.slices_of(entry)
+    files = scanning.InputFiles(str(filled.data), "data")
+    *_, entry = scanning.Scan(files).entries()
+    slices = members.slices_of(files, entry)
     next(slices)
     filled.write_files({"large": bytes(20 * SLICE)})
     with pytest.raises(ConfigError, match="data/large changed while it was being read"):
