@@ -1,6 +1,7 @@
 """--input and --local-input on whole clusters. tests/unit/inputs has the ways of a single input."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -78,15 +79,16 @@ def test_a_node_without_room_is_named_and_another_disk_is_reached_by_the_same_pa
 ):
     project = data_project(slurm)
     words = ["--local-input", "sets", "--", "python", "read.py"]
-    hook = slurm.on_node(0, "export DISK=/dev/shm")
+    hook = slurm.on_node(0, "export DISK=/var/tmp")
     seen = project.up(*words, site=slurm.profile('disk = ["$DISK", "/tmp"]'), env=hook).stdout
-    assert json.loads(seen)["sets"]["text"] == "large-----"
+    assert json.loads(seen)["sets"]["real"].startswith("/var/tmp/launcher-")
+    slurm.assert_clean()
     (project.folder / "huge").touch()
     output_of("truncate", "--size=15T", project.folder / "huge")
-    site = slurm.profile('start_timeout = "1m"')
-    error = project.up("--local-input", "site:huge", "--", "true", site=site, code=125).stderr
-    assert "on n1" in error
-    assert "the input huge needs" in error or "of local inputs would leave Ray" in error
+    huge = ["--local-input", "site:huge", "--", "true"]
+    assert re.search("on n1\n +/tmp has .* the input huge needs", project.up(*huge, code=125).stderr)
+    diskless = slurm.profile('disk = ["/dev/shm"]')
+    assert "this node has no disk" in project.up(*huge, site=diskless, code=125).stderr
 
 
 def test_a_sif_and_a_submitted_job_see_the_inputs(slurm, data_project, apptainer):

@@ -27,6 +27,12 @@ def test_one_variable_lists_the_gpus(own, given, kept):
     assert given == kept
 
 
+@pytest.mark.parametrize(("given", "kept"), [({}, {CUDA: ""}), ({HIP: "1"}, {HIP: "1"})])
+def test_a_node_without_gpus_sees_only_those_that_the_scheduler_lists(given, kept):
+    gpus.hide_unless_listed(given, CUDA)
+    assert given == kept
+
+
 @pytest.mark.parametrize(("usable", "expected"), [(4, "2,3"), (2, "0,1")])
 def test_hip_counts_from_zero_if_the_other_gpus_are_hidden(tmp_path, monkeypatch, usable, expected):
     """A folder stands in for a device that a cgroup forbids, since neither can be opened."""
