@@ -12,6 +12,7 @@ import shutil
 import tempfile
 import time
 from collections import defaultdict
+from contextlib import contextmanager
 from statistics import median
 
 from bed import helpers, print_table, slurm_bed, spread
@@ -92,6 +93,16 @@ class Trial:
                 shutil.move(path, aside)
         shutil.rmtree(self.laptop.home / "xdg/cache/launcher/digests", ignore_errors=True)
 
+    @contextmanager
+    def limited_to(self, megabits):
+        """Slows the laptop's link. Otherwise the two ends are limited by the cores they share."""
+        device = self.laptop.run("ip", "-o", "route").stdout.split()[2]
+        rule = ["dev", device, "root"]
+        limit = ["tbf", "rate", f"{megabits}mbit", "burst", "1mb", "latency", "50ms"]
+        self.bed.as_root("laptop", "tc", "qdisc", "add", *rule, *limit)
+        yield
+        self.bed.as_root("laptop", "tc", "qdisc", "del", *rule)
+
     def bytes_sent(self):
         lines = self.laptop.run("cat", "/proc/net/dev").stdout.splitlines()[2:]
         return sum(int(line.split(":")[1].split()[8]) for line in lines)
@@ -142,7 +153,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--files", type=int, default=100_000)
     parser.add_argument("--gigabytes", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--megabits", type=int, default=500)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=["small", "large", "memory"], action="append")
     parser.add_argument("--no-staging", action="store_true")
     given = parser.parse_args()
@@ -165,6 +177,11 @@ def main():
                 seen = trial.compare(given.rounds)
                 times.append(row(f"{title}, first", seen["first"], "`tar \\| ssh`", seen["tar"]))
                 times.append(row(f"{title}, again", seen["unchanged"], "`rsync -a`", seen["rsync"]))
+            if case == "small":
+                with trial.limited_to(given.megabits):
+                    seen = trial.compare(given.rounds)
+                what = f"{title}, first, at {given.megabits} Mbit/s"
+                times.append(row(what, seen["first"], "`tar \\| ssh`", seen["tar"]))
             share = trial.share_sent_after_edits()
             amounts.append((title, f"{share:.1%}", trial.peak))
             if case == "small" and not given.no_staging:

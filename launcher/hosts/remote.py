@@ -21,6 +21,7 @@ from launcher.util.retry import Retrying
 
 _SHELL_START_SECONDS = 90
 _READ_TIMEOUT_SECONDS = 180
+_FIRST_BYTES = 1 << 16
 # Marks a script whose answer is sent in one write. ssh holds a second small packet back until
 # the first has been acknowledged, which takes 40 ms even on a fast network.
 _AT_ONCE = "# at once\n"
@@ -76,7 +77,9 @@ class SshHost(Host):
             shell = self._start_bash("-l")
         try:
             shell.settimeout(_READ_TIMEOUT_SECONDS if self.connection.is_borrowed else None)
-            shell.sendall(os.fsencode(line) + data)
+            # A short input goes with its command, for the reason given at _AT_ONCE.
+            shell.sendall(os.fsencode(line) + data[:_FIRST_BYTES])
+            shell.sendall(memoryview(data)[_FIRST_BYTES:])
             rest = yield from _read_until(shell, mark.encode())
             code, _, stderr = b"".join(_read_until(shell, mark.encode(), rest)).partition(b" ")
         except BaseException as error:
