@@ -15,6 +15,7 @@ from launcher.backends.registry import get_backend
 from launcher.config.keywords import LookupOptions, UpOptions
 from launcher.errors import AccessError, ClusterError
 from launcher.lifecycle.request import repeated_request, resolve_request
+from launcher.lifecycle.resume import copy_results
 from launcher.lifecycle.submit import create, plan_cluster, render, submit, taken_back_on
 from launcher.staging.earlier_run import EarlierRun
 from launcher.state.store import ClusterStore
@@ -163,7 +164,7 @@ def rerun(
     store = create(draft)
     if resume:
         with taken_back_on(BaseException, store):
-            earlier.copy_results_to(store)
+            copy_results(found._store.latest()[0], store)
     return _start(store, detach)
 
 

@@ -248,7 +248,7 @@ def _input_facts(item: launcher.Input) -> str:
 def _comparison(differs: tuple[str, ...] | None) -> str:
     if differs is None:
         return ""
-    return f"has other {' and '.join(differs)}" if differs else "is the same"
+    return f"has other {' and '.join(differs)}" if differs else "has the same code and packages"
 
 
 def _node_row(node: launcher.Node) -> tuple[object, ...]:

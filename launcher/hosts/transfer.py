@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from launcher.errors import ArtifactError
-from launcher.hosts import Host
+from launcher.hosts import Host, Shell
 from launcher.util import paths
 from launcher.util.files import atomic_path
 from launcher.util.hashing import hash_entry, save_hash, sha256_of
@@ -53,7 +53,7 @@ def upload(host: Host, path: Path, target: Path, cache: Path, what: str = "") ->
         raise ArtifactError(f"{path} arrives at {host.ssh} with other bytes, twice in a row")
 
 
-def put(host: Host, spans: Sequence[Span], partial: Path, what: str) -> None:
+def put(host: Shell, spans: Sequence[Span], partial: Path, what: str) -> None:
     """Writes the spans to the file `partial` on the host, after what that holds already."""
     size = sum(span.size for span in spans)
     offset = min(int(host.check_output(_BEGIN, partial) or 0), size)

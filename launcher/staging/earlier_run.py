@@ -24,9 +24,6 @@ class EarlierRun:
         self.plan = plan
         self.reference = f"{plan.name}/{store.run_number}"
         self.resumes = resumes
-        if resumes and not store.site_root:
-            message = f"on {plan.site}, a run cannot begin with a copy of another's results"
-            raise ConfigError(message, hint="checkpoints on a PVC or in --storage, and no --resume")
         if not (plan.given and plan.origin):
             message = f"an earlier release started {self.reference}, and kept too little of it"
             raise ClusterError(message, hint="launcher up")
@@ -83,11 +80,6 @@ class EarlierRun:
         if self.plan.snapshot and not is_copied:
             message = f"{self.reference} ran in a copy of its folder, which has some of its results"
             raise ConfigError(message, hint="--snapshot, so that the new run has a copy for them")
-
-    def copy_results_to(self, store: ClusterStore) -> None:
-        with step(f"Copying the results of {self.reference}"):
-            script = paths.shell_code("site/resume.sh")
-            self.host.check_output(script, self._cluster.path, store.folder)
 
     def _find(self, own: Path) -> Path | None:
         """Returns the newest version of a file of the cluster's folder, if there is any."""

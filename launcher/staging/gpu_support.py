@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from launcher.build.artifact import Manifest
 from launcher.build.lock.lockfile import Lock
-from launcher.config.plan import Resources
+from launcher.config.plan import Resources, groups_in
 from launcher.config.platform import ACCELERATORS
 from launcher.node.protocol.constants import release_of
 from launcher.sites import Site
@@ -50,10 +50,10 @@ class Installed:
 
 def gaps(site: Site, asked: Resources, installed: Installed) -> list[Gap]:
     """Returns what keeps a cluster of this size from using its GPUs fully."""
-    if not installed.packages:
-        return []
-    found = [_amd_gap(asked, installed)]
-    if gpu_nodes(asked) > 1:
+    found = [_separate_jobs_gap(site, asked)]
+    if installed.packages:
+        found.append(_amd_gap(asked, installed))
+    if installed.packages and gpu_nodes(asked) > 1:
         found.append(_fabric_gap(site, installed))
     return [gap for gap in found if gap]
 
@@ -62,6 +62,23 @@ def gpu_nodes(asked: Resources) -> int:
     """Returns the most nodes with GPUs that the cluster can have."""
     groups = (asked.head_group, *asked.worker_groups)
     return sum(group.max_count or group.count for group in groups if group.shape.gpus)
+
+
+def _separate_jobs_gap(site: Site, asked: Resources) -> Gap | None:
+    """On Slingshot, each of the scheduler's jobs has a virtual network of its own."""
+    jobs = 0
+    in_heads_job = 0
+    for group in groups_in(asked):
+        first = len(group.ranks)
+        if group.resources["gpus"]:
+            in_heads_job += 0 if group.has_own_job else first
+            jobs += group.has_own_job + max(0, group.most - first)
+    if site.fabric.kind != "slingshot" or jobs + bool(in_heads_job) < 2:
+        return None
+    return Gap(
+        "this cluster's GPUs come in several jobs, between which NCCL may not work on Slingshot",
+        "one group with all the GPUs that train together, and no autoscaling of it",
+    )
 
 
 def _amd_gap(asked: Resources, installed: Installed) -> Gap | None:

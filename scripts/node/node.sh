@@ -65,7 +65,7 @@ on_watchdog() {
 # Saves the ends of the daemons' logs, and of the 32 others that were written last.
 save_last_logs() {
   local log
-  mkdir -p "$here/ray"
+  [ -d "$1" ] && mkdir -p "$here/ray" || return
   {
     printf '%s\n' {raylet,gcs_server}.{out,err}
     find "$1/" -maxdepth 1 -type f -size +0 -printf '%T@ %f\n' | sort -rn | head -n 32 | cut -d' ' -f2-
@@ -181,6 +181,7 @@ while choose_next_environment; do
   run_agent
 done
 exists "$attempt/ready.json" && phase=running
-kind=failed
-((status > 128)) && kind=lost
-[ "$status" = 0 ] || fail "the node was lost: its agent ended with code $status" "$kind"
+((status <= 128)) || fail "the node was lost: its agent ended with code $status" lost
+# Only the log says why Apptainer, or Python itself, has given up.
+((status == 0)) || fail "the node was lost: its agent ended with code $status
+$(tail -n 5 "$here/log")"

@@ -20,8 +20,10 @@ def are_sent(inputs: Inputs) -> bool:
 
 
 def require_volume(inputs: Inputs, plan: Plan, claim_size: int) -> None:
-    if are_sent(inputs) and not (claim_size or manifests.writable_pvcs(plan)):
-        message = f"{plan.name} has no volume, through which its pods would get the inputs"
+    resumes = plan.given and plan.given.resumes
+    if (resumes or are_sent(inputs)) and not (claim_size or manifests.writable_pvcs(plan)):
+        what = "the earlier results" if resumes else "the inputs"
+        message = f"{plan.name} has no volume, through which its pods would get {what}"
         raise RequestError(message, hint=f"{claims.FIX}, or a --results-size")
 
 

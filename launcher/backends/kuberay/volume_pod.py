@@ -24,7 +24,7 @@ from launcher.util.retry import backoff, polling
 def volume_shell(
     api: Api, plan: Plan, patch: Object, writes: bool = False, claim: Object | None = None
 ) -> Iterator[HeadShell]:
-    """Gives a shell in such a pod, which reads the results or `writes` the inputs.
+    """Gives a shell in such a pod, which reads the results or `writes` files before a start.
 
     A `claim` is created for it, and goes with the pod unless the block succeeds.
     """
@@ -70,7 +70,9 @@ def _await_route(api: Api, job: Object, key: str, seconds: int, writes: bool) ->
             break
     cause, _, fix = reasons[-1].partition(FIX_FOLLOWS)
     if writes:
-        raise ClusterError("the pod that takes the inputs has not started", detail=cause, hint=fix)
+        raise ClusterError(
+            "the pod that writes to the volume has not started", detail=cause, hint=fix
+        )
     detail = f"{cause}\nthe results are still on their volume".strip()
     raise ClusterError("the pod that reads the results has not started", detail=detail, hint=fix)
 

@@ -22,6 +22,7 @@ from ..protocol.constants import (
     NO_USAGE_REPORT,
     UNNAMED_GROUP,
     WORKER_OVERHEAD,
+    in_tenths_of_gib,
     limits_needed,
     split_memory,
 )
@@ -171,6 +172,8 @@ class NodeContext:
         if wanted:
             heap += store - wanted
             store = wanted
+        if any(group.most for group in self.groups):
+            heap = in_tenths_of_gib(heap)
         return {"cpus": cpus, "gpus": self.resources["gpus"], "heap": heap, "object_store": store}
 
     def environment(self) -> dict[str, str]:

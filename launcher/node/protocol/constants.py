@@ -95,6 +95,12 @@ def split_memory(memory: int, staged: int, overhead: int, store_room: int) -> tu
     return store, spare - store
 
 
+def in_tenths_of_gib(heap: int) -> int:
+    """Rounds down. Ray Data asks for more nodes by their heap, which it may have rounded up."""
+    gib = 1024 * MIB
+    return int(heap * 10 // gib / 10 * gib) or heap
+
+
 def limits_needed(cpus: int) -> dict[str, int]:
     """Estimates the open files and the processes that Ray needs, keyed by `ulimit`'s flag."""
     return {"-n": 256 + 8 * cpus, "-u": 400 + 24 * cpus}

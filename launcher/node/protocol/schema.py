@@ -156,6 +156,7 @@ class Gang(TypedDict):
 
     bundles: list[Bundle]
     strategy: str  # "spread" for a node each, "pack" for one node, or ""
+    name: str  # with "spread", what the nodes that have its other bundles list in `gangs`
 
 
 class RayNodeState(TypedDict):
@@ -164,6 +165,7 @@ class RayNodeState(TypedDict):
     total: dict[str, float]
     free: dict[str, float]
     labels: dict[str, str]
+    gangs: list[str]
     idle_seconds: float
 
 

@@ -90,6 +90,7 @@ def _node(node: Any, status: Any) -> RayNodeState:
         "total": dict(node.total_resources),
         "free": dict(node.available_resources),
         "labels": dict(getattr(node, "labels", {})),  # older Rays lack the fields for labels
+        "gangs": list(getattr(node, "dynamic_labels", ())),
         "idle_seconds": node.idle_duration_ms / 1000 if node.status == status.IDLE else 0,
     }
 
@@ -112,12 +113,14 @@ def _gang(gang: Any) -> Gang:
     choices = getattr(gang, "bundle_selectors", [])
     requests = choices[0].resource_requests if choices else gang.requests
     constraints = [each for request in requests for each in request.placement_constraints]
+    apart = [each.anti_affinity for each in constraints if each.HasField("anti_affinity")]
     strategy = ""
-    if any(each.HasField("anti_affinity") for each in constraints):
+    if apart:
         strategy = "spread"
     elif any(each.HasField("affinity") for each in constraints):
         strategy = "pack"
-    return {"bundles": [_bundle(request) for request in requests], "strategy": strategy}
+    bundles = [_bundle(request) for request in requests]
+    return {"bundles": bundles, "strategy": strategy, "name": apart[0].label_name if apart else ""}
 
 
 def _positive(resources: dict[str, float]) -> dict[str, float]:

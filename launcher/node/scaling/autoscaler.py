@@ -15,6 +15,7 @@ from ..protocol.constants import (
     GROUP_LABEL,
     HEAD_GROUP,
     WORKER_OVERHEAD,
+    in_tenths_of_gib,
     split_memory,
 )
 from ..protocol.errors import NodeError
@@ -28,6 +29,12 @@ from .supply import NodeSupply
 _GROW_SECONDS = 3  # a burst of short tasks is over sooner than any node could come
 _WITHDRAW_SECONDS = 15  # a place in the queue is worth keeping through a short lull
 _UNMET_SECONDS = 5
+_WAITING_SECONDS = 60
+_UNMET = "no group of this cluster can meet the demand for {}"
+_WAITING = (
+    AUTOSCALER_ACTS + "the demand for {} waits its turn, as each group that could take it is at "
+    "its max, has just failed, or has GPUs that it does not need"
+)
 _ASK_AGAIN_SECONDS = 30  # after Ray has refused to drain a node
 _FIRST_BACKOFF_SECONDS = 30
 _LONGEST_BACKOFF_SECONDS = 15 * 60
@@ -82,7 +89,7 @@ class Autoscaler:
             room={state.group.name: state.group.most - held[state.group.name] for state in scaled},
             paused=[state.group.name for state in scaled if now < state.paused_until],
         )
-        self._say_unmet(verdict.unmet, now)
+        self._say_unmet(verdict, now)
         self._drain_idle(idle, verdict, now)
         for state in scaled:
             self._grow(state, verdict.new[state.group.name], now)
@@ -169,13 +176,16 @@ class Autoscaler:
                 self._asked_to_leave[member.id] = now + _ASK_AGAIN_SECONDS
                 member.send_message(leave_if_idle=True)
 
-    def _say_unmet(self, unmet: list[str], now: float) -> None:
-        self._unmet_since = {shape: self._unmet_since.get(shape, now) for shape in unmet}
-        for shape, since in self._unmet_since.items():
-            is_news = shape not in self._unmet_said and len(self._unmet_said) < _MOST_UNMET_SAID
-            if is_news and now >= since + _UNMET_SECONDS:
-                self._unmet_said.add(shape)
-                self._members.note(f"no group of this cluster can meet the demand for {shape}")
+    def _say_unmet(self, verdict: Verdict, now: float) -> None:
+        """Says once of each demand that lasts why no node is asked for."""
+        delays = {_UNMET.format(shape): _UNMET_SECONDS for shape in verdict.unmet}
+        delays.update({_WAITING.format(shape): _WAITING_SECONDS for shape in verdict.waiting})
+        self._unmet_since = {text: self._unmet_since.get(text, now) for text in delays}
+        for text, since in self._unmet_since.items():
+            is_news = text not in self._unmet_said and len(self._unmet_said) < _MOST_UNMET_SAID
+            if is_news and now >= since + delays[text]:
+                self._unmet_said.add(text)
+                self._members.note(text)
 
     def _back_off(self, state: _GroupState, now: float) -> None:
         doubled = max(_FIRST_BACKOFF_SECONDS, 2 * state.backoff)
@@ -190,7 +200,7 @@ def _guess(group: Group, staged_bytes: int) -> Bin:
     total: dict[str, float] = {
         "CPU": asked["cpus"],
         "GPU": asked["gpus"],
-        "memory": heap + store - (asked["object_store"] or store),
+        "memory": in_tenths_of_gib(heap + store - (asked["object_store"] or store)),
         "object_store_memory": asked["object_store"] or store,
         **asked["custom"],
     }
@@ -204,7 +214,8 @@ def _guess(group: Group, staged_bytes: int) -> Bin:
 
 
 def _live(group: str, id: str, node: RayNodeState) -> Bin:
-    return Bin(group, node["total"], node["free"], {GROUP_LABEL: group, **node["labels"]}, id)
+    labels = {GROUP_LABEL: group, **node["labels"]}
+    return Bin(group, node["total"], node["free"], labels, id, gangs=node["gangs"])
 
 
 def _is_of_any_node(resource: str) -> bool:

@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Iterable, Mapping, Sequence
+from typing import Collection, Iterable, Mapping, Sequence
 
 from ..protocol.schema import Bundle, Demand, Gang
 
@@ -26,6 +26,7 @@ class Bin:
     id: str = ""  # only a node that is there has one
     is_new: bool = False
     is_needed: bool = False
+    gangs: Collection[str] = ()  # the placement groups that have a bundle on it
 
     def copy(self, is_empty: bool = False) -> Bin:
         return replace(self, free=dict(self.total if is_empty else self.free))
@@ -56,6 +57,7 @@ class Verdict:
     spare: Counter[str] = field(default_factory=Counter)  # coming nodes that nothing needs
     needed: set[str] = field(default_factory=set)  # the ids of nodes that must stay
     unmet: list[str] = field(default_factory=list)  # demand that the cluster can never meet
+    waiting: list[str] = field(default_factory=list)  # other demand, for which no node is added
 
 
 def judge(
@@ -74,23 +76,31 @@ def judge(
     packing = _Packing([each.copy() for each in bins], offers, Counter(room), every)
     for group in paused:
         packing.room[group] = 0
+    at_best = _Packing(every[: len(bins)], offers, Counter(room), every)
     unmet = []
+    waiting = []
     for gang in demand["gangs"]:
-        if packing.place_gang(gang):
-            continue
-        if not _Packing(every[: len(bins)], offers, Counter(room), every).place_gang(gang):
-            unmet.append(f"a placement group of {describe(gang['bundles'])}")
-    for bundle in sorted(demand["pending"], key=_difficulty, reverse=True):
-        packing.place(bundle)
+        # GPUs are spared only if the whole group could do without them, once it has its turn.
+        spares_gpus = not _has_gpus(gang["bundles"]) and bool(at_best.with_gang(gang, True))
+        placed = packing.with_gang(gang, spares_gpus)
+        packing = placed or packing
+        if not placed:
+            is_possible = spares_gpus or at_best.with_gang(gang, False)
+            shape = f"a placement group of {describe(gang['bundles'])}"
+            (waiting if is_possible else unmet).append(shape)
+
+    def place_all(bundles: Sequence[Bundle]) -> None:
+        for bundle in sorted(bundles, key=_difficulty, reverse=True):
+            if not packing.place(bundle):
+                is_possible = any(each.room_for(bundle) for each in every)
+                (waiting if is_possible else unmet).append(describe([{**bundle, "count": 1}]))
+
+    place_all(demand["pending"])
     # `request_resources` asks for a size of cluster, whatever runs on it.
     packing.bins = [each.copy(is_empty=True) for each in packing.bins]
-    for bundle in sorted(demand["requested"], key=_difficulty, reverse=True):
-        packing.place(bundle)
-    for bundle in (*demand["pending"], *demand["requested"]):
-        if not any(each.room_for(bundle) for each in every):
-            unmet.append(describe([{**bundle, "count": 1}]))
+    place_all(demand["requested"])
 
-    verdict = Verdict(unmet=list(dict.fromkeys(unmet)))
+    verdict = Verdict(unmet=list(dict.fromkeys(unmet)), waiting=list(dict.fromkeys(waiting)))
     for each in packing.bins:
         if each.is_new:
             verdict.new[each.group] += 1
@@ -123,6 +133,8 @@ class _Packing:
     offers: Sequence[Bin]
     room: Counter[str]
     every_kind: Sequence[Bin]  # an empty one of each node that there is or could be
+    may_spare_gpus: bool = True
+    prefers_large: bool = False
 
     def place(self, bundle: Bundle, taken: set[int] | None = None) -> bool:
         """Places as many as fit, and returns whether all did.
@@ -130,9 +142,10 @@ class _Packing:
         With `taken`, each goes to a node of its own, whose position is added to that set.
         """
         left: float = bundle["count"]
-        spares_gpus = not bundle["resources"].get("GPU") and any(
+        fits_without_gpus = any(
             each.room_for(bundle) and not each.total.get("GPU") for each in self.every_kind
         )
+        spares_gpus = self.may_spare_gpus and fits_without_gpus
         position = 0
         while left and (position < len(self.bins) or self._add_node(bundle, spares_gpus)):
             node = self.bins[position]
@@ -146,29 +159,37 @@ class _Packing:
             position += 1
         return not left
 
-    def place_gang(self, gang: Gang) -> bool:
-        """Places all of a placement group's bundles, or none."""
-        trial = replace(self, bins=[each.copy() for each in self.bins], room=self.room.copy())
-        taken: set[int] | None = set() if gang["strategy"] == "spread" else None
+    def with_gang(self, gang: Gang, spares_gpus: bool) -> _Packing | None:
+        """Returns a copy that has all of a placement group's bundles, if they fit."""
         bundles = [_merged(gang["bundles"])] if gang["strategy"] == "pack" else gang["bundles"]
         ordered = sorted(bundles, key=_difficulty, reverse=True)
-        if not all(trial.place(bundle, taken) for bundle in ordered):
-            return False
-        self.bins = trial.bins
-        self.room = trial.room
-        return True
+        for prefers_large in (False, True):  # small nodes can use up the room that a group has
+            bins = [each.copy() for each in self.bins]
+            trial = _Packing(
+                bins, self.offers, self.room.copy(), self.every_kind, spares_gpus, prefers_large
+            )
+            taken = None
+            if gang["strategy"] == "spread":  # after the loss of a node, Ray lists only its bundle
+                taken = {index for index, each in enumerate(bins) if gang["name"] in each.gangs}
+            if all(trial.place(bundle, taken) for bundle in ordered):
+                return replace(self, bins=trial.bins, room=trial.room)
+        return None
 
     def _add_node(self, bundle: Bundle, spares_gpus: bool) -> bool:
-        """Adds the smallest node that can hold the bundle, and returns whether there was one."""
+        """Adds a node that can hold the bundle, and returns whether there was one."""
         offers = [each for each in self.offers if self.room[each.group] > 0]
         offers = [each for each in offers if not (spares_gpus and each.total.get("GPU"))]
         offers = [each for each in offers if each.room_for(bundle)]
         if not offers:
             return False
-        offer = min(offers, key=lambda each: _size(each.total))
+        offer = (max if self.prefers_large else min)(offers, key=lambda each: _size(each.total))
         self.room[offer.group] -= 1
         self.bins.append(replace(offer.copy(is_empty=True), is_new=True))
         return True
+
+
+def _has_gpus(bundles: Iterable[Bundle]) -> bool:
+    return any(bundle["resources"].get("GPU") for bundle in bundles)
 
 
 def _merged(bundles: Sequence[Bundle]) -> Bundle:

@@ -256,6 +256,14 @@ def test_a_library_drives_a_detached_cluster_from_no_gpus_and_back(slurm, name, 
     assert sum(int(event.split()[3]) for event in asked) == 2
 
 
+@pytest.mark.extended
+def test_placement_groups_grow_a_detached_sif_from_a_cpu_head(slurm, name, apptainer):
+    words = ["--format", "sif", "--workers", "gpu:nodes=0,max=2,gpus=1,cpus=8,memory=4G"]
+    slurm.up(name, *words, "--detach", "--", "python", "jobs/placement_groups.py", env=apptainer)
+    lines = slurm.launcher("wait", name).stdout.splitlines()
+    assert {"the learner has its GPU", "the lost bundle has a new node"} <= set(lines)
+
+
 @pytest.mark.stub_ray
 def test_ray_common_adds_one_worker_while_a_groups_nodes_are_queued(slurm, name):
     slurm.up(name, "--workers", f"late:nodes=0,partition=gpu-a100,gpus=1,{SMALL}")

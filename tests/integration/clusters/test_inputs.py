@@ -86,7 +86,9 @@ def test_a_node_without_room_is_named_and_another_disk_is_reached_by_the_same_pa
     (project.folder / "huge").touch()
     output_of("truncate", "--size=15T", project.folder / "huge")
     huge = ["--local-input", "site:huge", "--", "true"]
-    assert re.search("on n1\n +/tmp has .* the input huge needs", project.up(*huge, code=125).stderr)
+    assert re.search(
+        "on n1\n +/tmp has .* the input huge needs", project.up(*huge, code=125).stderr
+    )
     diskless = slurm.profile('disk = ["/dev/shm"]')
     assert "this node has no disk" in project.up(*huge, site=diskless, code=125).stderr
 

@@ -1,6 +1,7 @@
 """The autoscaler's decisions, on a made-up clock and with a site that only takes notes."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.config.plan import Resources
+from launcher.node.protocol.constants import in_tenths_of_gib
 from launcher.node.protocol.errors import NodeError
 from launcher.node.protocol.folders import ClusterFolder
 from launcher.node.protocol.groups import groups_of
@@ -18,6 +20,7 @@ from launcher.node.scaling.autoscaler import Autoscaler
 from launcher.node.scaling.members import Member, Members
 from launcher.node.scaling.packing import Bin, is_of_placement_group, judge
 from launcher.node.scaling.supply import Outlook
+from launcher.util.units import GIB
 
 HEAD = {"CPU": 1}
 KINDS = {"cpu": {"CPU": 4}, "gpu": {"CPU": 8, "GPU": 2}}
@@ -29,6 +32,10 @@ def bundle(count=1, selector=(), **resources):
 
 def demand(pending=(), gangs=(), requested=(), nodes=()):
     return {"pending": pending, "gangs": gangs, "requested": requested, "nodes": nodes}
+
+
+def gang(*bundles, strategy=""):
+    return {"bundles": bundles, "strategy": strategy, "name": "ours"}
 
 
 def node(group, id="", free=None):
@@ -61,19 +68,54 @@ def test_it_adds_the_smallest_nodes_that_fit_and_gpus_only_for_what_needs_them(p
 
 @pytest.mark.parametrize(
     ("strategy", "count", "new"),
-    [("", 3, 1), ("spread", 3, 2), ("pack", 4, 1), ("spread", 5, 0), ("pack", 9, 0)],
+    [
+        ("", 3, 1),
+        ("spread", 3, 2),
+        ("pack", 4, 1),
+        ("spread", 5, 4),
+        ("spread", 8, 0),
+        ("pack", 9, 0),
+    ],
 )
 def test_a_placement_group_gets_all_its_nodes_or_none(strategy, count, new):
-    found = verdict(gangs=[{"bundles": count * [bundle(CPU=1)], "strategy": strategy}])
+    found = verdict(gangs=[gang(*count * [bundle(CPU=1)], strategy=strategy)])
     assert found.new.total() == new
     assert found.unmet == ([] if new else [f"a placement group of {count} x {{CPU: 1}}"])
 
 
 def test_demand_that_only_waits_for_its_turn_is_not_called_unmet():
     busy = [node("gpu", "1.0", free={})]
-    gang = {"bundles": [bundle(GPU=2)], "strategy": ""}
-    found = verdict(busy, {"gpu": 0}, pending=[bundle(GPU=1), bundle(7, GPU=3)], gangs=[gang])
+    pending = [bundle(GPU=1), bundle(7, GPU=3)]
+    found = verdict(busy, {"gpu": 0}, pending=pending, gangs=[gang(bundle(GPU=2))])
     assert (found.new, found.unmet) == ({}, ["{GPU: 3}"])
+    assert found.waiting == ["a placement group of {GPU: 2}", "{GPU: 1}"]
+
+
+@pytest.mark.parametrize(("cpus", "trials", "new"), [(5, 1, 1), (1, 1, 1), (1, 4, 2), (20, 1, 3)])
+def test_a_placement_group_with_a_gpu_may_use_the_cpus_of_its_nodes(cpus, trials, new):
+    """RLlib asks for such groups, and the head's only CPU is taken."""
+    gangs = trials * [gang(*cpus * [bundle(CPU=1)], bundle(GPU=1))]
+    found = judge(demand(gangs=gangs), [node("head", "0", free={})], [node("gpu")], {"gpu": 3})
+    assert (found.new, found.unmet, found.waiting) == ({"gpu": new}, [], [])
+
+
+def test_a_group_without_gpus_that_fits_the_head_waits_for_it_and_says_so():
+    wanted = demand(gangs=[gang(bundle(CPU=1))])
+    found = judge(wanted, [node("head", "0", free={})], [node("gpu")], {"gpu": 3})
+    assert (found.new, found.waiting) == ({}, ["a placement group of {CPU: 1}"])
+
+
+def test_the_lost_bundle_of_a_spread_group_gets_no_node_that_has_a_sibling():
+    lost = [gang(bundle(CPU=2), strategy="spread")]
+    assert verdict([replace(node("cpu", "1"), gangs=["ours"])], gangs=lost).new == {"cpu": 1}
+    assert verdict([replace(node("cpu", "1"), gangs=["other"])], gangs=lost).new == {}
+
+
+@given(st.integers(80 << 20, 1 << 42))
+def test_a_heap_is_one_that_ray_data_does_not_round_up(heap):
+    rounded = in_tenths_of_gib(heap)
+    assert heap - 0.11 * GIB < rounded <= heap
+    assert heap < GIB / 10 or int(round(rounded / GIB, 1) * GIB) == rounded
 
 
 def test_request_resources_counts_busy_nodes_and_keeps_idle_ones():
@@ -135,6 +177,7 @@ class Site:
     def run(self, seconds, **wanted):
         for _ in range(seconds):
             state = {"is_head": False, "total": {"CPU": 4}, "free": {"CPU": 4}, "labels": {}}
+            state["gangs"] = []
             nodes = [{**state, "id": id, "idle_seconds": idle} for id, idle in self.idle.items()]
             self.autoscaler.step(demand(nodes=nodes, **wanted), self.now)
             self.now += 1
@@ -214,3 +257,11 @@ def test_calls_to_the_scheduler_stay_within_their_rate(tmp_path, monkeypatch):
             times.append(clock.now)
             assert calls.call("find", 1) == "7"
     assert max(sum(start <= each < start + 60 for each in times) for start in times) == 10
+
+
+def test_a_demand_that_waits_for_a_minute_at_the_groups_max_is_named_once():
+    site = Site()
+    site.run(59, pending=[bundle(100, CPU=1)])
+    assert not any("waits its turn" in event for event in site.members._autoscaling)
+    site.run(100, pending=[bundle(100, CPU=1)])
+    assert sum("{CPU: 1} waits its turn" in event for event in site.members._autoscaling) == 1
