@@ -32,16 +32,13 @@ def fit(request: Request, cpus_follow_gpus: bool = False) -> Resources:
     site = request.site
     options = request.options
     problems_of = partial(_problems, site, cpus_follow_gpus)
-    named = match_choice(options.partition or site.defaults.partition, site.partitions)
-    if named and site.partitions and named not in site.partitions:
-        raise RequestError(
-            f"the profile of {site.name} has no partition {named!r}",
-            hint=f"{suggest(named, site.partitions)}; or add it to a profile of your own",
-        )
+    listed = _listed_partitions(site, options.partition or site.defaults.partition)
+    named = ",".join(listed)
     suitable = [name for name, each in site.partitions.items() if _suits(each, options)]
     choices = [name for name in suitable if site.partitions[name].automatic]
     if options.gpu_model and site.partitions:
-        _require_gpu_model(site, options, named, suitable)
+        for name in listed or [""]:
+            _require_gpu_model(site, options, name, suitable)
         choices = choices or suitable  # naming the model is as good as naming its partition
     if named or not site.partitions:
         choices = [named]
@@ -65,6 +62,19 @@ def fit(request: Request, cpus_follow_gpus: bool = False) -> Resources:
         or f"it has no automatic partition {'with' if options.gpu_count else 'without'} GPUs",
         hint=", or ".join(fixes) or f"launcher sites {site.name}",
     )
+
+
+def _listed_partitions(site: Site, text: str) -> list[str]:
+    """Reads NAME or NAME,NAME. Raises RequestError for one that the profile lacks."""
+    words = filter(None, map(str.strip, text.split(",")))
+    names = list(dict.fromkeys(match_choice(word, site.partitions) for word in words))
+    for name in names:
+        if site.partitions and name not in site.partitions:
+            raise RequestError(
+                f"the profile of {site.name} has no partition {name!r}",
+                hint=f"{suggest(name, site.partitions)}; or add it to a profile of your own",
+            )
+    return names
 
 
 def _suits(partition: Partition, options: Options) -> bool:
@@ -108,7 +118,7 @@ def _require_gpu_model(site: Site, options: Options, named: str, suitable: list[
 
 def _resources(site: Site, options: Options, name: str) -> Resources:
     """Fills in the partition's defaults for the options left out, without checking its limits."""
-    partition = site.partitions.get(name, Partition(gpu_vendor=site.gpu_vendor))
+    partition = site.partition(name)
     defaults = site.defaults
     size = site.sizes.get(options.size or "", Size())
     gpus = partition.gpus if partition.whole and options.gpus is None else options.gpu_count or 0
@@ -164,7 +174,7 @@ def _changes_to_fit(
 def _problems(site: Site, cpus_follow_gpus: bool, options: Options, name: str) -> Iterator[Problem]:
     """Yields each limit of the partition `name` that the request exceeds."""
     asked = _resources(site, options, name)
-    partition = site.partitions.get(name, Partition())
+    partition = site.partition(name)
     if partition.gpus and not (asked.gpus or partition.whole or partition.gpus_optional):
         yield "is for jobs with GPUs", {"gpus": 1}
     for option, noun, count, limit in (

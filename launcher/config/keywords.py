@@ -100,6 +100,7 @@ class UpOptions(DoctorOptions, _BuilderOptions, _VariableOptions, total=False):
     snapshot: bool | None
     inputs: Sequence[str | Path] | None
     local_inputs: Sequence[str | Path] | None
+    min_time: str | None
     idle_timeout: str | None
     max_restarts: int | None
     warn_before: str | None

@@ -94,7 +94,7 @@ class Options(msgspec.Struct, frozen=True):
         Option(
             SITE,
             "NAME",
-            "The partition or queue to submit to.",
+            "The partition or queue to submit to. On Slurm, A,B takes whichever starts first.",
             default="the first that fits",
             flags=("--partition", "--queue"),
         ),
@@ -380,6 +380,16 @@ class Options(msgspec.Struct, frozen=True):
             parse=parse_time,
         ),
     ] = None
+    min_time: Annotated[
+        Quantity | None,
+        Option(
+            LIFETIME,
+            "TIME",
+            "Let Slurm shorten the walltime to as little as this, if the job then starts sooner.",
+            parse=parse_time,
+            needs_backend=True,
+        ),
+    ] = None
     idle_timeout: Annotated[
         Quantity | None,
         Option(
@@ -623,6 +633,10 @@ class Options(msgspec.Struct, frozen=True):
     def seconds(self) -> int | None:
         """The walltime."""
         return self._parsed("time")
+
+    @property
+    def min_seconds(self) -> int | None:
+        return self._parsed("min_time")
 
     @property
     def warn_before_seconds(self) -> int | None:

@@ -75,7 +75,7 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
         gpus: The GPUs of each node.
         memory: The memory of each node, in bytes.
         time: The walltime in seconds, or None if there is no limit.
-        partition: The partition or queue.
+        partition: The partition or queue, or several with commas between them.
         account: The account that is charged.
         gpu_model: The model of GPU, if the site's profile names it.
         gpu_vendor: `nvidia` or `amd`.
@@ -92,6 +92,7 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
         max_nodes: The number that autoscaling may bring `nodes` to, or 0 without autoscaling.
         head_job: All that is asked for the head, if that differs from the workers.
         groups: All that is asked for each named group of workers.
+        min_time: The seconds to which the scheduler may shorten the walltime, or 0 if it may not.
     """
 
     nodes: int
@@ -116,6 +117,7 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
     max_nodes: int = 0
     head_job: Resources | None = None
     groups: dict[str, Resources] = {}
+    min_time: int = 0
 
     def __hash__(self) -> int:
         return hash((self.nodes, self.shape))  # `custom` has no hash
@@ -177,7 +179,8 @@ class Resources(msgspec.Struct, frozen=True, kw_only=True):
             if self.nodes > 1:
                 text += f" each ({self.shape.describe(self.nodes)} in all)"
             text += self._where()
-        return f"{text} for {show_time(self.time)}" if self.time else text
+        least = f"{show_time(self.min_time)} to " if self.min_time else ""
+        return f"{text} for {least}{show_time(self.time)}" if self.time else text
 
     def _describe(self, group: NodeGroup) -> str:
         noun = "worker" if group.name == UNNAMED_GROUP else f"{group.name} worker"

@@ -11,7 +11,7 @@ from launcher.config.options import SHAPE_OPTIONS
 from launcher.diagnostics.checklist import Finding
 from launcher.diagnostics.context import CheckContext
 from launcher.diagnostics.trial import probe_cluster, probe_report
-from launcher.sites import Partition, Site
+from launcher.sites import Site
 from launcher.util.progress import log
 
 _PROBE_SECONDS = 240
@@ -90,7 +90,7 @@ def judge(report: ProbeReport, site: Site) -> Finding:
 def _reason_to_skip(context: CheckContext) -> str:
     plan = context.plan
     asked = plan.resources
-    partition = context.site.partitions.get(asked.partition, Partition())
+    partition = context.site.partition(asked.partition)
     is_one_by_choice = asked.within or "nodes" in context.request.explicit_options
     if plan.one_host or partition.max_nodes == 1 or (asked.nodes == 1 and is_one_by_choice):
         return "there is no other node to reach"

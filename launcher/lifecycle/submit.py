@@ -114,7 +114,7 @@ def plan_cluster(
         idle_timeout=_idle_timeout(request, command),
         scale_down_after=_scale_down_after(request, resources),
         lease=0 if command else lease_seconds,  # a lease never ends a running command
-        warn_before=_warn_before(request, resources.time),
+        warn_before=_warn_before(request, resources.min_time or resources.time),
         max_restarts=_max_restarts(request, command, resources),
         jupyter_hint=source.how_to_add("jupyterlab"),
         has_job_folders=True,
@@ -247,6 +247,7 @@ def _scale_down_after(request: Request, resources: Resources) -> int:
 
 
 def _warn_before(request: Request, walltime: int | None) -> int:
+    """`walltime` is the least that the job may get."""
     if not walltime:
         return 0
     seconds = request.options.warn_before_seconds
@@ -255,7 +256,7 @@ def _warn_before(request: Request, walltime: int | None) -> int:
     if seconds >= walltime:
         raise RequestError(
             f"--warn-before must be less than the walltime of {show_time(walltime)}",
-            hint="a longer --time",
+            hint="a longer --min-time" if request.options.min_time else "a longer --time",
         )
     return seconds
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from string import Template
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
@@ -110,6 +110,23 @@ class Partition(msgspec.Struct, frozen=True):
     @property
     def max_seconds(self) -> int:
         return in_seconds(self.max_time)
+
+
+_SAME_IN_A_LIST = (
+    "whole",
+    "gpu_vendor",
+    "gpu_types",
+    "qos",
+    "constraint",
+    "reservation",
+    "directives",
+)
+_LIMITS_IN_A_LIST: dict[str, Callable[[Any], int]] = {
+    "cpus": int,
+    "max_nodes": int,
+    "max_time": in_seconds,
+    **dict.fromkeys(("memory", "memory_per_cpu", "max_memory_per_cpu", "disk_size"), in_bytes),
+}
 
 
 class Defaults(msgspec.Struct, frozen=True):
@@ -260,13 +277,39 @@ class Site(msgspec.Struct, frozen=True):
     def snapshot_bytes(self) -> int:
         return in_bytes(self.snapshot_limit)
 
+    def partition(self, name: str) -> Partition:
+        """Returns a partition. For a list such as `a,b`, it has the limits that hold in each.
+
+        Raises ConfigError if one job could not ask for all of those.
+        """
+        if name in self.partitions or "," not in name:
+            return self.partitions.get(name, Partition(gpu_vendor=self.gpu_vendor))
+        listed = [self.partition(each) for each in name.split(",")]
+        for key in _SAME_IN_A_LIST:
+            if len({getattr(each, key) for each in listed}) > 1:
+                message = f"one job cannot ask for each of {name}, since they differ in `{key}`"
+                raise ConfigError(message, hint="--partition with one of them")
+        least = {
+            key: min(filter(None, (getattr(each, key) for each in listed)), key=size, default=None)
+            for key, size in _LIMITS_IN_A_LIST.items()
+        }
+        models = {each.gpu_model for each in listed}
+        return msgspec.structs.replace(
+            listed[0],
+            **least,
+            gpus=min(each.gpus for each in listed),
+            gpus_optional=all(each.gpus_optional or not each.gpus for each in listed),
+            gpu_model=models.pop() if len(models) == 1 else "",
+            queue=",".join(map(self.queue_of, name.split(","))),
+        )
+
     def disk_bytes(self, partition: str) -> int:
         """Returns the size of the local disk of a partition's nodes, or 0 if that is not known."""
-        return in_bytes(self.partitions.get(partition, Partition()).disk_size or self.disk_size)
+        return in_bytes(self.partition(partition).disk_size or self.disk_size)
 
     def queue_of(self, partition: str) -> str:
         """Returns the scheduler's name for a partition. It is empty for the scheduler's default."""
-        queue = self.partitions.get(partition, Partition()).queue
+        queue = self.partition(partition).queue
         return partition if queue is None else queue
 
     def rules(self, kind: type[RulesT]) -> RulesT:

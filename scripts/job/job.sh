@@ -133,6 +133,7 @@ fi
 trap on_signal TERM INT HUP
 [ -z "$queued" ] || echo "${HOSTNAME%%.*}" >"$attempt/host"
 printf '%(%s)T\n' -1 >"$attempt/started"
+[[ -n $joins ]] || ((!min_time)) || export_end_time "$min_time"
 (with_inherited exec bash "$runtime/site/variables.sh" "$attempt/variables.sh")
 if [[ -n $head_calls && -z $joins ]]; then
   bash "$runtime/job/serve-head.sh" "$attempt" $$ &

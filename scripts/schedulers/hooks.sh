@@ -29,6 +29,10 @@ try_submission() { echo "this scheduler cannot try a submission" && return 1; }
 # release_hosts HOST... Gives hosts back while the job goes on. Prints why, and fails, if it cannot.
 release_hosts() { echo "this scheduler cannot shrink a job" && return 1; }
 
+# export_end_time SECONDS. Called if the scheduler may have shortened the walltime to so little.
+# It exports the job's real end in the scheduler's `end_time_variable`.
+export_end_time() { :; }
+
 # Called when the job script is signalled. What it prints goes to the job's log.
 log_signal_sender() { :; }
 

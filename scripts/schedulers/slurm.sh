@@ -25,6 +25,14 @@ running_jobs() { list_jobs "--user=$UID" --states=RUNNING,CONFIGURING,COMPLETING
 
 job_summary() { list_jobs --states=all "--jobs=$1" "--name=$2" --format=JobState=%T; }
 
+# Slurm sets this itself only from 23.02. If it does not answer, only the minimum is certain.
+export_end_time() {
+  [ -z "$SLURM_JOB_END_TIME" ] || return 0
+  SLURM_JOB_END_TIME=$(SLURM_TIME_FORMAT=%s list_jobs "--jobs=$SLURM_JOB_ID" --format=%e)
+  [[ $SLURM_JOB_END_TIME =~ ^[0-9]+$ ]] || SLURM_JOB_END_TIME=$(($(date +%s) - SECONDS + $1))
+  export SLURM_JOB_END_TIME
+}
+
 try_submission() (
   for _name in $(compgen -e); do ! is_own_variable "$_name" || unset "$_name"; done
   timeout 20 sbatch --test-only "$1" 2>&1

@@ -10,6 +10,11 @@ from launcher.build.artifact import MANIFEST_VERSION, Manifest
 from launcher.build.lock.locking import checked_lock
 from launcher.build.spec.environment import Selection
 from launcher.build.spec.reading import read_spec
+from launcher.hosts import HERE
+from launcher.inputs import upload
+from launcher.inputs.delivery import Inputs
+from launcher.inputs.site_store import SiteStore
+from launcher.inputs.sources import parse_inputs
 from launcher.util import paths
 from launcher.util.files import read_versioned
 
@@ -116,3 +121,14 @@ def test_the_lock_of_an_editable_project_is_still_fresh():
         5,
         ["mine"],
     )
+
+
+def test_an_input_is_restored_from_its_pieces_and_its_files_still_have_its_hash(tmp_path):
+    """It is a second version, whose first piece has an outdated `a`."""
+    store = SiteStore(HERE, shutil.copytree(V1 / "with-an-input", tmp_path / "site"))
+    (stored,) = store.root.glob("inputs/*")
+    assert upload.restore(stored.name, store)
+    copy = stored / "files/data"
+    assert [(copy / name).read_text() for name in ("a", "link")] == ["new\n", "two\n"]
+    again = Inputs(parse_inputs([str(copy)], [], None), tmp_path / "cache")
+    assert again.deliver(SiteStore(HERE, tmp_path / "other"))[0].sha256 == stored.name

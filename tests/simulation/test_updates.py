@@ -118,7 +118,7 @@ class World:
 
         def serve(link):
             try:
-                self.updates.serve(link, {"code": files.name, "key": "", **request})
+                self.updates.serve(link, {"code": files.name, "inputs": [], "key": "", **request})
             finally:
                 is_served.set()
 

@@ -65,7 +65,7 @@ def data_project(name):
 
 
 def follow_a_running_cluster(project, *words):
-    """Inputs reach every node, follow edits, can be added, and are no results. Gives the last look."""
+    """Inputs reach every node, follow edits, can be added, and are no results."""
     project.up("--input", "data", "--local-input", "sets/big.bin", *words, nodes=2)
     seen = project.seen("data/deep/b")
     assert (seen["data"]["text"], seen["relative"]) == ("a1 b1", "b1")

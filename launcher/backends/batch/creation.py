@@ -176,6 +176,7 @@ def _runtime_files(draft: Draft, store: FolderStore, artifact: Artifact) -> dict
         after=plan.after,
         head_calls="1" if _head_submits(store) else "",
         queued="1" if plan.queued else "",
+        min_time=plan.resources.min_time,
         start_timeout=plan.start_timeout,
         lost_timeout=plan.lost_timeout,
         shared_folder="" if plan.one_host else store.folder,

@@ -24,7 +24,6 @@ from launcher.diagnostics.node_checks import Report
 from launcher.diagnostics.storage import StorageChecks
 from launcher.errors import LauncherError, RequestError, SchedulerError
 from launcher.hosts import transfer
-from launcher.sites import Partition
 from launcher.staging import node_bundle
 from launcher.staging.shell_code import shell_settings
 from launcher.util import paths
@@ -116,10 +115,10 @@ class ProbeJob:
         if plan.one_host:
             nodes = 1
         elif "nodes" not in self._context.request.explicit_options:
-            partition = self._context.site.partitions.get(plan.resources.partition, Partition())
+            partition = self._context.site.partition(plan.resources.partition)
             available = (partition.max_nodes or 2) if plan.queued else nodes
             nodes = min(2, available)
-        resources = replace(plan.resources, nodes=nodes, time=_WALLTIME)
+        resources = replace(plan.resources, nodes=nodes, time=_WALLTIME, min_time=0)
         return replace(
             plan,
             job_name=f"doctor.{secrets.token_hex(4)}",

@@ -15,7 +15,7 @@ from launcher.config.plan import Resources, groups_in
 from launcher.config.request import Request
 from launcher.node.protocol.further_jobs import FurtherJob, JobRequest, JobRunner
 from launcher.node.protocol.schema import GroupTemplates, JobTemplates
-from launcher.sites import Partition, Site
+from launcher.sites import Site
 from launcher.staging.shell_code import shell_settings
 from launcher.state.folder_store import FolderStore
 from launcher.state.model import Allocation
@@ -73,7 +73,7 @@ class ClientRunner(JobRunner):
         groups: dict[str, GroupTemplates] = {}
         for group in groups_in(plan.resources)[1:]:
             asked = plan.resources.of_group(group.name)
-            limit = self.site.partitions.get(asked.partition, Partition()).max_nodes
+            limit = self.site.partition(asked.partition).max_nodes
             # With no queue to spare, each node is a job, and so can take any free slot.
             most = min(limit or _MOST_NODES_IN_A_JOB, _MOST_NODES_IN_A_JOB) if plan.queued else 1
             request = JobRequest(1, 1, first, asked.time or 0, group.name)

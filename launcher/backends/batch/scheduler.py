@@ -55,7 +55,9 @@ class BatchJob:
         resources = plan.resources.of_group(further.request.group if further else HEAD_GROUP)
         if further:
             request = further.request
-            resources = replace(resources, nodes=request.nodes, time=request.time or None)
+            # It gets no minimum, since it must not end before the head's job does.
+            time = request.time or None
+            resources = replace(resources, nodes=request.nodes, time=time, min_time=0)
         return cls(
             host=store.host,
             plan=replace(plan, job_name=plan.job_name + folder.name_suffix, resources=resources),

@@ -58,6 +58,8 @@ class Pbs(Scheduler):
 
     def resolve_resources(self, request: Request) -> Resources:
         asked = fit(request)
+        if "," in asked.partition:
+            raise RequestError("a job of PBS waits in one queue", hint="--partition with one name")
         if asked.qos or asked.constraint or asked.reservation:
             raise ConfigError(
                 f"the partition {asked.partition} has a key that is for Slurm",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from launcher.backends.pbs.rules import PbsRules
 from launcher.config.plan import Plan
-from launcher.sites import Partition, Site
+from launcher.sites import Site
 from launcher.util.units import MIB, ceil_div
 
 # qsub would look for another prefix than #PBS, and it fails on a TMPDIR that it cannot use.
@@ -15,7 +15,7 @@ def directives(plan: Plan, site: Site) -> list[str]:
     """The #PBS lines."""
     asked = plan.resources
     rules = site.rules(PbsRules)
-    partition = site.partitions.get(asked.partition, Partition())
+    partition = site.partition(asked.partition)
     chunk = [str(asked.nodes), partition.select]
     if not partition.whole:
         chunk += [f"ncpus={asked.cpus}", f"mem={ceil_div(asked.memory, MIB)}mb"]

@@ -21,9 +21,11 @@ from launcher.backends.slurm.script import directives, literal_pattern, srun_com
 from launcher.config.capabilities import ShellValue
 from launcher.config.plan import Resources
 from launcher.config.request import Request
+from launcher.errors import RequestError
 from launcher.hosts import Host, node_behind
 from launcher.sites import Site
 from launcher.util import paths
+from launcher.util.units import show_time
 
 if TYPE_CHECKING:
     from launcher.diagnostics.checklist import NamedCheck
@@ -48,7 +50,7 @@ class Slurm(Scheduler):
     command_variables = variables.COMMAND_VARIABLES
     Rules = SlurmRules
     in_allocation = SlurmStep()
-    options = frozenset(("qos", "constraint", "reservation", "directives"))
+    options = frozenset(("qos", "constraint", "reservation", "directives", "min_time"))
     end_time_variable = "SLURM_JOB_END_TIME"
     step_variables = variables.STEP_VARIABLES
     default_variables = variables.MPI_DEFAULTS
@@ -59,7 +61,8 @@ class Slurm(Scheduler):
     def resolve_resources(self, request: Request) -> Resources:
         rules = request.site.rules(SlurmRules)
         asked = fit(request, cpus_follow_gpus=rules.gpus == "one-per-task")
-        return replace(asked, directives=own_directives.checked(asked, rules))
+        min_time = _min_time(request, asked.time or 0)
+        return replace(asked, directives=own_directives.checked(asked, rules), min_time=min_time)
 
     def require_together(self, host: Host, site: Site, jobs: Sequence[Resources]) -> None:
         from launcher.backends.slurm.policy import require_together
@@ -146,3 +149,11 @@ class Slurm(Scheduler):
         from launcher.backends.slurm import checks
 
         return checks.fix_for_refusal(error_text)
+
+
+def _min_time(request: Request, walltime: int) -> int:
+    seconds = request.options.min_seconds or 0
+    if seconds > walltime and "min_time" in request.explicit_options:
+        message = f"--min-time is more than the walltime of {show_time(walltime)}"
+        raise RequestError(message, hint="a longer --time")
+    return seconds if seconds < walltime else 0  # a standing setting gives way to a short job

@@ -36,7 +36,6 @@ def directives(plan: Plan, site: Site) -> list[str]:
     typed = f"{asked.gpu_type}:" if asked.gpu_type else ""
     task_per_gpu = rules.gpus == "one-per-task" and asked.gpus > 0
     tasks = asked.gpus if task_per_gpu else 1
-    minutes = ceil_div(asked.time or 0, 60)
     per_cpu = ceil_div(ceil_div(asked.memory, MIB), asked.cpus)
     # One task is on one node anyway, and some submit filters refuse --nodes=1.
     has_several_tasks = asked.nodes * tasks > 1
@@ -44,7 +43,8 @@ def directives(plan: Plan, site: Site) -> list[str]:
         "job-name": plan.job_name,
         "partition": site.queue_of(asked.partition),
         "account": asked.account,
-        "time": f"{minutes // 60:02}:{minutes % 60:02}:00",
+        "time": _in_whole_minutes(asked.time or 0),
+        "time-min": _in_whole_minutes(asked.min_time) if asked.min_time else None,
         "nodes": asked.nodes if has_several_tasks else None,
         "ntasks": asked.nodes * tasks,
         "ntasks-per-node": tasks if has_several_tasks else None,
@@ -99,3 +99,8 @@ def literal_pattern(path: Path) -> str:
     """Escapes a path for --output, where % starts a pattern unless the name has a backslash."""
     text = str(path)
     return text.replace("\\", "\\\\") if "\\" in text else text.replace("%", "%%")
+
+
+def _in_whole_minutes(seconds: int) -> str:
+    minutes = ceil_div(seconds, 60)
+    return f"{minutes // 60:02}:{minutes % 60:02}:00"

@@ -77,8 +77,8 @@ def judge(
     for group in paused:
         packing.room[group] = 0
     at_best = _Packing(every[: len(bins)], offers, Counter(room), every)
-    unmet = []
-    waiting = []
+    unmet: list[str] = []
+    waiting: list[str] = []
     for gang in demand["gangs"]:
         # GPUs are spared only if the whole group could do without them, once it has its turn.
         spares_gpus = not _has_gpus(gang["bundles"]) and bool(at_best.with_gang(gang, True))

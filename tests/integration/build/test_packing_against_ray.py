@@ -16,13 +16,15 @@ from functools import partial
 from ray.autoscaler._private import resource_demand_scheduler as own
 from ray.autoscaler._private.node_provider_availability_tracker import NodeAvailabilitySummary
 logging.disable()
-score = partial(own._default_utilization_scorer, node_availability_summary=NodeAvailabilitySummary({}))
+summary = NodeAvailabilitySummary({})
+score = partial(own._default_utilization_scorer, node_availability_summary=summary)
 answers = []
 for groups, bundles, strategy in json.load(sys.stdin):
     types = {name: {"resources": has, "max_workers": most} for name, (has, most) in groups.items()}
     if strategy == "pack":
         bundles = [{key: sum(b.get(key, 0) for b in bundles) for key in set().union(*bundles)}]
-    answers.append(not own.get_nodes_for(types, {}, "head", 100, bundles, score, strategy == "spread")[1])
+    _, left = own.get_nodes_for(types, {}, "head", 100, bundles, score, strategy == "spread")
+    answers.append(not left)
 print(json.dumps(answers))
 """
 

@@ -258,7 +258,8 @@ def test_a_library_drives_a_detached_cluster_from_no_gpus_and_back(slurm, name, 
 
 @pytest.mark.extended
 def test_placement_groups_grow_a_detached_sif_from_a_cpu_head(slurm, name, apptainer):
-    words = ["--format", "sif", "--workers", "gpu:nodes=0,max=2,gpus=1,cpus=8,memory=4G"]
+    words = ["--env", "ray-cpu", "--format", "sif"]
+    words += ["--workers", "gpu:nodes=0,max=2,gpus=1,cpus=8,memory=4G"]
     slurm.up(name, *words, "--detach", "--", "python", "jobs/placement_groups.py", env=apptainer)
     lines = slurm.launcher("wait", name).stdout.splitlines()
     assert {"the learner has its GPU", "the lost bundle has a new node"} <= set(lines)

@@ -180,3 +180,39 @@ def test_an_uneven_allocation_is_read_from_scontrol():
         "     Nodes=n3 CPU_IDs=46-47 Mem=2048 GRES=\n"
     )
     assert parse_allocation(text) == (3, [NodeShape(6, 2, 6 << 30), NodeShape(2, 0, 2 << 30)])
+
+
+@pytest.mark.parametrize("typed", ["compute-p2,compute-p1", " Compute-P2, compute-p1,compute-p2,"])
+def test_a_list_of_partitions_has_the_limits_of_each(typed):
+    assert header(partition=typed)[0] == "--partition=compute-p2,compute-p1"
+    with pytest.raises(RequestError, match="has 48 CPUs a node"):
+        draft(partition=typed, cpus=64)
+
+
+def test_the_defaults_of_a_list_fit_each_of_its_partitions():
+    asked = draft(partition="gpu-a100,gpu-v100", gpus=1).plan.resources
+    assert (asked.memory, asked.gpu_model) == (asked.cpus * (4 << 30), "")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"partition": "compute,memry"}, "no partition 'memry'"),
+        ({"partition": "compute,gpu-a100"}, "cannot meet this request"),
+        ({"partition": "gpu-a100,gpu-v100", "gpus": "a100:1"}, "gpu-v100 has no GPU of the model"),
+        ({"site": "pbs", "partition": "a,b"}, "waits in one queue"),
+        ({"site": "pbs", "min_time": "10m"}, "--min-time has no meaning"),
+        ({"min_time": "2h"}, "more than the walltime of 1h"),
+        ({"min_time": "10m", "warn_before": "15m"}, "a longer --min-time"),
+    ],
+)
+def test_what_would_not_start_sooner_is_refused(options, message):
+    with pytest.raises(RequestError, match=message):
+        draft(**options)
+
+
+def test_only_the_heads_job_may_be_shortened_and_a_standing_minimum_gives_way(monkeypatch):
+    monkeypatch.setenv("LAUNCHER_MIN_TIME", "4m")
+    assert header(workers=["gpu:gpus=1"]).count("--time-min=00:04:00") == 1
+    assert draft().plan.warn_before == 60
+    assert not draft(time="3m").plan.resources.min_time

@@ -91,7 +91,7 @@ def test_a_bad_input_is_refused_as_the_cluster_is_planned(project, inputs, messa
 def test_a_disk_that_the_profile_knows_to_be_too_small_is_said_before_a_build(project):
     (project / "site.toml").write_text('extends = "local"\ndisk_size = "1M"')
     (project / "data/a.csv").write_bytes(bytes(2 << 20))
-    with pytest.raises(RequestError, match="the local inputs take 2M, and .* a disk of 1M"):
+    with pytest.raises(RequestError, match=r"the local inputs take 2M, and .* a disk of 1M"):
         create(plan(site="./site.toml", local_inputs=["data"]))
 
 

@@ -293,7 +293,7 @@ def test_a_file_that_changes_between_two_slices_is_named(filled):
 
 def test_a_link_to_the_outside_and_a_pipe_are_refused_before_anything_is_sent(filled):
     (filled.data / "3/out").symlink_to("../../elsewhere")
-    with pytest.raises(ConfigError, match="3/out is a link to .*elsewhere, which is outside"):
+    with pytest.raises(ConfigError, match=r"3/out is a link to .*elsewhere, which is outside"):
         filled.send()
     (filled.data / "3/out").unlink()
     os.mkfifo(filled.data / "pipe")
