@@ -27,10 +27,10 @@ job_summary() { list_jobs --states=all "--jobs=$1" "--name=$2" --format=JobState
 
 # Slurm sets this itself only from 23.02. If it does not answer, only the minimum is certain.
 export_end_time() {
-  [ -z "$SLURM_JOB_END_TIME" ] || return 0
-  SLURM_JOB_END_TIME=$(SLURM_TIME_FORMAT=%s list_jobs "--jobs=$SLURM_JOB_ID" --format=%e)
-  [[ $SLURM_JOB_END_TIME =~ ^[0-9]+$ ]] || SLURM_JOB_END_TIME=$(($(date +%s) - SECONDS + $1))
-  export SLURM_JOB_END_TIME
+  local end
+  end=$(SLURM_TIME_FORMAT=%s list_jobs "--jobs=$SLURM_JOB_ID" --format=%e)
+  [[ $end =~ ^[0-9]+$ ]] || end=${SLURM_JOB_END_TIME:-$(($(date +%s) - SECONDS + $1))}
+  export SLURM_JOB_END_TIME=$end
 }
 
 try_submission() (

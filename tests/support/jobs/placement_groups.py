@@ -4,7 +4,6 @@ import os
 import signal
 import time
 
-import psutil
 import ray
 from ray.util import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -12,6 +11,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 @ray.remote(num_cpus=0, max_retries=0)
 def kill_raylet():
+    import psutil  # Ray brings it
+
     raylet = next(each for each in psutil.Process().parents() if each.name() == "raylet")
     os.kill(raylet.pid, signal.SIGKILL)
 
