@@ -202,8 +202,7 @@ def test_an_interrupted_upload_resumes(filled, function):
     with pytest.raises(ClusterError, match="the connection broke"):
         filled.send()
     assert not list(filled.root.glob("inputs/*"))
-    arrived = sum(file.stat().st_size for file in filled.root.glob("pieces/[!.]*"))
-    arrived += 4 * SLICE * (function == "put_slice")
+    arrived = sum(filled.received)  # calls of the other kind may have been under way too
     filled.before_call = lambda call: None
     filled.send()
     resumed = sum(filled.received)
