@@ -85,7 +85,8 @@ class NodeInputs:
     def settle(self) -> None:
         """Removes the copies of earlier versions, and those of an update that has failed."""
         wanted = {self._stored(each).folder for each in self._current}
-        roots = [self._local_root, *([] if self._context.sees_input_root else [self._root])]
+        roots = [self._local_root] if self._has_local_root() else []
+        roots += [] if self._context.sees_input_root else [self._root]
         for root in roots if self._began.is_set() else ():
             for folder in set(root.glob(f"{FOLDER}/*")) - wanted:
                 remove_copy(folder)
@@ -100,6 +101,11 @@ class NodeInputs:
         except Exception as error:
             self._failure = str(error) or repr(error)
         self._began.set()
+
+    def _has_local_root(self) -> bool:
+        """Another user may have taken its name, after seeing that on one of the other nodes."""
+        root = self._local_root
+        return (root / FOLDER).is_dir() and root.lstat().st_uid == os.getuid()
 
     def _is_copied(self, item: Input) -> bool:
         return item["is_local"] or not (item["path"] or self._context.sees_input_root)
@@ -124,7 +130,7 @@ class NodeInputs:
 
     def _copy(self, item: Input) -> None:
         stored = self._stored(item)
-        if item["is_local"] and not (self._local_root / FOLDER).is_dir():
+        if item["is_local"] and not self._has_local_root():
             message = f"this node cannot make the folder {self._local_root} for its local inputs"
             raise NodeError(f"{message}\ntry: name a folder under `disk` in the site profile")
         stored.folder.mkdir(parents=True, exist_ok=True)
