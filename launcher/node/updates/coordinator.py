@@ -136,7 +136,9 @@ class Coordinator:
             wanted = current
         elif request.get("based_on") != present:
             return {"outdated": current}
-        wanted = {**wanted, "code": request["code"], "inputs": request["inputs"]}
+        # This client may not know of an input that another has just added.
+        inputs = {each["name"]: each for each in (*current["inputs"], *request["inputs"])}
+        wanted = {**wanted, "code": request["code"], "inputs": list(inputs.values())}
         if wanted == current:
             return {}
         objections = self._change_to(wanted, link, request.get("force", False))
