@@ -95,7 +95,7 @@ class CheckContext:
             workdir = None  # as for `up`, so that both use the same artifact
         if workdir:
             changes["snapshot"] = False  # or the whole of / would be searched or copied
-        options = replace(self.request.options, **changes, inputs=None, local_inputs=None)
+        options = replace(self.request.options, **changes)
         request = dataclasses.replace(self.request, options=options, explicit_options=explicit)
         log.addFilter(_is_warning)  # hides the progress message about requesting nodes
         try:

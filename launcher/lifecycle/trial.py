@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from launcher.errors import LauncherError
+from launcher.inputs.delivery import Inputs
 from launcher.lifecycle import cluster_index
 from launcher.lifecycle.reporter import ProgressReporter
 from launcher.lifecycle.submit import create, submit
@@ -19,7 +21,7 @@ from launcher.util.progress import log
 @contextmanager
 def trial_cluster(draft: Draft) -> Iterator[tuple[ClusterStore, Iterator[Status]]]:
     """Starts the cluster, and gives its store and its statuses up to its end."""
-    store = create(draft)
+    store = create(replace(draft, inputs=Inputs()))  # a trial reads no data
     try:
         submit(store)
         yield store, _statuses(store)
