@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -131,6 +132,9 @@ class Inputs:
         return InputFiles(str(folder), item.name, follows_links=True)
 
     def _files_here(self, item: Input) -> InputFiles:
+        if self.held_by == "cluster" and item.sha256 and not os.path.exists(item.source):
+            hint = "--no-sync, to go on with the copy that the cluster has"
+            raise ConfigError(f"the cluster's input {item.source} is gone from here", hint=hint)
         path = real_path(item, [self.cache], self.secret_files)
         return InputFiles(str(path), item.name, self.secret_files)
 

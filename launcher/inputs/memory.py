@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import marshal
+import os
 import secrets
 import socket
 from collections.abc import Iterator
@@ -65,6 +66,9 @@ class Memory:
     def known_hash(self, scan: Scan) -> str:
         """Returns the input's hash if no file has changed since it was sent, and otherwise ""."""
         last = self.last()
+        with suppress(OSError):  # `gc` goes by their times
+            os.utime(self._file)
+            os.utime(self._rows_file)
         return last.sha256 if last.fingerprint == scan.fingerprint else ""
 
     def rows(self, last: LastUpload) -> Iterator[Row]:

@@ -281,9 +281,12 @@ def in_secrets(packed: bytes, folder: str) -> list[bytes]:
 
 
 def keep_workdir(store: ConfigMapStore, revision: Revision, packed: bytes) -> None:
-    if packed:
-        paths.make_state_dir()
-        write_file(store.kept_workdir(revision.code), packed, 0o600)
+    try:
+        if packed:
+            paths.make_state_dir()
+            write_file(store.kept_workdir(revision.code), packed, 0o600)
+    except OSError as error:
+        log.warning("the code of %s cannot be kept for `rerun`: %s", store.plan.name, error)
 
 
 def _running_objects(plan: Plan, inputs: PodInputs) -> list[Object]:
