@@ -36,7 +36,9 @@ def look_up(scheduler: Scheduler, jobs: Sequence[tuple[BatchJob, str]]) -> list[
 def with_end_reason(scheduler: Scheduler, job: BatchJob, state: JobState) -> JobState:
     """Adds why the scheduler ended the job. Its logs keep that after it has forgotten the job."""
     logs = [job.log, job.submission / scheduler.late_log] if scheduler.late_log else [job.log]
-    words = "\n".join([*(job.host.tail(log, _LAST_LINES) for log in logs), state.summary])
+    # A job is listed as running before it has a log, and NFS would remember that there was none.
+    written = job.host.stat(*logs, awaited_in=job.runtime.parent)
+    words = "\n".join([*(job.host.tail(log, _LAST_LINES) for log in written), state.summary])
     state = dataclasses.replace(state, end_reason=first_match(scheduler.end_reasons, words))
     if state.end_reason not in ("node-failure", "memory"):
         return state

@@ -25,8 +25,14 @@ def test_no_host_waits_for_a_name_that_it_once_found_missing(place, name):
     done = client.finish()
     assert (done.returncode, done.stdout) == (7, "ended\n")
     eventually(lambda: "finished" in place.run("ls", f"{status['folder']}/attempts/1").stdout)
-    # This fails on a name that is remembered as missing, and for a moment on one that is deleted.
-    eventually(lambda: not place.run("ls", "-lR", status["folder"], code=None).stderr, 20)
+
+    def can_be_listed():
+        """Fails on a name that is remembered as missing, and for a moment on a deleted one."""
+        complaints = place.run("ls", "-lR", status["folder"], code=None).stderr
+        print(complaints, end="")
+        return not complaints
+
+    eventually(can_be_listed, 20)
 
 
 def test_output_and_exit_code_do_not_wait_for_squeue(slurm, name):
