@@ -150,7 +150,7 @@ class Head:
                 self.name,
                 *(each.facts["ray_id"] for each in self.members.all() if each.is_up),
             ]
-            node = {"total": _SIZE, "free": _SIZE, "labels": {}, "idle_seconds": 60}
+            node = {"total": _SIZE, "free": _SIZE, "labels": {}, "gangs": [], "idle_seconds": 60}
             nodes = [{**node, "id": name, "is_head": name == self.name} for name in names]
             requested = [{"resources": _SIZE, "selector": [], "count": wanted}] if wanted else []
             with suppress(NodeError, OSError):

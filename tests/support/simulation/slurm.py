@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 from launcher.config.plan import Revision
 from launcher.hosts import CommandResult
+from launcher.inputs.delivery import Inputs
 from launcher.lifecycle import discover, submit
 from launcher.state.folder_store import stores_in
 from launcher.state.store import SiteRoot, Wanted
@@ -74,6 +75,7 @@ class Slurm:
             ),
             storage=SimpleNamespace(check=lambda: None),
             source=SimpleNamespace(at_site=lambda *_: SimpleNamespace(manifest=manifest)),
+            inputs=Inputs(),
             origin=lambda *_: None,
             new_secrets=dict,
         )
