@@ -114,7 +114,7 @@ def test_the_manuals_example_embeds_3000_files_on_two_offline_nodes(
     cache = shutil.copytree(hub_model.cache, project.folder.with_suffix(".hub"), symlinks=True)
     give_to_user(cache)
     listens = cache / "listens"
-    laptop.background("python", "-c", HUB, hub_model.id, hub_model.commit, listens, quiet=True)
+    hub = laptop.background("python", "-c", HUB, hub_model.id, hub_model.commit, listens)
     eventually(listens.exists)
     env = {"HF_ENDPOINT": "http://127.0.0.1:8931", "HF_HUB_CACHE": cache, "HF_TOKEN": "hf_secret"}
     env["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -124,6 +124,7 @@ def test_the_manuals_example_embeds_3000_files_on_two_offline_nodes(
     assert " ".join([*inputs, *command]) in (TESTS.parent / "docs/data.md").read_text()
     words = ["--artifact", f"site:{file}", "--memory", "7G", *inputs, *command]
     done = project.up(*words, nodes=2, env=env)
+    hub.abandon()
     assert "embedded 3000 texts on n1, n2" in done.stdout
     file.unlink()
     shutil.rmtree(cache)

@@ -42,3 +42,5 @@ done; head -c 2M /dev/urandom >"$LAUNCHER_OUTPUT_DIR/large"
         project.launcher("pull", f"{name}/{number}", "--output", number)
         for file in ("steps", "workdir/steps", "ray_results/steps"):
             assert (project.folder / str(number) / file).read_text() == steps
+    project.launcher("rm", "--yes", f"{name}/1", f"{name}/2")
+    stubbed.assert_clean()

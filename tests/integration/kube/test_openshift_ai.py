@@ -37,8 +37,11 @@ def test_pi_runs_for_an_editor_in_the_default_queue_once_the_certificates_are_ri
             client = openshift.start(*words)
             await_line(client, "Using the namespace's default queue, default")
             await_line(client, "has yet to add the pods' addresses to their certificates")
-            record = bed.get("configmaps", "-llauncher/part=record")["items"][0]["data"]
-            assert json.loads(record["plan.json"])["resources"]["partition"] == "default"
+            records = bed.get("configmaps", "-llauncher/part=record")["items"]
+            plans = [json.loads(record["data"]["plan.json"]) for record in records]
+            assert [(plan["name"], plan["resources"]["partition"]) for plan in plans] == [
+                (name, "default")
+            ]
             eventually(
                 lambda: "waiting, because" in openshift.launcher("logs", name, "--job").stdout
             )
