@@ -69,6 +69,8 @@ def test_two_nodes_on_one_host_share_a_copy_of_a_folder_at_the_site(local, data_
     assert seen["sets"]["real"] == str(project.folder / "sets")
     assert (seen["data"]["text"], seen["data"]["is_writable"]) == ("a1 b1", False)
     project.launcher("scale", project.name, "--nodes", 1)
+    eventually(lambda: local.nodes_held(project.name) == 1)  # the last `exec` holds it for a moment
+    eventually(lambda: len(local.status(project.name)["nodes"]) == 1)
     assert project.seen() == seen
     assert "there is no input" in project.launcher("update", "--input", "site:no", code=125).stderr
 
